@@ -1,0 +1,42 @@
+#include "comm/backend.hpp"
+
+namespace gradsync::detail {
+
+Ticket Backend::submit(const Operation& operation) {
+  context_.failure->refresh_and_check();
+  const Ticket ticket = context_.or_fail([&] { return enqueue(operation); });
+  if (operation.kind != Kind::local) collectives_.fetch_add(1, std::memory_order_relaxed);
+  return ticket;
+}
+
+std::shared_ptr<void> Backend::allocate(std::size_t size_bytes, Memory memory) {
+  context_.failure->refresh_and_check();
+  auto owner = context_.or_fail([&] { return obtain(std::max<std::size_t>(size_bytes, 1), memory); });
+  void* data = owner.get();
+  return {data, [owner = std::move(owner), group = weak_from_this(), failure = context_.failure](void*) mutable {
+            if (const auto alive = group.lock()) alive->quiesce();
+            if (failure->memory_at_risk()) keep_forever(owner);
+            owner.reset();
+          }};
+}
+
+ProcessGroup Access::group(std::shared_ptr<Backend> backend) { return ProcessGroup(std::move(backend)); }
+
+Backend& Access::backend(const ProcessGroup& group) { return *group.backend_; }
+
+Work Access::work(std::shared_ptr<Backend> backend, Ticket ticket) {
+  Work work;
+  work.backend_ = std::move(backend);
+  work.ticket_ = ticket;
+  return work;
+}
+
+Allocation Access::allocation(std::shared_ptr<void> memory, std::size_t size_bytes, Device device) {
+  Allocation allocation;
+  allocation.memory_ = std::move(memory);
+  allocation.size_bytes_ = size_bytes;
+  allocation.device_ = device;
+  return allocation;
+}
+
+}  // namespace gradsync::detail

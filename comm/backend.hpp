@@ -1,0 +1,109 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include <gradsync/process_group.hpp>
+
+#include "comm/failure.hpp"
+#include "comm/log.hpp"
+#include "comm/operation.hpp"
+
+namespace gradsync::detail {
+
+/// Operations are numbered from 1 as they are submitted, and finish in that order. Ticket 0 is always done.
+using Ticket = std::uint64_t;
+
+/// What all parts of one group share.
+struct Context {
+  int rank = 0;
+  int size = 1;
+  Device device{};
+  Timeout timeout{};
+  std::shared_ptr<Failure> failure = std::make_shared<Failure>();
+  Log log{rank};
+
+  [[nodiscard]] Wait wait(Label label) const { return {*failure, timeout, label}; }
+
+  /// Runs `call`. Whatever it throws fails the group, and the group's first error is thrown in its place.
+  template <class Call>
+  auto or_fail(Call call) const {
+    try {
+      return call();
+    } catch (...) {
+      failure->record_current_exception(rank);
+      failure->check();
+      throw;
+    }
+  }
+};
+
+/// What a backend implements. All of it is thread-safe.
+class Backend : public std::enable_shared_from_this<Backend> {
+ public:
+  /// `group` is what `ProcessGroup::allocate` gives. `control` is host memory that the device can reach too.
+  enum class Memory : std::uint8_t { group, control };
+
+  virtual ~Backend() = default;
+
+  [[nodiscard]] const Context& context() const { return context_; }
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  [[nodiscard]] virtual bool always_deterministic() const = 0;
+  [[nodiscard]] virtual bool reduces_host_memory() const = 0;
+
+  /// Operations submitted from now on start after the work that `stream` has been given so far.
+  virtual void follow(Stream stream) = 0;
+  Ticket submit(const Operation& operation);
+  /// Makes the outputs of all operations up to `ticket` safe to use on `stream`, or on the host if that is where they lie.
+  virtual void order(Ticket ticket, Stream stream) = 0;
+  virtual void synchronize(Ticket ticket) = 0;
+  virtual bool done(Ticket ticket) = 0;
+  virtual void barrier(Stream stream) = 0;
+  /// Waits until the operations so far have finished or, after a failure, have been stopped or given up on.
+  virtual void quiesce() noexcept = 0;
+
+  /// Zeroes memory on the group's device, in the order of `stream` and not as an operation of the group.
+  virtual void zero(std::span<const Segment> segments, DType dtype, Stream stream) = 0;
+
+  /// Collective. Zeroed memory, whose release waits for the group's operations.
+  std::shared_ptr<void> allocate(std::size_t size_bytes, Memory memory);
+  /// Collective. Null for a negative colour.
+  virtual std::shared_ptr<Backend> split(int color, int key) = 0;
+  /// Collective. The same ranks and the same `Failure` with a separate order of operations, connected and ready for
+  /// reductions with `arithmetic`.
+  virtual std::shared_ptr<Backend> duplicate(const Arithmetic& arithmetic) = 0;
+
+  /// How many operations that involve other ranks have been submitted.
+  [[nodiscard]] std::uint64_t collectives() const { return collectives_; }
+
+ protected:
+  explicit Backend(Context context) : context_(std::move(context)) {}
+
+ private:
+  virtual Ticket enqueue(const Operation& operation) = 0;
+  virtual std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) = 0;
+
+  Context context_;
+  std::atomic<std::uint64_t> collectives_ = 0;
+};
+
+/// The library's way into its public handles.
+struct Access {
+  static ProcessGroup group(std::shared_ptr<Backend> backend);
+  static Backend& backend(const ProcessGroup& group);
+  static Work work(std::shared_ptr<Backend> backend, Ticket ticket);
+  static Allocation allocation(std::shared_ptr<void> memory, std::size_t size_bytes, Device device);
+};
+
+inline Stream stream_or_current(const std::optional<Stream>& named, Device device) {
+  return named ? *named : current_stream(device);
+}
+
+/// Whether this is `cudaStreamPerThread`, the one handle that means a different stream on each thread.
+inline bool is_per_thread(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream.handle()) == 2; }
+
+}  // namespace gradsync::detail

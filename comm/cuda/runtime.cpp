@@ -1,0 +1,91 @@
+#include "comm/cuda/runtime.hpp"
+
+#include <cstring>
+#include <stdexcept>
+#include <tuple>
+
+#include "comm/refuse.hpp"
+
+namespace gradsync::detail::cuda {
+namespace {
+
+bool completed(cudaError_t status, const char* call) {
+  if (status != cudaErrorNotReady) check(status, call);
+  return status == cudaSuccess;
+}
+
+std::shared_ptr<void> own(void* data, cudaError_t (*release)(void*), Device device, Timeout timeout) {
+  return {data, [=](void* memory) {
+            std::ignore = run_until(Clock::now() + timeout, [=] {
+              if (cudaSetDevice(device.index()) == cudaSuccess) release(memory);
+            });
+          }};
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* call) {
+  if (status != cudaSuccess) throw std::runtime_error(fmt::format("{}: {}", call, cudaGetErrorString(status)));
+}
+
+void require_device(std::string_view call, int device) {
+  if (device < 0) refuse("{}: set `device` to this rank's CUDA device, such as its rank within the host", call);
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    refuse("{}: no GPU can be used ({})", call, cudaGetErrorString(status));
+  }
+  if (device >= count) refuse("{}: there is no CUDA device {}, only {} in all", call, device, count);
+}
+
+DeviceScope::DeviceScope(Device device) : device_(device.index()) {
+  check(cudaGetDevice(&previous_), "cudaGetDevice");
+  if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+void adopt_thread(Device device) {
+  check(cudaSetDevice(device.index()), "cudaSetDevice");
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeThreadLocal;
+  check(cudaThreadExchangeStreamCaptureMode(&mode), "cudaThreadExchangeStreamCaptureMode");
+}
+
+OwnedStream::OwnedStream() : stream_(nullptr, cudaStreamDestroy) {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+  stream_.reset(stream);
+}
+
+bool OwnedStream::idle() const { return completed(cudaStreamQuery(get()), "cudaStreamQuery"); }
+
+Event::Event() : event_(nullptr, cudaEventDestroy) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+  event_.reset(event);
+}
+
+void Event::record(Stream stream) { check(cudaEventRecord(event_.get(), native(stream)), "cudaEventRecord"); }
+
+void Event::hold_back(Stream stream) const {
+  check(cudaStreamWaitEvent(native(stream), event_.get(), 0), "cudaStreamWaitEvent");
+}
+
+bool Event::reached() const { return completed(cudaEventQuery(event_.get()), "cudaEventQuery"); }
+
+std::shared_ptr<void> allocate_device(std::size_t size_bytes, Device device, Timeout timeout) {
+  void* data = nullptr;
+  check(cudaMalloc(&data, size_bytes), fmt::format("cudaMalloc of {} bytes", size_bytes).c_str());
+  return own(data, cudaFree, device, timeout);
+}
+
+std::shared_ptr<void> allocate_pinned(std::size_t size_bytes, Device device, Timeout timeout) {
+  void* data = nullptr;
+  check(cudaHostAlloc(&data, size_bytes, cudaHostAllocMapped),
+        fmt::format("cudaHostAlloc of {} bytes", size_bytes).c_str());
+  std::memset(data, 0, size_bytes);
+  return own(data, cudaFreeHost, device, timeout);
+}
+
+}  // namespace gradsync::detail::cuda

@@ -1,0 +1,75 @@
+// Owners of CUDA resources. A failed CUDA call throws `std::runtime_error`, which the backends turn into the group's
+// failure.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <memory>
+#include <string_view>
+
+#include <gradsync/stream.hpp>
+
+#include "comm/deadline.hpp"
+
+namespace gradsync::detail::cuda {
+
+void check(cudaError_t status, const char* call);
+
+/// Refuses a device that does not exist. `call` begins the message.
+void require_device(std::string_view call, int device);
+
+/// Makes a device current for a scope, so that the calling thread's own choice is left as it was.
+class DeviceScope {
+ public:
+  explicit DeviceScope(Device device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int device_;
+  int previous_ = 0;
+};
+
+/// Prepares a thread of the library's own. Its queries will not break a graph capture on another thread.
+void adopt_thread(Device device);
+
+inline cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle()); }
+
+// Streams, events and memory are made on the current device.
+
+/// A stream with no implicit order with the default stream.
+class OwnedStream {
+ public:
+  OwnedStream();
+
+  [[nodiscard]] Stream view() const { return Stream(stream_.get()); }
+  [[nodiscard]] cudaStream_t get() const { return stream_.get(); }
+  [[nodiscard]] bool idle() const;
+
+ private:
+  std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)> stream_;
+};
+
+class Event {
+ public:
+  Event();
+
+  void record(Stream stream);
+  /// Makes `stream` wait for the latest `record`. The event may be recorded again at once.
+  void hold_back(Stream stream) const;
+  [[nodiscard]] bool reached() const;
+
+ private:
+  std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> event_;
+};
+
+// Releasing either kind may wait for the whole device, so it is given up on after `timeout`.
+
+/// Not zeroed.
+std::shared_ptr<void> allocate_device(std::size_t size_bytes, Device device, Timeout timeout);
+/// Zeroed.
+std::shared_ptr<void> allocate_pinned(std::size_t size_bytes, Device device, Timeout timeout);
+
+}  // namespace gradsync::detail::cuda

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <utility>
+
+namespace gradsync::detail {
+
+using Clock = std::chrono::steady_clock;
+using Timeout = std::chrono::milliseconds;
+
+/// How long cleaning up after a failure may take, and how long a thread may overrun its deadline before it is taken to
+/// be stuck in a vendor's library.
+inline constexpr std::chrono::seconds kGrace{3};
+
+/// Refuses a timeout that is not positive, and shortens one that would overflow the clock.
+Timeout checked_timeout(Timeout timeout);
+
+/// Paces a polling loop. It yields at first, so that a short wait ends promptly, and then sleeps for a small part of
+/// the time waited so far, so that a long one leaves the core to the backward pass.
+class Backoff {
+ public:
+  void pause() const;
+
+ private:
+  Clock::time_point start_ = Clock::now();
+};
+
+/// Whether `ready()` came true before `deadline`.
+template <class Ready>
+[[nodiscard]] bool poll_until(Clock::time_point deadline, Ready ready) {
+  for (const Backoff backoff; !ready(); backoff.pause()) {
+    // This process may itself have been paused, so look once more before blaming anyone.
+    if (Clock::now() >= deadline) return ready();
+  }
+  return true;
+}
+
+/// Runs a call that cannot be interrupted on a thread of its own, and returns whether it ended before `deadline`.
+/// If not, the thread is left behind, so `call` must own everything it uses. What `call` throws in time is rethrown.
+[[nodiscard]] bool run_until(Clock::time_point deadline, std::function<void()> call);
+
+}  // namespace gradsync::detail

@@ -1,0 +1,193 @@
+// Highway compiles the part in HWY_NAMESPACE once for each instruction set, and picks one at run time.
+#include "comm/host/reduce.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <type_traits>
+
+#include "comm/host/half.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "comm/host/reduce.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace gradsync::detail::host::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Highway's f16 conversions are exact only where the processor has instructions for them. Elsewhere they lose Inf and
+// NaN, which would hide an overflow from loss scaling.
+constexpr bool kHardwareF16 = HWY_ARCH_X86 != 0 && HWY_TARGET <= HWY_AVX2;
+
+constexpr std::size_t kLineBytes = 64;
+// The processor's own prefetcher stops at each page boundary; this one does not.
+constexpr std::size_t kPrefetchBytes = 1024;
+
+template <class T>
+using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class D, class T>
+HWY_INLINE hn::Vec<D> load(D d, const T* from) {
+  if constexpr (std::is_same_v<T, BF16>) {
+    const hn::Rebind<std::uint16_t, D> d16;
+    const hn::RebindToUnsigned<D> d32;
+    const auto bits = hn::PromoteTo(d32, hn::LoadU(d16, reinterpret_cast<const std::uint16_t*>(from)));
+    return hn::BitCast(d, hn::ShiftLeft<16>(bits));
+  } else if constexpr (std::is_same_v<T, F16> && kHardwareF16) {
+    return hn::PromoteTo(d, hn::LoadU(hn::Rebind<hwy::float16_t, D>(), reinterpret_cast<const hwy::float16_t*>(from)));
+  } else if constexpr (std::is_same_v<T, F16>) {
+    static_assert(hn::MaxLanes(D()) == 1);
+    return hn::Set(d, widen(*from));
+  } else {
+    return hn::LoadU(d, from);
+  }
+}
+
+template <class T, class D, class Destinations>
+HWY_INLINE void store(D d, hn::Vec<D> value, const Destinations& destinations, std::size_t at) {
+  if constexpr (std::is_same_v<T, BF16>) {
+    // Rounded here, because Highway's own conversion truncates.
+    const hn::RebindToUnsigned<D> d32;
+    const hn::Rebind<std::uint16_t, D> d16;
+    const auto bits = hn::BitCast(d32, value);
+    const auto bias = hn::Add(hn::Set(d32, 0x7FFF), hn::And(hn::ShiftRight<16>(bits), hn::Set(d32, 1)));
+    const auto rounded = hn::IfThenElse(hn::RebindMask(d32, hn::IsNaN(value)), hn::Or(bits, hn::Set(d32, 0x400000)),
+                                        hn::Add(bits, bias));
+    const auto narrow = hn::DemoteTo(d16, hn::BitCast(hn::RebindToSigned<D>(), hn::ShiftRight<16>(rounded)));
+    for (void* to : destinations) hn::StoreU(narrow, d16, static_cast<std::uint16_t*>(to) + at);
+  } else if constexpr (std::is_same_v<T, F16> && kHardwareF16) {
+    const hn::Rebind<hwy::float16_t, D> d16;
+    const auto narrow = hn::DemoteTo(d16, value);
+    for (void* to : destinations) hn::StoreU(narrow, d16, static_cast<hwy::float16_t*>(to) + at);
+  } else if constexpr (std::is_same_v<T, F16>) {
+    const F16 narrow = to_f16(hn::GetLane(value));
+    for (void* to : destinations) static_cast<F16*>(to)[at] = narrow;
+  } else {
+    for (void* to : destinations) hn::StoreU(value, d, static_cast<T*>(to) + at);
+  }
+}
+
+/// Sums whole cache lines (or single elements, for a `D` of one lane) from `at` on, and returns where it stopped.
+template <class From, class To, class D, class Pointers>
+HWY_INLINE std::size_t sum_from(std::size_t at, D d, const Reduction& reduction, const Pointers& pointers) {
+  // Dividing by a power of two is exactly a multiplication, which is several times faster.
+  int exponent = 0;
+  const bool divides = std::frexp(reduction.divisor, &exponent) != 0.5;
+  const bool scales = reduction.scale != 1;
+  const auto factor = hn::Set(d, static_cast<Wide<From>>(divides ? reduction.divisor : 1 / reduction.divisor));
+  const auto scale = hn::Set(d, static_cast<Wide<From>>(reduction.scale));
+  const auto [sources, destinations] = pointers;
+  const std::size_t count = reduction.count;
+  const std::size_t lanes = hn::Lanes(d);
+  const std::size_t step = lanes == 1 ? 1 : std::max(lanes, kLineBytes / sizeof(From));
+
+  for (; at + step <= count; at += step) {
+    if (lanes > 1) {
+      const std::size_t ahead = std::min(at + (kPrefetchBytes / sizeof(From)), count);
+      for (const void* from : sources) __builtin_prefetch(static_cast<const From*>(from) + ahead);
+    }
+    for (std::size_t i = at; i < at + step; i += lanes) {
+      auto total = load(d, static_cast<const From*>(sources[0]) + i);
+      for (std::size_t s = 1; s < sources.size(); ++s) {
+        total = hn::Add(total, load(d, static_cast<const From*>(sources[s]) + i));
+      }
+      total = divides ? hn::Div(total, factor) : hn::Mul(total, factor);
+      store<To>(d, scales ? hn::Mul(total, scale) : total, destinations, i);
+    }
+  }
+  return at;
+}
+
+template <class From, class To>
+void sum(const Reduction& reduction) {
+  const std::pair any_number{reduction.sources, reduction.destinations};
+  std::size_t at = 0;
+  if constexpr (kHardwareF16 || !(std::is_same_v<From, F16> || std::is_same_v<To, F16>)) {
+    const hn::ScalableTag<Wide<From>> d;
+    if (reduction.sources.size() == 2 && reduction.destinations.size() == 2) {
+      // With their number fixed, the pointers stay in registers and the loops over them vanish.
+      const std::pair two{std::array{reduction.sources[0], reduction.sources[1]},
+                          std::array{reduction.destinations[0], reduction.destinations[1]}};
+      at = sum_from<From, To>(0, d, reduction, two);
+    } else {
+      at = sum_from<From, To>(0, d, reduction, any_number);
+    }
+  }
+  sum_from<From, To>(at, hn::CappedTag<Wide<From>, 1>(), reduction, any_number);
+}
+
+}  // namespace
+
+void sum_floats(const Reduction& reduction) {
+  const auto is = [&](DType from, DType to) { return reduction.from == from && reduction.to == to; };
+  if (is(DType::f32, DType::f32)) return sum<float, float>(reduction);
+  if (is(DType::bf16, DType::bf16)) return sum<BF16, BF16>(reduction);
+  if (is(DType::f16, DType::f16)) return sum<F16, F16>(reduction);
+  if (is(DType::f64, DType::f64)) return sum<double, double>(reduction);
+  if (is(DType::bf16, DType::f32)) return sum<BF16, float>(reduction);
+  if (is(DType::f32, DType::bf16)) return sum<float, BF16>(reduction);
+  if (is(DType::f16, DType::f32)) return sum<F16, float>(reduction);
+  return sum<float, F16>(reduction);
+}
+
+}  // namespace gradsync::detail::host::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace gradsync::detail::host {
+namespace {
+
+HWY_EXPORT(sum_floats);
+
+template <class T>
+auto value_of(T element) {
+  if constexpr (std::is_enum_v<T>) {
+    return widen(element);
+  } else {
+    return element;
+  }
+}
+
+/// Minima, maxima and sums of integers. They carry control messages, not gradients, so plain code will do.
+template <class T>
+void reduce_by_element(const Reduction& reduction) {
+  for (std::size_t i = 0; i < reduction.count; ++i) {
+    T result = static_cast<const T*>(reduction.sources[0])[i];
+    for (const void* source : reduction.sources.subspan(1)) {
+      const T next = static_cast<const T*>(source)[i];
+      if (reduction.op == ReduceOp::min) {
+        if (value_of(next) < value_of(result)) result = next;
+      } else if (reduction.op == ReduceOp::max) {
+        if (value_of(next) > value_of(result)) result = next;
+      } else if constexpr (std::is_integral_v<T>) {
+        // Unsigned, so that it wraps as NCCL's does.
+        result = static_cast<T>(static_cast<std::uint64_t>(result) + static_cast<std::uint64_t>(next));
+      }
+    }
+    for (void* destination : reduction.destinations) static_cast<T*>(destination)[i] = result;
+  }
+}
+
+}  // namespace
+
+void reduce(const Reduction& reduction) {
+  if (reduction.from <= DType::bf16 && (reduction.op == ReduceOp::sum || reduction.op == ReduceOp::mean)) {
+    HWY_DYNAMIC_DISPATCH(sum_floats)(reduction);
+    return;
+  }
+  switch (reduction.from) {
+    case DType::f64: return reduce_by_element<double>(reduction);
+    case DType::f32: return reduce_by_element<float>(reduction);
+    case DType::f16: return reduce_by_element<F16>(reduction);
+    case DType::bf16: return reduce_by_element<BF16>(reduction);
+    case DType::i64: return reduce_by_element<std::int64_t>(reduction);
+    case DType::i32: return reduce_by_element<std::int32_t>(reduction);
+    case DType::u8: return reduce_by_element<std::uint8_t>(reduction);
+  }
+}
+
+}  // namespace gradsync::detail::host
+#endif

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include <gradsync/process_group.hpp>
+
+namespace gradsync::detail::host {
+
+/// Combines the sources element by element and writes the result to every destination, in one pass.
+///
+/// Sums are formed left to right in the wide type, divided, scaled, and rounded once to `to`. The two types are equal,
+/// or one is the wide type of the other. A destination may be one of the sources; other overlaps are not allowed.
+struct Reduction {
+  std::span<const void* const> sources{};
+  DType from = DType::f32;
+  std::span<void* const> destinations{};
+  DType to = DType::f32;
+  std::size_t count = 0;
+  /// `mean` is the same as `sum` here: `divisor` makes the difference.
+  ReduceOp op = ReduceOp::sum;
+  double divisor = 1;
+  double scale = 1;
+};
+
+void reduce(const Reduction& reduction);
+
+}  // namespace gradsync::detail::host

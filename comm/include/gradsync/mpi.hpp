@@ -1,0 +1,37 @@
+// Starting a group from an MPI communicator. The caller initialises and finalises MPI, and keeps its communicator.
+#pragma once
+
+#include <gradsync/config.hpp>
+
+#if !GRADSYNC_HAS_MPI
+#error "This gradsync was built without MPI. Start NCCL from a store (<gradsync/nccl.hpp>), or build with -Dmpi=enabled."
+#endif
+
+#include <mpi.h>
+
+#include <chrono>
+#include <optional>
+
+#include <gradsync/nccl.hpp>
+#include <gradsync/process_group.hpp>
+
+namespace gradsync {
+
+struct MpiOptions {
+  /// This rank's CUDA device, if gradients lie on one. They then travel through pinned host memory.
+  std::optional<int> device{};
+  /// The limit of each wait: start-up, an operation from when it is next in line, and shutdown.
+  std::chrono::milliseconds timeout = kDefaultTimeout;
+};
+
+// Both factories are collective and blocking. They throw `UsageError` if MPI is not running, the build lacks what was
+// asked for or there is no such device, and `GroupError` if start-up fails.
+
+/// A group that communicates through shared memory and MPI. It needs `MPI_THREAD_MULTIPLE`.
+GRADSYNC_API ProcessGroup make_mpi_group(MPI_Comm communicator, const MpiOptions& options = {});
+
+/// A group that communicates through NCCL. MPI is used only during this call and on this thread, so any thread level
+/// will do.
+GRADSYNC_API ProcessGroup make_nccl_group(MPI_Comm communicator, const NcclOptions& options);
+
+}  // namespace gradsync

@@ -1,0 +1,159 @@
+#include "comm/mpi/engine.hpp"
+
+#include "comm/host/memory.hpp"
+
+namespace gradsync::detail::mpi {
+namespace {
+
+std::shared_ptr<HostTeam> make_team(const Context& context, Transport& transport, const Tuning& tuning) {
+  if (transport.hosts().members.size() == static_cast<std::size_t>(context.size)) return nullptr;
+  auto team = std::make_shared<HostTeam>(transport, Allreduce::stage_bytes(transport.hosts(), tuning),
+                                         context.wait({"start-up"}));
+  context.failure->listen_to(team);
+  return team;
+}
+
+}  // namespace
+
+Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::shared_ptr<SharedAllocations> allocations,
+               const Tuning& tuning)
+    : context_(std::move(context)),
+      tuning_(tuning),
+      block_bytes_(round_up(tuning.round_bytes / static_cast<std::size_t>(std::min(context_.size, 64)), 8)),
+      half_bytes_(block_bytes_ * static_cast<std::size_t>(context_.size)),
+      transport_(std::move(transport)),
+      allocations_(std::move(allocations)),
+      team_(make_team(context_, *transport_, tuning)),
+      allreduce_(*transport_, team_.get(), *allocations_, tuning),
+      collectives_(*transport_) {
+#if GRADSYNC_HAS_CUDA
+  if (!context_.device.is_host()) bridge_ = make_device_bridge(context_, 2 * half_bytes_);
+#endif
+  context_.log.info("MPI group of {} ranks on {} hosts, working on {}", context_.size,
+                    transport_->hosts().members.size(), describe(context_.device));
+}
+
+void Engine::execute(const Operation& operation, const Wait& wait) {
+  const bool on_device = !operation.device.is_host();
+  if (on_device) bridge_->await_mark(wait);
+  if (operation.timing) operation.timing->started = Clock::now();
+
+  copy_segments(operation, operation.loads);
+  if (operation.kind == Kind::barrier) {
+    barrier(wait);
+  } else if (operation.kind == Kind::allreduce && on_device) {
+    allreduce_on_device(operation, wait);
+  } else if (operation.kind == Kind::allreduce) {
+    allreduce_.run(operation.outputs, operation.dtype, operation.arithmetic, wait);
+  } else if (operation.kind != Kind::local) {
+    run_in_rounds(operation, wait);
+  }
+  copy_segments(operation, operation.stores);
+
+  if (on_device) bridge_->flush(wait);
+  if (operation.timing) operation.timing->done = Clock::now();
+}
+
+void Engine::barrier(const Wait& wait) {
+  if (team_) team_->meet({Kind::barrier}, wait);
+  if (!one_host()) transport_->agree_on_max(0, wait);
+}
+
+void Engine::copy_segments(const Operation& operation, std::span<const Segment> segments) {
+  if (operation.device.is_host()) {
+    host::copy_segments(segments, operation.dtype);
+  } else {
+    bridge_->copy_segments(segments, operation.dtype);
+  }
+}
+
+void Engine::allreduce_on_device(const Operation& operation, const Wait& wait) {
+  const std::size_t width = size_of(operation.dtype);
+  const std::size_t total = total_count(operation.outputs);
+  std::byte* pinned = bridge_->pinned();
+  Concatenation data(operation.outputs);
+  std::size_t begin = 0;
+  do {
+    const Buffer round{pinned, std::min(2 * half_bytes_ / width, total - begin), operation.dtype};
+    data.for_each(begin, round.count, [&](const Buffer& piece, std::size_t offset) {
+      bridge_->copy(pinned + (offset * width), piece.data, size_bytes(piece));
+    });
+    bridge_->flush(wait);
+    allreduce_.run({&round, 1}, operation.dtype, operation.arithmetic, wait);
+    data.for_each(begin, round.count, [&](const Buffer& piece, std::size_t offset) {
+      bridge_->copy(piece.data, pinned + (offset * width), size_bytes(piece));
+    });
+    begin += round.count;
+  } while (begin < total);
+}
+
+// Rounds bound the memory in between, and keep each message within MPI's `int` counts. The last round is always
+// short, even if that makes it empty, so that ranks with different counts see a difference and not a pause.
+void Engine::run_in_rounds(const Operation& operation, const Wait& wait) {
+  for (std::size_t index = 0; index < std::max(operation.inputs.size(), operation.outputs.size()); ++index) {
+    Round round = collectives_.whole(operation, index);
+    const bool one_block = std::max(round.read.number, round.written.number) == 1;
+    const std::size_t most = (one_block ? half_bytes_ : block_bytes_) / size_of(round.dtype);
+    std::size_t left = round.count;
+    do {
+      round.count = std::min(most, left);
+      if (operation.device.is_host()) {
+        collectives_.run(operation, round, wait);
+      } else {
+        run_through_pinned(operation, round, wait);
+      }
+      for (Blocks* blocks : {&round.read, &round.written}) {
+        if (blocks->number > 0) blocks->first += round.block_bytes();
+      }
+      left -= round.count;
+    } while (round.count == most);
+  }
+}
+
+void Engine::run_through_pinned(const Operation& operation, const Round& round, const Wait& wait) {
+  const std::size_t block_bytes = round.block_bytes();
+  Round pinned = round;
+  pinned.read = {bridge_->pinned(), round.read.number, block_bytes};
+  pinned.written = {bridge_->pinned() + half_bytes_, round.written.number, block_bytes};
+  for (std::size_t i = 0; i < round.read.number; ++i) bridge_->copy(pinned.read.at(i), round.read.at(i), block_bytes);
+  bridge_->flush(wait);
+  collectives_.run(operation, pinned, wait);
+  for (std::size_t i = 0; i < round.written.number; ++i) {
+    bridge_->copy(round.written.at(i), pinned.written.at(i), block_bytes);
+  }
+}
+
+std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait) {
+  if (!team_ || !one_host()) return host::allocate(size_bytes);
+  team_->barrier(wait);
+  const std::uint64_t largest = transport_->agree_on_max(size_bytes, wait);
+  const std::uint64_t smallest = ~transport_->agree_on_max(~std::uint64_t{size_bytes}, wait);
+  if (smallest != largest) wait.fail(fmt::format("ranks asked for sizes from {} to {} bytes", smallest, largest));
+
+  std::error_code error;
+  const auto memory = SharedMemory::map(*transport_, size_bytes, wait, error);
+  if (!memory) {
+    if (context_.rank == 0) {
+      context_.log.warn(
+          "/dev/shm cannot hold {} MiB for each of {} ranks ({}), so this memory is reduced in chunks, which is slower. "
+          "Enlarge /dev/shm (in Docker: --shm-size).",
+          ceil_div(size_bytes, std::size_t{1} << 20), context_.size, error.message());
+    }
+    return host::allocate(size_bytes);
+  }
+  allocations_->add(memory);
+  return {memory, memory->part(team_->self())};
+}
+
+std::unique_ptr<Transport> Engine::split(int color, int key, const Wait& wait) {
+  // MPI would spin while it waits for a late rank, and could not name it.
+  barrier(wait);
+  return Transport::split(transport_->communicator(), color, key, tuning_.host_id, wait);
+}
+
+void Engine::abandon() noexcept {
+  const bool messages_stopped = transport_->abandon();
+  if (!messages_stopped || (bridge_ && !bridge_->settle())) context_.failure->mark_memory_at_risk();
+}
+
+}  // namespace gradsync::detail::mpi

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+
+#include "comm/backend.hpp"
+#include "comm/mpi/allreduce.hpp"
+#include "comm/mpi/collectives.hpp"
+#include "comm/mpi/device_bridge.hpp"
+
+namespace gradsync::detail::mpi {
+
+/// Carries out operations one at a time, blocking. One thread may use it at a time.
+class Engine {
+ public:
+  /// Collective.
+  Engine(Context context, std::unique_ptr<Transport> transport, std::shared_ptr<SharedAllocations> allocations,
+         const Tuning& tuning);
+
+  void execute(const Operation& operation, const Wait& wait);
+
+  /// Collective. Host memory, shared between the ranks where that is possible and helps.
+  std::shared_ptr<void> allocate(std::size_t size_bytes, const Wait& wait);
+  /// Collective.
+  std::unique_ptr<Transport> split(int color, int key, const Wait& wait);
+
+  /// After a failure: stops what can be stopped, and marks memory as at risk if something cannot.
+  void abandon() noexcept;
+
+  // Safe on any thread.
+  [[nodiscard]] bool one_host() const { return transport_->hosts().members.size() == 1; }
+  /// Null if the group works on host memory only.
+  [[nodiscard]] DeviceBridge* bridge() const { return bridge_.get(); }
+
+ private:
+  void barrier(const Wait& wait);
+  void copy_segments(const Operation& operation, std::span<const Segment> segments);
+  void allreduce_on_device(const Operation& operation, const Wait& wait);
+  void run_in_rounds(const Operation& operation, const Wait& wait);
+  void run_through_pinned(const Operation& operation, const Round& round, const Wait& wait);
+
+  Context context_;
+  Tuning tuning_;
+  /// The most that a round carries of each block, when there is a block for every rank.
+  std::size_t block_bytes_;
+  /// Pinned memory has two halves of this size, for what is read and what is written.
+  std::size_t half_bytes_;
+  std::unique_ptr<Transport> transport_;
+  std::shared_ptr<SharedAllocations> allocations_;
+  std::shared_ptr<HostTeam> team_;
+  std::unique_ptr<DeviceBridge> bridge_;
+  Allreduce allreduce_;
+  Collectives collectives_;
+};
+
+}  // namespace gradsync::detail::mpi

@@ -1,0 +1,126 @@
+#include "comm/mpi/worker.hpp"
+
+#include <pthread.h>
+
+#include <cfenv>
+
+namespace gradsync::detail::mpi {
+
+struct Worker::Queue {
+  Context context;
+  std::shared_ptr<Engine> engine;
+
+  std::mutex mutex{};
+  std::condition_variable has_work{};
+  std::condition_variable has_ended{};
+  /// The first is the one running. Nodes are reused along with their vectors, so a steady step allocates nothing.
+  std::list<Operation> pending{};
+  std::list<Operation> spare{};
+  Ticket submitted = 0;
+  Ticket ended = 0;
+  Ticket succeeded = 0;
+  /// When the first pending operation became the first.
+  Clock::time_point since{};
+  bool stopping = false;
+  bool stuck = false;
+};
+
+Worker::Worker(const Context& context, std::shared_ptr<Engine> engine)
+    : queue_(new Queue{context, std::move(engine)}), thread_([queue = queue_] { run(*queue); }) {}
+
+Worker::~Worker() {
+  const bool idle = quiesce();
+  {
+    const std::lock_guard lock(queue_->mutex);
+    queue_->stopping = true;
+  }
+  queue_->has_work.notify_one();
+  idle ? thread_.join() : thread_.detach();
+}
+
+void Worker::run(Queue& queue) {
+  pthread_setname_np(pthread_self(), "gradsync-worker");
+  // A new thread inherits flush-to-zero and the rounding mode, and the reference bits assume neither.
+  std::fesetenv(FE_DFL_ENV);
+  const Context& context = queue.context;
+  bool first = true;
+
+  std::unique_lock lock(queue.mutex);
+  while (true) {
+    queue.has_work.wait(lock, [&] { return queue.stopping || !queue.pending.empty(); });
+    if (queue.pending.empty()) return;
+    const Operation& operation = queue.pending.front();
+    const Wait wait(*context.failure, context.timeout, operation.label, queue.since);
+    lock.unlock();
+
+    bool succeeded = false;
+    try {
+      context.failure->check();
+      if (std::exchange(first, false) && queue.engine->bridge() != nullptr) queue.engine->bridge()->adopt_thread();
+      queue.engine->execute(operation, wait);
+      succeeded = true;
+    } catch (...) {
+      context.failure->record_current_exception(context.rank);
+      queue.engine->abandon();
+    }
+
+    lock.lock();
+    ++queue.ended;
+    if (succeeded) queue.succeeded = queue.ended;
+    queue.spare.splice(queue.spare.end(), queue.pending, queue.pending.begin());
+    queue.since = Clock::now();
+    queue.has_ended.notify_all();
+  }
+}
+
+Ticket Worker::submit(const Operation& operation) {
+  Queue& queue = *queue_;
+  std::unique_lock lock(queue.mutex);
+  if (!operation.device.is_host()) queue.engine->bridge()->mark();
+  if (queue.spare.empty()) queue.spare.emplace_back();
+  queue.spare.front() = operation;
+  if (queue.pending.empty()) queue.since = Clock::now();
+  queue.pending.splice(queue.pending.end(), queue.spare, queue.spare.begin());
+  const Ticket ticket = ++queue.submitted;
+  lock.unlock();
+  queue.has_work.notify_one();
+  return ticket;
+}
+
+// The thread keeps its own deadlines. This one is for when a vendor's call does not return to it.
+bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
+  Queue& queue = *queue_;
+  const Context& context = queue.context;
+  while (queue.ended < ticket && !queue.stuck) {
+    const Ticket running = queue.ended;
+    const auto limit = std::max(queue.since + context.timeout, Clock::now()) + (2 * kGrace);
+    if (queue.has_ended.wait_until(lock, limit, [&] { return queue.ended > running; })) continue;
+    queue.stuck = true;
+    context.failure->mark_memory_at_risk();
+    context.failure->record({fmt::format("{} timed out: rank {} is stuck inside MPI or CUDA",
+                                         queue.pending.front().label.text(), context.rank),
+                             {context.rank},
+                             true});
+  }
+  return queue.ended >= ticket;
+}
+
+void Worker::wait(Ticket ticket) {
+  std::unique_lock lock(queue_->mutex);
+  await_end(lock, ticket);
+  if (queue_->succeeded < ticket) queue_->context.failure->check();
+}
+
+bool Worker::done(Ticket ticket) {
+  const std::lock_guard lock(queue_->mutex);
+  if (queue_->succeeded >= ticket) return true;
+  if (queue_->ended >= ticket || queue_->stuck) queue_->context.failure->check();
+  return false;
+}
+
+bool Worker::quiesce() noexcept {
+  std::unique_lock lock(queue_->mutex);
+  return await_end(lock, queue_->submitted);
+}
+
+}  // namespace gradsync::detail::mpi

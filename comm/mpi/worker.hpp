@@ -1,0 +1,41 @@
+#pragma once
+
+#include <condition_variable>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "comm/mpi/engine.hpp"
+
+namespace gradsync::detail::mpi {
+
+/// The thread that runs a group's operations in order. MPI makes no progress outside its calls, so without one nothing
+/// would overlap. It sleeps whenever it has nothing to do.
+class Worker {
+ public:
+  Worker(const Context& context, std::shared_ptr<Engine> engine);
+  /// Finishes the operations first.
+  ~Worker();
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+
+  Ticket submit(const Operation& operation);
+  /// These two throw the group's error for an operation that did not succeed, once the thread has let go of its memory.
+  void wait(Ticket ticket);
+  bool done(Ticket ticket);
+  /// Returns false if the thread is stuck inside MPI or CUDA.
+  bool quiesce() noexcept;
+
+ private:
+  struct Queue;
+
+  static void run(Queue& queue);
+  bool await_end(std::unique_lock<std::mutex>& lock, Ticket ticket);
+
+  /// Shared with the thread, which is left behind if it is stuck.
+  std::shared_ptr<Queue> queue_;
+  std::thread thread_;
+};
+
+}  // namespace gradsync::detail::mpi

@@ -1,0 +1,131 @@
+#include "comm/nccl/communicator.hpp"
+
+#include <stdexcept>
+
+#include "comm/cuda/runtime.hpp"
+
+namespace gradsync::detail::nccl {
+
+void check(ncclResult_t status, const char* call) {
+  if (status == ncclSuccess || status == ncclInProgress) return;
+  throw std::runtime_error(fmt::format("{}: {}", call, ncclGetErrorString(status)));
+}
+
+Communicator::GroupScope::GroupScope() { check(ncclGroupStart(), "ncclGroupStart"); }
+
+Communicator::GroupScope::~GroupScope() {
+  if (open_) ncclGroupEnd();
+}
+
+void Communicator::GroupScope::end() {
+  open_ = false;
+  check(ncclGroupEnd(), "ncclGroupEnd");
+}
+
+// On a thread that can be left behind: NCCL_COMM_BLOCKING can make these calls block, as can a borrowed parent.
+std::shared_ptr<Communicator> Communicator::create(
+    const Context& context, Label label, std::function<void(Communicator&, ncclConfig_t&, const Wait&)> begin) {
+  auto made = std::make_shared<Communicator>();
+  const auto start = Clock::now();
+  const auto body = [made, context, label, start, begin = std::move(begin)] {
+    cuda::adopt_thread(context.device);
+    const Wait wait(*context.failure, context.timeout, label, start);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    try {
+      begin(*made, config, wait);
+      if (made->handle_ == nullptr) return;
+      made->await_ready(wait);
+      made->read_place();
+      // If the caller has given up meanwhile, nobody else will release the communicator.
+      context.failure->check();
+    } catch (...) {
+      context.failure->record_current_exception(context.rank);
+      // NCCL's own thread may still write the handle.
+      keep_forever(made);
+      made->abort();
+      throw;
+    }
+  };
+  const Wait wait(*context.failure, context.timeout, label, start);
+  if (!context.or_fail([&] { return run_until(wait.deadline() + kGrace, body); })) {
+    wait.time_out("NCCL has not returned; a rank may be missing");
+  }
+  return made->handle_ == nullptr ? nullptr : made;
+}
+
+std::shared_ptr<Communicator> Communicator::join(const ncclUniqueId& id, const Context& context) {
+  return create(context, {"start-up"},
+                [id, rank = context.rank, size = context.size](Communicator& made, ncclConfig_t& config, const Wait&) {
+                  check(ncclCommInitRankConfig(&made.handle_, size, id, rank, &config), "ncclCommInitRankConfig");
+                });
+}
+
+std::shared_ptr<Communicator> Communicator::borrow(ncclComm_t handle) {
+  auto borrowed = std::make_shared<Communicator>();
+  borrowed->handle_ = handle;
+  borrowed->read_place();
+  return borrowed;
+}
+
+std::shared_ptr<Communicator> Communicator::split(const std::shared_ptr<Communicator>& parent, int color, int key,
+                                                  const Context& context, Label label) {
+  return create(context, label, [=](Communicator& made, ncclConfig_t& config, const Wait& wait) {
+    {
+      const std::lock_guard lock(parent->mutex_);
+      wait.failure().check();
+      check(ncclCommSplit(parent->handle_, color < 0 ? NCCL_SPLIT_NOCOLOR : color, key, &made.handle_, &config),
+            "ncclCommSplit");
+    }
+    // The call says success while it is still running. The handle is there once the parent is ready again.
+    parent->await_ready(wait);
+    if (color >= 0 && made.handle_ == nullptr) wait.fail("ncclCommSplit gave no communicator");
+  });
+}
+
+void Communicator::read_place() {
+  check(ncclCommUserRank(handle_, &rank_), "ncclCommUserRank");
+  check(ncclCommCount(handle_, &size_), "ncclCommCount");
+}
+
+bool Communicator::ready_locked() {
+  if (handle_ == nullptr) return false;
+  ncclResult_t state = ncclSuccess;
+  check(ncclCommGetAsyncError(handle_, &state), "ncclCommGetAsyncError");
+  check(state, "NCCL");
+  return state == ncclSuccess;
+}
+
+void Communicator::await_ready(const Wait& wait) {
+  const bool in_time = wait.until([&] {
+    const std::lock_guard lock(mutex_);
+    return ready_locked();
+  });
+  if (!in_time) wait.time_out("NCCL is still waiting to connect to other ranks");
+}
+
+void Communicator::check_health() {
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) ready_locked();
+}
+
+void Communicator::abort() {
+  ncclComm_t handle = nullptr;
+  {
+    const std::lock_guard lock(mutex_);
+    handle = std::exchange(handle_, nullptr);
+  }
+  if (handle != nullptr) ncclCommAbort(handle);
+}
+
+void Communicator::shut_down(const Wait& wait) {
+  std::unique_lock lock(mutex_);
+  check(ncclCommFinalize(handle_), "ncclCommFinalize");
+  lock.unlock();
+  await_ready(wait);
+  lock.lock();
+  ncclComm_t handle = std::exchange(handle_, nullptr);
+  lock.unlock();
+  if (handle != nullptr) check(ncclCommDestroy(handle), "ncclCommDestroy");
+}
+
+}  // namespace gradsync::detail::nccl

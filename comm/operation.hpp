@@ -1,0 +1,126 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <gradsync/process_group.hpp>
+
+#include "comm/failure.hpp"
+#include "cuda_kernels/segment.hpp"
+
+namespace gradsync::detail {
+
+using kernels::Segment;
+
+/// `local` only loads and stores, in its place in the order. It involves no other rank.
+enum class Kind : std::uint8_t { allreduce, broadcast, allgather, reduce_scatter, alltoall, send, recv, barrier, local };
+
+const char* name_of(Kind kind);
+
+struct Arithmetic {
+  ReduceOp op = ReduceOp::sum;
+  double scale = 1;
+  bool deterministic = false;
+
+  bool operator==(const Arithmetic&) const = default;
+  [[nodiscard]] bool adds() const { return op == ReduceOp::sum || op == ReduceOp::mean; }
+  [[nodiscard]] double divisor(int ranks) const { return op == ReduceOp::mean ? ranks : 1; }
+};
+
+/// When an operation ran. Valid once it has finished.
+struct Timing {
+  std::atomic<Clock::time_point> started;
+  std::atomic<Clock::time_point> done;
+};
+
+/// One request to a backend, already validated. A backend copies what it needs, so the caller may reuse it.
+struct Operation {
+  Kind kind = Kind::local;
+  Label label{};
+  /// Of every buffer and segment. Under NCCL, segments may also refer to pinned host memory.
+  Device device{};
+  /// Of every segment, and of every buffer of an allreduce.
+  DType dtype = DType::u8;
+
+  /// Paired by position. In place (allreduce, broadcast) there are only outputs; a send has only inputs.
+  std::vector<Buffer> inputs{};
+  std::vector<Buffer> outputs{};
+  /// The root of a broadcast, or the other end of a send or recv.
+  int peer = 0;
+  Arithmetic arithmetic{};
+
+  /// Copied into the outputs before an allreduce, and out of them after it.
+  std::vector<Segment> loads{};
+  std::vector<Segment> stores{};
+  /// Whether the loads fill all of the outputs that matters, so that scaling can ride along with them.
+  bool loads_everything = false;
+
+  std::shared_ptr<Timing> timing{};
+};
+
+constexpr bool is_floating(DType dtype) { return dtype <= DType::bf16; }
+/// The type in which sums of `dtype` are formed.
+constexpr DType wide_type(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16 ? DType::f32 : dtype; }
+constexpr std::size_t ceil_div(std::size_t value, std::size_t unit) { return (value + unit - 1) / unit; }
+constexpr std::size_t round_up(std::size_t value, std::size_t unit) { return ceil_div(value, unit) * unit; }
+
+inline std::byte* bytes_of(const Buffer& buffer) { return static_cast<std::byte*>(buffer.data); }
+inline std::size_t size_bytes(const Buffer& buffer) { return buffer.count * size_of(buffer.dtype); }
+std::size_t total_count(std::span<const Buffer> buffers);
+/// "the host" or "CUDA device 1".
+std::string describe(Device device);
+
+/// Refuses a buffer whose pointer or size cannot be right. `what` begins the message.
+void check_buffer(std::string_view what, const Buffer& buffer);
+
+/// Buffers of one type, seen as a single array.
+class Concatenation {
+ public:
+  explicit Concatenation(std::span<const Buffer> buffers) : buffers_(buffers) {}
+
+  /// Calls `visit(piece, offset)` for each piece of the elements [begin, begin + count), where `offset` counts from
+  /// `begin`. The search starts at the last piece visited, so going through nearby elements is cheap.
+  template <class Visit>
+  void for_each(std::size_t begin, std::size_t count, Visit visit) {
+    for (std::size_t offset = 0; offset < count;) {
+      const std::size_t at = begin + offset;
+      while (at < start_) start_ -= buffers_[--index_].count;
+      while (at >= start_ + buffers_[index_].count) start_ += buffers_[index_++].count;
+      Buffer piece = buffers_[index_];
+      piece.data = bytes_of(piece) + ((at - start_) * size_of(piece.dtype));
+      piece.count = std::min(count - offset, piece.count - (at - start_));
+      visit(piece, offset);
+      offset += piece.count;
+    }
+  }
+
+  /// Which buffer the piece being visited is from.
+  [[nodiscard]] std::size_t current() const { return index_; }
+
+ private:
+  std::span<const Buffer> buffers_;
+  std::size_t index_ = 0;
+  std::size_t start_ = 0;
+};
+
+/// The part of `count` elements that falls to one of `owners`. Slices begin at multiples of 64 elements, so no two
+/// owners of an aligned array share a cache line.
+struct Slice {
+  std::size_t begin = 0;
+  std::size_t count = 0;
+
+  static std::size_t stride(std::size_t count, std::size_t owners) { return round_up(ceil_div(count, owners), 64); }
+  static Slice of(std::size_t count, std::size_t owners, std::size_t owner) {
+    const std::size_t begin = std::min(count, owner * stride(count, owners));
+    return {begin, std::min(stride(count, owners), count - begin)};
+  }
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <utility>
+
+#include <gradsync/error.hpp>
+
+namespace gradsync::detail {
+
+/// Throws a `UsageError`.
+template <class... Args>
+[[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
+  throw UsageError(fmt::format(format, std::forward<Args>(args)...));
+}
+
+}  // namespace gradsync::detail

@@ -1,0 +1,25 @@
+#include <gradsync/stream.hpp>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+namespace gradsync {
+namespace {
+
+Stream& slot_of(Device device) {
+  thread_local std::vector<std::pair<Device, Stream>> current;
+  const auto found = std::ranges::find(current, device, &std::pair<Device, Stream>::first);
+  return found != current.end() ? found->second : current.emplace_back(device, Stream()).second;
+}
+
+}  // namespace
+
+Stream current_stream(Device device) { return slot_of(device); }
+
+StreamGuard::StreamGuard(Device device, Stream stream)
+    : device_(device), previous_(std::exchange(slot_of(device), stream)) {}
+
+StreamGuard::~StreamGuard() { slot_of(device_) = previous_; }
+
+}  // namespace gradsync

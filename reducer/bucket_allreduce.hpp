@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "comm/backend.hpp"
+#include "reducer/gradients.hpp"
+#include "reducer/window.hpp"
+
+namespace gradsync::detail {
+
+/// How a bucket is reduced: by one dense allreduce of its homes, with the packing, zeroing and unpacking that the
+/// storage calls for. The rest of the Reducer knows only when.
+class BucketAllreduce {
+ public:
+  BucketAllreduce(Backend& backend, const Gradients& gradients, const ReducerOptions& options, const Bucket& bucket,
+                  std::size_t index);
+
+  static Arithmetic arithmetic(const ReducerOptions& options) { return {options.op, 1, options.deterministic}; }
+
+  /// Returns 0 if there was nothing to do, as is usual on a single rank.
+  Ticket launch(const Window& window, std::int64_t step);
+
+  /// Null unless timings are recorded.
+  [[nodiscard]] const std::shared_ptr<Timing>& timing() const { return operation_.timing; }
+
+ private:
+  Backend& backend_;
+  const Gradients& gradients_;
+  const ReducerOptions& options_;
+  std::vector<ParameterId> members_;
+  Operation operation_;
+};
+
+}  // namespace gradsync::detail

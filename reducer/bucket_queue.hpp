@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include <gradsync/parameter.hpp>
+
+namespace gradsync::detail {
+
+/// Decides when buckets leave: strictly in plan order, each as soon as it and all earlier ones are full. So all ranks
+/// issue the same collectives in the same order, in whatever order their hooks fire.
+class BucketQueue {
+ public:
+  BucketQueue(Plan plan, std::size_t parameter_count);
+
+  [[nodiscard]] const Plan& plan() const { return plan_; }
+
+  /// Starts a pass with all buckets empty.
+  void reset();
+  /// Call once for each parameter. Returns its bucket, if that is now full.
+  std::optional<std::size_t> fill(ParameterId id);
+  /// The next bucket, if it may leave.
+  std::optional<std::size_t> take();
+
+ private:
+  Plan plan_;
+  std::vector<std::size_t> bucket_of_;
+  std::vector<std::size_t> missing_;
+  std::size_t next_ = 0;
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "comm/backend.hpp"
+#include "comm/host_exchange.hpp"
+#include "reducer/model.hpp"
+
+namespace gradsync::detail {
+
+/// Where the gradients are reduced: each one's *home*, which never moves. With `inplace` the homes are the caller's
+/// memory; otherwise they lie in one arena.
+class Gradients {
+ public:
+  /// Refuses what the caller gave, or failed to give, for this storage. It involves no other rank.
+  static void check(const Model& model, Storage storage, Device device);
+  /// Refuses memory that cannot be the gradient of `id`.
+  static void check(const char* call, const Model& model, ParameterId id, const Gradient& gradient, Device device);
+
+  /// Collective. `exchange` has two i64 for each parameter.
+  Gradients(Backend& backend, const Model& model, Storage storage, HostExchange& exchange);
+
+  [[nodiscard]] const Gradient& home(ParameterId id) const { return homes_[id].gradient; }
+
+  /// The homes of `members`, merged where they are adjacent on every rank. The list has the same shape on all ranks.
+  [[nodiscard]] std::vector<Buffer> ranges(std::span<const ParameterId> members) const;
+
+  void zero(Backend& backend, Stream stream) const;
+
+ private:
+  struct Home {
+    Gradient gradient;
+    /// The count with the padding that follows it in an arena. Padding is zero, and stays so by being reduced.
+    std::size_t padded_count = 0;
+    /// The parameter whose home begins where this one ends.
+    std::optional<ParameterId> next{};
+  };
+
+  void lay_out_arena(Backend& backend, const Model& model);
+  void link_neighbours();
+  void keep_common_links(HostExchange& exchange);
+
+  std::shared_ptr<void> arena_;
+  std::vector<Home> homes_;
+  /// All homes, by type.
+  std::vector<std::pair<DType, std::vector<Segment>>> zeroing_;
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,157 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <gradsync/config.hpp>
+#include <gradsync/parameter.hpp>
+#include <gradsync/process_group.hpp>
+
+namespace gradsync {
+
+namespace detail {
+class ReducerCore;
+}
+
+/// Who holds the gradients.
+enum class Storage : std::uint8_t {
+  /// The Reducer, in the memory that the backend reduces fastest. See `Reducer::gradient`.
+  views,
+  /// The caller, at fixed addresses. See `Parameter::gradient`.
+  inplace,
+  /// The caller, anywhere; the Reducer reduces a copy. See `HookOptions::gradient`.
+  staged,
+};
+
+/// The same on all ranks.
+struct ReducerOptions {
+  Storage storage = Storage::views;
+  /// Lets a rank leave gradients out of a step, at the price of one more small collective in every step.
+  bool find_unused_parameters = false;
+  /// A gradient that this rank did not use contributes what its memory holds, instead of zeros. Not with `staged`.
+  bool send_unused_contents = false;
+  /// `mean` or `sum`.
+  ReduceOp op = ReduceOp::mean;
+  /// Gives the reference bits on every backend, for any plan and any layout of ranks over hosts.
+  bool deterministic = false;
+  /// False launches every bucket at `finish`. Needed on NCCL if backward issues collectives of its own.
+  bool overlap = true;
+  /// With `staged`: false leaves the results in the Reducer's copy.
+  bool copy_back = true;
+  /// A bucket closes with the gradient that takes it to its limit. Each type's first bucket is small, to leave early.
+  std::size_t first_bucket_bytes = std::size_t{1} << 20;
+  std::size_t bucket_bytes = std::size_t{25} << 20;
+  /// Used as it is, and never replanned.
+  std::optional<Plan> plan{};
+  /// Enables `Step::timings`. On NCCL it puts two host functions on the group's stream for each bucket.
+  bool record_timings = false;
+};
+
+struct PassOptions {
+  /// False only accumulates: nothing is sent, and what was used is remembered until the next synchronised pass.
+  bool sync = true;
+  /// Takes the place of the current stream as the stream of this pass's hooks.
+  std::optional<Stream> stream{};
+};
+
+struct HookOptions {
+  /// With `staged`, and only then: where the gradient is. The last one given before a reduction counts, and it must
+  /// stay alive until that pass's `finish` (on a device, until the stream of `finish` gets there).
+  std::optional<Gradient> gradient{};
+  /// The stream that writes the gradient, if not that of the pass.
+  std::optional<Stream> stream{};
+};
+
+/// One bucket's course, in microseconds since `begin`.
+struct BucketTiming {
+  std::size_t size_bytes = 0;
+  /// Its last gradient was marked.
+  double ready_us = 0;
+  /// It was handed to the backend, which happens in plan order.
+  double launched_us = 0;
+  /// The backend turned to it. From here on it may still have waited for other ranks.
+  double started_us = 0;
+  double done_us = 0;
+};
+
+/// The outcome of a pass. It is valid until its Reducer's next `begin` or `cancel`, and throws `UsageError` after that.
+class GRADSYNC_API Step {
+ public:
+  /// False after a pass that only accumulated. The other answers are then this rank's own.
+  [[nodiscard]] bool reduced() const;
+  /// Whether any rank used the parameter since the previous reduction. An optimiser should skip it otherwise. On a GPU
+  /// this may wait for the device, but not if this rank used it.
+  [[nodiscard]] bool used(ParameterId id) const;
+  /// Where the result is. With `staged` that is the Reducer's copy, unless it was copied back.
+  [[nodiscard]] Gradient gradient(ParameterId id) const;
+
+  /// Blocks the host until the gradients are reduced, and throws `GroupError` if they never will be. Only NCCL needs
+  /// it: there, a failure after `finish` has returned otherwise shows at the next call.
+  void synchronize() const;
+
+  /// How many collectives the Reducer's group counted for this pass.
+  [[nodiscard]] std::size_t collectives() const;
+  /// In launch order. Needs `record_timings`, and synchronises.
+  [[nodiscard]] std::vector<BucketTiming> timings() const;
+
+ private:
+  friend class Reducer;
+  Step(std::weak_ptr<detail::ReducerCore> core, std::uint64_t pass);
+  [[nodiscard]] std::shared_ptr<detail::ReducerCore> core(const char* call) const;
+
+  std::weak_ptr<detail::ReducerCore> core_;
+  std::uint64_t pass_;
+};
+
+/// Averages gradients across the ranks of a group while the backward pass is still running.
+///
+/// A *pass* runs from `begin` to `finish`. A *window* is a synchronised pass with the accumulating passes before it.
+/// All ranks must make the same number of synchronised passes. Every method is thread-safe.
+///
+/// A call that is out of turn or has a bad argument throws `UsageError` and changes nothing. Whatever could make the
+/// result wrong (a gradient marked too often, or not at all) fails the group, and throws `GroupError` as every later
+/// call will.
+class GRADSYNC_API Reducer final {
+ public:
+  /// Collective and blocking. `parameters` are in registration order, roughly that of the forward pass, and equal on
+  /// all ranks. Buckets travel on a communicator of the Reducer's own.
+  Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options = {});
+  /// Waits for what is in flight. In the middle of a pass it cancels first.
+  ~Reducer();
+  Reducer(Reducer&& other) noexcept;
+  Reducer& operator=(Reducer&& other) noexcept;
+
+  /// Where backward writes the gradient; the address never changes. With `views` it starts as zeros and is aligned to
+  /// 256 bytes. Not with `staged`.
+  [[nodiscard]] Gradient gradient(ParameterId id) const;
+  /// Zeroes all gradients, on the current stream for device memory. Not with `staged`, and not between the first hook
+  /// of a pass and its `finish`.
+  void zero_gradients(const StreamOptions& options = {});
+
+  void begin(const PassOptions& options = {});
+  /// The hook: says that backward has written the gradient, or has put that on the stream. After a synchronised pass's
+  /// last hook for it, the memory is the Reducer's until `finish`.
+  void mark_ready(ParameterId id, const HookOptions& options = {});
+  /// Says that no hook will fire for `id` in this pass, so that its bucket need not wait for `finish`. It needs
+  /// `find_unused_parameters`.
+  void mark_unused(ParameterId id);
+  /// Launches the remaining buckets, and makes the results safe to use: on the host for host memory, and on the
+  /// current stream for device memory. NCCL does so without blocking the host.
+  Step finish(const StreamOptions& options = {});
+  /// Drops the window; the gradients' contents are left to the caller. Once a bucket has left, other ranks depend on
+  /// this step, so the group fails instead. It does not throw for that, and is safe in an exception handler.
+  void cancel();
+
+  /// The plan of the next synchronised pass, or of the one that is running.
+  [[nodiscard]] Plan plan() const;
+
+ private:
+  [[nodiscard]] detail::ReducerCore& core() const;
+
+  std::shared_ptr<detail::ReducerCore> core_;
+};
+
+}  // namespace gradsync

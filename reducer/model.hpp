@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <gradsync/reducer.hpp>
+
+namespace gradsync::detail {
+
+/// A Reducer's parameters, checked.
+class Model {
+ public:
+  explicit Model(std::vector<Parameter> parameters);
+
+  [[nodiscard]] std::size_t size() const { return parameters_.size(); }
+  [[nodiscard]] const Parameter& operator[](ParameterId id) const { return parameters_[id]; }
+  [[nodiscard]] std::size_t count(ParameterId id) const { return counts_[id]; }
+  [[nodiscard]] std::size_t size_bytes(ParameterId id) const { return counts_[id] * size_of(parameters_[id].dtype); }
+  /// The name in quotes, with anything unprintable escaped.
+  [[nodiscard]] std::string quoted(ParameterId id) const;
+
+  void check_id(const char* call, ParameterId id) const;
+
+ private:
+  std::vector<Parameter> parameters_;
+  std::vector<std::size_t> counts_;
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,68 @@
+// The public handles. They only lock and forward.
+#include <gradsync/reducer.hpp>
+
+#include "comm/refuse.hpp"
+#include "reducer/reducer_core.hpp"
+
+namespace gradsync {
+namespace {
+
+/// Holds the core's mutex until the end of the expression that uses it.
+class Locked {
+ public:
+  explicit Locked(detail::ReducerCore& core) : lock_(core.mutex), core_(&core) {}
+  detail::ReducerCore* operator->() const { return core_; }
+
+ private:
+  std::lock_guard<std::mutex> lock_;
+  detail::ReducerCore* core_;
+};
+
+}  // namespace
+
+Reducer::Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options)
+    : core_(std::make_shared<detail::ReducerCore>(detail::Access::backend(group), std::move(parameters), options)) {}
+
+Reducer::~Reducer() = default;
+Reducer::Reducer(Reducer&& other) noexcept = default;
+Reducer& Reducer::operator=(Reducer&& other) noexcept = default;
+
+detail::ReducerCore& Reducer::core() const {
+  if (!core_) detail::refuse("this Reducer has been moved from");
+  return *core_;
+}
+
+// Homes never change, so this takes no lock and never waits behind a launch.
+Gradient Reducer::gradient(ParameterId id) const { return core().gradient(id); }
+
+void Reducer::zero_gradients(const StreamOptions& options) { Locked(core())->zero_gradients(options); }
+void Reducer::begin(const PassOptions& options) { Locked(core())->begin(options); }
+void Reducer::mark_ready(ParameterId id, const HookOptions& options) { Locked(core())->mark_ready(id, options); }
+void Reducer::mark_unused(ParameterId id) { Locked(core())->mark_unused(id); }
+void Reducer::cancel() { Locked(core())->cancel(); }
+Plan Reducer::plan() const { return Locked(core())->plan(); }
+
+Step Reducer::finish(const StreamOptions& options) {
+  const Locked locked(core());
+  locked->finish(options);
+  return {core_, locked->pass_number()};
+}
+
+Step::Step(std::weak_ptr<detail::ReducerCore> core, std::uint64_t pass) : core_(std::move(core)), pass_(pass) {}
+
+std::shared_ptr<detail::ReducerCore> Step::core(const char* call) const {
+  auto core = core_.lock();
+  if (!core || Locked(*core)->pass_number() != pass_) {
+    detail::refuse("Step::{}: this step is over; its Reducer has begun another pass, or is gone", call);
+  }
+  return core;
+}
+
+bool Step::reduced() const { return Locked(*core("reduced"))->reduced(); }
+bool Step::used(ParameterId id) const { return Locked(*core("used"))->used(id); }
+Gradient Step::gradient(ParameterId id) const { return Locked(*core("gradient"))->result(id); }
+void Step::synchronize() const { Locked(*core("synchronize"))->synchronize(); }
+std::size_t Step::collectives() const { return Locked(*core("collectives"))->collectives(); }
+std::vector<BucketTiming> Step::timings() const { return Locked(*core("timings"))->timings(); }
+
+}  // namespace gradsync

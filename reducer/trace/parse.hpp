@@ -1,0 +1,20 @@
+// One line of a trace into its struct. What is thrown gives the cause; the caller adds the place.
+#pragma once
+
+#include <string_view>
+
+#include <gradsync/trace.hpp>
+
+namespace gradsync::detail {
+
+/// The line is not JSON at all, as a line that was cut short is not.
+class NotJson : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A trace without passes.
+Trace parse_header(std::string_view line);
+TracePass parse_pass(std::string_view line, std::size_t parameter_count);
+
+}  // namespace gradsync::detail

@@ -1,0 +1,89 @@
+// Puts the lines of one or more files together as one recording.
+#include <gradsync/trace.hpp>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <new>
+#include <tuple>
+
+#include "comm/refuse.hpp"
+#include "reducer/trace/limits.hpp"
+#include "reducer/trace/line_reader.hpp"
+#include "reducer/trace/parse.hpp"
+
+namespace gradsync {
+namespace {
+
+using detail::refuse;
+
+void check_same_model(const Trace& first, const Trace& other, const std::string& first_path) {
+  const auto fields = [](const Parameter& p) { return std::tie(p.name, p.shape, p.dtype, p.hooks); };
+  const auto [mine, theirs] = std::ranges::mismatch(other.parameters, first.parameters, {}, fields, fields);
+  if (mine != other.parameters.end() || theirs != first.parameters.end()) {
+    refuse("the header differs from that of {} at parameter {:?}", first_path,
+           (mine != other.parameters.end() ? mine : theirs)->name);
+  }
+  if (other.find_unused_parameters != first.find_unused_parameters || other.step_agreement != first.step_agreement) {
+    refuse("the header differs from that of {} in find_unused_parameters or step_agreement", first_path);
+  }
+}
+
+void read_passes(detail::LineReader& reader, Trace& trace) {
+  while (reader.next()) {
+    if (trace.passes.size() == detail::limits::kPasses) {
+      refuse("there are more passes than the limit of {}", detail::limits::kPasses);
+    }
+    try {
+      trace.passes.push_back(detail::parse_pass(reader.line(), trace.parameters.size()));
+    } catch (const detail::NotJson& error) {
+      if (!reader.unterminated()) throw;
+      trace.warnings.push_back(fmt::format("{}: the last line is cut short, and was left out ({})", reader.place(), error.what()));
+      return;
+    }
+    trace.passes.back().origin = reader.place();
+  }
+  if (reader.gzip_cut_short()) trace.warnings.push_back(reader.place() + ": the gzip data is cut short here");
+}
+
+void sort_passes(std::vector<TracePass>& passes) {
+  const auto key = [](const TracePass& pass) { return std::tie(pass.step, pass.rank); };
+  std::ranges::stable_sort(passes, {}, key);
+  if (const auto twin = std::ranges::adjacent_find(passes, {}, key); twin != passes.end()) {
+    throw FileError(fmt::format("{}: step {} {} was given already, at {}", twin[1].origin, twin->step,
+                                twin->rank ? fmt::format("of rank {}", twin->rank.value_or(0)) : "without a rank",
+                                twin->origin));
+  }
+}
+
+}  // namespace
+
+Trace read_trace(const std::vector<std::string>& paths) {
+  if (paths.empty()) refuse("read_trace: no file was given");
+  Trace trace;
+  std::size_t budget_bytes = detail::limits::kTotalBytes;
+  for (const std::string& path : paths) {
+    detail::LineReader reader(path, budget_bytes);
+    try {
+      if (!reader.next()) throw FileError(path + ":1: the file is empty");
+      Trace header = detail::parse_header(reader.line());
+      if (&path == paths.data()) {
+        trace = std::move(header);
+      } else {
+        check_same_model(trace, header, paths[0]);
+      }
+      read_passes(reader, trace);
+    } catch (const FileError&) {
+      throw;
+    } catch (const Error& error) {
+      throw FileError(fmt::format("{}: {}", reader.place(), error.what()));
+    } catch (const std::bad_alloc&) {
+      trace = {};
+      throw FileError(reader.place() + ": there is not enough memory to read this trace");
+    }
+  }
+  sort_passes(trace.passes);
+  return trace;
+}
+
+}  // namespace gradsync

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include <gradsync/reducer.hpp>
+
+#include "tools/cli/memory.hpp"
+#include "tools/cli/schedule.hpp"
+
+namespace gradsync::cli {
+
+/// Holds a rank's results to the serial reference. It works that out from the trace alone, with no communication.
+class Checker {
+ public:
+  struct Outcome {
+    std::uint64_t wrong = 0;
+    /// Of the results' bits, to compare across ranks where they need not be the reference's. Otherwise 0.
+    std::uint64_t checksum = 0;
+  };
+
+  Checker(const Trace& trace, const Schedule& schedule, const Memory& memory, int rank, bool exact);
+
+  /// Notes what all ranks add at this turn.
+  void note(std::size_t turn);
+  /// Checks the result of the turns noted since the last check. The first wrong element is reported on standard error.
+  Outcome check(const Step& step, std::uint64_t step_number);
+
+ private:
+  void report_once(std::uint64_t step_number, ParameterId id, const std::string& fault);
+
+  const Trace& trace_;
+  const Schedule& schedule_;
+  const Memory& memory_;
+  int rank_;
+  bool exact_;
+  bool reported_ = false;
+  std::vector<Addends> by_rank_;
+};
+
+}  // namespace gradsync::cli

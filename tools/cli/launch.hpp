@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tools/cli/options.hpp"
+
+namespace gradsync::cli {
+
+/// Runs this program again as `ranks` local ranks, and returns the job's exit status. MPI's ranks are started by
+/// mpirun; NCCL's directly, meeting through a temporary directory. None of them outlives this process.
+int launch_ranks(int ranks, Backend backend, const std::vector<std::string>& arguments);
+
+}  // namespace gradsync::cli

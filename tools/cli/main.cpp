@@ -1,0 +1,3 @@
+#include "tools/cli/run.hpp"
+
+int main(int argc, char** argv) { return gradsync::cli::run(argc, argv); }

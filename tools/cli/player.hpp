@@ -1,0 +1,22 @@
+#pragma once
+
+#include <gradsync/reducer.hpp>
+#include <gradsync/trace.hpp>
+
+#include "tools/cli/gradient_set.hpp"
+#include "tools/cli/options.hpp"
+
+namespace gradsync::cli {
+
+struct Played {
+  Step step;
+  /// From `begin` until the gradients were reduced.
+  double step_ms = 0;
+  /// The part of that spent in the Reducer's calls.
+  double exposed_ms = 0;
+};
+
+/// Plays one pass on this rank against the clock, from forward to `finish`. Its values must have been written.
+Played play(const TracePass& pass, Reducer& reducer, GradientSet& gradients, const ReplayOptions& options);
+
+}  // namespace gradsync::cli

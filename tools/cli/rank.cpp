@@ -1,0 +1,92 @@
+#include "tools/cli/rank.hpp"
+
+#include <cstdlib>
+#include <sstream>
+
+#include <gradsync/nccl.hpp>
+#if GRADSYNC_HAS_MPI
+#include <gradsync/mpi.hpp>
+#endif
+
+#include "tools/cli/memory.hpp"
+#include "tools/cli/replay.hpp"
+#include "tools/cli/status.hpp"
+
+namespace gradsync::cli {
+namespace {
+
+bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
+
+int run_from_store(const ReplayOptions& options, const Trace& trace, const char* description) {
+  int rank = -1;
+  int size = 0;
+  std::string directory;
+  std::istringstream fields(description);
+  std::getline(fields >> rank >> size >> std::ws, directory);
+  const NcclOptions nccl{.device = rank % std::max(gpu_count(), 1), .timeout = options.timeout};
+  return replay(options, trace, make_nccl_group(directory_store(directory), rank, size, nccl)) ? kAllRight : kFailed;
+}
+
+#if GRADSYNC_HAS_MPI
+ProcessGroup join_from_mpi(const ReplayOptions& options, const Trace& trace) {
+  int size = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  if (options.ranks.value_or(size) != size) {
+    throw BadInput(fmt::format("--ranks is {}, but the launcher started {}", options.ranks.value_or(0), size));
+  }
+  MPI_Comm host = MPI_COMM_NULL;
+  int host_rank = 0;
+  int host_ranks = 0;
+  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
+  MPI_Comm_rank(host, &host_rank);
+  MPI_Comm_size(host, &host_ranks);
+  MPI_Comm_free(&host);
+
+  int on_nccl = choose_backend(options.backend, host_ranks) == Backend::nccl ? 1 : 0;
+  MPI_Allreduce(MPI_IN_PLACE, &on_nccl, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
+  check_resources(options, trace, on_nccl != 0 ? 0 : host_ranks);
+  if (on_nccl == 0) return make_mpi_group(MPI_COMM_WORLD, {.timeout = options.timeout});
+  return make_nccl_group(MPI_COMM_WORLD, {.device = host_rank % gpu_count(), .timeout = options.timeout});
+}
+
+// After an exception MPI_Finalize is left out. It would wait for the other ranks, whereas the launcher ends them.
+int run_from_mpi(const ReplayOptions& options, const Trace& trace) {
+  int provided = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+  const bool right = replay(options, trace, join_from_mpi(options, trace));
+  MPI_Finalize();
+  return right ? kAllRight : kFailed;
+}
+#endif
+
+}  // namespace
+
+bool is_rank() {
+  return is_set(kRankVariable) || is_set("OMPI_COMM_WORLD_RANK") || is_set("PMIX_RANK") || is_set("PMI_RANK");
+}
+
+Backend choose_backend(Backend wanted, int host_ranks) {
+  if (wanted == Backend::mpi) {
+    if (GRADSYNC_HAS_MPI == 0) throw BadInput("--backend mpi: this gradsync was built without MPI");
+    return Backend::mpi;
+  }
+  const int gpus = gpu_count();
+  if (gpus >= host_ranks) return Backend::nccl;
+  if (wanted == Backend::automatic && GRADSYNC_HAS_MPI != 0) return Backend::mpi;
+  if (GRADSYNC_HAS_NCCL == 0) throw BadInput("--backend nccl: this gradsync was built without NCCL");
+  // NCCL lets ranks share a GPU only if it takes them for different hosts.
+  if (gpus > 0 && is_set("NCCL_HOSTID")) return Backend::nccl;
+  throw BadInput(fmt::format("NCCL needs a GPU for each of this host's {} ranks, but {} can be used{}", host_ranks, gpus,
+                             GRADSYNC_HAS_MPI != 0 ? "" : ", and this gradsync was built without MPI"));
+}
+
+int run_as_rank(const ReplayOptions& options, const Trace& trace) {
+  if (const char* description = std::getenv(kRankVariable)) return run_from_store(options, trace, description);
+#if GRADSYNC_HAS_MPI
+  return run_from_mpi(options, trace);
+#else
+  throw BadInput("this gradsync was built without MPI, so it cannot run under an MPI launcher; use --ranks");
+#endif
+}
+
+}  // namespace gradsync::cli

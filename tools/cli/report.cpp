@@ -1,0 +1,114 @@
+#include "tools/cli/report.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <array>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+#include <system_error>
+
+namespace gradsync::cli {
+namespace {
+
+std::size_t gradient_bytes(const Trace& trace) {
+  std::size_t size_bytes = 0;
+  for (const Parameter& parameter : trace.parameters) size_bytes += element_count(parameter) * size_of(parameter.dtype);
+  return size_bytes;
+}
+
+/// "1 step", "25,557,032 elements".
+std::string counted(std::uint64_t number, std::string_view noun) {
+  return fmt::format("{} {}{}", fmt::group_digits(number), noun, number == 1 ? "" : "s");
+}
+
+void flush() {
+  if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category(), "cannot write the report");
+}
+
+}  // namespace
+
+Progress::Progress(bool wanted, std::size_t steps)
+    : shown_(wanted && (isatty(STDERR_FILENO) != 0 || std::getenv(kTerminalVariable) != nullptr)), steps_(steps) {}
+
+Progress::~Progress() {
+  if (shown_) std::fputs("\r\033[K", stderr);
+}
+
+// The cursor goes back to the start, so a message from any rank overwrites the line instead of being appended to it.
+void Progress::show(std::size_t done, std::uint64_t wrong) const {
+  if (shown_) fmt::print(stderr, "\033[Kstep {} of {}, {} wrong so far\r", std::min(done + 1, steps_), steps_, wrong);
+}
+
+std::string format_bytes(double size_bytes) {
+  static constexpr std::array kUnits{"B", "KiB", "MiB", "GiB", "TiB"};
+  std::size_t unit = 0;
+  for (; size_bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) size_bytes /= 1024;
+  return fmt::format("{:.{}f} {}", size_bytes, unit == 0 ? 0 : 1, kUnits.at(unit));
+}
+
+void print_heading(const ReplayOptions& options, const Trace& trace, const ProcessGroup& group) {
+  const bool on_nccl = group.backend() == "nccl";
+  const char* reason = "";
+  if (options.backend == Backend::automatic && !on_nccl) {
+    reason = GRADSYNC_HAS_NCCL ? " (not every rank has a GPU)" : " (this build has no NCCL)";
+  }
+  // Escaped, so that a name cannot steer the terminal.
+  fmt::print("{:?}: {}, {} of gradients\n{} over {}{}, storage {}\n", trace.name.empty() ? options.traces[0] : trace.name,
+             counted(trace.parameters.size(), "parameter"), format_bytes(static_cast<double>(gradient_bytes(trace))),
+             counted(static_cast<std::uint64_t>(group.size()), "rank"), on_nccl ? "NCCL" : "MPI", reason,
+             name_of(options.storage));
+  flush();
+}
+
+void print_table(const Summary& summary, const Trace& trace) {
+  fmt::print("\nThe last step on rank 0, in ms since begin:\n{:>8} {:>11} {:>10} {:>10} {:>10} {:>12}\n", "bucket", "size",
+             "ready", "launched", "done", "bandwidth");
+  for (std::size_t index = 0; index < summary.timings.size(); ++index) {
+    const BucketTiming& bucket = summary.timings[index];
+    const auto size_bytes = static_cast<double>(bucket.size_bytes);
+    const double took_us = bucket.done_us - bucket.started_us;
+    const bool moved = summary.ranks > 1 && took_us > 0;
+    fmt::print("{:>8} {:>11} {:>10.2f} {:>10.2f} {:>10.2f} {:>12}\n", index, format_bytes(size_bytes),
+               bucket.ready_us / 1e3, bucket.launched_us / 1e3, bucket.done_us / 1e3,
+               moved ? fmt::format("{:.2f} GB/s", size_bytes / took_us / 1e3) : "-");
+  }
+
+  std::uint64_t checked = 0;
+  for (const Parameter& parameter : trace.parameters) checked += element_count(parameter);
+  checked *= (summary.warmup_steps + summary.timed_steps) * static_cast<std::uint64_t>(summary.ranks);
+  fmt::print("\nstep     {:9.2f} ms   slowest rank, median of {}\n", summary.step_ms, counted(summary.timed_steps, "step"));
+  fmt::print("exposed  {:9.2f} ms   spent in the Reducer's calls; {} a step\n", summary.exposed_ms,
+             counted(summary.collectives, "collective"));
+  fmt::print("{}: {} wrong of {}, checked {}\n", summary.wrong == 0 ? "RIGHT" : "WRONG", fmt::group_digits(summary.wrong),
+             counted(checked, "element"), summary.exact ? "bit for bit" : "within rounding");
+  flush();
+}
+
+void print_json(const Summary& summary, const Trace& trace) {
+  using Json = nlohmann::ordered_json;
+  Json buckets = Json::array();
+  for (const Bucket& bucket : summary.plan.buckets) {
+    std::size_t elements = 0;
+    std::vector<std::string_view> names;
+    for (const ParameterId id : bucket.parameters) {
+      elements += element_count(trace.parameters[id]);
+      names.emplace_back(trace.parameters[id].name);
+    }
+    buckets.push_back({{"elements", elements}, {"parameters", names}});
+  }
+  const Json report{{"backend", summary.backend},
+                    {"ranks", summary.ranks},
+                    {"gradient_bytes", gradient_bytes(trace)},
+                    {"wrong", summary.wrong},
+                    {"collectives_per_step", summary.collectives},
+                    {"step_ms", summary.step_ms},
+                    {"exposed_ms", summary.exposed_ms},
+                    {"buckets", buckets}};
+  fmt::print("{}\n", report.dump());
+  flush();
+}
+
+}  // namespace gradsync::cli

@@ -1,0 +1,57 @@
+// What `replay` prints.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <gradsync/reducer.hpp>
+#include <gradsync/trace.hpp>
+
+#include "tools/cli/options.hpp"
+
+namespace gradsync::cli {
+
+struct Summary {
+  std::string_view backend;
+  int ranks = 0;
+  /// Whether results were held to the reference's bits, or to a tolerance.
+  bool exact = false;
+  std::size_t warmup_steps = 0;
+  std::size_t timed_steps = 0;
+  /// Over all ranks and steps.
+  std::uint64_t wrong = 0;
+  double step_ms = 0;
+  double exposed_ms = 0;
+  Plan plan{};
+  // Of the last step.
+  std::size_t collectives = 0;
+  std::vector<BucketTiming> timings{};
+};
+
+/// Set for the ranks by a launching `gradsync` whose standard error is a terminal, since theirs is then a pipe.
+inline constexpr const char* kTerminalVariable = "GRADSYNC_REPLAY_TERMINAL";
+
+/// A line on standard error that rewrites itself, if that is a terminal.
+class Progress {
+ public:
+  Progress(bool wanted, std::size_t steps);
+  ~Progress();
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+
+  void show(std::size_t done, std::uint64_t wrong) const;
+
+ private:
+  bool shown_;
+  std::size_t steps_;
+};
+
+std::string format_bytes(double size_bytes);
+
+void print_heading(const ReplayOptions& options, const Trace& trace, const ProcessGroup& group);
+void print_table(const Summary& summary, const Trace& trace);
+void print_json(const Summary& summary, const Trace& trace);
+
+}  // namespace gradsync::cli

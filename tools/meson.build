@@ -1,0 +1,23 @@
+# The command uses the public headers only. It is a library plus `main`, so that the tests can link it to the
+# simulated device.
+cli_deps = [threads, fmt, json, mpi]
+cli = static_library('gradsync_cli',
+  files(
+    'cli/checker.cpp',
+    'cli/dump.cpp',
+    'cli/gradient_set.cpp',
+    'cli/launch.cpp',
+    'cli/memory.cpp',
+    'cli/options.cpp',
+    'cli/player.cpp',
+    'cli/rank.cpp',
+    'cli/replay.cpp',
+    'cli/report.cpp',
+    'cli/run.cpp',
+    'cli/schedule.cpp',
+    'cli/values.cpp',
+  ),
+  include_directories: [root_include, public_include],
+  dependencies: [cli_deps, gpu_headers, dependency('CLI11', include_type: 'system')])
+gradsync_command = executable('gradsync', 'cli/main.cpp', include_directories: root_include, link_with: cli,
+  dependencies: [gradsync_dep, cli_deps, gpu_libraries])
