@@ -92,7 +92,12 @@ GRADSYNC_ANYWHERE std::array<T, Lanes> load_lanes(const T* from) {
   } else if (misalignment(from) == 0) {
     GRADSYNC_UNROLL
     for (std::size_t i = 0; i < sizeof(lanes) / kVectorBytes; ++i) {
+#ifdef __CUDA_ARCH__
       const uint4 vector = reinterpret_cast<const uint4*>(from)[i];
+#else
+      uint4 vector;  // g++ 12 would merge an aligned load with the branch below, and keep the alignment
+      memcpy(&vector, from + (i * kVectorBytes / sizeof(T)), kVectorBytes);
+#endif
       memcpy(&lanes[i * kVectorBytes / sizeof(T)], &vector, kVectorBytes);
     }
   } else {

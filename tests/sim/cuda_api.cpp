@@ -1,0 +1,174 @@
+// The calls of the CUDA runtime that the project makes. One that is missing here fails to link.
+#include <cuda_runtime_api.h>
+
+#include <chrono>
+#include <cstring>
+#include <future>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "tests/sim/memory.hpp"
+#include "tests/sim/scheduler.hpp"
+#include "tests/sim/state.hpp"
+
+namespace sim = gradsync::sim;
+
+// NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name): CUDA's names
+
+struct CUevent_st {
+  int device = sim::current_device();
+  std::mutex mutex;
+  sim::Point point;
+
+  sim::Point latest() {
+    const std::lock_guard lock(mutex);
+    return point;
+  }
+};
+
+namespace {
+
+cudaError_t query(const sim::Point& point) { return sim::reached(point) ? cudaSuccess : cudaErrorNotReady; }
+
+template <class Body>
+sim::Point run_later(cudaStream_t stream, Body body) {
+  return sim::enqueue(stream, [body = std::move(body)] {
+    body();
+    return true;
+  });
+}
+
+}  // namespace
+
+const char* cudaGetErrorString(cudaError_t error) {
+  switch (error) {
+    case cudaErrorMemoryAllocation: return "out of memory";
+    case cudaErrorInvalidDevice: return "invalid device ordinal";
+    case cudaErrorInvalidResourceHandle: return "invalid resource handle";
+    default: return "simulated error";
+  }
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = sim::kDevices;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = sim::current_device();
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= sim::kDevices) return cudaErrorInvalidDevice;
+  sim::current_device() = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
+  *value = 9;
+  return attribute == cudaDevAttrComputeCapabilityMajor ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  sim::synchronize_device(sim::current_device());
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  thread_local cudaStreamCaptureMode own = cudaStreamCaptureModeGlobal;
+  std::swap(own, *mode);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  *stream = sim::create_stream((flags & cudaStreamNonBlocking) == 0);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  sim::destroy_stream(stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return query(sim::end_of(stream)); }
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  sim::await(sim::end_of(stream));
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  sim::enqueue(stream, {}, event->latest());
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  *event = new CUevent_st;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  if (sim::device_of(stream) != event->device) return cudaErrorInvalidResourceHandle;
+  const std::lock_guard lock(event->mutex);
+  event->point = sim::enqueue(stream, {});
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) { return query(event->latest()); }
+
+cudaError_t cudaMalloc(void** data, std::size_t size_bytes) {
+  *data = sim::allocate(size_bytes);
+  return *data == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** data, std::size_t size_bytes, unsigned /*flags*/) {
+  return cudaMalloc(data, size_bytes);
+}
+
+cudaError_t cudaFree(void* data) {
+  sim::release(data);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* data) { return cudaFree(data); }
+
+cudaError_t cudaMemsetAsync(void* data, int value, std::size_t size_bytes, cudaStream_t stream) {
+  sim::require_registered(data, size_bytes);
+  run_later(stream, [=] { std::memset(data, value, size_bytes); });
+  return cudaSuccess;
+}
+
+// As in CUDA, pageable memory is read before the call returns, and written before it returns too.
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size_bytes, cudaMemcpyKind /*kind*/,
+                            cudaStream_t stream) {
+  if (size_bytes == 0) return cudaSuccess;
+  sim::Point end;
+  if (sim::is_registered(from, size_bytes)) {
+    end = run_later(stream, [=] { std::memcpy(to, from, size_bytes); });
+  } else {
+    const auto* first = static_cast<const char*>(from);
+    end = run_later(stream, [to, staged = std::vector(first, first + size_bytes)] {
+      std::memcpy(to, staged.data(), staged.size());
+    });
+  }
+  if (!sim::is_registered(to, size_bytes)) sim::await(end);
+  return cudaSuccess;
+}
+
+// On a thread of its own, so that a function which blocks holds up its stream and no other.
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* argument) {
+  sim::enqueue(stream, [=, call = std::shared_future<void>()]() mutable {
+    if (!call.valid()) call = std::async(std::launch::async, function, argument);
+    return call.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  });
+  return cudaSuccess;
+}
+
+// NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,68 @@
+#include "tests/sim/memory.hpp"
+
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "tests/sim/scheduler.hpp"
+#include "tests/sim/state.hpp"
+
+namespace gradsync::sim {
+namespace {
+
+constexpr std::size_t kAlignmentBytes = 256;
+constexpr std::size_t kLargestBytes = std::size_t{80} << 30;
+constexpr int kPoison = 0xFF;
+
+struct Block {
+  std::size_t size_bytes;
+  int device;
+};
+
+std::mutex mutex;
+
+std::map<const void*, Block>& blocks() {
+  static auto* const all = new std::map<const void*, Block>;
+  return *all;
+}
+
+}  // namespace
+
+void* allocate(std::size_t size_bytes) {
+  void* data = nullptr;
+  if (size_bytes > kLargestBytes || posix_memalign(&data, kAlignmentBytes, size_bytes) != 0) return nullptr;
+  std::memset(data, kPoison, size_bytes);
+  count(current_device(), &Counts::allocations);
+  const std::lock_guard lock(mutex);
+  blocks()[data] = {size_bytes, current_device()};
+  return data;
+}
+
+void release(void* data) {
+  if (data == nullptr) return;
+  std::unique_lock lock(mutex);
+  const auto node = blocks().extract(data);
+  lock.unlock();
+  if (!node) misuse("memory was freed that is not allocated");
+  synchronize_device(node.mapped().device);
+  std::free(data);
+}
+
+bool is_registered(const void* data, std::size_t size_bytes) {
+  const std::lock_guard lock(mutex);
+  auto next = blocks().upper_bound(data);
+  if (next == blocks().begin()) return false;
+  const auto& [start, block] = *--next;
+  const auto offset = reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(start);
+  if (offset >= block.size_bytes) return false;
+  if (size_bytes > block.size_bytes - offset) misuse("an access runs past the end of its allocation");
+  return true;
+}
+
+void require_registered(const void* data, std::size_t size_bytes) {
+  if (size_bytes > 0 && !is_registered(data, size_bytes)) misuse("the device was given memory that it cannot reach");
+}
+
+}  // namespace gradsync::sim

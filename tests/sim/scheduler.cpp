@@ -1,0 +1,205 @@
+#include "tests/sim/scheduler.hpp"
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "tests/sim/state.hpp"
+
+namespace gradsync::sim {
+
+using Clock = std::chrono::steady_clock;
+using std::chrono::microseconds;
+
+struct Queue {
+  struct Task {
+    Step step;
+    std::vector<Point> after;
+    Clock::time_point due;
+    Clock::time_point retry{};
+  };
+
+  int device = 0;
+  bool blocking = false;
+  bool destroyed = false;
+  /// Each stream has a temper: some run at once, and some as late as they may.
+  std::uint64_t most_idle_us = std::array<std::uint64_t, 3>{1, 300, 5000}.at(draw(3));
+  std::deque<Task> tasks{};
+  std::uint64_t ended = 0;
+  /// Up to here, somebody is waiting.
+  std::uint64_t wanted = 0;
+};
+
+namespace {
+
+class Scheduler {
+ public:
+  /// Never destroyed, like a driver.
+  static Scheduler& get() {
+    static auto* const scheduler = new Scheduler;
+    return *scheduler;
+  }
+
+  // All but `run` need the mutex.
+
+  std::shared_ptr<Queue> add(bool blocking) { return queues_.emplace_back(new Queue{current_device(), blocking}); }
+
+  std::shared_ptr<Queue> find(cudaStream_t stream) {
+    const auto device = static_cast<std::size_t>(current_device());
+    if (stream == nullptr || stream == cudaStreamLegacy) {
+      if (!defaults_.at(device)) defaults_.at(device) = add(false);
+      return defaults_.at(device);
+    }
+    if (stream == cudaStreamPerThread) {
+      thread_local std::array<std::weak_ptr<Queue>, kDevices> own;
+      if (own.at(device).expired()) own.at(device) = add(true);
+      return own.at(device).lock();
+    }
+    for (const auto& queue : queues_) {
+      if (static_cast<void*>(queue.get()) == stream && !queue->destroyed) return queue;
+    }
+    misuse("a stream was used that does not exist");
+  }
+
+  Point enqueue(const std::shared_ptr<Queue>& queue, Step step, const Point& after) {
+    Queue::Task task{std::move(step), {after}, Clock::now() + microseconds(draw(queue->most_idle_us))};
+    const auto& legacy = defaults_.at(static_cast<std::size_t>(queue->device));
+    for (const auto& other : queues_) {
+      const bool tied = (queue == legacy && other->blocking) || (queue->blocking && other == legacy);
+      if (tied && other->device == queue->device) task.after.push_back(end_of(other));
+    }
+    queue->tasks.push_back(std::move(task));
+    news_.notify_one();
+    return end_of(queue);
+  }
+
+  static Point end_of(const std::shared_ptr<Queue>& queue) { return {queue, queue->ended + queue->tasks.size()}; }
+  static bool passed(const Point& point) { return !point.queue || point.queue->ended >= point.tasks; }
+
+  void want(const Point& point) {
+    if (passed(point) || point.queue->wanted >= point.tasks) return;
+    point.queue->wanted = point.tasks;
+    hurried_ = true;
+    news_.notify_one();
+  }
+
+  std::vector<Point> ends_on(int device) const {
+    std::vector<Point> ends;
+    for (const auto& queue : queues_) {
+      if (queue->device == device) ends.push_back(end_of(queue));
+    }
+    return ends;
+  }
+
+  std::mutex mutex;
+  std::condition_variable task_ended;
+
+ private:
+  Scheduler() {
+    std::thread([this] { run(); }).detach();
+  }
+
+  /// The streams whose first task may run now. Lowers `wake` to when another one may.
+  std::vector<std::shared_ptr<Queue>> runnable(Clock::time_point& wake) {
+    std::erase_if(queues_, [](const auto& queue) { return queue->destroyed && queue->tasks.empty(); });
+    std::vector<std::shared_ptr<Queue>> found;
+    const auto now = Clock::now();
+    for (const auto& queue : queues_) {
+      if (queue->tasks.empty()) continue;
+      const Queue::Task& task = queue->tasks.front();
+      const bool wanted = queue->wanted > queue->ended;
+      if (wanted) std::ranges::for_each(task.after, [&](const Point& point) { want(point); });
+      if (!std::ranges::all_of(task.after, passed)) continue;
+      const auto start = wanted ? task.retry : std::max(task.due, task.retry);
+      wake = std::min(wake, start);
+      if (start <= now) found.push_back(queue);
+    }
+    return found;
+  }
+
+  [[noreturn]] void run() {
+    std::unique_lock lock(mutex);
+    while (true) {
+      auto wake = Clock::now() + std::chrono::hours(1);
+      hurried_ = false;
+      const auto candidates = runnable(wake);
+      if (candidates.empty()) {
+        if (!hurried_) news_.wait_until(lock, wake);
+        continue;
+      }
+      Queue& queue = *candidates[draw(candidates.size())];
+      Queue::Task& task = queue.tasks.front();
+      lock.unlock();
+      const bool finished = !task.step || task.step();
+      if (finished) task.step = nullptr;
+      lock.lock();
+      if (finished) {
+        queue.tasks.pop_front();
+        ++queue.ended;
+        task_ended.notify_all();
+      } else {
+        task.retry = Clock::now() + microseconds(30);
+      }
+    }
+  }
+
+  std::vector<std::shared_ptr<Queue>> queues_;
+  std::array<std::shared_ptr<Queue>, kDevices> defaults_;
+  std::condition_variable news_;
+  bool hurried_ = false;
+};
+
+template <class Call>
+auto locked(Call call) {
+  Scheduler& scheduler = Scheduler::get();
+  const std::lock_guard lock(scheduler.mutex);
+  return call(scheduler);
+}
+
+}  // namespace
+
+cudaStream_t create_stream(bool blocking) {
+  return locked([&](Scheduler& s) { return reinterpret_cast<cudaStream_t>(s.add(blocking).get()); });
+}
+
+void destroy_stream(cudaStream_t stream) {
+  locked([&](Scheduler& s) { s.find(stream)->destroyed = true; });
+}
+
+int device_of(cudaStream_t stream) {
+  return locked([&](Scheduler& s) { return s.find(stream)->device; });
+}
+
+Point enqueue(cudaStream_t stream, Step step, const Point& after) {
+  return locked([&](Scheduler& s) { return s.enqueue(s.find(stream), std::move(step), after); });
+}
+
+Point end_of(cudaStream_t stream) {
+  return locked([&](Scheduler& s) { return Scheduler::end_of(s.find(stream)); });
+}
+
+bool reached(const Point& point) {
+  return locked([&](Scheduler& s) {
+    s.want(point);
+    return Scheduler::passed(point);
+  });
+}
+
+void await(const Point& point) {
+  Scheduler& scheduler = Scheduler::get();
+  std::unique_lock lock(scheduler.mutex);
+  scheduler.want(point);
+  scheduler.task_ended.wait(lock, [&] { return Scheduler::passed(point); });
+}
+
+void synchronize_device(int device) {
+  count(device, &Counts::synchronisations);
+  for (const Point& end : locked([&](Scheduler& s) { return s.ends_on(device); })) await(end);
+}
+
+}  // namespace gradsync::sim

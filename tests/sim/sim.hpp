@@ -1,0 +1,42 @@
+// What a test can ask of the simulated device, beyond the CUDA and NCCL calls that it stands in for.
+//
+// GRADSYNC_SIM_SEED chooses how late work runs, and in which order. Timing has a say too, so a seed makes a schedule
+// likely and not certain.
+#pragma once
+
+#include <cstdint>
+
+namespace gradsync::sim {
+
+inline constexpr int kDevices = 8;
+
+/// What has happened on one device of this process so far.
+struct Counts {
+  /// Of device or pinned memory.
+  std::uint64_t allocations = 0;
+  /// Calls that wait for the whole device: cudaDeviceSynchronize, freeing, and launching a kernel not yet loaded.
+  std::uint64_t synchronisations = 0;
+  std::uint64_t kernel_launches = 0;
+  /// How often NCCL answered ncclInProgress.
+  std::uint64_t in_progress = 0;
+  /// Not yet destroyed or aborted.
+  std::uint64_t live_communicators = 0;
+};
+
+Counts counts(int device);
+
+enum class Fault : std::uint8_t {
+  none,
+  /// The call returns an error.
+  refusal,
+  /// The call succeeds and nothing comes of it, until the communicator reports an error.
+  async_error,
+  /// The call succeeds and nothing ever comes of it.
+  silence,
+};
+
+/// Lets `healthy_calls` more of the NCCL calls on `device` that involve other ranks go well (creating, splitting and
+/// finalising a communicator, and each group of operations), and strikes the next one.
+void inject(int device, Fault fault, int healthy_calls = 0);
+
+}  // namespace gradsync::sim
