@@ -1,1 +1,86 @@
-subdir('sim')
+python = find_program('python3')
+gtest = dependency('gtest', include_type: 'system')
+rapidcheck = cpp.find_library('rapidcheck')
+# The tests' own code is not worth the optimiser's time.
+quick = ['optimization=1']
+headers = declare_dependency(include_directories: [root_include, public_include],
+  dependencies: [gtest, library_deps, gpu_headers])
+
+# Tests link the library's objects, to reach its insides, and either the real GPU libraries or the simulated device.
+devices = {'': declare_dependency(link_with: objects, sources: kernel_objects, dependencies: [headers, gpu_libraries])}
+if has_nccl
+  subdir('sim')
+  devices += {'-sim': declare_dependency(dependencies: [on_sim, headers])}
+endif
+
+# Ranks on one machine: as root too, with no ssh and no network, and more of them than cores.
+local = {
+  'OMPI_ALLOW_RUN_AS_ROOT': '1',
+  'OMPI_ALLOW_RUN_AS_ROOT_CONFIRM': '1',
+  'OMPI_MCA_plm': 'isolated',
+  'OMPI_MCA_pml': 'ob1',
+  'OMPI_MCA_btl': 'self,vader',
+  'OMPI_MCA_btl_vader_single_copy_mechanism': 'none',
+  'OMPI_MCA_oob_tcp_if_include': 'lo',
+  'OMPI_MCA_mpi_yield_when_idle': '1',
+  'OMPI_MCA_orte_execute_quiet': '1',
+  'OMPI_MCA_rmaps_base_oversubscribe': '1',
+  'OMPI_MCA_hwloc_base_binding_policy': 'none',
+  'PYTHONDONTWRITEBYTECODE': '1',
+  'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1',
+  'TSAN_OPTIONS': 'halt_on_error=1',
+}
+# Open MPI leaks.
+under_mpi = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
+
+support = static_library('test_support', 'support/machine.cpp', 'support/numbers.cpp', dependencies: headers)
+alone = static_library('test_main', 'support/main.cpp', dependencies: headers, override_options: quick)
+
+# The suite `core` is what the sanitizer runs and the smaller configurations take.
+units = executable('units', 'comm/host_reduce_test.cpp', 'reducer/plan_test.cpp', 'reducer/trace_test.cpp',
+  link_with: [alone, support], dependencies: [devices[''], rapidcheck], override_options: quick)
+test('units', units, env: local, timeout: 300, suite: 'core')
+
+if has_cuda
+  kernel_tests = static_library('kernel_tests', 'cuda_kernels/kernels_test.cpp', dependencies: headers,
+    override_options: quick)
+  foreach name, device : devices
+    kernels = executable('kernels' + name, link_whole: kernel_tests, link_with: [alone, support], dependencies: device)
+    test('kernels' + name, kernels, env: local, timeout: 300, suite: 'core')
+  endforeach
+endif
+if has_nccl
+  nccl_tests = executable('nccl-sim', 'comm/nccl_test.cpp', link_with: [alone, support], dependencies: devices['-sim'],
+    override_options: quick)
+  test('nccl-sim', nccl_tests, env: local, timeout: 300, suite: 'core')
+endif
+
+if has_mpi
+  mpirun = find_program('mpirun')
+  harness = static_library('harness', 'harness/main.cpp', 'harness/setups.cpp', 'harness/world.cpp',
+    dependencies: headers, override_options: quick)
+  suites = static_library('suites',
+    'comm/failure_suite.cpp',
+    'comm/group_suite.cpp',
+    'comm/reductions_suite.cpp',
+    'comm/streams_suite.cpp',
+    'reducer/backward.cpp',
+    'reducer/errors_suite.cpp',
+    'reducer/hook_orders_suite.cpp',
+    'reducer/steps_suite.cpp',
+    'reducer/streams_suite.cpp',
+    'reducer/unused_suite.cpp',
+    dependencies: headers, override_options: quick)
+  foreach name, device : devices
+    suite = executable('suite' + name, name == '' ? [] : 'reducer/quiet_device_suite.cpp',
+      link_whole: suites, link_with: [harness, support], dependencies: [device, rapidcheck], override_options: quick)
+    # The setups without a device have nothing to gain from a simulated one.
+    filter = name == '' ? [] : '--gtest_filter=*/nccl*:*/mpi_device'
+    foreach ranks : ['1', '2', '3', '4']
+      test('suite@0@, @1@ ranks'.format(name, ranks), mpirun, args: ['-n', ranks, suite, filter],
+        env: under_mpi + {'GRADSYNC_SIM_SEED': ranks}, timeout: 900, suite: ranks == '3' ? 'core' : 'more')
+    endforeach
+  endforeach
+  on_purpose = executable('on-purpose', 'harness/on_purpose.cpp', link_with: [harness, support],
+    dependencies: devices[''], override_options: quick)
+endif

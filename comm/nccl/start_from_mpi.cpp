@@ -1,4 +1,4 @@
-#include <gradsync/mpi.hpp>
+#include "comm/nccl/start_from_mpi.hpp"
 
 #include "comm/mpi/checks.hpp"
 #include "comm/nccl/nccl_backend.hpp"
@@ -30,14 +30,18 @@ ncclUniqueId broadcast_id(MPI_Comm communicator, const Context& context) {
 }
 
 }  // namespace
+
+ProcessGroup make_group(MPI_Comm communicator, const NcclOptions& options, const Tuning& tuning) {
+  const auto place = mpi::place_in(communicator, "make_nccl_group");
+  const Context context = make_context("make_nccl_group", place.rank, place.size, options);
+  const ncclUniqueId id = context.or_fail([&] { return broadcast_id(communicator, context); });
+  return Access::group(make_backend(context, Communicator::join(id, context), tuning));
+}
+
 }  // namespace detail::nccl
 
 ProcessGroup make_nccl_group(MPI_Comm communicator, const NcclOptions& options) {
-  using namespace detail::nccl;
-  const auto place = detail::mpi::place_in(communicator, "make_nccl_group");
-  const detail::Context context = make_context("make_nccl_group", place.rank, place.size, options);
-  const ncclUniqueId id = context.or_fail([&] { return broadcast_id(communicator, context); });
-  return detail::Access::group(make_backend(context, Communicator::join(id, context)));
+  return detail::nccl::make_group(communicator, options, {});
 }
 
 }  // namespace gradsync

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <gradsync/mpi.hpp>
+
+#include "comm/nccl/launcher.hpp"
+
+namespace gradsync::detail::nccl {
+
+ProcessGroup make_group(MPI_Comm communicator, const NcclOptions& options, const Tuning& tuning);
+
+}  // namespace gradsync::detail::nccl

@@ -1,0 +1,161 @@
+// NCCL groups on the simulated device, with ranks as threads: starting, faults inside NCCL, and shutting down.
+#include <nccl.h>
+
+#include <filesystem>
+#include <future>
+#include <thread>
+
+#include <gradsync/nccl.hpp>
+
+#include "comm/cuda/runtime.hpp"
+#include "tests/sim/sim.hpp"
+#include "tests/support/machine.hpp"
+#include "tests/support/memory_store.hpp"
+#include "tests/support/throws.hpp"
+
+namespace gradsync::test {
+namespace {
+
+using namespace std::chrono_literals;
+using sim::Fault;
+
+constexpr int kRanks = 3;
+
+template <class Body>
+void on_each_rank(Body body) {
+  std::array<std::future<void>, kRanks> ranks;
+  for (int rank = 0; auto& result : ranks) result = std::async(std::launch::async, body, rank++);
+  for (auto& result : ranks) result.get();
+}
+
+void expect_working(const ProcessGroup& group) {
+  Machine machine(group.device());
+  const Buffer data = machine.buffer({group.rank() + 1.0});
+  group.allreduce(data).wait();
+  EXPECT_TRUE(same(machine.read(data), {6}));
+}
+
+class Nccl : public testing::Test {
+ protected:
+  [[nodiscard]] ProcessGroup join(int rank, std::chrono::milliseconds timeout = 20s) const {
+    return make_nccl_group(store_, rank, kRanks, {.device = rank, .timeout = timeout});
+  }
+
+  void TearDown() override {
+    for (int device = 0; device < kRanks; ++device) EXPECT_EQ(sim::counts(device).live_communicators, 0U);
+  }
+
+  Store store_ = memory_store();
+};
+
+TEST_F(Nccl, WaitsWhileNcclIsInProgress) {
+  const std::uint64_t before = sim::counts(0).in_progress;
+  on_each_rank([&](int rank) {
+    const ProcessGroup group = join(rank);
+    for (int round = 0; round < 10; ++round) expect_working(group);
+  });
+  EXPECT_GT(sim::counts(0).in_progress, before);
+}
+
+TEST_F(Nccl, WorksWhenTheEnvironmentForcesBlockingCalls) {
+  setenv("NCCL_COMM_BLOCKING", "1", 1);
+  on_each_rank([&](int rank) { 
+    const ProcessGroup group = join(rank);
+    expect_working(group);
+    EXPECT_TRUE(group.split(0).has_value());
+  });
+  unsetenv("NCCL_COMM_BLOCKING");
+}
+
+TEST_F(Nccl, StartsFromADirectoryThatAnEarlierGroupUsed) {
+  const auto folder = std::filesystem::temp_directory_path() / ("gradsync-store-" + std::to_string(getpid()));
+  store_ = directory_store(folder / "not made yet");
+  for (int late = 0; late < kRanks; ++late) {
+    on_each_rank([&](int rank) {
+      if (rank == late) std::this_thread::sleep_for(30ms);
+      expect_working(join(rank));
+    });
+  }
+  std::filesystem::remove_all(folder);
+}
+
+TEST_F(Nccl, SplitsFromABorrowedCommunicatorAndLeavesItAlone) {
+  ncclUniqueId id{};
+  ncclGetUniqueId(&id);
+  on_each_rank([&](int rank) {
+    cudaSetDevice(rank);
+    ncclComm_t own = nullptr;
+    ASSERT_EQ(ncclCommInitRankConfig(&own, kRanks, id, rank, nullptr), ncclSuccess);
+    EXPECT_TRUE(throws<UsageError>([&] { make_nccl_group_from(own, {.device = 7}); }, {"not 7"}));
+    make_nccl_group_from(own, {.device = rank}).abort("this must not reach the parent");
+    expect_working(make_nccl_group_from(own, {.device = rank}));
+    EXPECT_EQ(ncclCommDestroy(own), ncclSuccess);
+  });
+}
+
+TEST_F(Nccl, LeavesTheCallersDeviceAsItWas) {
+  on_each_rank([&](int rank) {
+    cudaSetDevice(7);
+    const ProcessGroup group = join(rank);
+    group.allreduce(group.allocate(64).as(DType::f32)).wait();
+    group.barrier();
+    int device = -1;
+    cudaGetDevice(&device);
+    EXPECT_EQ(device, 7);
+  });
+}
+
+TEST_F(Nccl, RefusesAMissingDeviceOrStore) {
+  EXPECT_TRUE(throws<UsageError>([&] { make_nccl_group(store_, 0, 1, {}); }, {"set `device`"}));
+  EXPECT_TRUE(throws<UsageError>([&] { make_nccl_group(store_, 0, 1, {.device = 99}); }, {"no CUDA device 99"}));
+  EXPECT_TRUE(throws<UsageError>([&] { make_nccl_group(store_, 1, 1, {.device = 0}); }, {"no rank 1"}));
+  EXPECT_TRUE(throws<UsageError>([&] { make_nccl_group({}, 0, 1, {.device = 0}); }, {"store"}));
+  EXPECT_TRUE(throws<UsageError>([&] { return join(0, 0ms); }, {"timeout"}));
+}
+
+TEST_F(Nccl, StartUpNamesTheRankThatNeverCame) {
+  EXPECT_TRUE(throws<TimeoutError>([&] { return join(0, 100ms); }, {"start-up", "rank 1 and rank 2"}));
+  EXPECT_TRUE(throws<TimeoutError>([&] { return join(1, 100ms); }, {"start-up", "rank 0"}));
+}
+
+TEST_F(Nccl, AStoreThatThrowsFailsStartUp) {
+  store_.set = [](const std::string&, const std::string&) { throw std::runtime_error("the server is gone"); };
+  EXPECT_TRUE(throws<GroupError>([&] { return join(1); }, {"the server is gone"}));
+}
+
+class NcclFault : public Nccl, public testing::WithParamInterface<Fault> {};
+
+TEST_P(NcclFault, AtStartUpFailsAllRanks) {
+  sim::inject(1, GetParam());
+  on_each_rank([&](int rank) { EXPECT_TRUE(throws<GroupError>([&] { return join(rank, 500ms); })); });
+}
+
+TEST_P(NcclFault, InAnOperationFailsAllRanksAndFreesTheirStreams) {
+  on_each_rank([&](int rank) {
+    const ProcessGroup group = join(rank, 1s);
+    Machine machine(group.device());
+    const Buffer data = machine.buffer({1, 2, 3});
+    if (rank == 1) sim::inject(rank, GetParam());
+    EXPECT_TRUE(throws<GroupError>([&] {
+      const Work work = group.allreduce(data);
+      work.wait();
+      machine.wait(current_stream(group.device()));
+      work.synchronize();
+    }));
+  });
+}
+
+TEST_P(NcclFault, AtShutdownEndsInTime) {
+  on_each_rank([&](int rank) {
+    const ProcessGroup group = join(rank, 1s);
+    expect_working(group);
+    if (rank == 1) sim::inject(rank, GetParam());
+  });
+}
+
+constexpr std::array kFaultNames{"refusal", "async_error", "silence"};
+INSTANTIATE_TEST_SUITE_P(, NcclFault, testing::Values(Fault::refusal, Fault::async_error, Fault::silence),
+                         [](const auto& fault) { return kFaultNames.at(fault.index); });
+
+}  // namespace
+}  // namespace gradsync::test

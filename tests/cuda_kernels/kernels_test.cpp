@@ -1,0 +1,100 @@
+// The kernels, on a GPU or on the simulated device.
+#include "cuda_kernels/kernels.hpp"
+
+#include <cmath>
+
+#include "comm/cuda/kernel_calls.hpp"
+#include "tests/support/machine.hpp"
+
+namespace gradsync::test {
+namespace {
+
+using detail::cuda::kernel_type;
+using kernels::Segment;
+
+class Kernels : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (device_count() == 0) GTEST_SKIP() << "no GPU";
+    machine_ = std::make_unique<Machine>(Device::cuda(0));
+  }
+
+  static cudaStream_t stream() { return detail::cuda::native(current_stream(Device::cuda(0))); }
+
+  /// Copies segments of these lengths between every pair of alignments, with a gap after each that must stay as it is.
+  void check_copy(DType from, DType to, double scale, const std::vector<std::size_t>& lengths) {
+    constexpr double kGap = 99;
+    std::size_t total = 0;
+    for (const std::size_t length : lengths) total += length + 16;
+    const Values values = random_values(1, total, from);
+    const Buffer source = machine_->buffer(values, from);
+    const Buffer target = machine_->buffer(Values(total, kGap), to);
+
+    Values expected(total, kGap);
+    std::vector<Segment> segments;
+    std::size_t at = 0;
+    for (const std::size_t length : lengths) {
+      const std::size_t read = at + (segments.size() % 8);
+      const std::size_t written = at + (segments.size() / 8 % 8);
+      const bool zeros = segments.size() % 11 == 10;
+      segments.push_back({zeros ? nullptr : part(source, read, length).data, part(target, written, length).data, length});
+      for (std::size_t i = 0; i < length; ++i) {
+        const double value = zeros ? 0 : values[read + i];
+        expected[written + i] = from == DType::f64 ? value * scale : static_cast<float>(value) * static_cast<float>(scale);
+      }
+      at += length + 16;
+    }
+    ASSERT_EQ(kernels::copy_segments(segments, {kernel_type(from), kernel_type(to), scale}, stream()), cudaSuccess);
+    EXPECT_TRUE(same(machine_->read(target), rounded(expected, to))) << name_of(from) << " to " << name_of(to);
+  }
+
+  std::unique_ptr<Machine> machine_;
+};
+
+TEST_F(Kernels, CopyScaleAndCastAtEveryAlignment) {
+  for (const auto& [from, to] : {std::pair{DType::f64, DType::f64}, {DType::f32, DType::f32}, {DType::f16, DType::f16},
+                                {DType::bf16, DType::bf16}, {DType::f32, DType::f16}, {DType::f32, DType::bf16},
+                                {DType::f16, DType::f32}, {DType::bf16, DType::f32}}) {
+    for (const std::size_t length : {1U, 7U, 45U}) {
+      for (const double scale : {1.0, 1.0 / 3}) check_copy(from, to, scale, std::vector<std::size_t>(64, length));
+    }
+    check_copy(from, to, 0.5, {0, 8191, 0, 8192, 8193, 20001, 3});
+  }
+  check_copy(DType::u8, DType::u8, 1, std::vector<std::size_t>(64, 77));
+}
+
+TEST_F(Kernels, CopyMoreSegmentsThanOneLaunchTakes) {
+  check_copy(DType::f32, DType::f32, 2, std::vector<std::size_t>((2 * kernels::kSegmentsPerLaunch) + 1, 5));
+}
+
+TEST_F(Kernels, CopyMoreTilesThanThereAreBlocks) { check_copy(DType::f64, DType::f64, 2, {9'000'001}); }
+
+TEST_F(Kernels, LimitFiniteValuesOnly) {
+  const Buffer data = machine_->buffer({8, -8, 2, HUGE_VAL, std::nan("")}, DType::f16);
+  const Segment in_place{data.data, data.data, data.count};
+  ASSERT_EQ(kernels::copy_segments({&in_place, 1}, {kernels::Type::f16, kernels::Type::f16, 0.5, 3}, stream()), cudaSuccess);
+  EXPECT_TRUE(same(machine_->read(data), {3, -3, 1, HUGE_VAL, std::nan("")}));
+}
+
+TEST_F(Kernels, SumInRankOrder) {
+  for (const DType dtype : kFloats) {
+    for (const std::size_t count : {1U, 13U, 5000U}) {
+      std::vector<Values> terms(3);
+      Values strided;
+      for (Values& term : terms) {
+        term = random_values(strided.size(), count, dtype);
+        strided.insert(strided.end(), term.begin(), term.end());
+        strided.push_back(std::nan(""));
+      }
+      const Buffer result = machine_->buffer(Values(count + 1, 99), dtype);
+      const kernels::OrderedSum sum{machine_->buffer(strided, dtype).data, 3, count + 1, result.data, count, 3, 0.7};
+      ASSERT_EQ(kernels::sum_in_order(sum, kernel_type(dtype), stream()), cudaSuccess);
+      Values expected = reference(terms, dtype, {.op = ReduceOp::mean, .scale = 0.7});
+      expected.push_back(99);
+      EXPECT_TRUE(same(machine_->read(result), expected)) << name_of(dtype);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace gradsync::test

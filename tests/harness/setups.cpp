@@ -1,0 +1,121 @@
+#include "tests/harness/setups.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <string>
+
+#include "comm/mpi/tuning.hpp"
+#if GRADSYNC_HAS_NCCL
+#include "comm/nccl/start_from_mpi.hpp"
+#endif
+
+namespace gradsync::test {
+namespace {
+
+struct Devices {
+  int own = 0;
+  bool usable = false;
+  bool usable_by_nccl = false;
+};
+
+Devices devices;
+
+std::map<std::string, ProcessGroup>& shared_groups() {
+  static std::map<std::string, ProcessGroup> groups;
+  return groups;
+}
+
+ProcessGroup make_mpi(const Setup& setup, std::chrono::milliseconds timeout) {
+  detail::mpi::Tuning tuning;
+  if (setup.small_rounds) tuning = {.stage_bytes = 2048, .round_bytes = 4096};
+  // Alternating, so that a host's ranks are not neighbours and three ranks make unequal hosts.
+  if (setup.hosts == Setup::Hosts::two) tuning.host_id = std::to_string(world::rank() % 2);
+  if (setup.hosts == Setup::Hosts::one_each) tuning.host_id = std::to_string(world::rank());
+  const MpiOptions options{setup.on_device ? std::optional(devices.own) : std::nullopt, timeout};
+  return detail::mpi::make_group(MPI_COMM_WORLD, options, tuning);
+}
+
+ProcessGroup make_nccl([[maybe_unused]] const Setup& setup, std::chrono::milliseconds timeout) {
+  const NcclOptions options{devices.own, timeout};
+#if GRADSYNC_HAS_NCCL
+  if (setup.small_rounds) return detail::nccl::make_group(MPI_COMM_WORLD, options, {.round_bytes = 16384});
+#endif
+  return make_nccl_group(MPI_COMM_WORLD, options);
+}
+
+}  // namespace
+
+std::vector<Setup> device_setups() {
+  return {{.name = "mpi_device", .on_device = true},
+          {.name = "nccl", .on_device = true, .nccl = true, .small_rounds = false}};
+}
+
+std::vector<Setup> all_setups() {
+  std::vector<Setup> setups = device_setups();
+  setups.insert(setups.end(), {{.name = "nccl_small_rounds", .on_device = true, .nccl = true},
+                               {.name = "mpi", .small_rounds = false},
+                               {.name = "mpi_small_rounds"},
+                               {.name = "mpi_two_hosts", .hosts = Setup::Hosts::two},
+                               {.name = "mpi_host_each", .hosts = Setup::Hosts::one_each}});
+  return setups;
+}
+
+void find_devices() {
+  MPI_Comm host = MPI_COMM_NULL;
+  int host_rank = 0;
+  int host_ranks = 0;
+  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
+  MPI_Comm_rank(host, &host_rank);
+  MPI_Comm_size(host, &host_ranks);
+  MPI_Comm_free(&host);
+
+  // NCCL lets ranks share a GPU only if it takes them for different hosts.
+  const int count = device_count();
+  const char* host_id = std::getenv("NCCL_HOSTID");
+  const bool shared = count > 0 && count < host_ranks && host_id != nullptr;
+  if (shared) setenv("NCCL_HOSTID", (host_id + ("-" + std::to_string(world::rank()))).c_str(), 1);
+  devices = {host_rank % std::max(count, 1), world::all(count > 0),
+             world::all(GRADSYNC_HAS_NCCL != 0 && (count >= host_ranks || shared))};
+}
+
+void release_shared_groups() { shared_groups().clear(); }
+
+void OnEveryRank::SetUp() {
+  const auto& setup = GetParam();
+  if (setup.on_device && !(setup.nccl ? devices.usable_by_nccl : devices.usable)) GTEST_SKIP() << "no GPU";
+  machine_ = std::make_unique<Machine>(setup.on_device ? Device::cuda(devices.own) : Device::host());
+  group();
+}
+
+const ProcessGroup& OnEveryRank::group() {
+  auto& groups = shared_groups();
+  const auto found = groups.find(GetParam().name);
+  return (found != groups.end() ? found : groups.emplace(GetParam().name, new_group()).first)->second;
+}
+
+ProcessGroup OnEveryRank::new_group(std::chrono::milliseconds timeout) {
+  world::barrier();
+  return GetParam().nccl ? make_nccl(GetParam(), timeout) : make_mpi(GetParam(), timeout);
+}
+
+ProcessGroup OnEveryRank::impatient_group() {
+  const auto start = std::chrono::steady_clock::now();
+  new_group().barrier();
+  const auto took = std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);
+  const std::string agreed = world::gather(std::to_string(took.count()))[0];
+  return new_group(std::chrono::milliseconds(500 + (3 * std::stoi(agreed))));
+}
+
+std::vector<Values> OnEveryRank::terms(std::uint64_t seed, std::size_t count, DType dtype) {
+  std::vector<Values> all(static_cast<std::size_t>(world::size()));
+  for (std::size_t rank = 0; rank < all.size(); ++rank) all[rank] = random_values((seed << 16) + rank, count, dtype);
+  return all;
+}
+
+bool OnEveryRank::same_on_all_ranks(const Values& values) {
+  const std::string own(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double));
+  return std::ranges::all_of(world::gather(own), [&](const std::string& theirs) { return theirs == own; });
+}
+
+}  // namespace gradsync::test

@@ -1,0 +1,113 @@
+#include <zlib.h>
+
+#include <cmath>
+#include <filesystem>
+#include <fstream>
+#include <regex>
+
+#include <gradsync/trace.hpp>
+
+#include "tests/support/throws.hpp"
+
+namespace gradsync::test {
+namespace {
+
+const std::string kHeader =
+    R"({"format": "gradsync-trace", "version": 1, "name": "n", "later": [1], "parameters": [)"
+    R"({"name": "w", "shape": [2, 3], "dtype": "bf16", "hooks": 2}, {"name": "b", "shape": [], "dtype": "f64"}]})" "\n";
+const std::string kFirst = R"({"step": 0, "ready": [[1, 5], [0, 7.5, ["-inf", 2]]]})" "\n";
+const std::string kSecond = R"({"step": 1, "rank": 1, "sync": false, "forward_us": 3, "backward_us": 9, "ready": []})" "\n";
+
+class Traces : public testing::Test {
+ protected:
+  void TearDown() override { std::filesystem::remove_all(folder_); }
+
+  std::string file(const std::string& text) {
+    std::filesystem::create_directories(folder_);
+    std::string path = folder_ / ("t" + std::to_string(files_++) + ".jsonl");
+    std::ofstream(path, std::ios::binary) << text;
+    return path;
+  }
+
+  std::string gzipped(const std::string& text) {
+    std::string path = file("");
+    gzFile out = gzopen(path.c_str(), "wb1");
+    gzwrite(out, text.data(), static_cast<unsigned>(text.size()));
+    gzclose(out);
+    return path;
+  }
+
+  static void expect_the_example(const std::vector<std::string>& paths, std::size_t warnings = 0) {
+    const Trace trace = read_trace(paths);
+    EXPECT_EQ(trace.warnings.size(), warnings);
+    ASSERT_EQ(trace.parameters.size(), 2U);
+    EXPECT_EQ(trace.parameters[0].shape, (std::vector<std::int64_t>{2, 3}));
+    EXPECT_TRUE(trace.parameters[0].dtype == DType::bf16 && trace.parameters[0].hooks == 2 && trace.parameters[1].hooks == 1);
+    ASSERT_EQ(trace.passes.size(), 2U);
+    const TracePass& first = trace.passes[0];
+    EXPECT_TRUE(first.sync && !first.rank && first.forward_us == 0 && first.backward_us == 7.5);
+    ASSERT_EQ(first.ready.size(), 2U);
+    EXPECT_EQ(first.ready[1].values, (std::vector{-HUGE_VAL, 2.0}));
+    const TracePass& second = trace.passes[1];
+    EXPECT_TRUE(!second.sync && second.rank == 1 && second.forward_us == 3 && second.backward_us == 9);
+  }
+
+  testing::AssertionResult refused(const std::string& text, std::initializer_list<std::string_view> words) {
+    return throws<FileError>([&] { read_trace({file(text)}); }, words);
+  }
+
+  static std::string header_with(const std::string& old, const std::string& replacement) {
+    return std::string(kHeader).replace(kHeader.find(old), old.size(), replacement);
+  }
+
+ private:
+  std::filesystem::path folder_ = std::filesystem::temp_directory_path() / ("gradsync-traces-" + std::to_string(getpid()));
+  int files_ = 0;
+};
+
+TEST_F(Traces, ReadTheSameHoweverTheyWereSaved) {
+  const std::string clean = kHeader + kFirst + kSecond;
+  expect_the_example({file(clean)});
+  expect_the_example({gzipped(clean)});
+  expect_the_example({file("\xEF\xBB\xBF" + clean)});
+  expect_the_example({file(std::regex_replace(clean, std::regex("\n"), "\r\n"))});
+  expect_the_example({file("\n" + kHeader + " \t\n" + kFirst + "\n\n" + kSecond + "\n")});
+  expect_the_example({file(clean.substr(0, clean.size() - 1))});
+  expect_the_example({file(kHeader + kSecond + kFirst)});
+  expect_the_example({file(kHeader + kSecond), gzipped(kHeader + kFirst)});
+}
+
+TEST_F(Traces, LoseOnlyALastLineThatIsCutShortAndSaySo) {
+  const std::string last = R"({"step": 2, "ready": [[0, 1]]})";
+  for (std::size_t kept = 1; kept < last.size(); ++kept) {
+    expect_the_example({file(std::string(kHeader).append(kFirst).append(kSecond).append(last, 0, kept))}, 1);
+  }
+}
+
+TEST_F(Traces, AreRefusedWithFileLineAndCause) {
+  EXPECT_TRUE(refused("", {"t0.jsonl:1", "empty"}));
+  EXPECT_TRUE(refused(kFirst, {":1", "not a gradsync trace"}));
+  EXPECT_TRUE(refused("\xFF\xFE{", {":1", "UTF-16"}));
+  EXPECT_TRUE(refused(header_with("\"version\": 1", "\"version\": 2"), {":1", "version 2"}));
+  EXPECT_TRUE(refused(header_with("bf16", "fp8"), {":1", "parameters[0]", "fp8"}));
+  EXPECT_TRUE(refused(header_with("[2, 3]", "[2, -3]"), {":1", "dimension", "-3"}));
+  EXPECT_TRUE(refused(header_with("[2, 3]", "[4294967296, 4294967296]"), {":1", "2^44"}));
+  EXPECT_TRUE(refused(header_with("\"b\"", "\"w\""), {":1", "two parameters"}));
+  EXPECT_TRUE(refused(kHeader + "{\"step\": 0,\n" + kSecond, {":2", "not valid JSON"}));
+  EXPECT_TRUE(refused(kHeader + "\n" + R"({"step": 0, "ready": [[2, 1]]})", {":3", "ready[0]", "from 0 to 1"}));
+  EXPECT_TRUE(refused(kHeader + R"({"step": 0, "ready": [[0, -1]]})", {":2", "microseconds"}));
+  EXPECT_TRUE(refused(kHeader + R"({"ready": []})", {":2", "\"step\" is missing"}));
+  EXPECT_TRUE(refused(kHeader + kFirst + kFirst, {":3", "already", ":2"}));
+  EXPECT_TRUE(refused(kHeader + kFirst + kHeader, {":3", "second header"}));
+  EXPECT_TRUE(throws<FileError>([] { read_trace({"/nonexistent/trace"}); }, {"/nonexistent/trace", "No such file"}));
+  EXPECT_TRUE(throws<FileError>([&] { read_trace({file(kHeader), file(header_with("[2, 3]", "[3, 2]"))}); }, {"differs", "\"w\""}));
+}
+
+TEST_F(Traces, PastALimitAreRefused) {
+  EXPECT_TRUE(refused(kHeader + std::string(1'000'000, '['), {":2", "nested", "limit"}));
+  EXPECT_TRUE(refused(kHeader + R"({"step": 0, "rank": 1048576, "ready": []})", {":2", "rank", "1048575"}));
+  EXPECT_TRUE(throws<FileError>([&] { read_trace({gzipped(kHeader + std::string(65 << 20, ' '))}); }, {":2", "64 MiB"}));
+}
+
+}  // namespace
+}  // namespace gradsync::test

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <initializer_list>
+#include <string_view>
+
+namespace gradsync::test {
+
+/// Whether `call` throws an `Expected` whose message has all of `words`.
+template <class Expected, class Call>
+testing::AssertionResult throws(Call call, std::initializer_list<std::string_view> words = {}) {
+  try {
+    call();
+  } catch (const Expected& error) {
+    for (const std::string_view word : words) {
+      if (std::string_view(error.what()).find(word) != std::string_view::npos) continue;
+      return testing::AssertionFailure() << "the message lacks '" << word << "': " << error.what();
+    }
+    return testing::AssertionSuccess();
+  } catch (const std::exception& error) {
+    return testing::AssertionFailure() << "another kind of error was thrown: " << error.what();
+  }
+  return testing::AssertionFailure() << "nothing was thrown";
+}
+
+}  // namespace gradsync::test
