@@ -1,4 +1,5 @@
 python = find_program('python3')
+run_unittest = files('support/run_unittest.py')
 gtest = dependency('gtest', include_type: 'system')
 rapidcheck = cpp.find_library('rapidcheck')
 # The tests' own code is not worth the optimiser's time.
@@ -38,7 +39,7 @@ alone = static_library('test_main', 'support/main.cpp', dependencies: headers, o
 
 # The suite `core` is what the sanitizer runs and the smaller configurations take.
 units = executable('units', 'comm/host_reduce_test.cpp', 'reducer/plan_test.cpp', 'reducer/trace_test.cpp',
-  link_with: [alone, support], dependencies: [devices[''], rapidcheck], override_options: quick)
+  'tools/checker_test.cpp', link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
 test('units', units, env: local, timeout: 300, suite: 'core')
 
 if has_cuda
@@ -83,4 +84,20 @@ if has_mpi
   endforeach
   on_purpose = executable('on-purpose', 'harness/on_purpose.cpp', link_with: [harness, support],
     dependencies: devices[''], override_options: quick)
+  test('harness', python, args: [run_unittest, files('harness/test_harness.py')], depends: on_purpose,
+    env: under_mpi + {'ON_PURPOSE': on_purpose.full_path()}, timeout: 300, suite: 'more')
+  test('example', mpirun, args: ['-n', '2', example], env: under_mpi, timeout: 300, suite: 'core')
+endif
+
+subdir('tools')
+
+static_library('public_headers_cpp17', 'support/public_headers.cpp', include_directories: public_include,
+  dependencies: mpi, override_options: ['cpp_std=c++17'])
+if has_cuda
+  mpi_flags = has_mpi ? run_command('pkg-config', '--cflags-only-I', 'ompi-c', check: true).stdout().split() : []
+  custom_target('public_headers_nvcc', input: 'support/public_headers.cpp', output: 'public_headers_nvcc.o',
+    depfile: 'public_headers_nvcc.d', build_by_default: true,
+    command: [nvcc, '-x', 'cu', '-std=c++17', '-Werror=all-warnings', '-ccbin', cpp.cmd_array()[-1], mpi_flags,
+              '-DOMPI_SKIP_MPICXX', '-I@SOURCE_ROOT@/comm/include', '-I@SOURCE_ROOT@/reducer/include', '-Icomm/include',
+              '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'])
 endif

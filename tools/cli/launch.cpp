@@ -121,13 +121,9 @@ int launch_with_store(int ranks, const std::vector<std::string>& command) {
   if (mkdtemp(directory.data()) == nullptr) {
     throw std::system_error(errno, std::generic_category(), "cannot make " + directory);
   }
-  const char* host_id = std::getenv("NCCL_HOSTID");
-  const std::string host_prefix = host_id == nullptr ? "" : host_id;
   Job job;
   for (int rank = 0; rank < ranks; ++rank) {
     setenv(kRankVariable, fmt::format("{} {} {}", rank, ranks, directory).c_str(), 1);
-    // Set by someone who wants ranks to share a GPU, which takes a different value for each.
-    if (!host_prefix.empty()) setenv("NCCL_HOSTID", fmt::format("{}-{}", host_prefix, rank).c_str(), 1);
     job.start(command);
   }
   const int status = job.wait();

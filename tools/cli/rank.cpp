@@ -17,13 +17,21 @@ namespace {
 
 bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
 
+/// Ranks may share a GPU only if NCCL takes them for different hosts. Setting NCCL_HOSTID asks for that.
+NcclOptions nccl_options(const ReplayOptions& options, int host_rank, int host_ranks) {
+  if (const char* host = std::getenv("NCCL_HOSTID"); host != nullptr && gpu_count() < host_ranks) {
+    setenv("NCCL_HOSTID", fmt::format("{}-{}", host, host_rank).c_str(), 1);
+  }
+  return {.device = host_rank % std::max(gpu_count(), 1), .timeout = options.timeout};
+}
+
 int run_from_store(const ReplayOptions& options, const Trace& trace, const char* description) {
   int rank = -1;
   int size = 0;
   std::string directory;
   std::istringstream fields(description);
   std::getline(fields >> rank >> size >> std::ws, directory);
-  const NcclOptions nccl{.device = rank % std::max(gpu_count(), 1), .timeout = options.timeout};
+  const NcclOptions nccl = nccl_options(options, rank, size);
   return replay(options, trace, make_nccl_group(directory_store(directory), rank, size, nccl)) ? kAllRight : kFailed;
 }
 
@@ -46,7 +54,7 @@ ProcessGroup join_from_mpi(const ReplayOptions& options, const Trace& trace) {
   MPI_Allreduce(MPI_IN_PLACE, &on_nccl, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
   check_resources(options, trace, on_nccl != 0 ? 0 : host_ranks);
   if (on_nccl == 0) return make_mpi_group(MPI_COMM_WORLD, {.timeout = options.timeout});
-  return make_nccl_group(MPI_COMM_WORLD, {.device = host_rank % gpu_count(), .timeout = options.timeout});
+  return make_nccl_group(MPI_COMM_WORLD, nccl_options(options, host_rank, host_ranks));
 }
 
 // After an exception MPI_Finalize is left out. It would wait for the other ranks, whereas the launcher ends them.
@@ -74,7 +82,6 @@ Backend choose_backend(Backend wanted, int host_ranks) {
   if (gpus >= host_ranks) return Backend::nccl;
   if (wanted == Backend::automatic && GRADSYNC_HAS_MPI != 0) return Backend::mpi;
   if (GRADSYNC_HAS_NCCL == 0) throw BadInput("--backend nccl: this gradsync was built without NCCL");
-  // NCCL lets ranks share a GPU only if it takes them for different hosts.
   if (gpus > 0 && is_set("NCCL_HOSTID")) return Backend::nccl;
   throw BadInput(fmt::format("NCCL needs a GPU for each of this host's {} ranks, but {} can be used{}", host_ranks, gpus,
                              GRADSYNC_HAS_MPI != 0 ? "" : ", and this gradsync was built without MPI"));

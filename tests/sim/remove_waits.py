@@ -1,0 +1,75 @@
+#!/usr/bin/env python3
+"""Take out each wait between streams in turn, and see that a test on the simulated device then fails.
+
+It works on a copy of the sources, and prints which tests noticed.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class Wait(NamedTuple):
+    purpose: str
+    file: str
+    code: str
+    without: str = ""
+
+
+WAITS = [
+    Wait("NCCL's stream waits for the caller's", "comm/nccl/nccl_backend.cpp", "followed_.hold_back(stream_.view());"),
+    Wait("the caller's stream waits for NCCL's", "comm/nccl/watchdog.cpp", "->end.hold_back(stream)", "->end.reached()"),
+    Wait("NCCL's barrier follows the stream", "comm/nccl/nccl_backend.cpp", "    follow(stream);"),
+    Wait("NCCL's barrier waits on the host", "comm/nccl/nccl_backend.cpp", "    synchronize(ticket);"),
+    Wait("MPI's gate waits for the caller's stream", "comm/mpi/device_bridge.cpp", "followed_.hold_back(gate_.view());"),
+    Wait("MPI's worker waits for the gate", "comm/mpi/device_bridge.cpp", "if (!marks_.front().reached()) return false;"),
+    Wait("MPI's barrier follows the stream", "comm/mpi/mpi_backend.cpp", "    follow(stream);"),
+    Wait("an operation follows its stream", "comm/process_group.cpp", "if (!operation.device.is_host())", "if (false)"),
+    Wait("a hook's own stream is followed", "reducer/reducer_core.cpp", "backend_->follow(stream);"),
+    Wait("so is a per-thread stream", "reducer/reducer_core.cpp", " || is_per_thread(stream)"),
+    Wait("a bucket follows the pass", "reducer/reducer_core.cpp", "      if (on_device()) backend_->follow(pass_.stream);"),
+    Wait("an accumulating pass is followed", "reducer/reducer_core.cpp", "\n    if (on_device()) backend_->follow(pass_.stream);"),
+    Wait("finish orders the stream", "reducer/reducer_core.cpp", "backend_->order(pass_.ticket, stream);"),
+]  # fmt: skip
+
+
+def failing_tests(copy: Path) -> list[str]:
+    subprocess.run(["ninja", "-C", copy / "build", "tests/suite-sim"], check=True, stdout=subprocess.DEVNULL)
+    command = ["meson", "test", "-C", str(copy / "build"), "--no-rebuild", "-v", "suite-sim, 2 ranks"]
+    command += ["--test-args=--gtest_filter=*Streams*"]
+    output = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    if "passed, " not in output:
+        sys.exit(f"the suite did not run to its end:\n{output}")
+    return sorted(set(re.findall(r"^(\S+): FAILED", output, re.MULTILINE)))
+
+
+def main() -> int:
+    unnoticed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder) / "gradsync"
+        shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns("build", "build-*", ".*"))
+        os.chdir(copy)
+        subprocess.run(["meson", "setup", "build", "-Dtests=true", "-Dnccl=enabled", "-Dmpi=enabled"], check=True, stdout=subprocess.DEVNULL)
+        if failed := failing_tests(copy):
+            sys.exit(f"with every wait in place, these fail: {failed}")
+        for wait in WAITS:
+            original = (copy / wait.file).read_text()
+            if original.count(wait.code) != 1:
+                sys.exit(f"{wait.file} must have {wait.code!r} exactly once")
+            (copy / wait.file).write_text(original.replace(wait.code, wait.without))
+            failed = failing_tests(copy)
+            (copy / wait.file).write_text(original)
+            unnoticed += not failed
+            print(f"{wait.purpose}: {f'{len(failed)} fail, such as {failed[0]}' if failed else 'UNNOTICED'}", flush=True)
+    return 1 if unnoticed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

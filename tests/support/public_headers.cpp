@@ -1,0 +1,19 @@
+// Compiled as C++17, and by nvcc.
+#include <gradsync/nccl.hpp>
+#include <gradsync/reducer.hpp>
+#include <gradsync/trace.hpp>
+#if GRADSYNC_HAS_MPI
+#include <gradsync/mpi.hpp>
+#endif
+
+namespace gradsync::test {
+
+bool use_the_headers(const ProcessGroup& group, const Trace& trace) {
+  const StreamGuard guard(group.device(), Stream());
+  Reducer reducer(group, trace.parameters);
+  reducer.begin();
+  group.allreduce({Buffer(), Buffer()}).wait();
+  return reducer.finish().used(0);
+}
+
+}  // namespace gradsync::test

@@ -1,0 +1,62 @@
+// The README's example in full: ranks fit y = 3x - 1 together, each on its own data. Run it with `mpirun -n 2`.
+#include <cmath>
+#include <cstdio>
+
+#include <gradsync/mpi.hpp>
+#include <gradsync/reducer.hpp>
+
+namespace {
+
+struct Model {
+  static constexpr gradsync::ParameterId kWeight = 0;
+  static constexpr gradsync::ParameterId kBias = 1;
+
+  void forward(int step, int rank) {
+    x = static_cast<float>(((step + rank) % 5) - 2) / 2;
+    error = (weight * x) + bias - ((3 * x) - 1);
+  }
+  void backward(gradsync::ParameterId id, const gradsync::Gradient& gradient) const {
+    *static_cast<float*>(gradient.data) = id == kWeight ? error * x : error;
+  }
+  void update(const gradsync::Step& step) {
+    weight -= 0.2F * *static_cast<const float*>(step.gradient(kWeight).data);
+    bias -= 0.2F * *static_cast<const float*>(step.gradient(kBias).data);
+  }
+
+  float weight = 0;
+  float bias = 0;
+  float x = 0;
+  float error = 0;
+};
+
+void train(Model& model) {
+  auto group = gradsync::make_mpi_group(MPI_COMM_WORLD);  // or make_nccl_group(MPI_COMM_WORLD, {.device = gpu})
+  gradsync::Reducer reducer(group, {{"weight", {1, 1}}, {"bias", {1}}});
+
+  for (int step = 0; step < 200; ++step) {
+    model.forward(step, group.rank());
+    reducer.begin();
+    for (const auto id : {Model::kBias, Model::kWeight}) {
+      model.backward(id, reducer.gradient(id));  // written where it will be reduced
+      reducer.mark_ready(id);                    // a full bucket leaves now
+    }
+    model.update(reducer.finish());  // every rank holds the mean
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  int provided = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
+  Model model;
+  try {
+    train(model);
+  } catch (const gradsync::Error& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;
+  }
+  MPI_Finalize();
+  std::printf("y = %.3f x %+.3f\n", model.weight, model.bias);
+  return std::fabs(model.weight - 3) + std::fabs(model.bias + 1) < 1e-3F ? 0 : 1;
+}

@@ -1,0 +1,75 @@
+# Sourced by tools/run, tools/test and .ci/run, with `root` set to the top of the sources.
+
+# Debian's packages, each with a command that succeeds if it is already there, however it was installed.
+build_needs=(
+  'g++: command -v "${CXX:-c++}"'
+  'meson: command -v meson'
+  'ninja-build: command -v ninja'
+  'pkg-config: command -v pkg-config'
+  'openmpi-bin: command -v mpirun'
+  'libopenmpi-dev: pkg-config ompi-c'
+  'libspdlog-dev: pkg-config spdlog'
+  'libfmt-dev: pkg-config fmt'
+  'libhwy-dev: pkg-config libhwy'
+  'libcli11-dev: pkg-config CLI11'
+  'nlohmann-json3-dev: pkg-config nlohmann_json'
+  'zlib1g-dev: pkg-config zlib'
+)
+test_needs=(
+  'python3: command -v python3'
+  'libgtest-dev: pkg-config gtest'
+  'librapidcheck-dev: echo "#include <rapidcheck.h>" | "${CXX:-c++}" -E -x c++ -'
+)
+
+say() { echo "gradsync: $*" >&2; }
+
+# install_missing NEED...
+install_missing() {
+  local need missing=() as_root=()
+  for need in "$@"; do
+    eval "${need#*: }" >/dev/null 2>&1 || missing+=("${need%%: *}")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  if ! command -v apt-get >/dev/null; then
+    say "these are missing; install your system's equivalents of Debian's ${missing[*]}"
+    exit 1
+  fi
+  ((EUID == 0)) || as_root=(sudo)
+  say "installing ${missing[*]}"
+  # One unreachable source should not stop the others from serving.
+  "${as_root[@]}" apt-get update -qq >&2 || true
+  if ! "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null; then
+    say "that failed; as root, run: apt-get install ${missing[*]}"
+    exit 1
+  fi
+}
+
+# configure FOLDER [OPTION...] makes the build folder, or changes the options of one that exists.
+configure() {
+  local folder=$1 output
+  shift
+  if [[ ! -f $folder/build.ninja ]]; then
+    output=$(meson setup "$folder" "$root" "$@" 2>&1) || { echo "$output" >&2 && exit 1; }
+    say "building with $(sed -nE 's/^ +(MPI|CUDA|NCCL) *: (YES|NO)$/\1: \L\2/p' <<<"$output" | paste -sd, | sed 's/,/, /g')"
+  elif (($# > 0)); then
+    meson configure "$folder" "$@" >&2
+  fi
+}
+
+# compile FOLDER [TARGET...] keeps standard output clean, and says nothing if there is nothing to do.
+compile() {
+  local folder=$1
+  shift
+  [[ $(ninja -C "$folder" -n "$@") == *'no work to do'* ]] || ninja -C "$folder" "$@" >&2
+}
+
+# run_tests FOLDER [MESON_TEST_OPTION...] runs one program at a time, since each starts several ranks.
+run_tests() {
+  local folder=$1 status=0
+  shift
+  rm -f "$folder/meson-logs/testlog.json"
+  meson test -C "$folder" --no-rebuild --num-processes 1 --print-errorlogs "$@" || status=$?
+  [[ ! -s $folder/meson-logs/testlog.json ]] || python3 "$root/tests/support/summarize.py" "$folder/meson-logs/testlog.json"
+  return "$status"
+}
