@@ -58,7 +58,8 @@ class Backend : public std::enable_shared_from_this<Backend> {
   /// Operations submitted from now on start after the work that `stream` has been given so far.
   virtual void follow(Stream stream) = 0;
   Ticket submit(const Operation& operation);
-  /// Makes the outputs of all operations up to `ticket` safe to use on `stream`, or on the host if that is where they lie.
+  /// Makes the outputs of all operations up to `ticket` safe to use on `stream`, or on the host if that is where they
+  /// lie.
   virtual void order(Ticket ticket, Stream stream) = 0;
   virtual void synchronize(Ticket ticket) = 0;
   virtual bool done(Ticket ticket) = 0;

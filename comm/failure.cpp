@@ -72,9 +72,9 @@ std::string Label::text() const { return index < 0 ? what : fmt::format("{} {}",
 
 void Wait::time_out(std::string_view cause, std::vector<int> culprits) const {
   const double seconds = std::chrono::duration<double>(timeout_).count();
-  std::string message =
-      label_.step < 0 ? fmt::format("{} timed out after {:g} s: {}", label_.text(), seconds, cause)
-                      : fmt::format("step {} timed out after {:g} s in {}: {}", label_.step, seconds, label_.text(), cause);
+  std::string message = label_.step < 0 ? fmt::format("{} timed out after {:g} s: {}", label_.text(), seconds, cause)
+                                        : fmt::format("step {} timed out after {:g} s in {}: {}", label_.step, seconds,
+                                                      label_.text(), cause);
   failure_.raise({std::move(message), std::move(culprits), true});
 }
 

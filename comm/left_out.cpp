@@ -12,7 +12,8 @@ namespace gradsync {
 namespace {
 
 [[noreturn]] void refuse_nccl() {
-  detail::refuse("this gradsync was built without NCCL: install the CUDA Toolkit and NCCL, and build with -Dnccl=enabled");
+  detail::refuse(
+      "this gradsync was built without NCCL: install the CUDA Toolkit and NCCL, and build with -Dnccl=enabled");
 }
 
 }  // namespace

@@ -20,7 +20,17 @@ namespace gradsync::detail {
 using kernels::Segment;
 
 /// `local` only loads and stores, in its place in the order. It involves no other rank.
-enum class Kind : std::uint8_t { allreduce, broadcast, allgather, reduce_scatter, alltoall, send, recv, barrier, local };
+enum class Kind : std::uint8_t {
+  allreduce,
+  broadcast,
+  allgather,
+  reduce_scatter,
+  alltoall,
+  send,
+  recv,
+  barrier,
+  local
+};
 
 const char* name_of(Kind kind);
 

@@ -19,7 +19,7 @@ void BucketQueue::reset() {
   next_ = 0;
 }
 
-std::optional<std::size_t> BucketQueue::fill(ParameterId id) {
+[[gnu::hot]] std::optional<std::size_t> BucketQueue::fill(ParameterId id) {
   const std::size_t bucket = bucket_of_[id];
   return --missing_[bucket] == 0 ? std::optional(bucket) : std::nullopt;
 }

@@ -94,8 +94,9 @@ void Gradients::lay_out_arena(Backend& backend, const Model& model) {
   arena_ = backend.allocate(size_bytes, Backend::Memory::group);
   for (ParameterId id = 0; id < model.size(); ++id) {
     const DType dtype = model[id].dtype;
-    homes_[id] = {{static_cast<std::byte*>(arena_.get()) + offsets[id], model.count(id), dtype, backend.context().device},
-                  round_up(model.size_bytes(id), kAlignmentBytes) / size_of(dtype)};
+    homes_[id] = {
+        {static_cast<std::byte*>(arena_.get()) + offsets[id], model.count(id), dtype, backend.context().device},
+        round_up(model.size_bytes(id), kAlignmentBytes) / size_of(dtype)};
   }
 }
 

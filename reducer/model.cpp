@@ -48,8 +48,8 @@ std::string Model::quoted(ParameterId id) const {
   return parameters_[id].name.empty() ? fmt::format("parameter {}", id) : fmt::format("{:?}", parameters_[id].name);
 }
 
-void Model::check_id(const char* call, ParameterId id) const {
-  if (id >= size()) refuse("{}: there is no parameter {}, only {} in all", call, id, size());
+void Model::refuse_id(const char* call, ParameterId id) const {
+  refuse("{}: there is no parameter {}, only {} in all", call, id, size());
 }
 
 }  // namespace detail

@@ -19,9 +19,13 @@ class Model {
   /// The name in quotes, with anything unprintable escaped.
   [[nodiscard]] std::string quoted(ParameterId id) const;
 
-  void check_id(const char* call, ParameterId id) const;
+  void check_id(const char* call, ParameterId id) const {
+    if (id >= size()) refuse_id(call, id);
+  }
 
  private:
+  [[noreturn]] void refuse_id(const char* call, ParameterId id) const;
+
   std::vector<Parameter> parameters_;
   std::vector<std::size_t> counts_;
 };

@@ -27,7 +27,7 @@ Reducer::~Reducer() = default;
 Reducer::Reducer(Reducer&& other) noexcept = default;
 Reducer& Reducer::operator=(Reducer&& other) noexcept = default;
 
-detail::ReducerCore& Reducer::core() const {
+[[gnu::hot]] detail::ReducerCore& Reducer::core() const {
   if (!core_) detail::refuse("this Reducer has been moved from");
   return *core_;
 }
@@ -37,7 +37,9 @@ Gradient Reducer::gradient(ParameterId id) const { return core().gradient(id); }
 
 void Reducer::zero_gradients(const StreamOptions& options) { Locked(core())->zero_gradients(options); }
 void Reducer::begin(const PassOptions& options) { Locked(core())->begin(options); }
-void Reducer::mark_ready(ParameterId id, const HookOptions& options) { Locked(core())->mark_ready(id, options); }
+[[gnu::hot]] void Reducer::mark_ready(ParameterId id, const HookOptions& options) {
+  Locked(core())->mark_ready(id, options);
+}
 void Reducer::mark_unused(ParameterId id) { Locked(core())->mark_unused(id); }
 void Reducer::cancel() { Locked(core())->cancel(); }
 Plan Reducer::plan() const { return Locked(core())->plan(); }

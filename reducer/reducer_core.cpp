@@ -47,19 +47,18 @@ ReducerCore::~ReducerCore() {
 }
 
 // Nothing is thrown until the backend has let go of the gradients, which the caller is then free to release.
-void ReducerCore::check_group(bool ask_others) const {
-  Failure& failure = *context().failure;
-  if (ask_others) failure.refresh();
-  if (!failure.happened()) return;
+[[gnu::hot]] void ReducerCore::check_group(bool ask_others) const {
+  if (ask_others) failure_.refresh();
+  if (!failure_.happened()) return;
   backend_->quiesce();
-  failure.check();
+  failure_.check();
 }
 
 void ReducerCore::fail(std::string_view cause) const {
-  context().failure->record({fmt::format("step {} failed: rank {} {}", step_, context().rank, cause), {context().rank}});
+  failure_.record({fmt::format("step {} failed: rank {} {}", step_, context().rank, cause), {context().rank}});
 }
 
-void ReducerCore::require_pass(const char* call) const {
+[[gnu::hot]] void ReducerCore::require_pass(const char* call) const {
   if (phase_ != Phase::in_pass) refuse("{}: no pass is running; call `begin` first", call);
 }
 
@@ -77,7 +76,8 @@ void ReducerCore::share_order() {
   const auto values = exchange_.values<std::int64_t>();
   std::ranges::fill(values, -1);
   if (context().rank == 0) {
-    std::ranges::transform(window_.order(), values.begin(), [](ParameterId id) { return static_cast<std::int64_t>(id); });
+    std::ranges::transform(window_.order(), values.begin(),
+                           [](ParameterId id) { return static_cast<std::int64_t>(id); });
   }
   if (context().size > 1) pass_.ticket = exchange_.reduce_max({.what = "replanning", .step = step_});
   replan_ = Replan::order_on_its_way;
@@ -106,7 +106,8 @@ Gradient ReducerCore::gradient(ParameterId id) const {
 
 void ReducerCore::zero_gradients(const StreamOptions& options) {
   check_group(false);
-  if (options_.storage == Storage::staged) refuse("zero_gradients: with Storage::staged the caller holds the gradients");
+  if (options_.storage == Storage::staged)
+    refuse("zero_gradients: with Storage::staged the caller holds the gradients");
   if (phase_ == Phase::in_pass && (window_.any_fired_in_pass() || pass_.ticket != 0)) {
     refuse("zero_gradients: this pass has begun to mark gradients; call `finish` or `cancel` first");
   }
@@ -128,7 +129,21 @@ void ReducerCore::begin(const PassOptions& options) {
   phase_ = Phase::in_pass;
 }
 
-void ReducerCore::mark_ready(ParameterId id, const HookOptions& options) {
+[[gnu::cold]] void ReducerCore::fail_firing(ParameterId id, Window::Firing firing) const {
+  if (firing == Window::Firing::one_too_many) {
+    fail(
+        fmt::format("marked {} ready {} times in one pass, but its `hooks` is {}. For a tied weight or a recomputed "
+                    "layer, declare how often its hook fires",
+                    model_.quoted(id), std::int64_t{model_[id].hooks} + 1, model_[id].hooks));
+  } else {
+    fail(fmt::format("marked {} ready after marking it unused", model_.quoted(id)));
+  }
+  check_group(false);
+}
+
+// A layer's work has emptied the caches by the time its hook fires, so a hook costs what it touches. The functions
+// marked hot are laid out together.
+[[gnu::hot]] void ReducerCore::mark_ready(ParameterId id, const HookOptions& options) {
   check_group(false);
   model_.check_id("mark_ready", id);
   require_pass("mark_ready");
@@ -139,18 +154,11 @@ void ReducerCore::mark_ready(ParameterId id, const HookOptions& options) {
   if (options.gradient) Gradients::check("mark_ready", model_, id, *options.gradient, context().device);
 
   const Window::Firing firing = window_.fire(id, options.gradient ? options.gradient->data : nullptr);
-  if (firing == Window::Firing::one_too_many) {
-    fail(fmt::format("marked {} ready {} times in one pass, but its `hooks` is {}. For a tied weight or a recomputed "
-                     "layer, declare how often its hook fires",
-                     model_.quoted(id), std::int64_t{model_[id].hooks} + 1, model_[id].hooks));
-  } else if (firing == Window::Firing::declared_unused) {
-    fail(fmt::format("marked {} ready after marking it unused", model_.quoted(id)));
-  }
-  check_group(false);
+  if (firing == Window::Firing::one_too_many || firing == Window::Firing::declared_unused) fail_firing(id, firing);
 
   // The stream of the pass is followed once for each launch. Any other has to be caught now, while it is known.
   const Stream stream = options.stream.value_or(pass_.stream);
-  if (on_device() && (stream != pass_.stream || is_per_thread(stream))) {
+  if (on_device_ && (stream != pass_.stream || is_per_thread(stream))) {
     backend_->follow(stream);
   }
   if (firing == Window::Firing::last) settle(id);
@@ -165,7 +173,7 @@ void ReducerCore::mark_unused(ParameterId id) {
   if (window_.declare_unused(id)) settle(id);
 }
 
-void ReducerCore::settle(ParameterId id) {
+[[gnu::hot]] void ReducerCore::settle(ParameterId id) {
   if (!pass_.sync) return;
   const auto full = queue_.fill(id);
   if (!full) return;
@@ -176,13 +184,13 @@ void ReducerCore::settle(ParameterId id) {
 void ReducerCore::launch_full_buckets() {
   try {
     while (const auto index = queue_.take()) {
-      if (on_device()) backend_->follow(pass_.stream);
+      if (on_device_) backend_->follow(pass_.stream);
       if (!stamps_.empty()) stamps_[*index].launched = Clock::now();
       pass_.ticket = std::max(pass_.ticket, buckets_[*index].launch(window_, step_));
       context().log.debug("step {}: bucket {} has left", step_, *index);
     }
   } catch (...) {
-    context().failure->record_current_exception(context().rank);
+    failure_.record_current_exception(context().rank);
     check_group(false);
   }
 }
@@ -208,7 +216,8 @@ void ReducerCore::reduce_the_rest() {
   if (used_map_) pass_.ticket = used_map_->send(window_, step_);
   for (std::size_t index = 0; index < stamps_.size(); ++index) {
     stamps_[index].timing = buckets_[index].timing();
-    for (const ParameterId id : queue_.plan().buckets[index].parameters) stamps_[index].size_bytes += model_.size_bytes(id);
+    for (const ParameterId id : queue_.plan().buckets[index].parameters)
+      stamps_[index].size_bytes += model_.size_bytes(id);
   }
 }
 
@@ -218,7 +227,7 @@ void ReducerCore::finish(const StreamOptions& options) {
   const Stream stream = stream_or_current(options.stream, context().device);
   if (!pass_.sync) {
     // The pass that reduces these gradients may run on another stream.
-    if (on_device()) backend_->follow(pass_.stream);
+    if (on_device_) backend_->follow(pass_.stream);
     pass_.collectives = 0;
     phase_ = Phase::between_passes;
     return;
@@ -228,10 +237,10 @@ void ReducerCore::finish(const StreamOptions& options) {
     pass_.collectives = backend_->collectives() - pass_.collectives;
     if (replan_ == Replan::after_first_step) share_order();
     // On one rank nothing may have been submitted, and the results still have to reach the stream.
-    if (on_device() && pass_.ticket == 0) pass_.ticket = backend_->submit({.device = context().device});
+    if (on_device_ && pass_.ticket == 0) pass_.ticket = backend_->submit({.device = context().device});
     backend_->order(pass_.ticket, stream);
   } catch (...) {
-    context().failure->record_current_exception(context().rank);
+    failure_.record_current_exception(context().rank);
     check_group(false);
   }
   ++step_;

@@ -64,7 +64,6 @@ class ReducerCore {
   };
 
   [[nodiscard]] const Context& context() const { return backend_->context(); }
-  [[nodiscard]] bool on_device() const { return !context().device.is_host(); }
   void check_group(bool ask_others) const;
   void require_pass(const char* call) const;
   void fail(std::string_view cause) const;
@@ -73,6 +72,7 @@ class ReducerCore {
   void share_order();
   void adopt_shared_order();
 
+  void fail_firing(ParameterId id, Window::Firing firing) const;
   void settle(ParameterId id);
   void launch_full_buckets();
   void check_nothing_missing() const;
@@ -81,6 +81,9 @@ class ReducerCore {
   Model model_;
   ReducerOptions options_;
   std::shared_ptr<Backend> backend_;
+  // Copied out of the context, to save each hook some cache misses.
+  Failure& failure_ = *context().failure;
+  bool on_device_ = !context().device.is_host();
   /// For what ranks tell each other once: at construction, and for replanning.
   HostExchange exchange_;
   Gradients gradients_;

@@ -1,30 +1,32 @@
 #include "reducer/window.hpp"
 
-#include <algorithm>
 #include <utility>
 
 namespace gradsync::detail {
 
-Window::Window(const Model& model) : model_(model), entries_(model.size()) { order_.reserve(model.size()); }
+Window::Window(const Model& model) : entries_(model.size()) {
+  for (ParameterId id = 0; id < model.size(); ++id) entries_[id].hooks = model[id].hooks;
+  order_.reserve(model.size());
+}
 
 void Window::reset() {
-  std::ranges::fill(entries_, Entry{});
+  for (Entry& entry : entries_) entry = {.hooks = entry.hooks};
   begin_pass();
 }
 
 void Window::begin_pass() {
-  for (Entry& entry : entries_) entry = {.used = entry.used, .given = entry.given};
+  for (Entry& entry : entries_) entry = {.hooks = entry.hooks, .used = entry.used, .given = entry.given};
   order_.clear();
   any_fired_ = false;
 }
 
-Window::Firing Window::fire(ParameterId id, void* given) {
+[[gnu::hot]] Window::Firing Window::fire(ParameterId id, void* given) {
   Entry& entry = entries_[id];
   if (entry.settled) return entry.fired == 0 ? Firing::declared_unused : Firing::one_too_many;
   any_fired_ = true;
   entry.used = true;
   entry.given = given;
-  if (++entry.fired != model_[id].hooks) return Firing::more_to_come;
+  if (++entry.fired != entry.hooks) return Firing::more_to_come;
   entry.settled = true;
   order_.push_back(id);
   return Firing::last;

@@ -36,12 +36,12 @@ class Window {
  private:
   struct Entry {
     std::int64_t fired = 0;
+    int hooks = 0;
     bool settled = false;
     bool used = false;
     void* given = nullptr;
   };
 
-  const Model& model_;
   std::vector<Entry> entries_;
   std::vector<ParameterId> order_;
   bool any_fired_ = false;

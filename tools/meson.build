@@ -24,6 +24,6 @@ gradsync_command = executable('gradsync', 'cli/main.cpp', include_directories: r
 
 if has_mpi
   example = executable('train', 'examples/train.cpp', dependencies: gradsync_dep)
-  # For tools/compare. The peer gets every instruction that this machine has.
+  # For tools/benchmark. The peer gets every instruction that this machine has.
   executable('mpi_peer', 'peers/mpi_peer.cpp', cpp_args: '-march=native', dependencies: mpi, build_by_default: false)
 endif

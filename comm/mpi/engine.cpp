@@ -135,7 +135,8 @@ std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait)
   if (!memory) {
     if (context_.rank == 0) {
       context_.log.warn(
-          "/dev/shm cannot hold {} MiB for each of {} ranks ({}), so this memory is reduced in chunks, which is slower. "
+          "/dev/shm cannot hold {} MiB for each of {} ranks ({}), so this memory is reduced in chunks, which is "
+          "slower. "
           "Enlarge /dev/shm (in Docker: --shm-size).",
           ceil_div(size_bytes, std::size_t{1} << 20), context_.size, error.message());
     }

@@ -67,9 +67,10 @@ HostTeam::HostTeam(Transport& transport, std::size_t stage_bytes, const Wait& wa
   std::error_code error;
   memory_ = SharedMemory::map(transport, kStageOffset + stage_bytes, wait, error);
   if (!memory_) {
-    wait.fail(fmt::format("the ranks of a host cannot share {} KiB each in /dev/shm ({}). Make room there, or give each "
-                          "rank its own GRADSYNC_HOST_ID to do without shared memory",
-                          (kStageOffset + stage_bytes) >> 10, error.message()));
+    wait.fail(
+        fmt::format("the ranks of a host cannot share {} KiB each in /dev/shm ({}). Make room there, or give each "
+                    "rank its own GRADSYNC_HOST_ID to do without shared memory",
+                    (kStageOffset + stage_bytes) >> 10, error.message()));
   }
 }
 

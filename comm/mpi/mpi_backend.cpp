@@ -106,9 +106,10 @@ void require_thread_multiple() {
   MPI_Query_thread(&level);
   if (level == MPI_THREAD_MULTIPLE) return;
   static constexpr std::array kNames{"MPI_THREAD_SINGLE", "MPI_THREAD_FUNNELED", "MPI_THREAD_SERIALIZED"};
-  refuse("make_mpi_group: MPI runs with {}, but the group's worker thread needs MPI_THREAD_MULTIPLE; ask for it with "
-         "MPI_Init_thread",
-         kNames.at(static_cast<std::size_t>(level)));
+  refuse(
+      "make_mpi_group: MPI runs with {}, but the group's worker thread needs MPI_THREAD_MULTIPLE; ask for it with "
+      "MPI_Init_thread",
+      kNames.at(static_cast<std::size_t>(level)));
 }
 
 Device device_for(const MpiOptions& options) {

@@ -9,7 +9,8 @@
 
 namespace gradsync::detail::mpi {
 
-/// The sizes of the pieces that data moves in, equal on all ranks. Tests shrink them to reach every path with little data.
+/// The sizes of the pieces that data moves in, equal on all ranks. Tests shrink them to reach every path with little
+/// data.
 struct Tuning {
   /// A rank's staging area in shared memory. It stays in cache between being written and being read.
   std::size_t stage_bytes = std::size_t{512} << 10;

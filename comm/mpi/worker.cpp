@@ -40,6 +40,9 @@ Worker::~Worker() {
 
 void Worker::run(Queue& queue) {
   pthread_setname_np(pthread_self(), "gradsync-worker");
+  // Linux would otherwise let this thread take the core from the hook that wakes it, and backward would stand still.
+  const sched_param priority{};
+  pthread_setschedparam(pthread_self(), SCHED_BATCH, &priority);
   // A new thread inherits flush-to-zero and the rounding mode, and the reference bits assume neither.
   std::fesetenv(FE_DFL_ENV);
   const Context& context = queue.context;

@@ -100,7 +100,8 @@ void Launcher::allreduce(const Operation& operation, const Wait& wait) {
 void Launcher::load_scaled(const Operation& operation) {
   const Arithmetic& arithmetic = operation.arithmetic;
   const double scale = arithmetic.scale / arithmetic.divisor(context_.size);
-  const bool limited = operation.dtype == DType::f16 && arithmetic.op == ReduceOp::mean && std::abs(arithmetic.scale) <= 1;
+  const bool limited =
+      operation.dtype == DType::f16 && arithmetic.op == ReduceOp::mean && std::abs(arithmetic.scale) <= 1;
   const double limit = limited ? largest_f16_term(ranks_) : std::numeric_limits<double>::infinity();
   if (operation.loads_everything) {
     cuda::copy_segments(operation.loads, operation.dtype, stream_, scale, limit);

@@ -11,7 +11,10 @@ namespace gradsync::detail::nccl {
 constexpr std::chrono::milliseconds kPeriod{20};
 
 Watchdog::Watchdog(Context context, std::shared_ptr<Communicator> communicator, Stream stream)
-    : context_(std::move(context)), communicator_(std::move(communicator)), stream_(stream), thread_([this] { run(); }) {}
+    : context_(std::move(context)),
+      communicator_(std::move(communicator)),
+      stream_(stream),
+      thread_([this] { run(); }) {}
 
 Watchdog::~Watchdog() { stop(); }
 

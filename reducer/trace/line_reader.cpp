@@ -12,7 +12,10 @@
 namespace gradsync::detail {
 
 LineReader::LineReader(std::string path, std::size_t& budget_bytes)
-    : path_(std::move(path)), budget_bytes_(budget_bytes), file_(gzopen(path_.c_str(), "rbe"), gzclose), block_(1 << 16) {
+    : path_(std::move(path)),
+      budget_bytes_(budget_bytes),
+      file_(gzopen(path_.c_str(), "rbe"), gzclose),
+      block_(1 << 16) {
   if (!file_) throw FileError(fmt::format("{}: {}", path_, std::generic_category().message(errno)));
 }
 
@@ -28,7 +31,8 @@ bool LineReader::refill() {
   if (size < 0) throw FileError(place() + ": the gzip data is damaged");
   unread_ = {block_.data(), static_cast<std::size_t>(size)};
   if (unread_.size() > budget_bytes_) {
-    throw FileError(fmt::format("{}: the trace is longer than the limit of {} MiB", place(), limits::kTotalBytes >> 20));
+    throw FileError(
+        fmt::format("{}: the trace is longer than the limit of {} MiB", place(), limits::kTotalBytes >> 20));
   }
   budget_bytes_ -= unread_.size();
   return size > 0;
@@ -45,7 +49,8 @@ bool LineReader::next() {
       line_ += unread_.substr(0, end);
       unread_.remove_prefix(end == std::string_view::npos ? unread_.size() : end + 1);
       if (line_.size() > limits::kLineBytes) {
-        throw FileError(fmt::format("{}: the line is longer than the limit of {} MiB", place(), limits::kLineBytes >> 20));
+        throw FileError(
+            fmt::format("{}: the line is longer than the limit of {} MiB", place(), limits::kLineBytes >> 20));
       }
     }
     const std::size_t start = line_.starts_with("\xEF\xBB\xBF") ? 3 : 0;

@@ -195,11 +195,11 @@ TracePass parse_pass(std::string_view line, std::size_t parameter_count) {
   if (object.contains("format") && !object.contains("step")) {
     refuse("this is a second header; give the files of a recording separately instead of joining them");
   }
-  TracePass pass{.step = integer(require(object, "step"), "\"step\"", 0, kLargestInteger),
-                 .sync = flag(object, "sync", true),
-                 .ready = parse_entries(object, "ready",
-                                        [&](const Json& entry) { return parse_firing(entry, parameter_count); }),
-                 .abandon = flag(object, "abandon", false)};
+  TracePass pass{
+      .step = integer(require(object, "step"), "\"step\"", 0, kLargestInteger),
+      .sync = flag(object, "sync", true),
+      .ready = parse_entries(object, "ready", [&](const Json& entry) { return parse_firing(entry, parameter_count); }),
+      .abandon = flag(object, "abandon", false)};
   if (const Json* rank = find(object, "rank")) {
     pass.rank = static_cast<int>(integer(*rank, "\"rank\"", 0, limits::kRanks - 1));
   }

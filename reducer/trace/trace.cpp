@@ -38,7 +38,8 @@ void read_passes(detail::LineReader& reader, Trace& trace) {
       trace.passes.push_back(detail::parse_pass(reader.line(), trace.parameters.size()));
     } catch (const detail::NotJson& error) {
       if (!reader.unterminated()) throw;
-      trace.warnings.push_back(fmt::format("{}: the last line is cut short, and was left out ({})", reader.place(), error.what()));
+      trace.warnings.push_back(
+          fmt::format("{}: the last line is cut short, and was left out ({})", reader.place(), error.what()));
       return;
     }
     trace.passes.back().origin = reader.place();

@@ -33,7 +33,8 @@ TEST_P(Group, BroadcastsFromEveryRoot) {
     buffers.reserve(kCounts.size());
     for (const std::size_t count : kCounts) buffers.push_back(machine().buffer(terms(count, count)[self_]));
     group().broadcast(buffers, root).wait();
-    for (const Buffer& b : buffers) EXPECT_TRUE(same(machine().read(b), terms(b.count, b.count)[static_cast<std::size_t>(root)]));
+    for (const Buffer& b : buffers)
+      EXPECT_TRUE(same(machine().read(b), terms(b.count, b.count)[static_cast<std::size_t>(root)]));
   }
 }
 
@@ -128,7 +129,8 @@ TEST_P(Group, RefusesBadArgumentsAndCarriesOn) {
   EXPECT_TRUE(throws<UsageError>([&] { g.allreduce(with(nullptr, 4)); }, {"allreduce", "null"}));
   EXPECT_TRUE(throws<UsageError>([&] { g.allreduce(with(static_cast<char*>(good.data) + 1, 1)); }, {"not aligned"}));
   EXPECT_TRUE(throws<UsageError>([&] { g.allreduce(with(good.data, SIZE_MAX / 2)); }, {"more than any memory"}));
-  EXPECT_TRUE(throws<UsageError>([&] { g.allreduce(Buffer{good.data, 1, DType::f32, Device::cuda(99)}); }, {"CUDA device 99"}));
+  EXPECT_TRUE(
+      throws<UsageError>([&] { g.allreduce(Buffer{good.data, 1, DType::f32, Device::cuda(99)}); }, {"CUDA device 99"}));
   EXPECT_TRUE(throws<UsageError>([&] { g.allreduce(integers, {.op = ReduceOp::mean}); }, {"i32"}));
   EXPECT_TRUE(throws<UsageError>([&] { g.allreduce(good, {.scale = std::nan("")}); }, {"scale"}));
   EXPECT_TRUE(throws<UsageError>([&] { g.broadcast(good, size_); }, {"broadcast", "no rank"}));

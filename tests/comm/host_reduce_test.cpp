@@ -18,14 +18,17 @@ class HostReduce : public testing::TestWithParam<std::int64_t> {
   void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 
   /// What each of `copies` destinations received. They have one element to spare, which must stay as it is.
-  static std::vector<Values> reduce(const std::vector<Values>& terms, detail::host::Reduction recipe, std::size_t copies) {
+  static std::vector<Values> reduce(const std::vector<Values>& terms, detail::host::Reduction recipe,
+                                    std::size_t copies) {
     std::vector<std::vector<std::byte>> memory;
     memory.reserve(terms.size() + copies);
     std::vector<const void*> sources;
     std::vector<void*> destinations;
     recipe.count = terms[0].size();
-    std::ranges::transform(terms, std::back_inserter(sources), [&](const Values& term) { return memory.emplace_back(encode(term, recipe.from)).data(); });
-    while (destinations.size() < copies) destinations.push_back(memory.emplace_back(encode(Values(recipe.count + 1, 99), recipe.to)).data());
+    std::ranges::transform(terms, std::back_inserter(sources),
+                           [&](const Values& term) { return memory.emplace_back(encode(term, recipe.from)).data(); });
+    while (destinations.size() < copies)
+      destinations.push_back(memory.emplace_back(encode(Values(recipe.count + 1, 99), recipe.to)).data());
     recipe.sources = sources;
     recipe.destinations = destinations;
     detail::host::reduce(recipe);
@@ -54,7 +57,8 @@ TEST_P(HostReduce, GivesTheReferenceBits) {
         for (std::size_t rank = 0; rank < ranks; ++rank) terms[rank] = random_values(rank, count, dtype);
         for (const double scale : {1.0, 0.3}) {
           const Values expected = reference(terms, dtype, {.op = ReduceOp::mean, .scale = scale});
-          for (const Values& got : reduce(terms, {.from = dtype, .to = dtype, .divisor = static_cast<double>(ranks), .scale = scale}, ranks)) {
+          for (const Values& got : reduce(
+                   terms, {.from = dtype, .to = dtype, .divisor = static_cast<double>(ranks), .scale = scale}, ranks)) {
             EXPECT_TRUE(same(got, expected)) << ranks << " ranks of " << name_of(dtype);
           }
         }

@@ -59,7 +59,7 @@ TEST_F(Nccl, WaitsWhileNcclIsInProgress) {
 
 TEST_F(Nccl, WorksWhenTheEnvironmentForcesBlockingCalls) {
   setenv("NCCL_COMM_BLOCKING", "1", 1);
-  on_each_rank([&](int rank) { 
+  on_each_rank([&](int rank) {
     const ProcessGroup group = join(rank);
     expect_working(group);
     EXPECT_TRUE(group.split(0).has_value());

@@ -52,15 +52,19 @@ TEST_P(Reductions, MinimaMaximaAndIntegers) {
 
 TEST_P(Reductions, AListOfMixedTypesAndMemories) {
   const Allocation allocation = group().allocate(4000);
-  const std::vector<Buffer> buffers{machine().buffer(Values(700)),           allocation.as(DType::f32),
-                                    machine().buffer({}),                    machine().buffer(Values(3)),
-                                    machine().buffer(Values(9), DType::f16), machine().buffer(Values(1500), DType::f64)};
+  const std::vector<Buffer> buffers{machine().buffer(Values(700)),
+                                    allocation.as(DType::f32),
+                                    machine().buffer({}),
+                                    machine().buffer(Values(3)),
+                                    machine().buffer(Values(9), DType::f16),
+                                    machine().buffer(Values(1500), DType::f64)};
   for (const bool deterministic : {false, true}) {
     const ReduceOptions options{.op = ReduceOp::mean, .deterministic = deterministic};
     for (const Buffer& b : buffers) machine().write(b, terms(b.count, b.count, b.dtype)[self_]);
     group().allreduce(buffers, options).wait();
     for (const Buffer& b : buffers) {
-      EXPECT_TRUE(is_reduction(machine().read(b), terms(b.count, b.count, b.dtype), b.dtype, options, exact() || deterministic));
+      EXPECT_TRUE(is_reduction(machine().read(b), terms(b.count, b.count, b.dtype), b.dtype, options,
+                               exact() || deterministic));
     }
   }
 }
@@ -89,7 +93,8 @@ TEST_P(Reductions, TheMeanOfTheLargestF16IsFinite) {
 // ncclAvg would multiply by 1/3 rounded to bf16, which is 0.2% too much.
 TEST_P(Reductions, TheMeanOfBf16IsUnbiased) {
   Values own(4096);
-  for (std::size_t i = 0; i < own.size(); ++i) own[i] = 1 + (static_cast<double>((i * (2 * self_ + 1) / (self_ + 1)) % 128) / 128);
+  for (std::size_t i = 0; i < own.size(); ++i)
+    own[i] = 1 + (static_cast<double>((i * (2 * self_ + 1) / (self_ + 1)) % 128) / 128);
   const Values got = allreduced(own, DType::bf16, {.op = ReduceOp::mean});
   const Values wide = allreduced(own, DType::f64, {.op = ReduceOp::mean});
   double excess = 0;
@@ -99,7 +104,10 @@ TEST_P(Reductions, TheMeanOfBf16IsUnbiased) {
 
 TEST_P(Reductions, ReduceScatter) {
   constexpr std::size_t kCount = 2500;
-  for (const ReduceOptions& options : {ReduceOptions{}, {.op = ReduceOp::mean}, {.op = ReduceOp::max}, {.scale = 0.25},
+  for (const ReduceOptions& options : {ReduceOptions{},
+                                       {.op = ReduceOp::mean},
+                                       {.op = ReduceOp::max},
+                                       {.scale = 0.25},
                                        {.op = ReduceOp::mean, .deterministic = true}}) {
     for (const DType dtype : {DType::f32, DType::bf16}) {
       std::vector<Values> all = terms(1, kCount * ranks_, dtype);

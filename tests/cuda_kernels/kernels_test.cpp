@@ -37,10 +37,12 @@ class Kernels : public testing::Test {
       const std::size_t read = at + (segments.size() % 8);
       const std::size_t written = at + (segments.size() / 8 % 8);
       const bool zeros = segments.size() % 11 == 10;
-      segments.push_back({zeros ? nullptr : part(source, read, length).data, part(target, written, length).data, length});
+      segments.push_back(
+          {zeros ? nullptr : part(source, read, length).data, part(target, written, length).data, length});
       for (std::size_t i = 0; i < length; ++i) {
         const double value = zeros ? 0 : values[read + i];
-        expected[written + i] = from == DType::f64 ? value * scale : static_cast<float>(value) * static_cast<float>(scale);
+        expected[written + i] =
+            from == DType::f64 ? value * scale : static_cast<float>(value) * static_cast<float>(scale);
       }
       at += length + 16;
     }
@@ -52,9 +54,14 @@ class Kernels : public testing::Test {
 };
 
 TEST_F(Kernels, CopyScaleAndCastAtEveryAlignment) {
-  for (const auto& [from, to] : {std::pair{DType::f64, DType::f64}, {DType::f32, DType::f32}, {DType::f16, DType::f16},
-                                {DType::bf16, DType::bf16}, {DType::f32, DType::f16}, {DType::f32, DType::bf16},
-                                {DType::f16, DType::f32}, {DType::bf16, DType::f32}}) {
+  for (const auto& [from, to] : {std::pair{DType::f64, DType::f64},
+                                 {DType::f32, DType::f32},
+                                 {DType::f16, DType::f16},
+                                 {DType::bf16, DType::bf16},
+                                 {DType::f32, DType::f16},
+                                 {DType::f32, DType::bf16},
+                                 {DType::f16, DType::f32},
+                                 {DType::bf16, DType::f32}}) {
     for (const std::size_t length : {1U, 7U, 45U}) {
       for (const double scale : {1.0, 1.0 / 3}) check_copy(from, to, scale, std::vector<std::size_t>(64, length));
     }
@@ -72,7 +79,8 @@ TEST_F(Kernels, CopyMoreTilesThanThereAreBlocks) { check_copy(DType::f64, DType:
 TEST_F(Kernels, LimitFiniteValuesOnly) {
   const Buffer data = machine_->buffer({8, -8, 2, HUGE_VAL, std::nan("")}, DType::f16);
   const Segment in_place{data.data, data.data, data.count};
-  ASSERT_EQ(kernels::copy_segments({&in_place, 1}, {kernels::Type::f16, kernels::Type::f16, 0.5, 3}, stream()), cudaSuccess);
+  ASSERT_EQ(kernels::copy_segments({&in_place, 1}, {kernels::Type::f16, kernels::Type::f16, 0.5, 3}, stream()),
+            cudaSuccess);
   EXPECT_TRUE(same(machine_->read(data), {3, -3, 1, HUGE_VAL, std::nan("")}));
 }
 

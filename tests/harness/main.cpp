@@ -56,8 +56,8 @@ class Merger final : public testing::EmptyTestEventListener {
   // Printed at once, by the rank that saw it: it may be the reason why the test never ends.
   void OnTestPartResult(const testing::TestPartResult& result) override {
     if (!result.failed()) return;
-    std::printf("rank %d, %s\n%s:%d: %s\n", rank_, name_.c_str(), result.file_name() == nullptr ? "" : result.file_name(),
-                result.line_number(), result.message());
+    std::printf("rank %d, %s\n%s:%d: %s\n", rank_, name_.c_str(),
+                result.file_name() == nullptr ? "" : result.file_name(), result.line_number(), result.message());
     std::fflush(stdout);
   }
 

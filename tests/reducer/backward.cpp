@@ -9,7 +9,8 @@ std::vector<Buffer> allocate(Machine& machine, std::vector<Parameter>& parameter
   std::vector<Buffer> gradients(parameters.size());
   for (ParameterId id = 0; id < parameters.size() && storage != Storage::views; ++id) {
     Parameter& parameter = parameters[id];
-    gradients[id] = parameter.gradient ? as_buffer(*parameter.gradient) : machine.buffer(Values(element_count(parameter)), parameter.dtype);
+    gradients[id] = parameter.gradient ? as_buffer(*parameter.gradient)
+                                       : machine.buffer(Values(element_count(parameter)), parameter.dtype);
     if (storage == Storage::inplace) parameter.gradient = as_gradient(gradients[id]);
   }
   return gradients;
@@ -30,7 +31,8 @@ Layout layout_of(const Plan& plan) {
   return layout;
 }
 
-Backward::Backward(const ProcessGroup& group, Machine& machine, std::vector<Parameter> parameters, const ReducerOptions& options)
+Backward::Backward(const ProcessGroup& group, Machine& machine, std::vector<Parameter> parameters,
+                   const ReducerOptions& options)
     : machine_(machine),
       storage_(options.storage),
       gradients_(allocate(machine, parameters, storage_)),

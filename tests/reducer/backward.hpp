@@ -24,7 +24,8 @@ Layout layout_of(const Plan& plan);
 /// Plays a framework's part, the same way for every storage.
 class Backward {
  public:
-  Backward(const ProcessGroup& group, Machine& machine, std::vector<Parameter> parameters, const ReducerOptions& options = {});
+  Backward(const ProcessGroup& group, Machine& machine, std::vector<Parameter> parameters,
+           const ReducerOptions& options = {});
 
   Reducer* operator->() { return &reducer_; }
   /// Where backward writes the gradient.

@@ -68,8 +68,9 @@ TEST_P(Errors, AStagedGradientMustFitItsParameter) {
   Backward backward(group(), machine(), parameters_of({4}), {.storage = Storage::staged});
   const Gradient good = as_gradient(backward.gradient(0));
   backward->begin();
-  for (const Gradient& bad : {Gradient{nullptr, 4, DType::f32, good.device}, Gradient{good.data, 3, DType::f32, good.device},
-                              Gradient{good.data, 4, DType::f16, good.device}, Gradient{good.data, 4, DType::f32, Device::cuda(99)}}) {
+  for (const Gradient& bad :
+       {Gradient{nullptr, 4, DType::f32, good.device}, Gradient{good.data, 3, DType::f32, good.device},
+        Gradient{good.data, 4, DType::f16, good.device}, Gradient{good.data, 4, DType::f32, Device::cuda(99)}}) {
     EXPECT_TRUE(throws<UsageError>([&] { backward->mark_ready(0, {.gradient = bad}); }, {"mark_ready", "\"p0\""}));
   }
   EXPECT_TRUE(throws<UsageError>([&] { backward->mark_ready(0); }, {"mark_ready", "\"p0\""}));
@@ -78,7 +79,8 @@ TEST_P(Errors, AStagedGradientMustFitItsParameter) {
 }
 
 TEST_P(Errors, ABadModelIsRefusedAndLeavesTheGroupUsable) {
-  const auto refused = [&](const std::vector<Parameter>& parameters, const ReducerOptions& options, std::string_view word) {
+  const auto refused = [&](const std::vector<Parameter>& parameters, const ReducerOptions& options,
+                           std::string_view word) {
     return throws<UsageError>([&] { return Reducer(group(), parameters, options); }, {word});
   };
   const Gradient memory = as_gradient(machine().buffer(Values(4)));

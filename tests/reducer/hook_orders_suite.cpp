@@ -39,15 +39,16 @@ Script draw_script() {
   Script script;
   script.parameters.resize(between<std::size_t>(1, 10));
   for (Parameter& parameter : script.parameters) {
-    parameter = {.shape = {*rc::gen::element(0, 1, 3, 64, 257, 1500)}, .dtype = kFloats.at(between<std::size_t>(0, 3)),
+    parameter = {.shape = {*rc::gen::element(0, 1, 3, 64, 257, 1500)},
+                 .dtype = kFloats.at(between<std::size_t>(0, 3)),
                  .hooks = *rc::gen::element(1, 1, 1, 2, 3, kUnknownHooks)};
   }
   script.options = {.storage = kStorages.at(between<std::size_t>(0, 2)),
-                 .find_unused_parameters = *rc::gen::arbitrary<bool>(),
-                 .deterministic = *rc::gen::arbitrary<bool>(),
-                 .overlap = between(0, 3) < 3,
-                 .first_bucket_bytes = between<std::size_t>(1, 1000),
-                 .bucket_bytes = between<std::size_t>(1, 8000)};
+                    .find_unused_parameters = *rc::gen::arbitrary<bool>(),
+                    .deterministic = *rc::gen::arbitrary<bool>(),
+                    .overlap = between(0, 3) < 3,
+                    .first_bucket_bytes = between<std::size_t>(1, 1000),
+                    .bucket_bytes = between<std::size_t>(1, 8000)};
   script.passes = *rc::gen::container<std::vector<bool>>(between<std::size_t>(1, 4), rc::gen::arbitrary<bool>());
   script.passes.push_back(true);
   script.seed = *rc::gen::noShrink(rc::gen::arbitrary<std::uint32_t>());
@@ -79,10 +80,12 @@ class HookOrders : public OnEveryRank {
         if (step.used(id) == brought.empty()) wrong += "`used` is wrong. ";
         if (brought.empty()) continue;
         wrong += is_reduction(backward.result(step, id), brought, script.parameters[id].dtype, {.op = ReduceOp::mean},
-                              exact() || script.options.deterministic).message();
+                              exact() || script.options.deterministic)
+                     .message();
       }
       const std::size_t expected = backward->plan().buckets.size() + (script.options.find_unused_parameters ? 1 : 0);
-      const bool replanned = std::find(script.passes.begin(), script.passes.end(), true) - script.passes.begin() < static_cast<std::ptrdiff_t>(pass);
+      const bool replanned = std::find(script.passes.begin(), script.passes.end(), true) - script.passes.begin() <
+                             static_cast<std::ptrdiff_t>(pass);
       if (replanned && size_ > 1 && step.collectives() != expected) wrong += "The number of collectives is wrong. ";
     }
     return wrong;

@@ -17,7 +17,8 @@ using detail::Model;
 
 Model draw_model() {
   return Model(*rc::gen::container<std::vector<Parameter>>(rc::gen::exec([] {
-    return Parameter{.shape = {*rc::gen::inRange(0, 500)}, .dtype = kFloats.at(*rc::gen::element(0U, 1U, 1U, 1U, 2U, 3U))};
+    return Parameter{.shape = {*rc::gen::inRange(0, 500)},
+                     .dtype = kFloats.at(*rc::gen::element(0U, 1U, 1U, 1U, 2U, 3U))};
   })));
 }
 

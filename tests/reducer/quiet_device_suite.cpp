@@ -15,7 +15,10 @@ TEST_P(QuietDevice, StepsNeitherAllocateNorSynchronise) {
     for (const bool deterministic : {false, true}) {
       const sim::Counts at_first = counts();
       Backward backward(group(), machine(), parameters_of({3000, 5, 700}),
-                        {.storage = storage, .find_unused_parameters = true, .deterministic = deterministic, .first_bucket_bytes = 1});
+                        {.storage = storage,
+                         .find_unused_parameters = true,
+                         .deterministic = deterministic,
+                         .first_bucket_bytes = 1});
       const sim::Counts constructed = counts();
       for (int step = 0; step < 6; ++step) EXPECT_TRUE(backward.holds(backward.pass(step), 0, step));
       group().barrier();

@@ -17,20 +17,25 @@ class Steps : public OnEveryRank {
 };
 
 TEST_P(Steps, AverageEveryTypeInEveryStorage) {
-  const std::vector<Parameter> parameters{{"a", {50, 41}},           {"b", {3}, DType::bf16}, {"scalar", {}, DType::f64},
-                                          {"empty", {4, 0}},         {"c", {4001}, DType::f16}, {"d", {7}},
-                                          {"e", {2222}, DType::bf16}};
+  const std::vector<Parameter> parameters{
+      {"a", {50, 41}},           {"b", {3}, DType::bf16},   {"scalar", {}, DType::f64},
+      {"empty", {4, 0}},         {"c", {4001}, DType::f16}, {"d", {7}},
+      {"e", {2222}, DType::bf16}};
   for (const Storage storage : kStorages) {
     for (const bool deterministic : {false, true}) {
-      Backward backward(group(), machine(), parameters, {.storage = storage, .deterministic = deterministic, .bucket_bytes = 4096});
+      Backward backward(group(), machine(), parameters,
+                        {.storage = storage, .deterministic = deterministic, .bucket_bytes = 4096});
       for (std::uint64_t seed = 0; seed < 200; seed += 100) {
-        const auto brought = [&](ParameterId id) { return terms(seed + id, element_count(parameters[id]), parameters[id].dtype); };
+        const auto brought = [&](ParameterId id) {
+          return terms(seed + id, element_count(parameters[id]), parameters[id].dtype);
+        };
         backward->begin();
         for (ParameterId id = 0; id < parameters.size(); ++id) backward.produce(id, brought(id)[self_]);
         const Step step = backward->finish();
         for (ParameterId id = 0; id < parameters.size(); ++id) {
           const Values got = backward.result(step, id);
-          EXPECT_TRUE(is_reduction(got, brought(id), parameters[id].dtype, {.op = ReduceOp::mean}, exact() || deterministic));
+          EXPECT_TRUE(
+              is_reduction(got, brought(id), parameters[id].dtype, {.op = ReduceOp::mean}, exact() || deterministic));
           EXPECT_TRUE(same_on_all_ranks(got));
           EXPECT_TRUE(step.used(id));
           EXPECT_EQ(step.gradient(id).data, backward.gradient(id).data);
@@ -58,7 +63,8 @@ TEST_P(Steps, ViewsStartAsAlignedZerosAndCanBeZeroed) {
 }
 
 TEST_P(Steps, ReplanOnceFromRankZerosOrderWithoutMovingMemory) {
-  Backward backward(group(), machine(), parameters_of({10, 10, 10, 10, 10}), {.first_bucket_bytes = 1, .bucket_bytes = 80});
+  Backward backward(group(), machine(), parameters_of({10, 10, 10, 10, 10}),
+                    {.first_bucket_bytes = 1, .bucket_bytes = 80});
   EXPECT_EQ(layout_of(backward->plan()), (Layout{{4}, {3, 2}, {1, 0}}));
   using Order = std::vector<ParameterId>;
   for (const Order& order : {rank_ == 0 ? Order{2, 0, 4, 1, 3} : Order{0, 1, 2, 3, 4}, Order{3, 1, 0, 2, 4}}) {
@@ -100,7 +106,8 @@ TEST_P(Steps, LaunchFullBucketsInPlanOrderUnlessOverlapIsOff) {
 TEST_P(Steps, InplaceGradientsMayBeAdjacentOnSomeRanksOnly) {
   const Buffer memory = machine().buffer(Values(50, 99));
   auto parameters = parameters_of({10, 10, 10, 10});
-  const std::array<std::size_t, 4> starts = rank_ == 0 ? std::array<std::size_t, 4>{0, 10, 20, 30} : std::array<std::size_t, 4>{30, 40, 10, 0};
+  const std::array<std::size_t, 4> starts =
+      rank_ == 0 ? std::array<std::size_t, 4>{0, 10, 20, 30} : std::array<std::size_t, 4>{30, 40, 10, 0};
   for (ParameterId id = 0; id < 4; ++id) parameters[id].gradient = as_gradient(part(memory, starts.at(id), 10));
   Backward backward(group(), machine(), parameters, {.storage = Storage::inplace});
   backward->begin();
@@ -173,7 +180,8 @@ TEST_P(Steps, CancelIsLocalUntilABucketHasLeft) {
 
 TEST_P(Steps, TakeHooksFromManyThreads) {
   constexpr ParameterId kCount = 64;
-  Backward backward(group(), machine(), parameters_of(std::vector<std::int64_t>(kCount, 33)), {.first_bucket_bytes = 500, .bucket_bytes = 500});
+  Backward backward(group(), machine(), parameters_of(std::vector<std::int64_t>(kCount, 33)),
+                    {.first_bucket_bytes = 500, .bucket_bytes = 500});
   for (int round = 1; round <= 3; ++round) {
     for (ParameterId id = 0; id < kCount; ++id) machine().write(backward.gradient(id), Values(33, own_ * round));
     backward->begin();

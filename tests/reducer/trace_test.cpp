@@ -14,9 +14,12 @@ namespace {
 
 const std::string kHeader =
     R"({"format": "gradsync-trace", "version": 1, "name": "n", "later": [1], "parameters": [)"
-    R"({"name": "w", "shape": [2, 3], "dtype": "bf16", "hooks": 2}, {"name": "b", "shape": [], "dtype": "f64"}]})" "\n";
-const std::string kFirst = R"({"step": 0, "ready": [[1, 5], [0, 7.5, ["-inf", 2]]]})" "\n";
-const std::string kSecond = R"({"step": 1, "rank": 1, "sync": false, "forward_us": 3, "backward_us": 9, "ready": []})" "\n";
+    R"({"name": "w", "shape": [2, 3], "dtype": "bf16", "hooks": 2}, {"name": "b", "shape": [], "dtype": "f64"}]})"
+    "\n";
+const std::string kFirst = R"({"step": 0, "ready": [[1, 5], [0, 7.5, ["-inf", 2]]]})"
+                           "\n";
+const std::string kSecond = R"({"step": 1, "rank": 1, "sync": false, "forward_us": 3, "backward_us": 9, "ready": []})"
+                            "\n";
 
 class Traces : public testing::Test {
  protected:
@@ -42,7 +45,8 @@ class Traces : public testing::Test {
     EXPECT_EQ(trace.warnings.size(), warnings);
     ASSERT_EQ(trace.parameters.size(), 2U);
     EXPECT_EQ(trace.parameters[0].shape, (std::vector<std::int64_t>{2, 3}));
-    EXPECT_TRUE(trace.parameters[0].dtype == DType::bf16 && trace.parameters[0].hooks == 2 && trace.parameters[1].hooks == 1);
+    EXPECT_TRUE(trace.parameters[0].dtype == DType::bf16 && trace.parameters[0].hooks == 2 &&
+                trace.parameters[1].hooks == 1);
     ASSERT_EQ(trace.passes.size(), 2U);
     const TracePass& first = trace.passes[0];
     EXPECT_TRUE(first.sync && !first.rank && first.forward_us == 0 && first.backward_us == 7.5);
@@ -61,7 +65,8 @@ class Traces : public testing::Test {
   }
 
  private:
-  std::filesystem::path folder_ = std::filesystem::temp_directory_path() / ("gradsync-traces-" + std::to_string(getpid()));
+  std::filesystem::path folder_ =
+      std::filesystem::temp_directory_path() / ("gradsync-traces-" + std::to_string(getpid()));
   int files_ = 0;
 };
 
@@ -100,13 +105,15 @@ TEST_F(Traces, AreRefusedWithFileLineAndCause) {
   EXPECT_TRUE(refused(kHeader + kFirst + kFirst, {":3", "already", ":2"}));
   EXPECT_TRUE(refused(kHeader + kFirst + kHeader, {":3", "second header"}));
   EXPECT_TRUE(throws<FileError>([] { read_trace({"/nonexistent/trace"}); }, {"/nonexistent/trace", "No such file"}));
-  EXPECT_TRUE(throws<FileError>([&] { read_trace({file(kHeader), file(header_with("[2, 3]", "[3, 2]"))}); }, {"differs", "\"w\""}));
+  EXPECT_TRUE(throws<FileError>([&] { read_trace({file(kHeader), file(header_with("[2, 3]", "[3, 2]"))}); },
+                                {"differs", "\"w\""}));
 }
 
 TEST_F(Traces, PastALimitAreRefused) {
   EXPECT_TRUE(refused(kHeader + std::string(1'000'000, '['), {":2", "nested", "limit"}));
   EXPECT_TRUE(refused(kHeader + R"({"step": 0, "rank": 1048576, "ready": []})", {":2", "rank", "1048575"}));
-  EXPECT_TRUE(throws<FileError>([&] { read_trace({gzipped(kHeader + std::string(65 << 20, ' '))}); }, {":2", "64 MiB"}));
+  EXPECT_TRUE(
+      throws<FileError>([&] { read_trace({gzipped(kHeader + std::string(65 << 20, ' '))}); }, {":2", "64 MiB"}));
 }
 
 }  // namespace

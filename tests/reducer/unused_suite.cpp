@@ -7,7 +7,8 @@ using Unused = OnEveryRank;
 
 TEST_P(Unused, CountsAsZerosAndIsReportedIfNoRankUsedIt) {
   for (const Storage storage : kStorages) {
-    Backward backward(group(), machine(), parameters_of({5, 5, 5}), {.storage = storage, .find_unused_parameters = true});
+    Backward backward(group(), machine(), parameters_of({5, 5, 5}),
+                      {.storage = storage, .find_unused_parameters = true});
     backward.pass(99);
     for (ParameterId id = 0; id < 3; ++id) machine().write(backward.gradient(id), Values(5, 99));
     backward->begin();
@@ -23,7 +24,8 @@ TEST_P(Unused, CountsAsZerosAndIsReportedIfNoRankUsedIt) {
 }
 
 TEST_P(Unused, TheMapIsSentOnceAStepWhateverWasUsed) {
-  Backward backward(group(), machine(), parameters_of({5, 5}), {.find_unused_parameters = true, .first_bucket_bytes = 1});
+  Backward backward(group(), machine(), parameters_of({5, 5}),
+                    {.find_unused_parameters = true, .first_bucket_bytes = 1});
   // More steps than there are maps to take turns.
   for (int round = 0; round < 9; ++round) {
     const bool used_here = round % 3 == 0 || (round % 3 == 1 && rank_ == 0);
@@ -36,7 +38,8 @@ TEST_P(Unused, TheMapIsSentOnceAStepWhateverWasUsed) {
 }
 
 TEST_P(Unused, MaySendItsContents) {
-  Backward backward(group(), machine(), parameters_of({5}), {.find_unused_parameters = true, .send_unused_contents = true});
+  Backward backward(group(), machine(), parameters_of({5}),
+                    {.find_unused_parameters = true, .send_unused_contents = true});
   machine().write(backward.gradient(0), Values(5, rank_ + 1));
   backward->begin();
   const Step step = backward->finish();
@@ -46,7 +49,8 @@ TEST_P(Unused, MaySendItsContents) {
 
 TEST_P(Unused, SayingSoEarlyKeepsTheOverlap) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
-  Backward backward(group(), machine(), parameters_of({5, 5}), {.find_unused_parameters = true, .first_bucket_bytes = 1, .record_timings = true});
+  Backward backward(group(), machine(), parameters_of({5, 5}),
+                    {.find_unused_parameters = true, .first_bucket_bytes = 1, .record_timings = true});
   backward->begin();
   backward->mark_unused(1);
   backward.produce(0, 1);
@@ -74,7 +78,8 @@ TEST_P(Unused, MeansUnusedInTheWholeWindow) {
 }
 
 TEST_P(Unused, ComesLastInTheNewPlan) {
-  Backward backward(group(), machine(), parameters_of({5, 5, 5}), {.find_unused_parameters = true, .first_bucket_bytes = 1, .bucket_bytes = 1});
+  Backward backward(group(), machine(), parameters_of({5, 5, 5}),
+                    {.find_unused_parameters = true, .first_bucket_bytes = 1, .bucket_bytes = 1});
   backward->begin();
   backward.produce(rank_ == 0 ? 0 : 1, 1);
   backward->finish();

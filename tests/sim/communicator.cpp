@@ -99,14 +99,17 @@ ncclResult_t ncclComm::split(int color, int key, bool blocking, ncclComm** part)
   const auto wishes = std::make_shared<std::vector<Wish>>(static_cast<std::size_t>(size()), Wish{color, key, rank()});
   const auto exchange = std::make_shared<sim::Exchange>(rank(), size());
   exchange->all_gather(&wishes->at(static_cast<std::size_t>(rank())), wishes->data(), sizeof(Wish));
-  const std::uint64_t id = ((link_->fabric.id() + ++splits_) * 0x9E3779B97F4A7C15U) + (static_cast<std::uint64_t>(color) << 20);
+  const std::uint64_t id =
+      ((link_->fabric.id() + ++splits_) * 0x9E3779B97F4A7C15U) + (static_cast<std::uint64_t>(color) << 20);
 
   const ncclResult_t status = start(sim::next_fault(device_), [=, this] {
     if (!exchange->advance(link_->fabric)) return false;
     if (color == NCCL_SPLIT_NOCOLOR) return true;
     if (!part_) {
       const auto same = [&](const Wish& wish) { return wish.color == color; };
-      const auto ahead = [&](const Wish& wish) { return same(wish) && std::pair(wish.key, wish.rank) < std::pair(key, rank()); };
+      const auto ahead = [&](const Wish& wish) {
+        return same(wish) && std::pair(wish.key, wish.rank) < std::pair(key, rank());
+      };
       part_ = std::make_unique<ncclComm>(id, static_cast<int>(std::ranges::count_if(*wishes, ahead)),
                                          static_cast<int>(std::ranges::count_if(*wishes, same)), device_, blocking);
       part_->link_->fabric.join();

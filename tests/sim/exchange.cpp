@@ -146,12 +146,16 @@ void Exchange::broadcast(const void* from, void* to, std::size_t size_bytes, int
 }
 
 void Exchange::send(const void* from, std::size_t size_bytes, int peer) {
-  (point_to_point_ ? phases_.back() : add_phase()).sends[static_cast<std::size_t>(peer)].emplace_back(bytes(from), size_bytes);
+  (point_to_point_ ? phases_.back() : add_phase())
+      .sends[static_cast<std::size_t>(peer)]
+      .emplace_back(bytes(from), size_bytes);
   point_to_point_ = true;
 }
 
 void Exchange::receive(void* to, std::size_t size_bytes, int peer) {
-  (point_to_point_ ? phases_.back() : add_phase()).receives[static_cast<std::size_t>(peer)].emplace_back(bytes(to), size_bytes);
+  (point_to_point_ ? phases_.back() : add_phase())
+      .receives[static_cast<std::size_t>(peer)]
+      .emplace_back(bytes(to), size_bytes);
   point_to_point_ = true;
 }
 

@@ -31,7 +31,8 @@ ncclResult_t add_operation(ncclComm_t communicator, cudaStream_t stream, Add add
   {
     const ncclComm::Call call(communicator);
     if (!group.exchange) {
-      group = {group.depth, communicator, stream, std::make_shared<sim::Exchange>(communicator->rank(), communicator->size())};
+      group = {group.depth, communicator, stream,
+               std::make_shared<sim::Exchange>(communicator->rank(), communicator->size())};
     }
     if (communicator != group.communicator || stream != group.stream) {
       sim::misuse("a group over several communicators or streams is not simulated");
@@ -89,7 +90,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
   if (rank < 0 || rank >= size || size > sim::Fabric::kMostRanks) return ncclInvalidArgument;
   std::uint64_t number = 0;
   std::memcpy(&number, id.internal, sizeof(number));
@@ -102,9 +104,13 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* pa
   return when_ready(parent, [&] { return parent->split(color, key, blocking, part); });
 }
 
-ncclResult_t ncclCommUserRank(ncclComm_t communicator, int* rank) { return answer(communicator, &ncclComm::rank, rank); }
+ncclResult_t ncclCommUserRank(ncclComm_t communicator, int* rank) {
+  return answer(communicator, &ncclComm::rank, rank);
+}
 ncclResult_t ncclCommCount(ncclComm_t communicator, int* size) { return answer(communicator, &ncclComm::size, size); }
-ncclResult_t ncclCommCuDevice(ncclComm_t communicator, int* device) { return answer(communicator, &ncclComm::device, device); }
+ncclResult_t ncclCommCuDevice(ncclComm_t communicator, int* device) {
+  return answer(communicator, &ncclComm::device, device);
+}
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state) {
   const ncclComm::Call call(communicator);
@@ -165,22 +171,26 @@ ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, nc
 ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclComm_t communicator,
                            cudaStream_t stream) {
   checked_bytes(to, for_all(communicator, count), type);
-  return add_operation(communicator, stream, [&](sim::Exchange& e) { e.all_gather(from, to, checked_bytes(from, count, type)); });
+  return add_operation(communicator, stream,
+                       [&](sim::Exchange& e) { e.all_gather(from, to, checked_bytes(from, count, type)); });
 }
 
 ncclResult_t ncclBroadcast(const void* from, void* to, std::size_t count, ncclDataType_t type, int root,
                            ncclComm_t communicator, cudaStream_t stream) {
-  return add_operation(communicator, stream, [&](sim::Exchange& e) { e.broadcast(from, to, checked_bytes(to, count, type), root); });
+  return add_operation(communicator, stream,
+                       [&](sim::Exchange& e) { e.broadcast(from, to, checked_bytes(to, count, type), root); });
 }
 
 ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream) {
-  return add_operation(communicator, stream, [&](sim::Exchange& e) { e.send(from, checked_bytes(from, count, type), peer); });
+  return add_operation(communicator, stream,
+                       [&](sim::Exchange& e) { e.send(from, checked_bytes(from, count, type), peer); });
 }
 
 ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream) {
-  return add_operation(communicator, stream, [&](sim::Exchange& e) { e.receive(to, checked_bytes(to, count, type), peer); });
+  return add_operation(communicator, stream,
+                       [&](sim::Exchange& e) { e.receive(to, checked_bytes(to, count, type), peer); });
 }
 
 // NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)

@@ -34,8 +34,8 @@ WAITS = [
     Wait("an operation follows its stream", "comm/process_group.cpp", "if (!operation.device.is_host())", "if (false)"),
     Wait("a hook's own stream is followed", "reducer/reducer_core.cpp", "backend_->follow(stream);"),
     Wait("so is a per-thread stream", "reducer/reducer_core.cpp", " || is_per_thread(stream)"),
-    Wait("a bucket follows the pass", "reducer/reducer_core.cpp", "      if (on_device()) backend_->follow(pass_.stream);"),
-    Wait("an accumulating pass is followed", "reducer/reducer_core.cpp", "\n    if (on_device()) backend_->follow(pass_.stream);"),
+    Wait("a bucket follows the pass", "reducer/reducer_core.cpp", "      if (on_device_) backend_->follow(pass_.stream);"),
+    Wait("an accumulating pass is followed", "reducer/reducer_core.cpp", "\n    if (on_device_) backend_->follow(pass_.stream);"),
     Wait("finish orders the stream", "reducer/reducer_core.cpp", "backend_->order(pass_.ticket, stream);"),
 ]  # fmt: skip
 
@@ -56,7 +56,11 @@ def main() -> int:
         copy = Path(folder) / "gradsync"
         shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns("build", "build-*", ".*"))
         os.chdir(copy)
-        subprocess.run(["meson", "setup", "build", "-Dtests=true", "-Dnccl=enabled", "-Dmpi=enabled"], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            ["meson", "setup", "build", "-Dtests=true", "-Dnccl=enabled", "-Dmpi=enabled"],
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
         if failed := failing_tests(copy):
             sys.exit(f"with every wait in place, these fail: {failed}")
         for wait in WAITS:
@@ -67,7 +71,9 @@ def main() -> int:
             failed = failing_tests(copy)
             (copy / wait.file).write_text(original)
             unnoticed += not failed
-            print(f"{wait.purpose}: {f'{len(failed)} fail, such as {failed[0]}' if failed else 'UNNOTICED'}", flush=True)
+            print(
+                f"{wait.purpose}: {f'{len(failed)} fail, such as {failed[0]}' if failed else 'UNNOTICED'}", flush=True
+            )
     return 1 if unnoticed else 0
 
 

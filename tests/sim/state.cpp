@@ -40,7 +40,7 @@ std::uint64_t draw(std::uint64_t bound) {
   return random() % bound;
 }
 
-void count(int device, std::uint64_t Counts::*counter, int change) {
+void count(int device, std::uint64_t Counts::* counter, int change) {
   const std::lock_guard lock(mutex);
   state_of(device).counts.*counter += static_cast<std::uint64_t>(change);
 }

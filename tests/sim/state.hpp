@@ -13,7 +13,7 @@ int& current_device();
 /// A number below `bound`, from the seeded sequence.
 std::uint64_t draw(std::uint64_t bound);
 
-void count(int device, std::uint64_t Counts::*counter, int change = 1);
+void count(int device, std::uint64_t Counts::* counter, int change = 1);
 
 /// The fault, if any, that strikes this call.
 Fault next_fault(int device);

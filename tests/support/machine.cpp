@@ -100,7 +100,9 @@ void Machine::wait([[maybe_unused]] Stream stream) const {
 
 Gate::Gate([[maybe_unused]] Stream stream) {
 #if GRADSYNC_HAS_CUDA
-  const auto hold = [](void* opened) { std::unique_ptr<std::future<void>>(static_cast<std::future<void>*>(opened))->wait(); };
+  const auto hold = [](void* opened) {
+    std::unique_ptr<std::future<void>>(static_cast<std::future<void>*>(opened))->wait();
+  };
   check(cudaLaunchHostFunc(native(stream), hold, new std::future(opening_->get_future())));
 #endif
 }

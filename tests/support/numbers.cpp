@@ -38,7 +38,8 @@ std::uint16_t to_half(double value, Format format) {
 double from_half(std::uint16_t half, Format format) {
   const int bits = half & 0x7FFF;
   const int exponent = std::max(bits >> format.fraction_bits, 1);
-  double magnitude = std::ldexp(bits - ((exponent - 1) << format.fraction_bits), exponent - format.bias - format.fraction_bits);
+  double magnitude =
+      std::ldexp(bits - ((exponent - 1) << format.fraction_bits), exponent - format.bias - format.fraction_bits);
   if (bits >= format.infinity()) magnitude = bits == format.infinity() ? HUGE_VAL : std::nan("");
   return half == bits ? magnitude : -magnitude;
 }
@@ -78,7 +79,8 @@ testing::AssertionResult compare(const Values& got, const Values& expected, Tole
   for (std::size_t i = 0; i < got.size(); ++i) {
     if (got[i] == expected[i] || (std::isnan(got[i]) && std::isnan(expected[i]))) continue;
     if (std::isfinite(expected[i]) && std::fabs(got[i] - expected[i]) <= tolerance(i)) continue;
-    return testing::AssertionFailure() << "element " << i << " of " << got.size() << " is " << got[i] << ", not " << expected[i];
+    return testing::AssertionFailure() << "element " << i << " of " << got.size() << " is " << got[i] << ", not "
+                                       << expected[i];
   }
   return testing::AssertionSuccess();
 }
@@ -101,7 +103,8 @@ Values decode(std::span<const std::byte> bytes, DType dtype) {
   with_storage_type(dtype, [&]<class T>(T element) {
     for (std::size_t i = 0; i < values.size(); ++i) {
       std::memcpy(&element, &bytes[i * sizeof(T)], sizeof(T));
-      values[i] = sizeof(T) == 2 ? from_half(static_cast<std::uint16_t>(element), format_of(dtype)) : static_cast<double>(element);
+      values[i] = sizeof(T) == 2 ? from_half(static_cast<std::uint16_t>(element), format_of(dtype))
+                                 : static_cast<double>(element);
     }
   });
   return values;
@@ -123,7 +126,8 @@ Values random_values(std::uint64_t seed, std::size_t count, DType dtype) {
 Values reference(const std::vector<Values>& terms, DType dtype, const ReduceOptions& options) {
   Values result(terms[0].size());
   for (std::size_t i = 0; i < result.size(); ++i) {
-    result[i] = dtype == DType::f64 ? reduce_element<double>(terms, i, options) : reduce_element<float>(terms, i, options);
+    result[i] =
+        dtype == DType::f64 ? reduce_element<double>(terms, i, options) : reduce_element<float>(terms, i, options);
   }
   return rounded(result, dtype);
 }

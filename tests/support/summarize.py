@@ -10,7 +10,9 @@ def counts(program: dict) -> tuple[int, int, int]:
     """A program with no such line is one test, and one that crashed or hung is at least one failure."""
     lines = re.findall(r"^(\d+) passed, (\d+) failed, (\d+) skipped$", program["stdout"], re.MULTILINE)
     fine = program["result"] in ("OK", "SKIP")
-    passed, failed, skipped = map(int, lines[-1]) if lines else (program["result"] == "OK", 0, program["result"] == "SKIP")
+    passed, failed, skipped = (
+        map(int, lines[-1]) if lines else (program["result"] == "OK", 0, program["result"] == "SKIP")
+    )
     return passed, max(failed, not fine), skipped
 
 

@@ -27,7 +27,7 @@ def rounded(value: float, dtype: str) -> float:
 
 def decoded(raw: bytes, dtype: str) -> Pattern:
     if dtype == "bf16":
-        return [struct.unpack("<f", b"\0\0" + raw[i:i + 2])[0] for i in range(0, len(raw), 2)]
+        return [struct.unpack("<f", b"\0\0" + raw[i : i + 2])[0] for i in range(0, len(raw), 2)]
     return [value for (value,) in struct.iter_unpack("<" + CODES[dtype], raw)]
 
 
@@ -87,10 +87,14 @@ def compare_dump(path: Path, parameters: list[dict], expected: dict[int, Pattern
     for index, pattern in expected.items():
         name, shape, dtype = (parameters[index][key] for key in ("name", "shape", "dtype"))
         begin, end = tensors[name]["data_offsets"]
-        raw, period = blob[start + begin:start + end], len(pattern) * WIDTHS[dtype]
-        if (tensors[name]["shape"], tensors[name]["dtype"], len(raw)) != (shape, dtype.upper(), math.prod(shape) * WIDTHS[dtype]):
+        raw, period = blob[start + begin : start + end], len(pattern) * WIDTHS[dtype]
+        if (tensors[name]["shape"], tensors[name]["dtype"], len(raw)) != (
+            shape,
+            dtype.upper(),
+            math.prod(shape) * WIDTHS[dtype],
+        ):
             return f"{path.name}: {name} has the wrong shape, type or size"
-        got = decoded(raw[:max(period, 1024)], dtype)
+        got = decoded(raw[: max(period, 1024)], dtype)
         if not all(a == b or (math.isnan(a) and math.isnan(b)) for a, b in zip(got, itertools.cycle(pattern))):
             return f"{path.name}: {name} is {got[:6]}, should be {pattern[:6]}"
         if len(raw) > 1024 and raw[period:] != raw[:-period]:

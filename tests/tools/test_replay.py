@@ -95,7 +95,9 @@ class BadInput(CommandTest):
         self.assert_refused(gradsync("replay", self.trace(passes)), "trace.jsonl:4", "rank 1", "step 1")
 
     def test_gradients_that_no_memory_holds(self):
-        trace = self.trace([{"step": 0, "ready": [[0, 1]]}], parameters=[{"name": "w", "shape": [1 << 43], "dtype": "f32"}])
+        trace = self.trace(
+            [{"step": 0, "ready": [[0, 1]]}], parameters=[{"name": "w", "shape": [1 << 43], "dtype": "f32"}]
+        )
         self.assert_refused(gradsync("replay", trace, "--backend", "mpi"), "memory")
 
     def test_nccl_without_gpus_is_no_silent_fallback(self):

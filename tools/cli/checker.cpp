@@ -40,7 +40,8 @@ Checker::Outcome Checker::check(const Step& step, std::uint64_t step_number) {
       const Verdict verdict = compare(stretch, addends, exact_);
       outcome.wrong += verdict.wrong;
       if (verdict.wrong > 0) {
-        report_once(step_number, id, fmt::format("[{}] is {}, but should be {}", verdict.index, verdict.got, verdict.expected));
+        report_once(step_number, id,
+                    fmt::format("[{}] is {}, but should be {}", verdict.index, verdict.got, verdict.expected));
       }
       if (exact_) return;
       const std::string_view bits(reinterpret_cast<const char*>(stretch.data), stretch.count * size_of(stretch.dtype));
@@ -53,7 +54,8 @@ Checker::Outcome Checker::check(const Step& step, std::uint64_t step_number) {
 
 void Checker::report_once(std::uint64_t step_number, ParameterId id, const std::string& fault) {
   if (std::exchange(reported_, true)) return;
-  complain(fmt::format("rank {}: wrong result at step {}: {:?}{}", rank_, step_number, trace_.parameters[id].name, fault));
+  complain(
+      fmt::format("rank {}: wrong result at step {}: {:?}{}", rank_, step_number, trace_.parameters[id].name, fault));
 }
 
 }  // namespace gradsync::cli

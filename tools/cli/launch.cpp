@@ -108,7 +108,7 @@ int launch_with_mpirun(int ranks, const std::vector<std::string>& command) {
                                     {"OMPI_MCA_orte_execute_quiet", "1"}}) {
     setenv(name, value, 0);
   }
-  std::vector<std::string> words{"mpirun", "--oversubscribe", "--bind-to", "none", "--stdin", "none",
+  std::vector<std::string> words{"mpirun", "--oversubscribe",    "--bind-to", "none", "--stdin", "none",
                                  "-n",     std::to_string(ranks)};
   words.insert(words.end(), command.begin(), command.end());
   Job job;

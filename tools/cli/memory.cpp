@@ -71,7 +71,8 @@ void Memory::copy(void* to, const void* from, std::size_t size_bytes) const {
   if (size_bytes == 0) return;
   if (device_.is_host()) std::memcpy(to, from, size_bytes);
 #if GRADSYNC_HAS_CUDA
-  if (!device_.is_host()) check(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDefault, native(stream())), "cudaMemcpyAsync");
+  if (!device_.is_host())
+    check(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDefault, native(stream())), "cudaMemcpyAsync");
 #endif
 }
 

@@ -46,7 +46,8 @@ CLI::Option* add_number(CLI::App& app, const std::string& flag, Number least, Nu
 }
 
 void add_replay(CLI::App& app, ReplayOptions& options) {
-  CLI::App& replay = *app.add_subcommand("replay", "Play a gradient trace through the Reducer, and check every element");
+  CLI::App& replay =
+      *app.add_subcommand("replay", "Play a gradient trace through the Reducer, and check every element");
   replay.add_option("TRACE", options.traces, "A trace, or the files of one recording; gzipped or not")
       ->required()
       ->type_name("");

@@ -83,8 +83,8 @@ Backend choose_backend(Backend wanted, int host_ranks) {
   if (wanted == Backend::automatic && GRADSYNC_HAS_MPI != 0) return Backend::mpi;
   if (GRADSYNC_HAS_NCCL == 0) throw BadInput("--backend nccl: this gradsync was built without NCCL");
   if (gpus > 0 && is_set("NCCL_HOSTID")) return Backend::nccl;
-  throw BadInput(fmt::format("NCCL needs a GPU for each of this host's {} ranks, but {} can be used{}", host_ranks, gpus,
-                             GRADSYNC_HAS_MPI != 0 ? "" : ", and this gradsync was built without MPI"));
+  throw BadInput(fmt::format("NCCL needs a GPU for each of this host's {} ranks, but {} can be used{}", host_ranks,
+                             gpus, GRADSYNC_HAS_MPI != 0 ? "" : ", and this gradsync was built without MPI"));
 }
 
 int run_as_rank(const ReplayOptions& options, const Trace& trace) {

@@ -146,7 +146,8 @@ void check_resources(const ReplayOptions& options, const Trace& trace, int host_
   for (const Parameter& parameter : trace.parameters) {
     needed += static_cast<double>(element_count(parameter) * size_of(parameter.dtype));
     if (!options.dump.empty() && parameter.name == "__metadata__") {
-      throw BadInput(options.traces[0] + ":1: safetensors reserves the name \"__metadata__\", so --dump cannot be used");
+      throw BadInput(options.traces[0] +
+                     ":1: safetensors reserves the name \"__metadata__\", so --dump cannot be used");
     }
   }
   needed *= host_ranks * (options.storage == Storage::staged ? 2 : 1);

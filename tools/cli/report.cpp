@@ -56,16 +56,17 @@ void print_heading(const ReplayOptions& options, const Trace& trace, const Proce
     reason = GRADSYNC_HAS_NCCL ? " (not every rank has a GPU)" : " (this build has no NCCL)";
   }
   // Escaped, so that a name cannot steer the terminal.
-  fmt::print("{:?}: {}, {} of gradients\n{} over {}{}, storage {}\n", trace.name.empty() ? options.traces[0] : trace.name,
-             counted(trace.parameters.size(), "parameter"), format_bytes(static_cast<double>(gradient_bytes(trace))),
+  fmt::print("{:?}: {}, {} of gradients\n{} over {}{}, storage {}\n",
+             trace.name.empty() ? options.traces[0] : trace.name, counted(trace.parameters.size(), "parameter"),
+             format_bytes(static_cast<double>(gradient_bytes(trace))),
              counted(static_cast<std::uint64_t>(group.size()), "rank"), on_nccl ? "NCCL" : "MPI", reason,
              name_of(options.storage));
   flush();
 }
 
 void print_table(const Summary& summary, const Trace& trace) {
-  fmt::print("\nThe last step on rank 0, in ms since begin:\n{:>8} {:>11} {:>10} {:>10} {:>10} {:>12}\n", "bucket", "size",
-             "ready", "launched", "done", "bandwidth");
+  fmt::print("\nThe last step on rank 0, in ms since begin:\n{:>8} {:>11} {:>10} {:>10} {:>10} {:>12}\n", "bucket",
+             "size", "ready", "launched", "done", "bandwidth");
   for (std::size_t index = 0; index < summary.timings.size(); ++index) {
     const BucketTiming& bucket = summary.timings[index];
     const auto size_bytes = static_cast<double>(bucket.size_bytes);
@@ -79,11 +80,13 @@ void print_table(const Summary& summary, const Trace& trace) {
   std::uint64_t checked = 0;
   for (const Parameter& parameter : trace.parameters) checked += element_count(parameter);
   checked *= (summary.warmup_steps + summary.timed_steps) * static_cast<std::uint64_t>(summary.ranks);
-  fmt::print("\nstep     {:9.2f} ms   slowest rank, median of {}\n", summary.step_ms, counted(summary.timed_steps, "step"));
+  fmt::print("\nstep     {:9.2f} ms   slowest rank, median of {}\n", summary.step_ms,
+             counted(summary.timed_steps, "step"));
   fmt::print("exposed  {:9.2f} ms   spent in the Reducer's calls; {} a step\n", summary.exposed_ms,
              counted(summary.collectives, "collective"));
-  fmt::print("{}: {} wrong of {}, checked {}\n", summary.wrong == 0 ? "RIGHT" : "WRONG", fmt::group_digits(summary.wrong),
-             counted(checked, "element"), summary.exact ? "bit for bit" : "within rounding");
+  fmt::print("{}: {} wrong of {}, checked {}\n", summary.wrong == 0 ? "RIGHT" : "WRONG",
+             fmt::group_digits(summary.wrong), counted(checked, "element"),
+             summary.exact ? "bit for bit" : "within rounding");
   flush();
 }
 

@@ -11,7 +11,8 @@ Schedule::Schedule(const Trace& trace, int ranks) : ranks_(ranks) {
     recorded_ranks_ = std::max(recorded_ranks_, pass.rank ? *pass.rank + 1 : ranks);
   }
   for (auto first = trace.passes.begin(); first != trace.passes.end();) {
-    const auto last = std::find_if(first, trace.passes.end(), [&](const TracePass& p) { return p.step != first->step; });
+    const auto last =
+        std::find_if(first, trace.passes.end(), [&](const TracePass& p) { return p.step != first->step; });
     add_step({first, last});
     first = last;
   }

@@ -4,7 +4,8 @@
 #include <gradsync/config.hpp>
 
 #if !GRADSYNC_HAS_MPI
-#error "This gradsync was built without MPI. Start NCCL from a store (<gradsync/nccl.hpp>), or build with -Dmpi=enabled."
+#error \
+    "This gradsync was built without MPI. Start NCCL from a store (<gradsync/nccl.hpp>), or build with -Dmpi=enabled."
 #endif
 
 #include <mpi.h>

@@ -72,14 +72,31 @@ class Comparison:
         header = json.loads(trace.read_text().partition("\n")[0])
         if any(parameter["dtype"] != "f32" for parameter in header["parameters"]):
             return
-        peer = ["mpirun", "-n", "2", "--oversubscribe", str(BUILD / "mpi_peer"), str(bare_step(trace)["gradient_bytes"])]
+        peer = [
+            "mpirun",
+            "-n",
+            "2",
+            "--oversubscribe",
+            str(BUILD / "mpi_peer"),
+            str(bare_step(trace)["gradient_bytes"]),
+        ]
         pairs = self.alternate(lambda: bare_step(trace), lambda: run(peer))
         # Half of this model is unused in a step and must be zeroed, which the peer does not do.
         judged = trace.stem != "switch-moe"
         ratio, times = ratio_of(pairs, "step_ms", "mpi_chunked_ms")
-        self.show(trace.stem, f"{1 / ratio:5.2f}x faster than chunked MPI  {times}", "at least 1.8x", 1 / ratio >= 1.8 if judged else None)
+        self.show(
+            trace.stem,
+            f"{1 / ratio:5.2f}x faster than chunked MPI  {times}",
+            "at least 1.8x",
+            1 / ratio >= 1.8 if judged else None,
+        )
         ratio, times = ratio_of(pairs, "step_ms", "limit_ms")
-        self.show(trace.stem, f"{ratio:5.2f}x the memory limit         {times}", "at most 1.5x", ratio <= 1.5 if judged else None)
+        self.show(
+            trace.stem,
+            f"{ratio:5.2f}x the memory limit         {times}",
+            "at most 1.5x",
+            ratio <= 1.5 if judged else None,
+        )
 
     def overlap(self) -> None:
         trace = TRACES / "resnet50.jsonl"
@@ -89,7 +106,9 @@ class Comparison:
 
     def idle(self) -> None:
         # Rank 0's worker waits for rank 1, whose own has nothing to do.
-        lines: list[dict] = [{"format": "gradsync-trace", "version": 1, "parameters": [{"name": "w", "shape": [1], "dtype": "f32"}]}]
+        lines: list[dict] = [
+            {"format": "gradsync-trace", "version": 1, "parameters": [{"name": "w", "shape": [1], "dtype": "f32"}]}
+        ]
         lines += [{"step": 0, "rank": rank, "ready": [[0, rank * 3e6]], "backward_us": 3e6} for rank in (0, 1)]
         with tempfile.NamedTemporaryFile("w") as trace:
             print(*map(json.dumps, lines), sep="\n", file=trace, flush=True)
@@ -102,7 +121,9 @@ class Comparison:
         for storage in ("views", "inplace"):
             peak = probes.peak_bytes_per_rank(replay(trace, "--compute", "none", "--storage", storage))
             extra = (peak - gradients) / 2**20
-            self.show(trace.stem, f"{extra:5.1f} MiB a process beyond the gradients, {storage}", "at most 64", extra <= 64)
+            self.show(
+                trace.stem, f"{extra:5.1f} MiB a process beyond the gradients, {storage}", "at most 64", extra <= 64
+            )
 
 
 def ratio_of(pairs: list[tuple[Report, Report]], ours: str, theirs: str) -> tuple[float, str]:
@@ -112,13 +133,18 @@ def ratio_of(pairs: list[tuple[Report, Report]], ours: str, theirs: str) -> tupl
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("tools/compare", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        "tools/benchmark", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--traces", nargs="+", type=Path, default=sorted(TRACES.glob("*.jsonl")), metavar="FILE")
     parser.add_argument("--pairs", type=int, default=5, choices=range(1, 100), metavar="N", help="default 5")
     parser.add_argument("--python", default=sys.executable, help="a Python that has torch")
     args = parser.parse_args()
-    if "ddp" in args.parts and subprocess.run([args.python, "-c", "import torch"], capture_output=True, check=False).returncode:
+    if (
+        "ddp" in args.parts
+        and subprocess.run([args.python, "-c", "import torch"], capture_output=True, check=False).returncode
+    ):
         parser.error(f"{args.python} has no torch: install it, name another with --python, or choose --parts")
 
     comparison = Comparison(args.pairs)
