@@ -37,7 +37,7 @@ under_mpi = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
 support = static_library('test_support', 'support/machine.cpp', 'support/numbers.cpp', dependencies: headers)
 alone = static_library('test_main', 'support/main.cpp', dependencies: headers, override_options: quick)
 
-# The suite `core` is what the sanitizer runs and the smaller configurations take.
+# The suite `core` is what the sanitizer runs take.
 units = executable('units', 'comm/host_reduce_test.cpp', 'reducer/plan_test.cpp', 'reducer/trace_test.cpp',
   'tools/checker_test.cpp', link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
 test('units', units, env: local, timeout: 300, suite: 'core')

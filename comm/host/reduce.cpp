@@ -104,7 +104,7 @@ HWY_INLINE std::size_t sum_from(std::size_t at, D d, const Reduction& reduction,
 template <class From, class To>
 void sum(const Reduction& reduction) {
   const std::pair any_number{reduction.sources, reduction.destinations};
-  std::size_t at = 0;
+  std::size_t at = 0;  // NOLINT(misc-const-correctness): it changes only for some types
   if constexpr (kHardwareF16 || !(std::is_same_v<From, F16> || std::is_same_v<To, F16>)) {
     const hn::ScalableTag<Wide<From>> d;
     if (reduction.sources.size() == 2 && reduction.destinations.size() == 2) {

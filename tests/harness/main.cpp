@@ -67,9 +67,14 @@ class Merger final : public testing::EmptyTestEventListener {
       failed_on += rank;
     }
     const bool ran = world::all(!test.result()->Skipped());
-    ++(!failed_on.empty() ? tally_.failed : ran ? tally_.passed : tally_.skipped);
+    std::string verdict = ran ? "ok" : "skipped";
+    if (failed_on.empty()) {
+      ++(ran ? tally_.passed : tally_.skipped);
+    } else {
+      ++tally_.failed;
+      verdict = "FAILED on rank" + failed_on;
+    }
     if (rank_ == 0) {
-      const std::string verdict = !failed_on.empty() ? "FAILED on rank" + failed_on : ran ? "ok" : "skipped";
       std::printf("%s: %s (%d ms)\n", name_.c_str(), verdict.c_str(), static_cast<int>(test.result()->elapsed_time()));
       std::fflush(stdout);
     }

@@ -57,11 +57,27 @@ Script draw_script() {
 
 class HookOrders : public OnEveryRank {
  protected:
+  /// For each parameter, what each rank holds. Empty if no rank has used it.
+  using Window = std::vector<std::vector<Values>>;
+
+  static std::string check(const Script& script, const Backward& backward, const Step& step, const Window& window) {
+    std::string wrong;
+    for (ParameterId id = 0; id < window.size(); ++id) {
+      if (step.used(id) == window[id].empty()) wrong += "`used` is wrong. ";
+      if (window[id].empty()) continue;
+      wrong += is_reduction(backward.result(step, id), window[id], script.parameters[id].dtype, {.op = ReduceOp::mean},
+                            exact() || script.options.deterministic)
+                   .message();
+    }
+    return wrong;
+  }
+
   /// What is wrong on this rank, or nothing.
   std::string play(const Script& script) {
     Backward backward(group(), machine(), script.parameters, script.options);
     std::string wrong;
-    std::vector<std::vector<Values>> window(script.parameters.size());
+    bool replanned = false;
+    Window window(script.parameters.size());
     for (std::size_t pass = 0; pass < script.passes.size(); ++pass) {
       backward->begin({.sync = script.passes[pass]});
       for (std::size_t rank = 0; rank < ranks_; ++rank) {
@@ -75,18 +91,10 @@ class HookOrders : public OnEveryRank {
       }
       const Step step = backward->finish();
       if (!script.passes[pass]) continue;
-      for (ParameterId id = 0; id < window.size(); ++id) {
-        const std::vector<Values> brought = std::exchange(window[id], {});
-        if (step.used(id) == brought.empty()) wrong += "`used` is wrong. ";
-        if (brought.empty()) continue;
-        wrong += is_reduction(backward.result(step, id), brought, script.parameters[id].dtype, {.op = ReduceOp::mean},
-                              exact() || script.options.deterministic)
-                     .message();
-      }
+      wrong += check(script, backward, step, std::exchange(window, Window(window.size())));
       const std::size_t expected = backward->plan().buckets.size() + (script.options.find_unused_parameters ? 1 : 0);
-      const bool replanned = std::find(script.passes.begin(), script.passes.end(), true) - script.passes.begin() <
-                             static_cast<std::ptrdiff_t>(pass);
       if (replanned && size_ > 1 && step.collectives() != expected) wrong += "The number of collectives is wrong. ";
+      replanned = true;
     }
     return wrong;
   }

@@ -12,14 +12,15 @@
 namespace gradsync::test {
 namespace {
 
-const std::string kHeader =
+const std::string header =
     R"({"format": "gradsync-trace", "version": 1, "name": "n", "later": [1], "parameters": [)"
     R"({"name": "w", "shape": [2, 3], "dtype": "bf16", "hooks": 2}, {"name": "b", "shape": [], "dtype": "f64"}]})"
     "\n";
-const std::string kFirst = R"({"step": 0, "ready": [[1, 5], [0, 7.5, ["-inf", 2]]]})"
-                           "\n";
-const std::string kSecond = R"({"step": 1, "rank": 1, "sync": false, "forward_us": 3, "backward_us": 9, "ready": []})"
-                            "\n";
+const std::string first_line = R"({"step": 0, "ready": [[1, 5], [0, 7.5, ["-inf", 2]]]})"
+                               "\n";
+const std::string second_line =
+    R"({"step": 1, "rank": 1, "sync": false, "forward_us": 3, "backward_us": 9, "ready": []})"
+    "\n";
 
 class Traces : public testing::Test {
  protected:
@@ -61,7 +62,7 @@ class Traces : public testing::Test {
   }
 
   static std::string header_with(const std::string& old, const std::string& replacement) {
-    return std::string(kHeader).replace(kHeader.find(old), old.size(), replacement);
+    return std::string(header).replace(header.find(old), old.size(), replacement);
   }
 
  private:
@@ -71,49 +72,48 @@ class Traces : public testing::Test {
 };
 
 TEST_F(Traces, ReadTheSameHoweverTheyWereSaved) {
-  const std::string clean = kHeader + kFirst + kSecond;
+  const std::string clean = header + first_line + second_line;
   expect_the_example({file(clean)});
   expect_the_example({gzipped(clean)});
   expect_the_example({file("\xEF\xBB\xBF" + clean)});
   expect_the_example({file(std::regex_replace(clean, std::regex("\n"), "\r\n"))});
-  expect_the_example({file("\n" + kHeader + " \t\n" + kFirst + "\n\n" + kSecond + "\n")});
+  expect_the_example({file("\n" + header + " \t\n" + first_line + "\n\n" + second_line + "\n")});
   expect_the_example({file(clean.substr(0, clean.size() - 1))});
-  expect_the_example({file(kHeader + kSecond + kFirst)});
-  expect_the_example({file(kHeader + kSecond), gzipped(kHeader + kFirst)});
+  expect_the_example({file(header + second_line + first_line)});
+  expect_the_example({file(header + second_line), gzipped(header + first_line)});
 }
 
 TEST_F(Traces, LoseOnlyALastLineThatIsCutShortAndSaySo) {
   const std::string last = R"({"step": 2, "ready": [[0, 1]]})";
   for (std::size_t kept = 1; kept < last.size(); ++kept) {
-    expect_the_example({file(std::string(kHeader).append(kFirst).append(kSecond).append(last, 0, kept))}, 1);
+    expect_the_example({file(std::string(header).append(first_line).append(second_line).append(last, 0, kept))}, 1);
   }
 }
 
 TEST_F(Traces, AreRefusedWithFileLineAndCause) {
   EXPECT_TRUE(refused("", {"t0.jsonl:1", "empty"}));
-  EXPECT_TRUE(refused(kFirst, {":1", "not a gradsync trace"}));
+  EXPECT_TRUE(refused(first_line, {":1", "not a gradsync trace"}));
   EXPECT_TRUE(refused("\xFF\xFE{", {":1", "UTF-16"}));
   EXPECT_TRUE(refused(header_with("\"version\": 1", "\"version\": 2"), {":1", "version 2"}));
   EXPECT_TRUE(refused(header_with("bf16", "fp8"), {":1", "parameters[0]", "fp8"}));
   EXPECT_TRUE(refused(header_with("[2, 3]", "[2, -3]"), {":1", "dimension", "-3"}));
   EXPECT_TRUE(refused(header_with("[2, 3]", "[4294967296, 4294967296]"), {":1", "2^44"}));
   EXPECT_TRUE(refused(header_with("\"b\"", "\"w\""), {":1", "two parameters"}));
-  EXPECT_TRUE(refused(kHeader + "{\"step\": 0,\n" + kSecond, {":2", "not valid JSON"}));
-  EXPECT_TRUE(refused(kHeader + "\n" + R"({"step": 0, "ready": [[2, 1]]})", {":3", "ready[0]", "from 0 to 1"}));
-  EXPECT_TRUE(refused(kHeader + R"({"step": 0, "ready": [[0, -1]]})", {":2", "microseconds"}));
-  EXPECT_TRUE(refused(kHeader + R"({"ready": []})", {":2", "\"step\" is missing"}));
-  EXPECT_TRUE(refused(kHeader + kFirst + kFirst, {":3", "already", ":2"}));
-  EXPECT_TRUE(refused(kHeader + kFirst + kHeader, {":3", "second header"}));
+  EXPECT_TRUE(refused(header + "{\"step\": 0,\n" + second_line, {":2", "not valid JSON"}));
+  EXPECT_TRUE(refused(header + "\n" + R"({"step": 0, "ready": [[2, 1]]})", {":3", "ready[0]", "from 0 to 1"}));
+  EXPECT_TRUE(refused(header + R"({"step": 0, "ready": [[0, -1]]})", {":2", "microseconds"}));
+  EXPECT_TRUE(refused(header + R"({"ready": []})", {":2", "\"step\" is missing"}));
+  EXPECT_TRUE(refused(header + first_line + first_line, {":3", "already", ":2"}));
+  EXPECT_TRUE(refused(header + first_line + header, {":3", "second header"}));
   EXPECT_TRUE(throws<FileError>([] { read_trace({"/nonexistent/trace"}); }, {"/nonexistent/trace", "No such file"}));
-  EXPECT_TRUE(throws<FileError>([&] { read_trace({file(kHeader), file(header_with("[2, 3]", "[3, 2]"))}); },
+  EXPECT_TRUE(throws<FileError>([&] { read_trace({file(header), file(header_with("[2, 3]", "[3, 2]"))}); },
                                 {"differs", "\"w\""}));
 }
 
 TEST_F(Traces, PastALimitAreRefused) {
-  EXPECT_TRUE(refused(kHeader + std::string(1'000'000, '['), {":2", "nested", "limit"}));
-  EXPECT_TRUE(refused(kHeader + R"({"step": 0, "rank": 1048576, "ready": []})", {":2", "rank", "1048575"}));
-  EXPECT_TRUE(
-      throws<FileError>([&] { read_trace({gzipped(kHeader + std::string(65 << 20, ' '))}); }, {":2", "64 MiB"}));
+  EXPECT_TRUE(refused(header + std::string(1'000'000, '['), {":2", "nested", "limit"}));
+  EXPECT_TRUE(refused(header + R"({"step": 0, "rank": 1048576, "ready": []})", {":2", "rank", "1048575"}));
+  EXPECT_TRUE(throws<FileError>([&] { read_trace({gzipped(header + std::string(65 << 20, ' '))}); }, {":2", "64 MiB"}));
 }
 
 }  // namespace

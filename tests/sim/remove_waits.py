@@ -23,21 +23,25 @@ class Wait(NamedTuple):
     without: str = ""
 
 
+NCCL = "comm/nccl/nccl_backend.cpp"
+WATCHDOG = "comm/nccl/watchdog.cpp"
+BRIDGE = "comm/mpi/device_bridge.cpp"
+REDUCER = "reducer/reducer_core.cpp"
 WAITS = [
-    Wait("NCCL's stream waits for the caller's", "comm/nccl/nccl_backend.cpp", "followed_.hold_back(stream_.view());"),
-    Wait("the caller's stream waits for NCCL's", "comm/nccl/watchdog.cpp", "->end.hold_back(stream)", "->end.reached()"),
-    Wait("NCCL's barrier follows the stream", "comm/nccl/nccl_backend.cpp", "    follow(stream);"),
-    Wait("NCCL's barrier waits on the host", "comm/nccl/nccl_backend.cpp", "    synchronize(ticket);"),
-    Wait("MPI's gate waits for the caller's stream", "comm/mpi/device_bridge.cpp", "followed_.hold_back(gate_.view());"),
-    Wait("MPI's worker waits for the gate", "comm/mpi/device_bridge.cpp", "if (!marks_.front().reached()) return false;"),
+    Wait("NCCL's stream waits for the caller's", NCCL, "followed_.hold_back(stream_.view());"),
+    Wait("the caller's stream waits for NCCL's", WATCHDOG, "->end.hold_back(stream)", "->end.reached()"),
+    Wait("NCCL's barrier follows the stream", NCCL, "    follow(stream);"),
+    Wait("NCCL's barrier waits on the host", NCCL, "    synchronize(ticket);"),
+    Wait("MPI's gate waits for the caller's stream", BRIDGE, "followed_.hold_back(gate_.view());"),
+    Wait("MPI's worker waits for the gate", BRIDGE, "if (!marks_.front().reached()) return false;"),
     Wait("MPI's barrier follows the stream", "comm/mpi/mpi_backend.cpp", "    follow(stream);"),
     Wait("an operation follows its stream", "comm/process_group.cpp", "if (!operation.device.is_host())", "if (false)"),
-    Wait("a hook's own stream is followed", "reducer/reducer_core.cpp", "backend_->follow(stream);"),
-    Wait("so is a per-thread stream", "reducer/reducer_core.cpp", " || is_per_thread(stream)"),
-    Wait("a bucket follows the pass", "reducer/reducer_core.cpp", "      if (on_device_) backend_->follow(pass_.stream);"),
-    Wait("an accumulating pass is followed", "reducer/reducer_core.cpp", "\n    if (on_device_) backend_->follow(pass_.stream);"),
-    Wait("finish orders the stream", "reducer/reducer_core.cpp", "backend_->order(pass_.ticket, stream);"),
-]  # fmt: skip
+    Wait("a hook's own stream is followed", REDUCER, "backend_->follow(stream);"),
+    Wait("so is a per-thread stream", REDUCER, " || is_per_thread(stream)"),
+    Wait("a bucket follows the pass", REDUCER, "      if (on_device_) backend_->follow(pass_.stream);"),
+    Wait("an accumulating pass is followed", REDUCER, "\n    if (on_device_) backend_->follow(pass_.stream);"),
+    Wait("finish orders the stream", REDUCER, "backend_->order(pass_.ticket, stream);"),
+]
 
 
 def failing_tests(copy: Path) -> list[str]:

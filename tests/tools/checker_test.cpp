@@ -23,10 +23,7 @@ TEST(ReplayChecker, FindsEachWrongElement) {
       EXPECT_EQ(wrong({2, 3.5, HUGE_VAL, std::nan(""), std::nan("")}, exact), 2U);
       EXPECT_EQ(wrong({2, 3, 60000, 0, 2}, exact), 2U);
     }
-    const double one_step = dtype == DType::f64   ? 0x1p-51
-                            : dtype == DType::f32 ? 0x1p-22
-                            : dtype == DType::f16 ? 0x1p-9
-                                                  : 0x1p-6;
+    const double one_step = std::array{0x1p-51, 0x1p-22, 0x1p-9, 0x1p-6}.at(static_cast<std::size_t>(dtype));
     EXPECT_EQ(wrong({2 + one_step}, true), 1U);
     EXPECT_EQ(wrong({2 + one_step}, false), 0U);
   }
