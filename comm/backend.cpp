@@ -4,9 +4,26 @@ namespace gradsync::detail {
 
 Ticket Backend::submit(const Operation& operation) {
   context_.failure->refresh_and_check();
-  const Ticket ticket = context_.or_fail([&] { return enqueue(operation); });
+  const Ticket ticket = context_.or_fail([&] {
+    const std::lock_guard lock(turn_);
+    const Signature signature = Signature::of(operation);
+    return enqueue(operation,
+                   context_.recorder->note(context_.lane, operation.label, signature, is_collective(operation.kind)),
+                   signature);
+  });
   if (operation.kind != Kind::local) collectives_.fetch_add(1, std::memory_order_relaxed);
   return ticket;
+}
+
+void Backend::leave() noexcept {
+  // The other ranks have not seen this exception, and would go on waiting for this one.
+  if (std::uncaught_exceptions() > exceptions_at_start_) {
+    context_.failure->record({fmt::format("rank {} is leaving because of an exception, which destroyed its {}",
+                                          context_.rank, context_.lane == 0 ? "group" : "Reducer"),
+                              {context_.rank}});
+  }
+  quiesce();
+  context_.recorder->close_lane(context_.lane);
 }
 
 std::shared_ptr<void> Backend::allocate(std::size_t size_bytes, Memory memory) {

@@ -2,45 +2,22 @@
 
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string_view>
 
 #include <gradsync/process_group.hpp>
 
-#include "comm/failure.hpp"
-#include "comm/log.hpp"
+#include "comm/context.hpp"
 #include "comm/operation.hpp"
 
 namespace gradsync::detail {
 
 /// Operations are numbered from 1 as they are submitted, and finish in that order. Ticket 0 is always done.
 using Ticket = std::uint64_t;
-
-/// What all parts of one group share.
-struct Context {
-  int rank = 0;
-  int size = 1;
-  Device device{};
-  Timeout timeout{};
-  std::shared_ptr<Failure> failure = std::make_shared<Failure>();
-  Log log{rank};
-
-  [[nodiscard]] Wait wait(Label label) const { return {*failure, timeout, label}; }
-
-  /// Runs `call`. Whatever it throws fails the group, and the group's first error is thrown in its place.
-  template <class Call>
-  auto or_fail(Call call) const {
-    try {
-      return call();
-    } catch (...) {
-      failure->record_current_exception(rank);
-      failure->check();
-      throw;
-    }
-  }
-};
 
 /// What a backend implements. All of it is thread-safe.
 class Backend : public std::enable_shared_from_this<Backend> {
@@ -74,9 +51,10 @@ class Backend : public std::enable_shared_from_this<Backend> {
   std::shared_ptr<void> allocate(std::size_t size_bytes, Memory memory);
   /// Collective. Null for a negative colour.
   virtual std::shared_ptr<Backend> split(int color, int key) = 0;
-  /// Collective. The same ranks and the same `Failure` with a separate order of operations, connected and ready for
-  /// reductions with `arithmetic`.
-  virtual std::shared_ptr<Backend> duplicate(const Arithmetic& arithmetic) = 0;
+  /// Collective. The same group in a new lane, with an order of operations of its own.
+  virtual std::shared_ptr<Backend> duplicate() = 0;
+  /// Collective. Does now what the first reductions with `arithmetic` would otherwise hold up the host for.
+  virtual void prepare(const Arithmetic& /*arithmetic*/) {}
 
   /// How many operations that involve other ranks have been submitted.
   [[nodiscard]] std::uint64_t collectives() const { return collectives_; }
@@ -84,12 +62,20 @@ class Backend : public std::enable_shared_from_this<Backend> {
  protected:
   explicit Backend(Context context) : context_(std::move(context)) {}
 
+  /// The first thing for a destructor to do.
+  void leave() noexcept;
+
+  /// Held while an operation takes its place in the order.
+  std::mutex turn_;
+
  private:
-  virtual Ticket enqueue(const Operation& operation) = 0;
+  /// `label` takes the place of the operation's own.
+  virtual Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) = 0;
   virtual std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) = 0;
 
   Context context_;
   std::atomic<std::uint64_t> collectives_ = 0;
+  int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
 /// The library's way into its public handles.

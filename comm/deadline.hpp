@@ -13,6 +13,8 @@ using Timeout = std::chrono::milliseconds;
 /// be stuck in a vendor's library.
 inline constexpr std::chrono::seconds kGrace{3};
 
+inline double seconds(Timeout duration) { return std::chrono::duration<double>(duration).count(); }
+
 /// Refuses a timeout that is not positive, and shortens one that would overflow the clock.
 Timeout checked_timeout(Timeout timeout);
 

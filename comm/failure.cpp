@@ -15,32 +15,58 @@ const std::vector<int>& GroupError::culprits() const noexcept { return culprits_
 
 namespace detail {
 
-void Failure::listen_to(const std::shared_ptr<SideChannel>& channel) {
+void Failure::listen_to(const std::shared_ptr<Alarm>& alarm) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(channels_, [](const auto& known) { return known.expired(); });
-  channels_.push_back(channel);
+  std::erase_if(alarms_, [](const auto& known) { return known.expired(); });
+  alarms_.push_back(alarm);
 }
 
-bool Failure::record(Report report) {
+void Failure::assign(const std::shared_ptr<Investigator>& investigator) {
   const std::lock_guard lock(mutex_);
-  if (happened()) return false;
-  report_ = std::move(report);
-  for (const auto& known : channels_) {
-    if (const auto channel = known.lock()) channel->publish(report_);
+  investigator_ = investigator;
+}
+
+std::shared_ptr<Investigator> Failure::investigator() {
+  const std::lock_guard lock(mutex_);
+  return investigator_.lock();
+}
+
+void Failure::keep(Report report, bool here) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (happened()) return;
+    report_ = std::move(report);
+    for (const auto& known : alarms_) {
+      if (const auto alarm = known.lock()) alarm->publish(report_);
+    }
+    // Only now may a caller see the error, and so start to overwrite memory that other ranks were reading.
+    happened_.store(true, std::memory_order_release);
   }
-  // Only now may a caller see the error, and so start to overwrite memory that other ranks were reading.
-  happened_.store(true, std::memory_order_release);
-  return true;
+  if (const auto assigned = investigator()) assigned->group_failed(here);
 }
 
-bool Failure::record_current_exception(int rank) {
+void Failure::record_current_exception(int rank) {
   try {
     throw;
+  } catch (const PeerError& error) {
+    const auto finding = investigate({}, Occasion::error);
+    record(finding
+               ? Report{fmt::format("{}, and rank {} saw {}", finding->cause, rank, error.what()), finding->culprits}
+               : Report{fmt::format("rank {} failed: {}", rank, error.what()), {rank}});
   } catch (const std::exception& error) {
-    return record({fmt::format("rank {} failed: {}", rank, error.what()), {rank}});
+    record({fmt::format("rank {} failed: {}", rank, error.what()), {rank}});
   } catch (...) {
-    return record({fmt::format("rank {} failed with an unknown exception", rank), {rank}});
+    record({fmt::format("rank {} failed with an unknown exception", rank), {rank}});
   }
+}
+
+std::optional<Finding> Failure::investigate(const Label& label, Occasion occasion) {
+  const auto assigned = investigator();
+  return assigned && !happened() ? assigned->investigate(label, occasion) : std::nullopt;
+}
+
+void Failure::await_news_spread() {
+  if (const auto assigned = investigator()) assigned->await_news_spread();
 }
 
 void Failure::raise(Report report) {
@@ -56,11 +82,11 @@ void Failure::refresh() {
   std::optional<Report> news;
   {
     const std::lock_guard lock(mutex_);
-    for (const auto& known : channels_) {
-      if (const auto channel = known.lock(); channel && !news) news = channel->poll();
+    for (const auto& known : alarms_) {
+      if (const auto alarm = known.lock(); alarm && !news) news = alarm->poll();
     }
   }
-  if (news) record(std::move(*news));
+  if (news) adopt(std::move(*news));
 }
 
 void Failure::throw_first() const {
@@ -70,12 +96,21 @@ void Failure::throw_first() const {
 
 std::string Label::text() const { return index < 0 ? what : fmt::format("{} {}", what, index); }
 
+std::string Label::text_with_step() const { return step < 0 ? text() : fmt::format("{} of step {}", text(), step); }
+
+std::string Label::failed(std::string_view cause) const {
+  return step < 0 ? fmt::format("{} failed: {}", text(), cause)
+                  : fmt::format("step {} failed in {}: {}", step, text(), cause);
+}
+
 void Wait::time_out(std::string_view cause, std::vector<int> culprits) const {
-  const double seconds = std::chrono::duration<double>(timeout_).count();
-  std::string message = label_.step < 0 ? fmt::format("{} timed out after {:g} s: {}", label_.text(), seconds, cause)
-                                        : fmt::format("step {} timed out after {:g} s in {}: {}", label_.step, seconds,
-                                                      label_.text(), cause);
-  failure_.raise({std::move(message), std::move(culprits), true});
+  Finding finding =
+      failure_.investigate(label_, Occasion::timeout).value_or(Finding{std::string(cause), std::move(culprits)});
+  const std::string after = fmt::format("timed out after {:g} s", seconds(timeout_));
+  std::string message = label_.step < 0
+                            ? fmt::format("{} {}: {}", label_.text(), after, finding.cause)
+                            : fmt::format("step {} {} in {}: {}", label_.step, after, label_.text(), finding.cause);
+  failure_.raise({std::move(message), std::move(finding.culprits), true});
 }
 
 void Wait::time_out_waiting_for(std::vector<int> ranks) const {
@@ -85,10 +120,14 @@ void Wait::time_out_waiting_for(std::vector<int> ranks) const {
   time_out(cause, std::move(ranks));
 }
 
+void Wait::fail_with_inquiry(std::string_view cause, std::vector<int> culprits) const {
+  if (const auto finding = failure_.investigate(label_, Occasion::error); finding && finding->hopeless)
+    fail(finding->cause, finding->culprits);
+  fail(cause, std::move(culprits));
+}
+
 void Wait::fail(std::string_view cause, std::vector<int> culprits) const {
-  std::string message = label_.step < 0 ? fmt::format("{} failed: {}", label_.text(), cause)
-                                        : fmt::format("step {} failed in {}: {}", label_.step, label_.text(), cause);
-  failure_.raise({std::move(message), std::move(culprits)});
+  failure_.raise({label_.failed(cause), std::move(culprits)});
 }
 
 std::string name_ranks(std::span<const int> ranks) {

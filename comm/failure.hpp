@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -22,53 +23,6 @@ struct Report {
   bool timed_out = false;
 };
 
-/// A way for a report to reach other ranks that does not depend on the collectives.
-class SideChannel {
- public:
-  virtual ~SideChannel() = default;
-  /// Neither call blocks.
-  virtual void publish(const Report& report) noexcept = 0;
-  virtual std::optional<Report> poll() = 0;
-};
-
-/// The first error of a group, shared with the private groups of its Reducers.
-class Failure {
- public:
-  void listen_to(const std::shared_ptr<SideChannel>& channel);
-
-  /// Keeps and publishes `report` if it is the first, and returns whether it was.
-  bool record(Report report);
-  /// Records the exception being handled as a failure of rank `rank`, unless it is this group's error already.
-  bool record_current_exception(int rank);
-  /// Records `report`, then throws the first error.
-  [[noreturn]] void raise(Report report);
-
-  [[nodiscard]] bool happened() const noexcept { return happened_.load(std::memory_order_acquire); }
-  /// Throws the first error, if there is one.
-  void check() const;
-  /// Asks the side channels for news.
-  void refresh();
-  void refresh_and_check() {
-    refresh();
-    check();
-  }
-  /// Valid once `happened()`.
-  [[nodiscard]] const Report& report() const noexcept { return report_; }
-
-  /// Says that an operation could not be stopped. Memory that it may write to is never released from then on.
-  void mark_memory_at_risk() noexcept { memory_at_risk_ = true; }
-  [[nodiscard]] bool memory_at_risk() const noexcept { return memory_at_risk_; }
-
- private:
-  [[noreturn]] void throw_first() const;
-
-  std::mutex mutex_;
-  std::vector<std::weak_ptr<SideChannel>> channels_;
-  Report report_;
-  std::atomic<bool> happened_ = false;
-  std::atomic<bool> memory_at_risk_ = false;
-};
-
 /// What a rank is doing, for messages.
 struct Label {
   /// A string literal: "allreduce", "start-up", "bucket".
@@ -77,8 +31,100 @@ struct Label {
   std::int64_t index = -1;
   /// The Reducer's step.
   std::int64_t step = -1;
+  /// Its number in the flight recorder, or 0.
+  std::uint64_t record = 0;
 
+  /// "bucket 1".
   [[nodiscard]] std::string text() const;
+  /// "bucket 1 of step 7".
+  [[nodiscard]] std::string text_with_step() const;
+  /// "step 7 failed in bucket 1: `cause`".
+  [[nodiscard]] std::string failed(std::string_view cause) const;
+};
+
+/// An error of a vendor's library that another rank may have caused.
+class PeerError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// A way for a report to reach nearby ranks in step with their collectives, which a side channel is too slow for.
+class Alarm {
+ public:
+  virtual ~Alarm() = default;
+  /// Neither call blocks.
+  virtual void publish(const Report& report) noexcept = 0;
+  virtual std::optional<Report> poll() = 0;
+};
+
+enum class Occasion : std::uint8_t { stall, timeout, error };
+
+/// What came of asking the other ranks.
+struct Finding {
+  std::string cause{};
+  std::vector<int> culprits{};
+  /// No amount of waiting would help.
+  bool hopeless = false;
+};
+
+/// What a failure needs from the side channel. Each call returns within `kGrace`.
+class Investigator {
+ public:
+  virtual ~Investigator() = default;
+  /// Call only if the group is about to fail.
+  virtual std::optional<Finding> investigate(const Label& label, Occasion occasion) = 0;
+  /// `here`, and not on a rank that has told this one.
+  virtual void group_failed(bool here) noexcept = 0;
+  virtual void await_news_spread() = 0;
+};
+
+/// The first error of a group, shared with the private groups of its Reducers.
+class Failure {
+ public:
+  void listen_to(const std::shared_ptr<Alarm>& alarm);
+  void assign(const std::shared_ptr<Investigator>& investigator);
+
+  /// Keeps `report` if it is the first, and tells the other ranks.
+  void record(Report report) { keep(std::move(report), true); }
+  /// Keeps another rank's report if it is the first.
+  void adopt(Report report) { keep(std::move(report), false); }
+  /// Records the exception being handled as a failure of rank `rank`, unless the group has failed already.
+  void record_current_exception(int rank);
+  /// Records `report`, then throws the first error.
+  [[noreturn]] void raise(Report report);
+
+  [[nodiscard]] bool happened() const noexcept { return happened_.load(std::memory_order_acquire); }
+  /// Throws the first error, if there is one.
+  void check() const;
+  /// Asks the alarms for news.
+  void refresh();
+  void refresh_and_check() {
+    refresh();
+    check();
+  }
+  /// Valid once `happened()`.
+  [[nodiscard]] const Report& report() const noexcept { return report_; }
+
+  /// Asks the other ranks who is to blame, for a group that is about to fail. Nothing if that cannot be told.
+  std::optional<Finding> investigate(const Label& label, Occasion occasion);
+  /// After a failure: waits until the other ranks should have heard of it.
+  void await_news_spread();
+
+  /// Says that an operation could not be stopped. Memory that it may write to is never released from then on.
+  void mark_memory_at_risk() noexcept { memory_at_risk_ = true; }
+  [[nodiscard]] bool memory_at_risk() const noexcept { return memory_at_risk_; }
+
+ private:
+  void keep(Report report, bool here);
+  std::shared_ptr<Investigator> investigator();
+  [[noreturn]] void throw_first() const;
+
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<Alarm>> alarms_;
+  std::weak_ptr<Investigator> investigator_;
+  Report report_;
+  std::atomic<bool> happened_ = false;
+  std::atomic<bool> memory_at_risk_ = false;
 };
 
 /// Everything that can end a wait early: the group's failure and the deadline.
@@ -97,9 +143,12 @@ class Wait {
     return poll_until(deadline_, [&] { return ready() || (failure_.refresh_and_check(), false); });
   }
 
-  /// Fails the group because the deadline has passed. `cause` ends the message.
+  /// Fails the group because the deadline has passed. `cause` ends the message, unless asking the other ranks gives a
+  /// better one.
   [[noreturn]] void time_out(std::string_view cause, std::vector<int> culprits = {}) const;
   [[noreturn]] void time_out_waiting_for(std::vector<int> ranks) const;
+  /// Fails the group for a cause that the other ranks may be able to explain better.
+  [[noreturn]] void fail_with_inquiry(std::string_view cause, std::vector<int> culprits) const;
   /// Fails the group for any other cause.
   [[noreturn]] void fail(std::string_view cause, std::vector<int> culprits = {}) const;
 

@@ -17,7 +17,8 @@ HostExchange::HostExchange(Backend& backend, std::size_t count, DType dtype)
   operation_.stores = {{device_.get(), host_.get(), count}};
 }
 
-Ticket HostExchange::reduce_max(Label label) {
+Ticket HostExchange::reduce(Label label, const Arithmetic& arithmetic) {
+  operation_.arithmetic = arithmetic;
   operation_.label = label;
   ticket_ = backend_->submit(operation_);
   return ticket_;

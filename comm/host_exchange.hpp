@@ -20,8 +20,11 @@ class HostExchange {
     return {static_cast<T*>(host_.get()), operation_.outputs[0].count};
   }
 
-  /// Starts replacing each value by its maximum over the ranks.
-  Ticket reduce_max(Label label);
+  /// Starts replacing each value by its reduction over the ranks.
+  Ticket reduce(Label label, const Arithmetic& arithmetic = {ReduceOp::max});
+
+  /// What `reduce` submits. Later operations of the group find the result in its output.
+  [[nodiscard]] const Operation& operation() const { return operation_; }
 
  private:
   Backend* backend_;

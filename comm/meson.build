@@ -4,6 +4,7 @@ comm_deps = [dependency('spdlog', include_type: 'system'), dependency('libhwy', 
 comm_sources = files(
   'backend.cpp',
   'buffer.cpp',
+  'context.cpp',
   'deadline.cpp',
   'failure.cpp',
   'host_exchange.cpp',
@@ -13,6 +14,12 @@ comm_sources = files(
   'process_group.cpp',
   'store.cpp',
   'stream.cpp',
+  'diagnosis/flight_recorder.cpp',
+  'diagnosis/messages.cpp',
+  'diagnosis/monitor.cpp',
+  'diagnosis/signature.cpp',
+  'diagnosis/store_channel.cpp',
+  'diagnosis/verdict.cpp',
   'host/memory.cpp',
   'host/reduce.cpp',
 )
@@ -27,6 +34,7 @@ if has_mpi
     'mpi/host_team.cpp',
     'mpi/mpi_backend.cpp',
     'mpi/shared_memory.cpp',
+    'mpi/side_channel.cpp',
     'mpi/transport.cpp',
     'mpi/worker.cpp',
   )

@@ -13,6 +13,11 @@ const char* name_of(Kind kind) {
   return kNames.at(static_cast<std::size_t>(kind));
 }
 
+const char* name_of(ReduceOp op) {
+  static constexpr std::array kNames{"sum", "mean", "min", "max"};
+  return kNames.at(static_cast<std::size_t>(op));
+}
+
 std::size_t total_count(std::span<const Buffer> buffers) {
   std::size_t count = 0;
   for (const Buffer& buffer : buffers) count += buffer.count;

@@ -33,6 +33,9 @@ enum class Kind : std::uint8_t {
 };
 
 const char* name_of(Kind kind);
+const char* name_of(ReduceOp op);
+
+constexpr bool is_collective(Kind kind) { return kind != Kind::send && kind != Kind::recv && kind != Kind::local; }
 
 struct Arithmetic {
   ReduceOp op = ReduceOp::sum;
@@ -65,6 +68,9 @@ struct Operation {
   /// The root of a broadcast, or the other end of a send or recv.
   int peer = 0;
   Arithmetic arithmetic{};
+  /// For a weighted allreduce: each rank's weight and then their total, which a mean divides by unless it is 0. They
+  /// are read when the operation runs, from the memory that a `HostExchange` reduces.
+  const double* weights = nullptr;
 
   /// Copied into the outputs before an allreduce, and out of them after it.
   std::vector<Segment> loads{};

@@ -184,4 +184,10 @@ void ProcessGroup::abort(std::string_view reason) const {
   backend_->context().failure->record({fmt::format("rank {} aborted the group: {}", rank(), reason), {rank()}});
 }
 
+std::string ProcessGroup::write_flight_record(const std::string& folder) const {
+  if (folder.empty()) refuse("write_flight_record: the folder is empty");
+  const detail::Context& context = backend_->context();
+  return context.recorder->write(folder, context.rank, context.size, *context.failure);
+}
+
 }  // namespace gradsync

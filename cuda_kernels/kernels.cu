@@ -36,9 +36,10 @@ cudaError_t load() {
 template <class From, class To, std::size_t Capacity>
 cudaError_t launch_copy(std::span<const Segment> segments, const Transform& transform, cudaStream_t stream) {
   CopyKernel<From, To, Capacity> kernel;
-  kernel.scale = static_cast<Wide<From>>(transform.scale);
-  kernel.limit = static_cast<Wide<From>>(transform.limit);
-  kernel.verbatim = transform.scale == 1 && std::isinf(transform.limit);
+  kernel.given = {static_cast<Wide<From>>(transform.scale), static_cast<Wide<From>>(transform.limit)};
+  kernel.weight = transform.weight;
+  kernel.total = transform.total;
+  kernel.verbatim = transform.scale == 1 && std::isinf(transform.limit) && transform.weight == nullptr;
   for (const Segment& segment : segments) {
     if (segment.count > 0) kernel.add(segment);
   }

@@ -21,6 +21,10 @@ struct Transform {
   double scale = 1;
   /// Finite values are held to this magnitude after scaling. Inf and NaN pass.
   double limit = std::numeric_limits<double>::infinity();
+  /// In device memory, and optional. The scale and the limit are multiplied by `*weight`, and divided by `*total`
+  /// unless that is 0.
+  const double* weight = nullptr;
+  const double* total = nullptr;
 };
 
 /// The table of segments travels as the kernel's argument, which CUDA limits to 32 KiB. In return a launch needs no
@@ -40,6 +44,10 @@ struct OrderedSum {
   std::size_t count = 0;
   double divisor = 1;
   double scale = 1;
+  /// In device memory, and optional. Each term is multiplied by its weight in f64 and rounded, before it is added.
+  const double* weights = nullptr;
+  /// Likewise optional. Unless it is 0, the sum is divided by it in f64, in place of `divisor`.
+  const double* total = nullptr;
 };
 
 cudaError_t sum_in_order(const OrderedSum& sum, Type type, cudaStream_t stream);

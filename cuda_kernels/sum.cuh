@@ -22,6 +22,15 @@ struct SumKernel {
   }
 
  private:
+  /// Rounded by itself: nvcc would otherwise fuse it with the addition that follows.
+  static GRADSYNC_ANYWHERE Wide<T> product(double term, double weight) {
+#ifdef __CUDA_ARCH__
+    return static_cast<Wide<T>>(__dmul_rn(term, weight));
+#else
+    return static_cast<Wide<T>>(term * weight);
+#endif
+  }
+
   template <std::size_t Lanes>
   GRADSYNC_ANYWHERE void add_up(std::size_t at) const {
     // Negative zero is the one start that changes no sum, not even that of negative zeros.
@@ -31,12 +40,16 @@ struct SumKernel {
     for (std::size_t term = 0; term < sum.term_count; ++term) {
       const auto lanes = load_lanes<Lanes>(static_cast<const T*>(sum.terms) + (term * sum.stride) + at);
       GRADSYNC_UNROLL
-      for (std::size_t i = 0; i < Lanes; ++i) total[i] += widen(lanes[i]);
+      for (std::size_t i = 0; i < Lanes; ++i) {
+        total[i] += sum.weights == nullptr ? widen(lanes[i]) : product(widen(lanes[i]), sum.weights[term]);
+      }
     }
     std::array<T, Lanes> result{};
     GRADSYNC_UNROLL
     for (std::size_t i = 0; i < Lanes; ++i) {
-      result[i] = narrow<T>(total[i] / static_cast<Wide<T>>(sum.divisor) * static_cast<Wide<T>>(sum.scale));
+      const Wide<T> quotient = sum.total != nullptr && *sum.total != 0 ? static_cast<Wide<T>>(total[i] / *sum.total)
+                                                                       : total[i] / static_cast<Wide<T>>(sum.divisor);
+      result[i] = narrow<T>(quotient * static_cast<Wide<T>>(sum.scale));
     }
     store_lanes(result, static_cast<T*>(sum.result) + at);
   }

@@ -9,6 +9,17 @@
 
 namespace gradsync::detail {
 
+/// What a rank brings to a step, beside its gradients.
+struct Contribution {
+  /// See `Operation::weights`.
+  const double* weights = nullptr;
+  double own_weight = 1;
+  /// The caller may have released its staged gradients already.
+  bool abandoned = false;
+
+  [[nodiscard]] bool counts() const { return own_weight > 0 && !abandoned; }
+};
+
 /// How a bucket is reduced: by one dense allreduce of its homes, with the packing, zeroing and unpacking that the
 /// storage calls for. The rest of the Reducer knows only when.
 class BucketAllreduce {
@@ -19,7 +30,7 @@ class BucketAllreduce {
   static Arithmetic arithmetic(const ReducerOptions& options) { return {options.op, 1, options.deterministic}; }
 
   /// Returns 0 if there was nothing to do, as is usual on a single rank.
-  Ticket launch(const Window& window, std::int64_t step);
+  Ticket launch(const Window& window, const Contribution& contribution, std::int64_t step);
 
   /// Null unless timings are recorded.
   [[nodiscard]] const std::shared_ptr<Timing>& timing() const { return operation_.timing; }

@@ -59,8 +59,7 @@ void Gradients::check(const Model& model, Storage storage, Device device) {
   }
 }
 
-Gradients::Gradients(Backend& backend, const Model& model, Storage storage, HostExchange& exchange)
-    : homes_(model.size()) {
+Gradients::Gradients(Backend& backend, const Model& model, Storage storage) : homes_(model.size()) {
   if (storage == Storage::inplace) {
     for (ParameterId id = 0; id < model.size(); ++id) {
       homes_[id] = {model[id].gradient.value_or(Gradient{}), model.count(id)};
@@ -69,7 +68,7 @@ Gradients::Gradients(Backend& backend, const Model& model, Storage storage, Host
     lay_out_arena(backend, model);
   }
   link_neighbours();
-  if (storage == Storage::inplace && backend.context().size > 1) keep_common_links(exchange);
+  if (storage == Storage::inplace && backend.context().size > 1) keep_common_links(backend);
 
   std::map<DType, std::vector<ParameterId>> by_type;
   for (ParameterId id = 0; id < model.size(); ++id) by_type[model[id].dtype].push_back(id);
@@ -112,14 +111,16 @@ void Gradients::link_neighbours() {
   }
 }
 
-void Gradients::keep_common_links(HostExchange& exchange) {
+void Gradients::keep_common_links(Backend& backend) {
+  links_ = std::make_unique<HostExchange>(backend, 2 * homes_.size(), DType::i64);
+  HostExchange& exchange = *links_;
   // A value is the same everywhere if its maximum is the negative of its negative's maximum.
   auto values = exchange.values<std::int64_t>();
   for (ParameterId id = 0; id < homes_.size(); ++id) {
     values[2 * id] = static_cast<std::int64_t>(homes_[id].next.value_or(homes_.size()));
     values[(2 * id) + 1] = -values[2 * id];
   }
-  exchange.reduce_max({"making a Reducer"});
+  exchange.reduce({"making a Reducer"});
   values = exchange.values<std::int64_t>();
   for (ParameterId id = 0; id < homes_.size(); ++id) {
     if (values[2 * id] != -values[(2 * id) + 1]) homes_[id].next.reset();

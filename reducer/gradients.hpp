@@ -20,8 +20,8 @@ class Gradients {
   /// Refuses memory that cannot be the gradient of `id`.
   static void check(const char* call, const Model& model, ParameterId id, const Gradient& gradient, Device device);
 
-  /// Collective. `exchange` has two i64 for each parameter.
-  Gradients(Backend& backend, const Model& model, Storage storage, HostExchange& exchange);
+  /// Collective.
+  Gradients(Backend& backend, const Model& model, Storage storage);
 
   [[nodiscard]] const Gradient& home(ParameterId id) const { return homes_[id].gradient; }
 
@@ -41,9 +41,11 @@ class Gradients {
 
   void lay_out_arena(Backend& backend, const Model& model);
   void link_neighbours();
-  void keep_common_links(HostExchange& exchange);
+  void keep_common_links(Backend& backend);
 
   std::shared_ptr<void> arena_;
+  /// Kept, because releasing device memory waits for the whole device.
+  std::unique_ptr<HostExchange> links_;
   std::vector<Home> homes_;
   /// All homes, by type.
   std::vector<std::pair<DType, std::vector<Segment>>> zeroing_;

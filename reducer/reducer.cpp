@@ -50,6 +50,17 @@ Step Reducer::finish(const StreamOptions& options) {
   return {core_, locked->pass_number()};
 }
 
+Step Reducer::abandon(const StreamOptions& options) {
+  const Locked locked(core());
+  locked->abandon(options);
+  return {core_, locked->pass_number()};
+}
+
+std::optional<Step> Reducer::join(const StreamOptions& options) {
+  const Locked locked(core());
+  return locked->join(options) ? std::optional(Step(core_, locked->pass_number())) : std::nullopt;
+}
+
 Step::Step(std::weak_ptr<detail::ReducerCore> core, std::uint64_t pass) : core_(std::move(core)), pass_(pass) {}
 
 std::shared_ptr<detail::ReducerCore> Step::core(const char* call) const {
@@ -61,6 +72,8 @@ std::shared_ptr<detail::ReducerCore> Step::core(const char* call) const {
 }
 
 bool Step::reduced() const { return Locked(*core("reduced"))->reduced(); }
+std::int64_t Step::number() const { return Locked(*core("number"))->number(); }
+double Step::total_weight() const { return Locked(*core("total_weight"))->total_weight(); }
 bool Step::used(ParameterId id) const { return Locked(*core("used"))->used(id); }
 Gradient Step::gradient(ParameterId id) const { return Locked(*core("gradient"))->result(id); }
 void Step::synchronize() const { Locked(*core("synchronize"))->synchronize(); }

@@ -22,26 +22,26 @@ ReducerOptions checked(ReducerOptions options, const Model& model, const Context
   return options;
 }
 
-Plan plan_for(std::span<const ParameterId> seen, const Model& model, const ReducerOptions& options) {
-  return make_plan(model, complete_order(seen, model.size()), {options.first_bucket_bytes, options.bucket_bytes});
-}
-
 }  // namespace
 
 ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, ReducerOptions options)
     : model_(std::move(parameters)),
       options_(checked(std::move(options), model_, parent.context())),
-      backend_(parent.duplicate(BucketAllreduce::arithmetic(options_))),
-      exchange_(*backend_, 2 * model_.size(), DType::i64),
-      gradients_(*backend_, model_, options_.storage, exchange_),
+      backend_(parent.duplicate()),
+      same_model_(*backend_, model_, options_),
+      gradients_(*backend_, model_, options_.storage),
+      planner_(*backend_, model_, options_),
       window_(model_),
-      queue_({}, 0),
-      replan_(options_.plan ? Replan::never : Replan::after_first_step) {
+      queue_({}, 0) {
+  backend_->prepare(BucketAllreduce::arithmetic(options_));
   if (options_.find_unused_parameters && context().size > 1) used_map_.emplace(*backend_, model_.size());
-  adopt(options_.plan ? *options_.plan : plan_for({}, model_, options_));
+  if (options_.step_agreement) agreement_ = std::make_unique<StepAgreement>(*backend_, options_.deterministic);
+  adopt(planner_.first_plan());
+  context().recorder->report_progress(context().lane, [this] { return progress(); });
 }
 
 ReducerCore::~ReducerCore() {
+  context().recorder->report_progress(context().lane, {});
   if (phase_ == Phase::in_pass && pass_.ticket != 0) fail("destroyed its Reducer after a bucket had left");
   backend_->quiesce();
 }
@@ -71,28 +71,8 @@ void ReducerCore::adopt(Plan plan) {
   context().log.info("{} parameters in {} buckets", model_.size(), buckets_.size());
 }
 
-// Sent at the end of the first step and read only when next needed, so that the host does not wait for a device.
-void ReducerCore::share_order() {
-  const auto values = exchange_.values<std::int64_t>();
-  std::ranges::fill(values, -1);
-  if (context().rank == 0) {
-    std::ranges::transform(window_.order(), values.begin(),
-                           [](ParameterId id) { return static_cast<std::int64_t>(id); });
-  }
-  if (context().size > 1) pass_.ticket = exchange_.reduce_max({.what = "replanning", .step = step_});
-  replan_ = Replan::order_on_its_way;
-}
-
-void ReducerCore::adopt_shared_order() {
-  if (replan_ != Replan::order_on_its_way) return;
-  const auto values = exchange_.values<std::int64_t>();
-  const std::vector<ParameterId> seen(values.begin(), std::ranges::find(values, -1));
-  adopt(plan_for(seen, model_, options_));
-  replan_ = Replan::never;
-}
-
 const Plan& ReducerCore::plan() {
-  adopt_shared_order();
+  if (auto plan = planner_.take_new_plan()) adopt(std::move(*plan));
   return queue_.plan();
 }
 
@@ -117,14 +97,23 @@ void ReducerCore::zero_gradients(const StreamOptions& options) {
 void ReducerCore::begin(const PassOptions& options) {
   check_group(true);
   if (phase_ == Phase::in_pass) refuse("begin: a pass is running already; call `finish` or `cancel` first");
-  if (options.sync) adopt_shared_order();
+  check_options(options);
+  outcome();
+  start_pass(options.sync, options.stream, {options.step.value_or(step_), options.weight});
+}
+
+void ReducerCore::start_pass(bool sync, std::optional<Stream> stream, const StepAgreement::Claim& claim) {
+  if (sync) plan();
+  step_ = claim.step.value_or(step_);
   phase_ == Phase::between_windows ? window_.reset() : window_.begin_pass();
   queue_.reset();
-  stamps_.assign(options.sync && options_.record_timings ? buckets_.size() : 0, {});
-  pass_ = {.sync = options.sync,
-           .stream = stream_or_current(options.stream, context().device),
+  stamps_.assign(sync && options_.record_timings ? buckets_.size() : 0, {});
+  pass_ = {.sync = sync,
+           .stream = stream_or_current(stream, context().device),
            .began = Clock::now(),
-           .collectives = backend_->collectives()};
+           .collectives = backend_->collectives(),
+           .claim = claim,
+           .outcome = {step_, sync ? static_cast<double>(context().size) : 0}};
   ++pass_number_;
   phase_ = Phase::in_pass;
 }
@@ -184,9 +173,10 @@ void ReducerCore::mark_unused(ParameterId id) {
 void ReducerCore::launch_full_buckets() {
   try {
     while (const auto index = queue_.take()) {
+      open_agreement();
       if (on_device_) backend_->follow(pass_.stream);
       if (!stamps_.empty()) stamps_[*index].launched = Clock::now();
-      pass_.ticket = std::max(pass_.ticket, buckets_[*index].launch(window_, step_));
+      pass_.ticket = std::max(pass_.ticket, buckets_[*index].launch(window_, contribution(), step_));
       context().log.debug("step {}: bucket {} has left", step_, *index);
     }
   } catch (...) {
@@ -208,12 +198,14 @@ void ReducerCore::check_nothing_missing() const {
 }
 
 void ReducerCore::reduce_the_rest() {
-  if (!options_.find_unused_parameters) check_nothing_missing();
+  if (!options_.find_unused_parameters && contribution().counts()) check_nothing_missing();
+  open_agreement();
   for (ParameterId id = 0; id < model_.size(); ++id) {
     if (!window_.settled(id)) settle(id);
   }
   launch_full_buckets();
   if (used_map_) pass_.ticket = used_map_->send(window_, step_);
+  if (agreement_) pass_.ticket = agreement_->close(pass_.abandoned, step_);
   for (std::size_t index = 0; index < stamps_.size(); ++index) {
     stamps_[index].timing = buckets_[index].timing();
     for (const ParameterId id : queue_.plan().buckets[index].parameters)
@@ -232,10 +224,14 @@ void ReducerCore::finish(const StreamOptions& options) {
     phase_ = Phase::between_passes;
     return;
   }
+  end_step(stream);
+}
+
+void ReducerCore::end_step(Stream stream) {
   try {
     reduce_the_rest();
     pass_.collectives = backend_->collectives() - pass_.collectives;
-    if (replan_ == Replan::after_first_step) share_order();
+    pass_.ticket = std::max(pass_.ticket, planner_.share(window_.order(), contribution().counts(), step_));
     // On one rank nothing may have been submitted, and the results still have to reach the stream.
     if (on_device_ && pass_.ticket == 0) pass_.ticket = backend_->submit({.device = context().device});
     backend_->order(pass_.ticket, stream);
@@ -245,20 +241,30 @@ void ReducerCore::finish(const StreamOptions& options) {
   }
   ++step_;
   phase_ = Phase::between_windows;
+  pass_.undecided = agreement_ != nullptr;
+  // Where the host has waited anyway, nobody is handed the mean of different steps.
+  if (backend_->reduces_host_memory()) outcome();
 }
 
 void ReducerCore::cancel() {
   if (phase_ == Phase::in_pass && pass_.ticket != 0) {
-    fail("cancelled it after a bucket had left");
+    fail(agreement_ ? "cancelled it after a bucket had left; `abandon` can do that"
+                    : "cancelled it after a bucket had left");
     backend_->quiesce();
   }
   ++pass_number_;
   phase_ = Phase::between_windows;
 }
 
+bool ReducerCore::reduced() { return pass_.sync && !outcome().skipped; }
+std::int64_t ReducerCore::number() { return outcome().step.value_or(0); }
+double ReducerCore::total_weight() { return outcome().total_weight; }
+
 bool ReducerCore::used(ParameterId id) {
   model_.check_id("Step::used", id);
-  return window_.used(id) || (pass_.sync && used_map_ && used_map_->used_anywhere(id));
+  if (!pass_.sync) return window_.used(id);
+  if (outcome().skipped) return false;
+  return window_.used(id) || !options_.find_unused_parameters || (used_map_ && used_map_->used_anywhere(id));
 }
 
 Gradient ReducerCore::result(ParameterId id) const {
@@ -268,7 +274,10 @@ Gradient ReducerCore::result(ParameterId id) const {
   return gradient;
 }
 
-void ReducerCore::synchronize() { backend_->synchronize(pass_.ticket); }
+void ReducerCore::synchronize() {
+  backend_->synchronize(pass_.ticket);
+  outcome();
+}
 
 std::vector<BucketTiming> ReducerCore::timings() {
   if (!options_.record_timings) refuse("Step::timings: it needs ReducerOptions::record_timings");

@@ -8,6 +8,9 @@
 
 #include "reducer/bucket_allreduce.hpp"
 #include "reducer/bucket_queue.hpp"
+#include "reducer/planner.hpp"
+#include "reducer/same_model.hpp"
+#include "reducer/step_agreement.hpp"
 #include "reducer/used_map.hpp"
 
 namespace gradsync::detail {
@@ -27,13 +30,18 @@ class ReducerCore {
   void mark_ready(ParameterId id, const HookOptions& options);
   void mark_unused(ParameterId id);
   void finish(const StreamOptions& options);
+  void abandon(const StreamOptions& options);
+  /// Returns false if all ranks have joined.
+  bool join(const StreamOptions& options);
   void cancel();
   const Plan& plan();
 
   // For `Step`.
   /// Changes whenever the last pass's outcome stops being valid.
   [[nodiscard]] std::uint64_t pass_number() const { return pass_number_; }
-  [[nodiscard]] bool reduced() const { return pass_.sync; }
+  bool reduced();
+  std::int64_t number();
+  double total_weight();
   bool used(ParameterId id);
   [[nodiscard]] Gradient result(ParameterId id) const;
   void synchronize();
@@ -44,7 +52,6 @@ class ReducerCore {
 
  private:
   enum class Phase : std::uint8_t { between_windows, between_passes, in_pass };
-  enum class Replan : std::uint8_t { after_first_step, order_on_its_way, never };
 
   struct Pass {
     bool sync = false;
@@ -54,6 +61,11 @@ class ReducerCore {
     Ticket ticket = 0;
     /// The group's count at `begin`, and from `finish` on the difference.
     std::uint64_t collectives = 0;
+    StepAgreement::Claim claim{};
+    bool abandoned = false;
+    /// This rank's guess, for as long as `undecided`.
+    StepAgreement::Outcome outcome{};
+    bool undecided = false;
   };
 
   struct Stamps {
@@ -66,17 +78,23 @@ class ReducerCore {
   [[nodiscard]] const Context& context() const { return backend_->context(); }
   void check_group(bool ask_others) const;
   void require_pass(const char* call) const;
+  void require_agreement(const char* call) const;
   void fail(std::string_view cause) const;
 
   void adopt(Plan plan);
-  void share_order();
-  void adopt_shared_order();
+  void check_options(const PassOptions& options) const;
+  void start_pass(bool sync, std::optional<Stream> stream, const StepAgreement::Claim& claim);
 
   void fail_firing(ParameterId id, Window::Firing firing) const;
   void settle(ParameterId id);
   void launch_full_buckets();
   void check_nothing_missing() const;
+  [[nodiscard]] Contribution contribution() const;
+  void open_agreement();
   void reduce_the_rest();
+  void end_step(Stream stream);
+  const StepAgreement::Outcome& outcome();
+  Progress progress();
 
   Model model_;
   ReducerOptions options_;
@@ -84,21 +102,21 @@ class ReducerCore {
   // Copied out of the context, to save each hook some cache misses.
   Failure& failure_ = *context().failure;
   bool on_device_ = !context().device.is_host();
-  /// For what ranks tell each other once: at construction, and for replanning.
-  HostExchange exchange_;
+  SameModel same_model_;
   Gradients gradients_;
+  Planner planner_;
   std::optional<UsedMap> used_map_;
+  std::unique_ptr<StepAgreement> agreement_;
 
   Window window_;
   BucketQueue queue_;
   std::vector<BucketAllreduce> buckets_;
-  Replan replan_;
 
   Phase phase_ = Phase::between_windows;
   Pass pass_;
   std::vector<Stamps> stamps_;
   std::uint64_t pass_number_ = 0;
-  /// How many windows have been reduced.
+  /// The number of the step that is running, or else of the next.
   std::int64_t step_ = 0;
 };
 

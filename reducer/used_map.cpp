@@ -12,7 +12,7 @@ Ticket UsedMap::send(const Window& window, std::int64_t step) {
   current_ = (current_ + 1) % maps_.size();
   const auto flags = maps_[current_].values<std::uint8_t>();
   for (ParameterId id = 0; id < flags.size(); ++id) flags[id] = window.used(id) ? 1 : 0;
-  return maps_[current_].reduce_max({.what = "the used map", .step = step});
+  return maps_[current_].reduce({.what = "the used map", .step = step});
 }
 
 bool UsedMap::used_anywhere(ParameterId id) { return maps_[current_].values<std::uint8_t>()[id] != 0; }

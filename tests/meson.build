@@ -38,7 +38,8 @@ support = static_library('test_support', 'support/machine.cpp', 'support/numbers
 alone = static_library('test_main', 'support/main.cpp', dependencies: headers, override_options: quick)
 
 # The suite `core` is what the sanitizer runs take.
-units = executable('units', 'comm/host_reduce_test.cpp', 'reducer/plan_test.cpp', 'reducer/trace_test.cpp',
+units = executable('units', 'comm/diagnosis_test.cpp', 'comm/host_reduce_test.cpp',
+  'reducer/plan_test.cpp', 'reducer/trace_test.cpp',
   'tools/checker_test.cpp', link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
 test('units', units, env: local, timeout: 300, suite: 'core')
 
@@ -65,6 +66,7 @@ if has_mpi
     'comm/group_suite.cpp',
     'comm/reductions_suite.cpp',
     'comm/streams_suite.cpp',
+    'reducer/agreement_suite.cpp',
     'reducer/backward.cpp',
     'reducer/errors_suite.cpp',
     'reducer/hook_orders_suite.cpp',
@@ -89,6 +91,7 @@ if has_mpi
   test('example', mpirun, args: ['-n', '2', example], env: under_mpi, timeout: 300, suite: 'core')
 endif
 
+subdir('faults')
 subdir('tools')
 
 static_library('public_headers_cpp17', 'support/public_headers.cpp', include_directories: public_include,

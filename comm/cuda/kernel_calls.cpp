@@ -12,12 +12,12 @@ kernels::Type kernel_type(DType dtype) {
   }
 }
 
-void copy_segments(std::span<const Segment> segments, DType dtype, Stream stream, double scale, double limit) {
+void copy_segments(std::span<const Segment> segments, DType dtype, Stream stream, kernels::Transform transform) {
   // An unscaled copy moves bits verbatim, so an integer can travel as the floating-point type of its width.
   if (dtype == DType::i64) dtype = DType::f64;
   if (dtype == DType::i32) dtype = DType::f32;
-  const kernels::Type type = kernel_type(dtype);
-  check(kernels::copy_segments(segments, {type, type, scale, limit}, native(stream)), "the copy kernel");
+  transform.from = transform.to = kernel_type(dtype);
+  check(kernels::copy_segments(segments, transform, native(stream)), "the copy kernel");
 }
 
 std::shared_ptr<void> allocate_zeroed(std::size_t size_bytes, const Context& context) {

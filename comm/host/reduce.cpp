@@ -101,13 +101,59 @@ HWY_INLINE std::size_t sum_from(std::size_t at, D d, const Reduction& reduction,
   return at;
 }
 
+/// Applies `operation` to `value` and `operand` in f64. `D` has no more lanes than a vector has doubles.
+template <class D, class Operation>
+HWY_INLINE hn::Vec<D> in_f64(D d, hn::Vec<D> value, double operand, Operation operation) {
+  const hn::Rebind<double, D> wide;
+  if constexpr (std::is_same_v<hn::TFromD<D>, double>) {
+    return operation(value, hn::Set(d, operand));
+  } else if constexpr (hn::MaxLanes(D()) == 1) {
+    // Highway's own scalar conversion saturates where it should overflow.
+    return hn::Set(d, static_cast<float>(operation(static_cast<double>(hn::GetLane(value)), operand)));
+  } else {
+    return hn::DemoteTo(d, operation(hn::PromoteTo(wide, value), hn::Set(wide, operand)));
+  }
+}
+
+struct Times {
+  template <class V>
+  HWY_INLINE V operator()(V a, V b) const {
+    return a * b;
+  }
+};
+
+struct Over {
+  template <class V>
+  HWY_INLINE V operator()(V a, V b) const {
+    return a / b;
+  }
+};
+
+/// As `sum_from`, for weights and divisors that f32 may not hold.
+template <class From, class To, class D>
+HWY_INLINE std::size_t weigh_from(std::size_t at, D d, const Reduction& reduction) {
+  const auto scale = hn::Set(d, static_cast<Wide<From>>(reduction.scale));
+  for (; at + hn::Lanes(d) <= reduction.count; at += hn::Lanes(d)) {
+    auto total = hn::Neg(hn::Zero(d));
+    for (std::size_t s = 0; s < reduction.sources.size(); ++s) {
+      const auto term = load(d, static_cast<const From*>(reduction.sources[s]) + at);
+      total = hn::Add(total, reduction.weights.empty() ? term : in_f64(d, term, reduction.weights[s], Times()));
+    }
+    store<To>(d, hn::Mul(in_f64(d, total, reduction.divisor, Over()), scale), reduction.destinations, at);
+  }
+  return at;
+}
+
 template <class From, class To>
 void sum(const Reduction& reduction) {
   const std::pair any_number{reduction.sources, reduction.destinations};
+  const bool weighs = !reduction.weights.empty() || static_cast<Wide<From>>(reduction.divisor) != reduction.divisor;
   std::size_t at = 0;  // NOLINT(misc-const-correctness): it changes only for some types
   if constexpr (kHardwareF16 || !(std::is_same_v<From, F16> || std::is_same_v<To, F16>)) {
     const hn::ScalableTag<Wide<From>> d;
-    if (reduction.sources.size() == 2 && reduction.destinations.size() == 2) {
+    if (weighs) {
+      at = weigh_from<From, To>(0, hn::Rebind<Wide<From>, hn::ScalableTag<double>>(), reduction);
+    } else if (reduction.sources.size() == 2 && reduction.destinations.size() == 2) {
       // With their number fixed, the pointers stay in registers and the loops over them vanish.
       const std::pair two{std::array{reduction.sources[0], reduction.sources[1]},
                           std::array{reduction.destinations[0], reduction.destinations[1]}};
@@ -116,7 +162,8 @@ void sum(const Reduction& reduction) {
       at = sum_from<From, To>(0, d, reduction, any_number);
     }
   }
-  sum_from<From, To>(at, hn::CappedTag<Wide<From>, 1>(), reduction, any_number);
+  const hn::CappedTag<Wide<From>, 1> one;
+  weighs ? weigh_from<From, To>(at, one, reduction) : sum_from<From, To>(at, one, reduction, any_number);
 }
 
 }  // namespace

@@ -9,8 +9,9 @@ namespace gradsync::detail::host {
 
 /// Combines the sources element by element and writes the result to every destination, in one pass.
 ///
-/// Sums are formed left to right in the wide type, divided, scaled, and rounded once to `to`. The two types are equal,
-/// or one is the wide type of the other. A destination may be one of the sources; other overlaps are not allowed.
+/// Sums are formed left to right in the wide type, divided in f64, scaled, and rounded once to `to`. The two types are
+/// equal, or one is the wide type of the other. A destination may be one of the sources; other overlaps are not
+/// allowed.
 struct Reduction {
   std::span<const void* const> sources{};
   DType from = DType::f32;
@@ -21,6 +22,8 @@ struct Reduction {
   ReduceOp op = ReduceOp::sum;
   double divisor = 1;
   double scale = 1;
+  /// One for each source, or none. A term is multiplied by its weight in f64, and rounded to the wide type.
+  std::span<const double> weights{};
 };
 
 void reduce(const Reduction& reduction);

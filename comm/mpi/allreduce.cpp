@@ -3,6 +3,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "comm/hash.hpp"
+
 namespace gradsync::detail::mpi {
 namespace {
 
@@ -41,9 +43,18 @@ std::byte* at_least(std::vector<std::byte>& scratch, std::size_t size_bytes) {
   return scratch.data();
 }
 
-std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
-  hash = (hash ^ value) * 0x9E3779B97F4A7C15U;
-  return hash ^ (hash >> 29);
+host::Reduction recipe_for(const Operation& operation, std::size_t ranks) {
+  const Arithmetic& arithmetic = operation.arithmetic;
+  host::Reduction recipe{.from = operation.dtype,
+                         .to = operation.dtype,
+                         .op = arithmetic.op,
+                         .divisor = arithmetic.divisor(static_cast<int>(ranks)),
+                         .scale = arithmetic.scale};
+  if (operation.weights == nullptr) return recipe;
+  const std::span weights(operation.weights, ranks);
+  if (std::ranges::any_of(weights, [](double weight) { return weight != 1; })) recipe.weights = weights;
+  if (arithmetic.op == ReduceOp::mean) recipe.divisor = operation.weights[ranks] > 0 ? operation.weights[ranks] : 1;
+  return recipe;
 }
 
 }  // namespace
@@ -66,19 +77,12 @@ Allreduce::Allreduce(Transport& transport, HostTeam* team, SharedAllocations& al
   for (const auto& members : hosts.members) counterparts_.push_back(members[hosts.member]);
 }
 
-void Allreduce::run(std::span<const Buffer> buffers, DType dtype, const Arithmetic& arithmetic, const Wait& wait) {
-  const Task task{buffers,
-                  total_count(buffers),
-                  {.from = dtype,
-                   .to = dtype,
-                   .op = arithmetic.op,
-                   .divisor = arithmetic.divisor(transport_.size()),
-                   .scale = arithmetic.scale},
-                  wait};
-  if (transport_.size() == 1 && arithmetic.scale == 1) return;
+void Allreduce::run(std::span<const Buffer> buffers, const Operation& operation, const Wait& wait) {
+  const Arithmetic& arithmetic = operation.arithmetic;
+  const Task task{buffers, total_count(buffers), recipe_for(operation, all_ranks_.size()), wait};
+  if (transport_.size() == 1 && arithmetic.scale == 1 && task.recipe.weights.empty()) return;
   const bool one_host = transport_.hosts().members.size() == 1;
-  const bool shared =
-      team_ != nullptr && team_->meet({Kind::allreduce, dtype, arithmetic, task.count, locate(buffers)}, wait);
+  const bool shared = team_ != nullptr && team_->meet({transport_.purpose(), locate(buffers)}, wait);
   if (shared) {
     direct(task);
   } else if (team_ != nullptr && (one_host || !arithmetic.deterministic)) {
@@ -98,7 +102,7 @@ std::uint64_t Allreduce::locate(std::span<const Buffer> buffers) {
     if (buffer.count == 0) continue;
     if (!home) return 0;
     const auto offset = static_cast<std::uint64_t>(bytes_of(buffer) - home->part(team_->self()));
-    placement = mix(mix(mix(placement, home->id()), offset), buffer.count);
+    placement = mix(placement, home->id(), offset, buffer.count);
   }
   return placement | 1U;
 }
@@ -167,13 +171,19 @@ void Allreduce::reduce_staged_slice(const Task& task, Concatenation& data, std::
   }
 
   const DType partial_type = task.recipe.op <= ReduceOp::mean ? wide_type(task.recipe.from) : task.recipe.from;
+  member_weights_.clear();
+  for (const int rank : transport_.hosts().here()) {
+    if (!task.recipe.weights.empty()) member_weights_.push_back(task.recipe.weights[static_cast<std::size_t>(rank)]);
+  }
   const Buffer partial{at_least(outgoing_, count * size_of(partial_type)), count, partial_type};
   data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
     const std::array<void*, 1> destination{bytes_of(partial) + (offset * size_of(partial_type))};
-    reduce({.from = task.recipe.from, .to = partial_type, .op = task.recipe.op}, sources_of(piece, offset), destination,
-           piece.count);
+    reduce({.from = task.recipe.from, .to = partial_type, .op = task.recipe.op, .weights = member_weights_},
+           sources_of(piece, offset), destination, piece.count);
   });
-  by_messages(task, counterparts_, transport_.hosts().host, partial, slot(self, self));
+  Task weighed = task;
+  weighed.recipe.weights = {};
+  by_messages(weighed, counterparts_, transport_.hosts().host, partial, slot(self, self));
   scatter(slot(self, self), data, begin, count);
 }
 
@@ -210,9 +220,8 @@ void Allreduce::by_messages(const Task& task, std::span<const int> peers, std::s
   for_each_other([&](std::size_t index, Slice theirs) {
     std::byte* landing = incoming + (index * own.count * term_width);
     sources_[index] = landing;
-    transport_.recv(landing, own.count * term_width, peers[index], Kind::allreduce);
-    transport_.send(bytes_of(terms) + (theirs.begin * term_width), theirs.count * term_width, peers[index],
-                    Kind::allreduce);
+    transport_.recv(landing, own.count * term_width, peers[index]);
+    transport_.send(bytes_of(terms) + (theirs.begin * term_width), theirs.count * term_width, peers[index]);
   });
 
   host::Reduction recipe = task.recipe;
@@ -221,8 +230,8 @@ void Allreduce::by_messages(const Task& task, std::span<const int> peers, std::s
   reduce(recipe, sources_, own_result, own.count);
 
   for_each_other([&](std::size_t index, Slice theirs) {
-    transport_.recv(result + (theirs.begin * result_width), theirs.count * result_width, peers[index], Kind::allreduce);
-    transport_.send(own_result[0], own.count * result_width, peers[index], Kind::allreduce);
+    transport_.recv(result + (theirs.begin * result_width), theirs.count * result_width, peers[index]);
+    transport_.send(own_result[0], own.count * result_width, peers[index]);
   });
 }
 

@@ -25,13 +25,14 @@ class Allreduce {
   /// How large a stage this needs.
   static std::size_t stage_bytes(const Hosts& hosts, const Tuning& tuning);
 
-  void run(std::span<const Buffer> buffers, DType dtype, const Arithmetic& arithmetic, const Wait& wait);
+  /// Reduces `buffers`, which are host memory, as `operation` says.
+  void run(std::span<const Buffer> buffers, const Operation& operation, const Wait& wait);
 
  private:
   struct Task {
     std::span<const Buffer> buffers;
     std::size_t count;
-    /// All but the pointers and the count.
+    /// All but the pointers and the count. Its weights are by rank.
     host::Reduction recipe;
     const Wait& wait;
   };
@@ -62,6 +63,7 @@ class Allreduce {
   std::vector<std::shared_ptr<SharedMemory>> homes_;
   std::vector<const void*> sources_;
   std::vector<void*> destinations_;
+  std::vector<double> member_weights_;
   std::vector<std::byte> outgoing_;
   std::vector<std::byte> incoming_;
 };

@@ -28,17 +28,17 @@ void Collectives::run(const Operation& operation, const Round& round, const Wait
   const auto self = static_cast<std::size_t>(transport_.rank());
   switch (operation.kind) {
     case Kind::send:
-      transport_.send(round.read.first, round.block_bytes(), operation.peer, Kind::send);
+      transport_.send(round.read.first, round.block_bytes(), operation.peer);
       transport_.complete(wait);
       break;
     case Kind::recv:
-      transport_.recv(round.written.first, round.block_bytes(), operation.peer, Kind::send);
+      transport_.recv(round.written.first, round.block_bytes(), operation.peer);
       transport_.complete(wait);
       break;
     case Kind::broadcast: broadcast(round, operation.peer, wait); break;
     case Kind::reduce_scatter: reduce_scatter(round, operation.arithmetic, wait); break;
     default:
-      exchange(round.read, round.written, round.block_bytes(), operation.kind, wait);
+      exchange(round.read, round.written, round.block_bytes(), wait);
       if (round.count > 0) {
         std::memmove(round.written.at(self), round.read.at(self % round.read.number), round.block_bytes());
       }
@@ -53,22 +53,21 @@ void Collectives::broadcast(const Round& round, int root, const Wait& wait) {
   int bit = 1;
   while (bit < size && (self & bit) == 0) bit *= 2;
   if (self != 0) {
-    transport_.recv(data, round.block_bytes(), (self - bit + root) % size, Kind::broadcast);
+    transport_.recv(data, round.block_bytes(), (self - bit + root) % size);
     transport_.complete(wait);
   }
   for (bit /= 2; bit > 0; bit /= 2) {
-    if (self + bit < size) transport_.send(data, round.block_bytes(), (self + bit + root) % size, Kind::broadcast);
+    if (self + bit < size) transport_.send(data, round.block_bytes(), (self + bit + root) % size);
   }
   transport_.complete(wait);
 }
 
-void Collectives::exchange(const Blocks& outgoing, const Blocks& incoming, std::size_t block_bytes, Kind kind,
-                           const Wait& wait) {
+void Collectives::exchange(const Blocks& outgoing, const Blocks& incoming, std::size_t block_bytes, const Wait& wait) {
   for (int distance = 1; distance < transport_.size(); ++distance) {
     const int peer = (transport_.rank() + distance) % transport_.size();
     const auto index = static_cast<std::size_t>(peer);
-    transport_.recv(incoming.at(index), block_bytes, peer, kind);
-    transport_.send(outgoing.at(index % outgoing.number), block_bytes, peer, kind);
+    transport_.recv(incoming.at(index), block_bytes, peer);
+    transport_.send(outgoing.at(index % outgoing.number), block_bytes, peer);
   }
   transport_.complete(wait);
 }
@@ -78,7 +77,7 @@ void Collectives::reduce_scatter(const Round& round, const Arithmetic& arithmeti
   const auto self = static_cast<std::size_t>(transport_.rank());
   incoming_.resize(std::max(incoming_.size(), ranks * round.block_bytes()));
   const Blocks terms{incoming_.data(), ranks, round.block_bytes()};
-  exchange(round.read, terms, round.block_bytes(), Kind::reduce_scatter, wait);
+  exchange(round.read, terms, round.block_bytes(), wait);
 
   sources_.resize(ranks);
   for (std::size_t rank = 0; rank < ranks; ++rank) sources_[rank] = rank == self ? round.read.at(self) : terms.at(rank);

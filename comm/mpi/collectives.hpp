@@ -39,7 +39,7 @@ class Collectives {
  private:
   void broadcast(const Round& round, int root, const Wait& wait);
   /// Sends each other rank its block of `outgoing` (or the only one), and receives its block of `incoming`.
-  void exchange(const Blocks& outgoing, const Blocks& incoming, std::size_t block_bytes, Kind kind, const Wait& wait);
+  void exchange(const Blocks& outgoing, const Blocks& incoming, std::size_t block_bytes, const Wait& wait);
   void reduce_scatter(const Round& round, const Arithmetic& arithmetic, const Wait& wait);
 
   Transport& transport_;

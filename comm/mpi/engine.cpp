@@ -1,5 +1,6 @@
 #include "comm/mpi/engine.hpp"
 
+#include "comm/diagnosis/comparison.hpp"
 #include "comm/host/memory.hpp"
 
 namespace gradsync::detail::mpi {
@@ -29,13 +30,29 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
 #if GRADSYNC_HAS_CUDA
   if (!context_.device.is_host()) bridge_ = make_device_bridge(context_, 2 * half_bytes_);
 #endif
+  bool& check = context_.diagnostics.check_operations;
+  check = transport_->agree_on_max(check ? 1 : 0, context_.wait({"start-up"})) != 0;
   context_.log.info("MPI group of {} ranks on {} hosts, working on {}", context_.size,
                     transport_->hosts().members.size(), describe(context_.device));
 }
 
-void Engine::execute(const Operation& operation, const Wait& wait) {
+void Engine::compare(const Signature& signature, const Wait& wait) {
+  transport_->set_purpose(0);
+  compare_across_ranks(signature, context_.rank, wait, [&](std::array<std::int64_t, 2> values) {
+    for (std::int64_t& value : values)
+      value = static_cast<std::int64_t>(transport_->agree_on_max(static_cast<std::uint64_t>(value), wait));
+    return values;
+  });
+}
+
+void Engine::execute(const Operation& operation, const Signature& signature, const Wait& wait) {
   const bool on_device = !operation.device.is_host();
   if (on_device) bridge_->await_mark(wait);
+  context_.recorder->advance(wait.label(), FlightRecorder::State::started);
+  const bool collective = is_collective(operation.kind);
+  if (collective && context_.diagnostics.check_operations) compare(signature, wait);
+  // The two ends of a message differ in all but the type. A difference in count shows in the messages' lengths.
+  transport_->set_purpose(collective ? signature.digest : 1 + static_cast<std::uint64_t>(signature.dtype));
   if (operation.timing) operation.timing->started = Clock::now();
 
   copy_segments(operation, operation.loads);
@@ -44,7 +61,7 @@ void Engine::execute(const Operation& operation, const Wait& wait) {
   } else if (operation.kind == Kind::allreduce && on_device) {
     allreduce_on_device(operation, wait);
   } else if (operation.kind == Kind::allreduce) {
-    allreduce_.run(operation.outputs, operation.dtype, operation.arithmetic, wait);
+    allreduce_.run(operation.outputs, operation, wait);
   } else if (operation.kind != Kind::local) {
     run_in_rounds(operation, wait);
   }
@@ -52,10 +69,11 @@ void Engine::execute(const Operation& operation, const Wait& wait) {
 
   if (on_device) bridge_->flush(wait);
   if (operation.timing) operation.timing->done = Clock::now();
+  context_.recorder->advance(wait.label(), FlightRecorder::State::done);
 }
 
 void Engine::barrier(const Wait& wait) {
-  if (team_) team_->meet({Kind::barrier}, wait);
+  if (team_) team_->meet({transport_->purpose()}, wait);
   if (!one_host()) transport_->agree_on_max(0, wait);
 }
 
@@ -79,7 +97,7 @@ void Engine::allreduce_on_device(const Operation& operation, const Wait& wait) {
       bridge_->copy(pinned + (offset * width), piece.data, size_bytes(piece));
     });
     bridge_->flush(wait);
-    allreduce_.run({&round, 1}, operation.dtype, operation.arithmetic, wait);
+    allreduce_.run({&round, 1}, operation, wait);
     data.for_each(begin, round.count, [&](const Buffer& piece, std::size_t offset) {
       bridge_->copy(piece.data, pinned + (offset * width), size_bytes(piece));
     });
@@ -125,7 +143,8 @@ void Engine::run_through_pinned(const Operation& operation, const Round& round, 
 
 std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait) {
   if (!team_ || !one_host()) return host::allocate(size_bytes);
-  team_->barrier(wait);
+  transport_->set_purpose(Signature::of(wait.label().what).digest);
+  barrier(wait);
   const std::uint64_t largest = transport_->agree_on_max(size_bytes, wait);
   const std::uint64_t smallest = ~transport_->agree_on_max(~std::uint64_t{size_bytes}, wait);
   if (smallest != largest) wait.fail(fmt::format("ranks asked for sizes from {} to {} bytes", smallest, largest));
@@ -147,6 +166,7 @@ std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait)
 }
 
 std::unique_ptr<Transport> Engine::split(int color, int key, const Wait& wait) {
+  transport_->set_purpose(Signature::of(wait.label().what).digest);
   // MPI would spin while it waits for a late rank, and could not name it.
   barrier(wait);
   return Transport::split(transport_->communicator(), color, key, tuning_.host_id, wait);

@@ -16,7 +16,7 @@ class Engine {
   Engine(Context context, std::unique_ptr<Transport> transport, std::shared_ptr<SharedAllocations> allocations,
          const Tuning& tuning);
 
-  void execute(const Operation& operation, const Wait& wait);
+  void execute(const Operation& operation, const Signature& signature, const Wait& wait);
 
   /// Collective. Host memory, shared between the ranks where that is possible and helps.
   std::shared_ptr<void> allocate(std::size_t size_bytes, const Wait& wait);
@@ -32,6 +32,7 @@ class Engine {
   [[nodiscard]] DeviceBridge* bridge() const { return bridge_.get(); }
 
  private:
+  void compare(const Signature& signature, const Wait& wait);
   void barrier(const Wait& wait);
   void copy_segments(const Operation& operation, std::span<const Segment> segments);
   void allreduce_on_device(const Operation& operation, const Wait& wait);

@@ -32,15 +32,6 @@ void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value,
   syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
 }
 
-std::string describe(const Intent& intent) {
-  if (intent.kind != Kind::allreduce) return name_of(intent.kind);
-  static constexpr std::array kOps{"sum", "mean", "min", "max"};
-  const Arithmetic& arithmetic = intent.arithmetic;
-  return fmt::format("the {}{} of {} {} elements{}", arithmetic.deterministic ? "deterministic " : "",
-                     kOps.at(static_cast<std::size_t>(arithmetic.op)), intent.count, name_of(intent.dtype),
-                     arithmetic.scale == 1 ? "" : fmt::format(" scaled by {}", arithmetic.scale));
-}
-
 }  // namespace
 
 struct HostTeam::Member {
@@ -130,11 +121,9 @@ bool HostTeam::meet(const Intent& intent, const Wait& wait) {
   bool same_placement = first.placement != 0;
   for (std::size_t index = 1; index < size(); ++index) {
     const Intent& other = member(index).intents[turn];
-    if (other.kind != first.kind || other.dtype != first.dtype || other.count != first.count ||
-        other.arithmetic != first.arithmetic) {
-      wait.fail(fmt::format("rank {} asked for {}, but rank {} for {}", ranks_[0], describe(first), ranks_[index],
-                            describe(other)),
-                {ranks_[0], ranks_[index]});
+    if (other.digest != first.digest) {
+      wait.fail_with_inquiry(fmt::format("rank {} and rank {} issued different operations", ranks_[0], ranks_[index]),
+                             {ranks_[0], ranks_[index]});
     }
     same_placement = same_placement && other.placement == first.placement;
   }

@@ -11,16 +11,14 @@ namespace gradsync::detail::mpi {
 
 /// What a rank is about to do.
 struct Intent {
-  Kind kind = Kind::barrier;
-  DType dtype = DType::u8;
-  Arithmetic arithmetic{};
-  std::size_t count = 0;
+  /// Of its `Signature`.
+  std::uint64_t digest = 0;
   /// A hash of where the data lies in shared allocations, or 0 if some of it lies elsewhere.
   std::uint64_t placement = 0;
 };
 
 /// The ranks of one host ("members"), who meet in shared memory. Each has a staging area there that all can read.
-class HostTeam final : public SideChannel {
+class HostTeam final : public Alarm {
  public:
   /// Collective over the whole group.
   HostTeam(Transport& transport, std::size_t stage_bytes, const Wait& wait);

@@ -2,8 +2,10 @@
 
 #include <cstdlib>
 
+#include "comm/diagnosis/monitor.hpp"
 #include "comm/host/memory.hpp"
 #include "comm/mpi/checks.hpp"
+#include "comm/mpi/side_channel.hpp"
 #include "comm/mpi/worker.hpp"
 #if GRADSYNC_HAS_CUDA
 #include "comm/cuda/runtime.hpp"
@@ -24,6 +26,7 @@ class MpiBackend final : public Backend {
         worker_(context, engine_) {}
 
   ~MpiBackend() override {
+    leave();
     const bool idle = worker_.quiesce();
     if (idle && context().failure->happened()) engine_->abandon();
     if (context().failure->memory_at_risk()) keep_forever(engine_);
@@ -56,27 +59,34 @@ class MpiBackend final : public Backend {
   }
 
   std::shared_ptr<Backend> split(int color, int key) override {
-    auto transport = in_turn({"split"}, [&](const Wait& wait) { return engine_->split(color, key, wait); });
+    std::unique_ptr<SideChannel> channel;
+    auto transport = in_turn({"split"}, [&](const Wait& wait) {
+      auto made = engine_->split(color, key, wait);
+      channel = context().monitor->split_channel(color, made ? made->rank() : 0, made ? made->size() : 0, wait);
+      return made;
+    });
     if (!transport) return nullptr;
-    const Context part{transport->rank(), transport->size(), context().device, context().timeout};
-    return start(part, std::move(transport), std::make_shared<SharedAllocations>(), tuning_);
+    Context part = context().for_part(transport->rank(), transport->size());
+    part.monitor = std::make_shared<Monitor>(part, std::move(channel));
+    return start(part, [&] { return std::move(transport); }, std::make_shared<SharedAllocations>(), tuning_);
   }
 
-  std::shared_ptr<Backend> duplicate(const Arithmetic& /*arithmetic*/) override {
+  std::shared_ptr<Backend> duplicate() override {
     auto transport = in_turn({"making a Reducer"}, [&](const Wait& wait) { return engine_->split(0, 0, wait); });
-    return start(context(), std::move(transport), allocations_, tuning_);
+    return start(context().for_new_lane(), [&] { return std::move(transport); }, allocations_, tuning_);
   }
 
-  static std::shared_ptr<Backend> start(const Context& context, std::unique_ptr<Transport> transport,
+  template <class MakeTransport>
+  static std::shared_ptr<Backend> start(const Context& context, MakeTransport make_transport,
                                         std::shared_ptr<SharedAllocations> allocations, const Tuning& tuning) {
+    const FlightRecorder::Scope scope(*context.recorder, context.lane, {"start-up"});
     return context.or_fail(
-        [&] { return std::make_shared<MpiBackend>(context, std::move(transport), std::move(allocations), tuning); });
+        [&] { return std::make_shared<MpiBackend>(context, make_transport(), std::move(allocations), tuning); });
   }
 
  private:
-  Ticket enqueue(const Operation& operation) override {
-    const std::lock_guard lock(turn_);
-    return worker_.submit(operation);
+  Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) override {
+    return worker_.submit(operation, label, signature);
   }
 
   std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) override {
@@ -91,13 +101,13 @@ class MpiBackend final : public Backend {
     const std::lock_guard lock(turn_);
     worker_.quiesce();
     context().failure->refresh_and_check();
-    return context().or_fail([&] { return call(context().wait(label)); });
+    const FlightRecorder::Scope scope(*context().recorder, context().lane, label);
+    return context().or_fail([&] { return call(context().wait(scope.label())); });
   }
 
   Tuning tuning_;
   std::shared_ptr<SharedAllocations> allocations_;
   std::shared_ptr<Engine> engine_;
-  std::mutex turn_;
   Worker worker_;
 };
 
@@ -127,10 +137,14 @@ Device device_for(const MpiOptions& options) {
 ProcessGroup make_group(MPI_Comm communicator, const MpiOptions& options, const Tuning& tuning) {
   const Place place = place_in(communicator, "make_mpi_group");
   require_thread_multiple();
-  const Context context{place.rank, place.size, device_for(options), checked_timeout(options.timeout)};
-  auto transport =
-      context.or_fail([&] { return Transport::split(communicator, 0, 0, tuning.host_id, context.wait({"start-up"})); });
-  return Access::group(MpiBackend::start(context, std::move(transport), std::make_shared<SharedAllocations>(), tuning));
+  Context context = Context::make(place.rank, place.size, device_for(options), options.timeout, options.diagnostics);
+  const Wait wait = context.wait({"start-up"});
+  context.monitor =
+      std::make_shared<Monitor>(context, context.or_fail([&] { return make_side_channel(communicator, wait); }));
+  const auto make_transport = [&] {
+    return Transport::split(communicator, 0, 0, tuning.host_id, context.wait({"start-up"}));
+  };
+  return Access::group(MpiBackend::start(context, make_transport, std::make_shared<SharedAllocations>(), tuning));
 }
 
 }  // namespace detail::mpi

@@ -18,6 +18,10 @@ std::unique_ptr<Transport> Transport::split(MPI_Comm parent, int color, int key,
     check(MPI_Comm_set_errhandler(made->communicator_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
     MPI_Comm_rank(made->communicator_, &made->rank_);
     MPI_Comm_size(made->communicator_, &made->size_);
+    const int* largest_tag = nullptr;
+    int found = 0;
+    check(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&largest_tag), &found), "MPI_Comm_get_attr");
+    made->tags_ = static_cast<std::uint64_t>(*largest_tag);
     made->find_hosts(host_id);
     *result = std::move(made);
   });
@@ -55,16 +59,16 @@ void Transport::find_hosts(const std::string& host_id) {
 }
 
 // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): the requests are completed in `complete`
-void Transport::send(const void* data, std::size_t size_bytes, int peer, Kind kind) {
+void Transport::send(const void* data, std::size_t size_bytes, int peer) {
   const Message& message = messages_.emplace_back(peer, static_cast<int>(size_bytes), false);
-  check(MPI_Isend(data, message.size_bytes, MPI_BYTE, peer, static_cast<int>(kind), communicator_,
+  check(MPI_Isend(data, message.size_bytes, MPI_BYTE, peer, tag(), communicator_,
                   &requests_.emplace_back(MPI_REQUEST_NULL)),
         "MPI_Isend");
 }
 
-void Transport::recv(void* data, std::size_t size_bytes, int peer, Kind kind) {
+void Transport::recv(void* data, std::size_t size_bytes, int peer) {
   const Message& message = messages_.emplace_back(peer, static_cast<int>(size_bytes), true);
-  check(MPI_Irecv(data, message.size_bytes, MPI_BYTE, peer, static_cast<int>(kind), communicator_,
+  check(MPI_Irecv(data, message.size_bytes, MPI_BYTE, peer, tag(), communicator_,
                   &requests_.emplace_back(MPI_REQUEST_NULL)),
         "MPI_Irecv");
 }
@@ -93,9 +97,9 @@ void Transport::check_statuses(int outcome, const Wait& wait) const {
     int received = message.size_bytes;
     if (message.incoming && error == MPI_SUCCESS) MPI_Get_count(&statuses_[i], MPI_BYTE, &received);
     if (error == MPI_ERR_TRUNCATE || received != message.size_bytes) {
-      wait.fail(fmt::format("rank {} and rank {} passed different counts or types", std::min(rank_, message.peer),
-                            std::max(rank_, message.peer)),
-                {std::min(rank_, message.peer), std::max(rank_, message.peer)});
+      wait.fail_with_inquiry(fmt::format("rank {} and rank {} passed different counts or types",
+                                         std::min(rank_, message.peer), std::max(rank_, message.peer)),
+                             {std::min(rank_, message.peer), std::max(rank_, message.peer)});
     }
     check(error, "an MPI message");
   }
@@ -116,8 +120,8 @@ std::uint64_t Transport::agree_on_max(std::uint64_t value, const Wait& wait) {
   // Each round doubles how many ranks' values a rank has heard of. Hearing of one twice does no harm to a maximum.
   own_value_ = value;
   for (int distance = 1; distance < size_; distance *= 2) {
-    recv(&other_value_, sizeof(value), (rank_ + size_ - distance) % size_, Kind::barrier);
-    send(&own_value_, sizeof(value), (rank_ + distance) % size_, Kind::barrier);
+    recv(&other_value_, sizeof(value), (rank_ + size_ - distance) % size_);
+    send(&own_value_, sizeof(value), (rank_ + distance) % size_);
     complete(wait);
     own_value_ = std::max(own_value_, other_value_);
   }

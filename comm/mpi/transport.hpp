@@ -41,9 +41,14 @@ class Transport {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] const Hosts& hosts() const { return hosts_; }
 
-  /// Start a message. It pairs only with one of the same `kind`, so that unlike operations never exchange data.
-  void send(const void* data, std::size_t size_bytes, int peer, Kind kind);
-  void recv(void* data, std::size_t size_bytes, int peer, Kind kind);
+  /// Says what the messages from now on belong to. They pair only with messages of the same digest, so that unlike
+  /// operations never exchange data.
+  void set_purpose(std::uint64_t digest) { purpose_ = digest; }
+  [[nodiscard]] std::uint64_t purpose() const { return purpose_; }
+
+  /// Start a message.
+  void send(const void* data, std::size_t size_bytes, int peer);
+  void recv(void* data, std::size_t size_bytes, int peer);
   /// Waits for all messages that were started.
   void complete(const Wait& wait);
 
@@ -61,6 +66,7 @@ class Transport {
   };
 
   Transport() = default;
+  [[nodiscard]] int tag() const { return static_cast<int>(purpose_ % tags_); }
   void find_hosts(const std::string& host_id);
   void check_statuses(int outcome, const Wait& wait) const;
   std::vector<int> unfinished_peers();
@@ -69,6 +75,8 @@ class Transport {
   int rank_ = 0;
   int size_ = 0;
   Hosts hosts_;
+  std::uint64_t purpose_ = 0;
+  std::uint64_t tags_ = 0;
   bool abandoned_ = false;
   std::vector<Message> messages_;
   std::vector<MPI_Request> requests_;

@@ -7,6 +7,11 @@
 namespace gradsync::detail::mpi {
 
 struct Worker::Queue {
+  struct Job {
+    Operation operation;
+    Signature signature;
+  };
+
   Context context;
   std::shared_ptr<Engine> engine;
 
@@ -14,8 +19,8 @@ struct Worker::Queue {
   std::condition_variable has_work{};
   std::condition_variable has_ended{};
   /// The first is the one running. Nodes are reused along with their vectors, so a steady step allocates nothing.
-  std::list<Operation> pending{};
-  std::list<Operation> spare{};
+  std::list<Job> pending{};
+  std::list<Job> spare{};
   Ticket submitted = 0;
   Ticket ended = 0;
   Ticket succeeded = 0;
@@ -52,7 +57,7 @@ void Worker::run(Queue& queue) {
   while (true) {
     queue.has_work.wait(lock, [&] { return queue.stopping || !queue.pending.empty(); });
     if (queue.pending.empty()) return;
-    const Operation& operation = queue.pending.front();
+    const auto& [operation, signature] = queue.pending.front();
     const Wait wait(*context.failure, context.timeout, operation.label, queue.since);
     lock.unlock();
 
@@ -60,7 +65,7 @@ void Worker::run(Queue& queue) {
     try {
       context.failure->check();
       if (std::exchange(first, false) && queue.engine->bridge() != nullptr) queue.engine->bridge()->adopt_thread();
-      queue.engine->execute(operation, wait);
+      queue.engine->execute(operation, signature, wait);
       succeeded = true;
     } catch (...) {
       context.failure->record_current_exception(context.rank);
@@ -76,12 +81,15 @@ void Worker::run(Queue& queue) {
   }
 }
 
-Ticket Worker::submit(const Operation& operation) {
+Ticket Worker::submit(const Operation& operation, const Label& label, const Signature& signature) {
   Queue& queue = *queue_;
   std::unique_lock lock(queue.mutex);
   if (!operation.device.is_host()) queue.engine->bridge()->mark();
   if (queue.spare.empty()) queue.spare.emplace_back();
-  queue.spare.front() = operation;
+  Queue::Job& job = queue.spare.front();
+  job.operation = operation;
+  job.operation.label = label;
+  job.signature = signature;
   if (queue.pending.empty()) queue.since = Clock::now();
   queue.pending.splice(queue.pending.end(), queue.spare, queue.spare.begin());
   const Ticket ticket = ++queue.submitted;
@@ -101,7 +109,7 @@ bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
     queue.stuck = true;
     context.failure->mark_memory_at_risk();
     context.failure->record({fmt::format("{} timed out: rank {} is stuck inside MPI or CUDA",
-                                         queue.pending.front().label.text(), context.rank),
+                                         queue.pending.front().operation.label.text(), context.rank),
                              {context.rank},
                              true});
   }

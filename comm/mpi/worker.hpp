@@ -20,7 +20,7 @@ class Worker {
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
 
-  Ticket submit(const Operation& operation);
+  Ticket submit(const Operation& operation, const Label& label, const Signature& signature);
   /// These two throw the group's error for an operation that did not succeed, once the thread has let go of its memory.
   void wait(Ticket ticket);
   bool done(Ticket ticket);

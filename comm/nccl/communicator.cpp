@@ -8,7 +8,10 @@ namespace gradsync::detail::nccl {
 
 void check(ncclResult_t status, const char* call) {
   if (status == ncclSuccess || status == ncclInProgress) return;
-  throw std::runtime_error(fmt::format("{}: {}", call, ncclGetErrorString(status)));
+  const std::string message = fmt::format("{}: {}", call, ncclGetErrorString(status));
+  // A socket that the other end has closed is reported as either.
+  if (status == ncclRemoteError || status == ncclSystemError) throw PeerError(message);
+  throw std::runtime_error(message);
 }
 
 Communicator::GroupScope::GroupScope() { check(ncclGroupStart(), "ncclGroupStart"); }

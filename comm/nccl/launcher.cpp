@@ -20,10 +20,12 @@ ncclRedOp_t nccl_op(ReduceOp op) {
   return kOps.at(static_cast<std::size_t>(op));
 }
 
+constexpr double kLargestF16 = 65504;
+
 /// The largest f16 that `ranks` can each contribute without their sum passing f16's largest. Rounding a term up past
 /// it would turn the mean of finite gradients into Inf.
 double largest_f16_term(std::size_t ranks) {
-  const double share = 65504.0 / static_cast<double>(ranks);
+  const double share = kLargestF16 / static_cast<double>(ranks);
   const double spacing = std::ldexp(1.0, std::ilogb(share) - 10);
   return std::floor(share / spacing) * spacing;
 }
@@ -50,8 +52,7 @@ std::byte* Launcher::scratch_half(std::size_t half) const {
   return static_cast<std::byte*>(scratch_.get()) + (half * ranks_ * slot_bytes_);
 }
 
-void Launcher::launch(const Operation& operation) {
-  const Wait wait = context_.wait(operation.label);
+void Launcher::launch(const Operation& operation, const Wait& wait) {
   if (operation.timing) stamp(operation.timing->started, stream_);
   switch (operation.kind) {
     case Kind::local: cuda::copy_segments(operation.loads, operation.dtype, stream_); break;
@@ -80,8 +81,8 @@ void Launcher::allreduce(const Operation& operation, const Wait& wait) {
     return;
   }
 
-  const bool scale_first =
-      sums_floats && (operation.loads_everything || !nccl_can_average(operation.dtype, arithmetic));
+  const bool scale_first = sums_floats && (operation.loads_everything || operation.weights != nullptr ||
+                                           !nccl_can_average(operation.dtype, arithmetic));
   if (scale_first) {
     load_scaled(operation);
   } else {
@@ -97,21 +98,33 @@ void Launcher::allreduce(const Operation& operation, const Wait& wait) {
   });
 }
 
-void Launcher::load_scaled(const Operation& operation) {
+kernels::Transform Launcher::scaling(const Operation& operation) const {
   const Arithmetic& arithmetic = operation.arithmetic;
-  const double scale = arithmetic.scale / arithmetic.divisor(context_.size);
-  const bool limited =
-      operation.dtype == DType::f16 && arithmetic.op == ReduceOp::mean && std::abs(arithmetic.scale) <= 1;
-  const double limit = limited ? largest_f16_term(ranks_) : std::numeric_limits<double>::infinity();
+  const bool mean = arithmetic.op == ReduceOp::mean;
+  const bool weighted = operation.weights != nullptr;
+  kernels::Transform transform{.scale = arithmetic.scale / (weighted ? 1 : arithmetic.divisor(context_.size))};
+  if (weighted) {
+    transform.weight = operation.weights + context_.rank;
+    transform.total = mean ? operation.weights + ranks_ : nullptr;
+  }
+  if (operation.dtype == DType::f16 && mean && std::abs(arithmetic.scale) <= 1) {
+    // A share is known only on the device, so its limit leaves room for being rounded up.
+    transform.limit = weighted ? kLargestF16 * (1 - 0x1p-10) : largest_f16_term(ranks_);
+  }
+  return transform;
+}
+
+void Launcher::load_scaled(const Operation& operation) {
+  const kernels::Transform transform = scaling(operation);
   if (operation.loads_everything) {
-    cuda::copy_segments(operation.loads, operation.dtype, stream_, scale, limit);
+    cuda::copy_segments(operation.loads, operation.dtype, stream_, transform);
     return;
   }
   cuda::copy_segments(operation.loads, operation.dtype, stream_);
-  if (scale == 1) return;
+  if (transform.scale == 1 && transform.weight == nullptr) return;
   segments_.clear();
   for (const Buffer& buffer : operation.outputs) segments_.push_back({buffer.data, buffer.data, buffer.count});
-  cuda::copy_segments(segments_, operation.dtype, stream_, scale, limit);
+  cuda::copy_segments(segments_, operation.dtype, stream_, transform);
 }
 
 // NCCL's own order of addition depends on where an element lies in the message. Here each rank sums one slice of a
@@ -136,7 +149,7 @@ void Launcher::allreduce_in_rank_order(const Operation& operation, const Wait& w
       segments_.push_back({piece.data, packed + (offset * width), piece.count});
     });
     cuda::copy_segments(segments_, dtype, stream_);
-    sum_in_rank_order({packed, slice, dtype}, slice, own, operation.arithmetic, wait);
+    sum_in_rank_order({packed, slice, dtype}, slice, own, operation, wait);
     communicator_.launch(wait, [&](ncclComm_t handle) {
       check(ncclAllGather(own, packed, slice, nccl_type(dtype), handle, cuda::native(stream_)), "ncclAllGather");
     });
@@ -170,13 +183,15 @@ void Launcher::reduce_scatter(const Operation& operation, const Wait& wait) {
     for (std::size_t begin = 0; begin < output.count; begin += slot_bytes_ / width) {
       const Buffer terms{bytes_of(operation.inputs[i]) + (begin * width),
                          std::min(slot_bytes_ / width, output.count - begin), output.dtype};
-      sum_in_rank_order(terms, output.count, bytes_of(output) + (begin * width), arithmetic, wait);
+      sum_in_rank_order(terms, output.count, bytes_of(output) + (begin * width), operation, wait);
     }
   }
 }
 
-void Launcher::sum_in_rank_order(const Buffer& terms, std::size_t stride, void* result, const Arithmetic& arithmetic,
+void Launcher::sum_in_rank_order(const Buffer& terms, std::size_t stride, void* result, const Operation& operation,
                                  const Wait& wait) {
+  const Arithmetic& arithmetic = operation.arithmetic;
+  const bool weighted_mean = operation.weights != nullptr && arithmetic.op == ReduceOp::mean;
   std::byte* received = scratch_half(1);
   communicator_.launch(wait, [&](ncclComm_t handle) { exchange(handle, terms, stride, received); });
   const kernels::OrderedSum sum{.terms = received,
@@ -185,7 +200,9 @@ void Launcher::sum_in_rank_order(const Buffer& terms, std::size_t stride, void* 
                                 .result = result,
                                 .count = terms.count,
                                 .divisor = arithmetic.divisor(context_.size),
-                                .scale = arithmetic.scale};
+                                .scale = arithmetic.scale,
+                                .weights = operation.weights,
+                                .total = weighted_mean ? operation.weights + ranks_ : nullptr};
   cuda::check(kernels::sum_in_order(sum, cuda::kernel_type(terms.dtype), cuda::native(stream_)), "the sum kernel");
 }
 

@@ -6,6 +6,7 @@
 
 #include "comm/cuda/runtime.hpp"
 #include "comm/nccl/communicator.hpp"
+#include "cuda_kernels/kernels.hpp"
 
 namespace gradsync::detail::nccl {
 
@@ -20,7 +21,7 @@ class Launcher {
  public:
   Launcher(Context context, Communicator& communicator, Stream stream, const Tuning& tuning);
 
-  void launch(const Operation& operation);
+  void launch(const Operation& operation, const Wait& wait);
 
   /// Whether a switch might do the group's sums (NVLS), which `ncclAvg` would rule out. The same on all ranks.
   void set_switch_may_sum(bool value) { switch_may_sum_ = value; }
@@ -31,11 +32,12 @@ class Launcher {
  private:
   [[nodiscard]] bool nccl_can_average(DType dtype, const Arithmetic& arithmetic) const;
   void allreduce(const Operation& operation, const Wait& wait);
+  [[nodiscard]] kernels::Transform scaling(const Operation& operation) const;
   void load_scaled(const Operation& operation);
   void allreduce_in_rank_order(const Operation& operation, const Wait& wait);
   void reduce_scatter(const Operation& operation, const Wait& wait);
   /// Sends rank r `count` elements from `terms + r * stride`, and sums what arrives into `result`.
-  void sum_in_rank_order(const Buffer& terms, std::size_t stride, void* result, const Arithmetic& arithmetic,
+  void sum_in_rank_order(const Buffer& terms, std::size_t stride, void* result, const Operation& operation,
                          const Wait& wait);
   void exchange(ncclComm_t handle, const Buffer& first_sent, std::size_t stride, void* received) const;
   void move_data(ncclComm_t handle, const Operation& operation) const;

@@ -3,6 +3,8 @@
 #include <cstdlib>
 
 #include "comm/cuda/kernel_calls.hpp"
+#include "comm/diagnosis/comparison.hpp"
+#include "comm/diagnosis/monitor.hpp"
 #include "comm/host_exchange.hpp"
 #include "comm/nccl/watchdog.hpp"
 #include "comm/refuse.hpp"
@@ -32,7 +34,7 @@ class NcclBackend final : public Backend {
         watchdog_(context, communicator_, stream_.view()) {}
 
   ~NcclBackend() override {
-    watchdog_.quiesce();
+    leave();
     watchdog_.stop();
     shut_down();
     if (context().failure->memory_at_risk()) {
@@ -41,12 +43,15 @@ class NcclBackend final : public Backend {
     }
   }
 
-  /// Agrees on how to average. Being the first collective, it also makes NCCL connect.
+  /// Agrees on how to average and whether to check. Being the first collective, it also makes NCCL connect.
   void introduce() {
-    HostExchange& exchange = introduction_.emplace(*this, 1, DType::u8);
-    exchange.values<std::uint8_t>()[0] = switch_may_sum(context()) ? 0 : 1;
-    exchange.reduce_max({"start-up"});
-    launcher_.set_switch_may_sum(exchange.values<std::uint8_t>()[0] == 0);
+    exchange_ = std::make_unique<HostExchange>(*this, 2, DType::i64);
+    pair_ = exchange_->values<std::int64_t>();
+    pair_[0] = switch_may_sum(context()) ? 0 : 1;
+    pair_[1] = context().diagnostics.check_operations ? 1 : 0;
+    synchronize(exchange_->reduce({"start-up"}));
+    launcher_.set_switch_may_sum(pair_[0] == 0);
+    checks_operations_ = pair_[1] != 0;
     int version = 0;
     ncclGetVersion(&version);
     context().log.info("NCCL {} group of {} ranks, on {}", version, context().size, describe(context().device));
@@ -90,17 +95,38 @@ class NcclBackend final : public Backend {
   }
 
   std::shared_ptr<Backend> split(int color, int key) override {
-    auto part = split_communicator(color, key, {"split"});
+    std::unique_ptr<SideChannel> channel;
+    auto part = in_turn({"split"}, [&](const Label& label) {
+      auto made = Communicator::split(communicator_, color, key, context(), label);
+      channel = context().monitor->split_channel(color, made ? made->rank() : 0, made ? made->size() : 0,
+                                                 context().wait(label));
+      return made;
+    });
     if (!part) return nullptr;
-    const Context own{part->rank(), part->size(), context().device, context().timeout};
+    Context own = context().for_part(part->rank(), part->size());
+    own.monitor = std::make_shared<Monitor>(own, std::move(channel));
     return start(own, std::move(part), tuning_);
   }
 
-  std::shared_ptr<Backend> duplicate(const Arithmetic& arithmetic) override {
-    constexpr Label kLabel{"making a Reducer"};
-    auto twin = start(context(), split_communicator(0, context().rank, kLabel), tuning_);
-    if (context().size > 1) twin->connect(arithmetic, kLabel);
-    return twin;
+  std::shared_ptr<Backend> duplicate() override {
+    auto twin = in_turn({"making a Reducer"}, [&](const Label& label) {
+      return Communicator::split(communicator_, 0, context().rank, context(), label);
+    });
+    return start(context().for_new_lane(), std::move(twin), tuning_);
+  }
+
+  // NCCL connects for an algorithm when it first picks it, holding up the host until all ranks have come. That should
+  // not happen in a hook, so a small, a middling and a large reduction go first.
+  void prepare(const Arithmetic& arithmetic) override {
+    if (context().size == 1) return;
+    for (const std::size_t size_bytes : {kSpareBytes >> 10, kSpareBytes >> 5, kSpareBytes}) {
+      synchronize(submit({.kind = Kind::allreduce,
+                          .label = {"making a Reducer"},
+                          .device = context().device,
+                          .dtype = DType::f32,
+                          .outputs = {{spare_.get(), size_bytes / sizeof(float), DType::f32, context().device}},
+                          .arithmetic = arithmetic}));
+    }
   }
 
   static std::shared_ptr<NcclBackend> start(const Context& context, std::shared_ptr<Communicator> communicator,
@@ -115,19 +141,6 @@ class NcclBackend final : public Backend {
   }
 
  private:
-  /// NCCL connects for an algorithm when it first picks it, holding up the host until all ranks have come. That should
-  /// not happen in a hook, so a small, a middling and a large reduction go first.
-  void connect(const Arithmetic& arithmetic, Label label) {
-    for (const std::size_t size_bytes : {kSpareBytes >> 10, kSpareBytes >> 5, kSpareBytes}) {
-      synchronize(submit({.kind = Kind::allreduce,
-                          .label = label,
-                          .device = context().device,
-                          .dtype = DType::f32,
-                          .outputs = {{spare_.get(), size_bytes / sizeof(float), DType::f32, context().device}},
-                          .arithmetic = arithmetic}));
-    }
-  }
-
   template <class Call>
   std::invoke_result_t<Call> on_device(Call call) {
     return context().or_fail([&] {
@@ -136,12 +149,25 @@ class NcclBackend final : public Backend {
     });
   }
 
-  Ticket enqueue(const Operation& operation) override {
+  Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) override {
     const cuda::DeviceScope scope(context().device);
-    const std::lock_guard lock(turn_);
+    if (checks_operations_ && is_collective(operation.kind)) {
+      compare_across_ranks(
+          signature, context().rank, context().wait(label), [&](const std::array<std::int64_t, 2>& values) {
+            std::ranges::copy(values, pair_.begin());
+            // Without the record's number, so that the operation itself does not count as done.
+            watchdog_.synchronize(launch(exchange_->operation(), {label.what, label.index, label.step}));
+            return std::array{pair_[0], pair_[1]};
+          });
+    }
+    return launch(operation, label);
+  }
+
+  Ticket launch(const Operation& operation, const Label& label) {
     try {
-      launcher_.launch(operation);
-      return watchdog_.watch(operation);
+      watchdog_.begin_operation();
+      launcher_.launch(operation, context().wait(label));
+      return watchdog_.end_operation(label, operation.timing);
     } catch (...) {
       // A host function may be on the stream already.
       if (operation.timing) keep_forever(operation.timing);
@@ -155,16 +181,20 @@ class NcclBackend final : public Backend {
     return cuda::allocate_pinned(size_bytes, context().device, context().timeout);
   }
 
-  std::shared_ptr<Communicator> split_communicator(int color, int key, Label label) {
+  /// Runs a blocking collective after the operations issued so far and before any others.
+  template <class Call>
+  std::shared_ptr<Communicator> in_turn(Label label, Call call) {
     const std::lock_guard lock(turn_);
     watchdog_.quiesce();
-    return Communicator::split(communicator_, color, key, context(), label);
+    const FlightRecorder::Scope scope(*context().recorder, context().lane, label);
+    return context().or_fail([&] { return call(scope.label()); });
   }
 
   void shut_down() const noexcept {
     // Its own `Failure`, because trouble here is no reason to fail a group that shares ours and is still at work.
     Context own = context();
     own.failure = std::make_shared<Failure>();
+    own.monitor = nullptr;
     const bool healthy = !context().failure->happened();
     const auto close = [own, healthy, communicator = communicator_] {
       cudaSetDevice(own.device.index());
@@ -185,10 +215,11 @@ class NcclBackend final : public Backend {
   // Freeing waits for the whole device, so what start-up used is kept until shutdown.
   /// Zeros, for barriers and for connecting.
   std::shared_ptr<void> spare_;
-  std::optional<HostExchange> introduction_;
+  std::unique_ptr<HostExchange> exchange_;
+  /// Its values.
+  std::span<std::int64_t> pair_;
+  bool checks_operations_ = false;
   cuda::OwnedStream stream_;
-  /// Held while putting anything on the stream.
-  std::mutex turn_;
   cuda::Event followed_;
   Launcher launcher_;
   Watchdog watchdog_;
@@ -199,12 +230,19 @@ class NcclBackend final : public Backend {
 Context make_context(std::string_view call, int rank, int size, const NcclOptions& options) {
   if (rank < 0 || rank >= size) refuse("{}: there is no rank {} in a group of {}", call, rank, size);
   cuda::require_device(call, options.device);
-  return {rank, size, Device::cuda(options.device), checked_timeout(options.timeout)};
+  return Context::make(rank, size, Device::cuda(options.device), options.timeout, options.diagnostics);
 }
 
-std::shared_ptr<Backend> make_backend(const Context& context, std::shared_ptr<Communicator> communicator,
-                                      const Tuning& tuning) {
-  return NcclBackend::start(context, std::move(communicator), tuning);
+ProcessGroup start_group(Context context, std::unique_ptr<SideChannel> channel,
+                         const std::function<std::shared_ptr<Communicator>(const Context&)>& connect,
+                         const Tuning& tuning) {
+  context.monitor = std::make_shared<Monitor>(context, std::move(channel));
+  std::shared_ptr<Communicator> communicator;
+  {
+    const FlightRecorder::Scope scope(*context.recorder, context.lane, {"start-up"});
+    communicator = context.or_fail([&] { return connect(context); });
+  }
+  return Access::group(NcclBackend::start(context, std::move(communicator), tuning));
 }
 
 }  // namespace gradsync::detail::nccl

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string_view>
 
 #include <gradsync/nccl.hpp>
 
+#include "comm/diagnosis/side_channel.hpp"
 #include "comm/nccl/launcher.hpp"
 
 namespace gradsync::detail::nccl {
@@ -12,9 +14,10 @@ namespace gradsync::detail::nccl {
 /// Checks the options, and refuses a device that does not exist.
 Context make_context(std::string_view call, int rank, int size, const NcclOptions& options);
 
-/// Collective. Takes over a ready communicator.
-std::shared_ptr<Backend> make_backend(const Context& context, std::shared_ptr<Communicator> communicator,
-                                      const Tuning& tuning = {});
+/// Collective. Calls `connect` with the side channel, which may be null, already attended to.
+ProcessGroup start_group(Context context, std::unique_ptr<SideChannel> channel,
+                         const std::function<std::shared_ptr<Communicator>(const Context&)>& connect,
+                         const Tuning& tuning);
 
 ProcessGroup make_group(const Store& store, int rank, int size, const NcclOptions& options, const Tuning& tuning);
 

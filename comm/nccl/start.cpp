@@ -5,6 +5,7 @@
 #include <numeric>
 #include <random>
 
+#include "comm/hash.hpp"
 #include "comm/nccl/nccl_backend.hpp"
 #include "comm/refuse.hpp"
 
@@ -18,9 +19,7 @@ namespace {
 std::string hello_key(int rank) { return fmt::format("gradsync-hello-{}", rank); }
 std::string id_key(int rank) { return fmt::format("gradsync-id-{}", rank); }
 
-ncclUniqueId hand_out_id(const Store& store, int size, const Wait& wait) {
-  ncclUniqueId id{};
-  check(ncclGetUniqueId(&id), "ncclGetUniqueId");
+void hand_out_id(const Store& store, const ncclUniqueId& id, int size, const Wait& wait) {
   std::string hex;
   for (const char byte : id.internal) hex += fmt::format("{:02x}", static_cast<unsigned char>(byte));
 
@@ -38,7 +37,6 @@ ncclUniqueId hand_out_id(const Store& store, int size, const Wait& wait) {
     return missing.empty();
   });
   if (!in_time) wait.time_out_waiting_for(missing);
-  return id;
 }
 
 ncclUniqueId ask_for_id(const Store& store, int rank, const Wait& wait) {
@@ -63,21 +61,33 @@ ncclUniqueId ask_for_id(const Store& store, int rank, const Wait& wait) {
   return id;
 }
 
+/// The store's functions are the caller's, and may never return.
+void use_store(const Context& context, const std::function<void(const Wait&)>& call) {
+  const Wait wait = context.wait({"start-up"});
+  const auto body = [call, failure = context.failure, timeout = context.timeout] {
+    call(Wait(*failure, timeout, {"start-up"}));
+  };
+  if (!context.or_fail([&] { return run_until(wait.deadline() + kGrace, body); }))
+    wait.time_out("a call to the store has not returned");
+}
+
 }  // namespace
 
 ProcessGroup make_group(const Store& store, int rank, int size, const NcclOptions& options, const Tuning& tuning) {
   if (!store.set || !store.get) refuse("make_nccl_group: the store needs both `set` and `get`");
   const Context context = make_context("make_nccl_group", rank, size, options);
   const auto id = std::make_shared<ncclUniqueId>();
-  const Wait wait = context.wait({"start-up"});
-  const auto meet = [id, store, context] {
-    const Wait own = context.wait({"start-up"});
-    *id = context.rank == 0 ? hand_out_id(store, context.size, own) : ask_for_id(store, context.rank, own);
+  use_store(context, [=](const Wait& wait) {
+    if (rank == 0) return check(ncclGetUniqueId(id.get()), "ncclGetUniqueId");
+    *id = ask_for_id(store, rank, wait);
+  });
+  // Rank 0 is on the side channel before it hands out the id, so that it can tell the others who never came.
+  const std::string prefix = fmt::format("gradsync-{:016x}", hash_text({id->internal, sizeof(id->internal)}));
+  const auto connect = [&](const Context& monitored) {
+    if (rank == 0) use_store(monitored, [=](const Wait& wait) { hand_out_id(store, *id, size, wait); });
+    return Communicator::join(*id, monitored);
   };
-  if (!context.or_fail([&] { return run_until(wait.deadline() + kGrace, meet); })) {
-    wait.time_out("a call to the store has not returned");
-  }
-  return Access::group(make_backend(context, Communicator::join(*id, context), tuning));
+  return start_group(context, make_store_channel(store, prefix, rank, size), connect, tuning);
 }
 
 }  // namespace detail::nccl
@@ -99,8 +109,10 @@ ProcessGroup make_nccl_group_from(ncclComm* communicator, const NcclOptions& opt
   if (device != options.device) {
     detail::refuse("{}: the communicator is on CUDA device {}, not {}", kCall, device, options.device);
   }
-  return detail::Access::group(
-      make_backend(context, Communicator::split(borrowed, 0, context.rank, context, {"start-up"})));
+  const auto connect = [&](const detail::Context& monitored) {
+    return Communicator::split(borrowed, 0, context.rank, monitored, {"start-up"});
+  };
+  return start_group(context, nullptr, connect, {});
 }
 
 }  // namespace gradsync

@@ -1,6 +1,7 @@
 #include "comm/nccl/start_from_mpi.hpp"
 
 #include "comm/mpi/checks.hpp"
+#include "comm/mpi/side_channel.hpp"
 #include "comm/nccl/nccl_backend.hpp"
 
 namespace gradsync {
@@ -9,12 +10,14 @@ namespace {
 
 /// Uses MPI on this thread alone, since the caller may have asked for no more. So the calls are the non-blocking
 /// ones, which can be given up on; what they write to is then never released.
-ncclUniqueId broadcast_id(MPI_Comm communicator, const Context& context) {
+ncclUniqueId share_id(MPI_Comm communicator, const Context& context) {
   const auto id = std::make_shared<ncclUniqueId>();
   if (context.rank == 0) check(ncclGetUniqueId(id.get()), "ncclGetUniqueId");
   // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): the request is completed by MPI_Test
   MPI_Request request = MPI_REQUEST_NULL;
-  mpi::check(MPI_Ibcast(id.get(), sizeof(ncclUniqueId), MPI_BYTE, 0, communicator, &request), "MPI_Ibcast");
+  // Not a broadcast, which some ranks could leave while one has not come.
+  mpi::check(MPI_Iallreduce(MPI_IN_PLACE, id.get(), sizeof(ncclUniqueId), MPI_BYTE, MPI_BOR, communicator, &request),
+             "MPI_Iallreduce");
   const Wait wait = context.wait({"start-up"});
   const bool in_time = wait.until([&] {
     int finished = 0;
@@ -23,7 +26,7 @@ ncclUniqueId broadcast_id(MPI_Comm communicator, const Context& context) {
   });
   if (!in_time) {
     keep_forever(id);
-    wait.time_out("not every rank of the communicator has made the call");
+    mpi::time_out_with_roll_call(communicator, wait);
   }
   return *id;
   // NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
@@ -34,8 +37,14 @@ ncclUniqueId broadcast_id(MPI_Comm communicator, const Context& context) {
 ProcessGroup make_group(MPI_Comm communicator, const NcclOptions& options, const Tuning& tuning) {
   const auto place = mpi::place_in(communicator, "make_nccl_group");
   const Context context = make_context("make_nccl_group", place.rank, place.size, options);
-  const ncclUniqueId id = context.or_fail([&] { return broadcast_id(communicator, context); });
-  return Access::group(make_backend(context, Communicator::join(id, context), tuning));
+  const ncclUniqueId id = context.or_fail([&] { return share_id(communicator, context); });
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  auto channel = context.or_fail([&] {
+    return level == MPI_THREAD_MULTIPLE ? mpi::make_side_channel(communicator, context.wait({"start-up"})) : nullptr;
+  });
+  return start_group(
+      context, std::move(channel), [&](const Context& monitored) { return Communicator::join(id, monitored); }, tuning);
 }
 
 }  // namespace detail::nccl

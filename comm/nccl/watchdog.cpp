@@ -27,13 +27,18 @@ void Watchdog::stop() noexcept {
   if (thread_.joinable()) thread_.join();
 }
 
-Ticket Watchdog::watch(const Operation& operation) {
+void Watchdog::begin_operation() {
   const std::lock_guard lock(mutex_);
   if (spare_.empty()) spare_.emplace_back();
+  spare_.front().start.record(stream_);
+}
+
+Ticket Watchdog::end_operation(const Label& label, const std::shared_ptr<Timing>& timing) {
+  const std::lock_guard lock(mutex_);
   Flight& flight = spare_.front();
   flight.end.record(stream_);
-  flight.label = operation.label;
-  flight.timing = operation.timing;
+  flight.label = label;
+  flight.timing = timing;
   if (flights_.empty()) since_ = Clock::now();
   flights_.splice(flights_.end(), spare_, spare_.begin());
   return succeeded_ + flights_.size();
@@ -43,6 +48,7 @@ void Watchdog::retire_locked() {
   // An aborted kernel exits normally, and its event fires over garbage. The failure is recorded before the abort, so
   // an event counts only if no failure is seen after it.
   while (!flights_.empty() && flights_.front().end.reached() && !context_.failure->happened()) {
+    context_.recorder->advance(flights_.front().label, FlightRecorder::State::done);
     spare_.splice(spare_.end(), flights_, flights_.begin());
     ++succeeded_;
     since_ = Clock::now();
@@ -75,22 +81,27 @@ void Watchdog::quiesce() noexcept {
   changed_.wait(lock, [&] { return stopping_ || aborted_ || (succeeded_ >= last && !context_.failure->happened()); });
 }
 
+// Leaves the mutex unlocked.
+void Watchdog::check_deadline(std::unique_lock<std::mutex>& lock) {
+  const auto now = Clock::now();
+  retire_locked();
+  changed_.notify_all();
+  const bool busy = !flights_.empty();
+  const Wait wait(*context_.failure, context_.timeout, busy ? flights_.front().label : Label(), since_);
+  if (busy && flights_.front().start.reached())
+    context_.recorder->advance(wait.label(), FlightRecorder::State::started);
+  lock.unlock();
+  if (busy && now >= wait.deadline())
+    wait.time_out(fmt::format("it has not finished on the device of rank {}", context_.rank));
+}
+
 void Watchdog::run() {
   pthread_setname_np(pthread_self(), "gradsync-watch");
   try {
     cuda::adopt_thread(context_.device);
     std::unique_lock lock(mutex_);
     while (!changed_.wait_for(lock, kPeriod, [&] { return stopping_; })) {
-      const auto now = Clock::now();
-      retire_locked();
-      changed_.notify_all();
-      if (!flights_.empty()) {
-        const Wait wait(*context_.failure, context_.timeout, flights_.front().label, since_);
-        if (now >= wait.deadline()) {
-          wait.time_out(fmt::format("it has not finished on the device of rank {}", context_.rank));
-        }
-      }
-      lock.unlock();
+      check_deadline(lock);
       communicator_->check_health();
       context_.failure->refresh_and_check();
       lock.lock();
@@ -104,9 +115,14 @@ void Watchdog::run() {
 
 void Watchdog::abort() {
   std::unique_lock lock(mutex_);
-  // The application may be blocked on a stream, about to use garbage, and hear of the error only at its next call.
-  if (!flights_.empty()) context_.log.warn("aborting NCCL: {}", context_.failure->report().message);
+  const bool busy = !flights_.empty();
   lock.unlock();
+  if (busy) {
+    // The application may be blocked on a stream, about to use garbage, and hear of the error only at its next call.
+    context_.log.warn("aborting NCCL: {}", context_.failure->report().message);
+    // An aborted kernel may pass garbage on as it exits, and so let the others' kernels finish.
+    context_.failure->await_news_spread();
+  }
 
   const auto deadline = Clock::now() + kGrace;
   const bool returned = run_until(deadline, [communicator = communicator_, device = context_.device] {

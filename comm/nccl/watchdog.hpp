@@ -20,8 +20,9 @@ class Watchdog {
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
 
-  /// Watches what has been put on the stream since the last call as one operation.
-  Ticket watch(const Operation& operation);
+  /// What is put on the stream between these two calls is one operation.
+  void begin_operation();
+  Ticket end_operation(const Label& label, const std::shared_ptr<Timing>& timing);
 
   // These throw the group's error unless the operation is known to have succeeded.
   void hold_back(Stream stream, Ticket ticket);
@@ -35,6 +36,8 @@ class Watchdog {
 
  private:
   struct Flight {
+    /// Tells a rank whose device is late from one that is waiting for it.
+    cuda::Event start{};
     cuda::Event end{};
     Label label{};
     /// Host functions on the stream write to it.
@@ -43,6 +46,7 @@ class Watchdog {
 
   void run();
   void retire_locked();
+  void check_deadline(std::unique_lock<std::mutex>& lock);
   void abort();
 
   Context context_;

@@ -1,3 +1,6 @@
+#include <filesystem>
+#include <fstream>
+#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "tests/harness/setups.hpp"
@@ -9,12 +12,32 @@ using namespace std::chrono_literals;
 
 class Failures : public OnEveryRank {
  protected:
+  /// Rank `last_` calls `odd` and the others `usual`, and each then tries a barrier.
+  template <class Usual, class Odd>
+  void expect_difference(const ProcessGroup& own, Usual usual, Odd odd, std::initializer_list<std::string_view> words) {
+    const auto both = [&] { (rank_ == last_ ? odd() : usual()).synchronize(), own.barrier(); };
+    EXPECT_TRUE(blames(size_ == 2 ? std::vector{0, 1} : std::vector{last_}, both, words));
+  }
+
+  void expect_differences_named(const std::function<ProcessGroup()>& make) {
+    const Buffer data = machine().buffer(Values(100), DType::f16);
+    const Buffer other_type{data.data, data.count, DType::bf16, data.device};
+    ProcessGroup own = make();
+    const auto usual = [&] { return own.allreduce(data); };
+    expect_difference(own, usual, [&] { return own.allreduce(part(data, 0, 99)); }, {"100 f16", "99 f16"});
+    own = make();
+    expect_difference(own, usual, [&] { return own.allreduce(other_type); }, {"100 f16", "100 bf16"});
+    own = make();
+    expect_difference(own, usual, [&] { return own.broadcast(data, 0); }, {"allreduce (sum)", "broadcast"});
+  }
+
   const int last_ = size_ - 1;
 };
 
 TEST_P(Failures, AnAbortedGroupThrowsTheSameErrorFromEveryCall) {
   const ProcessGroup own = new_group();
   const Buffer data = machine().buffer({1});
+  world::barrier();
   own.abort("the first reason");
   own.abort("the second reason");
   EXPECT_TRUE(throws<GroupError>([&] { own.allreduce(data); }, {"aborted", "the first reason"}));
@@ -23,15 +46,94 @@ TEST_P(Failures, AnAbortedGroupThrowsTheSameErrorFromEveryCall) {
   EXPECT_TRUE(throws<GroupError>([&] { return own.allocate(8); }, {"the first reason"}));
 }
 
-TEST_P(Failures, AWaitForAnAbsentRankTimesOut) {
+TEST_P(Failures, ATimeoutNamesTheAbsentRank) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   const ProcessGroup own = impatient_group();
   const Buffer data = machine().buffer(Values(10, 1));
   if (rank_ != last_) {
-    EXPECT_TRUE(throws<TimeoutError>([&] { own.allreduce(data).synchronize(); }, {"timed out"}));
+    EXPECT_TRUE(blames<TimeoutError>({last_}, [&] { own.allreduce(data).synchronize(); },
+                                     {"allreduce timed out", "has not issued it"}));
   }
   world::barrier();
   own.abort("the test is over");
+}
+
+TEST_P(Failures, AMessageThatNeverComesNamesItsSender) {
+  if (size_ == 1) GTEST_SKIP() << "needs another rank";
+  const ProcessGroup own = impatient_group();
+  const Buffer data = machine().buffer(Values(10));
+  if (rank_ == 0) {
+    EXPECT_TRUE(
+        blames<TimeoutError>({1}, [&] { own.recv(data, 1).synchronize(); }, {"recv of 10 f32 elements from rank 1"}));
+  }
+  world::barrier();
+  own.abort("the test is over");
+}
+
+// It is a GroupError with the rank's own words, so it cannot have come from a timeout.
+TEST_P(Failures, AnErrorReachesAllRanksOfASplitGroupAndNoOthers) {
+  const std::optional<ProcessGroup> reversed = group().split(0, -rank_);
+  if (!reversed) FAIL();
+  world::barrier();
+  if (rank_ == last_) reversed->abort("out of luck");
+  EXPECT_TRUE(blames({0}, [&] { reversed->barrier(); }, {"rank 0 aborted the group: out of luck"}));
+  group().barrier();
+}
+
+TEST_P(Failures, AnExceptionThatReleasesTheGroupReachesAllRanks) {
+  const auto run = [&] {
+    const ProcessGroup own = new_group();
+    world::barrier();
+    if (rank_ == last_) throw std::bad_alloc();
+    own.barrier();
+  };
+  EXPECT_TRUE(rank_ == last_ ? throws<std::bad_alloc>(run) : blames({last_}, run, {"exception"}));
+}
+
+TEST_P(Failures, TheCheckNamesUnlikeOperationsIfOneRankAsksForIt) {
+  if (size_ == 1) GTEST_SKIP() << "needs another rank";
+  expect_differences_named([&] {
+    ProcessGroup own = new_group(60s, {.check_operations = rank_ == 0});
+    const Buffer data = machine().buffer({1});
+    own.allreduce(data).wait();
+    EXPECT_TRUE(same(machine().read(data), {static_cast<double>(size_)}));
+    world::barrier();
+    return own;
+  });
+}
+
+TEST_P(Failures, MpiNeverPairsUnlikeOperations) {
+  if (size_ == 1 || GetParam().nccl) GTEST_SKIP() << "needs another rank, and MPI";
+  expect_differences_named(impatient_group);
+}
+
+TEST_P(Failures, TheFlightRecordIsWrittenOnFailureAndOnRequest) {
+  const auto folder = std::filesystem::temp_directory_path() / ("gradsync-flight-" + std::to_string(getpid()));
+  const auto only_file = [&] {
+    return nlohmann::json::parse(std::ifstream(std::filesystem::directory_iterator(folder)->path()));
+  };
+  {
+    const ProcessGroup own = new_group(30s, {.flight_record_folder = folder});
+    own.broadcast(machine().buffer(Values(7)), 0).synchronize();
+    EXPECT_FALSE(std::filesystem::exists(folder));
+    EXPECT_TRUE(std::filesystem::exists(own.write_flight_record(folder)));
+    EXPECT_TRUE(only_file()["error"].is_null());
+    EXPECT_TRUE(throws<FileError>([&] { return own.write_flight_record("/dev/null/x"); }, {"/dev/null/x"}));
+    std::filesystem::remove_all(folder);
+    world::barrier();
+    if (rank_ == 0) own.abort("\"quoted\"\n\xFF");
+    EXPECT_TRUE(blames({0}, [&] { own.barrier(); }));
+  }
+  const nlohmann::json record = only_file();
+  EXPECT_EQ(record["rank"], rank_);
+  EXPECT_EQ(record["error"]["message"], "rank 0 aborted the group: \"quoted\"\n\uFFFD");
+  EXPECT_EQ(std::ranges::count_if(record["operations"],
+                                  [](const auto& entry) {
+                                    return entry["operation"] == "broadcast of 7 f32 elements from rank 0" &&
+                                           entry["state"] == "done";
+                                  }),
+            1);
+  std::filesystem::remove_all(folder);
 }
 
 TEST_P(Failures, AbortFromAnotherThreadEndsAWait) {
@@ -49,15 +151,6 @@ TEST_P(Failures, AbortFromAnotherThreadEndsAWait) {
   }
   world::barrier();
   own.abort("the test is over");
-}
-
-TEST_P(Failures, ASplitGroupFailsAlone) {
-  const std::optional<ProcessGroup> part = group().split(0);
-  ASSERT_TRUE(part.has_value());
-  if (part) part->abort("only this one");
-  const Buffer data = machine().buffer({1});
-  group().allreduce(data).wait();
-  EXPECT_TRUE(same(machine().read(data), {static_cast<double>(size_)}));
 }
 
 GRADSYNC_RUN_ON(Failures, all_setups());

@@ -67,6 +67,18 @@ TEST_P(HostReduce, GivesTheReferenceBits) {
   }
 }
 
+TEST_P(HostReduce, WeighsInF64) {
+  const Values weights{0.1, 16777217, 3};
+  for (const DType dtype : kFloats) {
+    std::vector<Values> terms{random_values(1, 1003, dtype), random_values(2, 1003, dtype),
+                              random_values(3, 1003, dtype)};
+    terms[1].front() = terms[1].back() = rounded({1e38}, dtype)[0];
+    const Values got =
+        reduce(terms, {.from = dtype, .to = dtype, .divisor = 0.1 + 16777217 + 3, .weights = weights}, 1)[0];
+    EXPECT_TRUE(same(got, weighted_reference(terms, weights, dtype))) << name_of(dtype);
+  }
+}
+
 TEST_P(HostReduce, WidensEvery16BitValueExactly) {
   for (const DType dtype : {DType::f16, DType::bf16}) {
     const Values all = every_value(dtype);

@@ -123,6 +123,60 @@ TEST_F(Nccl, AStoreThatThrowsFailsStartUp) {
   EXPECT_TRUE(throws<GroupError>([&] { return join(1); }, {"the server is gone"}));
 }
 
+TEST_F(Nccl, RankZeroTellsTheOthersWhoNeverCame) {
+  on_each_rank([&](int rank) {
+    if (rank == 2) return;
+    EXPECT_TRUE(blames<TimeoutError>({2}, [&] { return join(rank, 300ms); }, {"start-up", "rank 2"}));
+  });
+}
+
+TEST_F(Nccl, ATimeoutNamesTheRankWhoseDeviceIsBehind) {
+  on_each_rank([&](int rank) {
+    const ProcessGroup group = join(rank, 1s);
+    Machine machine(group.device());
+    const Buffer data = machine.buffer({1, 2, 3});
+    const Gate gate(rank == 1 ? current_stream(group.device()) : machine.new_stream());
+    EXPECT_TRUE(blames<TimeoutError>({1}, [&] { group.allreduce(data).synchronize(); }, {"rank 1 has issued it, but"}));
+  });
+}
+
+TEST_F(Nccl, UnlikeOperationsThatHangAreNamed) {
+  on_each_rank([&](int rank) {
+    const ProcessGroup group = join(rank, 2s);
+    Machine machine(group.device());
+    const Buffer data = machine.buffer(Values(30));
+    const auto issue = [&] { (rank == 2 ? group.broadcast(data, 0) : group.allreduce(data)).synchronize(); };
+    EXPECT_TRUE(blames({2}, issue, {"rank 2 issued broadcast of 30 f32"}));
+  });
+}
+
+TEST_F(Nccl, AStoreThatBreaksLaterDoesNotFailTheGroup) {
+  const auto broken = std::make_shared<std::atomic<bool>>(false);
+  store_.get = [broken, get = store_.get](const std::string& key) {
+    return *broken ? throw std::runtime_error("gone") : get(key);
+  };
+  on_each_rank([&](int rank) {
+    const ProcessGroup group = join(rank);
+    *broken = true;
+    std::this_thread::sleep_for(150ms);
+    expect_working(group);
+  });
+}
+
+TEST_F(Nccl, HealthyOperationsWriteNothingToTheStore) {
+  const auto writes = std::make_shared<std::atomic<int>>(0);
+  store_.set = [writes, set = store_.set](const std::string& key, const std::string& value) {
+    ++*writes, set(key, value);
+  };
+  on_each_rank([&](int rank) {
+    const ProcessGroup group = join(rank);
+    const int at_start = *writes;
+    for (int round = 0; round < 20; ++round) expect_working(group);
+    std::this_thread::sleep_for(100ms);
+    EXPECT_EQ(*writes, at_start);
+  });
+}
+
 class NcclFault : public Nccl, public testing::WithParamInterface<Fault> {};
 
 TEST_P(NcclFault, AtStartUpFailsAllRanks) {

@@ -26,18 +26,19 @@ std::map<std::string, ProcessGroup>& shared_groups() {
   return groups;
 }
 
-ProcessGroup make_mpi(const Setup& setup, std::chrono::milliseconds timeout) {
+ProcessGroup make_mpi(const Setup& setup, std::chrono::milliseconds timeout, const Diagnostics& diagnostics) {
   detail::mpi::Tuning tuning;
   if (setup.small_rounds) tuning = {.stage_bytes = 2048, .round_bytes = 4096};
   // Alternating, so that a host's ranks are not neighbours and three ranks make unequal hosts.
   if (setup.hosts == Setup::Hosts::two) tuning.host_id = std::to_string(world::rank() % 2);
   if (setup.hosts == Setup::Hosts::one_each) tuning.host_id = std::to_string(world::rank());
-  const MpiOptions options{setup.on_device ? std::optional(devices.own) : std::nullopt, timeout};
+  const MpiOptions options{setup.on_device ? std::optional(devices.own) : std::nullopt, timeout, diagnostics};
   return detail::mpi::make_group(MPI_COMM_WORLD, options, tuning);
 }
 
-ProcessGroup make_nccl([[maybe_unused]] const Setup& setup, std::chrono::milliseconds timeout) {
-  const NcclOptions options{devices.own, timeout};
+ProcessGroup make_nccl([[maybe_unused]] const Setup& setup, std::chrono::milliseconds timeout,
+                       const Diagnostics& diagnostics) {
+  const NcclOptions options{devices.own, timeout, diagnostics};
 #if GRADSYNC_HAS_NCCL
   if (setup.small_rounds) return detail::nccl::make_group(MPI_COMM_WORLD, options, {.round_bytes = 16384});
 #endif
@@ -94,9 +95,9 @@ const ProcessGroup& OnEveryRank::group() {
   return (found != groups.end() ? found : groups.emplace(GetParam().name, new_group()).first)->second;
 }
 
-ProcessGroup OnEveryRank::new_group(std::chrono::milliseconds timeout) {
+ProcessGroup OnEveryRank::new_group(std::chrono::milliseconds timeout, const Diagnostics& diagnostics) {
   world::barrier();
-  return GetParam().nccl ? make_nccl(GetParam(), timeout) : make_mpi(GetParam(), timeout);
+  return GetParam().nccl ? make_nccl(GetParam(), timeout, diagnostics) : make_mpi(GetParam(), timeout, diagnostics);
 }
 
 ProcessGroup OnEveryRank::impatient_group() {

@@ -46,7 +46,8 @@ class OnEveryRank : public testing::TestWithParam<Setup> {
 
   /// Made once and used by test after test, so a test that fails its group must use `new_group`.
   static const ProcessGroup& group();
-  static ProcessGroup new_group(std::chrono::milliseconds timeout = std::chrono::seconds(30));
+  static ProcessGroup new_group(std::chrono::milliseconds timeout = std::chrono::seconds(30),
+                                const Diagnostics& diagnostics = {});
   /// With the shortest timeout that start-up can be relied on to meet.
   static ProcessGroup impatient_group();
   Machine& machine() { return *machine_; }

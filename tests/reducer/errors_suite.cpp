@@ -14,6 +14,56 @@ TEST_P(Errors, AMissingGradientFailsItsStepByName) {
   EXPECT_TRUE(throws<GroupError>([&] { backward->begin(); }, {"\"p1\""}));
 }
 
+TEST_P(Errors, OneRanksMistakeReachesAllAndNobodyGetsAResult) {
+  Backward backward(new_group(), machine(), parameters_of({4, 4}));
+  world::barrier();
+  const auto step = [&] {
+    backward->begin();
+    backward.produce(0, 1);
+    if (rank_ != size_ - 1) backward.produce(1, 1);
+    backward->finish().synchronize();
+  };
+  EXPECT_TRUE(blames({size_ - 1}, step, {"has no gradient for \"p1\""}));
+}
+
+TEST_P(Errors, ATimeoutNamesTheRankTheStepAndTheParameter) {
+  if (size_ == 1) GTEST_SKIP() << "needs another rank";
+  for (const bool begun : {true, false}) {
+    Backward backward(impatient_group(), machine(), parameters_of({4, 4, 4, 4}), {.first_bucket_bytes = 1});
+    backward.pass(1).synchronize();
+    const std::string late = "rank " + std::to_string(size_ - 1);
+    const std::string message = begun ? "in bucket 1: " + late + " has not marked \"p1\" ready (and 1 more)"
+                                      : "in bucket 0: " + late + " has not begun step 1";
+    if (rank_ != size_ - 1) {
+      EXPECT_TRUE(blames<TimeoutError>({size_ - 1}, [&] { backward.pass(1).synchronize(); },
+                                       {"step 1 timed out after", message}));
+    } else if (begun) {
+      backward->begin();
+      backward.produce(3, 1);
+      backward.produce(2, 1);
+    }
+    world::barrier();
+  }
+}
+
+TEST_P(Errors, RanksThatDifferAllFailWithTheFirstDifference) {
+  if (size_ == 1) GTEST_SKIP() << "needs another rank";
+  const auto differs = [&](const std::vector<Parameter>& parameters, const ReducerOptions& options,
+                           std::string_view message) {
+    const ProcessGroup own = new_group();
+    const auto make = [&] {
+      return rank_ == 1 ? Reducer(own, parameters, options) : Reducer(own, parameters_of({6, 4}));
+    };
+    return blames({1}, make, {message});
+  };
+  EXPECT_TRUE(
+      differs(parameters_of({4, 6}), {}, R"(parameter 0: rank 0 has "p0" f32 [6], but rank 1 has "p0" f32 [4])"));
+  EXPECT_TRUE(differs(parameters_of({6}), {}, R"(parameter 1: rank 0 has "p1" f32 [4], but rank 1 has none)"));
+  EXPECT_TRUE(differs(parameters_of({6, 4, 1}), {.deterministic = true},
+                      "deterministic: rank 0 has false, but rank 1 has true"));
+  EXPECT_TRUE(differs(parameters_of({6, 4}), {.plan = Plan{{{{0, 1}}}}}, "the plan"));
+}
+
 TEST_P(Errors, OneHookTooManyFailsByName) {
   Backward backward(new_group(), machine(), parameters_of({4, 4}));
   backward->begin();
@@ -46,6 +96,9 @@ TEST_P(Errors, MisuseNamesTheCallAndChangesNothing) {
   Backward backward(group(), machine(), parameters_of({4, 4}));
   EXPECT_TRUE(throws<UsageError>([&] { backward.mark(0); }, {"mark_ready", "begin"}));
   EXPECT_TRUE(throws<UsageError>([&] { backward->finish(); }, {"finish", "begin"}));
+  EXPECT_TRUE(throws<UsageError>([&] { backward->begin({.weight = 2}); }, {"begin", "step_agreement"}));
+  EXPECT_TRUE(throws<UsageError>([&] { backward->abandon(); }, {"abandon", "step_agreement"}));
+  EXPECT_TRUE(throws<UsageError>([&] { backward->join(); }, {"join", "step_agreement"}));
   EXPECT_TRUE(throws<UsageError>([&] { return backward->gradient(2); }, {"gradient", "no parameter 2"}));
   backward->begin();
   backward.produce(1, 5);

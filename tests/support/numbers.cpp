@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <random>
 
 namespace gradsync::test {
@@ -130,6 +131,17 @@ Values reference(const std::vector<Values>& terms, DType dtype, const ReduceOpti
         dtype == DType::f64 ? reduce_element<double>(terms, i, options) : reduce_element<float>(terms, i, options);
   }
   return rounded(result, dtype);
+}
+
+Values weighted_reference(std::vector<Values> terms, const Values& weights, DType dtype) {
+  const DType wide = dtype == DType::f64 ? dtype : DType::f32;
+  for (std::size_t rank = 0; rank < terms.size(); ++rank) {
+    for (double& term : terms[rank]) term *= weights[rank];
+    terms[rank] = rounded(terms[rank], wide);
+  }
+  Values result = reference(terms, wide, {});
+  for (double& sum : result) sum /= std::accumulate(weights.begin(), weights.end(), 0.0);
+  return rounded(rounded(result, wide), dtype);
 }
 
 testing::AssertionResult same(const Values& got, const Values& expected) {

@@ -28,6 +28,10 @@ Values random_values(std::uint64_t seed, std::size_t count, DType dtype);
 /// The sum of `terms` in order in f32 (f64 for f64), divided for a mean, scaled, and rounded once.
 Values reference(const std::vector<Values>& terms, DType dtype, const ReduceOptions& options);
 
+/// Each rank's terms times its weight in f64, rounded to f32 (not for f64), summed in order, and divided by the sum of
+/// the weights in f64.
+Values weighted_reference(std::vector<Values> terms, const Values& weights, DType dtype);
+
 /// Equal element by element, where NaN equals NaN.
 testing::AssertionResult same(const Values& got, const Values& expected);
 /// Equal to the reference if `exact`, and otherwise as near as rounding at every term allows.

@@ -4,6 +4,9 @@
 
 #include <initializer_list>
 #include <string_view>
+#include <vector>
+
+#include <gradsync/error.hpp>
 
 namespace gradsync::test {
 
@@ -22,6 +25,26 @@ testing::AssertionResult throws(Call call, std::initializer_list<std::string_vie
     return testing::AssertionFailure() << "another kind of error was thrown: " << error.what();
   }
   return testing::AssertionFailure() << "nothing was thrown";
+}
+
+/// Like `throws`, and the error must blame exactly `culprits`.
+template <class Expected = GroupError, class Call>
+testing::AssertionResult blames(const std::vector<int>& culprits, Call call,
+                                std::initializer_list<std::string_view> words = {}) {
+  std::vector<int> blamed;
+  std::string message;
+  const auto noting = [&] {
+    try {
+      call();
+    } catch (const GroupError& error) {
+      blamed = error.culprits();
+      message = error.what();
+      throw;
+    }
+  };
+  testing::AssertionResult result = throws<Expected>(noting, words);
+  if (!result || blamed == culprits) return result;
+  return testing::AssertionFailure() << "the culprits are " << testing::PrintToString(blamed) << ": " << message;
 }
 
 }  // namespace gradsync::test

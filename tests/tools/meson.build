@@ -7,7 +7,7 @@ if has_mpi
       args: [check_cases, '--mpirun', gradsync_command, cases, '--', '--backend', 'mpi', '--storage', storage],
       env: under_mpi, timeout: 900, suite: storage == 'views' ? 'core' : 'more')
   endforeach
-  test('replay', python, args: [run_unittest, files('test_replay.py')], depends: gradsync_command,
+  test('replay', python, args: [run_unittest, files('test_replay.py', 'test_endings.py')], depends: gradsync_command,
     env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900, suite: 'more')
 endif
 

@@ -21,13 +21,13 @@ class Checker {
 
   Checker(const Trace& trace, const Schedule& schedule, const Memory& memory, int rank, bool exact);
 
-  /// Notes what all ranks add at this turn.
-  void note(std::size_t turn);
-  /// Checks the result of the turns noted since the last check. The first wrong element is reported on standard error.
-  Outcome check(const Step& step, std::uint64_t step_number);
+  /// The first wrong element is reported on standard error.
+  Outcome check(const Step& step, std::size_t reduction);
 
  private:
-  void report_once(std::uint64_t step_number, ParameterId id, const std::string& fault);
+  /// Works out what all ranks bring. Returns false if the step must be skipped.
+  bool collect(std::size_t reduction);
+  void report_once(const std::string& fault);
 
   const Trace& trace_;
   const Schedule& schedule_;
@@ -35,7 +35,10 @@ class Checker {
   int rank_;
   bool exact_;
   bool reported_ = false;
+  std::uint64_t step_number_ = 0;
   std::vector<Addends> by_rank_;
+  /// Empty without `step_agreement`.
+  std::vector<double> weights_;
 };
 
 }  // namespace gradsync::cli

@@ -50,9 +50,8 @@ void GradientSet::write(const Addends& addends, bool withhold) {
 
 HookOptions GradientSet::fire(ParameterId id) {
   Entry& entry = entries_[id];
-  if (entry.firings_left > 0 && --entry.firings_left == 0) {
-    memory_.copy(entry.gradient.data, withheld(id), withheld_bytes(id));
-  }
+  if (entry.firings_left == 1) memory_.copy(entry.gradient.data, withheld(id), withheld_bytes(id));
+  if (entry.firings_left > 0) --entry.firings_left;
   return storage_ == Storage::staged ? HookOptions{.gradient = entry.gradient} : HookOptions{};
 }
 

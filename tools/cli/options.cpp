@@ -73,6 +73,10 @@ void add_replay(CLI::App& app, ReplayOptions& options) {
     options.timeout = std::chrono::milliseconds(std::llround(value * 1e3));
   })->type_name("SECONDS");
   replay.add_option("--dump", options.dump, "Write each result to DIR/step-S.rank-R.safetensors")->type_name("DIR");
+  replay
+      .add_option("--flight-records", options.flight_records,
+                  "Write each rank's last operations to DIR, at the end or on failure")
+      ->type_name("DIR");
   replay.add_flag("--json", options.json, "Print one JSON object instead of the table");
   replay.footer("Exit status: 0 all right, 1 a wrong result or a failure while running, 2 bad usage or input.");
 }

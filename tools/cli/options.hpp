@@ -28,6 +28,7 @@ struct ReplayOptions {
   bool deterministic = false;
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
   std::string dump;
+  std::string flight_records;
   bool json = false;
 };
 

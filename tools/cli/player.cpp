@@ -1,6 +1,7 @@
 #include "tools/cli/player.hpp"
 
 #include <chrono>
+#include <stdexcept>
 #include <thread>
 
 namespace gradsync::cli {
@@ -21,12 +22,15 @@ void compute_until(Clock::time_point start, double recorded_us, const ReplayOpti
 
 }  // namespace
 
-Played play(const TracePass& pass, Reducer& reducer, GradientSet& gradients, const ReplayOptions& options) {
+Played play(const Turn& turn, bool step_agreement, Reducer& reducer, GradientSet& gradients,
+            const ReplayOptions& options) {
+  const TracePass& pass = *turn.pass;
+  const bool agrees = step_agreement && pass.sync;
   compute_until(Clock::now(), pass.forward_us, options);
 
   // Time in the Reducer is time that backward stands still, so it delays all that follows.
   const auto start = Clock::now();
-  reducer.begin({.sync = pass.sync});
+  reducer.begin(agrees ? PassOptions{.step = turn.step_number, .weight = pass.weight} : PassOptions{.sync = pass.sync});
   auto exposed = Clock::now() - start;
   for (const TraceFiring& firing : pass.ready) {
     compute_until(start + exposed, firing.at_us, options);
@@ -38,10 +42,17 @@ Played play(const TracePass& pass, Reducer& reducer, GradientSet& gradients, con
   compute_until(start + exposed, pass.backward_us, options);
 
   const auto called = Clock::now();
-  const Step step = reducer.finish();
+  const Step step = agrees && pass.abandon ? reducer.abandon() : reducer.finish();
   step.synchronize();
   const auto end = Clock::now();
   return {step, milliseconds(end - start), milliseconds(exposed + (end - called))};
+}
+
+Played join(Reducer& reducer) {
+  const std::optional<Step> step = reducer.join();
+  if (!step) throw std::runtime_error("all ranks are reported to be out of data, but the trace goes on");
+  step->synchronize();
+  return {*step, 0, 0};
 }
 
 }  // namespace gradsync::cli

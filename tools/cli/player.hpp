@@ -5,6 +5,7 @@
 
 #include "tools/cli/gradient_set.hpp"
 #include "tools/cli/options.hpp"
+#include "tools/cli/schedule.hpp"
 
 namespace gradsync::cli {
 
@@ -17,6 +18,9 @@ struct Played {
 };
 
 /// Plays one pass on this rank against the clock, from forward to `finish`. Its values must have been written.
-Played play(const TracePass& pass, Reducer& reducer, GradientSet& gradients, const ReplayOptions& options);
+Played play(const Turn& turn, bool step_agreement, Reducer& reducer, GradientSet& gradients,
+            const ReplayOptions& options);
+/// For a rank that has run out of data while others have not.
+Played join(Reducer& reducer);
 
 }  // namespace gradsync::cli

@@ -17,12 +17,15 @@ namespace {
 
 bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
 
+Diagnostics diagnostics(const ReplayOptions& options) { return {.flight_record_folder = options.flight_records}; }
+
 /// Ranks may share a GPU only if NCCL takes them for different hosts. Setting NCCL_HOSTID asks for that.
 NcclOptions nccl_options(const ReplayOptions& options, int host_rank, int host_ranks) {
   if (const char* host = std::getenv("NCCL_HOSTID"); host != nullptr && gpu_count() < host_ranks) {
     setenv("NCCL_HOSTID", fmt::format("{}-{}", host, host_rank).c_str(), 1);
   }
-  return {.device = host_rank % std::max(gpu_count(), 1), .timeout = options.timeout};
+  return {
+      .device = host_rank % std::max(gpu_count(), 1), .timeout = options.timeout, .diagnostics = diagnostics(options)};
 }
 
 int run_from_store(const ReplayOptions& options, const Trace& trace, const char* description) {
@@ -53,7 +56,8 @@ ProcessGroup join_from_mpi(const ReplayOptions& options, const Trace& trace) {
   int on_nccl = choose_backend(options.backend, host_ranks) == Backend::nccl ? 1 : 0;
   MPI_Allreduce(MPI_IN_PLACE, &on_nccl, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
   check_resources(options, trace, on_nccl != 0 ? 0 : host_ranks);
-  if (on_nccl == 0) return make_mpi_group(MPI_COMM_WORLD, {.timeout = options.timeout});
+  if (on_nccl == 0)
+    return make_mpi_group(MPI_COMM_WORLD, {.timeout = options.timeout, .diagnostics = diagnostics(options)});
   return make_nccl_group(MPI_COMM_WORLD, nccl_options(options, host_rank, host_ranks));
 }
 

@@ -18,7 +18,8 @@ ReducerOptions reducer_options(const ReplayOptions& options, const Trace& trace)
   ReducerOptions chosen{.storage = options.storage,
                         .find_unused_parameters = trace.find_unused_parameters,
                         .deterministic = options.deterministic,
-                        .record_timings = !options.json};
+                        .record_timings = !options.json,
+                        .step_agreement = trace.step_agreement};
   chosen.bucket_bytes = options.bucket_bytes.value_or(chosen.bucket_bytes);
   chosen.first_bucket_bytes = std::min(chosen.first_bucket_bytes, chosen.bucket_bytes);
   return chosen;
@@ -40,7 +41,7 @@ class Replay {
                  .ranks = group.size(),
                  .exact = options.deterministic || group.always_deterministic(),
                  .warmup_steps = options.steps ? options.warmup : 0,
-                 .timed_steps = options.steps.value_or(schedule_.synchronised_per_cycle())},
+                 .timed_steps = options.steps.value_or(schedule_.reductions_per_cycle())},
         memory_(group.device()),
         stream_(group.device(), memory_.stream()),
         mail_(group.allocate(static_cast<std::size_t>(group.size()) * sizeof(Measured))),
@@ -53,11 +54,16 @@ class Replay {
   Summary run() {
     const std::size_t steps = summary_.warmup_steps + summary_.timed_steps;
     const Progress progress(group_.rank() == 0, steps);
-    // Played once, a trace is played to its end, even if that only accumulates.
-    for (std::size_t turn = 0; options_.steps ? reduced_ < steps : turn < schedule_.turns_per_cycle(); ++turn) {
-      progress.show(reduced_, summary_.wrong);
-      play_turn(turn);
+    for (std::size_t reduction = 0; reduction < steps; ++reduction) {
+      progress.show(reduction, summary_.wrong);
+      play_window(reduction);
     }
+    // Played once, a trace is played to its end, even if that only accumulates.
+    for (const Turn& turn : options_.steps ? std::vector<Turn>() : schedule_.leftovers(group_.rank())) play_turn(turn);
+    reducer_.cancel();
+    if (trace_.step_agreement && reducer_.join())
+      throw std::runtime_error("a rank is reported to have data left, but the trace is over");
+
     summary_.step_ms = median(step_ms_);
     summary_.exposed_ms = median(exposed_ms_);
     summary_.plan = reducer_.plan();
@@ -71,28 +77,39 @@ class Replay {
     Checker::Outcome outcome{};
   };
 
-  void play_turn(std::size_t turn) {
-    const TracePass& pass = schedule_.pass(turn, group_.rank());
-    const std::uint64_t step_number = schedule_.step_number(turn);
+  Played play_turn(const Turn& turn) {
     Addends addends(trace_.parameters.size());
-    collect_addends(pass, step_number, group_.rank(), addends);
+    collect_addends(*turn.pass, turn.step_number, group_.rank(), addends);
     gradients_.write(addends, options_.compute != Compute::none);
-    checker_.note(turn);
-
     // Writing and checking take each rank a different time, which is no part of the step.
-    if (pass.sync) group_.barrier();
-    const Played played = play(pass, reducer_, gradients_, options_);
-    if (!pass.sync) return;
+    if (turn.pass->sync) group_.barrier();
+    return play(turn, trace_.step_agreement, reducer_, gradients_, options_);
+  }
+
+  Played play_or_join(const std::vector<Turn>& window) {
+    if (window.empty()) {
+      group_.barrier();
+      return join(reducer_);
+    }
+    for (const Turn& turn : std::span(window).first(window.size() - 1)) play_turn(turn);
+    return play_turn(window.back());
+  }
+
+  void play_window(std::size_t reduction) {
+    const std::vector<Turn> window = schedule_.window(reduction, group_.rank());
+    const auto [step, step_ms, exposed_ms] = play_or_join(window);
     // A rank that is done must not take a core, or memory bandwidth, from one that is still being timed.
     group_.barrier();
 
     gradients_.end_window();
-    tally(gather({played.step_ms, played.exposed_ms, checker_.check(played.step, step_number)}), step_number);
-    summary_.collectives = played.step.collectives();
-    if (!options_.json) summary_.timings = played.step.timings();
-    if (options_.dump.empty()) return;
+    const auto step_number = window.empty() ? static_cast<std::uint64_t>(step.number()) : window.back().step_number;
+    tally(gather({step_ms, exposed_ms, checker_.check(step, reduction)}), reduction, step_number);
+    summary_.skipped_steps += step.reduced() ? 0 : 1;
+    summary_.collectives = step.collectives();
+    if (!options_.json) summary_.timings = step.timings();
+    if (options_.dump.empty() || window.empty() || !step.reduced()) return;
     dump(std::filesystem::path(options_.dump) / fmt::format("step-{}.rank-{}.safetensors", step_number, group_.rank()),
-         trace_.parameters, played.step, memory_);
+         trace_.parameters, step, memory_);
   }
 
   [[nodiscard]] std::vector<Measured> gather(const Measured& own) const {
@@ -106,7 +123,7 @@ class Replay {
     return all;
   }
 
-  void tally(const std::vector<Measured>& all, std::uint64_t step_number) {
+  void tally(const std::vector<Measured>& all, std::size_t reduction, std::uint64_t step_number) {
     for (std::size_t rank = 0; rank < all.size(); ++rank) {
       summary_.wrong += all[rank].outcome.wrong;
       if (all[rank].outcome.checksum == all[0].outcome.checksum) continue;
@@ -114,7 +131,7 @@ class Replay {
       ++summary_.wrong;
       if (group_.rank() == 0) complain(fmt::format("step {}: rank {} holds other bits than rank 0", step_number, rank));
     }
-    if (reduced_++ < summary_.warmup_steps) return;
+    if (reduction < summary_.warmup_steps) return;
     const Measured& slowest = *std::ranges::max_element(all, {}, &Measured::step_ms);
     step_ms_.push_back(slowest.step_ms);
     exposed_ms_.push_back(slowest.exposed_ms);
@@ -131,7 +148,6 @@ class Replay {
   Checker checker_;
   GradientSet gradients_;
   Reducer reducer_;
-  std::size_t reduced_ = 0;
   std::vector<double> step_ms_;
   std::vector<double> exposed_ms_;
 };
@@ -139,9 +155,6 @@ class Replay {
 }  // namespace
 
 void check_resources(const ReplayOptions& options, const Trace& trace, int host_ranks) {
-  if (trace.step_agreement) {
-    throw BadInput(options.traces[0] + ":1: the trace needs step_agreement, which this gradsync does not have");
-  }
   double needed = 0;
   for (const Parameter& parameter : trace.parameters) {
     needed += static_cast<double>(element_count(parameter) * size_of(parameter.dtype));
@@ -171,6 +184,7 @@ bool replay(const ReplayOptions& options, const Trace& trace, const ProcessGroup
   try {
     const Summary summary = replay.emplace(options, trace, group).run();
     if (group.rank() == 0) options.json ? print_json(summary, trace) : print_table(summary, trace);
+    if (!options.flight_records.empty()) group.write_flight_record(options.flight_records);
     return summary.wrong == 0;
   } catch (const std::exception& error) {
     group.abort(error.what());

@@ -79,11 +79,13 @@ void print_table(const Summary& summary, const Trace& trace) {
 
   std::uint64_t checked = 0;
   for (const Parameter& parameter : trace.parameters) checked += element_count(parameter);
-  checked *= (summary.warmup_steps + summary.timed_steps) * static_cast<std::uint64_t>(summary.ranks);
+  checked *=
+      (summary.warmup_steps + summary.timed_steps - summary.skipped_steps) * static_cast<std::uint64_t>(summary.ranks);
   fmt::print("\nstep     {:9.2f} ms   slowest rank, median of {}\n", summary.step_ms,
              counted(summary.timed_steps, "step"));
   fmt::print("exposed  {:9.2f} ms   spent in the Reducer's calls; {} a step\n", summary.exposed_ms,
              counted(summary.collectives, "collective"));
+  if (summary.skipped_steps > 0) fmt::print("all ranks agreed to skip {}\n", counted(summary.skipped_steps, "step"));
   fmt::print("{}: {} wrong of {}, checked {}\n", summary.wrong == 0 ? "RIGHT" : "WRONG",
              fmt::group_digits(summary.wrong), counted(checked, "element"),
              summary.exact ? "bit for bit" : "within rounding");
@@ -106,6 +108,7 @@ void print_json(const Summary& summary, const Trace& trace) {
                     {"ranks", summary.ranks},
                     {"gradient_bytes", gradient_bytes(trace)},
                     {"wrong", summary.wrong},
+                    {"skipped_steps", summary.skipped_steps},
                     {"collectives_per_step", summary.collectives},
                     {"step_ms", summary.step_ms},
                     {"exposed_ms", summary.exposed_ms},

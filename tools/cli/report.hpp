@@ -20,6 +20,8 @@ struct Summary {
   bool exact = false;
   std::size_t warmup_steps = 0;
   std::size_t timed_steps = 0;
+  /// Of all those, by agreement.
+  std::size_t skipped_steps = 0;
   /// Over all ranks and steps.
   std::uint64_t wrong = 0;
   double step_ms = 0;

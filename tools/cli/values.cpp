@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 
 namespace gradsync::cli {
 namespace {
@@ -106,42 +107,51 @@ struct Reference {
   /// The mean without the reference's f32 sum, which can overflow where the mean does not.
   std::array<double, kBlock> wide_mean;
   double ranks = 0;
+  std::span<const double> weights;
 
   void compute(std::span<const std::span<const Addend>> by_rank, std::size_t begin, std::size_t count, bool exact) {
+    using Wide = typename Format::Wide;
     ranks = static_cast<double>(by_rank.size());
+    const double divisor = weights.empty() ? ranks : std::accumulate(weights.begin(), weights.end(), 0.0);
     Block<Format> total;
     Block<Format> own;
-    std::fill_n(total.begin(), count, 0);
+    std::fill_n(total.begin(), count, -Wide());
     if (!exact) mean_magnitude = wide_mean = {};
-    for (const auto& addends : by_rank) {
+    for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
+      const double weight = weights.empty() ? 1 : weights[rank];
       std::fill_n(own.begin(), count, 0);
-      for (const Addend& addend : addends) add<Format>(addend, begin, count, own);
-      for (std::size_t i = 0; i < count; ++i) total[i] += own[i];
-      if (exact) continue;
-      for (std::size_t i = 0; i < count; ++i) {
-        wide_mean[i] += own[i] * (1 / ranks);
-        mean_magnitude[i] += std::abs(own[i]) * (1 / ranks);
+      for (const Addend& addend : by_rank[rank].first(weight > 0 ? by_rank[rank].size() : 0))
+        add<Format>(addend, begin, count, own);
+      for (std::size_t i = 0; i < count && !exact; ++i) {
+        wide_mean[i] += own[i] * (weight / divisor);
+        mean_magnitude[i] += std::abs(own[i]) * (weight / divisor);
       }
+      for (std::size_t i = 0; i < count; ++i) total[i] += weight == 1 ? own[i] : static_cast<Wide>(own[i] * weight);
     }
-    const auto divisor = static_cast<typename Format::Wide>(ranks);
-    for (std::size_t i = 0; i < count; ++i) bits[i] = Format::encode(total[i] / divisor);
+    for (std::size_t i = 0; i < count; ++i) {
+      bits[i] = Format::encode(weights.empty() ? total[i] / static_cast<Wide>(divisor)
+                                               : static_cast<Wide>(total[i] / divisor));
+    }
   }
 
   [[nodiscard]] bool accepts(std::size_t i, double got, bool exact) const {
     const double expected = Format::decode(bits[i]);
     if (std::isnan(got)) return std::isnan(expected);
     if (exact) return got == expected && std::signbit(got) == std::signbit(expected);
-    const double target = std::isfinite(expected) ? expected : wide_mean[i];
     const double tolerance = ranks * ((Format::kEpsilon * mean_magnitude[i]) + Format::kSmallest);
-    return got == expected || (std::isfinite(target) && std::abs(got - target) <= tolerance);
+    const auto near = [&](double target) { return std::isfinite(target) && std::abs(got - target) <= tolerance; };
+    // A weighted reference has been rounded twice more, so a result may be right and yet not near it.
+    return got == expected || near(expected) || ((!std::isfinite(expected) || !weights.empty()) && near(wide_mean[i]));
   }
 };
 
 template <class Format>
-Verdict compare_as(const Stretch& result, std::span<const std::span<const Addend>> by_rank, bool exact) {
+Verdict compare_as(const Stretch& result, std::span<const std::span<const Addend>> by_rank, bool exact,
+                   std::span<const double> weights) {
   const auto* data = reinterpret_cast<const typename Format::Stored*>(result.data);
   Verdict verdict;
   Reference<Format> reference;
+  reference.weights = weights;
   for (std::size_t at = 0; at < result.count; at += kBlock) {
     const std::size_t count = std::min(kBlock, result.count - at);
     reference.compute(by_rank, result.begin + at, count, exact);
@@ -169,8 +179,10 @@ void accumulate(const Stretch& stretch, std::span<const Addend> addends, bool fr
   with_format(stretch.dtype, [&]<class Format>(Format) { accumulate_as<Format>(stretch, addends, from_zero); });
 }
 
-Verdict compare(const Stretch& result, std::span<const std::span<const Addend>> by_rank, bool exact) {
-  return with_format(result.dtype, [&]<class Format>(Format) { return compare_as<Format>(result, by_rank, exact); });
+Verdict compare(const Stretch& result, std::span<const std::span<const Addend>> by_rank, bool exact,
+                std::span<const double> weights) {
+  return with_format(result.dtype,
+                     [&]<class Format>(Format) { return compare_as<Format>(result, by_rank, exact, weights); });
 }
 
 }  // namespace gradsync::cli

@@ -43,7 +43,8 @@ struct Verdict {
 };
 
 /// Compares a result with the mean over the ranks of their addends' sums: bit for bit if `exact`, and otherwise within
-/// ranks x (epsilon x mean magnitude + the smallest subnormal).
-Verdict compare(const Stretch& result, std::span<const std::span<const Addend>> by_rank, bool exact);
+/// ranks x (epsilon x mean magnitude + the smallest subnormal). With `weights`, by rank, it is the weighted mean.
+Verdict compare(const Stretch& result, std::span<const std::span<const Addend>> by_rank, bool exact,
+                std::span<const double> weights = {});
 
 }  // namespace gradsync::cli

@@ -23,6 +23,7 @@ struct MpiOptions {
   std::optional<int> device{};
   /// The limit of each wait: start-up, an operation from when it is next in line, and shutdown.
   std::chrono::milliseconds timeout = kDefaultTimeout;
+  Diagnostics diagnostics{};
 };
 
 // Both factories are collective and blocking. They throw `UsageError` if MPI is not running, the build lacks what was
@@ -31,8 +32,9 @@ struct MpiOptions {
 /// A group that communicates through shared memory and MPI. It needs `MPI_THREAD_MULTIPLE`.
 GRADSYNC_API ProcessGroup make_mpi_group(MPI_Comm communicator, const MpiOptions& options = {});
 
-/// A group that communicates through NCCL. MPI is used only during this call and on this thread, so any thread level
-/// will do.
+/// A group that communicates through NCCL. With `MPI_THREAD_MULTIPLE`, MPI is its side channel. With any lower level,
+/// MPI is used only during this call and on this thread; each rank then learns of a failure by its own timeout, and
+/// without a culprit.
 GRADSYNC_API ProcessGroup make_nccl_group(MPI_Comm communicator, const NcclOptions& options);
 
 }  // namespace gradsync

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include <gradsync/buffer.hpp>
@@ -20,6 +21,15 @@ struct Access;
 }  // namespace detail
 
 inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::minutes(5);
+
+/// For the options of a group's factory.
+struct Diagnostics {
+  /// Compares each of the group's own collectives across the ranks before it runs, if any rank asks for that. It costs
+  /// a small collective each time, for which NCCL blocks the host. GRADSYNC_CHECK_OPERATIONS=1 sets it too.
+  bool check_operations = false;
+  /// Where this rank writes its flight record if the group fails. If it is empty, GRADSYNC_FLIGHT_RECORDS says.
+  std::string flight_record_folder{};
+};
 
 /// What `min` and `max` make of NaN is unspecified. `mean` is for floating-point types.
 enum class ReduceOp : std::uint8_t { sum, mean, min, max };
@@ -79,6 +89,7 @@ class GRADSYNC_API Allocation {
 
 /// Ranks that communicate, made by a factory in <gradsync/mpi.hpp> or <gradsync/nccl.hpp>. Copies are handles to one
 /// group, which shuts down with the last of them and of its `Work`s; all ranks should let go of it at the same point.
+/// If an exception is what releases it, the group fails, so that no rank waits for this one.
 ///
 /// Operations return at once and run in the order issued. All ranks must issue the same collectives in the same
 /// order, with the same counts, types and options. Any thread may call; keeping that order is then up to the caller.
@@ -134,8 +145,12 @@ class GRADSYNC_API ProcessGroup final {
   /// 256 bytes, of the kind that the backend reduces fastest when all ranks pass the same part of it.
   [[nodiscard]] Allocation allocate(std::size_t size_bytes) const;
 
-  /// Fails the group with `reason`, and so ends every wait on it. Any thread may call it at any time.
+  /// Fails the group with `reason`, and so ends every wait on it, on all ranks. Any thread may call it at any time.
   void abort(std::string_view reason) const;
+
+  /// Writes this rank's last 2048 operations, its Reducers' included, to a JSON file in `folder`, and returns the
+  /// file's path. Any thread may call it at any time, also after a failure. Throws `FileError`.
+  std::string write_flight_record(const std::string& folder) const;
 
  private:
   friend detail::Access;

@@ -8,11 +8,11 @@
 
 namespace gradsync {
 
-/// A key-value store that all ranks can reach, such as a launcher's. Keys and values are short ASCII strings. What an
-/// earlier group left in it does no harm, but groups that start at the same time need a store each.
+/// A key-value store that all ranks can reach, such as a launcher's. Keys and values are ASCII, of up to 64 KiB. What
+/// an earlier group left in it does no harm, but groups that start at the same time need a store each.
 ///
-/// The functions are called from threads of the library, so they must own what they use. What they throw fails the
-/// group.
+/// The functions are called from threads of the library, several at once, for as long as the group lives. So they must
+/// own what they use. What they throw fails start-up; later it only costs the group its side channel.
 struct Store {
   /// Creates or replaces the value.
   std::function<void(const std::string& key, const std::string& value)> set{};

@@ -26,7 +26,7 @@ enum class Storage : std::uint8_t {
   staged,
 };
 
-/// The same on all ranks.
+/// The same on all ranks, except for `record_timings`.
 struct ReducerOptions {
   Storage storage = Storage::views;
   /// Lets a rank leave gradients out of a step, at the price of one more small collective in every step.
@@ -48,6 +48,9 @@ struct ReducerOptions {
   std::optional<Plan> plan{};
   /// Enables `Step::timings`. On NCCL it puts two host functions on the group's stream for each bucket.
   bool record_timings = false;
+  /// Lets each rank bring a step number and a weight to a synchronised pass, `abandon` it, or `join` the others when it
+  /// has no more data. It costs two small collectives in every step.
+  bool step_agreement = false;
 };
 
 struct PassOptions {
@@ -55,6 +58,15 @@ struct PassOptions {
   bool sync = true;
   /// Takes the place of the current stream as the stream of this pass's hooks.
   std::optional<Stream> stream{};
+
+  // These two need `step_agreement` and a synchronised pass.
+
+  /// The caller's step number, from 0 to 2^53 - 1. The group fails if the ranks' differ. The default is one more than
+  /// the last.
+  std::optional<std::int64_t> step{};
+  /// This rank's weight for the whole window, such as its number of tokens, from 0 to 2^64. The mean becomes
+  /// sum(weight * gradient) / sum(weight). With weight 0 no hook need fire, and zeros are sent.
+  double weight = 1;
 };
 
 struct HookOptions {
@@ -80,10 +92,17 @@ struct BucketTiming {
 /// The outcome of a pass. It is valid until its Reducer's next `begin` or `cancel`, and throws `UsageError` after that.
 class GRADSYNC_API Step {
  public:
-  /// False after a pass that only accumulated. The other answers are then this rank's own.
+  // With `step_agreement` on a GPU, the first four wait for the device.
+
+  /// False after a pass that only accumulated; the other answers are then this rank's own. False too, on all ranks,
+  /// for a step that is to be skipped: a rank abandoned it, or all weights were 0. The gradients are then undefined.
   [[nodiscard]] bool reduced() const;
-  /// Whether any rank used the parameter since the previous reduction. An optimiser should skip it otherwise. On a GPU
-  /// this may wait for the device, but not if this rank used it.
+  /// The step's number: the one agreed on, or else the count of synchronised passes before it.
+  [[nodiscard]] std::int64_t number() const;
+  /// The sum of the ranks' weights, which is their number without `step_agreement`. 0 if the pass only accumulated.
+  [[nodiscard]] double total_weight() const;
+  /// Whether any rank used the parameter since the previous reduction; never in a skipped step. An optimiser should
+  /// skip it otherwise. On a GPU this may wait for the device, but not if this rank used it.
   [[nodiscard]] bool used(ParameterId id) const;
   /// Where the result is. With `staged` that is the Reducer's copy, unless it was copied back.
   [[nodiscard]] Gradient gradient(ParameterId id) const;
@@ -116,10 +135,12 @@ class GRADSYNC_API Step {
 /// call will.
 class GRADSYNC_API Reducer final {
  public:
-  /// Collective and blocking. `parameters` are in registration order, roughly that of the forward pass, and equal on
-  /// all ranks. Buckets travel on a communicator of the Reducer's own.
+  /// Collective and blocking. `parameters` are in registration order, roughly that of the forward pass. The ranks
+  /// compare them and their options, and all fail with the first difference. Buckets travel on a communicator of the
+  /// Reducer's own.
   Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options = {});
-  /// Waits for what is in flight. In the middle of a pass it cancels first.
+  /// Waits for what is in flight. In the middle of a pass it cancels first. If an exception is what destroys it, the
+  /// group fails, so that no rank waits for this one.
   ~Reducer();
   Reducer(Reducer&& other) noexcept;
   Reducer& operator=(Reducer&& other) noexcept;
@@ -144,6 +165,15 @@ class GRADSYNC_API Reducer final {
   /// Drops the window; the gradients' contents are left to the caller. Once a bucket has left, other ranks depend on
   /// this step, so the group fails instead. It does not throw for that, and is safe in an exception handler.
   void cancel();
+
+  // These two need `step_agreement`.
+
+  /// Gives up on the window, say for lack of memory, and makes all ranks skip its step. It takes the place of the
+  /// synchronised pass's `finish`, and may be called at any point before that, even before `begin`.
+  Step abandon(const StreamOptions& options = {});
+  /// For a rank with no more data, between windows: takes part in the others' next step with weight 0, and returns its
+  /// result. Returns nothing once all ranks have joined. So every rank ends with `while (auto step = reducer.join())`.
+  std::optional<Step> join(const StreamOptions& options = {});
 
   /// The plan of the next synchronised pass, or of the one that is running.
   [[nodiscard]] Plan plan() const;

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+
+#include "comm/context.hpp"
+#include "comm/diagnosis/side_channel.hpp"
+
+namespace gradsync::detail {
+
+/// A thread that attends to a group's side channel, whatever the rank's other threads are stuck in. It passes on
+/// failures, answers questions, asks who is holding things up, and warns of long waits.
+class Monitor {
+ public:
+  /// Without a channel there are still warnings and flight records, but no names.
+  Monitor(const Context& context, std::unique_ptr<SideChannel> channel);
+  ~Monitor();
+  Monitor(const Monitor&) = delete;
+  Monitor& operator=(const Monitor&) = delete;
+
+  /// See `SideChannel::split`. Null too if there is no channel.
+  [[nodiscard]] std::unique_ptr<SideChannel> split_channel(int color, int rank, int size, const Wait& wait) const;
+
+ private:
+  class Desk;
+
+  /// Shared with the thread, which is left behind if it is stuck in the caller's store.
+  std::shared_ptr<Desk> desk_;
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <gradsync/store.hpp>
+
+#include "comm/failure.hpp"
+
+namespace gradsync::detail {
+
+/// A way between a group's ranks that does not depend on its collectives. Nothing is sent while all is well. One
+/// thread uses it, except for `split`.
+class SideChannel {
+ public:
+  enum class Topic : std::uint8_t { failure, question, answer };
+
+  struct Message {
+    Topic topic;
+    /// ASCII, and no longer than `kMostBytes`.
+    std::string text;
+  };
+
+  static constexpr std::size_t kMostBytes = std::size_t{64} << 10;
+
+  virtual ~SideChannel() = default;
+
+  /// To all other ranks. Of several on one topic at about the same time, only the last need arrive.
+  virtual void announce(const Message& message) = 0;
+  virtual void answer(int asker, const std::string& text) = 0;
+  /// What has arrived. Answers need arrive only while they are `expected`, after a question from this rank.
+  virtual std::vector<Message> receive(bool expected) = 0;
+  /// Whether what was sent would still arrive if this process ended now.
+  virtual bool flushed() = 0;
+  /// How often `receive` should be called.
+  [[nodiscard]] virtual Clock::duration period() const = 0;
+
+  /// Collective. The channel of the part with this colour, in which this is `rank` of `size`. Null for a negative
+  /// colour.
+  virtual std::unique_ptr<SideChannel> split(int color, int rank, int size, const Wait& wait) = 0;
+};
+
+/// Over keys that begin with `prefix`.
+std::unique_ptr<SideChannel> make_store_channel(Store store, std::string prefix, int rank, int size);
+
+}  // namespace gradsync::detail

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "comm/operation.hpp"
+
+namespace gradsync::detail {
+
+/// What must be equal about an operation on all ranks that take part in it.
+struct Signature {
+  static Signature of(const Operation& operation);
+  /// For a blocking call that has no buffers, such as a split. `what` is a string literal.
+  static Signature of(const char* what);
+
+  /// "allreduce (mean) of 1000 f32 elements".
+  [[nodiscard]] std::string text() const;
+
+  const char* what = "";
+  Kind kind = Kind::barrier;
+  /// Of the first buffer.
+  DType dtype = DType::u8;
+  std::size_t count = 0;
+  std::size_t buffers = 0;
+  int peer = 0;
+  Arithmetic arithmetic{};
+  /// Of all the above, and of each buffer's own type and count.
+  std::uint64_t digest = 0;
+};
+
+}  // namespace gradsync::detail

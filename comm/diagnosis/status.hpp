@@ -1,0 +1,44 @@
+// What a rank says about itself when it is asked.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace gradsync::detail {
+
+/// Where a Reducer stands.
+struct Progress {
+  std::int64_t step = -1;
+  bool in_pass = false;
+  /// Follows "rank 2": `has not marked "w" ready`. Empty if it is not known.
+  std::string text{};
+};
+
+/// A *lane* is one order of operations: number 0 is the group's, and each Reducer has another. A collective's
+/// *sequence* is its position in its lane, counted from 1, and so the same on all ranks.
+struct LaneStatus {
+  struct Collective {
+    std::uint64_t sequence = 0;
+    std::uint64_t digest = 0;
+    std::string text{};
+    bool started = false;
+  };
+
+  /// The last sequence issued.
+  std::uint64_t issued = 0;
+  /// Those around the first that is unfinished, in order.
+  std::vector<Collective> nearby{};
+  Progress progress{};
+};
+
+struct Status {
+  /// The open ones.
+  std::map<int, LaneStatus> lanes{};
+  int lanes_opened = 0;
+  /// The oldest unfinished operation in any lane. Empty if there is none.
+  std::string busy_with{};
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,186 @@
+// One rank of a small training job in which one rank suffers one fault. tests/faults/campaign.py starts the ranks, and
+// judges the report that each leaves in the job's folder.
+#include <fmt/core.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include <gradsync/nccl.hpp>
+#include <gradsync/reducer.hpp>
+#if GRADSYNC_HAS_MPI
+#include <gradsync/mpi.hpp>
+#endif
+
+#include "tests/support/machine.hpp"
+#ifdef GRADSYNC_SIMULATED
+#include "tests/sim/sim.hpp"
+#endif
+
+namespace gradsync::test {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using std::chrono::milliseconds;
+
+constexpr int kSteps = 4;
+constexpr ParameterId kParameters = 3;
+constexpr std::int64_t kCount = 20'000;
+
+struct Scenario {
+  /// "mpi", "mpi-hosts" or "nccl".
+  std::string backend;
+  int ranks = 0;
+  int victim = 0;
+  std::string fault;
+  std::string phase;
+  /// The step and the hook at which it strikes, where the phase has those.
+  int step = 0;
+  ParameterId hook = 0;
+  /// How long a signal takes, while the victim goes on.
+  int delay_us = 0;
+  int timeout_ms = 0;
+  std::string folder;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scenario, backend, ranks, victim, fault, phase, step, hook, delay_us, timeout_ms,
+                                   folder)
+
+struct Report {
+  int steps = 0;
+  int wrong_steps = 0;
+  std::string error;
+  std::vector<int> culprits;
+  /// Whether a later call threw the same error, and the weights could still be read.
+  bool ended_well = true;
+  double seconds = 0;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, steps, wrong_steps, error, culprits, ended_well, seconds)
+
+class Rank {
+ public:
+  Rank(Scenario scenario, int rank) : scenario_(std::move(scenario)), rank_(rank) {}
+
+  Report run() {
+    const auto start = Clock::now();
+    try {
+      train();
+    } catch (const GroupError& error) {
+      report_.error = error.what();
+      report_.culprits = error.culprits();
+    } catch (const std::bad_alloc&) {
+      report_.error = "thrown on purpose";
+    }
+    report_.seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    return report_;
+  }
+
+ private:
+  /// Returns whether the victim is to leave as if it had finished.
+  bool strike(std::string_view phase, bool now = true) const {
+    if (rank_ != scenario_.victim || phase != scenario_.phase || !now) return false;
+    const std::string& fault = scenario_.fault;
+    if (fault == "killed" || fault == "stopped") {
+      std::thread signal([number = fault == "killed" ? SIGKILL : SIGSTOP, delay = scenario_.delay_us] {
+        std::this_thread::sleep_for(std::chrono::microseconds(delay));
+        kill(getpid(), number);
+      });
+      scenario_.delay_us == 0 ? signal.join() : signal.detach();
+    }
+    if (fault == "slow") std::this_thread::sleep_for(milliseconds(scenario_.timeout_ms / 2));
+    if (fault == "asleep") std::this_thread::sleep_for(std::chrono::hours(1));
+    if (fault == "throwing") throw std::bad_alloc();
+#ifdef GRADSYNC_SIMULATED
+    if (fault == "NCCL refusal") sim::inject(rank_, sim::Fault::refusal);
+    if (fault == "NCCL error") sim::inject(rank_, sim::Fault::async_error);
+    if (fault == "NCCL silence") sim::inject(rank_, sim::Fault::silence);
+#endif
+    return fault == "leaving";
+  }
+
+  [[nodiscard]] ProcessGroup make_group() const {
+    const milliseconds timeout(scenario_.timeout_ms);
+#if GRADSYNC_HAS_MPI
+    if (scenario_.backend == "mpi-hosts") setenv("GRADSYNC_HOST_ID", std::to_string(rank_ % 2).c_str(), 1);
+    if (scenario_.backend != "nccl") return make_mpi_group(MPI_COMM_WORLD, {.timeout = timeout});
+#endif
+    return make_nccl_group(directory_store(scenario_.folder + "/store"), rank_, scenario_.ranks,
+                           {.device = rank_ % std::max(device_count(), 1), .timeout = timeout});
+  }
+
+  void train() {
+    if (strike("start-up")) return;
+    const ProcessGroup group = make_group();
+    Machine machine(group.device());
+    const Buffer weights = machine.buffer({1, 2, 3});
+    if (strike("construction")) return;
+    Reducer reducer(group, std::vector<Parameter>(kParameters, {.shape = {kCount}}),
+                    {.op = ReduceOp::sum, .first_bucket_bytes = 1, .bucket_bytes = 1});
+    try {
+      for (int step = 0; step < kSteps; ++step) {
+        if (strike("between steps", step == scenario_.step) || !play_step(reducer, machine, step)) return;
+      }
+      strike("shutdown");
+    } catch (const GroupError& error) {
+      report_.ended_well = machine.read(weights) == Values{1, 2, 3} && throws_again(group, error);
+      throw;
+    }
+  }
+
+  bool play_step(Reducer& reducer, const Machine& machine, int number) {
+    const auto buffer = [&](ParameterId id) {
+      const Gradient gradient = reducer.gradient(id);
+      return Buffer{gradient.data, gradient.count, gradient.dtype, gradient.device};
+    };
+    for (ParameterId id = 0; id < kParameters; ++id)
+      machine.write(buffer(id), Values(kCount, (rank_ + 1.0) * (number + 1)));
+    reducer.begin();
+    for (ParameterId id = kParameters; id-- > 0;) {
+      if (strike("in a bucket", number == scenario_.step && id == scenario_.hook)) return false;
+      reducer.mark_ready(id);
+    }
+    reducer.finish().synchronize();
+    const Values expected(kCount, scenario_.ranks * (scenario_.ranks + 1) * (number + 1) / 2.0);
+    for (ParameterId id = 0; id < kParameters; ++id)
+      report_.wrong_steps += machine.read(buffer(id)) == expected ? 0 : 1;
+    ++report_.steps;
+    return true;
+  }
+
+  static bool throws_again(const ProcessGroup& group, const GroupError& first) {
+    try {
+      group.barrier();
+    } catch (const GroupError& again) {
+      return std::string_view(again.what()) == first.what();
+    }
+    return false;
+  }
+
+  Scenario scenario_;
+  int rank_;
+  Report report_;
+};
+
+}  // namespace
+}  // namespace gradsync::test
+
+// The arguments are the scenario as JSON and, unless MPI gives it, the rank.
+int main(int argc, char** argv) try {
+  using namespace gradsync::test;
+  const auto scenario = nlohmann::json::parse(argv[1]).get<Scenario>();
+  int rank = argc > 2 ? std::stoi(argv[2]) : 0;
+#if GRADSYNC_HAS_MPI
+  if (int level = 0; scenario.backend != "nccl") {
+    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  }
+#endif
+  const Report report = Rank(scenario, rank).run();
+  std::ofstream(fmt::format("{}/report-{}", scenario.folder, rank)) << nlohmann::json(report) << '\n';
+  // MPI_Finalize would wait for the victim. Returning runs the static destructors, under any threads left behind.
+  return 0;
+} catch (const std::exception& error) {
+  fmt::print(stderr, "{}\n", error.what());
+  return 1;
+}

@@ -1,0 +1,8 @@
+foreach name, device : devices
+  job = executable('job' + name, 'job.cpp', cpp_args: name == '' ? [] : '-DGRADSYNC_SIMULATED', link_with: support,
+    dependencies: device, override_options: quick)
+endforeach
+
+backends = (has_mpi ? ['mpi', 'mpi-hosts'] : []) + (has_nccl ? ['nccl'] : [])
+test('faults', python, args: [files('campaign.py'), job, '--runs', '24', '--timeout', '3', '--backends', backends],
+  env: under_mpi, timeout: 900, suite: 'more')
