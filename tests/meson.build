@@ -94,6 +94,8 @@ endif
 subdir('faults')
 subdir('tools')
 
+# Only compiled here; reducer/fuzz_traces runs it.
+static_library('trace_fuzz', 'reducer/trace_fuzz.cpp', dependencies: headers, override_options: quick)
 static_library('public_headers_cpp17', 'support/public_headers.cpp', include_directories: public_include,
   dependencies: mpi, override_options: ['cpp_std=c++17'])
 if has_cuda

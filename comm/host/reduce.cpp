@@ -23,8 +23,10 @@ namespace hn = hwy::HWY_NAMESPACE;
 constexpr bool kHardwareF16 = HWY_ARCH_X86 != 0 && HWY_TARGET <= HWY_AVX2;
 
 constexpr std::size_t kLineBytes = 64;
-// The processor's own prefetcher stops at each page boundary; this one does not.
-constexpr std::size_t kPrefetchBytes = 1024;
+// The processor's own prefetcher stops at each page boundary; this one does not. It fetches into the second-level
+// cache, which can have more misses outstanding than the first.
+constexpr std::size_t kPrefetchBytes = 4096;
+constexpr int kSecondLevel = 2;
 
 template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
@@ -87,7 +89,7 @@ HWY_INLINE std::size_t sum_from(std::size_t at, D d, const Reduction& reduction,
   for (; at + step <= count; at += step) {
     if (lanes > 1) {
       const std::size_t ahead = std::min(at + (kPrefetchBytes / sizeof(From)), count);
-      for (const void* from : sources) __builtin_prefetch(static_cast<const From*>(from) + ahead);
+      for (const void* from : sources) __builtin_prefetch(static_cast<const From*>(from) + ahead, 0, kSecondLevel);
     }
     for (std::size_t i = at; i < at + step; i += lanes) {
       auto total = load(d, static_cast<const From*>(sources[0]) + i);

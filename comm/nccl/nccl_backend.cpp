@@ -195,6 +195,8 @@ class NcclBackend final : public Backend {
     Context own = context();
     own.failure = std::make_shared<Failure>();
     own.monitor = nullptr;
+    // The rest of the time is for aborting.
+    own.timeout = (own.timeout + Timeout(1)) / 2;
     const bool healthy = !context().failure->happened();
     const auto close = [own, healthy, communicator = communicator_] {
       cudaSetDevice(own.device.index());
@@ -205,7 +207,7 @@ class NcclBackend final : public Backend {
       }
       communicator->abort();
     };
-    if (!run_until(Clock::now() + (healthy ? own.timeout : Timeout()) + kGrace, close)) {
+    if (!run_until(Clock::now() + (healthy ? context().timeout : kGrace), close)) {
       own.log.warn("NCCL did not shut down in time and was left behind; all ranks should release a group together");
     }
   }

@@ -20,7 +20,7 @@ def peak(command: list[str], measure: Callable[[list[Path]], float]) -> float:
         while process.poll() is None:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
                 folders = [Path(f"/proc/{pid}") for pid in descendants(process.pid)]
-                if ranks := [folder for folder in folders if (folder / "comm").read_text() == "gradsync\n"]:
+                if ranks := [folder for folder in folders if (folder / "comm").read_text().startswith("gradsync")]:
                     most = max(most, measure(ranks))
             time.sleep(0.02)
     if process.returncode != 0 or most == 0:
