@@ -33,6 +33,7 @@ if has_mpi
     'mpi/engine.cpp',
     'mpi/host_team.cpp',
     'mpi/mpi_backend.cpp',
+    'mpi/retire.cpp',
     'mpi/shared_memory.cpp',
     'mpi/side_channel.cpp',
     'mpi/transport.cpp',

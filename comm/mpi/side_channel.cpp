@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "comm/mpi/checks.hpp"
+#include "comm/mpi/retire.hpp"
 
 // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests are completed by MPI_Test, or given up on
 
@@ -41,6 +42,7 @@ class MpiChannel final : public SideChannel {
     if (closed_) return;
     MPI_Comm_delete_attr(MPI_COMM_SELF, key_);
     MPI_Comm_free_keyval(&key_);
+    if (!has_sent_) retire(communicator_);
   }
   MpiChannel(const MpiChannel&) = delete;
   MpiChannel& operator=(const MpiChannel&) = delete;
@@ -70,7 +72,6 @@ class MpiChannel final : public SideChannel {
       int size_bytes = 0;
       MPI_Get_count(&status, MPI_CHAR, &size_bytes);
       messages.push_back({static_cast<Topic>(status.MPI_TAG), inbox_->substr(0, static_cast<std::size_t>(size_bytes))});
-      used_ = true;
       expect_message();
     }
     return messages;
@@ -104,7 +105,7 @@ class MpiChannel final : public SideChannel {
   void send(int peer, Topic topic, const std::shared_ptr<const std::string>& text) {
     const std::lock_guard lock(mutex_);
     if (closed_) return;
-    used_ = true;
+    has_sent_ = true;
     const auto size_bytes = static_cast<int>(std::min(text->size(), kMostBytes));
     check(MPI_Isend(text->data(), size_bytes, MPI_CHAR, peer, static_cast<int>(topic), communicator_,
                     &outgoing_.emplace_back(text).request),
@@ -123,8 +124,6 @@ class MpiChannel final : public SideChannel {
       keep_forever(message.text);
     }
     outgoing_.clear();
-    // MPI would give a freed communicator's number to a new one, which could then receive its stray messages.
-    if (!used_) MPI_Comm_free(&communicator_);
   }
 
   /// Keeps MPI_Finalize from starting under a call.
@@ -134,7 +133,7 @@ class MpiChannel final : public SideChannel {
   int size_ = 0;
   int key_ = MPI_KEYVAL_INVALID;
   bool closed_ = false;
-  bool used_ = false;
+  bool has_sent_ = false;
   std::shared_ptr<std::string> inbox_ = std::make_shared<std::string>(kMostBytes, '\0');
   MPI_Request incoming_ = MPI_REQUEST_NULL;
   std::list<Outgoing> outgoing_;

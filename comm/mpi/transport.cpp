@@ -5,6 +5,7 @@
 #include <map>
 
 #include "comm/mpi/checks.hpp"
+#include "comm/mpi/retire.hpp"
 
 namespace gradsync::detail::mpi {
 
@@ -30,8 +31,7 @@ std::unique_ptr<Transport> Transport::split(MPI_Comm parent, int color, int key,
 }
 
 Transport::~Transport() {
-  // MPI would give a freed communicator's number to a new one, which could then receive its stray messages.
-  if (communicator_ != MPI_COMM_NULL && !abandoned_ && is_running()) MPI_Comm_free(&communicator_);
+  if (communicator_ != MPI_COMM_NULL && !abandoned_ && is_running()) retire(communicator_);
 }
 
 void Transport::find_hosts(const std::string& host_id) {

@@ -17,11 +17,14 @@ using Json = nlohmann::json;
 
 constexpr std::int64_t kVersion = 1;
 
-/// Sees a line before any of it is kept, to refuse what is too deep and to word what is not JSON.
+/// Sees a line before any of it is kept, to refuse what is too deep, to count its values, and to word what is not JSON.
 struct Scout : nlohmann::json_sax<Json> {
   int depth = 0;
+  std::size_t values = 0;
 
+  bool count() { return ++values > 0; }
   bool enter() {
+    count();
     if (++depth > limits::kNesting) refuse("it is nested deeper than the limit of {}", limits::kNesting);
     return true;
   }
@@ -29,14 +32,14 @@ struct Scout : nlohmann::json_sax<Json> {
   bool start_array(std::size_t /*size*/) override { return enter(); }
   bool end_object() override { return --depth >= 0; }
   bool end_array() override { return --depth >= 0; }
-  bool null() override { return true; }
-  bool boolean(bool /*value*/) override { return true; }
-  bool number_integer(number_integer_t /*value*/) override { return true; }
-  bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
-  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return true; }
-  bool string(string_t& /*value*/) override { return true; }
-  bool binary(binary_t& /*value*/) override { return true; }
-  bool key(string_t& /*value*/) override { return true; }
+  bool null() override { return count(); }
+  bool boolean(bool /*value*/) override { return count(); }
+  bool number_integer(number_integer_t /*value*/) override { return count(); }
+  bool number_unsigned(number_unsigned_t /*value*/) override { return count(); }
+  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return count(); }
+  bool string(string_t& /*value*/) override { return count(); }
+  bool binary(binary_t& /*value*/) override { return count(); }
+  bool key(string_t& /*value*/) override { return count(); }
   bool parse_error(std::size_t column, const std::string& /*token*/, const Json::exception& error) override {
     // The library's message has a prefix of its own, and goes on to quote the input at any length.
     std::string_view cause = error.what();
@@ -50,6 +53,9 @@ Json parse_object(std::string_view line) {
   if (line.starts_with("\xFF\xFE") || line.starts_with("\xFE\xFF")) refuse("the file is UTF-16; save it as UTF-8");
   Scout scout;
   Json::sax_parse(line, &scout);
+  // The library allocates while it destroys a document, so running out of memory inside it would end the process.
+  constexpr std::size_t kMostBytesPerValue = 160;
+  ::operator delete(::operator new((scout.values * kMostBytesPerValue) + (4 * line.size())));
   Json value = Json::parse(line);
   if (!value.is_object()) refuse("each line must be a JSON object");
   return value;

@@ -96,6 +96,7 @@ int main(int argc, char** argv) {
   int provided = 0;
   MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
   find_devices();
+  setenv("RC_PARAMS", "seed=1", 1);
   testing::InitGoogleTest(&argc, argv);
   Tally tally;
   auto& listeners = testing::UnitTest::GetInstance()->listeners();

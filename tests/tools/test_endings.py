@@ -95,7 +95,8 @@ class Endings(CommandTest):
         self.assertEqual(result.returncode, 1)
         first, second = (json.loads(path.read_text()) for path in sorted((self.folder / "records").iterdir()))
         self.assertEqual(first["error"], second["error"])
-        self.assertEqual([record["operations"][-1]["purpose"] for record in (first, second)], ["bucket 0", "barrier"])
+        self.assertIn("bucket 0", [entry["purpose"] for entry in first["operations"] if entry["state"] != "done"])
+        self.assertEqual(second["operations"][-1]["purpose"], "barrier")
 
     def test_a_trace_past_a_limit_or_the_memory_is_refused_under_a_cap(self):
         def cap():

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <fstream>
 
 #include "tools/cli/checker.hpp"
 #include "tools/cli/dump.hpp"
@@ -23,6 +24,13 @@ ReducerOptions reducer_options(const ReplayOptions& options, const Trace& trace)
   chosen.bucket_bytes = options.bucket_bytes.value_or(chosen.bucket_bytes);
   chosen.first_bucket_bytes = std::min(chosen.first_bucket_bytes, chosen.bucket_bytes);
   return chosen;
+}
+
+/// The machine's, or the container's if that has less.
+double memory_bytes() {
+  const double machine = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+  double container = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> container ? std::min(machine, container) : machine;
 }
 
 double median(std::vector<double> values) {
@@ -163,10 +171,12 @@ void check_resources(const ReplayOptions& options, const Trace& trace, int host_
                      ":1: safetensors reserves the name \"__metadata__\", so --dump cannot be used");
     }
   }
-  needed *= host_ranks * (options.storage == Storage::staged ? 2 : 1);
-  const double present = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
-  if (needed > present) {
-    throw BadInput(fmt::format("{}:1: the gradients of {} ranks take {}, but this machine has {} of memory",
+  needed *= options.storage == Storage::staged ? 2 : 1;
+  for (const TracePass& pass : trace.passes)
+    needed += static_cast<double>(sizeof(pass) + (pass.ready.size() * sizeof(TraceFiring)));
+  needed *= host_ranks;
+  if (const double present = memory_bytes(); needed > present) {
+    throw BadInput(fmt::format("{}:1: {} ranks need {} for the gradients and the trace, but there is {} of memory",
                                options.traces[0], host_ranks, format_bytes(needed), format_bytes(present)));
   }
   std::error_code error;

@@ -22,7 +22,7 @@ Trace read_files(const std::vector<std::string>& paths) {
 }
 
 int run_replay(const ReplayOptions& options, const std::vector<std::string>& arguments) {
-  const Trace trace = read_files(options.traces);
+  Trace trace = read_files(options.traces);
   if (is_rank()) return run_as_rank(options, trace);
 
   // What is wrong with the input is said once, here, and not by every rank.
@@ -30,6 +30,7 @@ int run_replay(const ReplayOptions& options, const std::vector<std::string>& arg
   const Schedule schedule(trace, ranks);
   const Backend backend = choose_backend(options.backend, ranks);
   check_resources(options, trace, backend == Backend::mpi ? ranks : 0);
+  trace = {};  // each rank reads its own
   return launch_ranks(ranks, backend, arguments);
 }
 
