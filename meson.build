@@ -31,9 +31,14 @@ if has_cuda
   dryrun = run_command(nvcc, '--dryrun', '-E', '-x', 'cu', '/dev/null', check: true).stderr()
   cuda_root = fs.parent(dryrun.split('#$ _HERE_=')[1].split('\n')[0])
   cuda_version = run_command(nvcc, '--version', check: true).stdout().split('release ')[1].split(',')[0]
-  if cuda_version.version_compare('<12.1')
-    error('The kernels need CUDA 12.1 or later, not @0@. Build without them with -Dcuda=disabled.'.format(cuda_version))
+  has_cuda = cuda_version.version_compare('>=12.1')
+  if not has_cuda and (get_option('cuda').enabled() or get_option('nccl').enabled())
+    error('The kernels need CUDA 12.1 or later, not @0@.'.format(cuda_version))
+  elif not has_cuda
+    warning('Building without CUDA: the kernels need 12.1 or later, not @0@.'.format(cuda_version))
   endif
+endif
+if has_cuda
   nccl_root = get_option('nccl_root') != '' ? get_option('nccl_root') : cuda_root
   gpu_headers = declare_dependency(
     compile_args: ['-isystem' + nccl_root / 'include', '-isystem' + cuda_root / 'include'])

@@ -3,6 +3,7 @@
 namespace gradsync::detail {
 
 Ticket Backend::submit(const Operation& operation) {
+  require_running(operation.label.what);
   context_.failure->refresh_and_check();
   const Ticket ticket = context_.or_fail([&] {
     const std::lock_guard lock(turn_);
@@ -27,6 +28,7 @@ void Backend::leave() noexcept {
 }
 
 std::shared_ptr<void> Backend::allocate(std::size_t size_bytes, Memory memory) {
+  require_running("allocate");
   context_.failure->refresh_and_check();
   auto owner = context_.or_fail([&] { return obtain(std::max<std::size_t>(size_bytes, 1), memory); });
   void* data = owner.get();

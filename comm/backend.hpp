@@ -69,6 +69,8 @@ class Backend : public std::enable_shared_from_this<Backend> {
   std::mutex turn_;
 
  private:
+  /// Refuses `call` if the library underneath has been shut down.
+  virtual void require_running(const char* /*call*/) const {}
   /// `label` takes the place of the operation's own.
   virtual Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) = 0;
   virtual std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) = 0;

@@ -26,7 +26,7 @@ void Failure::assign(const std::shared_ptr<Investigator>& investigator) {
   investigator_ = investigator;
 }
 
-std::shared_ptr<Investigator> Failure::investigator() {
+std::shared_ptr<Investigator> Failure::investigator() const {
   const std::lock_guard lock(mutex_);
   return investigator_.lock();
 }
@@ -36,6 +36,7 @@ void Failure::keep(Report report, bool here) {
     const std::lock_guard lock(mutex_);
     if (happened()) return;
     report_ = std::move(report);
+    if (here) report_.message += suffix_;
     for (const auto& known : alarms_) {
       if (const auto alarm = known.lock()) alarm->publish(report_);
     }
@@ -90,6 +91,9 @@ void Failure::refresh() {
 }
 
 void Failure::throw_first() const {
+  // The process may end as soon as its caller hears of the failure.
+  if (const auto assigned = paperwork_done_ ? nullptr : investigator()) assigned->await_paperwork();
+  paperwork_done_ = true;
   if (report_.timed_out) throw TimeoutError(report_.message, report_.culprits);
   throw GroupError(report_.message, report_.culprits);
 }

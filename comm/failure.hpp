@@ -75,12 +75,17 @@ class Investigator {
   virtual std::optional<Finding> investigate(const Label& label, Occasion occasion) = 0;
   /// `here`, and not on a rank that has told this one.
   virtual void group_failed(bool here) noexcept = 0;
+  /// After a failure: waits until it has been announced, and the flight record written.
+  virtual void await_paperwork() = 0;
   virtual void await_news_spread() = 0;
 };
 
 /// The first error of a group, shared with the private groups of its Reducers.
 class Failure {
  public:
+  /// `suffix` ends the message of a failure that is recorded on this rank.
+  explicit Failure(std::string suffix = {}) : suffix_(std::move(suffix)) {}
+
   void listen_to(const std::shared_ptr<Alarm>& alarm);
   void assign(const std::shared_ptr<Investigator>& investigator);
 
@@ -116,10 +121,12 @@ class Failure {
 
  private:
   void keep(Report report, bool here);
-  std::shared_ptr<Investigator> investigator();
+  std::shared_ptr<Investigator> investigator() const;
   [[noreturn]] void throw_first() const;
 
-  std::mutex mutex_;
+  std::string suffix_;
+  mutable std::mutex mutex_;
+  mutable std::atomic<bool> paperwork_done_ = false;
   std::vector<std::weak_ptr<Alarm>> alarms_;
   std::weak_ptr<Investigator> investigator_;
   Report report_;

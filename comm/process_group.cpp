@@ -14,6 +14,17 @@ using detail::Kind;
 using detail::Operation;
 using detail::refuse;
 
+void check_apart(const char* call, std::vector<Buffer> written) {
+  const auto address = [](const Buffer& buffer) { return reinterpret_cast<std::uintptr_t>(buffer.data); };
+  std::erase_if(written, [](const Buffer& buffer) { return buffer.count == 0; });
+  std::ranges::sort(written, {}, address);
+  const auto overlap = [&](const Buffer& a, const Buffer& b) {
+    return address(a) + detail::size_bytes(a) > address(b);
+  };
+  if (std::ranges::adjacent_find(written, overlap) != written.end())
+    refuse("{}: two of the buffers to be written overlap", call);
+}
+
 Operation make_operation(const Backend& backend, Kind kind, BufferList inputs, BufferList outputs) {
   const char* call = name_of(kind);
   Operation operation{.kind = kind,
@@ -33,6 +44,7 @@ Operation make_operation(const Backend& backend, Kind kind, BufferList inputs, B
     refuse("{}: Buffer::device says {}, but this {} group works on {}", call, detail::describe(*device), backend.name(),
            detail::describe(operation.device));
   }
+  if (operation.outputs.size() > 1) check_apart(call, operation.outputs);
   operation.device = device.value_or(operation.device);
   return operation;
 }

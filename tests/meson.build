@@ -3,7 +3,7 @@ run_unittest = files('support/run_unittest.py')
 gtest = dependency('gtest', include_type: 'system')
 rapidcheck = cpp.find_library('rapidcheck')
 # The tests' own code is not worth the optimiser's time.
-quick = ['optimization=1']
+quick = ['optimization=0']
 headers = declare_dependency(include_directories: [root_include, public_include],
   dependencies: [gtest, library_deps, gpu_headers])
 

@@ -51,6 +51,7 @@ configure() {
   shift
   if [[ ! -f $folder/build.ninja ]]; then
     output=$(meson setup "$folder" "$root" "$@" 2>&1) || { echo "$output" >&2 && exit 1; }
+    grep WARNING <<<"$output" >&2 || true
     say "building with $(sed -nE 's/^ +(MPI|CUDA|NCCL) *: (YES|NO)$/\1: \L\2/p' <<<"$output" | paste -sd, | sed 's/,/, /g')"
   elif (($# > 0)); then
     meson configure "$folder" "$@" >&2

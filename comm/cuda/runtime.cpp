@@ -1,5 +1,7 @@
 #include "comm/cuda/runtime.hpp"
 
+#include <cuda.h>
+
 #include <cstring>
 #include <stdexcept>
 #include <tuple>
@@ -12,6 +14,22 @@ namespace {
 bool completed(cudaError_t status, const char* call) {
   if (status != cudaErrorNotReady) check(status, call);
   return status == cudaSuccess;
+}
+
+/// The runtime cannot tell a thread that chose device 0 from one that chose nothing. The driver can.
+bool thread_has_context() {
+  static const auto get_current = [] {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    const cudaError_t status = cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function, 12000, cudaEnableDefault);
+#else
+    const cudaError_t status = cudaGetDriverEntryPoint("cuCtxGetCurrent", &function, cudaEnableDefault);
+#endif
+    check(status == cudaSuccess && function == nullptr ? cudaErrorSymbolNotFound : status, "finding cuCtxGetCurrent");
+    return reinterpret_cast<decltype(&cuCtxGetCurrent)>(function);
+  }();
+  CUcontext context = nullptr;
+  return get_current(&context) == CUDA_SUCCESS && context != nullptr;
 }
 
 std::shared_ptr<void> own(void* data, cudaError_t (*release)(void*), Device device, Timeout timeout) {
@@ -39,7 +57,9 @@ void require_device(std::string_view call, int device) {
 
 DeviceScope::DeviceScope(Device device) : device_(device.index()) {
   check(cudaGetDevice(&previous_), "cudaGetDevice");
-  if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
+  if (previous_ == device_) return;
+  if (!thread_has_context()) previous_ = device_;
+  check(cudaSetDevice(device_), "cudaSetDevice");
 }
 
 DeviceScope::~DeviceScope() {

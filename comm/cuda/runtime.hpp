@@ -19,7 +19,8 @@ void check(cudaError_t status, const char* call);
 /// Refuses a device that does not exist. `call` begins the message.
 void require_device(std::string_view call, int device);
 
-/// Makes a device current for a scope, so that the calling thread's own choice is left as it was.
+/// Makes a device current for a scope, so that the calling thread's own choice is left as it was. A thread that has
+/// made none keeps this device, because going back to device 0 would create a context there.
 class DeviceScope {
  public:
   explicit DeviceScope(Device device);

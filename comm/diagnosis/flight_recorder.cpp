@@ -53,32 +53,49 @@ void FlightRecorder::report_progress(int lane, std::function<Progress()> progres
   if (progress) progress_.emplace(lane, std::move(progress));
 }
 
+FlightRecorder::Record* FlightRecorder::at(std::uint64_t number) {
+  if (number >= oldest()) return &ring_[number % kCapacity];
+  const auto found = overdue_.find(number);
+  return found == overdue_.end() ? nullptr : &found->second;
+}
+
+std::vector<const FlightRecorder::Record*> FlightRecorder::kept() {
+  std::vector<const Record*> records;
+  records.reserve(overdue_.size() + kCapacity);
+  for (const auto& [number, record] : overdue_) records.push_back(&record);
+  for (std::uint64_t number = oldest(); number < next_; ++number) records.push_back(at(number));
+  return records;
+}
+
 Label FlightRecorder::note(int lane, Label label, const Signature& signature, bool collective) {
   const std::lock_guard lock(mutex_);
   label.record = next_++;
-  at(label.record) = {label,     lane,          collective ? ++lanes_[lane] : 0,
-                      signature, State::issued, std::chrono::system_clock::now()};
+  Record& slot = ring_[label.record % kCapacity];
+  if (slot.label.record != 0 && slot.state != State::done) overdue_.emplace(slot.label.record, slot);
+  slot = {label, lane, collective ? ++lanes_[lane] : 0, signature, State::issued, std::chrono::system_clock::now()};
   return label;
 }
 
 void FlightRecorder::advance(const Label& label, State state) {
   const std::lock_guard lock(mutex_);
-  if (label.record >= oldest()) at(label.record).state = std::max(at(label.record).state, state);
+  if (Record* record = at(label.record)) record->state = std::max(record->state, state);
+  if (state == State::done) overdue_.erase(label.record);
 }
 
 std::optional<FlightRecorder::Record> FlightRecorder::find(const Label& label) {
   const std::lock_guard lock(mutex_);
-  if (label.record != 0) return label.record >= oldest() ? std::optional(at(label.record)) : std::nullopt;
-  for (std::uint64_t number = next_; number-- > oldest();) {
-    if (at(number).state != State::done) return at(number);
+  const Record* found = at(label.record);
+  if (label.record == 0) {
+    for (const Record* record : kept()) found = record->state == State::done ? found : record;
   }
-  return std::nullopt;
+  return found == nullptr ? std::nullopt : std::optional(*found);
 }
 
 const FlightRecorder::Record* FlightRecorder::oldest_unfinished_locked() {
+  if (!overdue_.empty()) return &overdue_.begin()->second;
   unfinished_ = std::max(unfinished_, oldest());
-  while (unfinished_ < next_ && at(unfinished_).state == State::done) ++unfinished_;
-  return unfinished_ < next_ ? &at(unfinished_) : nullptr;
+  while (unfinished_ < next_ && at(unfinished_)->state == State::done) ++unfinished_;
+  return unfinished_ < next_ ? at(unfinished_) : nullptr;
 }
 
 std::optional<FlightRecorder::Record> FlightRecorder::oldest_unfinished() {
@@ -90,13 +107,11 @@ std::optional<FlightRecorder::Record> FlightRecorder::oldest_unfinished() {
 std::vector<LaneStatus::Collective> FlightRecorder::nearby(int lane) {
   constexpr std::uint64_t kBefore = 8;
   constexpr std::uint64_t kAfter = 3;
-  std::vector<const Record*> own;
+  std::vector<const Record*> own = kept();
+  std::erase_if(own, [&](const Record* record) { return record->lane != lane || record->sequence == 0; });
   std::uint64_t middle = lanes_[lane];
-  for (std::uint64_t number = oldest(); number < next_; ++number) {
-    const Record& record = at(number);
-    if (record.lane != lane || record.sequence == 0) continue;
-    own.push_back(&record);
-    if (record.state != State::done) middle = std::min(middle, record.sequence);
+  for (const Record* record : own) {
+    if (record->state != State::done) middle = std::min(middle, record->sequence);
   }
   std::vector<LaneStatus::Collective> found;
   for (const Record* record : own) {
@@ -116,6 +131,7 @@ Status FlightRecorder::status() {
     if (const Record* record = oldest_unfinished_locked()) {
       const Label& label = record->label;
       status.busy_with = label.step < 0 ? record->signature.text() : label.text_with_step();
+      if (record->lane != 0 && lanes_opened_ > 2) status.busy_with += fmt::format(" of its Reducer {}", record->lane);
     }
   }
   const std::lock_guard lock(progress_mutex_);
@@ -132,17 +148,18 @@ std::filesystem::path FlightRecorder::write(const std::filesystem::path& folder,
     document["error"] = {{"message", failure.report().message}, {"culprits", failure.report().culprits}};
   {
     const std::lock_guard lock(mutex_);
-    for (std::uint64_t number = oldest(); number < next_; ++number)
-      document["operations"].push_back(to_json(at(number)));
+    for (const Record* record : kept()) document["operations"].push_back(to_json(*record));
   }
   std::filesystem::path path = folder / fmt::format("rank-{}.{:08x}.json", rank, file_id_);
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (!error) {
-    std::ofstream file(path);
+    // Renamed into place, because the launcher may kill this process at any moment.
+    const auto draft = folder / fmt::format(".{}.{:x}", path.filename().string(), std::random_device()());
+    std::ofstream file(draft);
     file << document.dump(1, ' ', false, Json::error_handler_t::replace) << '\n';
     file.close();
-    if (!file) error.assign(errno, std::generic_category());
+    file ? std::filesystem::rename(draft, path, error) : error.assign(errno, std::generic_category());
   }
   if (error) throw FileError(fmt::format("{}: {}", path.string(), error.message()));
   return path;

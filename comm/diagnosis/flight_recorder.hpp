@@ -68,13 +68,18 @@ class FlightRecorder {
   std::filesystem::path write(const std::filesystem::path& folder, int rank, int size, const Failure& failure);
 
  private:
-  Record& at(std::uint64_t number) { return ring_[number % kCapacity]; }
+  /// Null if it is no longer kept.
+  Record* at(std::uint64_t number);
   [[nodiscard]] std::uint64_t oldest() const { return next_ > kCapacity ? next_ - kCapacity : 1; }
+  /// Oldest first.
+  std::vector<const Record*> kept();
   const Record* oldest_unfinished_locked();
   std::vector<LaneStatus::Collective> nearby(int lane);
 
   std::mutex mutex_;
   std::vector<Record> ring_{kCapacity};
+  /// Pushed out of the ring before they were done. They are the ones that a diagnosis is about.
+  std::map<std::uint64_t, Record> overdue_;
   std::uint64_t next_ = 1;
   /// All before it are done.
   std::uint64_t unfinished_ = 1;

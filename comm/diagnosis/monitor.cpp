@@ -30,8 +30,10 @@ class Monitor::Desk final : public Investigator, public std::enable_shared_from_
 
   void start() {
     if (context_.size == 1) return;
-    running_ = true;
+    const std::lock_guard lock(mutex_);
     thread_ = std::thread([self = shared_from_this()] { self->run(); });
+    own_id_ = thread_.get_id();
+    running_ = true;
   }
 
   void stop() {
@@ -61,8 +63,6 @@ class Monitor::Desk final : public Investigator, public std::enable_shared_from_
     to_announce_ = here;
     failed_ = true;
     changed_.notify_all();
-    // The process may end as soon as its caller hears of the failure.
-    if (!on_own_thread) changed_.wait_for(lock, kAnswerTime, [&] { return !running_; });
     lock.unlock();
     const std::string& folder = context_.diagnostics.flight_record_folder;
     try {
@@ -70,19 +70,26 @@ class Monitor::Desk final : public Investigator, public std::enable_shared_from_
     } catch (const std::exception& error) {
       context_.log.warn("the flight record was not written: {}", error.what());
     }
+    lock.lock();
+    written_ = true;
+    changed_.notify_all();
+    // `abort` throws nothing, and may be the process's last act too.
+    if (std::this_thread::get_id() != own_id_) changed_.wait_for(lock, kAnswerTime, [&] { return !running_; });
+  }
+
+  void await_paperwork() override {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, 2 * kAnswerTime, [&] { return written_ && !running_; });
   }
 
   void await_news_spread() override {
-    std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, kAnswerTime, [&] { return !running_; });
-    lock.unlock();
+    await_paperwork();
     if (context_.size > 1) std::this_thread::sleep_for(3 * period_);
   }
 
  private:
   void run() {
     pthread_setname_np(pthread_self(), "gradsync-side");
-    on_own_thread = true;
     while (pause(period_, false)) attempt([&] { attend(); });
     if (locked(to_announce_) && channel_) {
       attempt([&] {
@@ -204,8 +211,6 @@ class Monitor::Desk final : public Investigator, public std::enable_shared_from_
     }
   }
 
-  static inline thread_local bool on_own_thread = false;
-
   Context context_;
   std::unique_ptr<SideChannel> channel_;
   Clock::duration period_;
@@ -217,6 +222,8 @@ class Monitor::Desk final : public Investigator, public std::enable_shared_from_
   bool stopping_ = false;
   bool failed_ = false;
   bool to_announce_ = false;
+  bool written_ = false;
+  std::thread::id own_id_;
   /// A wait has failed, and its thread needs the others' answers. That happens once: the group fails next.
   bool asked_ = false;
   std::optional<Answers> final_answers_;

@@ -82,7 +82,7 @@ Complaint complain_of_lateness(const Status& status, const Record& subject) {
 }
 
 Complaint complain(const std::optional<Status>& answer, const Record& subject, Occasion occasion) {
-  if (!answer) return {Blame::absent, "gave no answer (stopped, killed or cut off)"};
+  if (!answer) return {Blame::absent, "gave no answer (it has left, or is stopped, killed or cut off)"};
   if (occasion == Occasion::error) return {};
   const LaneStatus* lane = find_lane(*answer, subject.lane);
   if (subject.sequence == 0 || lane == nullptr || lane->issued < subject.sequence) {

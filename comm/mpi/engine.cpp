@@ -1,6 +1,7 @@
 #include "comm/mpi/engine.hpp"
 
 #include "comm/diagnosis/comparison.hpp"
+#include "comm/hash.hpp"
 #include "comm/host/memory.hpp"
 
 namespace gradsync::detail::mpi {
@@ -36,6 +37,10 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
                     transport_->hosts().members.size(), describe(context_.device));
 }
 
+void Engine::begin_collective(const Signature& signature) {
+  transport_->set_purpose(mix(signature.digest, ++sequence_));
+}
+
 void Engine::compare(const Signature& signature, const Wait& wait) {
   transport_->set_purpose(0);
   compare_across_ranks(signature, context_.rank, wait, [&](std::array<std::int64_t, 2> values) {
@@ -52,7 +57,7 @@ void Engine::execute(const Operation& operation, const Signature& signature, con
   const bool collective = is_collective(operation.kind);
   if (collective && context_.diagnostics.check_operations) compare(signature, wait);
   // The two ends of a message differ in all but the type. A difference in count shows in the messages' lengths.
-  transport_->set_purpose(collective ? signature.digest : 1 + static_cast<std::uint64_t>(signature.dtype));
+  collective ? begin_collective(signature) : transport_->set_purpose(1 + static_cast<std::uint64_t>(signature.dtype));
   if (operation.timing) operation.timing->started = Clock::now();
 
   copy_segments(operation, operation.loads);
@@ -143,7 +148,7 @@ void Engine::run_through_pinned(const Operation& operation, const Round& round, 
 
 std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait) {
   if (!team_ || !one_host()) return host::allocate(size_bytes);
-  transport_->set_purpose(Signature::of(wait.label().what).digest);
+  begin_collective(Signature::of(wait.label().what));
   barrier(wait);
   const std::uint64_t largest = transport_->agree_on_max(size_bytes, wait);
   const std::uint64_t smallest = ~transport_->agree_on_max(~std::uint64_t{size_bytes}, wait);
@@ -166,7 +171,7 @@ std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait)
 }
 
 std::unique_ptr<Transport> Engine::split(int color, int key, const Wait& wait) {
-  transport_->set_purpose(Signature::of(wait.label().what).digest);
+  begin_collective(Signature::of(wait.label().what));
   // MPI would spin while it waits for a late rank, and could not name it.
   barrier(wait);
   return Transport::split(transport_->communicator(), color, key, tuning_.host_id, wait);

@@ -32,6 +32,8 @@ class Engine {
   [[nodiscard]] DeviceBridge* bridge() const { return bridge_.get(); }
 
  private:
+  /// With its position in the order, so that a collective which one rank finished alone never pairs with a later one.
+  void begin_collective(const Signature& signature);
   void compare(const Signature& signature, const Wait& wait);
   void barrier(const Wait& wait);
   void copy_segments(const Operation& operation, std::span<const Segment> segments);
@@ -51,6 +53,7 @@ class Engine {
   std::unique_ptr<DeviceBridge> bridge_;
   Allreduce allreduce_;
   Collectives collectives_;
+  std::uint64_t sequence_ = 0;
 };
 
 }  // namespace gradsync::detail::mpi

@@ -85,6 +85,10 @@ class MpiBackend final : public Backend {
   }
 
  private:
+  void require_running(const char* call) const override {
+    if (!is_running()) refuse("{}: MPI_Finalize has been called", call);
+  }
+
   Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) override {
     return worker_.submit(operation, label, signature);
   }
@@ -98,6 +102,7 @@ class MpiBackend final : public Backend {
   /// Uses the engine on this thread, after the operations issued so far and before any others.
   template <class Call>
   std::invoke_result_t<Call, const Wait&> in_turn(Label label, Call call) {
+    require_running(label.what);
     const std::lock_guard lock(turn_);
     worker_.quiesce();
     context().failure->refresh_and_check();

@@ -84,6 +84,13 @@ Trace read_trace(const std::vector<std::string>& paths) {
     }
   }
   sort_passes(trace.passes);
+  const auto ignored = std::ranges::find_if(trace.passes, [&](const TracePass& pass) {
+    return (pass.abandon || pass.weight != 1) && !(trace.step_agreement && pass.sync);
+  });
+  if (ignored != trace.passes.end()) {
+    trace.warnings.push_back(ignored->origin +
+                             R"(: "weight" and "abandon" count only with step_agreement and on a synchronised pass)");
+  }
   return trace;
 }
 

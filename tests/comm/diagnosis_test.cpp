@@ -37,7 +37,8 @@ TEST_F(Verdict, NamesLateAndSilentRanksButNotThoseThatWaitForThem) {
   answers_.emplace_back();
   add({"c"}, State::started, 1);
   add({"a", "b"}, State::issued);
-  EXPECT_EQ(finding().cause, "rank 2 gave no answer (stopped, killed or cut off); rank 1 has not issued it");
+  EXPECT_EQ(finding().cause,
+            "rank 2 gave no answer (it has left, or is stopped, killed or cut off); rank 1 has not issued it");
   EXPECT_EQ(finding().culprits, (std::vector{1, 2}));
   EXPECT_EQ(finding(Occasion::error).culprits, std::vector{2});
 }
@@ -70,11 +71,12 @@ TEST_F(Verdict, StaysShortForThousandsOfRanks) {
   EXPECT_EQ(finding().culprits.size(), 4999U);
 }
 
-TEST(FlightRecorder, KeepsTheLastOperationsOnly) {
+TEST(FlightRecorder, KeepsTheLastOperationsAndTheUnfinished) {
   FlightRecorder recorder;
   const Label first = recorder.note(0, {"first"}, {}, true);
   Label last;
   for (std::size_t i = 0; i < FlightRecorder::kCapacity; ++i) last = recorder.note(0, {"later"}, {}, true);
+  EXPECT_EQ(recorder.oldest_unfinished().value_or(FlightRecorder::Record{}).sequence, 1U);
   recorder.advance(first, State::done);
   EXPECT_FALSE(recorder.find(first));
   const auto record = recorder.find(last).value_or(FlightRecorder::Record{});

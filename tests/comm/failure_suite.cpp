@@ -107,6 +107,19 @@ TEST_P(Failures, MpiNeverPairsUnlikeOperations) {
   expect_differences_named(impatient_group);
 }
 
+// A small broadcast finishes on its root without the others.
+TEST_P(Failures, MpiNeverPairsAStrayBroadcastWithALaterOne) {
+  if (size_ != 2 || GetParam().nccl) GTEST_SKIP() << "needs 2 ranks, and MPI";
+  const ProcessGroup own = impatient_group();
+  const Buffer data = machine().buffer({7});
+  own.broadcast(data, rank_).synchronize();
+  machine().write(data, {10.0 + rank_});
+  own.broadcast(data, 0).synchronize();
+  EXPECT_TRUE(same(machine().read(data), {10}));
+  world::barrier();
+  own.abort("the test is over");
+}
+
 TEST_P(Failures, TheFlightRecordIsWrittenOnFailureAndOnRequest) {
   const auto folder = std::filesystem::temp_directory_path() / ("gradsync-flight-" + std::to_string(getpid()));
   const auto only_file = [&] {
@@ -123,6 +136,7 @@ TEST_P(Failures, TheFlightRecordIsWrittenOnFailureAndOnRequest) {
     world::barrier();
     if (rank_ == 0) own.abort("\"quoted\"\n\xFF");
     EXPECT_TRUE(blames({0}, [&] { own.barrier(); }));
+    EXPECT_TRUE(only_file().is_object()) << "it is there before the error is thrown";
   }
   const nlohmann::json record = only_file();
   EXPECT_EQ(record["rank"], rank_);

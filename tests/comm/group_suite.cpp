@@ -133,6 +133,7 @@ TEST_P(Group, RefusesBadArgumentsAndCarriesOn) {
       throws<UsageError>([&] { g.allreduce(Buffer{good.data, 1, DType::f32, Device::cuda(99)}); }, {"CUDA device 99"}));
   EXPECT_TRUE(throws<UsageError>([&] { g.allreduce(integers, {.op = ReduceOp::mean}); }, {"i32"}));
   EXPECT_TRUE(throws<UsageError>([&] { g.allreduce(good, {.scale = std::nan("")}); }, {"scale"}));
+  EXPECT_TRUE(throws<UsageError>([&] { g.allreduce({good, part(good, 3, 1)}); }, {"allreduce", "overlap"}));
   EXPECT_TRUE(throws<UsageError>([&] { g.broadcast(good, size_); }, {"broadcast", "no rank"}));
   EXPECT_TRUE(throws<UsageError>([&] { g.allgather(part(good, 0, 3), good); }, {"allgather", "does not fit"}));
   EXPECT_TRUE(throws<UsageError>([&] { g.allgather(integers, good); }, {"i32", "f32"}));

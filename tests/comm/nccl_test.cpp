@@ -105,6 +105,15 @@ TEST_F(Nccl, LeavesTheCallersDeviceAsItWas) {
   });
 }
 
+TEST_F(Nccl, MakesNoContextOnAnotherDevice) {
+  const std::uint64_t before = sim::counts(0).selections;
+  on_each_rank([&](int rank) {
+    const ProcessGroup group = make_nccl_group(store_, rank, kRanks, {.device = rank + 1});
+    std::jthread([&] { group.barrier(); }).join();
+  });
+  EXPECT_EQ(sim::counts(0).selections, before);
+}
+
 TEST_F(Nccl, RefusesAMissingDeviceOrStore) {
   EXPECT_TRUE(throws<UsageError>([&] { make_nccl_group(store_, 0, 1, {}); }, {"set `device`"}));
   EXPECT_TRUE(throws<UsageError>([&] { make_nccl_group(store_, 0, 1, {.device = 99}); }, {"no CUDA device 99"}));

@@ -90,6 +90,10 @@ TEST_F(Traces, LoseOnlyALastLineThatIsCutShortAndSaySo) {
   }
 }
 
+TEST_F(Traces, WarnOfAWeightThatCannotCount) {
+  EXPECT_EQ(read_trace({file(header + R"({"step": 0, "weight": 2, "ready": []})")}).warnings.size(), 1U);
+}
+
 TEST_F(Traces, AreRefusedWithFileLineAndCause) {
   EXPECT_TRUE(refused("", {"t0.jsonl:1", "empty"}));
   EXPECT_TRUE(refused(first_line, {":1", "not a gradsync trace"}));

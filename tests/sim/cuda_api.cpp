@@ -1,10 +1,13 @@
 // The calls of the CUDA runtime that the project makes. One that is missing here fails to link.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <chrono>
+#include <cstdio>
 #include <cstring>
 #include <future>
 #include <mutex>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -28,6 +31,13 @@ struct CUevent_st {
 };
 
 namespace {
+
+thread_local bool has_context = false;
+
+CUresult get_context(CUcontext* context) {
+  *context = has_context ? reinterpret_cast<CUcontext>(&has_context) : nullptr;
+  return CUDA_SUCCESS;
+}
 
 cudaError_t query(const sim::Point& point) { return sim::reached(point) ? cudaSuccess : cudaErrorNotReady; }
 
@@ -63,6 +73,25 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= sim::kDevices) return cudaErrorInvalidDevice;
   sim::current_device() = device;
+  has_context = true;
+  sim::count(device, &sim::Counts::selections);
+  return cudaSuccess;
+}
+
+#if CUDART_VERSION >= 12050
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned /*version*/,
+                                             unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* /*result*/) {
+#else
+cudaError_t cudaGetDriverEntryPoint(const char* name, void** function, unsigned long long /*flags*/,
+                                    cudaDriverEntryPointQueryResult* /*result*/) {
+#endif
+  *function = std::string_view(name) == "cuCtxGetCurrent" ? reinterpret_cast<void*>(get_context) : nullptr;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char* text, int size, int device) {
+  std::snprintf(text, static_cast<std::size_t>(size), "0000:%02d:00.0", device);
   return cudaSuccess;
 }
 

@@ -12,6 +12,8 @@ inline constexpr int kDevices = 8;
 
 /// What has happened on one device of this process so far.
 struct Counts {
+  /// Calls of cudaSetDevice, the first of which would create a context.
+  std::uint64_t selections = 0;
   /// Of device or pinned memory.
   std::uint64_t allocations = 0;
   /// Calls that wait for the whole device: cudaDeviceSynchronize, freeing, and launching a kernel not yet loaded.

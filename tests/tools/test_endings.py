@@ -69,6 +69,13 @@ class Endings(CommandTest):
                 silent = f"rank {stopped} gave no answer"
                 self.assertRegex(errors, rf"(?s)warning.*has waited.*: {silent}.*timed out after 3 s.*: {silent}")
 
+    def test_a_rank_that_stops_before_mpi_has_started(self):
+        words = [PROGRAM, "replay", self.trace(), "--timeout", "0.1"]
+        command = ["mpirun", "-n", "1", *words, ":", "-n", "1", "bash", "-c", "kill -STOP $$"]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+        self.assertNotEqual(result.returncode, 0)
+        self.assertIn("stopped or missing", result.stderr)
+
     def test_a_killed_rank(self):
         job, ranks = self.start("gradsync")
         os.kill(ranks[1], signal.SIGKILL)
@@ -112,3 +119,7 @@ class Endings(CommandTest):
             with self.subTest(cause):
                 (self.folder / "bomb.gz").write_bytes(gzip.compress(header) + bomb)
                 self.assert_refused(gradsync("replay", self.folder / "bomb.gz", preexec_fn=cap), "bomb.gz:", cause)
+        too_large = gradsync(
+            "replay", TRACES / "gpt2.jsonl", "--backend", "mpi", "--storage", "inplace", preexec_fn=cap
+        )
+        self.assert_refused(too_large, "ulimit")

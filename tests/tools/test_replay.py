@@ -43,7 +43,9 @@ class Output(CommandTest):
     def test_the_table_and_nothing_else(self):
         result = gradsync("replay", self.trace(), "--bucket-mb", "0.001")
         self.assertEqual((result.returncode, result.stderr), (0, ""))
-        self.assertRegex(result.stdout, r"bucket +size +ready +launched +done +bandwidth\n +0 +3.9 KiB .*\n +1 ")
+        self.assertRegex(
+            result.stdout, r"bucket +size +ready +launched +started +done +bandwidth\n +0 +3.9 KiB .*\n +1 "
+        )
         self.assertRegex(result.stdout, r"step +[\d.]+ ms.*\nexposed +[\d.]+ ms.*\nRIGHT: 0 wrong of 4,000 elements")
 
     def test_a_terminal_gets_a_progress_line(self):
@@ -83,12 +85,14 @@ class BadInput(CommandTest):
             self.assert_refused(gradsync("replay", self.trace(), *option), option[0])
         self.assert_refused(gradsync(), "replay")
         self.assert_refused(gradsync("replay"), "TRACE")
+        self.assert_refused(gradsync("replay", self.trace(), "--flight-records", "/dev/null/x"), "--flight-records")
 
     def test_a_malformed_trace_is_named_once_with_line_and_cause(self):
         result = gradsync("replay", self.trace([{"step": 0, "ready": []}, {"step": 1, "ready": [[7, 0]]}]))
         self.assert_refused(result, "trace.jsonl:3", "parameter index")
         self.assertEqual(len(result.stderr.splitlines()), 1)
         self.assert_refused(gradsync("replay", self.folder / "absent"), "absent", "No such file")
+        self.assert_refused(gradsync("replay", self.trace([])), "trace.jsonl:2", "no pass")
 
     def test_a_rank_without_a_line(self):
         passes = [{"step": step, "rank": rank, "ready": [[0, 1], [1, 1]]} for step, rank in ((0, 0), (0, 1), (1, 0))]

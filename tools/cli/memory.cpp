@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 #endif
 
+#include <array>
 #include <cstring>
 #include <new>
 #include <stdexcept>
@@ -32,6 +33,14 @@ int gpu_count() {
   if (cudaGetDeviceCount(&count) != cudaSuccess) count = 0;
 #endif
   return count;
+}
+
+std::uint64_t first_gpu_identity() {
+  std::array<char, 64> bus{};
+#if GRADSYNC_HAS_CUDA
+  if (gpu_count() > 0) check(cudaDeviceGetPCIBusId(bus.data(), bus.size(), 0), "cudaDeviceGetPCIBusId");
+#endif
+  return std::hash<std::string>()(bus.data());
 }
 
 Memory::Memory(Device device) : device_(device) {

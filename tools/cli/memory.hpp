@@ -14,6 +14,8 @@ namespace gradsync::cli {
 
 /// How many GPUs this process can use with NCCL.
 int gpu_count();
+/// A number for the first of them that is the same in every process of this host, whichever GPUs it may see.
+std::uint64_t first_gpu_identity();
 
 /// A rank's way to its gradients, on the host or on a GPU. It stands in for the training framework's allocator and
 /// compute stream.

@@ -1,6 +1,8 @@
 #include "tools/cli/rank.hpp"
 
+#include <algorithm>
 #include <cstdlib>
+#include <future>
 #include <sstream>
 
 #include <gradsync/nccl.hpp>
@@ -39,34 +41,67 @@ int run_from_store(const ReplayOptions& options, const Trace& trace, const char*
 }
 
 #if GRADSYNC_HAS_MPI
-ProcessGroup join_from_mpi(const ReplayOptions& options, const Trace& trace) {
+/// MPI's own collectives cannot time out, so the process ends if `call` is overdue. The launcher then ends the rest.
+template <class Call>
+auto or_exit(const char* what, const ReplayOptions& options, Call call) {
+  std::promise<void> done;
+  const auto limit = options.timeout + std::chrono::seconds(5);
+  const auto watch = std::async(std::launch::async, [&, ended = done.get_future()] {
+    if (ended.wait_for(limit) == std::future_status::ready) return;
+    complain(fmt::format("{} has not returned in {:g} s: a rank is stopped or missing", what,
+                         std::chrono::duration<double>(limit).count()));
+    std::_Exit(kFailed);
+  });
+  const std::promise<void> ends_the_watch = std::move(done);
+  return call();
+}
+
+struct Placement {
+  int host_rank = 0;
+  /// How many ranks this host has, and how many of them see the same GPUs as this one.
+  int host_ranks = 0;
+  int gpu_sharers = 0;
+  int on_nccl = 0;
+};
+
+Placement start_mpi(const ReplayOptions& options) {
+  int provided = 0;
   int size = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   if (options.ranks.value_or(size) != size) {
     throw BadInput(fmt::format("--ranks is {}, but the launcher started {}", options.ranks.value_or(0), size));
   }
+  Placement placement;
   MPI_Comm host = MPI_COMM_NULL;
-  int host_rank = 0;
-  int host_ranks = 0;
   MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
-  MPI_Comm_rank(host, &host_rank);
-  MPI_Comm_size(host, &host_ranks);
+  MPI_Comm_rank(host, &placement.host_rank);
+  MPI_Comm_size(host, &placement.host_ranks);
+  // A launcher may show each rank its own GPU only.
+  const std::uint64_t own = options.backend == Backend::mpi ? 0 : first_gpu_identity();
+  std::vector<std::uint64_t> all(static_cast<std::size_t>(placement.host_ranks));
+  MPI_Allgather(&own, 1, MPI_UINT64_T, all.data(), 1, MPI_UINT64_T, host);
   MPI_Comm_free(&host);
+  placement.gpu_sharers = static_cast<int>(std::ranges::count(all, own));
 
-  int on_nccl = choose_backend(options.backend, host_ranks) == Backend::nccl ? 1 : 0;
-  MPI_Allreduce(MPI_IN_PLACE, &on_nccl, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
-  check_resources(options, trace, on_nccl != 0 ? 0 : host_ranks);
-  if (on_nccl == 0)
-    return make_mpi_group(MPI_COMM_WORLD, {.timeout = options.timeout, .diagnostics = diagnostics(options)});
-  return make_nccl_group(MPI_COMM_WORLD, nccl_options(options, host_rank, host_ranks));
+  placement.on_nccl = choose_backend(options.backend, placement.gpu_sharers) == Backend::nccl ? 1 : 0;
+  MPI_Allreduce(MPI_IN_PLACE, &placement.on_nccl, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
+  return placement;
+}
+
+ProcessGroup join_from_mpi(const ReplayOptions& options, const Trace& trace) {
+  const Placement placement = or_exit("MPI's start-up", options, [&] { return start_mpi(options); });
+  check_resources(options, trace, placement.on_nccl != 0 ? 0 : placement.host_ranks);
+  if (placement.on_nccl != 0) {
+    return make_nccl_group(MPI_COMM_WORLD, nccl_options(options, placement.host_rank, placement.gpu_sharers));
+  }
+  return make_mpi_group(MPI_COMM_WORLD, {.timeout = options.timeout, .diagnostics = diagnostics(options)});
 }
 
 // After an exception MPI_Finalize is left out. It would wait for the other ranks, whereas the launcher ends them.
 int run_from_mpi(const ReplayOptions& options, const Trace& trace) {
-  int provided = 0;
-  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
   const bool right = replay(options, trace, join_from_mpi(options, trace));
-  MPI_Finalize();
+  or_exit("MPI_Finalize", options, MPI_Finalize);
   return right ? kAllRight : kFailed;
 }
 #endif

@@ -1,5 +1,6 @@
 #include "tools/cli/replay.hpp"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -174,14 +175,25 @@ void check_resources(const ReplayOptions& options, const Trace& trace, int host_
   needed *= options.storage == Storage::staged ? 2 : 1;
   for (const TracePass& pass : trace.passes)
     needed += static_cast<double>(sizeof(pass) + (pass.ready.size() * sizeof(TraceFiring)));
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+    // The arena of a Reducer is shared memory, which does not count as data.
+    const double own = options.storage == Storage::views && resource == RLIMIT_DATA ? 0 : needed;
+    if (rlimit limit{};
+        host_ranks > 0 && getrlimit(resource, &limit) == 0 && own > static_cast<double>(limit.rlim_cur)) {
+      throw BadInput(fmt::format("{}:1: each rank needs {} of memory, but ulimit allows {}", options.traces[0],
+                                 format_bytes(own), format_bytes(static_cast<double>(limit.rlim_cur))));
+    }
+  }
   needed *= host_ranks;
   if (const double present = memory_bytes(); needed > present) {
     throw BadInput(fmt::format("{}:1: {} ranks need {} for the gradients and the trace, but there is {} of memory",
                                options.traces[0], host_ranks, format_bytes(needed), format_bytes(present)));
   }
-  std::error_code error;
-  if (!options.dump.empty()) std::filesystem::create_directories(options.dump, error);
-  if (error) throw BadInput(fmt::format("--dump: cannot make the folder {}: {}", options.dump, error.message()));
+  for (const auto& [flag, folder] : {std::pair{"--dump", options.dump}, {"--flight-records", options.flight_records}}) {
+    std::error_code error;
+    if (!folder.empty()) std::filesystem::create_directories(folder, error);
+    if (error) throw BadInput(fmt::format("{}: cannot make the folder {}: {}", flag, folder, error.message()));
+  }
 }
 
 bool replay(const ReplayOptions& options, const Trace& trace, const ProcessGroup& group) {
@@ -196,6 +208,9 @@ bool replay(const ReplayOptions& options, const Trace& trace, const ProcessGroup
     if (group.rank() == 0) options.json ? print_json(summary, trace) : print_table(summary, trace);
     if (!options.flight_records.empty()) group.write_flight_record(options.flight_records);
     return summary.wrong == 0;
+  } catch (const std::bad_alloc&) {
+    group.abort("it is out of memory");
+    throw std::runtime_error(fmt::format("rank {} is out of memory", group.rank()));
   } catch (const std::exception& error) {
     group.abort(error.what());
     throw;

@@ -65,15 +65,15 @@ void print_heading(const ReplayOptions& options, const Trace& trace, const Proce
 }
 
 void print_table(const Summary& summary, const Trace& trace) {
-  fmt::print("\nThe last step on rank 0, in ms since begin:\n{:>8} {:>11} {:>10} {:>10} {:>10} {:>12}\n", "bucket",
-             "size", "ready", "launched", "done", "bandwidth");
+  fmt::print("\nThe last step on rank 0, in ms since begin:\n{:>8} {:>11} {:>10} {:>10} {:>10} {:>10} {:>12}\n",
+             "bucket", "size", "ready", "launched", "started", "done", "bandwidth");
   for (std::size_t index = 0; index < summary.timings.size(); ++index) {
     const BucketTiming& bucket = summary.timings[index];
     const auto size_bytes = static_cast<double>(bucket.size_bytes);
     const double took_us = bucket.done_us - bucket.started_us;
     const bool moved = summary.ranks > 1 && took_us > 0;
-    fmt::print("{:>8} {:>11} {:>10.2f} {:>10.2f} {:>10.2f} {:>12}\n", index, format_bytes(size_bytes),
-               bucket.ready_us / 1e3, bucket.launched_us / 1e3, bucket.done_us / 1e3,
+    fmt::print("{:>8} {:>11} {:>10.2f} {:>10.2f} {:>10.2f} {:>10.2f} {:>12}\n", index, format_bytes(size_bytes),
+               bucket.ready_us / 1e3, bucket.launched_us / 1e3, bucket.started_us / 1e3, bucket.done_us / 1e3,
                moved ? fmt::format("{:.2f} GB/s", size_bytes / took_us / 1e3) : "-");
   }
 

@@ -18,7 +18,9 @@ Trace read_files(const std::vector<std::string>& paths) {
       throw BadInput(path + ": every rank reads the trace, so it must be a file and not a pipe or a device");
     }
   }
-  return read_trace(paths);
+  Trace trace = read_trace(paths);
+  if (trace.passes.empty()) throw BadInput(paths[0] + ":2: the trace has no pass, so there is nothing to reduce");
+  return trace;
 }
 
 int run_replay(const ReplayOptions& options, const std::vector<std::string>& arguments) {

@@ -91,12 +91,13 @@ class GRADSYNC_API Allocation {
 /// group, which shuts down with the last of them and of its `Work`s; all ranks should let go of it at the same point.
 /// If an exception is what releases it, the group fails, so that no rank waits for this one.
 ///
-/// Operations return at once and run in the order issued. All ranks must issue the same collectives in the same
+/// Operations run in the order issued. They return at once, except while NCCL connects for a new peer or algorithm.
+/// All ranks must issue the same collectives in the same
 /// order, with the same counts, types and options. Any thread may call; keeping that order is then up to the caller.
 ///
-/// The buffers of a call lie together on the group's device or, under MPI, together on the host. They must stay alive
-/// and untouched until the `Work` has been waited for. On a device, an operation starts after the work that the
-/// current stream had been given when it was issued.
+/// The buffers of a call lie together on the group's device or, under MPI, together on the host. Those that are written
+/// must not overlap each other. They must stay alive and untouched until the `Work` has been waited for. On a device,
+/// an operation starts after the work that the current stream had been given when it was issued.
 ///
 /// Calls throw `UsageError` for bad arguments and `GroupError` once the group has failed.
 class GRADSYNC_API ProcessGroup final {

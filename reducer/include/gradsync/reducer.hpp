@@ -173,6 +173,7 @@ class GRADSYNC_API Reducer final {
   Step abandon(const StreamOptions& options = {});
   /// For a rank with no more data, between windows: takes part in the others' next step with weight 0, and returns its
   /// result. Returns nothing once all ranks have joined. So every rank ends with `while (auto step = reducer.join())`.
+  /// The gradients then hold that result, so zero them afterwards as after any step.
   std::optional<Step> join(const StreamOptions& options = {});
 
   /// The plan of the next synchronised pass, or of the one that is running.
