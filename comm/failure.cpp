@@ -66,8 +66,9 @@ std::optional<Finding> Failure::investigate(const Label& label, Occasion occasio
   return assigned && !happened() ? assigned->investigate(label, occasion) : std::nullopt;
 }
 
-void Failure::await_news_spread() {
-  if (const auto assigned = investigator()) assigned->await_news_spread();
+void Failure::await_news_spread() const {
+  if (const auto assigned = news_spread_ ? nullptr : investigator()) assigned->await_news_spread();
+  news_spread_ = true;
 }
 
 void Failure::raise(Report report) {
@@ -91,9 +92,8 @@ void Failure::refresh() {
 }
 
 void Failure::throw_first() const {
-  // The process may end as soon as its caller hears of the failure.
-  if (const auto assigned = paperwork_done_ ? nullptr : investigator()) assigned->await_paperwork();
-  paperwork_done_ = true;
+  // A caller that hears of the failure may end the process, or overwrite memory that other ranks are still reading.
+  await_news_spread();
   if (report_.timed_out) throw TimeoutError(report_.message, report_.culprits);
   throw GroupError(report_.message, report_.culprits);
 }

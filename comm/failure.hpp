@@ -75,8 +75,7 @@ class Investigator {
   virtual std::optional<Finding> investigate(const Label& label, Occasion occasion) = 0;
   /// `here`, and not on a rank that has told this one.
   virtual void group_failed(bool here) noexcept = 0;
-  /// After a failure: waits until it has been announced, and the flight record written.
-  virtual void await_paperwork() = 0;
+  /// After a failure: waits until the flight record is written, and the other ranks should have heard.
   virtual void await_news_spread() = 0;
 };
 
@@ -113,7 +112,7 @@ class Failure {
   /// Asks the other ranks who is to blame, for a group that is about to fail. Nothing if that cannot be told.
   std::optional<Finding> investigate(const Label& label, Occasion occasion);
   /// After a failure: waits until the other ranks should have heard of it.
-  void await_news_spread();
+  void await_news_spread() const;
 
   /// Says that an operation could not be stopped. Memory that it may write to is never released from then on.
   void mark_memory_at_risk() noexcept { memory_at_risk_ = true; }
@@ -126,7 +125,7 @@ class Failure {
 
   std::string suffix_;
   mutable std::mutex mutex_;
-  mutable std::atomic<bool> paperwork_done_ = false;
+  mutable std::atomic<bool> news_spread_ = false;
   std::vector<std::weak_ptr<Alarm>> alarms_;
   std::weak_ptr<Investigator> investigator_;
   Report report_;

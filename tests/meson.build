@@ -29,7 +29,7 @@ local = {
   'OMPI_MCA_hwloc_base_binding_policy': 'none',
   'PYTHONDONTWRITEBYTECODE': '1',
   'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1',
-  'TSAN_OPTIONS': 'halt_on_error=1',
+  'TSAN_OPTIONS': 'halt_on_error=1:suppressions=' + meson.current_source_dir() / 'support/tsan.supp',
 }
 # Open MPI leaks.
 under_mpi = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
@@ -37,24 +37,23 @@ under_mpi = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
 support = static_library('test_support', 'support/machine.cpp', 'support/numbers.cpp', dependencies: headers)
 alone = static_library('test_main', 'support/main.cpp', dependencies: headers, override_options: quick)
 
-# The suite `core` is what the sanitizer runs take.
 units = executable('units', 'comm/diagnosis_test.cpp', 'comm/host_reduce_test.cpp',
   'reducer/plan_test.cpp', 'reducer/trace_test.cpp',
   'tools/checker_test.cpp', link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
-test('units', units, env: local, timeout: 300, suite: 'core')
+test('units', units, env: local, timeout: 300)
 
 if has_cuda
   kernel_tests = static_library('kernel_tests', 'cuda_kernels/kernels_test.cpp', dependencies: headers,
     override_options: quick)
   foreach name, device : devices
     kernels = executable('kernels' + name, link_whole: kernel_tests, link_with: [alone, support], dependencies: device)
-    test('kernels' + name, kernels, env: local, timeout: 300, suite: 'core')
+    test('kernels' + name, kernels, env: local, timeout: 300)
   endforeach
 endif
 if has_nccl
   nccl_tests = executable('nccl-sim', 'comm/nccl_test.cpp', link_with: [alone, support], dependencies: devices['-sim'],
     override_options: quick)
-  test('nccl-sim', nccl_tests, env: local, timeout: 300, suite: 'core')
+  test('nccl-sim', nccl_tests, env: local, timeout: 300)
 endif
 
 if has_mpi
@@ -81,14 +80,14 @@ if has_mpi
     filter = name == '' ? [] : '--gtest_filter=*/nccl*:*/mpi_device'
     foreach ranks : ['1', '2', '3', '4']
       test('suite@0@, @1@ ranks'.format(name, ranks), mpirun, args: ['-n', ranks, suite, filter],
-        env: under_mpi + {'GRADSYNC_SIM_SEED': ranks}, timeout: 900, suite: ranks == '3' ? 'core' : 'more')
+        env: under_mpi + {'GRADSYNC_SIM_SEED': ranks}, timeout: 900)
     endforeach
   endforeach
   on_purpose = executable('on-purpose', 'harness/on_purpose.cpp', link_with: [harness, support],
     dependencies: devices[''], override_options: quick)
   test('harness', python, args: [run_unittest, files('harness/test_harness.py')], depends: on_purpose,
-    env: under_mpi + {'ON_PURPOSE': on_purpose.full_path()}, timeout: 300, suite: 'more')
-  test('example', mpirun, args: ['-n', '2', example], env: under_mpi, timeout: 300, suite: 'core')
+    env: under_mpi + {'ON_PURPOSE': on_purpose.full_path()}, timeout: 300)
+  test('example', mpirun, args: ['-n', '2', example], env: under_mpi, timeout: 300)
 endif
 
 subdir('faults')

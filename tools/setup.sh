@@ -65,12 +65,12 @@ compile() {
   [[ $(ninja -C "$folder" -n "$@") == *'no work to do'* ]] || ninja -C "$folder" "$@" >&2
 }
 
-# run_tests FOLDER [MESON_TEST_OPTION...] runs one program at a time, since each starts several ranks.
+# run_tests FOLDER [MESON_TEST_OPTION...] runs two programs at a time; each starts several ranks, but often waits.
 run_tests() {
   local folder=$1 status=0
   shift
   rm -f "$folder/meson-logs/testlog.json"
-  meson test -C "$folder" --no-rebuild --num-processes 1 --print-errorlogs "$@" || status=$?
+  meson test -C "$folder" --no-rebuild --num-processes 2 --print-errorlogs "$@" || status=$?
   [[ ! -s $folder/meson-logs/testlog.json ]] || python3 "$root/tests/support/summarize.py" "$folder/meson-logs/testlog.json"
   return "$status"
 }

@@ -77,14 +77,12 @@ class Monitor::Desk final : public Investigator, public std::enable_shared_from_
     if (std::this_thread::get_id() != own_id_) changed_.wait_for(lock, kAnswerTime, [&] { return !running_; });
   }
 
-  void await_paperwork() override {
+  void await_news_spread() override {
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, 2 * kAnswerTime, [&] { return written_ && !running_; });
-  }
-
-  void await_news_spread() override {
-    await_paperwork();
-    if (context_.size > 1) std::this_thread::sleep_for(3 * period_);
+    const auto heard = ended_at_ + (3 * period_);
+    lock.unlock();
+    std::this_thread::sleep_until(heard);
   }
 
  private:
@@ -99,6 +97,7 @@ class Monitor::Desk final : public Investigator, public std::enable_shared_from_
     }
     const std::lock_guard lock(mutex_);
     running_ = false;
+    ended_at_ = Clock::now();
     changed_.notify_all();
   }
 
@@ -219,6 +218,7 @@ class Monitor::Desk final : public Investigator, public std::enable_shared_from_
   std::mutex mutex_;
   std::condition_variable changed_;
   bool running_ = false;
+  Clock::time_point ended_at_;
   bool stopping_ = false;
   bool failed_ = false;
   bool to_announce_ = false;

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <future>
+#include <latch>
 #include <thread>
 
 #include <gradsync/nccl.hpp>
@@ -140,12 +141,14 @@ TEST_F(Nccl, RankZeroTellsTheOthersWhoNeverCame) {
 }
 
 TEST_F(Nccl, ATimeoutNamesTheRankWhoseDeviceIsBehind) {
+  std::latch all_failed(kRanks);
   on_each_rank([&](int rank) {
     const ProcessGroup group = join(rank, 1s);
     Machine machine(group.device());
     const Buffer data = machine.buffer({1, 2, 3});
     const Gate gate(rank == 1 ? current_stream(group.device()) : machine.new_stream());
     EXPECT_TRUE(blames<TimeoutError>({1}, [&] { group.allreduce(data).synchronize(); }, {"rank 1 has issued it, but"}));
+    all_failed.arrive_and_wait();
   });
 }
 

@@ -5,4 +5,4 @@ endforeach
 
 backends = (has_mpi ? ['mpi', 'mpi-hosts'] : []) + (has_nccl ? ['nccl'] : [])
 test('faults', python, args: [files('campaign.py'), job, '--runs', '24', '--timeout', '3', '--backends', backends],
-  env: under_mpi, timeout: 900, suite: 'more')
+  env: under_mpi, timeout: 900)

@@ -5,29 +5,29 @@ if has_mpi
   foreach storage : ['views', 'inplace', 'staged']
     test('cases, ' + storage, python,
       args: [check_cases, '--mpirun', gradsync_command, cases, '--', '--backend', 'mpi', '--storage', storage],
-      env: under_mpi, timeout: 900, suite: storage == 'views' ? 'core' : 'more')
+      env: under_mpi, timeout: 900)
   endforeach
   test('replay', python, args: [run_unittest, files('test_replay.py', 'test_endings.py')], depends: gradsync_command,
-    env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900, suite: 'more')
+    env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
 endif
 
 if has_nccl
   on_nccl = [simulated_command, cases, '--', '--backend', 'nccl', '--deterministic', '--storage']
   test('cases-sim, threads', python, args: [check_cases, on_nccl, 'staged'],
-    env: local + {'GRADSYNC_SIM_THREADS': '1', 'GRADSYNC_SIM_SEED': '5'}, timeout: 900, suite: 'core')
+    env: local + {'GRADSYNC_SIM_THREADS': '1', 'GRADSYNC_SIM_SEED': '5'}, timeout: 900)
   test('cases-sim, processes', python, args: [check_cases, on_nccl, 'inplace'],
-    env: local + {'GRADSYNC_SIM_SEED': '6'}, timeout: 900, suite: 'core')
+    env: local + {'GRADSYNC_SIM_SEED': '6'}, timeout: 900)
   if has_mpi
     test('cases-sim, mpirun', python, args: [check_cases, '--mpirun', on_nccl, 'views'],
-      env: under_mpi + {'GRADSYNC_SIM_SEED': '7'}, timeout: 900, suite: 'more')
+      env: under_mpi + {'GRADSYNC_SIM_SEED': '7'}, timeout: 900)
   endif
   # With NCCL's own sums, which the cases cannot check.
   foreach name, env : {'threads': {'GRADSYNC_SIM_THREADS': '1'}, 'processes': {}}
     test('replay-sim, ' + name, simulated_command,
       args: ['replay', files('../../tools/traces/densenet121.jsonl'), '--backend', 'nccl', '--ranks', '3',
              '--compute', 'none'],
-      env: local + env, timeout: 900, suite: 'more')
+      env: local + env, timeout: 900)
   endforeach
 endif
 
-test('docs', python, args: [run_unittest, files('test_readme.py')], env: local, suite: 'more')
+test('docs', python, args: [run_unittest, files('test_readme.py')], env: local)

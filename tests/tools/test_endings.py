@@ -88,10 +88,10 @@ class Endings(CommandTest):
                 job.send_signal(number)
                 self.assert_ends(job, ranks)
 
-    def test_shared_memory_that_one_rank_cannot_get_means_chunks_on_all(self):
+    def test_shared_memory_that_cannot_be_had_means_chunks_and_one_warning(self):
         words = [PROGRAM, "replay", str(TRACES / "densenet121.jsonl"), "--backend", "mpi", "--compute", "none"]
         limited = ["bash", "-c", 'trap "" XFSZ; ulimit -f 20000; exec "$@"', "-", *words]
-        command = ["mpirun", "-n", "1", *words, ":", "-n", "1", *limited]
+        command = ["mpirun", "-n", "2", *limited]
         result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
         self.assertEqual(result.returncode, 0, result.stderr)
         self.assertEqual(result.stderr.count("--shm-size"), 1)
