@@ -2,6 +2,7 @@ subdir('include/gradsync')
 
 comm_deps = [dependency('spdlog', include_type: 'system'), dependency('libhwy', include_type: 'system')]
 comm_sources = files(
+  'address.cpp',
   'backend.cpp',
   'buffer.cpp',
   'context.cpp',

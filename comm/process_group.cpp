@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "comm/address.hpp"
 #include "comm/backend.hpp"
 #include "comm/refuse.hpp"
 
@@ -43,6 +44,9 @@ Operation make_operation(const Backend& backend, Kind kind, BufferList inputs, B
   if (device && *device != operation.device && !(device->is_host() && backend.reduces_host_memory())) {
     refuse("{}: Buffer::device says {}, but this {} group works on {}", call, detail::describe(*device), backend.name(),
            detail::describe(operation.device));
+  }
+  for (const BufferList list : {inputs, outputs}) {
+    for (const Buffer& buffer : list) detail::check_address(call, buffer);
   }
   if (operation.outputs.size() > 1) check_apart(call, operation.outputs);
   operation.device = device.value_or(operation.device);

@@ -4,6 +4,7 @@
 #include <map>
 #include <unordered_set>
 
+#include "comm/address.hpp"
 #include "comm/refuse.hpp"
 
 namespace gradsync::detail {
@@ -34,7 +35,9 @@ void Gradients::check(const char* call, const Model& model, ParameterId id, cons
            describe(gradient.device));
   }
   try {
-    check_buffer(call, {gradient.data, gradient.count, gradient.dtype, gradient.device});
+    const Buffer buffer{gradient.data, gradient.count, gradient.dtype, gradient.device};
+    check_buffer(call, buffer);
+    check_address(call, buffer);
   } catch (const UsageError& error) {
     refuse("{}, for {}", error.what(), model.quoted(id));
   }

@@ -79,14 +79,14 @@ class NcclBackend final : public Backend {
   }
   void quiesce() noexcept override { watchdog_.quiesce(); }
 
-  // The allreduce follows the stream, so its end is also the end of the stream's earlier work.
+  // The allreduce follows the stream, so its end is also the end of the stream's earlier work. Once the host has seen
+  // that end, the stream has nothing left to wait for.
   void barrier(Stream stream) override {
     follow(stream);
     const Ticket ticket = submit({.kind = Kind::barrier,
                                   .label = {"barrier"},
                                   .device = context().device,
                                   .outputs = {{spare_.get(), 1, DType::u8, context().device}}});
-    order(ticket, stream);
     synchronize(ticket);
   }
 

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include <gradsync/nccl.hpp>
+#include <gradsync/reducer.hpp>
 
 #include "comm/cuda/runtime.hpp"
 #include "tests/sim/sim.hpp"
@@ -113,6 +114,19 @@ TEST_F(Nccl, MakesNoContextOnAnotherDevice) {
     std::jthread([&] { group.barrier(); }).join();
   });
   EXPECT_EQ(sim::counts(0).selections, before);
+}
+
+TEST_F(Nccl, RefusesAPointerThatIsNotWhereItIsSaidToBe) {
+  const ProcessGroup group = make_nccl_group(store_, 0, 1, {.device = 0});
+  Machine elsewhere(Device::cuda(5));
+  float on_host = 0;
+  const Gradient foreign{elsewhere.buffer({1}).data, 1, DType::f32, group.device()};
+  EXPECT_TRUE(throws<UsageError>([&] { group.allreduce(Buffer{&on_host, 1, DType::f32, group.device()}); },
+                                 {"allreduce", "not CUDA's memory"}));
+  Reducer reducer(group, {{"w"}}, {.storage = Storage::staged});
+  reducer.begin();
+  EXPECT_TRUE(throws<UsageError>([&] { reducer.mark_ready(0, {.gradient = foreign}); },
+                                 {"mark_ready", "is on device 5", "\"w\""}));
 }
 
 TEST_F(Nccl, RefusesAMissingDeviceOrStore) {

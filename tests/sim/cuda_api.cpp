@@ -168,6 +168,14 @@ cudaError_t cudaFree(void* data) {
 
 cudaError_t cudaFreeHost(void* data) { return cudaFree(data); }
 
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* data) {
+  const std::optional<int> owner = sim::owner_of(data, 1);
+  *attributes = {};
+  attributes->type = owner ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
+  attributes->device = owner.value_or(-2);
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemsetAsync(void* data, int value, std::size_t size_bytes, cudaStream_t stream) {
   sim::require_registered(data, size_bytes);
   run_later(stream, [=] { std::memset(data, value, size_bytes); });
@@ -179,7 +187,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size_bytes, 
                             cudaStream_t stream) {
   if (size_bytes == 0) return cudaSuccess;
   sim::Point end;
-  if (sim::is_registered(from, size_bytes)) {
+  if (sim::owner_of(from, size_bytes)) {
     end = run_later(stream, [=] { std::memcpy(to, from, size_bytes); });
   } else {
     const auto* first = static_cast<const char*>(from);
@@ -187,7 +195,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size_bytes, 
       std::memcpy(to, staged.data(), staged.size());
     });
   }
-  if (!sim::is_registered(to, size_bytes)) sim::await(end);
+  if (!sim::owner_of(to, size_bytes)) sim::await(end);
   return cudaSuccess;
 }
 

@@ -50,19 +50,19 @@ void release(void* data) {
   std::free(data);
 }
 
-bool is_registered(const void* data, std::size_t size_bytes) {
+std::optional<int> owner_of(const void* data, std::size_t size_bytes) {
   const std::lock_guard lock(mutex);
   auto next = blocks().upper_bound(data);
-  if (next == blocks().begin()) return false;
+  if (next == blocks().begin()) return std::nullopt;
   const auto& [start, block] = *--next;
   const auto offset = reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(start);
-  if (offset >= block.size_bytes) return false;
+  if (offset >= block.size_bytes) return std::nullopt;
   if (size_bytes > block.size_bytes - offset) misuse("an access runs past the end of its allocation");
-  return true;
+  return block.device;
 }
 
 void require_registered(const void* data, std::size_t size_bytes) {
-  if (size_bytes > 0 && !is_registered(data, size_bytes)) misuse("the device was given memory that it cannot reach");
+  if (size_bytes > 0 && !owner_of(data, size_bytes)) misuse("the device was given memory that it cannot reach");
 }
 
 }  // namespace gradsync::sim

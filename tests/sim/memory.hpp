@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 namespace gradsync::sim {
 
@@ -10,8 +11,8 @@ void* allocate(std::size_t size_bytes);
 /// Waits for the block's device first, as CUDA does.
 void release(void* data);
 
-/// Whether a device can reach `data`. It is a misuse for the range to run past the end of its block.
-bool is_registered(const void* data, std::size_t size_bytes);
+/// The device whose block holds `data`, if any. It is a misuse for the range to run past the end of that block.
+std::optional<int> owner_of(const void* data, std::size_t size_bytes);
 /// It is a misuse for a device not to reach the range.
 void require_registered(const void* data, std::size_t size_bytes);
 
