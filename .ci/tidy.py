@@ -1,6 +1,6 @@
 """Run clang-tidy on every C++ file of a finished build that has changed since it last passed.
 
-A full run takes 10 minutes on 2 cores. So tidy-passed.txt has a digest for each file that passed, which covers the
+A full run takes about 15 minutes on 2 cores. So tidy-passed.txt has a digest for each file that passed, which covers the
 file, the project's headers that it includes, and the configuration. Run with --record to bring that up to date.
 """
 
@@ -21,7 +21,8 @@ def digest(build: Path, entry: dict[str, str]) -> str:
     listing = subprocess.check_output(["ninja", "-C", build, "-t", "deps", entry["output"]], text=True)
     paths = {(build / line.strip()).resolve() for line in listing.splitlines()[1:] if line.strip()}
     own = {path for path in paths if path.is_relative_to(ROOT) and not path.is_relative_to(build)}
-    own |= {(build / entry["file"]).resolve(), ROOT / ".clang-tidy"}
+    source = (build / entry["file"]).resolve()
+    own |= {source, ROOT / ".clang-tidy", *source.parent.glob(".clang-tidy")}
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(own))).hexdigest()[:16]
 
 

@@ -40,6 +40,7 @@ struct HostTeam::Member {
   std::array<Intent, 2> intents;
 };
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the barrier has a cache line to itself
 struct HostTeam::Common {
   std::atomic<std::uint32_t> state;
   std::atomic<std::uint32_t> sleepers;

@@ -84,7 +84,7 @@ TEST(FlightRecorder, KeepsTheLastOperationsAndTheUnfinished) {
 }
 
 TEST(SideChannelMessages, FitWhateverTheyCarry) {
-  Report report{std::string(1'000'000, '\x01'), std::vector<int>(100'000, 1'000'000)};
+  const Report report{std::string(1'000'000, '\x01'), std::vector<int>(100'000, 1'000'000)};
   EXPECT_LE(encode(report).size(), SideChannel::kMostBytes);
   EXPECT_EQ(decode<Report>(encode(Report{"权重 \"w\"\n"})).message, "权重 \"w\"\n");
 

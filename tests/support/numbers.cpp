@@ -17,12 +17,13 @@ struct Format {
   [[nodiscard]] int infinity() const { return ((2 * bias) + 1) << fraction_bits; }
 };
 
+Format half_format(DType dtype) { return dtype == DType::f16 ? Format{10, 15} : Format{7, 127}; }
+
 Format format_of(DType dtype) {
   switch (dtype) {
-    case DType::f16: return {10, 15};
-    case DType::bf16: return {7, 127};
+    case DType::f64: return {52, 1023};
     case DType::f32: return {23, 127};
-    default: return {52, 1023};
+    default: return half_format(dtype);
   }
 }
 
@@ -92,7 +93,7 @@ std::vector<std::byte> encode(const Values& values, DType dtype) {
   std::vector<std::byte> bytes(values.size() * size_of(dtype));
   with_storage_type(dtype, [&]<class T>(T element) {
     for (std::size_t i = 0; i < values.size(); ++i) {
-      element = sizeof(T) == 2 ? static_cast<T>(to_half(values[i], format_of(dtype))) : static_cast<T>(values[i]);
+      element = sizeof(T) == 2 ? static_cast<T>(to_half(values[i], half_format(dtype))) : static_cast<T>(values[i]);
       std::memcpy(&bytes[i * sizeof(T)], &element, sizeof(T));
     }
   });
@@ -104,7 +105,7 @@ Values decode(std::span<const std::byte> bytes, DType dtype) {
   with_storage_type(dtype, [&]<class T>(T element) {
     for (std::size_t i = 0; i < values.size(); ++i) {
       std::memcpy(&element, &bytes[i * sizeof(T)], sizeof(T));
-      values[i] = sizeof(T) == 2 ? from_half(static_cast<std::uint16_t>(element), format_of(dtype))
+      values[i] = sizeof(T) == 2 ? from_half(static_cast<std::uint16_t>(element), half_format(dtype))
                                  : static_cast<double>(element);
     }
   });
