@@ -1,7 +1,7 @@
 """Run clang-tidy on every C++ file of a finished build that has changed since it last passed.
 
-A full run takes about 15 minutes on 2 cores. So tidy-passed.txt has a digest for each file that passed, which covers the
-file, the project's headers that it includes, and the configuration. Run with --record to bring that up to date.
+A full run takes about 15 minutes on 2 cores. So tidy-passed.txt has a digest for each file that passed, which covers
+the file, the project's headers that it includes, and the configuration. Run with --record to bring that up to date.
 """
 
 import argparse

@@ -93,7 +93,8 @@ TEST_P(Failures, AnExceptionThatReleasesTheGroupReachesAllRanks) {
 TEST_P(Failures, TheCheckNamesUnlikeOperationsIfOneRankAsksForIt) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   expect_differences_named([&] {
-    ProcessGroup own = new_group(60s, {.check_operations = rank_ == 0});
+    ProcessGroup own =  // NOLINT(misc-const-correctness): it is returned
+        new_group(60s, {.check_operations = rank_ == 0});
     const Buffer data = machine().buffer({1});
     own.allreduce(data).wait();
     EXPECT_TRUE(same(machine().read(data), {static_cast<double>(size_)}));

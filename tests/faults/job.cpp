@@ -20,7 +20,6 @@
 #endif
 
 namespace gradsync::test {
-namespace {
 
 using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
@@ -162,7 +161,6 @@ class Rank {
   Report report_;
 };
 
-}  // namespace
 }  // namespace gradsync::test
 
 // The arguments are the scenario as JSON and, unless MPI gives it, the rank.

@@ -42,6 +42,7 @@ testing::AssertionResult blames(const std::vector<int>& culprits, Call call,
       throw;
     }
   };
+  // NOLINTNEXTLINE(misc-const-correctness): it is moved from
   testing::AssertionResult result = throws<Expected>(noting, words);
   if (!result || blamed == culprits) return result;
   return testing::AssertionFailure() << "the culprits are " << testing::PrintToString(blamed) << ": " << message;

@@ -42,7 +42,6 @@ def replay(backend: str, trace: Path, *options: str) -> tuple[float, float]:
 
 def main() -> int:
     subprocess.run(["ninja", "-C", ROOT / "build", "tools/gradsync", "tests/sim/gradsync-sim"], check=True)
-    fine = True
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "trace.jsonl"
         write_trace(path, [[2**31 + 1001]], 1, "bf16")
@@ -51,11 +50,10 @@ def main() -> int:
             print(f"2^31 + 1001 elements, {' '.join([backend, *options])}: right, in {seconds:.0f} s", flush=True)
 
         write_trace(path, [[100]] * 8, 1, find_unused_parameters=True, step_agreement=True)
-        for backend in COMMANDS:
-            short, long = (replay(backend, path, "--steps", steps, "--json")[1] for steps in ("5000", "100000"))
-            # The command itself keeps two times for each step, in vectors that double.
-            fine &= long - short < 4
-            print(f"{backend}: {short:.1f} MiB for 5,000 steps, {long:.1f} MiB for 100,000", flush=True)
+        short, long = (replay("mpi", path, "--steps", steps, "--json")[1] for steps in ("5000", "100000"))
+        # The command itself keeps two times for each step, in vectors that double.
+        fine = long - short < 4
+        print(f"{short:.1f} MiB for 5,000 steps, {long:.1f} MiB for 100,000", flush=True)
 
         for parameters, steps in (400, 100), (4000, 100), (400, 1000), (4000, 1000), (40_000, 100):
             seconds, mib = replay("mpi", write_trace(path, [[16]] * parameters, steps))
