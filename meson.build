@@ -1,5 +1,5 @@
-project('gradsync', 'cpp', version: '0.1.0', meson_version: '>=1.0.1',
-  default_options: ['cpp_std=c++20', 'warning_level=3', 'buildtype=release'])
+project('gradsync', 'cpp', version: '0.2.0', license: 'Apache-2.0', meson_version: '>=1.0.1',
+  default_options: ['cpp_std=c++20', 'warning_level=3', 'buildtype=release', 'unity=on', 'unity_size=10'])
 
 fs = import('fs')
 cpp = meson.get_compiler('cpp')
@@ -26,6 +26,9 @@ has_cuda = nvcc.found()
 has_nccl = false
 gpu_headers = []
 gpu_libraries = []
+nccl_library = []
+# Where an installed program finds the CUDA runtime and NCCL that it was built with.
+gpu_rpath = []
 if has_cuda
   # nvcc on PATH may be a wrapper script, so ask it where its toolkit is.
   dryrun = run_command(nvcc, '--dryrun', '-E', '-x', 'cu', '/dev/null', check: true).stderr()
@@ -42,15 +45,18 @@ if has_cuda
   nccl_root = get_option('nccl_root') != '' ? get_option('nccl_root') : cuda_root
   gpu_headers = declare_dependency(
     compile_args: ['-isystem' + nccl_root / 'include', '-isystem' + cuda_root / 'include'])
-  gpu_libraries += cpp.find_library('cudart', dirs: [cuda_root / 'lib64', cuda_root / 'lib'])
+  cuda_libdir = cuda_root / (fs.is_dir(cuda_root / 'lib64') ? 'lib64' : 'lib')
+  gpu_rpath += cuda_libdir
 
   has_nccl = cpp.has_header('nccl.h', dependencies: gpu_headers, required: get_option('nccl'))
   if has_nccl and fs.exists(nccl_root / 'lib/libnccl.so.2')
     # NCCL's wheel has no libnccl.so for find_library to find.
-    gpu_libraries += declare_dependency(link_args: [nccl_root / 'lib/libnccl.so.2', '-Wl,-rpath,' + nccl_root / 'lib'])
+    nccl_library = declare_dependency(link_args: [nccl_root / 'lib/libnccl.so.2', '-Wl,-rpath,' + nccl_root / 'lib'])
+    gpu_rpath = [nccl_root / 'lib'] + gpu_rpath
   elif has_nccl
-    gpu_libraries += cpp.find_library('nccl', dirs: nccl_root / 'lib64')
+    nccl_library = cpp.find_library('nccl', dirs: nccl_root / 'lib64')
   endif
+  gpu_libraries = [cpp.find_library('cudart', dirs: cuda_libdir), nccl_library]
 elif get_option('nccl').enabled()
   error('NCCL needs the CUDA Toolkit, which is disabled or was not found.')
 endif
@@ -59,6 +65,17 @@ if not has_mpi and not has_nccl
 endif
 
 summary({'MPI': has_mpi, 'CUDA': has_cuda, 'NCCL': has_nccl}, bool_yn: true, section: 'Backends')
+
+# A wheel holds the Python package and nothing else.
+installs_library = not get_option('wheel')
+header_dir = get_option('includedir') / 'gradsync'
+# It changes whenever a C++ struct grows. The C interface stays compatible all the same.
+soversion = 1
+relative_paths = {}
+foreach to, from : {'libdir': 'bindir', 'includedir': 'libdir'}
+  relative_paths += {to: run_command('realpath', '-m', '--relative-to', get_option('prefix') / get_option(from),
+    get_option('prefix') / get_option(to), check: true).stdout().strip()}
+endforeach
 
 root_include = include_directories('.')
 public_include = include_directories('comm/include', 'reducer/include')
@@ -70,12 +87,26 @@ subdir('reducer')
 library_deps = [threads, fmt, json, zlib, mpi, comm_deps]
 objects = static_library('gradsync_objects', comm_sources, reducer_sources,
   include_directories: [root_include, public_include], dependencies: [library_deps, gpu_headers],
-  gnu_symbol_visibility: 'inlineshidden', pic: true)
+  link_whole: host_kernels, gnu_symbol_visibility: 'inlineshidden', pic: true)
+exports = meson.current_source_dir() / 'tools/install/exports.map'
 libgradsync = shared_library('gradsync', kernel_objects, link_whole: objects, link_language: 'cpp',
-  dependencies: [library_deps, gpu_libraries], soversion: 0)
-gradsync_dep = declare_dependency(link_with: libgradsync, include_directories: public_include, dependencies: mpi)
+  dependencies: [library_deps, gpu_libraries], link_args: '-Wl,--version-script=' + exports, link_depends: exports,
+  soversion: soversion, version: '@0@.0.0'.format(soversion), build_by_default: installs_library,
+  install: installs_library, install_rpath: ':'.join(gpu_rpath))
+gradsync_dep = declare_dependency(link_with: libgradsync, include_directories: public_include, dependencies: mpi,
+  version: meson.project_version())
+meson.override_dependency('gradsync', gradsync_dep)
 
-subdir('tools')
+if get_option('wheel') or get_option('tests')
+  subdir('tools/python')
+endif
+# A project that embeds the library does not need the command, or CLI11.
+if installs_library and (not meson.is_subproject() or get_option('tests'))
+  subdir('tools')
+endif
+if installs_library
+  subdir('tools/install')
+endif
 if get_option('tests')
   subdir('tests')
 endif

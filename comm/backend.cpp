@@ -1,10 +1,37 @@
 #include "comm/backend.hpp"
 
+#include "comm/device_checks.hpp"
+#include "comm/profiler_range.hpp"
+#include "comm/refuse.hpp"
+#include "comm/replica_check.hpp"
+
 namespace gradsync::detail {
+
+Backend::Backend(Context context) : context_(std::move(context)) {}
+Backend::~Backend() = default;
+
+bool Backend::captures(const char* call, Stream stream) const {
+  if (!is_captured(context_.device, stream)) return false;
+  if (const char* reason = why_not_captured())
+    refuse("{}: this cannot be captured in a CUDA graph, because {}", call, reason);
+  return true;
+}
+
+void Backend::forbid_capture(const char* call, Stream stream) const {
+  if (captures(call, stream))
+    refuse("{}: this cannot be captured in a CUDA graph, because the host waits for it", call);
+}
+
+std::optional<Divergence> Backend::compare_replicas(const Operation& operation) {
+  const std::lock_guard lock(replica_mutex_);
+  if (!replica_check_) replica_check_ = std::make_unique<ReplicaCheck>(*this);
+  return replica_check_->compare(operation);
+}
 
 Ticket Backend::submit(const Operation& operation) {
   require_running(operation.label.what);
   context_.failure->refresh_and_check();
+  const ProfilerRange range(operation.label);
   const Ticket ticket = context_.or_fail([&] {
     const std::lock_guard lock(turn_);
     const Signature signature = Signature::of(operation);
@@ -12,7 +39,8 @@ Ticket Backend::submit(const Operation& operation) {
                    context_.recorder->note(context_.lane, operation.label, signature, is_collective(operation.kind)),
                    signature);
   });
-  if (operation.kind != Kind::local) collectives_.fetch_add(1, std::memory_order_relaxed);
+  if (!is_local(operation.kind) && (operation.kind != Kind::norm || context_.size > 1))
+    collectives_.fetch_add(1, std::memory_order_relaxed);
   return ticket;
 }
 
@@ -24,6 +52,7 @@ void Backend::leave() noexcept {
                               {context_.rank}});
   }
   quiesce();
+  check_graphs_gone();
   context_.recorder->close_lane(context_.lane);
 }
 

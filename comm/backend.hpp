@@ -18,22 +18,32 @@ namespace gradsync::detail {
 
 /// Operations are numbered from 1 as they are submitted, and finish in that order. Ticket 0 is always done.
 using Ticket = std::uint64_t;
+/// That of every captured operation, which runs whenever its graph is launched. Only its capture can wait for it.
+inline constexpr Ticket kCapturedTicket = ~Ticket{0};
+
+class ReplicaCheck;
 
 /// What a backend implements. All of it is thread-safe.
 class Backend : public std::enable_shared_from_this<Backend> {
  public:
   /// `group` is what `ProcessGroup::allocate` gives. `control` is host memory that the device can reach too.
-  enum class Memory : std::uint8_t { group, control };
+  /// `arena` is like `group`, but all ranks promise to pass the same parts of it, and it lasts as long as the backend.
+  enum class Memory : std::uint8_t { group, control, arena };
 
-  virtual ~Backend() = default;
+  virtual ~Backend();
 
   [[nodiscard]] const Context& context() const { return context_; }
   [[nodiscard]] virtual std::string_view name() const = 0;
   [[nodiscard]] virtual bool always_deterministic() const = 0;
   [[nodiscard]] virtual bool reduces_host_memory() const = 0;
 
-  /// Operations submitted from now on start after the work that `stream` has been given so far.
-  virtual void follow(Stream stream) = 0;
+  /// Whether `stream` is being captured into a CUDA graph. If so, a backend that cannot take part refuses `call`.
+  [[nodiscard]] bool captures(const char* call, Stream stream) const;
+  /// Refuses `call` if `stream` is being captured.
+  void forbid_capture(const char* call, Stream stream) const;
+  /// Operations submitted from now on start after the work that `stream` has been given so far. Captured operations
+  /// and streams have an order of their own.
+  virtual void follow(Stream stream, bool captured) = 0;
   Ticket submit(const Operation& operation);
   /// Makes the outputs of all operations up to `ticket` safe to use on `stream`, or on the host if that is where they
   /// lie.
@@ -44,6 +54,9 @@ class Backend : public std::enable_shared_from_this<Backend> {
   /// Waits until the operations so far have finished or, after a failure, have been stopped or given up on.
   virtual void quiesce() noexcept = 0;
 
+  /// Before releasing what captured operations use: if a graph still has any, warns and marks memory as at risk.
+  virtual void check_graphs_gone() noexcept {}
+
   /// Zeroes memory on the group's device, in the order of `stream` and not as an operation of the group.
   virtual void zero(std::span<const Segment> segments, DType dtype, Stream stream) = 0;
 
@@ -53,14 +66,16 @@ class Backend : public std::enable_shared_from_this<Backend> {
   virtual std::shared_ptr<Backend> split(int color, int key) = 0;
   /// Collective. The same group in a new lane, with an order of operations of its own.
   virtual std::shared_ptr<Backend> duplicate() = 0;
-  /// Collective. Does now what the first reductions with `arithmetic` would otherwise hold up the host for.
-  virtual void prepare(const Arithmetic& /*arithmetic*/) {}
+  /// Collective. Does now what the first reductions of this kind would otherwise hold up the host for.
+  virtual void prepare(Kind /*kind*/, const Arithmetic& /*arithmetic*/) {}
+  /// Collective and blocking. `operation` is a `digest` with any number of inputs.
+  std::optional<Divergence> compare_replicas(const Operation& operation);
 
   /// How many operations that involve other ranks have been submitted.
   [[nodiscard]] std::uint64_t collectives() const { return collectives_; }
 
  protected:
-  explicit Backend(Context context) : context_(std::move(context)) {}
+  explicit Backend(Context context);
 
   /// The first thing for a destructor to do.
   void leave() noexcept;
@@ -71,6 +86,8 @@ class Backend : public std::enable_shared_from_this<Backend> {
  private:
   /// Refuses `call` if the library underneath has been shut down.
   virtual void require_running(const char* /*call*/) const {}
+  /// Null if operations can be captured.
+  [[nodiscard]] virtual const char* why_not_captured() const = 0;
   /// `label` takes the place of the operation's own.
   virtual Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) = 0;
   virtual std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) = 0;
@@ -78,6 +95,9 @@ class Backend : public std::enable_shared_from_this<Backend> {
   Context context_;
   std::atomic<std::uint64_t> collectives_ = 0;
   int exceptions_at_start_ = std::uncaught_exceptions();
+  std::mutex replica_mutex_;
+  /// Made when first needed and then kept, because releasing device memory waits for the whole device.
+  std::unique_ptr<ReplicaCheck> replica_check_;
 };
 
 /// The library's way into its public handles.

@@ -42,7 +42,7 @@ struct Context {
   int lane = 0;
   /// Null until the ranks have met.
   std::shared_ptr<Monitor> monitor{};
-  Log log{rank};
+  Log log{rank, diagnostics};
 };
 
 }  // namespace gradsync::detail

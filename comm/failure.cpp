@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
 
 #include <gradsync/error.hpp>
 
@@ -49,13 +50,12 @@ void Failure::keep(Report report, bool here) {
 void Failure::record_current_exception(int rank) {
   try {
     throw;
-  } catch (const PeerError& error) {
-    const auto finding = investigate({}, Occasion::error);
+  } catch (const std::exception& error) {
+    const bool from_peer = dynamic_cast<const PeerError*>(&error) != nullptr;
+    const auto finding = from_peer ? investigate({}, Occasion::error) : std::nullopt;
     record(finding
                ? Report{fmt::format("{}, and rank {} saw {}", finding->cause, rank, error.what()), finding->culprits}
                : Report{fmt::format("rank {} failed: {}", rank, error.what()), {rank}});
-  } catch (const std::exception& error) {
-    record({fmt::format("rank {} failed: {}", rank, error.what()), {rank}});
   } catch (...) {
     record({fmt::format("rank {} failed with an unknown exception", rank), {rank}});
   }
@@ -143,6 +143,29 @@ std::string name_ranks(std::span<const int> ranks) {
   }
   if (ranks.size() > kMostNamed) text += fmt::format(" and {} more", ranks.size() - kMostNamed);
   return text;
+}
+
+Camps camps_of(std::span<const std::optional<std::uint64_t>> answers) {
+  Camps camps;
+  std::map<std::uint64_t, std::size_t> places;
+  for (std::size_t rank = 0; rank < answers.size(); ++rank) {
+    const auto answer = answers[rank];
+    if (!answer) continue;
+    const std::size_t place = places.try_emplace(*answer, places.size()).first->second;
+    camps.resize(places.size());
+    camps[place].push_back(static_cast<int>(rank));
+  }
+  std::ranges::stable_sort(camps, std::greater(), &std::vector<int>::size);
+  return camps;
+}
+
+std::vector<int> outvoted(const Camps& camps) {
+  std::vector<int> ranks;
+  for (const auto& camp : std::span(camps).subspan(camps[0].size() == camps[1].size() ? 0 : 1)) {
+    ranks.insert(ranks.end(), camp.begin(), camp.end());
+  }
+  std::ranges::sort(ranks);
+  return ranks;
 }
 
 void keep_forever(std::shared_ptr<const void> owner) {

@@ -2,43 +2,39 @@
 
 #include <fmt/core.h>
 
-#include <cstdint>
-#include <memory>
 #include <string_view>
 #include <utility>
 
-namespace spdlog {
-class logger;  // NOLINT(readability-identifier-naming)
-}
+#include <gradsync/process_group.hpp>
 
 namespace gradsync::detail {
 
-/// Writes to standard error with the rank on each line, at the level that GRADSYNC_LOG names (default `warn`). It is
-/// not registered with spdlog, so the application's own loggers are unaffected.
+/// Writes to the caller's sink, or else to standard error with the rank on each line. It is not registered with spdlog,
+/// so the application's own loggers are unaffected.
 class Log {
  public:
-  explicit Log(int rank);
+  Log(int rank, const Diagnostics& diagnostics);
 
   template <class... Args>
   void debug(fmt::format_string<Args...> format, Args&&... args) const {
-    if (enabled(Level::debug)) write(Level::debug, fmt::format(format, std::forward<Args>(args)...));
+    if (enabled(LogLevel::debug)) write(LogLevel::debug, fmt::format(format, std::forward<Args>(args)...));
   }
   template <class... Args>
   void info(fmt::format_string<Args...> format, Args&&... args) const {
-    if (enabled(Level::info)) write(Level::info, fmt::format(format, std::forward<Args>(args)...));
+    if (enabled(LogLevel::info)) write(LogLevel::info, fmt::format(format, std::forward<Args>(args)...));
   }
   template <class... Args>
   void warn(fmt::format_string<Args...> format, Args&&... args) const {
-    if (enabled(Level::warn)) write(Level::warn, fmt::format(format, std::forward<Args>(args)...));
+    if (enabled(LogLevel::warn)) write(LogLevel::warn, fmt::format(format, std::forward<Args>(args)...));
   }
 
  private:
-  enum class Level : std::uint8_t { debug = 1, info, warn };
+  [[nodiscard]] bool enabled(LogLevel level) const { return level >= least_; }
+  void write(LogLevel level, std::string_view line) const;
 
-  [[nodiscard]] bool enabled(Level level) const;
-  void write(Level level, std::string_view line) const;
-
-  std::shared_ptr<spdlog::logger> logger_;
+  int rank_;
+  LogLevel least_;
+  decltype(Diagnostics::log_sink) sink_;
 };
 
 }  // namespace gradsync::detail

@@ -1,18 +1,32 @@
 subdir('include/gradsync')
 
-comm_deps = [dependency('spdlog', include_type: 'system'), dependency('libhwy', include_type: 'system')]
+# These two instruction sets would add nothing to their neighbours but time to the build.
+highway = declare_dependency(dependencies: dependency('libhwy', include_type: 'system'),
+  compile_args: '-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL)')
+comm_deps = [dependency('spdlog', include_type: 'system'), highway]
+# Highway includes this file once for each instruction set, so it cannot be part of a unity build. As a subproject's
+# it would take the parent's build type, and be many times slower in a debug build.
+host_kernels = static_library('gradsync_host_kernels', 'host/reduce.cpp',
+  include_directories: [root_include, public_include], dependencies: [fmt, comm_deps],
+  gnu_symbol_visibility: 'inlineshidden', pic: true,
+  override_options: ['unity=off'] + (meson.is_subproject() ? ['optimization=3'] : []))
+
 comm_sources = files(
-  'address.cpp',
   'backend.cpp',
   'buffer.cpp',
   'context.cpp',
   'deadline.cpp',
+  'device_checks.cpp',
   'failure.cpp',
   'host_exchange.cpp',
+  'issue.cpp',
   'left_out.cpp',
   'log.cpp',
   'operation.cpp',
   'process_group.cpp',
+  'profiler_range.cpp',
+  'replica_check.cpp',
+  'stopwatch.cpp',
   'store.cpp',
   'stream.cpp',
   'diagnosis/flight_recorder.cpp',
@@ -22,7 +36,6 @@ comm_sources = files(
   'diagnosis/store_channel.cpp',
   'diagnosis/verdict.cpp',
   'host/memory.cpp',
-  'host/reduce.cpp',
 )
 if has_cuda
   comm_sources += files('cuda/kernel_calls.cpp', 'cuda/runtime.cpp')
@@ -32,9 +45,11 @@ if has_mpi
     'mpi/allreduce.cpp',
     'mpi/collectives.cpp',
     'mpi/engine.cpp',
+    'mpi/engine_device.cpp',
     'mpi/host_team.cpp',
     'mpi/mpi_backend.cpp',
     'mpi/retire.cpp',
+    'mpi/shard_exchange.cpp',
     'mpi/shared_memory.cpp',
     'mpi/side_channel.cpp',
     'mpi/transport.cpp',
@@ -47,7 +62,9 @@ endif
 if has_nccl
   comm_sources += files(
     'nccl/communicator.cpp',
+    'nccl/graphs.cpp',
     'nccl/launcher.cpp',
+    'nccl/launcher_packed.cpp',
     'nccl/nccl_backend.cpp',
     'nccl/start.cpp',
     'nccl/watchdog.cpp',

@@ -8,8 +8,10 @@
 namespace gradsync::detail {
 
 const char* name_of(Kind kind) {
-  static constexpr std::array kNames{"allreduce", "broadcast", "allgather", "reduce_scatter", "alltoall",
-                                     "send",      "recv",      "barrier",   "local copy"};
+  static constexpr std::array kNames{
+      "allreduce", "broadcast",  "allgather", "reduce_scatter",           "alltoall",
+      "send",      "recv",       "barrier",   "reduce_scatter of shards", "allgather of shards",
+      "norm",      "local copy", "digest"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

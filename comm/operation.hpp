@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,7 +20,13 @@ namespace gradsync::detail {
 
 using kernels::Segment;
 
-/// `local` only loads and stores, in its place in the order. It involves no other rank.
+/// Beside a group's own operations:
+/// - `local` only loads and stores, in its place in the order. It involves no other rank.
+/// - `reduce_shards` is an allreduce of which rank r needs only `Slice` r of each buffer.
+/// - `gather_shards` gives all ranks that slice of rank r, in place.
+/// - `norm` is the root of the sum of the squares of all ranks' inputs, which may differ in type and count. It and a
+///   flag that it is not finite go to the output and the report, as two f64.
+/// - `digest` writes a 64-bit digest of each input to the report. It involves no other rank.
 enum class Kind : std::uint8_t {
   allreduce,
   broadcast,
@@ -29,18 +36,28 @@ enum class Kind : std::uint8_t {
   send,
   recv,
   barrier,
-  local
+  reduce_shards,
+  gather_shards,
+  norm,
+  local,
+  digest
 };
+
+/// The most inputs of a `digest`.
+inline constexpr std::size_t kMostDigests = 1024;
 
 const char* name_of(Kind kind);
 const char* name_of(ReduceOp op);
 
-constexpr bool is_collective(Kind kind) { return kind != Kind::send && kind != Kind::recv && kind != Kind::local; }
+constexpr bool is_local(Kind kind) { return kind >= Kind::local; }
+constexpr bool is_collective(Kind kind) { return kind != Kind::send && kind != Kind::recv && !is_local(kind); }
 
 struct Arithmetic {
   ReduceOp op = ReduceOp::sum;
   double scale = 1;
   bool deterministic = false;
+  /// What terms and results are rounded to on their way, if not their own type. One is f32 and the other has 16 bits.
+  std::optional<DType> wire{};
 
   bool operator==(const Arithmetic&) const = default;
   [[nodiscard]] bool adds() const { return op == ReduceOp::sum || op == ReduceOp::mean; }
@@ -59,10 +76,10 @@ struct Operation {
   Label label{};
   /// Of every buffer and segment. Under NCCL, segments may also refer to pinned host memory.
   Device device{};
-  /// Of every segment, and of every buffer of an allreduce.
+  /// Of every segment, and of every buffer of an allreduce or of shards.
   DType dtype = DType::u8;
 
-  /// Paired by position. In place (allreduce, broadcast) there are only outputs; a send has only inputs.
+  /// Paired by position. In place (allreduce, broadcast, shards) there are only outputs; a send has only inputs.
   std::vector<Buffer> inputs{};
   std::vector<Buffer> outputs{};
   /// The root of a broadcast, or the other end of a send or recv.
@@ -75,10 +92,15 @@ struct Operation {
   /// Copied into the outputs before an allreduce, and out of them after it.
   std::vector<Segment> loads{};
   std::vector<Segment> stores{};
-  /// Whether the loads fill all of the outputs that matters, so that scaling can ride along with them.
+  /// Whether the loads fill all of the outputs that matters, so that scaling can ride along with them. There is
+  /// then one store for each load, which may be empty, and a backend need not go through the outputs in between.
   bool loads_everything = false;
 
   std::shared_ptr<Timing> timing{};
+  /// `Backend::Memory::control`.
+  void* report = nullptr;
+  /// It is recorded in the CUDA graph that the streams it follows are being captured into.
+  bool captured = false;
 };
 
 constexpr bool is_floating(DType dtype) { return dtype <= DType::bf16; }
@@ -89,6 +111,12 @@ constexpr std::size_t round_up(std::size_t value, std::size_t unit) { return cei
 
 inline std::byte* bytes_of(const Buffer& buffer) { return static_cast<std::byte*>(buffer.data); }
 inline std::size_t size_bytes(const Buffer& buffer) { return buffer.count * size_of(buffer.dtype); }
+/// `count` elements from number `begin` on. A null buffer stands for zeros, and so do its parts.
+inline Buffer part_of(const Buffer& buffer, std::size_t begin, std::size_t count) {
+  void* data = buffer.data == nullptr ? nullptr : bytes_of(buffer) + (begin * size_of(buffer.dtype));
+  return {data, count, buffer.dtype, buffer.device};
+}
+inline Buffer as_bytes(const Buffer& buffer) { return {buffer.data, size_bytes(buffer), DType::u8, buffer.device}; }
 std::size_t total_count(std::span<const Buffer> buffers);
 /// "the host" or "CUDA device 1".
 std::string describe(Device device);
@@ -109,9 +137,8 @@ class Concatenation {
       const std::size_t at = begin + offset;
       while (at < start_) start_ -= buffers_[--index_].count;
       while (at >= start_ + buffers_[index_].count) start_ += buffers_[index_++].count;
-      Buffer piece = buffers_[index_];
-      piece.data = bytes_of(piece) + ((at - start_) * size_of(piece.dtype));
-      piece.count = std::min(count - offset, piece.count - (at - start_));
+      const Buffer& whole = buffers_[index_];
+      const Buffer piece = part_of(whole, at - start_, std::min(count - offset, whole.count - (at - start_)));
       visit(piece, offset);
       offset += piece.count;
     }
@@ -136,6 +163,10 @@ struct Slice {
   static Slice of(std::size_t count, std::size_t owners, std::size_t owner) {
     const std::size_t begin = std::min(count, owner * stride(count, owners));
     return {begin, std::min(stride(count, owners), count - begin)};
+  }
+  static Buffer of(const Buffer& buffer, std::size_t owners, std::size_t owner) {
+    const Slice slice = of(buffer.count, owners, owner);
+    return part_of(buffer, slice.begin, slice.count);
   }
 };
 

@@ -3,57 +3,21 @@
 
 #include <cmath>
 
-#include "comm/address.hpp"
 #include "comm/backend.hpp"
+#include "comm/issue.hpp"
 #include "comm/refuse.hpp"
 
 namespace gradsync {
 namespace {
 
 using detail::Backend;
+using detail::issue;
 using detail::Kind;
+using detail::make_operation;
 using detail::Operation;
 using detail::refuse;
 
-void check_apart(const char* call, std::vector<Buffer> written) {
-  const auto address = [](const Buffer& buffer) { return reinterpret_cast<std::uintptr_t>(buffer.data); };
-  std::erase_if(written, [](const Buffer& buffer) { return buffer.count == 0; });
-  std::ranges::sort(written, {}, address);
-  const auto overlap = [&](const Buffer& a, const Buffer& b) {
-    return address(a) + detail::size_bytes(a) > address(b);
-  };
-  if (std::ranges::adjacent_find(written, overlap) != written.end())
-    refuse("{}: two of the buffers to be written overlap", call);
-}
-
-Operation make_operation(const Backend& backend, Kind kind, BufferList inputs, BufferList outputs) {
-  const char* call = name_of(kind);
-  Operation operation{.kind = kind,
-                      .label = {call},
-                      .device = backend.context().device,
-                      .inputs = {inputs.begin(), inputs.end()},
-                      .outputs = {outputs.begin(), outputs.end()}};
-  std::optional<Device> device;
-  for (const BufferList list : {inputs, outputs}) {
-    for (const Buffer& buffer : list) {
-      detail::check_buffer(call, buffer);
-      if (device.value_or(buffer.device) != buffer.device) refuse("{}: the buffers lie on different devices", call);
-      device = buffer.device;
-    }
-  }
-  if (device && *device != operation.device && !(device->is_host() && backend.reduces_host_memory())) {
-    refuse("{}: Buffer::device says {}, but this {} group works on {}", call, detail::describe(*device), backend.name(),
-           detail::describe(operation.device));
-  }
-  for (const BufferList list : {inputs, outputs}) {
-    for (const Buffer& buffer : list) detail::check_address(call, buffer);
-  }
-  if (operation.outputs.size() > 1) check_apart(call, operation.outputs);
-  operation.device = device.value_or(operation.device);
-  return operation;
-}
-
-Operation make_operation(const Backend& backend, Kind kind, BufferList buffers, int peer) {
+Operation make_rooted(const Backend& backend, Kind kind, BufferList buffers, int peer) {
   const detail::Context& context = backend.context();
   if (peer < 0 || peer >= context.size) {
     refuse("{}: there is no rank {} in a group of {}", name_of(kind), peer, context.size);
@@ -109,11 +73,6 @@ void set_arithmetic(Operation& operation, const ReduceOptions& options) {
   }
 }
 
-Work issue(const std::shared_ptr<Backend>& backend, const Operation& operation, const std::optional<Stream>& stream) {
-  if (!operation.device.is_host()) backend->follow(detail::stream_or_current(stream, operation.device));
-  return detail::Access::work(backend, backend->submit(operation));
-}
-
 }  // namespace
 
 void Work::wait(const StreamOptions& options) const {
@@ -152,53 +111,70 @@ Work ProcessGroup::allreduce(BufferList buffers, const ReduceOptions& options) c
 }
 
 Work ProcessGroup::broadcast(BufferList buffers, int root, const StreamOptions& options) const {
-  return issue(backend_, make_operation(*backend_, Kind::broadcast, buffers, root), options.stream);
+  return issue(backend_, make_rooted(*backend_, Kind::broadcast, buffers, root), options.stream);
 }
 
 Work ProcessGroup::allgather(BufferList inputs, BufferList outputs, const StreamOptions& options) const {
-  const Operation operation = make_operation(*backend_, Kind::allgather, inputs, outputs);
+  Operation operation = make_operation(*backend_, Kind::allgather, inputs, outputs);
   check_pairs(operation, backend_->context());
-  return issue(backend_, operation, options.stream);
+  return issue(backend_, std::move(operation), options.stream);
 }
 
 Work ProcessGroup::reduce_scatter(BufferList inputs, BufferList outputs, const ReduceOptions& options) const {
   Operation operation = make_operation(*backend_, Kind::reduce_scatter, inputs, outputs);
   check_pairs(operation, backend_->context());
   set_arithmetic(operation, options);
-  return issue(backend_, operation, options.stream);
+  return issue(backend_, std::move(operation), options.stream);
 }
 
 Work ProcessGroup::alltoall(BufferList inputs, BufferList outputs, const StreamOptions& options) const {
-  const Operation operation = make_operation(*backend_, Kind::alltoall, inputs, outputs);
+  Operation operation = make_operation(*backend_, Kind::alltoall, inputs, outputs);
   check_pairs(operation, backend_->context());
-  return issue(backend_, operation, options.stream);
+  return issue(backend_, std::move(operation), options.stream);
 }
 
 Work ProcessGroup::send(BufferList buffers, int peer, const StreamOptions& options) const {
-  return issue(backend_, make_operation(*backend_, Kind::send, buffers, peer), options.stream);
+  return issue(backend_, make_rooted(*backend_, Kind::send, buffers, peer), options.stream);
 }
 
 Work ProcessGroup::recv(BufferList buffers, int peer, const StreamOptions& options) const {
-  return issue(backend_, make_operation(*backend_, Kind::recv, buffers, peer), options.stream);
+  return issue(backend_, make_rooted(*backend_, Kind::recv, buffers, peer), options.stream);
 }
 
 void ProcessGroup::barrier(const StreamOptions& options) const {
-  backend_->barrier(detail::stream_or_current(options.stream, device()));
+  const Stream stream = detail::stream_or_current(options.stream, device());
+  backend_->forbid_capture("barrier", stream);
+  backend_->barrier(stream);
+}
+
+std::optional<Divergence> ProcessGroup::compare_replicas(BufferList buffers, const StreamOptions& options) const {
+  constexpr const char* kCall = "compare_replicas";
+  const Operation operation = make_operation(*backend_, Kind::digest, buffers, BufferList(nullptr, 0), kCall);
+  if (!operation.device.is_host()) {
+    const Stream stream = detail::stream_or_current(options.stream, device());
+    backend_->forbid_capture(kCall, stream);
+    backend_->follow(stream, false);
+  }
+  return backend_->compare_replicas(operation);
 }
 
 std::optional<ProcessGroup> ProcessGroup::split(int color, int key) const {
+  backend_->forbid_capture("split", current_stream(device()));
   auto part = backend_->split(color, key);
   return part ? std::optional(ProcessGroup(std::move(part))) : std::nullopt;
 }
 
 Allocation ProcessGroup::allocate(std::size_t size_bytes) const {
   if (size_bytes > std::size_t{1} << 48) refuse("allocate: {} bytes are more than any memory holds", size_bytes);
+  backend_->forbid_capture("allocate", current_stream(device()));
   return detail::Access::allocation(backend_->allocate(size_bytes, Backend::Memory::group), size_bytes, device());
 }
 
 void ProcessGroup::abort(std::string_view reason) const {
   backend_->context().failure->record({fmt::format("rank {} aborted the group: {}", rank(), reason), {rank()}});
 }
+
+void ProcessGroup::check() const { backend_->context().failure->refresh_and_check(); }
 
 std::string ProcessGroup::write_flight_record(const std::string& folder) const {
   if (folder.empty()) refuse("write_flight_record: the folder is empty");

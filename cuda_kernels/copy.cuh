@@ -1,25 +1,16 @@
-// The body of the copy kernel. Segments are cut into tiles of equal size and blocks take tiles, so the work is shared
-// out by bytes however unequal the segments are.
+// The body of the copy kernel.
 #pragma once
 
 #include <cmath>
 #include <limits>
 
-#include "cuda_kernels/lanes.cuh"
-#include "cuda_kernels/segment.hpp"
+#include "cuda_kernels/tiles.cuh"
 
 namespace gradsync::kernels {
 
-template <class From, class To, std::size_t Capacity>
+template <class From, class To>
 struct CopyKernel {
   static constexpr std::size_t kLanes = kVectorBytes / std::min(sizeof(From), sizeof(To));
-  static constexpr std::size_t kRunsPerThread = 4;
-  static constexpr std::size_t kRunsPerTile = kRunsPerThread * kBlockThreads;
-
-  struct Entry {
-    Segment segment;
-    std::size_t first_tile = 0;
-  };
 
   struct Factors {
     Wide<From> scale = 1;
@@ -30,22 +21,16 @@ struct CopyKernel {
   const double* weight = nullptr;
   const double* total = nullptr;
   bool verbatim = false;
-  std::size_t tiles = 0;
-  std::size_t size = 0;
-  std::array<Entry, Capacity> entries;
+  Tiles tiles;
 
-  void add(const Segment& segment) {
-    entries[size++] = {segment, tiles};
-    const Runs<kLanes> runs(static_cast<To*>(segment.to), segment.count);
-    tiles += std::max<std::size_t>(1, (runs.whole + kRunsPerTile - 1) / kRunsPerTile);
+  static std::size_t tiles_of(const Segment& segment) {
+    return tiles_for(Runs<kLanes>(static_cast<To*>(segment.to), segment.count).whole);
   }
 
   GRADSYNC_ANYWHERE void operator()(Thread thread) const {
     const Factors factors = weighted();
-    for (std::size_t tile = thread.block; tile < tiles; tile += thread.blocks) {
-      const Entry& entry = entry_of(tile);
-      copy_tile(entry.segment, tile - entry.first_tile, thread.index, factors);
-    }
+    tiles.for_each(thread,
+                   [&](const Segment& segment, std::size_t tile) { copy_tile(segment, tile, thread.index, factors); });
   }
 
  private:
@@ -54,15 +39,6 @@ struct CopyKernel {
     const double share = total != nullptr && *total != 0 ? *weight / *total : *weight;
     // With a share of 0 an infinite limit becomes NaN, which limits nothing either.
     return {static_cast<Wide<From>>(given.scale * share), static_cast<Wide<From>>(given.limit * share)};
-  }
-
-  [[nodiscard]] GRADSYNC_ANYWHERE const Entry& entry_of(std::size_t tile) const {
-    std::size_t low = 0;
-    for (std::size_t high = size; high - low > 1;) {
-      const std::size_t middle = (low + high) / 2;
-      (entries[middle].first_tile <= tile ? low : high) = middle;
-    }
-    return entries[low];
   }
 
   GRADSYNC_ANYWHERE void copy_tile(const Segment& segment, std::size_t tile, std::size_t thread,

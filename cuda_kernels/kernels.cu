@@ -3,125 +3,148 @@
 #include <cuda_runtime.h>
 
 #include "cuda_kernels/copy.cuh"
+#include "cuda_kernels/fold.cuh"
 #include "cuda_kernels/sum.cuh"
 
 namespace gradsync::kernels {
 namespace {
 
-// A launch copies its whole argument, so the usual bucket gets a table that stays under 4 KiB.
-constexpr std::size_t kSmallTable = 120;
-// Enough to fill the largest device several times over.
-constexpr std::size_t kMostBlocks = 4096;
-
 template <class Body>
-__global__ void __launch_bounds__(kBlockThreads) run(const __grid_constant__ Body body) {
+__global__ void __launch_bounds__(kBlockThreads, kBlocksPerProcessor) run(const __grid_constant__ Body body) {
   body(Thread{blockIdx.x, gridDim.x, threadIdx.x});
 }
 
 template <class Body>
-cudaError_t launch(const Body& body, std::size_t blocks, cudaStream_t stream) {
+cudaError_t launch(const Body& body, std::size_t blocks, const Queue& queue) {
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(std::min(blocks, kMostBlocks)));
+  config.gridDim = dim3(static_cast<unsigned>(std::min(blocks, queue.most_blocks)));
   config.blockDim = dim3(kBlockThreads);
-  config.stream = stream;
+  config.stream = queue.stream;
   return cudaLaunchKernelEx(&config, run<Body>, body);
 }
 
-template <class Body>
+template <class... Bodies>
 cudaError_t load() {
-  cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(run<Body>));
-}
-
-template <class From, class To, std::size_t Capacity>
-cudaError_t launch_copy(std::span<const Segment> segments, const Transform& transform, cudaStream_t stream) {
-  CopyKernel<From, To, Capacity> kernel;
-  kernel.given = {static_cast<Wide<From>>(transform.scale), static_cast<Wide<From>>(transform.limit)};
-  kernel.weight = transform.weight;
-  kernel.total = transform.total;
-  kernel.verbatim = transform.scale == 1 && std::isinf(transform.limit) && transform.weight == nullptr;
-  for (const Segment& segment : segments) {
-    if (segment.count > 0) kernel.add(segment);
-  }
-  return kernel.tiles == 0 ? cudaSuccess : launch(kernel, kernel.tiles, stream);
-}
-
-struct CopyVariant {
-  Type from;
-  Type to;
-  cudaError_t (*launch_small)(std::span<const Segment>, const Transform&, cudaStream_t);
-  cudaError_t (*launch_large)(std::span<const Segment>, const Transform&, cudaStream_t);
-  std::array<cudaError_t (*)(), 2> loads;
-};
-
-template <class From, class To>
-constexpr CopyVariant copy_variant(Type from, Type to) {
-  return {from,
-          to,
-          launch_copy<From, To, kSmallTable>,
-          launch_copy<From, To, kSegmentsPerLaunch>,
-          {load<CopyKernel<From, To, kSmallTable>>, load<CopyKernel<From, To, kSegmentsPerLaunch>>}};
-}
-
-constexpr std::array kCopyVariants{
-    copy_variant<double, double>(Type::f64, Type::f64),
-    copy_variant<float, float>(Type::f32, Type::f32),
-    copy_variant<F16, F16>(Type::f16, Type::f16),
-    copy_variant<BF16, BF16>(Type::bf16, Type::bf16),
-    copy_variant<float, F16>(Type::f32, Type::f16),
-    copy_variant<float, BF16>(Type::f32, Type::bf16),
-    copy_variant<F16, float>(Type::f16, Type::f32),
-    copy_variant<BF16, float>(Type::bf16, Type::f32),
-    copy_variant<std::byte, std::byte>(Type::byte, Type::byte),
-};
-
-template <class T>
-cudaError_t launch_sum(const OrderedSum& sum, cudaStream_t stream) {
-  const std::size_t per_block = SumKernel<T>::kLanes * kBlockThreads;
-  return launch(SumKernel<T>{sum}, (sum.count + per_block - 1) / per_block, stream);
-}
-
-}  // namespace
-
-cudaError_t copy_segments(std::span<const Segment> segments, const Transform& transform, cudaStream_t stream) {
-  const auto* variant = std::ranges::find_if(kCopyVariants, [&](const CopyVariant& candidate) {
-    return candidate.from == transform.from && candidate.to == transform.to;
-  });
-  if (variant == kCopyVariants.end() || (transform.from == Type::byte && transform.scale != 1)) {
-    return cudaErrorInvalidValue;
-  }
-  while (!segments.empty()) {
-    const auto part = segments.first(std::min(segments.size(), kSegmentsPerLaunch));
-    const auto launch_part = part.size() <= kSmallTable ? variant->launch_small : variant->launch_large;
-    if (const cudaError_t status = launch_part(part, transform, stream); status != cudaSuccess) return status;
-    segments = segments.subspan(part.size());
+  for (const void* kernel : {reinterpret_cast<const void*>(run<Bodies>)...}) {
+    cudaFuncAttributes attributes{};
+    if (const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel); status != cudaSuccess) return status;
   }
   return cudaSuccess;
 }
 
-cudaError_t sum_in_order(const OrderedSum& sum, Type type, cudaStream_t stream) {
-  if (sum.count == 0) return cudaSuccess;
+/// One launch, unless the table fits neither the launch nor the queue's cache.
+template <class Body>
+cudaError_t launch_tiled(Body body, std::span<const Segment> segments, const Queue& queue) {
+  Tiles& tiles = body.tiles;
+  const auto entry_for = [&](const Segment& segment) {
+    const Entry entry{segment, tiles.count};
+    tiles.count += Body::tiles_of(segment);
+    ++tiles.entry_count;
+    return entry;
+  };
+  if (segments.size() > kInlineEntries && queue.tables != nullptr) {
+    std::vector<Entry>& draft = queue.tables->draft();
+    draft.clear();
+    for (const Segment& segment : segments) {
+      if (segment.count > 0) draft.push_back(entry_for(segment));
+    }
+    if (draft.size() > kInlineEntries) {
+      if (const auto status = queue.tables->place_draft(queue.stream, tiles.resident); status != cudaSuccess) {
+        return status;
+      }
+      if (tiles.resident != nullptr) return launch(body, tiles.count, queue);
+    }
+  }
+  for (auto next = segments.begin(); next != segments.end();) {
+    tiles.count = tiles.entry_count = 0;
+    for (std::size_t at = 0; next != segments.end() && at < kInlineEntries; ++next) {
+      if (next->count > 0) tiles.carried[at++] = entry_for(*next);
+    }
+    if (tiles.count == 0) break;
+    if (const cudaError_t status = launch(body, tiles.count, queue); status != cudaSuccess) return status;
+  }
+  return cudaSuccess;
+}
+
+template <class From, class To = From>
+cudaError_t launch_copy(std::span<const Segment> segments, const Transform& transform, const Queue& queue) {
+  CopyKernel<From, To> kernel;
+  kernel.given = {static_cast<Wide<From>>(transform.scale), static_cast<Wide<From>>(transform.limit)};
+  kernel.weight = transform.weight;
+  kernel.total = transform.total;
+  kernel.verbatim = transform.scale == 1 && std::isinf(transform.limit) && transform.weight == nullptr;
+  return launch_tiled(kernel, segments, queue);
+}
+
+/// Returns `call(T())` for the floating-point type `T` that `type` names.
+template <class Call>
+cudaError_t with_float(Type type, Call call) {
   switch (type) {
-    case Type::f64: return launch_sum<double>(sum, stream);
-    case Type::f32: return launch_sum<float>(sum, stream);
-    case Type::f16: return launch_sum<F16>(sum, stream);
-    case Type::bf16: return launch_sum<BF16>(sum, stream);
+    case Type::f64: return call(double{});
+    case Type::f32: return call(float{});
+    case Type::f16: return call(F16{});
+    case Type::bf16: return call(BF16{});
     case Type::byte: break;
   }
   return cudaErrorInvalidValue;
 }
 
+}  // namespace
+
+cudaError_t copy_segments(std::span<const Segment> segments, const Transform& transform, const Queue& queue) {
+  const auto is = [&](Type from, Type to) { return transform.from == from && transform.to == to; };
+  if (is(Type::f32, Type::f16)) return launch_copy<float, F16>(segments, transform, queue);
+  if (is(Type::f32, Type::bf16)) return launch_copy<float, BF16>(segments, transform, queue);
+  if (is(Type::f16, Type::f32)) return launch_copy<F16, float>(segments, transform, queue);
+  if (is(Type::bf16, Type::f32)) return launch_copy<BF16, float>(segments, transform, queue);
+  if (is(Type::byte, Type::byte) && transform.scale == 1) return launch_copy<std::byte>(segments, transform, queue);
+  if (transform.from != transform.to) return cudaErrorInvalidValue;
+  return with_float(transform.from, [&](auto zero) { return launch_copy<decltype(zero)>(segments, transform, queue); });
+}
+
+cudaError_t sum_in_order(const OrderedSum& sum, Type type, const Queue& queue) {
+  if (sum.count == 0) return cudaSuccess;
+  return with_float(type, [&](auto zero) {
+    using Kernel = SumKernel<decltype(zero)>;
+    const std::size_t per_block = Kernel::kLanes * kBlockThreads;
+    return launch(Kernel{sum}, (sum.count + per_block - 1) / per_block, queue);
+  });
+}
+
+cudaError_t add_squares(std::span<const Segment> segments, Type type, double* partials, cudaStream_t stream) {
+  // With a fixed grid and no cache, nothing but the counts decides which thread adds what.
+  return with_float(type, [&](auto zero) {
+    return launch_tiled(SquaresKernel<decltype(zero)>{partials, {}}, segments, {stream, kPartials / kBlockThreads});
+  });
+}
+
+cudaError_t subtotal(const double* partials, double* subtotals, cudaStream_t stream) {
+  return launch(SubtotalKernel{partials, subtotals}, 1, {stream});
+}
+
+cudaError_t take_root(const double* subtotals, double* result, double* copy, cudaStream_t stream) {
+  return launch(RootKernel{subtotals, result, copy}, 1, {stream});
+}
+
+cudaError_t add_digests(std::span<const Segment> segments, std::size_t element_bytes, const Queue& queue) {
+  switch (element_bytes) {
+    case 1: return launch_tiled(DigestKernel<std::uint8_t>{}, segments, queue);
+    case 2: return launch_tiled(DigestKernel<std::uint16_t>{}, segments, queue);
+    case 4: return launch_tiled(DigestKernel<std::uint32_t>{}, segments, queue);
+    case 8: return launch_tiled(DigestKernel<std::uint64_t>{}, segments, queue);
+    default: return cudaErrorInvalidValue;
+  }
+}
+
+cudaError_t tick(std::uint64_t* counter, cudaStream_t stream) { return launch(TickKernel{counter}, 1, {stream}); }
+
 cudaError_t load_kernels() {
-  for (const CopyVariant& variant : kCopyVariants) {
-    for (const auto load_one : variant.loads) {
-      if (const cudaError_t status = load_one(); status != cudaSuccess) return status;
-    }
-  }
-  for (const auto load_one :
-       {load<SumKernel<double>>, load<SumKernel<float>>, load<SumKernel<F16>>, load<SumKernel<BF16>>}) {
-    if (const cudaError_t status = load_one(); status != cudaSuccess) return status;
-  }
-  return cudaSuccess;
+  return load<CopyKernel<double, double>, CopyKernel<float, float>, CopyKernel<F16, F16>, CopyKernel<BF16, BF16>,
+              CopyKernel<float, F16>, CopyKernel<float, BF16>, CopyKernel<F16, float>, CopyKernel<BF16, float>,
+              CopyKernel<std::byte, std::byte>, SumKernel<double>, SumKernel<float>, SumKernel<F16>, SumKernel<BF16>,
+              SquaresKernel<double>, SquaresKernel<float>, SquaresKernel<F16>, SquaresKernel<BF16>, SubtotalKernel,
+              RootKernel, DigestKernel<std::uint8_t>, DigestKernel<std::uint16_t>, DigestKernel<std::uint32_t>,
+              DigestKernel<std::uint64_t>, TickKernel>();
 }
 
 }  // namespace gradsync::kernels

@@ -7,7 +7,7 @@
 #include <limits>
 #include <span>
 
-#include "cuda_kernels/segment.hpp"
+#include "cuda_kernels/table.hpp"
 
 namespace gradsync::kernels {
 
@@ -27,12 +27,19 @@ struct Transform {
   const double* total = nullptr;
 };
 
-/// The table of segments travels as the kernel's argument, which CUDA limits to 32 KiB. In return a launch needs no
-/// upload, and no memory that must outlive it.
-inline constexpr std::size_t kSegmentsPerLaunch = 1000;
+/// With this many blocks, a processor has 64 KiB of loads in flight and half of its threads left for backward.
+inline constexpr int kBlocksPerProcessor = 4;
 
-/// Packs, unpacks, scales in place or zeroes, in one launch for every `kSegmentsPerLaunch` segments.
-cudaError_t copy_segments(std::span<const Segment> segments, const Transform& transform, cudaStream_t stream);
+/// Where a kernel runs.
+struct Queue {
+  cudaStream_t stream = nullptr;
+  std::size_t most_blocks = 512;
+  /// Without one, or when it is full, every `kInlineEntries` segments take a launch.
+  TableCache* tables = nullptr;
+};
+
+/// Packs, unpacks, casts, scales in place or zeroes.
+cudaError_t copy_segments(std::span<const Segment> segments, const Transform& transform, const Queue& queue);
 
 /// `result[i] = (terms[i] + terms[stride + i] + ...) / divisor * scale`, added left to right in f32 (f64 for f64)
 /// and rounded once to nearest even.
@@ -50,7 +57,25 @@ struct OrderedSum {
   const double* total = nullptr;
 };
 
-cudaError_t sum_in_order(const OrderedSum& sum, Type type, cudaStream_t stream);
+cudaError_t sum_in_order(const OrderedSum& sum, Type type, const Queue& queue);
+
+// A norm is formed in f64 in three steps, in an order that the segments' counts alone decide.
+
+inline constexpr std::size_t kSubtotals = 256;
+inline constexpr std::size_t kPartials = 512 * kSubtotals;
+
+/// Adds the squares of what each segment's `from` points to, spread over `kPartials` sums.
+cudaError_t add_squares(std::span<const Segment> segments, Type type, double* partials, cudaStream_t stream);
+/// Makes `kSubtotals` of those.
+cudaError_t subtotal(const double* partials, double* subtotals, cudaStream_t stream);
+/// Writes the root of their sum, and then 1 if that is Inf or NaN and else 0, to both `result` and `copy`.
+cudaError_t take_root(const double* subtotals, double* result, double* copy, cudaStream_t stream);
+
+/// Adds the digest of each segment's `from` (see `digest_term`) to the 64-bit word that its `to` points to.
+cudaError_t add_digests(std::span<const Segment> segments, std::size_t element_bytes, const Queue& queue);
+
+/// Adds 1 to a counter in pinned memory, so that the host can see how far a stream has come.
+cudaError_t tick(std::uint64_t* counter, cudaStream_t stream);
 
 /// Loads every kernel on the current device. CUDA would otherwise load one at its first launch, which may wait for
 /// running kernels, and so for a collective that is waiting for this host.

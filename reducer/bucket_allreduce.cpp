@@ -12,13 +12,37 @@ BucketAllreduce::BucketAllreduce(Backend& backend, const Gradients& gradients, c
                  .device = backend.context().device,
                  .dtype = gradients.home(members_[0]).dtype,
                  .outputs = gradients.ranges(members_),
-                 .arithmetic = arithmetic(options),
+                 .arithmetic = arithmetic(options, gradients.home(members_[0]).dtype),
                  .loads_everything = options.storage == Storage::staged,
-                 .timing = options.record_timings ? std::make_shared<Timing>() : nullptr} {}
+                 .timing = options.record_timings ? std::make_shared<Timing>() : nullptr} {
+  if (!options.sharded) return;
+  // Each gradient is cut into shards by itself, so that no plan changes who owns what.
+  operation_.outputs.clear();
+  for (const ParameterId id : members_) operation_.outputs.push_back(as_buffer(gradients.home(id)));
+}
 
-Ticket BucketAllreduce::launch(const Window& window, const Contribution& contribution, std::int64_t step) {
-  const bool alone = backend_.context().size == 1 && contribution.own_weight == 1;
-  operation_.kind = alone ? Kind::local : Kind::allreduce;
+Arithmetic BucketAllreduce::arithmetic(const ReducerOptions& options, DType dtype) {
+  const DType wire = options.wire_dtype.value_or(dtype);
+  const bool applies = dtype != DType::f64 && size_of(wire) != size_of(dtype);
+  return {options.op, 1, options.deterministic, applies ? std::optional(wire) : std::nullopt};
+}
+
+BucketTiming BucketAllreduce::sizes() const {
+  std::size_t count = 0;
+  for (const ParameterId id : members_) count += gradients_.home(id).count;
+  const DType dtype = operation_.dtype;
+  // What is summed in rank order, or by MPI, is widened only on arrival.
+  const bool widened_late = dtype != DType::f32 && (options_.deterministic || backend_.reduces_host_memory());
+  return {.size_bytes = count * size_of(dtype),
+          .wire_bytes = count * size_of(widened_late ? dtype : operation_.arithmetic.wire.value_or(dtype))};
+}
+
+Ticket BucketAllreduce::launch(const Window& window, const Contribution& contribution, std::int64_t step,
+                               bool captured) {
+  const Context& context = backend_.context();
+  const bool alone = context.size == 1 && contribution.own_weight == 1;
+  operation_.kind = alone ? Kind::local : kind(options_);
+  operation_.captured = captured;
   operation_.weights = contribution.weights;
   operation_.label.step = step;
   operation_.loads.clear();
@@ -32,7 +56,12 @@ Ticket BucketAllreduce::launch(const Window& window, const Contribution& contrib
     } else if (staged) {
       operation_.loads.push_back({window.given(id), home.data, home.count});
     }
-    if (staged && options_.copy_back) operation_.stores.push_back({home.data, window.given(id), home.count});
+    if (!operation_.loads_everything) continue;
+    const Shard shard =
+        staged && options_.copy_back ? shard_of(home.count, options_, context.size, context.rank) : Shard();
+    const Buffer given{window.given(id), home.count, home.dtype};
+    operation_.stores.push_back(
+        {part_of(as_buffer(home), shard.begin, 0).data, part_of(given, shard.begin, 0).data, shard.count});
   }
   if (alone && operation_.loads.empty() && !operation_.timing) return 0;
   return backend_.submit(operation_);

@@ -20,17 +20,22 @@ struct Contribution {
   [[nodiscard]] bool counts() const { return own_weight > 0 && !abandoned; }
 };
 
-/// How a bucket is reduced: by one dense allreduce of its homes, with the packing, zeroing and unpacking that the
-/// storage calls for. The rest of the Reducer knows only when.
+/// How a bucket is reduced: by one dense allreduce (or reduce-scatter) of its homes, with the packing, zeroing and
+/// unpacking that the storage calls for. The rest of the Reducer knows only when.
 class BucketAllreduce {
  public:
   BucketAllreduce(Backend& backend, const Gradients& gradients, const ReducerOptions& options, const Bucket& bucket,
                   std::size_t index);
 
-  static Arithmetic arithmetic(const ReducerOptions& options) { return {options.op, 1, options.deterministic}; }
+  static Kind kind(const ReducerOptions& options) { return options.sharded ? Kind::reduce_shards : Kind::allreduce; }
+  /// For gradients of `dtype`.
+  static Arithmetic arithmetic(const ReducerOptions& options, DType dtype);
 
   /// Returns 0 if there was nothing to do, as is usual on a single rank.
-  Ticket launch(const Window& window, const Contribution& contribution, std::int64_t step);
+  Ticket launch(const Window& window, const Contribution& contribution, std::int64_t step, bool captured);
+
+  /// Its sizes, with no times.
+  [[nodiscard]] BucketTiming sizes() const;
 
   /// Null unless timings are recorded.
   [[nodiscard]] const std::shared_ptr<Timing>& timing() const { return operation_.timing; }

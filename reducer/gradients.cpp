@@ -4,7 +4,7 @@
 #include <map>
 #include <unordered_set>
 
-#include "comm/address.hpp"
+#include "comm/device_checks.hpp"
 #include "comm/refuse.hpp"
 
 namespace gradsync::detail {
@@ -35,7 +35,7 @@ void Gradients::check(const char* call, const Model& model, ParameterId id, cons
            describe(gradient.device));
   }
   try {
-    const Buffer buffer{gradient.data, gradient.count, gradient.dtype, gradient.device};
+    const Buffer buffer = as_buffer(gradient);
     check_buffer(call, buffer);
     check_address(call, buffer);
   } catch (const UsageError& error) {
@@ -93,11 +93,12 @@ void Gradients::lay_out_arena(Backend& backend, const Model& model) {
       size_bytes += round_up(model.size_bytes(id), kAlignmentBytes);
     }
   }
-  arena_ = backend.allocate(size_bytes, Backend::Memory::group);
+  arena_ =
+      Access::allocation(backend.allocate(size_bytes, Backend::Memory::arena), size_bytes, backend.context().device);
   for (ParameterId id = 0; id < model.size(); ++id) {
     const DType dtype = model[id].dtype;
     homes_[id] = {
-        {static_cast<std::byte*>(arena_.get()) + offsets[id], model.count(id), dtype, backend.context().device},
+        {static_cast<std::byte*>(arena_.data()) + offsets[id], model.count(id), dtype, backend.context().device},
         round_up(model.size_bytes(id), kAlignmentBytes) / size_of(dtype)};
   }
 }

@@ -11,6 +11,17 @@
 
 namespace gradsync::detail {
 
+inline Buffer as_buffer(const Gradient& gradient) {
+  return {gradient.data, gradient.count, gradient.dtype, gradient.device};
+}
+
+/// What `rank` of `ranks` receives of a gradient with `count` elements.
+inline Shard shard_of(std::size_t count, const ReducerOptions& options, int ranks, int rank) {
+  if (!options.sharded) return {0, count};
+  const Slice slice = Slice::of(count, static_cast<std::size_t>(ranks), static_cast<std::size_t>(rank));
+  return {slice.begin, slice.count};
+}
+
 /// Where the gradients are reduced: each one's *home*, which never moves. With `inplace` the homes are the caller's
 /// memory; otherwise they lie in one arena.
 class Gradients {
@@ -24,6 +35,8 @@ class Gradients {
   Gradients(Backend& backend, const Model& model, Storage storage);
 
   [[nodiscard]] const Gradient& home(ParameterId id) const { return homes_[id].gradient; }
+
+  [[nodiscard]] const Allocation& arena() const { return arena_; }
 
   /// The homes of `members`, merged where they are adjacent on every rank. The list has the same shape on all ranks.
   [[nodiscard]] std::vector<Buffer> ranges(std::span<const ParameterId> members) const;
@@ -43,7 +56,7 @@ class Gradients {
   void link_neighbours();
   void keep_common_links(Backend& backend);
 
-  std::shared_ptr<void> arena_;
+  Allocation arena_;
   /// Kept, because releasing device memory waits for the whole device.
   std::unique_ptr<HostExchange> links_;
   std::vector<Home> homes_;

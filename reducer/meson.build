@@ -1,6 +1,10 @@
+public_headers += files('include/gradsync/gradsync.h', 'include/gradsync/gradsync_mpi.h',
+  'include/gradsync/parameter.hpp', 'include/gradsync/reducer.hpp', 'include/gradsync/trace.hpp')
+
 reducer_sources = files(
   'bucket_allreduce.cpp',
   'bucket_queue.cpp',
+  'gradient_norm.cpp',
   'gradients.cpp',
   'model.cpp',
   'plan.cpp',
@@ -8,12 +12,21 @@ reducer_sources = files(
   'reducer.cpp',
   'reducer_core.cpp',
   'reducer_core_agreement.cpp',
+  'reducer_core_capture.cpp',
   'reducer_core_progress.cpp',
+  'reducer_core_results.cpp',
+  'reducer_core_shards.cpp',
   'same_model.cpp',
   'step_agreement.cpp',
   'used_map.cpp',
   'window.cpp',
+  'c_api/boundary.cpp',
+  'c_api/group.cpp',
+  'c_api/operations.cpp',
+  'c_api/reducer.cpp',
+  'trace/align.cpp',
   'trace/line_reader.cpp',
   'trace/parse.cpp',
+  'trace/recorder.cpp',
   'trace/trace.cpp',
 )

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 
 #include "comm/operation.hpp"
 #include "comm/refuse.hpp"
@@ -25,6 +26,12 @@ std::size_t element_count(const Parameter& parameter) {
     count *= static_cast<std::size_t>(extent);
   }
   return count;
+}
+
+std::string_view name_of(Storage storage) {
+  static constexpr std::array kNames{"views", "inplace", "staged"};
+  if (storage > Storage::staged) detail::refuse("{} is not a Storage", static_cast<int>(storage));
+  return kNames.at(static_cast<std::size_t>(storage));
 }
 
 namespace detail {

@@ -20,6 +20,7 @@ class Planner {
   /// Call at the end of every step. If rank 0 did not play a `whole_pass`, the next step's order is taken instead.
   /// Returns 0 if nothing was sent.
   Ticket share(std::span<const ParameterId> order, bool whole_pass, std::int64_t step);
+  [[nodiscard]] bool is_final() const { return state_ == State::final; }
   /// The second plan, once.
   std::optional<Plan> take_new_plan();
 

@@ -32,8 +32,11 @@ Reducer& Reducer::operator=(Reducer&& other) noexcept = default;
   return *core_;
 }
 
-// Homes never change, so this takes no lock and never waits behind a launch.
+// These never change, so they take no lock and never wait behind a launch.
 Gradient Reducer::gradient(ParameterId id) const { return core().gradient(id); }
+Allocation Reducer::arena() const { return core().arena(); }
+Shard Reducer::shard(ParameterId id, std::optional<int> rank) const { return core().shard(id, rank); }
+Allocation Reducer::norm_buffer() const { return core().norm_buffer(); }
 
 void Reducer::zero_gradients(const StreamOptions& options) { Locked(core())->zero_gradients(options); }
 void Reducer::begin(const PassOptions& options) { Locked(core())->begin(options); }
@@ -43,6 +46,10 @@ void Reducer::begin(const PassOptions& options) { Locked(core())->begin(options)
 void Reducer::mark_unused(ParameterId id) { Locked(core())->mark_unused(id); }
 void Reducer::cancel() { Locked(core())->cancel(); }
 Plan Reducer::plan() const { return Locked(core())->plan(); }
+
+Work Reducer::allgather_shards(BufferList parameters, const StreamOptions& options) {
+  return Locked(core())->allgather_shards(parameters, options);
+}
 
 Step Reducer::finish(const StreamOptions& options) {
   const Locked locked(core());
@@ -78,6 +85,10 @@ bool Step::used(ParameterId id) const { return Locked(*core("used"))->used(id); 
 Gradient Step::gradient(ParameterId id) const { return Locked(*core("gradient"))->result(id); }
 void Step::synchronize() const { Locked(*core("synchronize"))->synchronize(); }
 std::size_t Step::collectives() const { return Locked(*core("collectives"))->collectives(); }
-std::vector<BucketTiming> Step::timings() const { return Locked(*core("timings"))->timings(); }
+std::vector<BucketTiming> Step::timings() const {
+  return Locked(*core("timings"))->statistics("Step::timings").buckets;
+}
+StepStatistics Step::statistics() const { return Locked(*core("statistics"))->statistics("Step::statistics"); }
+GradientNorm Step::norm() const { return Locked(*core("norm"))->norm(); }
 
 }  // namespace gradsync

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "comm/profiler_range.hpp"
 #include "comm/refuse.hpp"
 #include "reducer/plan.hpp"
 
@@ -9,16 +10,24 @@ namespace gradsync::detail {
 namespace {
 
 /// Everything that can be refused comes before the first collective, so that a refusal leaves the group as it was.
-ReducerOptions checked(ReducerOptions options, const Model& model, const Context& context) {
+ReducerOptions checked(ReducerOptions options, const Model& model, const Backend& parent) {
+  const Context& context = parent.context();
+  parent.forbid_capture("Reducer", current_stream(context.device));
   if (options.storage > Storage::staged) refuse("Reducer: {} is not a Storage", static_cast<int>(options.storage));
   if (options.op != ReduceOp::mean && options.op != ReduceOp::sum) refuse("Reducer: `op` must be mean or sum");
   if (options.send_unused_contents && options.storage == Storage::staged) {
     refuse("Reducer: with Storage::staged an unused gradient has no contents, so send_unused_contents cannot be set");
   }
+  if (const DType wire = options.wire_dtype.value_or(DType::f32); wire == DType::f64 || !is_floating(wire)) {
+    refuse("Reducer: wire_dtype is {}, and not bf16, f16 or f32", name_of(wire));
+  }
   if (options.plan) check_plan(*options.plan, model);
   Gradients::check(model, options.storage, context.device);
-  // On one rank there is nothing to overlap with.
-  options.overlap = options.overlap && context.size > 1;
+  options.trace_folder = Recorder::prepare_folder(options.trace_folder);
+  if (context.size == 1) {
+    options.overlap = options.sharded = false;
+    options.wire_dtype.reset();
+  }
   return options;
 }
 
@@ -26,14 +35,19 @@ ReducerOptions checked(ReducerOptions options, const Model& model, const Context
 
 ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, ReducerOptions options)
     : model_(std::move(parameters)),
-      options_(checked(std::move(options), model_, parent.context())),
+      options_(checked(std::move(options), model_, parent)),
       backend_(parent.duplicate()),
       same_model_(*backend_, model_, options_),
       gradients_(*backend_, model_, options_.storage),
       planner_(*backend_, model_, options_),
       window_(model_),
       queue_({}, 0) {
-  backend_->prepare(BucketAllreduce::arithmetic(options_));
+  const DType affected = options_.wire_dtype == DType::f32 ? DType::bf16 : DType::f32;
+  backend_->prepare(BucketAllreduce::kind(options_), BucketAllreduce::arithmetic(options_, affected));
+  if (options_.compute_norm) norm_.emplace(*backend_, options_.deterministic);
+  if (options_.record_timings) stopwatch_ = Stopwatch::on(context().device);
+  if (!options_.trace_folder.empty())
+    recorder_ = std::make_unique<Recorder>(context(), model_, options_, same_model_.met_at_us());
   if (options_.find_unused_parameters && context().size > 1) used_map_.emplace(*backend_, model_.size());
   if (options_.step_agreement) agreement_ = std::make_unique<StepAgreement>(*backend_, options_.deterministic);
   adopt(planner_.first_plan());
@@ -44,6 +58,7 @@ ReducerCore::~ReducerCore() {
   context().recorder->report_progress(context().lane, {});
   if (phase_ == Phase::in_pass && pass_.ticket != 0) fail("destroyed its Reducer after a bucket had left");
   backend_->quiesce();
+  backend_->check_graphs_gone();
 }
 
 // Nothing is thrown until the backend has let go of the gradients, which the caller is then free to release.
@@ -76,14 +91,6 @@ const Plan& ReducerCore::plan() {
   return queue_.plan();
 }
 
-Gradient ReducerCore::gradient(ParameterId id) const {
-  model_.check_id("gradient", id);
-  if (options_.storage == Storage::staged) {
-    refuse("gradient: with Storage::staged the caller holds the gradients; `Step::gradient` says where a result is");
-  }
-  return gradients_.home(id);
-}
-
 void ReducerCore::zero_gradients(const StreamOptions& options) {
   check_group(false);
   if (options_.storage == Storage::staged)
@@ -102,20 +109,28 @@ void ReducerCore::begin(const PassOptions& options) {
   start_pass(options.sync, options.stream, {options.step.value_or(step_), options.weight});
 }
 
-void ReducerCore::start_pass(bool sync, std::optional<Stream> stream, const StepAgreement::Claim& claim) {
+void ReducerCore::start_pass(bool sync, std::optional<Stream> named, const StepAgreement::Claim& claim) {
+  const Stream stream = stream_or_current(named, context().device);
+  const bool captured = on_device_ && check_capture(sync, stream);
   if (sync) plan();
   step_ = claim.step.value_or(step_);
   phase_ == Phase::between_windows ? window_.reset() : window_.begin_pass();
   queue_.reset();
   stamps_.assign(sync && options_.record_timings ? buckets_.size() : 0, {});
   pass_ = {.sync = sync,
-           .stream = stream_or_current(stream, context().device),
+           .stream = stream,
+           .captured = captured,
+           .steady = planner_.is_final(),
            .began = Clock::now(),
            .collectives = backend_->collectives(),
            .claim = claim,
            .outcome = {step_, sync ? static_cast<double>(context().size) : 0}};
   ++pass_number_;
   phase_ = Phase::in_pass;
+  if (recorder_) captured ? recorder_->cancel() : recorder_->begin(stream, sync, claim.weight);
+  if (!stopwatch_) return;
+  stopwatch_->reset();
+  context().or_fail([&] { stopwatch_->lap(stream); });
 }
 
 [[gnu::cold]] void ReducerCore::fail_firing(ParameterId id, Window::Firing firing) const {
@@ -141,15 +156,15 @@ void ReducerCore::start_pass(bool sync, std::optional<Stream> stream, const Step
            model_.quoted(id), options.gradient ? "a" : "no");
   }
   if (options.gradient) Gradients::check("mark_ready", model_, id, *options.gradient, context().device);
+  // The stream of the pass is followed once for each launch. Any other has to be caught now, while it is known.
+  const Stream stream = options.stream.value_or(pass_.stream);
+  const bool other_stream = on_device_ && (stream != pass_.stream || is_per_thread(stream));
+  if (other_stream) require_same_capture("mark_ready", stream);
 
   const Window::Firing firing = window_.fire(id, options.gradient ? options.gradient->data : nullptr);
   if (firing == Window::Firing::one_too_many || firing == Window::Firing::declared_unused) fail_firing(id, firing);
-
-  // The stream of the pass is followed once for each launch. Any other has to be caught now, while it is known.
-  const Stream stream = options.stream.value_or(pass_.stream);
-  if (on_device_ && (stream != pass_.stream || is_per_thread(stream))) {
-    backend_->follow(stream);
-  }
+  if (other_stream) backend_->follow(stream, pass_.captured);
+  if (recorder_) recorder_->hook(id, stream);
   if (firing == Window::Firing::last) settle(id);
 }
 
@@ -173,10 +188,11 @@ void ReducerCore::mark_unused(ParameterId id) {
 void ReducerCore::launch_full_buckets() {
   try {
     while (const auto index = queue_.take()) {
+      require_same_capture("launching a bucket", pass_.stream);
       open_agreement();
-      if (on_device_) backend_->follow(pass_.stream);
+      if (on_device_) backend_->follow(pass_.stream, pass_.captured);
       if (!stamps_.empty()) stamps_[*index].launched = Clock::now();
-      pass_.ticket = std::max(pass_.ticket, buckets_[*index].launch(window_, contribution(), step_));
+      pass_.ticket = std::max(pass_.ticket, buckets_[*index].launch(window_, contribution(), step_, pass_.captured));
       context().log.debug("step {}: bucket {} has left", step_, *index);
     }
   } catch (...) {
@@ -204,12 +220,16 @@ void ReducerCore::reduce_the_rest() {
     if (!window_.settled(id)) settle(id);
   }
   launch_full_buckets();
+  if (norm_) {
+    if (on_device_ && buckets_.empty()) backend_->follow(pass_.stream, pass_.captured);
+    const auto result_of = [&](ParameterId id) { return pass_.abandoned ? gradients_.home(id) : result(id); };
+    pass_.ticket = norm_->submit(model_.size(), result_of, step_, pass_.captured);
+  }
   if (used_map_) pass_.ticket = used_map_->send(window_, step_);
   if (agreement_) pass_.ticket = agreement_->close(pass_.abandoned, step_);
   for (std::size_t index = 0; index < stamps_.size(); ++index) {
     stamps_[index].timing = buckets_[index].timing();
-    for (const ParameterId id : queue_.plan().buckets[index].parameters)
-      stamps_[index].size_bytes += model_.size_bytes(id);
+    stamps_[index].sizes = buckets_[index].sizes();
   }
 }
 
@@ -217,29 +237,54 @@ void ReducerCore::finish(const StreamOptions& options) {
   check_group(true);
   require_pass("finish");
   const Stream stream = stream_or_current(options.stream, context().device);
-  if (!pass_.sync) {
-    // The pass that reduces these gradients may run on another stream.
-    if (on_device_) backend_->follow(pass_.stream);
-    pass_.collectives = 0;
-    phase_ = Phase::between_passes;
-    return;
+  require_same_capture("finish", stream);
+  require_same_capture("finish", pass_.stream);
+  pass_.sync ? end_step(stream) : end_accumulation(stream);
+}
+
+void ReducerCore::order(Stream stream) {
+  // Nothing may have been submitted, and the pass's work still has to reach the stream.
+  if (on_device_ && pass_.ticket == 0) {
+    backend_->follow(pass_.stream, pass_.captured);
+    pass_.ticket = backend_->submit({.device = context().device, .captured = pass_.captured});
   }
-  end_step(stream);
+  backend_->order(pass_.ticket, stream);
+}
+
+void ReducerCore::end_accumulation(Stream stream) {
+  if (pass_.captured) {
+    // A capture may end here, and must not leave the group's stream hanging in it.
+    order(stream);
+  } else if (on_device_) {
+    // The pass that reduces these gradients may run on another stream.
+    backend_->follow(pass_.stream, false);
+  }
+  if (stopwatch_) context().or_fail([&] { stopwatch_->lap(pass_.stream); });
+  if (recorder_) {
+    recorder_->end_backward(pass_.stream, false);
+    recorder_->end_pass(pass_.stream);
+  }
+  pass_.collectives = 0;
+  phase_ = Phase::between_passes;
 }
 
 void ReducerCore::end_step(Stream stream) {
+  const ProfilerRange range({"finish", step_});
   try {
+    if (stopwatch_) stopwatch_->lap(pass_.stream);
+    if (recorder_) recorder_->end_backward(pass_.stream, pass_.abandoned);
     reduce_the_rest();
     pass_.collectives = backend_->collectives() - pass_.collectives;
     pass_.ticket = std::max(pass_.ticket, planner_.share(window_.order(), contribution().counts(), step_));
-    // On one rank nothing may have been submitted, and the results still have to reach the stream.
-    if (on_device_ && pass_.ticket == 0) pass_.ticket = backend_->submit({.device = context().device});
-    backend_->order(pass_.ticket, stream);
+    order(stream);
+    if (stopwatch_) stopwatch_->lap(stream);
+    if (recorder_) recorder_->end_pass(stream);
   } catch (...) {
     failure_.record_current_exception(context().rank);
     check_group(false);
   }
   ++step_;
+  warmed_up_ = pass_.steady;
   phase_ = Phase::between_windows;
   pass_.undecided = agreement_ != nullptr;
   // Where the host has waited anyway, nobody is handed the mean of different steps.
@@ -252,46 +297,9 @@ void ReducerCore::cancel() {
                     : "cancelled it after a bucket had left");
     backend_->quiesce();
   }
+  if (recorder_) recorder_->cancel();
   ++pass_number_;
   phase_ = Phase::between_windows;
-}
-
-bool ReducerCore::reduced() { return pass_.sync && !outcome().skipped; }
-std::int64_t ReducerCore::number() { return outcome().step.value_or(0); }
-double ReducerCore::total_weight() { return outcome().total_weight; }
-
-bool ReducerCore::used(ParameterId id) {
-  model_.check_id("Step::used", id);
-  if (!pass_.sync) return window_.used(id);
-  if (outcome().skipped) return false;
-  return window_.used(id) || !options_.find_unused_parameters || (used_map_ && used_map_->used_anywhere(id));
-}
-
-Gradient ReducerCore::result(ParameterId id) const {
-  model_.check_id("Step::gradient", id);
-  Gradient gradient = gradients_.home(id);
-  if (window_.given(id) != nullptr && (options_.copy_back || !pass_.sync)) gradient.data = window_.given(id);
-  return gradient;
-}
-
-void ReducerCore::synchronize() {
-  backend_->synchronize(pass_.ticket);
-  outcome();
-}
-
-std::vector<BucketTiming> ReducerCore::timings() {
-  if (!options_.record_timings) refuse("Step::timings: it needs ReducerOptions::record_timings");
-  synchronize();
-  const auto since_begin = [&](Clock::time_point when) {
-    return std::chrono::duration<double, std::micro>(when - pass_.began).count();
-  };
-  std::vector<BucketTiming> timings;
-  timings.reserve(stamps_.size());
-  for (const Stamps& stamps : stamps_) {
-    timings.push_back({stamps.size_bytes, since_begin(stamps.ready), since_begin(stamps.launched),
-                       since_begin(stamps.timing->started), since_begin(stamps.timing->done)});
-  }
-  return timings;
 }
 
 }  // namespace gradsync::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -8,9 +9,11 @@
 
 #include "reducer/bucket_allreduce.hpp"
 #include "reducer/bucket_queue.hpp"
+#include "reducer/gradient_norm.hpp"
 #include "reducer/planner.hpp"
 #include "reducer/same_model.hpp"
 #include "reducer/step_agreement.hpp"
+#include "reducer/trace/recorder.hpp"
 #include "reducer/used_map.hpp"
 
 namespace gradsync::detail {
@@ -25,6 +28,10 @@ class ReducerCore {
 
   // For `Reducer`.
   [[nodiscard]] Gradient gradient(ParameterId id) const;
+  [[nodiscard]] Allocation arena() const;
+  [[nodiscard]] Shard shard(ParameterId id, std::optional<int> rank) const;
+  [[nodiscard]] Allocation norm_buffer() const;
+  Work allgather_shards(BufferList parameters, const StreamOptions& options);
   void zero_gradients(const StreamOptions& options);
   void begin(const PassOptions& options);
   void mark_ready(ParameterId id, const HookOptions& options);
@@ -46,7 +53,8 @@ class ReducerCore {
   [[nodiscard]] Gradient result(ParameterId id) const;
   void synchronize();
   [[nodiscard]] std::size_t collectives() const { return pass_.collectives; }
-  std::vector<BucketTiming> timings();
+  StepStatistics statistics(const char* call);
+  GradientNorm norm();
 
   std::mutex mutex;
 
@@ -56,6 +64,10 @@ class ReducerCore {
   struct Pass {
     bool sync = false;
     Stream stream{};
+    /// Into a CUDA graph.
+    bool captured = false;
+    /// Its plan is the final one.
+    bool steady = false;
     Clock::time_point began{};
     /// The last operation submitted.
     Ticket ticket = 0;
@@ -66,10 +78,13 @@ class ReducerCore {
     /// This rank's guess, for as long as `undecided`.
     StepAgreement::Outcome outcome{};
     bool undecided = false;
+    /// What `stopwatch_` has said so far: `begin`, the call of `finish`, and its end.
+    std::array<double, 3> laps_us{};
+    std::size_t laps = 0;
   };
 
   struct Stamps {
-    std::size_t size_bytes = 0;
+    BucketTiming sizes{};
     Clock::time_point ready{};
     Clock::time_point launched{};
     std::shared_ptr<Timing> timing{};
@@ -83,7 +98,10 @@ class ReducerCore {
 
   void adopt(Plan plan);
   void check_options(const PassOptions& options) const;
-  void start_pass(bool sync, std::optional<Stream> stream, const StepAgreement::Claim& claim);
+  /// Whether a pass on `stream` is captured. Refuses one that cannot be.
+  [[nodiscard]] bool check_capture(bool sync, Stream stream) const;
+  void require_same_capture(const char* call, Stream stream) const;
+  void start_pass(bool sync, std::optional<Stream> named, const StepAgreement::Claim& claim);
 
   void fail_firing(ParameterId id, Window::Firing firing) const;
   void settle(ParameterId id);
@@ -92,6 +110,8 @@ class ReducerCore {
   [[nodiscard]] Contribution contribution() const;
   void open_agreement();
   void reduce_the_rest();
+  void order(Stream stream);
+  void end_accumulation(Stream stream);
   void end_step(Stream stream);
   const StepAgreement::Outcome& outcome();
   Progress progress();
@@ -107,6 +127,11 @@ class ReducerCore {
   Planner planner_;
   std::optional<UsedMap> used_map_;
   std::unique_ptr<StepAgreement> agreement_;
+  std::optional<NormReduction> norm_;
+  /// With `record_timings`.
+  std::unique_ptr<Stopwatch> stopwatch_;
+  /// Null unless a trace is recorded.
+  std::unique_ptr<Recorder> recorder_;
 
   Window window_;
   BucketQueue queue_;
@@ -114,6 +139,8 @@ class ReducerCore {
 
   Phase phase_ = Phase::between_windows;
   Pass pass_;
+  /// A step has run with the final plan.
+  bool warmed_up_ = false;
   std::vector<Stamps> stamps_;
   std::uint64_t pass_number_ = 0;
   /// The number of the step that is running, or else of the next.

@@ -63,6 +63,7 @@ bool ReducerCore::join(const StreamOptions& options) {
   start_pass(true, options.stream, {.weight = 0, .out_of_data = true});
   open_agreement();
   if (agreement_->all_out_of_data()) {
+    if (recorder_) recorder_->cancel();
     phase_ = Phase::between_windows;
     return false;
   }

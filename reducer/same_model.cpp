@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 
 #include "comm/hash.hpp"
 
@@ -20,13 +19,12 @@ struct Fact {
 
 /// A list ends with a fact that says so. The first difference is then always between two facts on one topic.
 std::vector<Fact> facts_of(const Model& model, const ReducerOptions& options) {
-  static constexpr std::array kStorages{"views", "inplace", "staged"};
   std::vector<Fact> facts;
   const auto add = [&](std::string topic, const auto& value) {
     facts.push_back({std::move(topic), fmt::to_string(value)});
   };
   add("the version of gradsync", GRADSYNC_VERSION);
-  add("storage", kStorages.at(static_cast<std::size_t>(options.storage)));
+  add("storage", name_of(options.storage));
   add("find_unused_parameters", options.find_unused_parameters);
   add("send_unused_contents", options.send_unused_contents);
   add("op", name_of(options.op));
@@ -36,6 +34,9 @@ std::vector<Fact> facts_of(const Model& model, const ReducerOptions& options) {
   add("bucket_bytes", options.bucket_bytes);
   add("first_bucket_bytes", options.first_bucket_bytes);
   add("step_agreement", options.step_agreement);
+  add("sharded", options.sharded);
+  add("wire_dtype", options.wire_dtype ? name_of(*options.wire_dtype) : "none");
+  add("compute_norm", options.compute_norm);
 
   for (ParameterId id = 0; id < model.size(); ++id) {
     const Parameter& parameter = model[id];
@@ -102,7 +103,8 @@ std::string share_text(Backend& backend, int from, const std::string& text) {
 }  // namespace
 
 SameModel::SameModel(Backend& backend, const Model& model, const ReducerOptions& options)
-    : digests_(backend, 2, DType::i64) {
+    : digests_(backend, 3, DType::i64),
+      met_at_us_(std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1)) {
   if (backend.context().size == 1) return;
   const std::vector<Fact> facts = facts_of(model, options);
   std::uint64_t digest = 0;
@@ -111,7 +113,9 @@ SameModel::SameModel(Backend& backend, const Model& model, const ReducerOptions&
   const auto values = digests_.values<std::int64_t>();
   values[0] = static_cast<std::int64_t>(digest);
   values[1] = ~values[0];
+  values[2] = met_at_us_;
   backend.synchronize(digests_.reduce(kLabel));
+  met_at_us_ = values[2];
   if (values[0] != ~values[1]) fail_with_first_difference(backend, facts);
 }
 

@@ -3,24 +3,21 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <map>
 
 namespace gradsync::detail {
 namespace {
 
-using RanksByStep = std::map<std::int64_t, std::vector<int>>;
-
-/// The ranks outside the largest camp are to blame, or all of them if there is a tie.
-Report report_difference(const RanksByStep& ranks_by_step) {
-  std::vector<std::pair<std::int64_t, std::vector<int>>> camps(ranks_by_step.begin(), ranks_by_step.end());
-  std::ranges::stable_sort(camps, {}, [](const auto& camp) { return -std::ssize(camp.second); });
-  Report report{fmt::format("the ranks' step numbers differ: {} brought step {}, but {} brought step {}",
-                            name_ranks(camps[0].second), camps[0].first, name_ranks(camps[1].second), camps[1].first)};
-  for (const auto& [step, ranks] : std::span(camps).subspan(camps[0].second.size() == camps[1].second.size() ? 0 : 1)) {
-    report.culprits.insert(report.culprits.end(), ranks.begin(), ranks.end());
+/// `steps` are by rank: the step number plus 1, or 0 for none.
+Report report_different_steps(std::span<const double> steps) {
+  std::vector<std::optional<std::uint64_t>> numbers(steps.size());
+  for (std::size_t rank = 0; rank < steps.size(); ++rank) {
+    if (steps[rank] != 0) numbers[rank] = static_cast<std::uint64_t>(steps[rank]) - 1;
   }
-  std::ranges::sort(report.culprits);
-  return report;
+  const Camps camps = camps_of(numbers);
+  const auto step_of = [&](std::size_t camp) { return numbers[static_cast<std::size_t>(camps[camp][0])].value_or(0); };
+  return {fmt::format("the ranks' step numbers differ: {} brought step {}, but {} brought step {}",
+                      name_ranks(camps[0]), step_of(0), name_ranks(camps[1]), step_of(1)),
+          outvoted(camps)};
 }
 
 }  // namespace
@@ -55,11 +52,7 @@ StepAgreement::Outcome StepAgreement::outcome() {
   const auto steps = values.last(ranks_);
   const double largest = std::ranges::max(steps);
   if (std::ranges::any_of(steps, [&](double step) { return step != 0 && step != largest; })) {
-    RanksByStep ranks_by_step;
-    for (std::size_t rank = 0; rank < ranks_; ++rank) {
-      if (steps[rank] != 0) ranks_by_step[static_cast<std::int64_t>(steps[rank]) - 1].push_back(static_cast<int>(rank));
-    }
-    backend_.context().failure->raise(report_difference(ranks_by_step));
+    backend_.context().failure->raise(report_different_steps(steps));
   }
   return {largest == 0 ? std::nullopt : std::optional(static_cast<std::int64_t>(largest) - 1), values[ranks_],
           abandoned || values[ranks_] == 0};

@@ -1,4 +1,3 @@
-python = find_program('python3')
 run_unittest = files('support/run_unittest.py')
 gtest = dependency('gtest', include_type: 'system')
 rapidcheck = cpp.find_library('rapidcheck')
@@ -34,7 +33,8 @@ local = {
 # Open MPI leaks.
 under_mpi = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
 
-support = static_library('test_support', 'support/machine.cpp', 'support/numbers.cpp', dependencies: headers)
+support = static_library('test_support', 'reducer/backward.cpp', 'support/machine.cpp', 'support/numbers.cpp',
+  dependencies: headers)
 alone = static_library('test_main', 'support/main.cpp', dependencies: headers, override_options: quick)
 
 units = executable('units', 'comm/diagnosis_test.cpp', 'comm/host_reduce_test.cpp',
@@ -51,7 +51,8 @@ if has_cuda
   endforeach
 endif
 if has_nccl
-  nccl_tests = executable('nccl-sim', 'comm/nccl_test.cpp', link_with: [alone, support], dependencies: devices['-sim'],
+  nccl_tests = executable('nccl-sim', 'comm/nccl_costs_test.cpp', 'comm/nccl_test.cpp',
+    link_with: [alone, support], dependencies: devices['-sim'],
     override_options: quick)
   test('nccl-sim', nccl_tests, env: local, timeout: 300)
 endif
@@ -64,14 +65,19 @@ if has_mpi
     'comm/failure_suite.cpp',
     'comm/group_suite.cpp',
     'comm/reductions_suite.cpp',
+    'comm/replicas_suite.cpp',
     'comm/streams_suite.cpp',
+    'docs/samples_suite.cpp',
     'reducer/agreement_suite.cpp',
-    'reducer/backward.cpp',
+    'reducer/c_api_suite.cpp',
     'reducer/errors_suite.cpp',
     'reducer/hook_orders_suite.cpp',
+    'reducer/observing_suite.cpp',
+    'reducer/results_suite.cpp',
     'reducer/steps_suite.cpp',
     'reducer/streams_suite.cpp',
     'reducer/unused_suite.cpp',
+    has_cuda ? 'reducer/graphs_suite.cpp' : [],
     dependencies: headers, override_options: quick)
   foreach name, device : devices
     suite = executable('suite' + name, name == '' ? [] : 'reducer/quiet_device_suite.cpp',
@@ -83,11 +89,24 @@ if has_mpi
         env: under_mpi + {'GRADSYNC_SIM_SEED': ranks}, timeout: 900)
     endforeach
   endforeach
+  no_allocation = executable('no-allocation', 'reducer/no_allocation.cpp', link_with: [harness, support],
+    dependencies: devices[''], override_options: quick)
+  test('no allocation', mpirun, args: ['-n', '3', no_allocation], env: under_mpi, timeout: 300)
   on_purpose = executable('on-purpose', 'harness/on_purpose.cpp', link_with: [harness, support],
     dependencies: devices[''], override_options: quick)
   test('harness', python, args: [run_unittest, files('harness/test_harness.py')], depends: on_purpose,
     env: under_mpi + {'ON_PURPOSE': on_purpose.full_path()}, timeout: 300)
   test('example', mpirun, args: ['-n', '2', example], env: under_mpi, timeout: 300)
+  foreach name, code : gpu_examples
+    test(name, mpirun, args: ['-n', '2', gpu_example_programs[name]], env: under_mpi, timeout: 300)
+    if has_nccl
+      simulated = executable(name + '-sim', link_whole: code, dependencies: on_sim)
+      test(name + '-sim', mpirun, args: ['-n', '3', simulated], env: under_mpi, timeout: 300)
+    endif
+  endforeach
+
+  subdir('install')
+  subdir('python')
 endif
 
 subdir('faults')

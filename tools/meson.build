@@ -20,10 +20,11 @@ cli = static_library('gradsync_cli',
   include_directories: [root_include, public_include],
   dependencies: [cli_deps, gpu_headers, dependency('CLI11', include_type: 'system')])
 gradsync_command = executable('gradsync', 'cli/main.cpp', include_directories: root_include, link_with: cli,
-  dependencies: [gradsync_dep, cli_deps, gpu_libraries])
+  dependencies: [gradsync_dep, cli_deps, gpu_libraries],
+  install: true, install_rpath: ':'.join(['$ORIGIN' / relative_paths['libdir']] + gpu_rpath))
 
 if has_mpi
-  example = executable('train', 'examples/train.cpp', dependencies: gradsync_dep)
+  subdir('examples')
   # For tools/benchmark. The peer gets every instruction that this machine has.
   executable('mpi_peer', 'peers/mpi_peer.cpp', cpp_args: '-march=native', dependencies: mpi, build_by_default: false)
 endif

@@ -17,6 +17,11 @@ build_needs=(
 )
 test_needs=(
   'python3: command -v python3'
+  'python3-dev: python3 -c "import os, sysconfig; os.stat(sysconfig.get_path(\"include\") + \"/Python.h\")"'
+  'python3-venv: python3 -c "import ensurepip"'
+  'cmake: command -v cmake'
+  'git: command -v git'
+  'dataset-fashion-mnist: test -d "${FASHION_MNIST:-/usr/share/datasets/fashion-mnist}"'
   'libgtest-dev: pkg-config gtest'
   'librapidcheck-dev: echo "#include <rapidcheck.h>" | "${CXX:-c++}" -E -x c++ -'
 )
@@ -44,6 +49,20 @@ install_missing() {
     exit 1
   fi
 }
+
+# install_python FOLDER PACKAGE... makes an environment with the packages, unless it is there already.
+install_python() {
+  local folder=$1
+  shift
+  [[ $(cat "$folder/installed" 2>/dev/null) != "$*" ]] || return 0
+  say "installing $* into $folder"
+  python3 -m venv "$folder"
+  "$folder/bin/pip" install -q --no-compile "$@" >&2
+  echo "$*" >"$folder/installed"
+}
+
+# For the tests of the Python package. The last two make NVIDIA's machine code readable.
+python_test_needs=(numpy torch torchvision transformers nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm)
 
 # configure FOLDER [OPTION...] makes the build folder, or changes the options of one that exists.
 configure() {

@@ -1,6 +1,23 @@
 #include "comm/cuda/kernel_calls.hpp"
 
+#include <array>
+
 namespace gradsync::detail::cuda {
+namespace {
+
+constexpr std::size_t kCachedEntries = 32768;
+
+void launch_copy(std::span<const Segment> segments, DType from, DType to, kernels::Transform transform,
+                 const kernels::Queue& queue) {
+  // An unscaled copy moves bits verbatim, so an integer can travel as the floating-point type of its width.
+  if (from == DType::i64) from = to = DType::f64;
+  if (from == DType::i32) from = to = DType::f32;
+  transform.from = kernel_type(from);
+  transform.to = kernel_type(to);
+  check(kernels::copy_segments(segments, transform, queue), "the copy kernel");
+}
+
+}  // namespace
 
 kernels::Type kernel_type(DType dtype) {
   switch (dtype) {
@@ -12,23 +29,85 @@ kernels::Type kernel_type(DType dtype) {
   }
 }
 
-void copy_segments(std::span<const Segment> segments, DType dtype, Stream stream, kernels::Transform transform) {
-  // An unscaled copy moves bits verbatim, so an integer can travel as the floating-point type of its width.
-  if (dtype == DType::i64) dtype = DType::f64;
-  if (dtype == DType::i32) dtype = DType::f32;
-  transform.from = transform.to = kernel_type(dtype);
-  check(kernels::copy_segments(segments, transform, native(stream)), "the copy kernel");
+/// Only the addresses of its members are used on the host.
+struct Kernels::Workspace {
+  std::array<double, kernels::kPartials> partials;
+  std::array<double, kernels::kSubtotals> subtotals;
+  std::array<std::uint64_t, kMostDigests> digests;
+  std::array<kernels::Entry, kCachedEntries> tables;
+};
+
+Kernels::Kernels(const Context& context, Stream stream, int most_blocks, bool captured)
+    : device_(context.device),
+      workspace_(allocate_device(sizeof(Workspace), device_, context.timeout)),
+      pinned_tables_(allocate_pinned(sizeof(Workspace::tables), device_, context.timeout)),
+      tables_(std::make_unique<kernels::TableCache>(
+          workspace().tables.data(), static_cast<kernels::Entry*>(pinned_tables_.get()), kCachedEntries, !captured)) {
+  check(kernels::load_kernels(), "loading the kernels");
+  int processors = 0;
+  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device_.index()), "cudaDeviceGetAttribute");
+  if (most_blocks == 0) most_blocks = kernels::kBlocksPerProcessor * processors;
+  queue_ = {native(stream), static_cast<std::size_t>(most_blocks), tables_.get()};
 }
 
-std::shared_ptr<void> allocate_zeroed(std::size_t size_bytes, const Context& context) {
-  const DeviceScope scope(context.device);
-  auto memory = allocate_device(size_bytes, context.device, context.timeout);
+Kernels::Workspace& Kernels::workspace() const { return *static_cast<Workspace*>(workspace_.get()); }
+
+void Kernels::copy(std::span<const Segment> segments, DType from, DType to, kernels::Transform transform) const {
+  launch_copy(segments, from, to, transform, queue_);
+}
+
+void Kernels::zero(std::span<const Segment> segments, DType dtype, Stream stream) const {
+  launch_copy(segments, dtype, dtype, {}, {native(stream), queue_.most_blocks});
+}
+
+Buffer Kernels::sum_squares(std::span<const Buffer> buffers) {
+  double* partials = workspace().partials.data();
+  double* subtotals = workspace().subtotals.data();
+  check(cudaMemsetAsync(partials, 0, sizeof(Workspace::partials), queue_.stream), "cudaMemsetAsync");
+  for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
+    segments_.clear();
+    for (const Buffer& buffer : buffers) {
+      if (buffer.dtype == dtype) segments_.push_back({buffer.data, nullptr, buffer.count});
+    }
+    check(kernels::add_squares(segments_, kernel_type(dtype), partials, queue_.stream), "the norm kernel");
+  }
+  check(kernels::subtotal(partials, subtotals, queue_.stream), "the norm kernel");
+  return {subtotals, kernels::kSubtotals, DType::f64, device_};
+}
+
+Buffer Kernels::digest(std::span<const Buffer> buffers) {
+  std::uint64_t* digests = workspace().digests.data();
+  check(cudaMemsetAsync(digests, 0, sizeof(Workspace::digests), queue_.stream), "cudaMemsetAsync");
+  for (const std::size_t width : {1U, 2U, 4U, 8U}) {
+    segments_.clear();
+    for (std::size_t i = 0; i < buffers.size(); ++i) {
+      if (size_of(buffers[i].dtype) == width) segments_.push_back({buffers[i].data, digests + i, buffers[i].count});
+    }
+    // Without the cache, whose room is for the tables of every step.
+    check(kernels::add_digests(segments_, width, {queue_.stream, queue_.most_blocks}), "the digest kernel");
+  }
+  return {digests, buffers.size(), DType::i64, device_};
+}
+
+void Kernels::keep_memory_forever() const {
+  keep_forever(workspace_);
+  keep_forever(pinned_tables_);
+}
+
+void zero_now(void* data, std::size_t size_bytes, const Context& context) {
   const OwnedStream stream;
-  check(cudaMemsetAsync(memory.get(), 0, size_bytes, stream.get()), "cudaMemsetAsync");
+  check(cudaMemsetAsync(data, 0, size_bytes, stream.get()), "cudaMemsetAsync");
   const Wait wait = context.wait({"allocate"});
   if (!wait.until([&] { return stream.idle(); })) {
     wait.time_out(fmt::format("the device of rank {} does not respond", context.rank), {context.rank});
   }
+}
+
+std::shared_ptr<void> allocate_zeroed(std::size_t size_bytes, const Context& context) {
+  const DeviceScope scope(context.device);
+  const OutsideCapture outside;
+  auto memory = allocate_device(size_bytes, context.device, context.timeout);
+  zero_now(memory.get(), size_bytes, context);
   return memory;
 }
 

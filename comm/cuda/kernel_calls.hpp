@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "comm/backend.hpp"
 #include "comm/cuda/runtime.hpp"
@@ -13,10 +14,44 @@ namespace gradsync::detail::cuda {
 /// For floating-point types.
 kernels::Type kernel_type(DType dtype);
 
-/// `dtype` takes the place of the types in `transform`. Only floating-point types can be scaled or limited.
-void copy_segments(std::span<const Segment> segments, DType dtype, Stream stream, kernels::Transform transform = {});
+/// Launches kernels on one stream, and owns the device memory that they work in. One thread may use it at a time.
+class Kernels {
+ public:
+  /// On the current device. `most_blocks` of 0 suits the device. With `captured`, launches go into CUDA graphs.
+  Kernels(const Context& context, Stream stream, int most_blocks = 0, bool captured = false);
 
-/// Device memory that is zero on return. The zeroing runs on a stream of its own, so it waits for nothing else.
+  [[nodiscard]] const kernels::Queue& queue() const { return queue_; }
+
+  /// The types take the place of those in `transform`. Only floating-point types can be cast, scaled or limited.
+  void copy(std::span<const Segment> segments, DType from, DType to, kernels::Transform transform = {}) const;
+  void copy(std::span<const Segment> segments, DType dtype) const { copy(segments, dtype, dtype); }
+  /// On another stream. Any thread may call it.
+  void zero(std::span<const Segment> segments, DType dtype, Stream stream) const;
+
+  // What these two return is device memory, and is overwritten by the next call of either.
+
+  /// `kernels::kSubtotals` f64 that add up to the sum of the squares.
+  Buffer sum_squares(std::span<const Buffer> buffers);
+  /// A 64-bit word for each buffer.
+  Buffer digest(std::span<const Buffer> buffers);
+
+  /// After a failure that left kernels running.
+  void keep_memory_forever() const;
+
+ private:
+  struct Workspace;
+  [[nodiscard]] Workspace& workspace() const;
+
+  Device device_;
+  std::shared_ptr<void> workspace_;
+  std::shared_ptr<void> pinned_tables_;
+  std::unique_ptr<kernels::TableCache> tables_;
+  kernels::Queue queue_;
+  std::vector<Segment> segments_;
+};
+
+/// Zeroes device memory on a stream of its own, so that it waits for nothing else, and returns when that is done.
+void zero_now(void* data, std::size_t size_bytes, const Context& context);
 std::shared_ptr<void> allocate_zeroed(std::size_t size_bytes, const Context& context);
 
 }  // namespace gradsync::detail::cuda

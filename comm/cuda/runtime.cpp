@@ -32,14 +32,6 @@ bool thread_has_context() {
   return get_current(&context) == CUDA_SUCCESS && context != nullptr;
 }
 
-std::shared_ptr<void> own(void* data, cudaError_t (*release)(void*), Device device, Timeout timeout) {
-  return {data, [=](void* memory) {
-            std::ignore = run_until(Clock::now() + timeout, [=] {
-              if (cudaSetDevice(device.index()) == cudaSuccess) release(memory);
-            });
-          }};
-}
-
 }  // namespace
 
 void check(cudaError_t status, const char* call) {
@@ -74,15 +66,18 @@ void adopt_thread(Device device) {
 
 OwnedStream::OwnedStream() : stream_(nullptr, cudaStreamDestroy) {
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+  int highest = 0;
+  check(cudaDeviceGetStreamPriorityRange(nullptr, &highest), "cudaDeviceGetStreamPriorityRange");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "cudaStreamCreateWithPriority");
   stream_.reset(stream);
 }
 
 bool OwnedStream::idle() const { return completed(cudaStreamQuery(get()), "cudaStreamQuery"); }
 
-Event::Event() : event_(nullptr, cudaEventDestroy) {
+Event::Event(Timed timed) : event_(nullptr, cudaEventDestroy) {
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreateWithFlags");
+  check(cudaEventCreateWithFlags(&event, timed == Timed::yes ? cudaEventDefault : cudaEventDisableTiming),
+        "cudaEventCreateWithFlags");
   event_.reset(event);
 }
 
@@ -92,15 +87,36 @@ void Event::hold_back(Stream stream) const {
   check(cudaStreamWaitEvent(native(stream), event_.get(), 0), "cudaStreamWaitEvent");
 }
 
-bool Event::reached() const { return completed(cudaEventQuery(event_.get()), "cudaEventQuery"); }
+bool Event::reached() const {
+  const OutsideCapture outside;
+  return completed(cudaEventQuery(event_.get()), "cudaEventQuery");
+}
+
+double Event::microseconds_since(const Event& other) const {
+  const OutsideCapture outside;
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, other.event_.get(), event_.get()), "cudaEventElapsedTime");
+  return milliseconds * 1e3;
+}
+
+std::shared_ptr<void> own(void* data, cudaError_t (*release)(void*), Device device, Timeout timeout) {
+  return {data, [=](void* memory) {
+            std::ignore = run_until(Clock::now() + timeout, [=] {
+              const OutsideCapture outside;
+              if (cudaSetDevice(device.index()) == cudaSuccess) release(memory);
+            });
+          }};
+}
 
 std::shared_ptr<void> allocate_device(std::size_t size_bytes, Device device, Timeout timeout) {
+  const OutsideCapture outside;
   void* data = nullptr;
   check(cudaMalloc(&data, size_bytes), fmt::format("cudaMalloc of {} bytes", size_bytes).c_str());
   return own(data, cudaFree, device, timeout);
 }
 
 std::shared_ptr<void> allocate_pinned(std::size_t size_bytes, Device device, Timeout timeout) {
+  const OutsideCapture outside;
   void* data = nullptr;
   check(cudaHostAlloc(&data, size_bytes, cudaHostAllocMapped),
         fmt::format("cudaHostAlloc of {} bytes", size_bytes).c_str());

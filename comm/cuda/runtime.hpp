@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string_view>
 
@@ -36,11 +37,24 @@ class DeviceScope {
 /// Prepares a thread of the library's own. Its queries will not break a graph capture on another thread.
 void adopt_thread(Device device);
 
+/// For a scope, lets this thread allocate and query although a graph is being captured, without breaking the capture.
+class OutsideCapture {
+ public:
+  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 inline cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle()); }
 
 // Streams, events and memory are made on the current device.
 
-/// A stream with no implicit order with the default stream.
+/// A stream with no implicit order with the default stream. It has the highest priority, so that its few blocks do
+/// not queue up behind all of backward's.
 class OwnedStream {
  public:
   OwnedStream();
@@ -55,19 +69,25 @@ class OwnedStream {
 
 class Event {
  public:
-  Event();
+  enum class Timed : std::uint8_t { no, yes };
+
+  explicit Event(Timed timed);
+  Event() : Event(Timed::no) {}
 
   void record(Stream stream);
   /// Makes `stream` wait for the latest `record`. The event may be recorded again at once.
   void hold_back(Stream stream) const;
   [[nodiscard]] bool reached() const;
+  /// Both are timed, and have been reached.
+  [[nodiscard]] double microseconds_since(const Event& other) const;
 
  private:
   std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> event_;
 };
 
-// Releasing either kind may wait for the whole device, so it is given up on after `timeout`.
+// Releasing memory may wait for the whole device, so it is given up on after `timeout`.
 
+std::shared_ptr<void> own(void* data, cudaError_t (*release)(void*), Device device, Timeout timeout);
 /// Not zeroed.
 std::shared_ptr<void> allocate_device(std::size_t size_bytes, Device device, Timeout timeout);
 /// Zeroed.

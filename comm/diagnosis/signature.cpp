@@ -11,8 +11,8 @@ namespace gradsync::detail {
 Signature Signature::of(const Operation& operation) {
   Signature signature = of(name_of(operation.kind));
   signature.kind = operation.kind;
-  // How a backend makes a barrier is its own affair.
-  if (operation.kind == Kind::barrier) return signature;
+  // How a backend makes a barrier is its own affair, and each rank brings other inputs to a norm.
+  if (operation.kind == Kind::barrier || operation.kind == Kind::norm) return signature;
 
   const std::vector<Buffer>& buffers = operation.inputs.empty() ? operation.outputs : operation.inputs;
   const Arithmetic& arithmetic = operation.arithmetic;
@@ -21,8 +21,9 @@ Signature Signature::of(const Operation& operation) {
   signature.buffers = buffers.size();
   signature.peer = operation.peer;
   signature.arithmetic = arithmetic;
-  signature.digest = mix(signature.digest, operation.peer, arithmetic.op,
-                         std::bit_cast<std::uint64_t>(arithmetic.scale), arithmetic.deterministic);
+  signature.digest =
+      mix(signature.digest, operation.peer, arithmetic.op, std::bit_cast<std::uint64_t>(arithmetic.scale),
+          arithmetic.deterministic, arithmetic.wire.value_or(signature.dtype));
   for (const Buffer& buffer : buffers) signature.digest = mix(signature.digest, buffer.dtype, buffer.count);
   return signature;
 }
@@ -31,12 +32,13 @@ Signature Signature::of(const char* what) { return {.what = what, .digest = hash
 
 std::string Signature::text() const {
   std::string text = what;
-  if (kind == Kind::barrier || kind == Kind::local) return text;
-  if (kind == Kind::allreduce || kind == Kind::reduce_scatter) {
+  if (kind == Kind::barrier || kind == Kind::norm || is_local(kind)) return text;
+  if (kind == Kind::allreduce || kind == Kind::reduce_scatter || kind == Kind::reduce_shards) {
     text += fmt::format(" ({}{}{})", arithmetic.deterministic ? "deterministic " : "", name_of(arithmetic.op),
                         arithmetic.scale == 1 ? "" : fmt::format(" scaled by {}", arithmetic.scale));
   }
   text += fmt::format(" of {} {} elements", count, name_of(dtype));
+  if (arithmetic.wire) text += fmt::format(" sent as {}", name_of(*arithmetic.wire));
   if (buffers > 1) text += fmt::format(" in {} buffers", buffers);
   if (kind == Kind::send) text += fmt::format(" to rank {}", peer);
   if (kind == Kind::recv || kind == Kind::broadcast) text += fmt::format(" from rank {}", peer);

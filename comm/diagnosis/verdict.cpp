@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 
 namespace gradsync::detail {
 namespace {
@@ -23,34 +22,20 @@ const LaneStatus::Collective* find_collective(const std::optional<Status>& answe
   return found == own->nearby.end() ? nullptr : &*found;
 }
 
-/// The ranks outside the largest camp are to blame, or all of them if there is a tie.
 std::optional<Finding> find_difference(const Answers& answers, int lane, std::uint64_t sequence) {
-  struct Camp {
-    std::string text;
-    std::vector<int> ranks;
-  };
-  std::map<std::uint64_t, Camp> by_digest;
+  std::vector<std::optional<std::uint64_t>> digests(answers.size());
   for (std::size_t rank = 0; rank < answers.size(); ++rank) {
-    if (const auto* issued = find_collective(answers[rank], lane, sequence)) {
-      by_digest.try_emplace(issued->digest, Camp{issued->text, {}})
-          .first->second.ranks.push_back(static_cast<int>(rank));
-    }
+    if (const auto* issued = find_collective(answers[rank], lane, sequence)) digests[rank] = issued->digest;
   }
-  if (by_digest.size() < 2) return std::nullopt;
-  std::vector<Camp> camps;
-  camps.reserve(by_digest.size());
-  for (auto& [digest, camp] : by_digest) camps.push_back(std::move(camp));
-  std::ranges::sort(camps, {}, [](const Camp& camp) { return std::pair(-std::ssize(camp.ranks), camp.ranks[0]); });
-
-  Finding finding{.hopeless = true};
-  finding.cause = fmt::format("{} issued {} as collective {}, but {} issued {}{}", name_ranks(camps[0].ranks),
-                              camps[0].text, sequence, name_ranks(camps[1].ranks), camps[1].text,
-                              camps[0].text == camps[1].text ? ", of other sizes or types" : "");
-  const bool tie = camps[0].ranks.size() == camps[1].ranks.size();
-  for (const Camp& camp : std::span(camps).subspan(tie ? 0 : 1)) {
-    finding.culprits.insert(finding.culprits.end(), camp.ranks.begin(), camp.ranks.end());
-  }
-  return finding;
+  const Camps camps = camps_of(digests);
+  if (camps.size() < 2) return std::nullopt;
+  const auto text_of = [&](std::size_t camp) {
+    return find_collective(answers[static_cast<std::size_t>(camps[camp][0])], lane, sequence)->text;
+  };
+  return Finding{
+      fmt::format("{} issued {} as collective {}, but {} issued {}{}", name_ranks(camps[0]), text_of(0), sequence,
+                  name_ranks(camps[1]), text_of(1), text_of(0) == text_of(1) ? ", of other sizes or types" : ""),
+      outvoted(camps), true};
 }
 
 /// A rank that is itself waiting, or is done, is to blame only if no rank is simply absent.

@@ -13,4 +13,7 @@ std::shared_ptr<void> allocate(std::size_t size_bytes);
 
 void copy_segments(std::span<const Segment> segments, DType dtype);
 
+/// See `kernels::digest_term`.
+std::uint64_t digest(const Buffer& buffer);
+
 }  // namespace gradsync::detail::host

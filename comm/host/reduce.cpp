@@ -2,7 +2,10 @@
 #include "comm/host/reduce.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <cstring>
+#include <numeric>
 #include <type_traits>
 
 #include "comm/host/half.hpp"
@@ -168,7 +171,26 @@ void sum(const Reduction& reduction) {
   weighs ? weigh_from<From, To>(at, one, reduction) : sum_from<From, To>(at, one, reduction, any_number);
 }
 
+// Element i goes to sum i mod 16 whatever the width of a vector, so all processors give the same bits.
+template <class T>
+double squares_of(const T* from, std::size_t count) {
+  constexpr std::size_t kSums = 16;
+  std::array<double, kSums> sums{};
+  std::size_t at = 0;
+  for (; at + kSums <= count; at += kSums) {
+    __builtin_prefetch(from + std::min(at + (kPrefetchBytes / sizeof(T)), count), 0, kSecondLevel);
+    for (std::size_t i = 0; i < kSums; ++i) sums[i] += static_cast<double>(from[at + i]) * from[at + i];
+  }
+  for (; at < count; ++at) sums[at % kSums] += static_cast<double>(from[at]) * from[at];
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
 }  // namespace
+
+double sum_wide_squares(const Buffer& buffer) {
+  return buffer.dtype == DType::f64 ? squares_of(static_cast<const double*>(buffer.data), buffer.count)
+                                    : squares_of(static_cast<const float*>(buffer.data), buffer.count);
+}
 
 void sum_floats(const Reduction& reduction) {
   const auto is = [&](DType from, DType to) { return reduction.from == from && reduction.to == to; };
@@ -190,6 +212,7 @@ namespace gradsync::detail::host {
 namespace {
 
 HWY_EXPORT(sum_floats);
+HWY_EXPORT(sum_wide_squares);
 
 template <class T>
 auto value_of(T element) {
@@ -236,6 +259,27 @@ void reduce(const Reduction& reduction) {
     case DType::i32: return reduce_by_element<std::int32_t>(reduction);
     case DType::u8: return reduce_by_element<std::uint8_t>(reduction);
   }
+}
+
+void convert(const Buffer& from, void* to, DType dtype) {
+  if (from.dtype != dtype) {
+    const void* source = from.data;
+    reduce({{&source, 1}, from.dtype, {&to, 1}, dtype, from.count});
+  } else if (from.data != to && from.count > 0) {
+    std::memcpy(to, from.data, from.count * size_of(dtype));
+  }
+}
+
+double sum_squares(const Buffer& buffer) {
+  if (size_of(buffer.dtype) > 2) return HWY_DYNAMIC_DISPATCH(sum_wide_squares)(buffer);
+  std::array<float, 2048> widened;
+  double sum = 0;
+  for (std::size_t at = 0; at < buffer.count; at += widened.size()) {
+    const std::size_t count = std::min(widened.size(), buffer.count - at);
+    convert({static_cast<std::uint16_t*>(buffer.data) + at, count, buffer.dtype}, widened.data(), DType::f32);
+    sum += HWY_DYNAMIC_DISPATCH(sum_wide_squares)({widened.data(), count, DType::f32});
+  }
+  return sum;
 }
 
 }  // namespace gradsync::detail::host

@@ -28,4 +28,10 @@ struct Reduction {
 
 void reduce(const Reduction& reduction);
 
+/// Copies `from`, rounding to nearest even or widening if `dtype` is not its own.
+void convert(const Buffer& from, void* to, DType dtype);
+
+/// In f64, in an order that the count alone decides.
+double sum_squares(const Buffer& buffer);
+
 }  // namespace gradsync::detail::host

@@ -1,9 +1,6 @@
 #include "comm/mpi/allreduce.hpp"
 
-#include <cstring>
 #include <numeric>
-
-#include "comm/hash.hpp"
 
 namespace gradsync::detail::mpi {
 namespace {
@@ -18,45 +15,6 @@ std::size_t slot_bytes(const Hosts& hosts, const Tuning& tuning) {
   return round_up(ceil_div(stage, smallest_host(hosts)), 64 * sizeof(double));
 }
 
-void gather(Concatenation& data, std::size_t begin, std::size_t count, std::byte* to) {
-  data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
-    std::memcpy(to + (offset * size_of(piece.dtype)), piece.data, size_bytes(piece));
-  });
-}
-
-void scatter(const std::byte* from, Concatenation& data, std::size_t begin, std::size_t count) {
-  data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
-    std::memcpy(piece.data, from + (offset * size_of(piece.dtype)), size_bytes(piece));
-  });
-}
-
-void reduce(host::Reduction recipe, std::span<const void* const> sources, std::span<void* const> destinations,
-            std::size_t count) {
-  recipe.sources = sources;
-  recipe.destinations = destinations;
-  recipe.count = count;
-  host::reduce(recipe);
-}
-
-std::byte* at_least(std::vector<std::byte>& scratch, std::size_t size_bytes) {
-  if (scratch.size() < size_bytes) scratch.resize(size_bytes);
-  return scratch.data();
-}
-
-host::Reduction recipe_for(const Operation& operation, std::size_t ranks) {
-  const Arithmetic& arithmetic = operation.arithmetic;
-  host::Reduction recipe{.from = operation.dtype,
-                         .to = operation.dtype,
-                         .op = arithmetic.op,
-                         .divisor = arithmetic.divisor(static_cast<int>(ranks)),
-                         .scale = arithmetic.scale};
-  if (operation.weights == nullptr) return recipe;
-  const std::span weights(operation.weights, ranks);
-  if (std::ranges::any_of(weights, [](double weight) { return weight != 1; })) recipe.weights = weights;
-  if (arithmetic.op == ReduceOp::mean) recipe.divisor = operation.weights[ranks] > 0 ? operation.weights[ranks] : 1;
-  return recipe;
-}
-
 }  // namespace
 
 std::size_t Allreduce::stage_bytes(const Hosts& hosts, const Tuning& tuning) {
@@ -66,7 +24,7 @@ std::size_t Allreduce::stage_bytes(const Hosts& hosts, const Tuning& tuning) {
 Allreduce::Allreduce(Transport& transport, HostTeam* team, SharedAllocations& allocations, const Tuning& tuning)
     : transport_(transport),
       team_(team),
-      allocations_(allocations),
+      placement_(team, allocations),
       round_bytes_(tuning.round_bytes),
       owners_(smallest_host(transport.hosts())),
       slot_bytes_(slot_bytes(transport.hosts(), tuning)),
@@ -79,32 +37,19 @@ Allreduce::Allreduce(Transport& transport, HostTeam* team, SharedAllocations& al
 
 void Allreduce::run(std::span<const Buffer> buffers, const Operation& operation, const Wait& wait) {
   const Arithmetic& arithmetic = operation.arithmetic;
-  const Task task{buffers, total_count(buffers), recipe_for(operation, all_ranks_.size()), wait};
+  const host::Reduction recipe = recipe_for(operation, all_ranks_.size());
+  const Task task{buffers, total_count(buffers), recipe, wait, recipe.from != operation.dtype};
   if (transport_.size() == 1 && arithmetic.scale == 1 && task.recipe.weights.empty()) return;
   const bool one_host = transport_.hosts().members.size() == 1;
-  const bool shared = team_ != nullptr && team_->meet({transport_.purpose(), locate(buffers)}, wait);
-  if (shared) {
+  const bool shared = team_ != nullptr && placement_.meet(transport_.purpose(), buffers, wait);
+  if (shared && !task.narrowed) {
     direct(task);
   } else if (team_ != nullptr && (one_host || !arithmetic.deterministic)) {
     staged(task);
   } else {
     flat(task);
   }
-  homes_.clear();
-}
-
-/// Finds each buffer's allocation, and returns their `Intent::placement`.
-std::uint64_t Allreduce::locate(std::span<const Buffer> buffers) {
-  homes_.clear();
-  std::uint64_t placement = 0;
-  for (const Buffer& buffer : buffers) {
-    const auto& home = homes_.emplace_back(allocations_.find(buffer, team_->self()));
-    if (buffer.count == 0) continue;
-    if (!home) return 0;
-    const auto offset = static_cast<std::uint64_t>(bytes_of(buffer) - home->part(team_->self()));
-    placement = mix(placement, home->id(), offset, buffer.count);
-  }
-  return placement | 1U;
+  placement_.forget();
 }
 
 void Allreduce::direct(const Task& task) {
@@ -113,10 +58,8 @@ void Allreduce::direct(const Task& task) {
   destinations_.resize(team_->size());
   Concatenation data(task.buffers);
   data.for_each(own.begin, own.count, [&](const Buffer& piece, std::size_t) {
-    const SharedMemory& home = *homes_[data.current()];
-    const std::ptrdiff_t offset = bytes_of(piece) - home.part(team_->self());
     for (std::size_t member = 0; member < team_->size(); ++member) {
-      sources_[member] = destinations_[member] = home.part(member) + offset;
+      sources_[member] = destinations_[member] = placement_.twin(data.current(), piece, member);
     }
     reduce(task.recipe, sources_, destinations_, piece.count);
   });
@@ -131,23 +74,31 @@ std::byte* Allreduce::slot(std::size_t member, std::size_t owner) const {
 // into the remaining slot. Two barriers a round are enough to keep any slot from being rewritten while it is read.
 void Allreduce::staged(const Task& task) {
   const std::size_t self = team_->self();
-  const std::size_t per_round = owners_ * (slot_bytes_ / size_of(task.recipe.from));
+  const DType wire = task.recipe.from;
+  const std::size_t per_round = owners_ * (slot_bytes_ / size_of(wire));
   Concatenation data(task.buffers);
   for (std::size_t begin = 0; begin < task.count; begin += per_round) {
     const std::size_t count = std::min(per_round, task.count - begin);
     for (std::size_t owner = 0; owner < owners_; ++owner) {
       const Slice slice = Slice::of(count, owners_, owner);
-      if (owner != self) gather(data, begin + slice.begin, slice.count, slot(self, owner));
+      if (owner != self) gather(data, begin + slice.begin, slice.count, slot(self, owner), wire);
     }
     team_->barrier(task.wait);
     if (self < owners_) {
       const Slice own = Slice::of(count, owners_, self);
-      reduce_staged_slice(task, data, begin + own.begin, own.count);
+      if (task.narrowed) {
+        const Buffer terms{at_least(narrowed_, slot_bytes_), own.count, wire};
+        gather(data, begin + own.begin, own.count, bytes_of(terms), wire);
+        Concatenation narrowed({&terms, 1});
+        reduce_staged_slice(task, narrowed, 0, own.count);
+      } else {
+        reduce_staged_slice(task, data, begin + own.begin, own.count);
+      }
     }
     team_->barrier(task.wait);
     for (std::size_t owner = 0; owner < owners_; ++owner) {
       const Slice slice = Slice::of(count, owners_, owner);
-      if (owner != self) scatter(slot(owner, owner), data, begin + slice.begin, slice.count);
+      if (owner != self || task.narrowed) scatter(slot(owner, owner), wire, data, begin + slice.begin, slice.count);
     }
   }
 }
@@ -170,7 +121,10 @@ void Allreduce::reduce_staged_slice(const Task& task, Concatenation& data, std::
     return;
   }
 
-  const DType partial_type = task.recipe.op <= ReduceOp::mean ? wide_type(task.recipe.from) : task.recipe.from;
+  const bool widens = task.recipe.op <= ReduceOp::mean && !task.narrowed;
+  const DType partial_type = widens ? wide_type(task.recipe.from) : task.recipe.from;
+  // A host's sum could overflow a narrow wire where its share of the mean does not.
+  const double early_divisor = task.narrowed ? task.recipe.divisor : 1;
   member_weights_.clear();
   for (const int rank : transport_.hosts().here()) {
     if (!task.recipe.weights.empty()) member_weights_.push_back(task.recipe.weights[static_cast<std::size_t>(rank)]);
@@ -178,13 +132,18 @@ void Allreduce::reduce_staged_slice(const Task& task, Concatenation& data, std::
   const Buffer partial{at_least(outgoing_, count * size_of(partial_type)), count, partial_type};
   data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
     const std::array<void*, 1> destination{bytes_of(partial) + (offset * size_of(partial_type))};
-    reduce({.from = task.recipe.from, .to = partial_type, .op = task.recipe.op, .weights = member_weights_},
+    reduce({.from = task.recipe.from,
+            .to = partial_type,
+            .op = task.recipe.op,
+            .divisor = early_divisor,
+            .weights = member_weights_},
            sources_of(piece, offset), destination, piece.count);
   });
   Task weighed = task;
   weighed.recipe.weights = {};
+  weighed.recipe.divisor /= early_divisor;
   by_messages(weighed, counterparts_, transport_.hosts().host, partial, slot(self, self));
-  scatter(slot(self, self), data, begin, count);
+  scatter(slot(self, self), task.recipe.to, data, begin, count);
 }
 
 void Allreduce::flat(const Task& task) {
@@ -194,9 +153,9 @@ void Allreduce::flat(const Task& task) {
   for (std::size_t begin = 0; begin < task.count; begin += per_round) {
     const std::size_t count = std::min(per_round, task.count - begin);
     std::byte* round = at_least(outgoing_, count * size_of(dtype));
-    gather(data, begin, count, round);
+    gather(data, begin, count, round, dtype);
     by_messages(task, all_ranks_, static_cast<std::size_t>(transport_.rank()), {round, count, dtype}, round);
-    scatter(round, data, begin, count);
+    scatter(round, dtype, data, begin, count);
   }
 }
 

@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
-#include "comm/host/reduce.hpp"
-#include "comm/mpi/host_team.hpp"
+#include "comm/mpi/pieces.hpp"
+#include "comm/mpi/placement.hpp"
 #include "comm/mpi/tuning.hpp"
 
 namespace gradsync::detail::mpi {
@@ -32,12 +32,12 @@ class Allreduce {
   struct Task {
     std::span<const Buffer> buffers;
     std::size_t count;
-    /// All but the pointers and the count. Its weights are by rank.
+    /// All but the pointers and the count. Its weights are by rank, and its types are the wire's.
     host::Reduction recipe;
     const Wait& wait;
+    bool narrowed;
   };
 
-  std::uint64_t locate(std::span<const Buffer> buffers);
   void direct(const Task& task);
   void staged(const Task& task);
   void reduce_staged_slice(const Task& task, Concatenation& data, std::size_t begin, std::size_t count);
@@ -49,7 +49,7 @@ class Allreduce {
 
   Transport& transport_;
   HostTeam* team_;
-  SharedAllocations& allocations_;
+  Placement placement_;
   std::size_t round_bytes_;
   /// How many ranks of each host own a slice of a staged round: as many as the smallest host has.
   std::size_t owners_;
@@ -60,10 +60,10 @@ class Allreduce {
   std::vector<int> counterparts_;
 
   // Kept between calls, so that a steady step allocates nothing.
-  std::vector<std::shared_ptr<SharedMemory>> homes_;
   std::vector<const void*> sources_;
   std::vector<void*> destinations_;
   std::vector<double> member_weights_;
+  std::vector<std::byte> narrowed_;
   std::vector<std::byte> outgoing_;
   std::vector<std::byte> incoming_;
 };

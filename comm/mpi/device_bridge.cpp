@@ -13,9 +13,7 @@ namespace {
 class CudaBridge final : public DeviceBridge {
  public:
   CudaBridge(Context context, std::size_t pinned_bytes)
-      : context_(std::move(context)), pinned_(cuda::allocate_pinned(pinned_bytes, context_.device, context_.timeout)) {
-    cuda::check(kernels::load_kernels(), "loading the kernels");
-  }
+      : context_(std::move(context)), pinned_(cuda::allocate_pinned(pinned_bytes, context_.device, context_.timeout)) {}
 
   void follow(Stream stream) override {
     const cuda::DeviceScope scope(context_.device);
@@ -34,7 +32,7 @@ class CudaBridge final : public DeviceBridge {
 
   void zero(std::span<const Segment> segments, DType dtype, Stream stream) override {
     const cuda::DeviceScope scope(context_.device);
-    cuda::copy_segments(segments, dtype, stream);
+    kernels_.zero(segments, dtype, stream);
   }
 
   std::shared_ptr<void> allocate(std::size_t size_bytes) override {
@@ -59,9 +57,10 @@ class CudaBridge final : public DeviceBridge {
     cuda::check(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDefault, copies_.get()), "cudaMemcpyAsync");
   }
 
-  void copy_segments(std::span<const Segment> segments, DType dtype) override {
-    cuda::copy_segments(segments, dtype, copies_.view());
-  }
+  void copy_segments(std::span<const Segment> segments, DType dtype) override { kernels_.copy(segments, dtype); }
+
+  Buffer sum_squares(std::span<const Buffer> buffers) override { return kernels_.sum_squares(buffers); }
+  Buffer digest(std::span<const Buffer> buffers) override { return kernels_.digest(buffers); }
 
   void flush(const Wait& wait) override {
     await(wait, "has not finished a copy", [&] { return copies_.idle(); });
@@ -82,6 +81,7 @@ class CudaBridge final : public DeviceBridge {
   std::shared_ptr<void> pinned_;
   cuda::OwnedStream gate_;
   cuda::OwnedStream copies_;
+  cuda::Kernels kernels_{context_, copies_.view()};
   std::mutex mutex_;
   cuda::Event followed_;
   std::list<cuda::Event> marks_;

@@ -26,6 +26,9 @@ class DeviceBridge {
   [[nodiscard]] virtual std::byte* pinned() const = 0;
   virtual void copy(void* to, const void* from, std::size_t size_bytes) = 0;
   virtual void copy_segments(std::span<const Segment> segments, DType dtype) = 0;
+  /// These two return device memory with a few results: f64 that add up to the sum of the squares, or the digests.
+  virtual Buffer sum_squares(std::span<const Buffer> buffers) = 0;
+  virtual Buffer digest(std::span<const Buffer> buffers) = 0;
   virtual void flush(const Wait& wait) = 0;
   /// After a failure: whether the copies came to rest.
   virtual bool settle() noexcept = 0;

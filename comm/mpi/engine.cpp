@@ -1,8 +1,12 @@
 #include "comm/mpi/engine.hpp"
 
+#include <cmath>
+#include <cstring>
+
 #include "comm/diagnosis/comparison.hpp"
 #include "comm/hash.hpp"
 #include "comm/host/memory.hpp"
+#include "comm/profiler_range.hpp"
 
 namespace gradsync::detail::mpi {
 namespace {
@@ -21,12 +25,15 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
                const Tuning& tuning)
     : context_(std::move(context)),
       tuning_(tuning),
-      block_bytes_(round_up(tuning.round_bytes / static_cast<std::size_t>(std::min(context_.size, 64)), 8)),
+      block_bytes_(
+          round_up(tuning.round_bytes / static_cast<std::size_t>(std::min(context_.size, 64)), 64 * sizeof(double))),
       half_bytes_(block_bytes_ * static_cast<std::size_t>(context_.size)),
       transport_(std::move(transport)),
       allocations_(std::move(allocations)),
       team_(make_team(context_, *transport_, tuning)),
       allreduce_(*transport_, team_.get(), *allocations_, tuning),
+      shard_exchange_(*transport_, one_host() ? team_.get() : nullptr, *allocations_,
+                      Allreduce::stage_bytes(transport_->hosts(), tuning), block_bytes_),
       collectives_(*transport_) {
 #if GRADSYNC_HAS_CUDA
   if (!context_.device.is_host()) bridge_ = make_device_bridge(context_, 2 * half_bytes_);
@@ -51,6 +58,7 @@ void Engine::compare(const Signature& signature, const Wait& wait) {
 }
 
 void Engine::execute(const Operation& operation, const Signature& signature, const Wait& wait) {
+  const ProfilerRange range(operation.label);
   const bool on_device = !operation.device.is_host();
   if (on_device) bridge_->await_mark(wait);
   context_.recorder->advance(wait.label(), FlightRecorder::State::started);
@@ -61,20 +69,30 @@ void Engine::execute(const Operation& operation, const Signature& signature, con
   if (operation.timing) operation.timing->started = Clock::now();
 
   copy_segments(operation, operation.loads);
-  if (operation.kind == Kind::barrier) {
-    barrier(wait);
-  } else if (operation.kind == Kind::allreduce && on_device) {
-    allreduce_on_device(operation, wait);
-  } else if (operation.kind == Kind::allreduce) {
-    allreduce_.run(operation.outputs, operation, wait);
-  } else if (operation.kind != Kind::local) {
-    run_in_rounds(operation, wait);
-  }
+  run(operation, wait);
   copy_segments(operation, operation.stores);
 
   if (on_device) bridge_->flush(wait);
   if (operation.timing) operation.timing->done = Clock::now();
   context_.recorder->advance(wait.label(), FlightRecorder::State::done);
+}
+
+void Engine::run(const Operation& operation, const Wait& wait) {
+  const bool on_device = !operation.device.is_host();
+  switch (operation.kind) {
+    case Kind::local: return;
+    case Kind::barrier: return barrier(wait);
+    case Kind::norm: return norm(operation, wait);
+    case Kind::digest: return digest(operation, wait);
+    case Kind::allreduce:
+      return on_device ? allreduce_on_device(operation, wait) : allreduce_.run(operation.outputs, operation, wait);
+    case Kind::reduce_shards:
+    case Kind::gather_shards:
+      return on_device ? shards_on_device(operation, wait) : shard_exchange_.run(operation.outputs, operation, wait);
+    default:
+      const bool coalesces = operation.kind == Kind::broadcast && operation.outputs.size() > 1;
+      return coalesces ? broadcast_coalesced(operation, wait) : run_in_rounds(operation, wait);
+  }
 }
 
 void Engine::barrier(const Wait& wait) {
@@ -90,24 +108,56 @@ void Engine::copy_segments(const Operation& operation, std::span<const Segment> 
   }
 }
 
-void Engine::allreduce_on_device(const Operation& operation, const Wait& wait) {
-  const std::size_t width = size_of(operation.dtype);
-  const std::size_t total = total_count(operation.outputs);
-  std::byte* pinned = bridge_->pinned();
-  Concatenation data(operation.outputs);
-  std::size_t begin = 0;
-  do {
-    const Buffer round{pinned, std::min(2 * half_bytes_ / width, total - begin), operation.dtype};
-    data.for_each(begin, round.count, [&](const Buffer& piece, std::size_t offset) {
-      bridge_->copy(pinned + (offset * width), piece.data, size_bytes(piece));
-    });
-    bridge_->flush(wait);
-    allreduce_.run({&round, 1}, operation, wait);
-    data.for_each(begin, round.count, [&](const Buffer& piece, std::size_t offset) {
-      bridge_->copy(piece.data, pinned + (offset * width), size_bytes(piece));
-    });
-    begin += round.count;
-  } while (begin < total);
+void Engine::norm(const Operation& operation, const Wait& wait) {
+  double sum = 0;
+  if (operation.device.is_host()) {
+    for (const Buffer& input : operation.inputs) sum += host::sum_squares(input);
+  } else {
+    const Buffer subtotals = bridge_->sum_squares(operation.inputs);
+    for (const double subtotal :
+         std::span(reinterpret_cast<const double*>(fetch(subtotals, wait).data()), subtotals.count)) {
+      sum += subtotal;
+    }
+  }
+  auto* report = static_cast<double*>(operation.report);
+  report[0] = sum;
+  const Buffer total{report, 1, DType::f64};
+  allreduce_.run({&total, 1}, operation, wait);
+  report[0] = std::sqrt(report[0]);
+  report[1] = std::isfinite(report[0]) ? 0 : 1;
+  if (operation.device.is_host()) return;
+  std::memcpy(bridge_->pinned(), report, size_bytes(operation.outputs[0]));
+  bridge_->copy(operation.outputs[0].data, bridge_->pinned(), size_bytes(operation.outputs[0]));
+}
+
+void Engine::digest(const Operation& operation, const Wait& wait) {
+  if (operation.device.is_host()) {
+    std::ranges::transform(operation.inputs, static_cast<std::uint64_t*>(operation.report), host::digest);
+  } else {
+    const Buffer digests = bridge_->digest(operation.inputs);
+    std::memcpy(operation.report, fetch(digests, wait).data(), size_bytes(digests));
+  }
+}
+
+// A message for each round, and not for each buffer.
+void Engine::broadcast_coalesced(const Operation& operation, const Wait& wait) {
+  if (context_.size == 1) return;
+  const bool on_device = !operation.device.is_host();
+  const bool is_root = operation.peer == context_.rank;
+  buffers_.resize(operation.outputs.size());
+  std::ranges::transform(operation.outputs, buffers_.begin(), as_bytes);
+  const std::size_t total = total_count(buffers_);
+  Concatenation data(buffers_);
+  const Blocks packed{on_device ? bridge_->pinned() : at_least(scratch_, std::min(half_bytes_, total)), 1, 0};
+  for (std::size_t begin = 0; begin < total; begin += half_bytes_) {
+    const std::size_t count = std::min(half_bytes_, total - begin);
+    if (is_root)
+      on_device ? download(data, begin, count, packed.first) : gather(data, begin, count, packed.first, DType::u8);
+    if (on_device) bridge_->flush(wait);
+    collectives_.run(operation, {packed, packed, count, DType::u8}, wait);
+    if (!is_root)
+      on_device ? upload(packed.first, data, begin, count) : scatter(packed.first, DType::u8, data, begin, count);
+  }
 }
 
 // Rounds bound the memory in between, and keep each message within MPI's `int` counts. The last round is always
@@ -130,19 +180,6 @@ void Engine::run_in_rounds(const Operation& operation, const Wait& wait) {
       }
       left -= round.count;
     } while (round.count == most);
-  }
-}
-
-void Engine::run_through_pinned(const Operation& operation, const Round& round, const Wait& wait) {
-  const std::size_t block_bytes = round.block_bytes();
-  Round pinned = round;
-  pinned.read = {bridge_->pinned(), round.read.number, block_bytes};
-  pinned.written = {bridge_->pinned() + half_bytes_, round.written.number, block_bytes};
-  for (std::size_t i = 0; i < round.read.number; ++i) bridge_->copy(pinned.read.at(i), round.read.at(i), block_bytes);
-  bridge_->flush(wait);
-  collectives_.run(operation, pinned, wait);
-  for (std::size_t i = 0; i < round.written.number; ++i) {
-    bridge_->copy(round.written.at(i), pinned.written.at(i), block_bytes);
   }
 }
 

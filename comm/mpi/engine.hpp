@@ -6,6 +6,7 @@
 #include "comm/mpi/allreduce.hpp"
 #include "comm/mpi/collectives.hpp"
 #include "comm/mpi/device_bridge.hpp"
+#include "comm/mpi/shard_exchange.hpp"
 
 namespace gradsync::detail::mpi {
 
@@ -37,9 +38,20 @@ class Engine {
   void compare(const Signature& signature, const Wait& wait);
   void barrier(const Wait& wait);
   void copy_segments(const Operation& operation, std::span<const Segment> segments);
-  void allreduce_on_device(const Operation& operation, const Wait& wait);
+  void run(const Operation& operation, const Wait& wait);
+  void norm(const Operation& operation, const Wait& wait);
+  void digest(const Operation& operation, const Wait& wait);
+  void broadcast_coalesced(const Operation& operation, const Wait& wait);
   void run_in_rounds(const Operation& operation, const Wait& wait);
+
+  // For device memory, in engine_device.cpp. Copies to the device have finished only after the bridge's `flush`.
+  void download(Concatenation& data, std::size_t begin, std::size_t count, std::byte* to);
+  void upload(const std::byte* from, Concatenation& data, std::size_t begin, std::size_t count);
+  void allreduce_on_device(const Operation& operation, const Wait& wait);
+  void shards_on_device(const Operation& operation, const Wait& wait);
   void run_through_pinned(const Operation& operation, const Round& round, const Wait& wait);
+  /// Returns a copy of a kernel's few results.
+  std::vector<std::byte>& fetch(const Buffer& results, const Wait& wait);
 
   Context context_;
   Tuning tuning_;
@@ -52,7 +64,11 @@ class Engine {
   std::shared_ptr<HostTeam> team_;
   std::unique_ptr<DeviceBridge> bridge_;
   Allreduce allreduce_;
+  ShardExchange shard_exchange_;
   Collectives collectives_;
+  Shards shards_;
+  std::vector<Buffer> buffers_;
+  std::vector<std::byte> scratch_;
   std::uint64_t sequence_ = 0;
 };
 

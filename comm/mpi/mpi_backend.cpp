@@ -36,7 +36,7 @@ class MpiBackend final : public Backend {
   [[nodiscard]] bool always_deterministic() const override { return engine_->one_host(); }
   [[nodiscard]] bool reduces_host_memory() const override { return true; }
 
-  void follow(Stream stream) override {
+  void follow(Stream stream, bool /*captured*/) override {
     if (DeviceBridge* bridge = engine_->bridge()) context().or_fail([&] { bridge->follow(stream); });
   }
   // The host takes part in every operation, so there is no ordering a stream but by waiting.
@@ -46,7 +46,7 @@ class MpiBackend final : public Backend {
   void quiesce() noexcept override { worker_.quiesce(); }
 
   void barrier(Stream stream) override {
-    follow(stream);
+    follow(stream, false);
     worker_.wait(submit({.kind = Kind::barrier, .label = {"barrier"}, .device = context().device}));
   }
 
@@ -88,6 +88,8 @@ class MpiBackend final : public Backend {
   void require_running(const char* call) const override {
     if (!is_running()) refuse("{}: MPI_Finalize has been called", call);
   }
+
+  [[nodiscard]] const char* why_not_captured() const override { return "the host takes part in all that MPI does"; }
 
   Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) override {
     return worker_.submit(operation, label, signature);

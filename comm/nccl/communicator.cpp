@@ -1,8 +1,11 @@
 #include "comm/nccl/communicator.hpp"
 
+#include <array>
 #include <stdexcept>
 
 #include "comm/cuda/runtime.hpp"
+
+#define GRADSYNC_NCCL_HAS_WINDOWS (NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 0))
 
 namespace gradsync::detail::nccl {
 
@@ -12,6 +15,12 @@ void check(ncclResult_t status, const char* call) {
   // A socket that the other end has closed is reported as either.
   if (status == ncclRemoteError || status == ncclSystemError) throw PeerError(message);
   throw std::runtime_error(message);
+}
+
+ncclDataType_t nccl_type(DType dtype) {
+  static constexpr std::array kTypes{ncclFloat64, ncclFloat32, ncclFloat16, ncclBfloat16,
+                                     ncclInt64,   ncclInt32,   ncclUint8};
+  return kTypes.at(static_cast<std::size_t>(dtype));
 }
 
 Communicator::GroupScope::GroupScope() { check(ncclGroupStart(), "ncclGroupStart"); }
@@ -27,14 +36,20 @@ void Communicator::GroupScope::end() {
 
 // On a thread that can be left behind: NCCL_COMM_BLOCKING can make these calls block, as can a borrowed parent.
 std::shared_ptr<Communicator> Communicator::create(
-    const Context& context, Label label, std::function<void(Communicator&, ncclConfig_t&, const Wait&)> begin) {
+    const Context& context, const NcclOptions& settings, Label label,
+    std::function<void(Communicator&, ncclConfig_t&, const Wait&)> begin) {
   auto made = std::make_shared<Communicator>();
+  made->settings_ = settings;
   const auto start = Clock::now();
   const auto body = [made, context, label, start, begin = std::move(begin)] {
     cuda::adopt_thread(context.device);
     const Wait wait(*context.failure, context.timeout, label, start);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
+    const NcclOptions& wanted = made->settings_;
+    config.blocking = wanted.blocking_launches ? 1 : 0;
+    if (wanted.min_ctas > 0) config.minCTAs = wanted.min_ctas;
+    // NCCL refuses a least without a most.
+    if (wanted.min_ctas > 0 || wanted.max_ctas > 0) config.maxCTAs = wanted.max_ctas > 0 ? wanted.max_ctas : kMostCtas;
     try {
       begin(*made, config, wait);
       if (made->handle_ == nullptr) return;
@@ -57,15 +72,17 @@ std::shared_ptr<Communicator> Communicator::create(
   return made->handle_ == nullptr ? nullptr : made;
 }
 
-std::shared_ptr<Communicator> Communicator::join(const ncclUniqueId& id, const Context& context) {
-  return create(context, {"start-up"},
+std::shared_ptr<Communicator> Communicator::join(const ncclUniqueId& id, const Context& context,
+                                                 const NcclOptions& settings) {
+  return create(context, settings, {"start-up"},
                 [id, rank = context.rank, size = context.size](Communicator& made, ncclConfig_t& config, const Wait&) {
                   check(ncclCommInitRankConfig(&made.handle_, size, id, rank, &config), "ncclCommInitRankConfig");
                 });
 }
 
-std::shared_ptr<Communicator> Communicator::borrow(ncclComm_t handle) {
+std::shared_ptr<Communicator> Communicator::borrow(ncclComm_t handle, const NcclOptions& settings) {
   auto borrowed = std::make_shared<Communicator>();
+  borrowed->settings_ = settings;
   borrowed->handle_ = handle;
   borrowed->read_place();
   return borrowed;
@@ -73,7 +90,7 @@ std::shared_ptr<Communicator> Communicator::borrow(ncclComm_t handle) {
 
 std::shared_ptr<Communicator> Communicator::split(const std::shared_ptr<Communicator>& parent, int color, int key,
                                                   const Context& context, Label label) {
-  return create(context, label, [=](Communicator& made, ncclConfig_t& config, const Wait& wait) {
+  return create(context, parent->settings_, label, [=](Communicator& made, ncclConfig_t& config, const Wait& wait) {
     {
       const std::lock_guard lock(parent->mutex_);
       wait.failure().check();
@@ -107,6 +124,36 @@ void Communicator::await_ready(const Wait& wait) {
   if (!in_time) wait.time_out("NCCL is still waiting to connect to other ranks");
 }
 
+std::shared_ptr<void> Communicator::allocate_window([[maybe_unused]] std::size_t size_bytes,
+                                                    [[maybe_unused]] const Context& context) {
+#if GRADSYNC_NCCL_HAS_WINDOWS
+  if (!settings_.register_memory || size_ == 1) return nullptr;
+  size_bytes = round_up(size_bytes, NCCL_WIN_REQUIRED_ALIGNMENT);
+  void* data = nullptr;
+  check(ncclMemAlloc(&data, size_bytes), fmt::format("ncclMemAlloc of {} bytes", size_bytes).c_str());
+  // Unlike cudaFree, ncclMemFree does not wait for kernels that still use the memory.
+  const auto release = [](void* memory) {
+    const cudaError_t status = cudaDeviceSynchronize();
+    ncclMemFree(memory);
+    return status;
+  };
+  Window& window = windows_.emplace_back(cuda::own(data, release, context.device, context.timeout));
+  const Wait wait = context.wait({"making a Reducer"});
+  {
+    const std::lock_guard lock(mutex_);
+    wait.failure().check();
+    // Where the topology has no symmetric memory, NCCL makes this an ordinary registration.
+    check(ncclCommWindowRegister(handle_, data, size_bytes, reinterpret_cast<ncclWindow_t*>(&window.handle),
+                                 NCCL_WIN_COLL_SYMMETRIC),
+          "ncclCommWindowRegister");
+  }
+  await_ready(wait);
+  return window.memory;
+#else
+  return nullptr;
+#endif
+}
+
 void Communicator::check_health() {
   if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) ready_locked();
 }
@@ -122,6 +169,11 @@ void Communicator::abort() {
 
 void Communicator::shut_down(const Wait& wait) {
   std::unique_lock lock(mutex_);
+#if GRADSYNC_NCCL_HAS_WINDOWS
+  for (const Window& window : windows_) {
+    check(ncclCommWindowDeregister(handle_, static_cast<ncclWindow_t>(window.handle)), "ncclCommWindowDeregister");
+  }
+#endif
   check(ncclCommFinalize(handle_), "ncclCommFinalize");
   lock.unlock();
   await_ready(wait);

@@ -4,16 +4,8 @@
 #include <bit>
 #include <cmath>
 
-#include "comm/cuda/kernel_calls.hpp"
-
 namespace gradsync::detail::nccl {
 namespace {
-
-ncclDataType_t nccl_type(DType dtype) {
-  static constexpr std::array kTypes{ncclFloat64, ncclFloat32, ncclFloat16, ncclBfloat16,
-                                     ncclInt64,   ncclInt32,   ncclUint8};
-  return kTypes.at(static_cast<std::size_t>(dtype));
-}
 
 ncclRedOp_t nccl_op(ReduceOp op) {
   static constexpr std::array kOps{ncclSum, ncclAvg, ncclMin, ncclMax};
@@ -37,68 +29,72 @@ void stamp(std::atomic<Clock::time_point>& when, Stream stream) {
 
 }  // namespace
 
-Launcher::Launcher(Context context, Communicator& communicator, Stream stream, const Tuning& tuning)
+Launcher::Launcher(Context context, Communicator& communicator, const Tuning& tuning, bool captured)
     : context_(std::move(context)),
       communicator_(communicator),
-      stream_(stream),
+      kernels_(context_, stream(), communicator.settings().max_kernel_blocks, captured),
       ranks_(static_cast<std::size_t>(context_.size)),
-      slot_bytes_(round_up(ceil_div(tuning.round_bytes, ranks_), 64 * sizeof(double))) {}
+      self_(static_cast<std::size_t>(context_.rank)),
+      slot_bytes_(round_up(ceil_div(tuning.round_bytes, ranks_), 64 * sizeof(double))),
+      unpacked_bytes_(tuning.unpacked_bytes) {}
 
-void Launcher::reserve_scratch() {
-  if (!scratch_) scratch_ = cuda::allocate_zeroed(2 * ranks_ * slot_bytes_, context_);
+void Launcher::keep_memory_forever() const {
+  keep_forever(scratch_);
+  kernels_.keep_memory_forever();
 }
 
-std::byte* Launcher::scratch_half(std::size_t half) const {
-  return static_cast<std::byte*>(scratch_.get()) + (half * ranks_ * slot_bytes_);
-}
-
-void Launcher::launch(const Operation& operation, const Wait& wait) {
-  if (operation.timing) stamp(operation.timing->started, stream_);
+void Launcher::launch(const Operation& operation, bool sums_only, const Wait& wait) {
+  sums_only_ = sums_only;
+  if (operation.timing) stamp(operation.timing->started, stream());
   switch (operation.kind) {
-    case Kind::local: cuda::copy_segments(operation.loads, operation.dtype, stream_); break;
+    case Kind::local:
+      kernels_.copy(operation.loads, operation.dtype);
+      kernels_.copy(operation.stores, operation.dtype);
+      break;
     case Kind::barrier:
     case Kind::allreduce: allreduce(operation, wait); break;
+    case Kind::broadcast: broadcast(operation, wait); break;
     case Kind::reduce_scatter: reduce_scatter(operation, wait); break;
+    case Kind::reduce_shards: reduce_packed(operation, wait); break;
+    case Kind::gather_shards: gather_shards(operation, wait); break;
+    case Kind::norm: norm(operation, wait); break;
+    case Kind::digest: digest(operation); break;
     default: communicator_.launch(wait, [&](ncclComm_t handle) { move_data(handle, operation); });
   }
-  cuda::copy_segments(operation.stores, operation.dtype, stream_);
-  if (operation.timing) stamp(operation.timing->done, stream_);
+  if (operation.timing) stamp(operation.timing->done, stream());
 }
 
 // ncclAvg multiplies each term by 1/n rounded to the terms' own type, which for 16 bits is a bias of up to 0.4%.
 bool Launcher::nccl_can_average(DType dtype, const Arithmetic& arithmetic) const {
   const bool unbiased = wide_type(dtype) == dtype || std::has_single_bit(ranks_);
   // On one rank, some releases of NCCL skip the last elements of an average.
-  return arithmetic.op == ReduceOp::mean && arithmetic.scale == 1 && ranks_ > 1 && unbiased && !switch_may_sum_;
+  return arithmetic.op == ReduceOp::mean && arithmetic.scale == 1 && ranks_ > 1 && unbiased && !sums_only_;
 }
 
 void Launcher::allreduce(const Operation& operation, const Wait& wait) {
   const Arithmetic& arithmetic = operation.arithmetic;
   const bool sums_floats = is_floating(operation.dtype) && arithmetic.adds();
-  if (sums_floats && arithmetic.deterministic) {
-    cuda::copy_segments(operation.loads, operation.dtype, stream_);
-    allreduce_in_rank_order(operation, wait);
-    return;
-  }
+  if (sums_floats && (arithmetic.deterministic || arithmetic.wire)) return reduce_packed(operation, wait);
 
   const bool scale_first = sums_floats && (operation.loads_everything || operation.weights != nullptr ||
                                            !nccl_can_average(operation.dtype, arithmetic));
   if (scale_first) {
     load_scaled(operation);
   } else {
-    cuda::copy_segments(operation.loads, operation.dtype, stream_);
+    kernels_.copy(operation.loads, operation.dtype);
   }
   communicator_.launch(wait, [&](ncclComm_t handle) {
     for (const Buffer& buffer : operation.outputs) {
       if (buffer.count == 0) continue;
       check(ncclAllReduce(buffer.data, buffer.data, buffer.count, nccl_type(buffer.dtype),
-                          scale_first ? ncclSum : nccl_op(arithmetic.op), handle, cuda::native(stream_)),
+                          scale_first ? ncclSum : nccl_op(arithmetic.op), handle, stream_.get()),
             "ncclAllReduce");
     }
   });
+  kernels_.copy(operation.stores, operation.dtype);
 }
 
-kernels::Transform Launcher::scaling(const Operation& operation) const {
+kernels::Transform Launcher::scaling(const Operation& operation, DType wire) const {
   const Arithmetic& arithmetic = operation.arithmetic;
   const bool mean = arithmetic.op == ReduceOp::mean;
   const bool weighted = operation.weights != nullptr;
@@ -107,7 +103,8 @@ kernels::Transform Launcher::scaling(const Operation& operation) const {
     transform.weight = operation.weights + context_.rank;
     transform.total = mean ? operation.weights + ranks_ : nullptr;
   }
-  if (operation.dtype == DType::f16 && mean && std::abs(arithmetic.scale) <= 1) {
+  // An f32 gradient that is too large for the wire must become Inf, and not be held to the limit.
+  if (operation.dtype == DType::f16 && wire == DType::f16 && mean && std::abs(arithmetic.scale) <= 1) {
     // A share is known only on the device, so its limit leaves room for being rounded up.
     transform.limit = weighted ? kLargestF16 * (1 - 0x1p-10) : largest_f16_term(ranks_);
   }
@@ -115,47 +112,15 @@ kernels::Transform Launcher::scaling(const Operation& operation) const {
 }
 
 void Launcher::load_scaled(const Operation& operation) {
-  const kernels::Transform transform = scaling(operation);
+  const kernels::Transform transform = scaling(operation, operation.dtype);
   if (operation.loads_everything) {
-    cuda::copy_segments(operation.loads, operation.dtype, stream_, transform);
+    kernels_.copy(operation.loads, operation.dtype, operation.dtype, transform);
     return;
   }
-  cuda::copy_segments(operation.loads, operation.dtype, stream_);
+  kernels_.copy(operation.loads, operation.dtype);
   if (transform.scale == 1 && transform.weight == nullptr) return;
-  segments_.clear();
   for (const Buffer& buffer : operation.outputs) segments_.push_back({buffer.data, buffer.data, buffer.count});
-  cuda::copy_segments(segments_, operation.dtype, stream_, transform);
-}
-
-// NCCL's own order of addition depends on where an element lies in the message. Here each rank sums one slice of a
-// round itself, and the slices are gathered.
-void Launcher::allreduce_in_rank_order(const Operation& operation, const Wait& wait) {
-  reserve_scratch();
-  const DType dtype = operation.dtype;
-  const std::size_t width = size_of(dtype);
-  const std::size_t total = total_count(operation.outputs);
-  const std::size_t per_round = ranks_ * (slot_bytes_ / width);
-  std::byte* packed = scratch_half(0);
-  Concatenation data(operation.outputs);
-
-  for (std::size_t begin = 0; begin < total; begin += per_round) {
-    const std::size_t count = std::min(per_round, total - begin);
-    // The last slices may run past `count`. What is summed there is never read.
-    const std::size_t slice = Slice::stride(count, ranks_);
-    std::byte* own = packed + (static_cast<std::size_t>(context_.rank) * slice * width);
-
-    segments_.clear();
-    data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
-      segments_.push_back({piece.data, packed + (offset * width), piece.count});
-    });
-    cuda::copy_segments(segments_, dtype, stream_);
-    sum_in_rank_order({packed, slice, dtype}, slice, own, operation, wait);
-    communicator_.launch(wait, [&](ncclComm_t handle) {
-      check(ncclAllGather(own, packed, slice, nccl_type(dtype), handle, cuda::native(stream_)), "ncclAllGather");
-    });
-    for (Segment& segment : segments_) segment = {segment.to, const_cast<void*>(segment.from), segment.count};
-    cuda::copy_segments(segments_, dtype, stream_);
-  }
+  copy_noted(operation.dtype, operation.dtype, transform);
 }
 
 void Launcher::reduce_scatter(const Operation& operation, const Wait& wait) {
@@ -171,14 +136,13 @@ void Launcher::reduce_scatter(const Operation& operation, const Wait& wait) {
       const Buffer& output = operation.outputs[i];
       if (output.count == 0 || summed_here(output.dtype)) continue;
       check(ncclReduceScatter(operation.inputs[i].data, output.data, output.count, nccl_type(output.dtype),
-                              nccl_op(arithmetic.op), handle, cuda::native(stream_)),
+                              nccl_op(arithmetic.op), handle, stream_.get()),
             "ncclReduceScatter");
     }
   });
   for (std::size_t i = 0; i < operation.outputs.size(); ++i) {
     const Buffer& output = operation.outputs[i];
     if (!summed_here(output.dtype)) continue;
-    reserve_scratch();
     const std::size_t width = size_of(output.dtype);
     for (std::size_t begin = 0; begin < output.count; begin += slot_bytes_ / width) {
       const Buffer terms{bytes_of(operation.inputs[i]) + (begin * width),
@@ -188,22 +152,21 @@ void Launcher::reduce_scatter(const Operation& operation, const Wait& wait) {
   }
 }
 
-void Launcher::sum_in_rank_order(const Buffer& terms, std::size_t stride, void* result, const Operation& operation,
-                                 const Wait& wait) {
-  const Arithmetic& arithmetic = operation.arithmetic;
-  const bool weighted_mean = operation.weights != nullptr && arithmetic.op == ReduceOp::mean;
-  std::byte* received = scratch_half(1);
-  communicator_.launch(wait, [&](ncclComm_t handle) { exchange(handle, terms, stride, received); });
-  const kernels::OrderedSum sum{.terms = received,
-                                .term_count = ranks_,
-                                .stride = terms.count,
-                                .result = result,
-                                .count = terms.count,
-                                .divisor = arithmetic.divisor(context_.size),
-                                .scale = arithmetic.scale,
-                                .weights = operation.weights,
-                                .total = weighted_mean ? operation.weights + ranks_ : nullptr};
-  cuda::check(kernels::sum_in_order(sum, cuda::kernel_type(terms.dtype), cuda::native(stream_)), "the sum kernel");
+void Launcher::norm(const Operation& operation, const Wait& wait) {
+  const Buffer subtotals = kernels_.sum_squares(operation.inputs);
+  subtotals_.outputs.assign(1, subtotals);
+  subtotals_.arithmetic = operation.arithmetic;
+  if (ranks_ > 1) allreduce(subtotals_, wait);
+  cuda::check(
+      kernels::take_root(static_cast<const double*>(subtotals.data), static_cast<double*>(operation.outputs[0].data),
+                         static_cast<double*>(operation.report), stream_.get()),
+      "the norm kernel");
+}
+
+void Launcher::digest(const Operation& operation) {
+  const Buffer digests = kernels_.digest(operation.inputs);
+  segments_.push_back({digests.data, operation.report, digests.count});
+  copy_noted(digests.dtype, digests.dtype);
 }
 
 void Launcher::exchange(ncclComm_t handle, const Buffer& first_sent, std::size_t stride, void* received) const {
@@ -211,25 +174,20 @@ void Launcher::exchange(ncclComm_t handle, const Buffer& first_sent, std::size_t
   const std::size_t count = first_sent.count;
   for (int peer = 0; peer < context_.size; ++peer) {
     const std::size_t step_bytes = static_cast<std::size_t>(peer) * size_of(first_sent.dtype);
-    check(ncclSend(bytes_of(first_sent) + (stride * step_bytes), count, type, peer, handle, cuda::native(stream_)),
-          "ncclSend");
-    check(ncclRecv(static_cast<std::byte*>(received) + (count * step_bytes), count, type, peer, handle,
-                   cuda::native(stream_)),
+    check(ncclSend(bytes_of(first_sent) + (stride * step_bytes), count, type, peer, handle, stream_.get()), "ncclSend");
+    check(ncclRecv(static_cast<std::byte*>(received) + (count * step_bytes), count, type, peer, handle, stream_.get()),
           "ncclRecv");
   }
 }
 
 void Launcher::move_data(ncclComm_t handle, const Operation& operation) const {
-  cudaStream_t stream = cuda::native(stream_);
+  cudaStream_t stream = stream_.get();
   const auto& buffers = operation.inputs.empty() ? operation.outputs : operation.inputs;
   for (std::size_t i = 0; i < buffers.size(); ++i) {
     const Buffer& buffer = buffers[i];
     const ncclDataType_t type = nccl_type(buffer.dtype);
     if (buffer.count == 0) continue;
-    if (operation.kind == Kind::broadcast) {
-      check(ncclBroadcast(buffer.data, buffer.data, buffer.count, type, operation.peer, handle, stream),
-            "ncclBroadcast");
-    } else if (operation.kind == Kind::allgather) {
+    if (operation.kind == Kind::allgather) {
       check(ncclAllGather(buffer.data, operation.outputs[i].data, buffer.count, type, handle, stream), "ncclAllGather");
     } else if (operation.kind == Kind::alltoall) {
       const std::size_t block = buffer.count / ranks_;

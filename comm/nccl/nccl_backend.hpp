@@ -7,7 +7,8 @@
 #include <gradsync/nccl.hpp>
 
 #include "comm/diagnosis/side_channel.hpp"
-#include "comm/nccl/launcher.hpp"
+#include "comm/nccl/communicator.hpp"
+#include "comm/nccl/tuning.hpp"
 
 namespace gradsync::detail::nccl {
 

@@ -85,7 +85,7 @@ ProcessGroup make_group(const Store& store, int rank, int size, const NcclOption
   const std::string prefix = fmt::format("gradsync-{:016x}", hash_text({id->internal, sizeof(id->internal)}));
   const auto connect = [&](const Context& monitored) {
     if (rank == 0) use_store(monitored, [=](const Wait& wait) { hand_out_id(store, *id, size, wait); });
-    return Communicator::join(*id, monitored);
+    return Communicator::join(*id, monitored, options);
   };
   return start_group(context, make_store_channel(store, prefix, rank, size), connect, tuning);
 }
@@ -104,7 +104,7 @@ ProcessGroup make_nccl_group_from(ncclComm* communicator, const NcclOptions& opt
   if (const ncclResult_t status = ncclCommCuDevice(communicator, &device); status != ncclSuccess) {
     detail::refuse("{}: the communicator is not ready ({})", kCall, ncclGetErrorString(status));
   }
-  const auto borrowed = Communicator::borrow(communicator);
+  const auto borrowed = Communicator::borrow(communicator, options);
   const detail::Context context = make_context(kCall, borrowed->rank(), borrowed->size(), options);
   if (device != options.device) {
     detail::refuse("{}: the communicator is on CUDA device {}, not {}", kCall, device, options.device);

@@ -44,7 +44,8 @@ ProcessGroup make_group(MPI_Comm communicator, const NcclOptions& options, const
     return level == MPI_THREAD_MULTIPLE ? mpi::make_side_channel(communicator, context.wait({"start-up"})) : nullptr;
   });
   return start_group(
-      context, std::move(channel), [&](const Context& monitored) { return Communicator::join(id, monitored); }, tuning);
+      context, std::move(channel), [&](const Context& monitored) { return Communicator::join(id, monitored, options); },
+      tuning);
 }
 
 }  // namespace detail::nccl

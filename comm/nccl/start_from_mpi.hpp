@@ -2,7 +2,7 @@
 
 #include <gradsync/mpi.hpp>
 
-#include "comm/nccl/launcher.hpp"
+#include "comm/nccl/tuning.hpp"
 
 namespace gradsync::detail::nccl {
 

@@ -44,6 +44,11 @@ Ticket Watchdog::end_operation(const Label& label, const std::shared_ptr<Timing>
   return succeeded_ + flights_.size();
 }
 
+void Watchdog::watch(std::shared_ptr<void> pulse) {
+  const std::lock_guard lock(mutex_);
+  pulse_ = std::move(pulse);
+}
+
 void Watchdog::retire_locked() {
   // An aborted kernel exits normally, and its event fires over garbage. The failure is recorded before the abort, so
   // an event counts only if no failure is seen after it.
@@ -95,6 +100,27 @@ void Watchdog::check_deadline(std::unique_lock<std::mutex>& lock) {
     wait.time_out(fmt::format("it has not finished on the device of rank {}", context_.rank));
 }
 
+bool Watchdog::feel_pulse_locked() {
+  if (!pulse_) return false;
+  const std::uint64_t beats =
+      std::atomic_ref(*static_cast<std::uint64_t*>(pulse_.get())).load(std::memory_order_relaxed);
+  if (std::exchange(beats_, beats) != beats) beats_since_ = Clock::now();
+  return beats % 2 == 1;
+}
+
+void Watchdog::check_graphs() {
+  std::unique_lock lock(mutex_);
+  if (!feel_pulse_locked() || Clock::now() < beats_since_ + context_.timeout) return;
+  lock.unlock();
+  // No rank has a record of a replay, so only one that gives no answer can be blamed.
+  const Finding finding = context_.failure->investigate({}, Occasion::error)
+                              .value_or(Finding{fmt::format(
+                                  "a collective in it has not finished on the device of rank {}", context_.rank)});
+  context_.failure->raise(
+      {fmt::format("a CUDA graph timed out after {:g} s: {}", seconds(context_.timeout), finding.cause),
+       finding.culprits, true});
+}
+
 void Watchdog::run() {
   pthread_setname_np(pthread_self(), "gradsync-watch");
   try {
@@ -102,6 +128,7 @@ void Watchdog::run() {
     std::unique_lock lock(mutex_);
     while (!changed_.wait_for(lock, kPeriod, [&] { return stopping_; })) {
       check_deadline(lock);
+      check_graphs();
       communicator_->check_health();
       context_.failure->refresh_and_check();
       lock.lock();
@@ -115,7 +142,7 @@ void Watchdog::run() {
 
 void Watchdog::abort() {
   std::unique_lock lock(mutex_);
-  const bool busy = !flights_.empty();
+  const bool busy = !flights_.empty() || feel_pulse_locked();
   lock.unlock();
   if (busy) {
     // The application may be blocked on a stream, about to use garbage, and hear of the error only at its next call.

@@ -24,6 +24,9 @@ class Watchdog {
   void begin_operation();
   Ticket end_operation(const Label& label, const std::shared_ptr<Timing>& timing);
 
+  /// Also keeps the deadline for operations in graphs, by their `Graphs::pulse`.
+  void watch(std::shared_ptr<void> pulse);
+
   // These throw the group's error unless the operation is known to have succeeded.
   void hold_back(Stream stream, Ticket ticket);
   bool done(Ticket ticket);
@@ -47,6 +50,9 @@ class Watchdog {
   void run();
   void retire_locked();
   void check_deadline(std::unique_lock<std::mutex>& lock);
+  /// Whether an operation in a graph is running.
+  bool feel_pulse_locked();
+  void check_graphs();
   void abort();
 
   Context context_;
@@ -61,6 +67,10 @@ class Watchdog {
   Ticket succeeded_ = 0;
   /// When the oldest flight became the oldest.
   Clock::time_point since_;
+  std::shared_ptr<void> pulse_;
+  /// Its last value, and since when it has had that.
+  std::uint64_t beats_ = 0;
+  Clock::time_point beats_since_;
   bool stopping_ = false;
   bool aborted_ = false;
   std::thread thread_;

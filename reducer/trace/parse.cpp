@@ -173,7 +173,7 @@ auto parse_entries(const Json& object, const char* key, Parse parse) {
 
 }  // namespace
 
-Trace parse_header(std::string_view line) {
+Header parse_header(std::string_view line) {
   const Json header = parse_object(line);
   if (const Json* format = find(header, "format"); format == nullptr || *format != "gradsync-trace") {
     refuse(R"(not a gradsync trace: the first line must have "format": "gradsync-trace")");
@@ -193,7 +193,8 @@ Trace parse_header(std::string_view line) {
   for (const Parameter& parameter : trace.parameters) {
     if (!names.insert(parameter.name).second) refuse("two parameters are named {:?}", parameter.name);
   }
-  return trace;
+  const Json* numbering = find(header, "numbering");
+  return {std::move(trace), numbering != nullptr && *numbering == "by-rank"};
 }
 
 TracePass parse_pass(std::string_view line, std::size_t parameter_count) {

@@ -13,8 +13,14 @@ class NotJson : public Error {
   using Error::Error;
 };
 
-/// A trace without passes.
-Trace parse_header(std::string_view line);
+struct Header {
+  /// Without passes.
+  Trace trace;
+  /// Each rank has numbered its passes by itself.
+  bool numbered_by_rank = false;
+};
+
+Header parse_header(std::string_view line);
 TracePass parse_pass(std::string_view line, std::size_t parameter_count);
 
 }  // namespace gradsync::detail

@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "comm/refuse.hpp"
+#include "reducer/trace/align.hpp"
 #include "reducer/trace/limits.hpp"
 #include "reducer/trace/line_reader.hpp"
 #include "reducer/trace/parse.hpp"
@@ -62,12 +63,14 @@ void sort_passes(std::vector<TracePass>& passes) {
 Trace read_trace(const std::vector<std::string>& paths) {
   if (paths.empty()) refuse("read_trace: no file was given");
   Trace trace;
+  bool numbered_by_rank = true;
   std::size_t budget_bytes = detail::limits::kTotalBytes;
   for (const std::string& path : paths) {
     detail::LineReader reader(path, budget_bytes);
     try {
       if (!reader.next()) throw FileError(path + ":1: the file is empty");
-      Trace header = detail::parse_header(reader.line());
+      auto [header, by_rank] = detail::parse_header(reader.line());
+      numbered_by_rank = numbered_by_rank && by_rank;
       if (&path == paths.data()) {
         trace = std::move(header);
       } else {
@@ -84,6 +87,7 @@ Trace read_trace(const std::vector<std::string>& paths) {
     }
   }
   sort_passes(trace.passes);
+  if (numbered_by_rank) detail::align_ranks(trace);
   const auto ignored = std::ranges::find_if(trace.passes, [&](const TracePass& pass) {
     return (pass.abandon || pass.weight != 1) && !(trace.step_agreement && pass.sync);
   });

@@ -2,8 +2,10 @@
 #include "cuda_kernels/kernels.hpp"
 
 #include <cmath>
+#include <numeric>
 
 #include "comm/cuda/kernel_calls.hpp"
+#include "comm/host/memory.hpp"
 #include "tests/support/machine.hpp"
 
 namespace gradsync::test {
@@ -20,9 +22,14 @@ class Kernels : public testing::Test {
   }
 
   static cudaStream_t stream() { return detail::cuda::native(current_stream(Device::cuda(0))); }
+  static detail::cuda::Kernels make_kernels() {
+    return {detail::Context::make(0, 1, Device::cuda(0), std::chrono::seconds(30), {}),
+            current_stream(Device::cuda(0))};
+  }
 
   /// Copies segments of these lengths between every pair of alignments, with a gap after each that must stay as it is.
-  void check_copy(DType from, DType to, double scale, const std::vector<std::size_t>& lengths) {
+  void check_copy(DType from, DType to, double scale, const std::vector<std::size_t>& lengths,
+                  const kernels::Queue& queue = {stream()}) {
     constexpr double kGap = 99;
     std::size_t total = 0;
     for (const std::size_t length : lengths) total += length + 16;
@@ -46,7 +53,7 @@ class Kernels : public testing::Test {
       }
       at += length + 16;
     }
-    ASSERT_EQ(kernels::copy_segments(segments, {kernel_type(from), kernel_type(to), scale}, stream()), cudaSuccess);
+    ASSERT_EQ(kernels::copy_segments(segments, {kernel_type(from), kernel_type(to), scale}, queue), cudaSuccess);
     EXPECT_TRUE(same(machine_->read(target), rounded(expected, to))) << name_of(from) << " to " << name_of(to);
   }
 
@@ -70,16 +77,61 @@ TEST_F(Kernels, CopyScaleAndCastAtEveryAlignment) {
   check_copy(DType::u8, DType::u8, 1, std::vector<std::size_t>(64, 77));
 }
 
-TEST_F(Kernels, CopyMoreSegmentsThanOneLaunchTakes) {
-  check_copy(DType::f32, DType::f32, 2, std::vector<std::size_t>((2 * kernels::kSegmentsPerLaunch) + 1, 5));
+TEST_F(Kernels, CopyMoreSegmentsThanALaunchCarries) {
+  const detail::cuda::Kernels with_cache = make_kernels();
+  // The last has no room in the cache.
+  for (const std::size_t count : {kernels::kInlineEntries, kernels::kInlineEntries + 1, 2001UL, 2001UL, 33'000UL}) {
+    check_copy(DType::f32, DType::f32, 2, std::vector<std::size_t>(count, 5), with_cache.queue());
+  }
+  check_copy(DType::f32, DType::f32, 2, std::vector<std::size_t>(2001, 5));
 }
 
-TEST_F(Kernels, CopyMoreTilesThanThereAreBlocks) { check_copy(DType::f64, DType::f64, 2, {9'000'001}); }
+TEST_F(Kernels, CopyMoreTilesThanThereAreBlocks) {
+  check_copy(DType::f64, DType::f64, 2, {90'001, 3, 9000}, {stream(), 7});
+}
+
+TEST_F(Kernels, SumSquaresToTheSameBitsAtEveryAlignment) {
+  detail::cuda::Kernels kernels = make_kernels();
+  std::optional<Values> first;
+  for (const std::size_t shift : {0U, 3U, 7U}) {
+    std::vector<Buffer> buffers;
+    double expected = 0;
+    for (const DType dtype : kFloats) {
+      for (const std::size_t count : {0U, 1U, 13U, 20'001U}) {
+        Values values = random_values(count, count, dtype);
+        for (const double value : values) expected += value * value;
+        values.insert(values.begin(), shift, std::nan(""));
+        values.push_back(std::nan(""));
+        buffers.push_back(part(machine_->buffer(values, dtype), shift, count));
+      }
+    }
+    const Values subtotals = machine_->read(kernels.sum_squares(buffers));
+    EXPECT_NEAR(std::accumulate(subtotals.begin(), subtotals.end(), 0.0), expected, 1e-12 * expected);
+    EXPECT_EQ(subtotals, first.value_or(subtotals));
+    first = subtotals;
+  }
+}
+
+TEST_F(Kernels, DigestAsTheHostDoes) {
+  detail::cuda::Kernels kernels = make_kernels();
+  std::vector<Buffer> buffers;
+  std::vector<std::uint64_t> expected;
+  for (const DType dtype : {DType::f64, DType::f32, DType::bf16, DType::u8}) {
+    for (const std::size_t count : {0U, 5U, 70'001U}) {
+      const Values values = random_values(count, count, dtype);
+      std::vector<std::byte> bytes = encode(values, dtype);
+      buffers.push_back(machine_->buffer(values, dtype));
+      expected.push_back(detail::host::digest({bytes.data(), count, dtype}));
+    }
+  }
+  const std::vector<std::byte> got = encode(machine_->read(detail::as_bytes(kernels.digest(buffers))), DType::u8);
+  EXPECT_TRUE(std::ranges::equal(got, std::as_bytes(std::span(expected))));
+}
 
 TEST_F(Kernels, LimitFiniteValuesOnly) {
   const Buffer data = machine_->buffer({8, -8, 2, HUGE_VAL, std::nan("")}, DType::f16);
   const Segment in_place{data.data, data.data, data.count};
-  ASSERT_EQ(kernels::copy_segments({&in_place, 1}, {kernels::Type::f16, kernels::Type::f16, 0.5, 3}, stream()),
+  ASSERT_EQ(kernels::copy_segments({&in_place, 1}, {kernels::Type::f16, kernels::Type::f16, 0.5, 3}, {stream()}),
             cudaSuccess);
   EXPECT_TRUE(same(machine_->read(data), {3, -3, 1, HUGE_VAL, std::nan("")}));
 }
@@ -96,7 +148,7 @@ TEST_F(Kernels, SumInRankOrder) {
       }
       const Buffer result = machine_->buffer(Values(count + 1, 99), dtype);
       const kernels::OrderedSum sum{machine_->buffer(strided, dtype).data, 3, count + 1, result.data, count, 3, 0.7};
-      ASSERT_EQ(kernels::sum_in_order(sum, kernel_type(dtype), stream()), cudaSuccess);
+      ASSERT_EQ(kernels::sum_in_order(sum, kernel_type(dtype), {stream()}), cudaSuccess);
       Values expected = reference(terms, dtype, {.op = ReduceOp::mean, .scale = 0.7});
       expected.push_back(99);
       EXPECT_TRUE(same(machine_->read(result), expected)) << name_of(dtype);

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "tests/sim/capture.hpp"
+
 namespace sim = gradsync::sim;
 using sim::Fault;
 
@@ -78,16 +80,23 @@ ncclResult_t ncclComm::connect() {
   return start(fault, [this] { return link_->fabric.all_joined(); });
 }
 
-ncclResult_t ncclComm::launch(std::shared_ptr<sim::Exchange> exchange, cudaStream_t stream) {
+ncclResult_t ncclComm::launch(std::vector<std::function<void(sim::Exchange&)>> calls, cudaStream_t stream) {
   if (stream == cudaStreamPerThread && !blocking_) sim::misuse("NCCL launches from another thread than the caller's");
   if (sim::device_of(stream) != device_) return error_ = ncclUnhandledCudaError;
   // After a launch that goes wrong later, the kernel spins until it is aborted.
   const Fault fault = sim::next_fault(device_);
-  const auto kernel = [link = link_, exchange = std::move(exchange), fault] {
-    return link->aborted || (fault == Fault::none && exchange->advance(link->fabric));
+  sim::count(device_, &sim::Counts::nccl_launches);
+  const sim::Step kernel = [link = link_, calls = std::move(calls), fault,
+                            exchange = std::shared_ptr<sim::Exchange>()]() mutable {
+    if (link->aborted) return true;
+    if (!exchange) {
+      exchange = std::make_shared<sim::Exchange>(link->fabric.rank(), link->fabric.size());
+      for (const auto& call : calls) call(*exchange);
+    }
+    return fault == Fault::none && exchange->advance(link->fabric);
   };
   return start(fault == Fault::refusal ? fault : Fault::none, [=, this] {
-    last_kernel_ = sim::enqueue(stream, kernel, last_kernel_);
+    if (!sim::capture(stream, kernel, graph_token_)) last_kernel_ = sim::enqueue(stream, kernel, last_kernel_);
     if (fault == Fault::async_error) next_error_ = ncclRemoteError;
     return true;
   });
@@ -122,18 +131,34 @@ ncclResult_t ncclComm::split(int color, int key, bool blocking, ncclComm** part)
   return status == ncclInProgress ? ncclSuccess : status;
 }
 
+ncclResult_t ncclComm::register_window(void* data, ncclWindow_t* window) {
+  if (!sim::reached(last_kernel_)) sim::misuse("a window was registered while the communicator had work in flight");
+  const auto present = std::make_shared<std::vector<char>>(static_cast<std::size_t>(size()));
+  const auto barrier = std::make_shared<sim::Exchange>(rank(), size());
+  barrier->all_gather(&present->at(static_cast<std::size_t>(rank())), present->data(), 1);
+  const ncclResult_t status = start(sim::next_fault(device_), [this, data, window, present, barrier] {
+    if (!barrier->advance(link_->fabric)) return false;
+    *window = static_cast<ncclWindow_t>(data);
+    sim::count(device_, &sim::Counts::windows);
+    return true;
+  });
+  // As with a split.
+  return status == ncclInProgress ? ncclSuccess : status;
+}
+
 ncclResult_t ncclComm::finalize() {
-  return start(sim::next_fault(device_), [this] { return sim::reached(last_kernel_); });
+  return start(sim::next_fault(device_), [this] { return sim::reached(last_kernel_) && !in_graph(); });
 }
 
 void ncclComm::close() {
   sim::await(last_kernel_);
   link_->fabric.leave();
-  while (!link_->fabric.all_left()) nap();
+  while (!link_->fabric.all_left() || in_graph()) nap();
 }
 
 void ncclComm::abort() {
   link_->aborted = true;
   link_->fabric.leave();
   sim::await(last_kernel_);
+  while (in_graph()) nap();
 }

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "tests/sim/exchange.hpp"
 #include "tests/sim/scheduler.hpp"
@@ -43,8 +44,11 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   ncclResult_t admit();
 
   ncclResult_t connect();
-  ncclResult_t launch(std::shared_ptr<gradsync::sim::Exchange> exchange, cudaStream_t stream);
+  /// `calls` describe the kernel. They are made anew each time that it runs, which in a graph is more than once.
+  ncclResult_t launch(std::vector<std::function<void(gradsync::sim::Exchange&)>> calls, cudaStream_t stream);
+  ncclResult_t register_window(void* data, ncclWindow_t* window);
   ncclResult_t split(int color, int key, bool blocking, ncclComm** part);
+  // These three wait for ever while a graph has a kernel of this communicator.
   ncclResult_t finalize();
   /// Waits until all ranks have let go.
   void close();
@@ -60,7 +64,10 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
 
   ncclResult_t start(gradsync::sim::Fault fault, std::function<bool()> job);
 
+  [[nodiscard]] bool in_graph() const { return graph_token_.use_count() > 1; }
+
   std::shared_ptr<Link> link_;
+  std::shared_ptr<void> graph_token_ = std::make_shared<int>();
   int device_;
   bool blocking_;
   std::atomic<bool> in_call_ = false;

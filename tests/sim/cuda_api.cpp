@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
+#include "tests/sim/capture.hpp"
 #include "tests/sim/memory.hpp"
-#include "tests/sim/scheduler.hpp"
 #include "tests/sim/state.hpp"
 
 namespace sim = gradsync::sim;
@@ -20,13 +20,21 @@ namespace sim = gradsync::sim;
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name): CUDA's names
 
 struct CUevent_st {
-  int device = sim::current_device();
-  std::mutex mutex;
-  sim::Point point;
+  struct Record {
+    sim::Point point{};
+    sim::CapturedPoint captured{};
+    /// Null unless the event is timed.
+    std::shared_ptr<std::chrono::steady_clock::time_point> time{};
+  };
 
-  sim::Point latest() {
+  bool timed = false;
+  int device = sim::current_device();
+  std::mutex mutex{};
+  Record record{};
+
+  Record latest() {
     const std::lock_guard lock(mutex);
-    return point;
+    return record;
   }
 };
 
@@ -39,14 +47,24 @@ CUresult get_context(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
-cudaError_t query(const sim::Point& point) { return sim::reached(point) ? cudaSuccess : cudaErrorNotReady; }
+cudaError_t ask(const CUevent_st::Record& record, bool blocks, cudaError_t if_captured) {
+  if (record.captured.graph) return sim::refuse_query(record.captured, if_captured);
+  if (const cudaError_t status = sim::admit_unsafe_call(); status != cudaSuccess) return status;
+  if (blocks) sim::await(record.point);
+  return sim::reached(record.point) ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t ask(cudaStream_t stream, bool blocks) {
+  return ask({sim::end_of(stream), sim::captured_end_of(stream)}, blocks, cudaErrorStreamCaptureUnsupported);
+}
 
 template <class Body>
 sim::Point run_later(cudaStream_t stream, Body body) {
-  return sim::enqueue(stream, [body = std::move(body)] {
+  const sim::Step step = [body = std::move(body)] {
     body();
     return true;
-  });
+  };
+  return sim::capture(stream, step) ? sim::Point() : sim::enqueue(stream, step);
 }
 
 }  // namespace
@@ -56,6 +74,7 @@ const char* cudaGetErrorString(cudaError_t error) {
     case cudaErrorMemoryAllocation: return "out of memory";
     case cudaErrorInvalidDevice: return "invalid device ordinal";
     case cudaErrorInvalidResourceHandle: return "invalid resource handle";
+    case cudaErrorStreamCaptureUnsupported: return "operation not permitted when stream is capturing";
     default: return "simulated error";
   }
 }
@@ -96,24 +115,35 @@ cudaError_t cudaDeviceGetPCIBusId(char* text, int size, int device) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
-  *value = 9;
-  return attribute == cudaDevAttrComputeCapabilityMajor ? cudaSuccess : cudaErrorInvalidValue;
+  if (attribute == cudaDevAttrComputeCapabilityMajor) {
+    *value = 9;
+  } else if (attribute == cudaDevAttrMultiProcessorCount) {
+    *value = 5;
+  } else {
+    return cudaErrorInvalidValue;
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  if (least != nullptr) *least = 0;
+  if (greatest != nullptr) *greatest = -5;
+  return cudaSuccess;
 }
 
 cudaError_t cudaDeviceSynchronize() {
+  if (const cudaError_t status = sim::admit_unsafe_call(); status != cudaSuccess) return status;
   sim::synchronize_device(sim::current_device());
   return cudaSuccess;
 }
 
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
-  thread_local cudaStreamCaptureMode own = cudaStreamCaptureModeGlobal;
-  std::swap(own, *mode);
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
+  *stream = sim::create_stream((flags & cudaStreamNonBlocking) == 0, priority);
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
-  *stream = sim::create_stream((flags & cudaStreamNonBlocking) == 0);
-  return cudaSuccess;
+  return cudaStreamCreateWithPriority(stream, flags, 0);
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
@@ -121,20 +151,20 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamQuery(cudaStream_t stream) { return query(sim::end_of(stream)); }
-
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  sim::await(sim::end_of(stream));
-  return cudaSuccess;
-}
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return ask(stream, false); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return ask(stream, true); }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
-  sim::enqueue(stream, {}, event->latest());
+  sim::count(sim::device_of(stream), &sim::Counts::event_waits);
+  const CUevent_st::Record record = event->latest();
+  if (record.captured.graph || sim::captured_end_of(stream).graph) return sim::wait_in_capture(stream, record.captured);
+  sim::enqueue(stream, {}, record.point);
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  *event = new CUevent_st;
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  sim::count(sim::current_device(), &sim::Counts::events_created);
+  *event = new CUevent_st{(flags & cudaEventDisableTiming) == 0};
   return cudaSuccess;
 }
 
@@ -145,14 +175,33 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   if (sim::device_of(stream) != event->device) return cudaErrorInvalidResourceHandle;
+  sim::count(event->device, &sim::Counts::event_records);
+  CUevent_st::Record record;
+  record.captured = sim::captured_end_of(stream);
+  if (!record.captured.graph) {
+    if (event->timed) record.time = std::make_shared<std::chrono::steady_clock::time_point>();
+    record.point = run_later(stream, [time = record.time] {
+      if (time) *time = std::chrono::steady_clock::now();
+    });
+  }
   const std::lock_guard lock(event->mutex);
-  event->point = sim::enqueue(stream, {});
+  event->record = std::move(record);
   return cudaSuccess;
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t event) { return query(event->latest()); }
+cudaError_t cudaEventQuery(cudaEvent_t event) { return ask(event->latest(), false, cudaErrorCapturedEvent); }
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  for (cudaEvent_t event : {start, end}) {
+    if (!event->latest().time) return cudaErrorInvalidResourceHandle;
+    if (const cudaError_t status = cudaEventQuery(event); status != cudaSuccess) return status;
+  }
+  *milliseconds = std::chrono::duration<float, std::milli>(*end->latest().time - *start->latest().time).count();
+  return cudaSuccess;
+}
 
 cudaError_t cudaMalloc(void** data, std::size_t size_bytes) {
+  if (const cudaError_t status = sim::admit_unsafe_call(); status != cudaSuccess) return status;
   *data = sim::allocate(size_bytes);
   return *data == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
 }
@@ -162,6 +211,7 @@ cudaError_t cudaHostAlloc(void** data, std::size_t size_bytes, unsigned /*flags*
 }
 
 cudaError_t cudaFree(void* data) {
+  if (const cudaError_t status = sim::admit_unsafe_call(); status != cudaSuccess) return status;
   sim::release(data);
   return cudaSuccess;
 }
@@ -186,6 +236,7 @@ cudaError_t cudaMemsetAsync(void* data, int value, std::size_t size_bytes, cudaS
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size_bytes, cudaMemcpyKind /*kind*/,
                             cudaStream_t stream) {
   if (size_bytes == 0) return cudaSuccess;
+  sim::count(sim::device_of(stream), &sim::Counts::copies);
   sim::Point end;
   if (sim::owner_of(from, size_bytes)) {
     end = run_later(stream, [=] { std::memcpy(to, from, size_bytes); });
@@ -201,7 +252,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size_bytes, 
 
 // On a thread of its own, so that a function which blocks holds up its stream and no other.
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* argument) {
-  sim::enqueue(stream, [=, call = std::shared_future<void>()]() mutable {
+  sim::submit(stream, [=, call = std::shared_future<void>()]() mutable {
     if (!call.valid()) call = std::async(std::launch::async, function, argument);
     return call.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   });

@@ -6,9 +6,10 @@
 #include <utility>
 
 #include "cuda_kernels/copy.cuh"
+#include "cuda_kernels/fold.cuh"
 #include "cuda_kernels/sum.cuh"
+#include "tests/sim/capture.hpp"
 #include "tests/sim/memory.hpp"
-#include "tests/sim/scheduler.hpp"
 #include "tests/sim/state.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming, bugprone-reserved-identifier, bugprone-suspicious-include): CUDA's names
@@ -24,14 +25,43 @@ bool load(const void* kernel) {
   return loaded->emplace(current_device(), kernel).second;
 }
 
-template <class From, class To, std::size_t Capacity>
-void check_pointers(const kernels::CopyKernel<From, To, Capacity>& body) {
-  for (std::size_t i = 0; i < body.size; ++i) {
-    const kernels::Segment& segment = body.entries[i].segment;
-    if (segment.from != nullptr) require_registered(segment.from, segment.count * sizeof(From));
-    require_registered(segment.to, segment.count * sizeof(To));
+/// With `to_bytes` for each element, or else `to_bytes` in all.
+void check_pointers(const kernels::Tiles& tiles, std::size_t from_bytes, std::size_t to_bytes, bool for_each) {
+  if (tiles.resident != nullptr) require_registered(tiles.resident, tiles.entry_count * sizeof(kernels::Entry));
+  for (const auto& [segment, first] :
+       std::span(tiles.resident != nullptr ? tiles.resident : tiles.carried.data(), tiles.entry_count)) {
+    if (segment.from != nullptr) require_registered(segment.from, segment.count * from_bytes);
+    require_registered(segment.to, (for_each ? segment.count : 1) * to_bytes);
   }
 }
+
+template <class From, class To>
+void check_pointers(const kernels::CopyKernel<From, To>& body) {
+  check_pointers(body.tiles, sizeof(From), sizeof(To), true);
+}
+
+template <class T>
+void check_pointers(const kernels::SquaresKernel<T>& body) {
+  check_pointers(body.tiles, sizeof(T), 0, false);
+  require_registered(body.partials, kernels::kPartials * sizeof(double));
+}
+
+template <class Word>
+void check_pointers(const kernels::DigestKernel<Word>& body) {
+  check_pointers(body.tiles, sizeof(Word), sizeof(std::uint64_t), false);
+}
+
+void check_pointers(const kernels::SubtotalKernel& body) {
+  require_registered(body.partials, kernels::kPartials * sizeof(double));
+  require_registered(body.subtotals, kernels::kSubtotals * sizeof(double));
+}
+
+void check_pointers(const kernels::RootKernel& body) {
+  require_registered(body.subtotals, kernels::kSubtotals * sizeof(double));
+  for (const double* pair : {body.result, body.copy}) require_registered(pair, 2 * sizeof(double));
+}
+
+void check_pointers(const kernels::TickKernel& body) { require_registered(body.counter, sizeof(std::uint64_t)); }
 
 template <class T>
 void check_pointers(const kernels::SumKernel<T>& body) {
@@ -42,16 +72,17 @@ void check_pointers(const kernels::SumKernel<T>& body) {
 
 template <class Body>
 cudaError_t launch_kernel(const cudaLaunchConfig_t* config, void (*kernel)(Body), const Body& body) {
-  static_assert(sizeof(Body) <= 32764, "CUDA's limit for a kernel's arguments");
+  static_assert(sizeof(Body) <= 4096, "the most arguments that any CUDA takes");
   const unsigned blocks = config->gridDim.x;
   const unsigned threads = config->blockDim.x;
   if (blocks == 0 || threads == 0 || threads > 1024) return cudaErrorInvalidConfiguration;
   if (device_of(config->stream) != current_device()) return cudaErrorInvalidResourceHandle;
-  check_pointers(body);
   if (load(reinterpret_cast<const void*>(kernel))) synchronize_device(current_device());
   count(current_device(), &Counts::kernel_launches);
+  if (blocks > kNarrowGrid) count(current_device(), &Counts::wide_launches);
 
-  enqueue(config->stream, [=, first = static_cast<unsigned>(draw(blocks))] {
+  submit(config->stream, [=, first = static_cast<unsigned>(draw(blocks))] {
+    check_pointers(body);
     for (unsigned block = 0; block < blocks; ++block) {
       for (unsigned thread = threads; thread-- > 0;) body({(first + block) % blocks, blocks, thread});
     }
@@ -77,7 +108,7 @@ constexpr uint3 gridDim{};
 
 #undef __launch_bounds__
 #undef __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define __grid_constant__
 #define cudaLaunchKernelEx gradsync::sim::launch_kernel
 #include "cuda_kernels/kernels.cu"

@@ -35,18 +35,20 @@ void* allocate(std::size_t size_bytes) {
   if (size_bytes > kLargestBytes || posix_memalign(&data, kAlignmentBytes, size_bytes) != 0) return nullptr;
   std::memset(data, kPoison, size_bytes);
   count(current_device(), &Counts::allocations);
+  count(current_device(), &Counts::live_allocations);
   const std::lock_guard lock(mutex);
   blocks()[data] = {size_bytes, current_device()};
   return data;
 }
 
-void release(void* data) {
+void release(void* data, bool waits) {
   if (data == nullptr) return;
   std::unique_lock lock(mutex);
   const auto node = blocks().extract(data);
   lock.unlock();
   if (!node) misuse("memory was freed that is not allocated");
-  synchronize_device(node.mapped().device);
+  if (waits) synchronize_device(node.mapped().device);
+  count(node.mapped().device, &Counts::live_allocations, -1);
   std::free(data);
 }
 

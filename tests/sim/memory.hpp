@@ -8,8 +8,8 @@ namespace gradsync::sim {
 
 /// On the current device. Every floating-point type reads the fresh contents as NaN. Null if there is no room.
 void* allocate(std::size_t size_bytes);
-/// Waits for the block's device first, as CUDA does.
-void release(void* data);
+/// cudaFree `waits` for the block's device first, and ncclMemFree does not.
+void release(void* data, bool waits = true);
 
 /// The device whose block holds `data`, if any. It is a misuse for the range to run past the end of that block.
 std::optional<int> owner_of(const void* data, std::size_t size_bytes);

@@ -1,8 +1,8 @@
 # Linked in place of the kernels' object, the CUDA runtime and NCCL.
 sim = static_library('gradsync_sim',
-  files('communicator.cpp', 'cuda_api.cpp', 'exchange.cpp', 'fabric.cpp', 'kernels.cpp', 'memory.cpp', 'nccl_api.cpp',
+  files('capture.cpp', 'communicator.cpp', 'cuda_api.cpp', 'exchange.cpp', 'fabric.cpp', 'kernels.cpp', 'memory.cpp', 'nccl_api.cpp',
         'scheduler.cpp', 'state.cpp'),
-  include_directories: root_include, dependencies: [threads, gpu_headers],
+  pic: true, include_directories: root_include, dependencies: [threads, gpu_headers],
   # The kernels move elements as vectors of another type, which CUDA allows.
   cpp_args: '-fno-strict-aliasing')
 on_sim = declare_dependency(link_with: [objects, sim], dependencies: [library_deps, gpu_headers],

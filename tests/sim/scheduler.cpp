@@ -26,6 +26,7 @@ struct Queue {
 
   int device = 0;
   bool blocking = false;
+  int priority = 0;
   bool destroyed = false;
   /// Each stream has a temper: some run at once, and some as late as they may.
   std::uint64_t most_idle_us = std::array<std::uint64_t, 3>{1, 300, 5000}.at(draw(3));
@@ -47,7 +48,9 @@ class Scheduler {
 
   // All but `run` need the mutex.
 
-  std::shared_ptr<Queue> add(bool blocking) { return queues_.emplace_back(new Queue{current_device(), blocking}); }
+  std::shared_ptr<Queue> add(bool blocking, int priority = 0) {
+    return queues_.emplace_back(new Queue{current_device(), blocking, priority});
+  }
 
   std::shared_ptr<Queue> find(cudaStream_t stream) {
     const auto device = static_cast<std::size_t>(current_device());
@@ -163,8 +166,8 @@ auto locked(Call call) {
 
 }  // namespace
 
-cudaStream_t create_stream(bool blocking) {
-  return locked([&](Scheduler& s) { return reinterpret_cast<cudaStream_t>(s.add(blocking).get()); });
+cudaStream_t create_stream(bool blocking, int priority) {
+  return locked([&](Scheduler& s) { return reinterpret_cast<cudaStream_t>(s.add(blocking, priority).get()); });
 }
 
 void destroy_stream(cudaStream_t stream) {
@@ -173,6 +176,10 @@ void destroy_stream(cudaStream_t stream) {
 
 int device_of(cudaStream_t stream) {
   return locked([&](Scheduler& s) { return s.find(stream)->device; });
+}
+
+int priority_of(cudaStream_t stream) {
+  return locked([&](Scheduler& s) { return s.find(stream)->priority; });
 }
 
 Point enqueue(cudaStream_t stream, Step step, const Point& after) {

@@ -22,10 +22,12 @@ struct Point {
 using Step = std::function<bool()>;
 
 /// On the current device. A blocking stream is ordered both ways with that device's default stream.
-cudaStream_t create_stream(bool blocking);
+cudaStream_t create_stream(bool blocking, int priority = 0);
 /// Its tasks still run.
 void destroy_stream(cudaStream_t stream);
 int device_of(cudaStream_t stream);
+/// It is only a hint, and the simulation takes none.
+int priority_of(cudaStream_t stream);
 
 /// Returns the task's end. It starts once the stream's earlier tasks have ended and `after` has been reached.
 Point enqueue(cudaStream_t stream, Step step, const Point& after = {});

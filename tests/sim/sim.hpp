@@ -9,6 +9,7 @@
 namespace gradsync::sim {
 
 inline constexpr int kDevices = 8;
+inline constexpr unsigned kNarrowGrid = 2;
 
 /// What has happened on one device of this process so far.
 struct Counts {
@@ -19,6 +20,25 @@ struct Counts {
   /// Calls that wait for the whole device: cudaDeviceSynchronize, freeing, and launching a kernel not yet loaded.
   std::uint64_t synchronisations = 0;
   std::uint64_t kernel_launches = 0;
+  /// Of those that were wider than `kNarrowGrid` blocks.
+  std::uint64_t wide_launches = 0;
+  /// Calls of cudaMemcpyAsync.
+  std::uint64_t copies = 0;
+  std::uint64_t events_created = 0;
+  std::uint64_t event_records = 0;
+  std::uint64_t event_waits = 0;
+  /// Groups of NCCL calls, each of which is one kernel.
+  std::uint64_t nccl_launches = 0;
+  std::uint64_t nccl_calls = 0;
+  /// Of those that were made on a stream of ordinary priority, and of those with ncclAvg.
+  std::uint64_t nccl_calls_without_priority = 0;
+  std::uint64_t nccl_averages = 0;
+  /// Registered, and not yet deregistered.
+  std::uint64_t windows = 0;
+  /// The sum of `maxCTAs` over the communicators that were given one.
+  std::uint64_t ctas_allowed = 0;
+  /// Of device or pinned memory, not yet freed.
+  std::uint64_t live_allocations = 0;
   /// How often NCCL answered ncclInProgress.
   std::uint64_t in_progress = 0;
   /// Not yet destroyed or aborted.

@@ -9,6 +9,13 @@ if has_mpi
   endforeach
   test('replay', python, args: [run_unittest, files('test_replay.py', 'test_endings.py')], depends: gradsync_command,
     env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
+
+  examples_env = {'GRADSYNC': gradsync_command.full_path(), 'EXAMPLES': fs.parent(example.full_path())}
+  if has_cuda
+    listener = shared_module('nvtx_listener', '../comm/nvtx_listener.cpp', dependencies: gpu_headers)
+    examples_env += {'NVTX_LISTENER': listener.full_path()}
+  endif
+  test('examples', python, args: [run_unittest, files('test_examples.py')], env: under_mpi + examples_env, timeout: 900)
 endif
 
 if has_nccl
@@ -30,4 +37,4 @@ if has_nccl
   endforeach
 endif
 
-test('docs', python, args: [run_unittest, files('test_readme.py')], env: local)
+test('docs', python, args: [run_unittest, files('test_docs.py')], env: local)

@@ -13,11 +13,9 @@
 namespace gradsync::cli {
 namespace {
 
-constexpr std::array kStorages{"views", "inplace", "staged"};
-
 /// An option whose value is one of `names`, which are in the order of the enumeration.
-template <class Enum, std::size_t Size>
-void add_choice(CLI::App& app, const std::string& flag, Enum& target, const std::array<const char*, Size>& names,
+template <class Enum, class Name, std::size_t Size>
+void add_choice(CLI::App& app, const std::string& flag, Enum& target, const std::array<Name, Size>& names,
                 const std::string& help) {
   const std::string choices = fmt::format("{}", fmt::join(names, "|"));
   const auto set = [=, &target](const std::string& value) {
@@ -55,7 +53,9 @@ void add_replay(CLI::App& app, ReplayOptions& options) {
              [&](int value) { options.ranks = value; });
   add_choice(replay, "--backend", options.backend, std::array{"auto", "mpi", "nccl"},
              "auto takes NCCL if every rank has a GPU, else MPI [auto]");
-  add_choice(replay, "--storage", options.storage, kStorages, "Who holds the gradients [views]");
+  add_choice(replay, "--storage", options.storage,
+             std::array{name_of(Storage::views), name_of(Storage::inplace), name_of(Storage::staged)},
+             "Who holds the gradients [views]");
   add_choice(replay, "--compute", options.compute, std::array{"sleep", "spin", "none"},
              "How the time between gradients passes [sleep]");
   add_number(replay, "--time-scale", 0.0, 1e4, "Multiply the trace's times by X [1]",
@@ -87,8 +87,6 @@ std::string version() {
 }
 
 }  // namespace
-
-const char* name_of(Storage storage) { return kStorages.at(static_cast<std::size_t>(storage)); }
 
 std::variant<ReplayOptions, int> parse_arguments(int argc, char** argv) {
   ReplayOptions options;

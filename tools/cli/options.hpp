@@ -35,6 +35,4 @@ struct ReplayOptions {
 /// The options, or an exit status if the arguments have been dealt with (`--help`, `--version`). Throws `BadInput`.
 std::variant<ReplayOptions, int> parse_arguments(int argc, char** argv);
 
-const char* name_of(Storage storage);
-
 }  // namespace gradsync::cli

@@ -1,6 +1,9 @@
-configure_file(input: 'config.hpp.in', output: 'config.hpp', configuration: {
-  'VERSION': meson.project_version(),
-  'HAS_MPI': has_mpi.to_int(),
-  'HAS_CUDA': has_cuda.to_int(),
-  'HAS_NCCL': has_nccl.to_int(),
-})
+configure_file(input: 'config.h.in', output: 'config.h', install_dir: header_dir, install: installs_library,
+  configuration: {
+    'VERSION': meson.project_version(),
+    'HAS_MPI': has_mpi.to_int(),
+    'HAS_CUDA': has_cuda.to_int(),
+    'HAS_NCCL': has_nccl.to_int(),
+  })
+public_headers = files('buffer.hpp', 'config.hpp', 'error.hpp', 'mpi.hpp', 'nccl.hpp', 'process_group.hpp', 'store.hpp',
+  'stream.hpp')

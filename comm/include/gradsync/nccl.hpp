@@ -17,6 +17,19 @@ struct NcclOptions {
   /// The limit of each wait: start-up, an operation from when it is next in line, and shutdown.
   std::chrono::milliseconds timeout = kDefaultTimeout;
   Diagnostics diagnostics{};
+
+  // These are the same on all ranks, and pass on to the group's Reducers and splits.
+
+  /// The least and the most blocks that NCCL may take for a collective, up to 64. 0 leaves it to NCCL.
+  int min_ctas = 0;
+  int max_ctas = 0;
+  /// The most blocks of 256 threads that gradsync's own copying and summing may take. 0 is four for each processor.
+  int max_kernel_blocks = 0;
+  /// Takes a Reducer's arena from `ncclMemAlloc` and registers it as a symmetric window, from NCCL 2.27 on.
+  bool register_memory = true;
+  /// Makes the communicators blocking. That saves the thread which NCCL starts for each launch, but a launch that has
+  /// to connect to a lost rank can then outlast the timeout.
+  bool blocking_launches = false;
 };
 
 // Both factories are collective and blocking. They throw `UsageError` if the build lacks NCCL or there is no such

@@ -3,10 +3,12 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <gradsync/buffer.hpp>
 #include <gradsync/config.hpp>
@@ -22,6 +24,8 @@ struct Access;
 
 inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::minutes(5);
 
+enum class LogLevel : std::uint8_t { debug, info, warn, off };
+
 /// For the options of a group's factory.
 struct Diagnostics {
   /// Compares each of the group's own collectives across the ranks before it runs, if any rank asks for that. It costs
@@ -29,6 +33,11 @@ struct Diagnostics {
   bool check_operations = false;
   /// Where this rank writes its flight record if the group fails. If it is empty, GRADSYNC_FLIGHT_RECORDS says.
   std::string flight_record_folder{};
+  /// Receives the log's lines in place of standard error. It is called from any thread, several at once, and possibly
+  /// after a failed group is gone, so it must own what it uses. It must not call gradsync. What it throws is ignored.
+  std::function<void(LogLevel level, int rank, std::string_view line)> log_sink{};
+  /// The least that is logged. Without it GRADSYNC_LOG says, or else it is `warn`.
+  std::optional<LogLevel> log_level{};
 };
 
 /// What `min` and `max` make of NaN is unspecified. `mean` is for floating-point types.
@@ -46,6 +55,14 @@ struct ReduceOptions {
   /// Give the reference bits: the sum in rank order in f32 (f64 for f64), divided, scaled, then rounded once.
   bool deterministic = false;
   std::optional<Stream> stream{};
+};
+
+/// Where replicas have drifted apart.
+struct Divergence {
+  /// The position in the list of the first buffer that differs.
+  std::size_t buffer = 0;
+  /// The ranks that are outvoted on it, or all of them if there is a tie.
+  std::vector<int> ranks{};
 };
 
 /// An operation that has been issued. Dropping the handle does not cancel it. Every method throws `GroupError` if the
@@ -117,6 +134,7 @@ class GRADSYNC_API ProcessGroup final {
 
   /// Reduces each buffer in place. All ranks end with the same bits.
   Work allreduce(BufferList buffers, const ReduceOptions& options = {}) const;
+  /// Small buffers travel together, so pass all of a model's in one call. They may have different types.
   Work broadcast(BufferList buffers, int root, const StreamOptions& options = {}) const;
 
   /// Each output has `size()` blocks as long as its input, and block r receives rank r's input. An input may be this
@@ -138,6 +156,10 @@ class GRADSYNC_API ProcessGroup final {
   /// are done. Other streams may still be running.
   void barrier(const StreamOptions& options = {}) const;
 
+  /// Collective and blocking. Compares a 64-bit digest of each buffer across the ranks, and returns nothing if they all
+  /// hold the same bits. All ranks get the same answer.
+  [[nodiscard]] std::optional<Divergence> compare_replicas(BufferList buffers, const StreamOptions& options = {}) const;
+
   /// Collective and blocking. Ranks with the same `color` form a new group, numbered by `key` and then by their rank
   /// here. A negative `color` joins none. The new group fails or shuts down independently of this one.
   [[nodiscard]] std::optional<ProcessGroup> split(int color, int key = 0) const;
@@ -148,6 +170,10 @@ class GRADSYNC_API ProcessGroup final {
 
   /// Fails the group with `reason`, and so ends every wait on it, on all ranks. Any thread may call it at any time.
   void abort(std::string_view reason) const;
+
+  /// Throws `GroupError` if the group or one of its Reducers has failed, and waits for nothing. A program that only
+  /// replays a CUDA graph makes no other call that could tell it.
+  void check() const;
 
   /// Writes this rank's last 2048 operations, its Reducers' included, to a JSON file in `folder`, and returns the
   /// file's path. Any thread may call it at any time, also after a failure. Throws `FileError`.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include <gradsync/config.hpp>
@@ -26,7 +27,10 @@ enum class Storage : std::uint8_t {
   staged,
 };
 
-/// The same on all ranks, except for `record_timings`.
+/// "views", "inplace" or "staged".
+GRADSYNC_API std::string_view name_of(Storage storage);
+
+/// The same on all ranks, except for `record_timings` and `trace_folder`.
 struct ReducerOptions {
   Storage storage = Storage::views;
   /// Lets a rank leave gradients out of a step, at the price of one more small collective in every step.
@@ -46,11 +50,22 @@ struct ReducerOptions {
   std::size_t bucket_bytes = std::size_t{25} << 20;
   /// Used as it is, and never replanned.
   std::optional<Plan> plan{};
-  /// Enables `Step::timings`. On NCCL it puts two host functions on the group's stream for each bucket.
+  /// Enables `Step::timings` and `Step::statistics`. On NCCL it puts two host functions on the group's stream for each
+  /// bucket.
   bool record_timings = false;
   /// Lets each rank bring a step number and a weight to a synchronised pass, `abandon` it, or `join` the others when it
   /// has no more data. It costs two small collectives in every step.
   bool step_agreement = false;
+  /// Each rank receives only its `Reducer::shard` of each result, as in ZeRO. The rest of a gradient is undefined.
+  bool sharded = false;
+  /// `bf16` or `f16`: f32 gradients travel as that type. `f32`: 16-bit gradients are summed as f32. Gradients of other
+  /// types are unaffected, as is a single rank.
+  std::optional<DType> wire_dtype{};
+  /// Enables `Step::norm` and `Reducer::norm_buffer`. Each rank reads its share of the results once more, and one
+  /// small collective follows.
+  bool compute_norm = false;
+  /// Makes this rank record a trace in a new file in this folder. If it is empty, GRADSYNC_TRACES says.
+  std::string trace_folder{};
 };
 
 struct PassOptions {
@@ -87,6 +102,35 @@ struct BucketTiming {
   /// The backend turned to it. From here on it may still have waited for other ranks.
   double started_us = 0;
   double done_us = 0;
+  /// `size_bytes` in the wire type.
+  std::size_t wire_bytes = 0;
+};
+
+/// A pass on this rank. On a GPU, `backward_us` and `exposed_us` are the device's times.
+struct StepStatistics {
+  /// From `begin` until `finish` was called.
+  double backward_us = 0;
+  /// From then until the results were there: the part of the communication that backward did not hide.
+  double exposed_us = 0;
+  /// These three are sums over the buckets, the first of the time from `started_us` to `done_us`.
+  double communication_us = 0;
+  std::size_t gradient_bytes = 0;
+  std::size_t wire_bytes = 0;
+  std::vector<BucketTiming> buckets{};
+};
+
+/// Of all reduced gradients together. It has the same bits on all ranks.
+struct GradientNorm {
+  /// The Euclidean norm, formed in f64.
+  double value = 0;
+  /// False if any element is Inf or NaN, or if the squares of f64 gradients overflow.
+  bool finite = true;
+};
+
+/// `count` elements of a parameter, from number `begin` on.
+struct Shard {
+  std::size_t begin = 0;
+  std::size_t count = 0;
 };
 
 /// The outcome of a pass. It is valid until its Reducer's next `begin` or `cancel`, and throws `UsageError` after that.
@@ -115,6 +159,10 @@ class GRADSYNC_API Step {
   [[nodiscard]] std::size_t collectives() const;
   /// In launch order. Needs `record_timings`, and synchronises.
   [[nodiscard]] std::vector<BucketTiming> timings() const;
+  /// Likewise.
+  [[nodiscard]] StepStatistics statistics() const;
+  /// Needs `compute_norm` and a step that was `reduced`. On a GPU it waits for the device; see `Reducer::norm_buffer`.
+  [[nodiscard]] GradientNorm norm() const;
 
  private:
   friend class Reducer;
@@ -137,7 +185,7 @@ class GRADSYNC_API Reducer final {
  public:
   /// Collective and blocking. `parameters` are in registration order, roughly that of the forward pass. The ranks
   /// compare them and their options, and all fail with the first difference. Buckets travel on a communicator of the
-  /// Reducer's own.
+  /// Reducer's own. Throws `FileError` if a trace is to be recorded and cannot be.
   Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options = {});
   /// Waits for what is in flight. In the middle of a pass it cancels first. If an exception is what destroys it, the
   /// group fails, so that no rank waits for this one.
@@ -148,6 +196,9 @@ class GRADSYNC_API Reducer final {
   /// Where backward writes the gradient; the address never changes. With `views` it starts as zeros and is aligned to
   /// 256 bytes. Not with `staged`.
   [[nodiscard]] Gradient gradient(ParameterId id) const;
+  /// The memory that holds all gradients, with zeros between them. A copy keeps it alive after the Reducer is gone.
+  /// With `staged` it is the Reducer's copy. Not with `inplace`.
+  [[nodiscard]] Allocation arena() const;
   /// Zeroes all gradients, on the current stream for device memory. Not with `staged`, and not between the first hook
   /// of a pass and its `finish`.
   void zero_gradients(const StreamOptions& options = {});
@@ -175,6 +226,19 @@ class GRADSYNC_API Reducer final {
   /// result. Returns nothing once all ranks have joined. So every rank ends with `while (auto step = reducer.join())`.
   /// The gradients then hold that result, so zero them afterwards as after any step.
   std::optional<Step> join(const StreamOptions& options = {});
+
+  /// The elements of a parameter whose result `rank`, or this rank, receives. They never change. A shard may be empty,
+  /// and without `sharded` it is the whole parameter.
+  [[nodiscard]] Shard shard(ParameterId id, std::optional<int> rank = {}) const;
+  /// Collective, between passes. Gives all ranks each other's shards of `parameters`, in place. There is one buffer for
+  /// each parameter, with as many elements but of any type, or with none to leave it out. They lie on the group's
+  /// device. Without `sharded` nothing is sent.
+  Work allgather_shards(BufferList parameters, const StreamOptions& options = {});
+
+  /// Two f64 on the group's device, at a fixed address: the norm, and then 1 if it is not finite and else 0. `finish`
+  /// makes them safe to use along with the gradients, so kernels can clip and skip with no wait on the host. Needs
+  /// `compute_norm`.
+  [[nodiscard]] Allocation norm_buffer() const;
 
   /// The plan of the next synchronised pass, or of the one that is running.
   [[nodiscard]] Plan plan() const;

@@ -1,4 +1,4 @@
-#include "comm/address.hpp"
+#include "comm/device_checks.hpp"
 
 #if GRADSYNC_HAS_CUDA
 #include "comm/cuda/runtime.hpp"
@@ -24,6 +24,23 @@ void check_address([[maybe_unused]] std::string_view call, const Buffer& buffer)
   if (found.type == cudaMemoryTypeDevice && found.device != device) {
     refuse("{}: {} is said to be on CUDA device {}, but is on device {}", call, buffer.data, device, found.device);
   }
+#endif
+}
+
+bool is_captured([[maybe_unused]] Device device, [[maybe_unused]] Stream stream) {
+#if GRADSYNC_HAS_CUDA
+  // CUDA's default stream cannot be captured.
+  if (device.is_host() || stream == Stream()) return false;
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  try {
+    const cuda::DeviceScope scope(device);
+    cuda::check(cudaStreamIsCapturing(cuda::native(stream), &status), "cudaStreamIsCapturing");
+  } catch (const std::runtime_error&) {
+    return false;  // As above.
+  }
+  return status != cudaStreamCaptureStatusNone;
+#else
+  return false;
 #endif
 }
 

@@ -1,0 +1,3 @@
+#pragma once
+
+#include <gradsync/config.h>

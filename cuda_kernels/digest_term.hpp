@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+namespace gradsync::kernels {
+
+/// An array's digest is the wrapping sum of this over its elements, so it can be formed in any order, on a host or a
+/// device. It is one to one in `bits`: a change to a single element always shows.
+constexpr std::uint64_t digest_term(std::uint64_t bits, std::uint64_t index) {
+  std::uint64_t hash = bits + ((index + 1) * 0x9E3779B97F4A7C15U);
+  hash = (hash ^ (hash >> 32)) * 0xD6E8FEB86659FD93U;
+  hash = (hash ^ (hash >> 32)) * 0xD6E8FEB86659FD93U;
+  return hash ^ (hash >> 32);
+}
+
+}  // namespace gradsync::kernels

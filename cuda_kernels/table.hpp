@@ -1,0 +1,64 @@
+// How a kernel learns of its segments. They are cut into tiles of equal size and blocks take tiles, so the work is
+// shared out by bytes however unequal the segments are.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstring>
+#include <span>
+#include <vector>
+
+#include "cuda_kernels/segment.hpp"
+
+namespace gradsync::kernels {
+
+struct Entry {
+  Segment segment;
+  std::size_t first_tile = 0;
+};
+
+/// So many entries travel in the launch itself, whose arguments then stay under 4 KiB.
+inline constexpr std::size_t kInlineEntries = 120;
+
+/// Longer tables, in device memory. A step repeats the tables of the step before, so each is uploaded once. None is
+/// ever evicted, because a queued kernel or a graph may still read it. For use on one stream.
+class TableCache {
+ public:
+  /// Both arrays have `capacity` entries and outlive the cache. A stream that is being captured does not run its
+  /// uploads yet, so its cache must not `reuse` them.
+  TableCache(Entry* on_device, Entry* pinned, std::size_t capacity, bool reuse)
+      : on_device_(on_device), pinned_(pinned), capacity_(capacity), reuse_(reuse) {}
+
+  /// Where to put a table together.
+  std::vector<Entry>& draft() { return draft_; }
+
+  /// Sets `resident` to the draft's copy on the device, or to null if there is no room for it.
+  cudaError_t place_draft(cudaStream_t stream, const Entry*& resident) {
+    const std::size_t size_bytes = draft_.size() * sizeof(Entry);
+    for (const std::span<const Entry> known : known_) {
+      resident = on_device_ + (known.data() - pinned_);
+      if (known.size() == draft_.size() && std::memcmp(known.data(), draft_.data(), size_bytes) == 0)
+        return cudaSuccess;
+    }
+    resident = nullptr;
+    if (draft_.size() > capacity_ - used_) return cudaSuccess;
+    const std::size_t at = used_;
+    used_ += draft_.size();
+    std::memcpy(pinned_ + at, draft_.data(), size_bytes);
+    if (reuse_) known_.emplace_back(pinned_ + at, draft_.size());
+    resident = on_device_ + at;
+    return cudaMemcpyAsync(on_device_ + at, pinned_ + at, size_bytes, cudaMemcpyHostToDevice, stream);
+  }
+
+ private:
+  Entry* on_device_;
+  Entry* pinned_;
+  std::size_t capacity_;
+  bool reuse_;
+  std::size_t used_ = 0;
+  std::vector<std::span<const Entry>> known_;
+  std::vector<Entry> draft_;
+};
+
+}  // namespace gradsync::kernels

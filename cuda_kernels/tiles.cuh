@@ -1,0 +1,44 @@
+// A kernel's view of its table.
+#pragma once
+
+#include "cuda_kernels/lanes.cuh"
+#include "cuda_kernels/table.hpp"
+
+namespace gradsync::kernels {
+
+inline constexpr std::size_t kRunsPerThread = 4;
+inline constexpr std::size_t kRunsPerTile = kRunsPerThread * kBlockThreads;
+
+/// A segment without a whole run still needs a tile for its edges.
+constexpr std::size_t tiles_for(std::size_t runs) {
+  return std::max<std::size_t>(1, (runs + kRunsPerTile - 1) / kRunsPerTile);
+}
+
+struct Tiles {
+  std::size_t count = 0;
+  std::size_t entry_count = 0;
+  /// Takes the place of `carried`, unless it is null.
+  const Entry* resident = nullptr;
+  std::array<Entry, kInlineEntries> carried;
+
+  /// Calls `visit(segment, tile)` for each tile of the thread's block, where `tile` counts within the segment.
+  template <class Visit>
+  GRADSYNC_ANYWHERE void for_each(Thread thread, Visit visit) const {
+    for (std::size_t tile = thread.block; tile < count; tile += thread.blocks) {
+      const Entry entry = resident != nullptr ? find(resident, tile) : find(carried.data(), tile);
+      visit(entry.segment, tile - entry.first_tile);
+    }
+  }
+
+ private:
+  [[nodiscard]] GRADSYNC_ANYWHERE Entry find(const Entry* entries, std::size_t tile) const {
+    std::size_t low = 0;
+    for (std::size_t high = entry_count; high - low > 1;) {
+      const std::size_t middle = (low + high) / 2;
+      (entries[middle].first_tile <= tile ? low : high) = middle;
+    }
+    return entries[low];
+  }
+};
+
+}  // namespace gradsync::kernels

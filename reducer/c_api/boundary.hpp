@@ -1,0 +1,109 @@
+// What crosses between C and C++: errors, sized structs, buffers and handles.
+#pragma once
+
+#include <gradsync/gradsync.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <gradsync/process_group.hpp>
+
+#include "comm/refuse.hpp"
+
+// NOLINTBEGIN(readability-identifier-naming): C's names
+struct gradsync_group {
+  gradsync::ProcessGroup group;
+};
+struct gradsync_work {
+  gradsync::Work work;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace gradsync::detail::c_api {
+
+/// Keeps the exception being handled as this thread's error.
+gradsync_status report_current_exception() noexcept;
+
+template <class Body>
+gradsync_status guarded(Body body) noexcept {
+  try {
+    body();
+    return GRADSYNC_OK;
+  } catch (...) {
+    return report_current_exception();
+  }
+}
+
+template <class T>
+T& given(T* pointer, const char* name) {
+  if (pointer == nullptr) refuse("`{}` is NULL", name);
+  return *pointer;
+}
+
+template <class T>
+std::span<T> given(T* first, std::size_t count, const char* name) {
+  return {count == 0 ? nullptr : &given(first, name), count};
+}
+
+inline std::string text_or_empty(const char* text) { return text == nullptr ? "" : text; }
+
+/// Refuses a `size` that no release's struct has. Each is a whole number of words, as it has no padding at its end.
+std::size_t checked_size(const void* sized, const char* name);
+
+/// The caller's struct, which may be an older and shorter one, or a newer one that asks for nothing new.
+template <class Struct>
+Struct read_sized(const Struct* theirs, const char* name) {
+  Struct ours{};
+  if (theirs == nullptr) return ours;
+  const std::span bytes(reinterpret_cast<const char*>(theirs), checked_size(theirs, name));
+  const std::size_t known = std::min(bytes.size(), sizeof(Struct));
+  std::memcpy(&ours, theirs, known);
+  std::size_t unknown_from = known;
+  if constexpr (requires { ours.reserved; }) unknown_from = std::min(known, offsetof(Struct, reserved));
+  if (std::ranges::any_of(bytes.subspan(unknown_from), [](char byte) { return byte != 0; })) {
+    refuse("`{}` sets a field that gradsync " GRADSYNC_VERSION " does not have", name);
+  }
+  return ours;
+}
+
+/// Fills as much as the caller's struct has, and zeroes what is newer than ours.
+template <class Struct>
+void write_sized(Struct ours, Struct* theirs, const char* name) {
+  ours.size = checked_size(&given(theirs, name), name);
+  std::memset(static_cast<void*>(theirs), 0, ours.size);
+  std::memcpy(theirs, &ours, std::min(ours.size, sizeof(Struct)));
+}
+
+/// The enumerator of `Enum` that a C constant stands for. `first` is the constant of its first, and `last` its last.
+template <class Enum>
+Enum enum_from(std::int32_t value, std::int32_t first, Enum last, const char* name) {
+  if (value < first || value - first > static_cast<std::int32_t>(last)) refuse("{} is not a valid `{}`", value, name);
+  return static_cast<Enum>(value - first);
+}
+
+inline DType dtype_from(std::int32_t value, const char* name = "dtype") {
+  return enum_from(value, GRADSYNC_F64, DType::u8, name);
+}
+inline ReduceOp op_from(std::int32_t value, ReduceOp fallback) {
+  return value == 0 ? fallback : enum_from(value, GRADSYNC_SUM, ReduceOp::max, "op");
+}
+
+/// `device` is the group's.
+Buffer buffer_from(const gradsync_buffer& buffer, Device device);
+std::vector<Buffer> buffers_from(const gradsync_buffer* buffers, std::size_t count, Device device);
+
+/// Hands the work that `issue()` returns to the caller, or waits for it if the caller wants none.
+template <class Issue>
+void hand_over(gradsync_work** work, void* stream, Issue issue) {
+  if (work == nullptr) return issue().wait({Stream(stream)});
+  auto handle = std::make_unique<gradsync_work>();
+  handle->work = issue();
+  *work = handle.release();
+}
+
+}  // namespace gradsync::detail::c_api

@@ -1,0 +1,150 @@
+// Starting, asking and ending a group, in C.
+#include <gradsync/nccl.hpp>
+
+#include "reducer/c_api/boundary.hpp"
+#if GRADSYNC_HAS_MPI
+#include <gradsync/gradsync_mpi.h>
+
+#include <gradsync/mpi.hpp>
+#endif
+
+struct gradsync_allocation {  // NOLINT(readability-identifier-naming): C's name
+  gradsync::Allocation allocation;
+};
+
+namespace gradsync::detail::c_api {
+namespace {
+
+/// For MPI too, which uses some of it.
+NcclOptions group_options_from(const gradsync_group_options* theirs, int device) {
+  const auto options = read_sized(theirs, "options");
+  Diagnostics diagnostics{options.check_operations, text_or_empty(options.flight_record_folder)};
+  if (options.log_level != 0)
+    diagnostics.log_level = enum_from(options.log_level, GRADSYNC_LOG_DEBUG, LogLevel::off, "log_level");
+  if (options.log_sink != nullptr) {
+    diagnostics.log_sink = [sink = options.log_sink, context = options.log_context](LogLevel level, int rank,
+                                                                                    std::string_view line) {
+      sink(context, GRADSYNC_LOG_DEBUG + static_cast<int>(level), rank, std::string(line).c_str());
+    };
+  }
+  return {.device = device,
+          .timeout = options.timeout_ms == 0 ? kDefaultTimeout : std::chrono::milliseconds(options.timeout_ms),
+          .diagnostics = std::move(diagnostics),
+          .min_ctas = options.min_ctas,
+          .max_ctas = options.max_ctas,
+          .max_kernel_blocks = options.max_kernel_blocks,
+          .register_memory = !options.no_register_memory,
+          .blocking_launches = options.blocking_launches};
+}
+
+Store store_from(const gradsync_store* theirs) {
+  const auto store = read_sized(&given(theirs, "store"), "store");
+  if (store.set == nullptr || store.get == nullptr) refuse("the store needs both `set` and `get`");
+  const auto set = [store](const std::string& key, const std::string& value) {
+    if (store.set(store.context, key.c_str(), value.c_str()) != 0) throw std::runtime_error("the store's `set` failed");
+  };
+  const auto get = [store](const std::string& key) -> std::optional<std::string> {
+    constexpr std::size_t kLongestValue = std::size_t{64} << 10;
+    std::vector<char> value(kLongestValue + 1);
+    const int found = store.get(store.context, key.c_str(), value.data(), value.size());
+    if (found < 0) throw std::runtime_error("the store's `get` failed");
+    if (found == 0) return std::nullopt;
+    return std::string(value.begin(), std::ranges::find(value, '\0'));
+  };
+  return {set, get};
+}
+
+template <class Make>
+gradsync_status start_group(int device, const gradsync_group_options* options, gradsync_group** group, Make make) {
+  return guarded([&] {
+    gradsync_group*& handle = given(group, "group");
+    handle = new gradsync_group{make(group_options_from(options, device))};
+  });
+}
+
+}  // namespace
+}  // namespace gradsync::detail::c_api
+
+using namespace gradsync::detail::c_api;
+using gradsync::NcclOptions;
+
+#if GRADSYNC_HAS_MPI
+gradsync_status gradsync_mpi_group(MPI_Comm communicator, int device, const gradsync_group_options* options,
+                                   gradsync_group** group) {
+  return start_group(device, options, group, [&](const NcclOptions& all) {
+    const auto gpu = device == GRADSYNC_HOST ? std::nullopt : std::optional(device);
+    return gradsync::make_mpi_group(communicator, {gpu, all.timeout, all.diagnostics});
+  });
+}
+
+gradsync_status gradsync_nccl_group_from_mpi(MPI_Comm communicator, int device, const gradsync_group_options* options,
+                                             gradsync_group** group) {
+  return start_group(device, options, group,
+                     [&](const NcclOptions& all) { return make_nccl_group(communicator, all); });
+}
+#endif
+
+gradsync_status gradsync_nccl_group_from_store(const gradsync_store* store, int rank, int size, int device,
+                                               const gradsync_group_options* options, gradsync_group** group) {
+  return start_group(device, options, group,
+                     [&](const NcclOptions& all) { return make_nccl_group(store_from(store), rank, size, all); });
+}
+
+gradsync_status gradsync_nccl_group_from_directory(const char* path, int rank, int size, int device,
+                                                   const gradsync_group_options* options, gradsync_group** group) {
+  return start_group(device, options, group, [&](const NcclOptions& all) {
+    return make_nccl_group(gradsync::directory_store(text_or_empty(path)), rank, size, all);
+  });
+}
+
+gradsync_status gradsync_nccl_group_from_comm(ncclComm* communicator, int device, const gradsync_group_options* options,
+                                              gradsync_group** group) {
+  return start_group(device, options, group,
+                     [&](const NcclOptions& all) { return make_nccl_group_from(communicator, all); });
+}
+
+gradsync_status gradsync_group_split(gradsync_group* group, int color, int key, gradsync_group** part) {
+  return guarded([&] {
+    gradsync_group*& handle = given(part, "part");
+    const auto made = given(group, "group").group.split(color, key);
+    handle = made ? new gradsync_group{*made} : nullptr;
+  });
+}
+
+void gradsync_group_destroy(gradsync_group* group) { delete group; }
+
+int gradsync_group_rank(const gradsync_group* group) { return group == nullptr ? -1 : group->group.rank(); }
+int gradsync_group_size(const gradsync_group* group) { return group == nullptr ? -1 : group->group.size(); }
+
+int gradsync_group_device(const gradsync_group* group) {
+  return group == nullptr || group->group.device().is_host() ? GRADSYNC_HOST : group->group.device().index();
+}
+
+const char* gradsync_group_backend(const gradsync_group* group) {
+  if (group == nullptr) return "";
+  return group->group.backend() == "mpi" ? "mpi" : "nccl";
+}
+
+gradsync_status gradsync_group_abort(gradsync_group* group, const char* reason) {
+  return guarded([&] { given(group, "group").group.abort(text_or_empty(reason)); });
+}
+
+gradsync_status gradsync_group_check(gradsync_group* group) {
+  return guarded([&] { given(group, "group").group.check(); });
+}
+
+gradsync_status gradsync_group_write_flight_record(gradsync_group* group, const char* folder) {
+  return guarded([&] { given(group, "group").group.write_flight_record(text_or_empty(folder)); });
+}
+
+gradsync_status gradsync_allocate(gradsync_group* group, size_t size_bytes, gradsync_allocation** allocation,
+                                  void** data) {
+  return guarded([&] {
+    gradsync_allocation*& handle = given(allocation, "allocation");
+    void*& address = given(data, "data");
+    handle = new gradsync_allocation{given(group, "group").group.allocate(size_bytes)};
+    address = handle->allocation.data();
+  });
+}
+
+void gradsync_allocation_destroy(gradsync_allocation* allocation) { delete allocation; }

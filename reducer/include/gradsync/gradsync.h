@@ -1,0 +1,305 @@
+// gradsync for C11: groups and Reducers. To start a group from MPI, see <gradsync/gradsync_mpi.h>.
+//
+// Each call does what its namesake in the C++ headers does; only what differs is said here.
+//
+// - A call that can fail returns a status, and sets its outputs only with GRADSYNC_OK. No exception leaves it.
+// - A struct that begins with `size` grows at its end in later releases. Set `size` to its `sizeof` and zero the rest,
+//   as `gradsync_pass_options options = {.size = sizeof options};` does: zero is every field's default. A pointer to
+//   options may be NULL for all the defaults.
+// - A stream is a `cudaStream_t`, and NULL is CUDA's default stream. Host memory has no use for one.
+// - Strings and arrays are copied, so they need to last only for the call.
+#pragma once
+
+// NOLINTBEGIN(modernize-*, performance-enum-size, readability-identifier-naming): this is C
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <gradsync/config.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct gradsync_group gradsync_group;
+typedef struct gradsync_work gradsync_work;
+typedef struct gradsync_allocation gradsync_allocation;
+typedef struct gradsync_reducer gradsync_reducer;
+struct ncclComm;
+
+/// That of the library that is loaded. GRADSYNC_VERSION is that of the headers.
+GRADSYNC_API const char* gradsync_version(void);
+
+// Errors
+
+typedef enum gradsync_status {
+  GRADSYNC_OK = 0,
+  /// The call was refused and nothing has changed.
+  GRADSYNC_USAGE_ERROR = 1,
+  /// With these two the group has failed for good, along with its Reducers. They can still be destroyed.
+  GRADSYNC_GROUP_ERROR = 2,
+  GRADSYNC_TIMEOUT_ERROR = 3,
+  GRADSYNC_FILE_ERROR = 4,
+  /// Anything else, such as a lack of memory.
+  GRADSYNC_SYSTEM_ERROR = 5
+} gradsync_status;
+
+/// Of the last call on this thread that failed, and valid until the next one that does. Never NULL.
+GRADSYNC_API const char* gradsync_error_message(void);
+/// Likewise: returns how many ranks are to blame, and points `ranks` to them unless it is NULL.
+GRADSYNC_API size_t gradsync_error_culprits(const int** ranks);
+
+// Buffers
+
+/// For `dtype`. There is no default.
+enum { GRADSYNC_F64 = 1, GRADSYNC_F32, GRADSYNC_F16, GRADSYNC_BF16, GRADSYNC_I64, GRADSYNC_I32, GRADSYNC_U8 };
+/// For `memory`: where the group works, which is its GPU if it has one; or the host, for an MPI group with a GPU.
+enum { GRADSYNC_GROUP_MEMORY = 0, GRADSYNC_HOST_MEMORY };
+/// For `device`, in place of a CUDA device's number.
+enum { GRADSYNC_HOST = -1 };
+
+/// `count` elements in a row, not owned.
+typedef struct gradsync_buffer {
+  void* data;
+  size_t count;
+  int32_t dtype;
+  int32_t memory;
+} gradsync_buffer;
+
+// Groups
+
+enum { GRADSYNC_LOG_DEBUG = 1, GRADSYNC_LOG_INFO, GRADSYNC_LOG_WARN, GRADSYNC_LOG_OFF };
+
+/// The functions in these two structs are called from any thread, several at once. Their contexts must last until the
+/// group and its Reducers are destroyed, or for good if the group has failed.
+typedef struct gradsync_group_options {
+  size_t size;
+  int64_t timeout_ms;
+  const char* flight_record_folder;
+  void (*log_sink)(void* context, int level, int rank, const char* line);
+  void* log_context;
+  int32_t log_level;
+  // For NCCL.
+  int32_t min_ctas;
+  int32_t max_ctas;
+  int32_t max_kernel_blocks;
+  bool no_register_memory;
+  bool blocking_launches;
+  // For both.
+  bool check_operations;
+  bool reserved[5];
+} gradsync_group_options;
+
+typedef struct gradsync_store {
+  size_t size;
+  void* context;
+  /// Returns 0, or anything else for an error.
+  int (*set)(void* context, const char* key, const char* value);
+  /// Copies the value with its terminator into `value` and returns 1. Returns 0 if there is none, and -1 for an error.
+  int (*get)(void* context, const char* key, char* value, size_t capacity);
+} gradsync_store;
+
+GRADSYNC_API gradsync_status gradsync_nccl_group_from_store(const gradsync_store* store, int rank, int size, int device,
+                                                            const gradsync_group_options* options, gradsync_group** group);
+GRADSYNC_API gradsync_status gradsync_nccl_group_from_directory(const char* path, int rank, int size, int device,
+                                                                const gradsync_group_options* options, gradsync_group** group);
+GRADSYNC_API gradsync_status gradsync_nccl_group_from_comm(struct ncclComm* communicator, int device,
+                                                           const gradsync_group_options* options, gradsync_group** group);
+/// Sets `part` to NULL for a negative `color`.
+GRADSYNC_API gradsync_status gradsync_group_split(gradsync_group* group, int color, int key, gradsync_group** part);
+/// Every `destroy` takes NULL. A rank that leaves because of an error of its own should `abort` first.
+GRADSYNC_API void gradsync_group_destroy(gradsync_group* group);
+
+/// These three return -1 for NULL.
+GRADSYNC_API int gradsync_group_rank(const gradsync_group* group);
+GRADSYNC_API int gradsync_group_size(const gradsync_group* group);
+GRADSYNC_API int gradsync_group_device(const gradsync_group* group);
+/// "mpi" or "nccl", or "" for NULL.
+GRADSYNC_API const char* gradsync_group_backend(const gradsync_group* group);
+
+GRADSYNC_API gradsync_status gradsync_group_abort(gradsync_group* group, const char* reason);
+GRADSYNC_API gradsync_status gradsync_group_check(gradsync_group* group);
+GRADSYNC_API gradsync_status gradsync_group_write_flight_record(gradsync_group* group, const char* folder);
+
+/// `data` stays valid until the allocation is destroyed.
+GRADSYNC_API gradsync_status gradsync_allocate(gradsync_group* group, size_t size_bytes, gradsync_allocation** allocation,
+                                               void** data);
+GRADSYNC_API void gradsync_allocation_destroy(gradsync_allocation* allocation);
+
+// Operations. Each takes `count` buffers. With `work` NULL it also does `gradsync_work_wait` on its stream. Otherwise
+// it sets `work`, which is the caller's to wait for and destroy.
+
+/// For `op`. The default is a sum for a group's operations and a mean for a Reducer.
+enum { GRADSYNC_SUM = 1, GRADSYNC_MEAN, GRADSYNC_MIN, GRADSYNC_MAX };
+
+typedef struct gradsync_reduce_options {
+  size_t size;
+  /// 0 stands for 1.
+  double scale;
+  int32_t op;
+  bool deterministic;
+  bool reserved[3];
+} gradsync_reduce_options;
+
+GRADSYNC_API gradsync_status gradsync_allreduce(gradsync_group* group, const gradsync_buffer* buffers, size_t count,
+                                                const gradsync_reduce_options* options, void* stream, gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_reduce_scatter(gradsync_group* group, const gradsync_buffer* inputs,
+                                                     const gradsync_buffer* outputs, size_t count,
+                                                     const gradsync_reduce_options* options, void* stream, gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_broadcast(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int root,
+                                                void* stream, gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_allgather(gradsync_group* group, const gradsync_buffer* inputs,
+                                                const gradsync_buffer* outputs, size_t count, void* stream, gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_alltoall(gradsync_group* group, const gradsync_buffer* inputs,
+                                               const gradsync_buffer* outputs, size_t count, void* stream, gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_send(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int peer,
+                                           void* stream, gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_recv(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int peer,
+                                           void* stream, gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_barrier(gradsync_group* group, void* stream);
+/// Sets `first_different` to a position in the list, or to `count` if the replicas hold the same bits. `outvoted` is
+/// NULL, or has an element for each rank, which is set to whether that rank is among the outvoted.
+GRADSYNC_API gradsync_status gradsync_compare_replicas(gradsync_group* group, const gradsync_buffer* buffers, size_t count,
+                                                       void* stream, size_t* first_different, bool* outvoted);
+
+GRADSYNC_API gradsync_status gradsync_work_wait(gradsync_work* work, void* stream);
+GRADSYNC_API gradsync_status gradsync_work_synchronize(gradsync_work* work);
+GRADSYNC_API gradsync_status gradsync_work_done(gradsync_work* work, bool* done);
+GRADSYNC_API void gradsync_work_destroy(gradsync_work* work);
+
+// Reducers
+
+/// For `hooks`.
+enum { GRADSYNC_UNKNOWN_HOOKS = -1 };
+/// For `storage`.
+enum { GRADSYNC_VIEWS = 0, GRADSYNC_INPLACE, GRADSYNC_STAGED };
+
+typedef struct gradsync_parameter {
+  size_t size;
+  const char* name;
+  /// `dimensions` extents; none for a scalar.
+  const int64_t* shape;
+  size_t dimensions;
+  int32_t dtype;
+  /// 0 stands for 1.
+  int32_t hooks;
+  /// With GRADSYNC_INPLACE, and only then.
+  gradsync_buffer gradient;
+} gradsync_parameter;
+
+typedef struct gradsync_reducer_options {
+  size_t size;
+  size_t first_bucket_bytes;
+  size_t bucket_bytes;
+  /// NULL, or a plan as `gradsync_reducer_plan` gives it.
+  const size_t* plan_order;
+  const size_t* plan_bucket_sizes;
+  size_t plan_bucket_count;
+  const char* trace_folder;
+  int32_t storage;
+  int32_t op;
+  int32_t wire_dtype;
+  bool find_unused_parameters;
+  bool send_unused_contents;
+  bool deterministic;
+  bool no_overlap;
+  bool no_copy_back;
+  bool record_timings;
+  bool step_agreement;
+  bool sharded;
+  bool compute_norm;
+  bool reserved[3];
+} gradsync_reducer_options;
+
+typedef struct gradsync_pass_options {
+  size_t size;
+  /// The stream of the pass: that of its hooks and of `gradsync_finish`, unless they name another.
+  void* stream;
+  int64_t step;
+  double weight;
+  bool has_step;
+  bool has_weight;
+  /// Only accumulates.
+  bool no_sync;
+  bool reserved[5];
+} gradsync_pass_options;
+
+typedef struct gradsync_hook_options {
+  size_t size;
+  /// NULL is the stream of the pass; `cudaStreamLegacy` names the default stream.
+  void* stream;
+  /// With GRADSYNC_STAGED, and only then.
+  gradsync_buffer gradient;
+} gradsync_hook_options;
+
+/// A parameter's id is its position in `parameters`. The Reducer may outlive `group`.
+GRADSYNC_API gradsync_status gradsync_reducer_create(gradsync_group* group, const gradsync_parameter* parameters, size_t count,
+                                                     const gradsync_reducer_options* options, gradsync_reducer** reducer);
+GRADSYNC_API void gradsync_reducer_destroy(gradsync_reducer* reducer);
+
+GRADSYNC_API gradsync_status gradsync_reducer_gradient(gradsync_reducer* reducer, size_t id, gradsync_buffer* gradient);
+/// `rank` may be -1 for this one.
+GRADSYNC_API gradsync_status gradsync_reducer_shard(gradsync_reducer* reducer, size_t id, int rank, size_t* begin, size_t* count);
+GRADSYNC_API gradsync_status gradsync_reducer_norm_buffer(gradsync_reducer* reducer, gradsync_buffer* norm);
+/// `order` receives the ids bucket by bucket, and `bucket_sizes` how many each bucket has. Both need room for as many
+/// elements as there are parameters.
+GRADSYNC_API gradsync_status gradsync_reducer_plan(gradsync_reducer* reducer, size_t* order, size_t* bucket_sizes,
+                                                   size_t* bucket_count);
+
+GRADSYNC_API gradsync_status gradsync_zero_gradients(gradsync_reducer* reducer, void* stream);
+GRADSYNC_API gradsync_status gradsync_begin(gradsync_reducer* reducer, const gradsync_pass_options* options);
+GRADSYNC_API gradsync_status gradsync_mark_ready(gradsync_reducer* reducer, size_t id, const gradsync_hook_options* options);
+GRADSYNC_API gradsync_status gradsync_mark_unused(gradsync_reducer* reducer, size_t id);
+/// For these two, a `stream` of NULL is that of the last `gradsync_begin`.
+GRADSYNC_API gradsync_status gradsync_finish(gradsync_reducer* reducer, void* stream);
+GRADSYNC_API gradsync_status gradsync_abandon(gradsync_reducer* reducer, void* stream);
+GRADSYNC_API gradsync_status gradsync_cancel(gradsync_reducer* reducer);
+/// Sets `took_part` to false once all ranks have joined.
+GRADSYNC_API gradsync_status gradsync_join(gradsync_reducer* reducer, void* stream, bool* took_part);
+GRADSYNC_API gradsync_status gradsync_allgather_shards(gradsync_reducer* reducer, const gradsync_buffer* parameters, size_t count,
+                                                       void* stream, gradsync_work** work);
+
+// The step that the last `gradsync_finish`, `gradsync_abandon` or `gradsync_join` ended, until the next pass begins.
+// The caller sets the `size` of a struct, and the call fills in the rest.
+
+typedef struct gradsync_outcome {
+  size_t size;
+  int64_t number;
+  double total_weight;
+  size_t collectives;
+  bool reduced;
+  bool reserved[7];
+} gradsync_outcome;
+
+typedef struct gradsync_statistics {
+  size_t size;
+  double backward_us;
+  double exposed_us;
+  double communication_us;
+  size_t gradient_bytes;
+  size_t wire_bytes;
+  size_t bucket_count;
+} gradsync_statistics;
+
+typedef struct gradsync_bucket_timing {
+  size_t size;
+  size_t size_bytes;
+  size_t wire_bytes;
+  double ready_us;
+  double launched_us;
+  double started_us;
+  double done_us;
+} gradsync_bucket_timing;
+
+GRADSYNC_API gradsync_status gradsync_step_outcome(gradsync_reducer* reducer, gradsync_outcome* outcome);
+GRADSYNC_API gradsync_status gradsync_step_used(gradsync_reducer* reducer, size_t id, bool* used);
+GRADSYNC_API gradsync_status gradsync_step_gradient(gradsync_reducer* reducer, size_t id, gradsync_buffer* gradient);
+GRADSYNC_API gradsync_status gradsync_step_norm(gradsync_reducer* reducer, double* norm, bool* finite);
+GRADSYNC_API gradsync_status gradsync_step_synchronize(gradsync_reducer* reducer);
+GRADSYNC_API gradsync_status gradsync_step_statistics(gradsync_reducer* reducer, gradsync_statistics* statistics);
+GRADSYNC_API gradsync_status gradsync_step_bucket_timing(gradsync_reducer* reducer, size_t bucket, gradsync_bucket_timing* timing);
+
+#ifdef __cplusplus
+}
+#endif
+// NOLINTEND(modernize-*, performance-enum-size, readability-identifier-naming)

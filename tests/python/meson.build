@@ -1,0 +1,14 @@
+modules = [python_module]
+if has_nccl
+  modules += shared_module('_core_simulated', name_prefix: '', link_whole: binding, link_args: module_exports,
+    dependencies: on_sim)
+endif
+
+# tools/test makes this environment, with PyTorch in it.
+with_torch = meson.project_build_root() / 'python/bin/python'
+foreach name, ranks : {'package': '3', 'torch': '2', 'launching': ''}
+  launcher = ranks == '' ? [] : [mpirun.full_path(), '-n', ranks]
+  test('python, ' + name, python, suite: 'python', env: under_mpi, timeout: 900, priority: 1,
+    args: [files('run.py'), meson.current_build_dir() / name, modules, '--',
+           launcher, with_torch, run_unittest, files('test_@0@.py'.format(name))])
+endforeach

@@ -1,0 +1,109 @@
+"""Whole programs: how they start under each launcher, and how they end. SIMULATED is the package on the simulated device."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import unittest
+from pathlib import Path
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "tools/examples"
+MPIRUN = ["mpirun", "-n", "2", sys.executable]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1",
+]
+
+
+def run(launcher, program, **env):
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(program, str):
+            Path(folder, "program.py").write_text("import gradsync, numpy as np\n" + textwrap.dedent(program))
+            program = "program.py"
+        return subprocess.run(
+            [*launcher, program],
+            cwd=folder,
+            env=os.environ | env,
+            capture_output=True,
+            text=True,
+            timeout=200,
+            check=False,
+        )
+
+
+class Launching(unittest.TestCase):
+    def assert_prints(self, result, words):
+        self.assertEqual(result.returncode, 0, result.stderr)
+        self.assertIn(words, result.stdout)
+
+    def test_the_examples(self):
+        self.assert_prints(run(MPIRUN, EXAMPLES / "train_torch.py", CUDA_VISIBLE_DEVICES=""), "2 ranks over mpi")
+        self.assert_prints(run([sys.executable], EXAMPLES / "train_numpy.py"), "y = 3.000 x -1.000")
+
+    def test_processes_that_mpi_did_not_start_do_not_train_alone(self):
+        result = run([sys.executable], "gradsync.init()", WORLD_SIZE="2")
+        self.assertIn("UsageError: WORLD_SIZE is 2", result.stderr)
+
+    def test_an_exception_on_one_rank_reaches_the_other_long_before_the_timeout(self):
+        program = """
+            group = gradsync.init()
+            if group.rank == 1:
+                raise KeyError("no such sample")
+            try:
+                group.barrier()
+            except gradsync.GroupError as error:
+                print(error.culprits, error, flush=True)
+        """
+        start = time.monotonic()
+        result = run(MPIRUN, program)
+        self.assertNotEqual(result.returncode, 0)
+        self.assertIn("[1] rank 1 aborted the group: KeyError: 'no such sample'", result.stdout)
+        self.assertLess(time.monotonic() - start, 100)
+
+    def test_a_timeout_has_its_own_class(self):
+        program = """
+            import time
+            group = gradsync.init(options=gradsync.GroupOptions(timeout=3))
+            try:
+                time.sleep(8) if group.rank == 0 else group.barrier()
+            except gradsync.GroupTimeoutError as error:
+                print("timed out on", error.culprits, flush=True)
+        """
+        self.assertIn("timed out on [0]", run(MPIRUN, program).stdout)
+
+    def test_a_forked_child_leaves_the_group_alone(self):
+        program = """
+            import os, sys
+            group = gradsync.init()
+            reducer = gradsync.Reducer(group, [gradsync.Parameter("w", (1,))])
+            gradient = np.from_dlpack(reducer.gradient(0))
+            if os.fork() == 0:
+                del gradient, reducer, group
+                sys.exit(0)
+            print("child", os.wait()[1])
+            group.barrier()
+        """
+        self.assert_prints(run(MPIRUN, program), "child 0")
+
+    @unittest.skipUnless("SIMULATED" in os.environ, "needs NCCL")
+    def test_torchrun_starts_nccl_on_the_simulated_device(self):
+        program = """
+            import ctypes
+            group = gradsync.init(gradsync.local_rank(), gradsync.GroupOptions(timeout=60))
+            reducer = gradsync.Reducer(group, [gradsync.Parameter("w", (4,))], compute_norm=True)
+            # The simulated device's memory is the host's underneath.
+            ctypes.c_float.from_address(gradsync._core.gradient(reducer._handle, 0)).value = 2 + 2 * group.rank
+            reducer.begin()
+            reducer.mark_ready(0)
+            norm = reducer.finish().norm()
+            group.allreduce(reducer.gradient(0))
+            print(group.backend, group.size, reducer.gradient(0).__dlpack_device__(), norm.value)
+        """
+        self.assert_prints(run(TORCHRUN, program, PYTHONPATH=os.environ["SIMULATED"]), "nccl 2 (2, 1) 3.0")

@@ -1,0 +1,124 @@
+"""The package without PyTorch. Every rank runs this, under mpirun."""
+
+import gc
+import tempfile
+import unittest
+from pathlib import Path
+
+import gradsync
+import numpy as np
+from gradsync import GroupOptions, Parameter, Reducer, UsageError
+
+OPTIONS = GroupOptions(timeout=30)
+
+
+class Package(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.group = gradsync.init(options=OPTIONS)
+        cls.rank, cls.size = cls.group.rank, cls.group.size
+        cls.own, cls.mean = cls.rank + 1.0, (cls.size + 1) / 2
+
+    def assert_all(self, tensor, value):
+        np.testing.assert_array_equal(np.from_dlpack(tensor), value)
+
+    def test_operations(self):
+        group, ranks = self.group, np.arange(self.size)
+        a, b = np.full((2, 3), self.own, np.float32), np.array([self.rank])
+        group.allreduce([a, b], "max")
+        self.assertEqual((a[1, 2], b[0]), (self.size, self.size - 1))
+        gathered, exchanged = np.empty(self.size, np.int16), np.empty(self.size, np.int16)
+        group.allgather(np.array([self.rank], np.int16), gathered)
+        self.assert_all(gathered, ranks)
+        group.alltoall(gathered, exchanged)
+        self.assert_all(exchanged, self.rank)
+        share = np.empty(1)
+        work = group.reduce_scatter(ranks * 1.0, share, "mean", scale=2, wait=False)
+        work.wait()
+        self.assertTrue(work.done())
+        self.assert_all(share, 2 * self.rank)
+        if self.rank < 2:
+            (group.send if self.rank == 0 else group.recv)(share, 1 - self.rank)
+            self.assert_all(share, 0)
+        group.barrier()
+
+    def test_replicas_of_any_type(self):
+        state = [np.zeros(3), np.array([self.rank == 1]), np.full(2, 1j * self.rank)]
+        self.assertEqual(self.group.compare_replicas(state), (1, [1] if self.size > 2 else [0, 1]))
+        self.group.broadcast(state, 1)
+        self.assertIsNone(self.group.compare_replicas(state))
+        self.assertEqual((state[1][0], state[2][1]), (True, 1j))
+
+    def test_what_cannot_be_reduced_is_refused_by_name(self):
+        for tensor, words in [
+            (np.zeros((4, 4))[:, :2], "not contiguous"),
+            (np.zeros(2, complex), "complex128"),
+            (np.zeros(2, bool), "bool8"),
+            ([1.0], "not a tensor"),
+        ]:
+            with self.assertRaisesRegex(UsageError, words):
+                self.group.allreduce(tensor)
+        with self.assertRaisesRegex(UsageError, "'avg' is not one of"):
+            self.group.allreduce(np.zeros(1), "avg")
+        with self.assertRaises(BufferError):
+            self.group.allreduce(np.frombuffer(b"read-only", np.uint8))
+
+    def test_every_storage(self):
+        for storage in ("views", "inplace", "staged"):
+            mine = np.zeros((2, 5), np.float32)
+            parameters = [Parameter("w", (2, 5), gradient=mine if storage == "inplace" else None)]
+            with Reducer(self.group, parameters, storage=storage, compute_norm=True, record_timings=True) as reducer:
+                gradient = mine if storage == "staged" else np.from_dlpack(reducer.gradient(0))
+                reducer.begin()
+                gradient[:] = self.own
+                reducer.mark_ready(0, mine if storage == "staged" else None)
+                step = reducer.finish()
+                self.assert_all(step.gradient(0), self.mean)
+                self.assertAlmostEqual(step.norm().value, self.mean * 10**0.5)
+                self.assert_all(reducer.norm_buffer(), [step.norm().value, 0])
+                self.assertEqual((step.reduced, step.number, step.collectives, step.used(0)), (True, 0, 2, True))
+                self.assertEqual(step.statistics().buckets[0].size_bytes, 40)
+            with self.assertRaisesRegex(UsageError, "closed"):
+                reducer.begin()
+            del reducer, step
+            gc.collect()
+            self.assert_all(gradient, self.mean)
+
+    def test_shards_and_agreement(self):
+        parameters = [Parameter("w", (1000,)), Parameter("b", (), "f64")]
+        with Reducer(
+            self.group,
+            parameters,
+            sharded=True,
+            step_agreement=True,
+            find_unused_parameters=True,
+            plan=[[1], [0]],
+            wire_dtype="bf16",
+        ) as reducer:
+            gradient, own = np.from_dlpack(reducer.gradient(0)), reducer.shard(0)
+            if self.rank == 0:
+                reducer.begin(step=9, weight=4)
+                gradient[:] = 257
+                reducer.mark_unused(1)
+                reducer.mark_ready(0)
+            step = reducer.finish() if self.rank == 0 else reducer.join()
+            self.assertEqual((step.number, step.total_weight, step.used(1), reducer.plan()), (9, 4, False, [[1], [0]]))
+            weights = np.zeros(1000)
+            weights[own] = gradient[own]
+            reducer.allgather_shards([weights, None])
+            self.assert_all(weights, 256)
+            self.assertFalse(reducer.abandon().reduced)
+            self.assertIsNone(reducer.join())
+
+    def test_a_split_an_allocation_a_log_and_a_flight_record(self):
+        lines = []
+        options = GroupOptions(timeout=30, log_level="info", log_sink=lambda *line: lines.append(line))
+        with gradsync.mpi_group(options=options) as group, group.split(self.rank) as alone:
+            self.assertEqual((alone.size, alone.backend, alone.device), (1, "mpi", None))
+            shared = np.from_dlpack(group.allocate((3, 2), "i32"))
+            shared += 1
+            group.allreduce(shared)
+            with tempfile.TemporaryDirectory() as folder:
+                self.assertIn("allreduce (sum) of 6 i32", Path(group.write_flight_record(folder)).read_text())
+        self.assert_all(shared, self.size)
+        self.assertEqual(lines[0][:2], ("info", self.rank))

@@ -1,0 +1,264 @@
+"""The adapter beside PyTorch's DDP. Every rank runs this: under mpirun on the CPU, or under torchrun on GPUs."""
+
+import contextlib
+import copy
+import gc
+import importlib
+import os
+import tempfile
+import unittest
+
+import gradsync
+import torch
+import torch.distributed as dist
+from gradsync.torch import DistributedDataParallel
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+ON_GPU = "TORCHELASTIC_RUN_ID" in os.environ
+DEVICE = torch.device("cuda", gradsync.local_rank() % torch.cuda.device_count()) if ON_GPU else torch.device("cpu")
+GROUP = gradsync.init(DEVICE.index, gradsync.GroupOptions(timeout=60))
+RANK = GROUP.rank
+
+
+def setUpModule():
+    torch.set_num_threads(1)
+    torch.backends.cudnn.deterministic = True
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    folder = tempfile.TemporaryDirectory()
+    path = torch.tensor(list(folder.name.encode()), dtype=torch.uint8, device=DEVICE)
+    GROUP.broadcast(path)
+    dist.init_process_group("gloo", f"file://{bytes(path.tolist()).decode()}/store", rank=RANK, world_size=GROUP.size)
+    unittest.addModuleCleanup(folder.cleanup)
+    unittest.addModuleCleanup(dist.destroy_process_group)
+    unittest.addModuleCleanup(GROUP.barrier)
+
+
+def optional(name):
+    """A GPU host may have only PyTorch itself."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        if ON_GPU:
+            raise unittest.SkipTest(f"needs {name}") from None
+        raise
+
+
+def data(*shape):
+    return torch.randn(*shape, device=DEVICE)
+
+
+def wrap(module, **options):
+    return DistributedDataParallel(module, **{"process_group": GROUP} | options)
+
+
+def backward(model, step):
+    model(data(4, 8)).square().mean().backward()
+
+
+class Blocks(nn.Module):
+    """`path(self, x, *arguments)` is its forward pass."""
+
+    def __init__(self, path=lambda self, x: self.c(self.b(self.a(x)))):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(3))
+        self.path = path
+
+    def forward(self, x, *arguments):
+        return self.path(self, x, *arguments)
+
+
+class Torch(unittest.TestCase):
+    def setUp(self):
+        torch.manual_seed(RANK)
+
+    def train(self, model, play, steps, set_to_none):
+        # Weight decay moves a parameter whose gradient is zeros, and not one whose gradient is None.
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=0.01)
+        torch.manual_seed(100 + RANK)
+        for step in range(steps):
+            optimizer.zero_grad(set_to_none)
+            play(model, step)
+            optimizer.step()
+
+    def assert_like_ddp(self, module, play=backward, steps=4, set_to_none=True, reference=None, **options):
+        module.to(DEVICE)
+        before = copy.deepcopy(module.state_dict())
+        theirs = nn.parallel.DistributedDataParallel((reference or copy.deepcopy(module)).to(DEVICE), **options)
+        ours = wrap(module, **options)
+        for model in (theirs, ours):
+            self.train(model, play, steps, set_to_none)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-5, atol=1e-6)
+        self.assertEqual([p.grad is None for p in ours.parameters()], [p.grad is None for p in theirs.parameters()])
+        self.assertFalse(all(torch.equal(before[name], value) for name, value in module.state_dict().items()))
+        self.assertIsNone(ours.compare_replicas())
+        ours.close()
+
+    def test_resnet_18_in_channels_last_with_its_batch_norm_buffers(self):
+        def play(model, step):
+            images = data(4, 3, 32, 32).contiguous(memory_format=torch.channels_last)
+            nn.functional.cross_entropy(model(images), torch.randint(1000, (4,), device=DEVICE)).backward()
+            self.assertEqual(model.module.conv1.weight.grad.stride(), model.module.conv1.weight.stride())
+
+        resnet = optional("torchvision").models.resnet18().to(memory_format=torch.channels_last)
+        self.assert_like_ddp(resnet, play, steps=20)
+
+    def test_gpt_2_with_its_tied_embedding(self):
+        def play(model, step):
+            tokens = torch.randint(1000, (2, 32), device=DEVICE)
+            model(tokens, labels=tokens).loss.backward()
+
+        transformers = optional("transformers")
+        config = transformers.GPT2Config(
+            vocab_size=1000, n_positions=32, n_embd=128, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0
+        )
+        gpt = transformers.GPT2LMHeadModel(config)
+        self.assertIs(gpt.lm_head.weight, gpt.transformer.wte.weight)
+        self.assert_like_ddp(gpt, play, steps=20, bucket_cap_mb=0.5)
+
+    def test_accumulation_with_either_way_of_zeroing(self):
+        def play(model, step):
+            for _ in range(2):
+                with model.no_sync():
+                    backward(model, step)
+            self.assertIsNotNone(GROUP.compare_replicas(model.module.a[0].weight.grad))
+            backward(model, step)
+
+        for set_to_none in (True, False):
+            self.assert_like_ddp(Blocks(), play, set_to_none=set_to_none, bucket_cap_mb=1e-4)
+
+    def test_unused_parameters_on_some_ranks_on_all_and_in_some_passes(self):
+        def path(self, x, names):
+            for name in names:
+                x = getattr(self, name)(x)
+            return {"out": [2 * x]}
+
+        def play(model, step):
+            for names in [[["ab"], ["a"]], [["a"], [""]], [["b", "a"], ["a", "a"]], [["a"], ["a"]]][step][RANK % 2]:
+                with model.no_sync() if step == 2 and not played else contextlib.nullcontext():
+                    model(data(4, 8).requires_grad_(), names)["out"][0].square().mean().backward()
+                played.append(names)
+            played.clear()
+
+        played = []
+        for set_to_none in (True, False):
+            self.assert_like_ddp(Blocks(path), play, set_to_none=set_to_none, find_unused_parameters=True)
+
+    def test_checkpointing_of_either_kind_even_of_a_shared_block(self):
+        def path(reentrant):
+            def run(self, x):
+                x = self.a(x)
+                for block in (self.b, self.c, self.b):
+                    x = block(x) if reentrant is None else checkpoint(block, x, use_reentrant=reentrant)
+                return x
+
+            return run
+
+        for reentrant in (False, True):
+            module, reference = Blocks(path(reentrant)), Blocks(path(None))
+            reference.load_state_dict(module.state_dict())
+            self.assert_like_ddp(module, reference=reference, bucket_cap_mb=1e-4)
+
+    def test_a_gradient_that_grows_after_it_has_left_is_an_error(self):
+        def path(self, x, uses):
+            for _ in range(uses):
+                x = checkpoint(self.a, x, use_reentrant=True)
+            return self.c(self.b(x))
+
+        with GROUP.split(0) as group, self.assertRaisesRegex(gradsync.GroupError, "'a.0.*' grew"):
+            model = wrap(Blocks(path).to(DEVICE), process_group=group)
+            for uses in (1, 2):
+                model(data(4, 8).requires_grad_(), uses).sum().backward()
+
+    def test_a_forgotten_parameter_is_an_error_by_name(self):
+        with GROUP.split(0) as group, self.assertRaisesRegex(gradsync.GroupError, 'no gradient for "b.0.weight"'):
+            backward(wrap(Blocks(lambda self, x: self.a(x)).to(DEVICE), process_group=group), 0)
+
+    def test_frozen_parameters_are_broadcast_and_left_alone(self):
+        module = Blocks()
+        module.b.requires_grad_(False)
+        self.assert_like_ddp(module)
+
+    def test_layers_may_be_unfrozen_replaced_and_frozen_in_mid_run(self):
+        def play(model, step):
+            if step == 1:
+                model.module.b.requires_grad_(True)
+            if step == 2:
+                model.module.c = nn.Linear(8, 2).to(DEVICE)
+            if step == 3:
+                model.module.a.requires_grad_(False)
+            backward(model, step)
+            self.assertEqual(
+                [p.grad is None for p in model.parameters()], [not p.requires_grad for p in model.parameters()]
+            )
+            self.assertIsNone(GROUP.compare_replicas([p.grad for p in model.parameters() if p.requires_grad]))
+
+        module = Blocks().to(DEVICE)
+        module.b.requires_grad_(False)
+        model = wrap(module)
+        self.train(model, play, 5, True)
+        self.assertIsNone(model.compare_replicas())
+
+    def test_grad_scaler_skips_a_step_on_all_ranks_if_one_overflows(self):
+        model = wrap(Blocks().to(DEVICE), wire_dtype=torch.float16)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        scaler = torch.amp.GradScaler(DEVICE.type, init_scale=1024)
+        for step in range(3):
+            before = model.module.a[0].weight.clone()
+            optimizer.zero_grad()
+            with torch.autocast(DEVICE.type, torch.bfloat16):
+                loss = model(data(4, 8)).float().square().mean()
+            scaler.scale(loss * (1e9 if (step, RANK) == (1, 1) else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            self.assertEqual(torch.equal(before, model.module.a[0].weight), step == 1)
+        self.assertEqual((scaler.get_scale(), model.compare_replicas()), (512, None))
+
+    def test_a_gradient_penalty_and_two_forward_passes_for_one_backward(self):
+        def play(model, step):
+            x = data(4, 8).requires_grad_()
+            (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+            (slope.square().mean() + model(data(4, 8)).mean()).backward()
+
+        self.assert_like_ddp(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)), play)
+
+    def test_an_exception_in_backward_before_anything_has_left_is_survived(self):
+        model = wrap(Blocks().to(DEVICE))
+        x = data(4, 8).requires_grad_()
+        x.register_hook(lambda _: 1 / 0)
+        with self.assertRaises(ZeroDivisionError):
+            model(x).sum().backward()
+        self.train(model, backward, 2, True)
+        self.assertIsNone(model.compare_replicas())
+
+    def test_drift_is_found_and_a_dropped_wrapper_lets_go(self):
+        module = Blocks().to(DEVICE)
+        model = wrap(module)
+        backward(model, 0)
+        module.b[0].bias.data[3] += RANK == 1
+        self.assertEqual(model.compare_replicas()[0], "b.0.bias")
+        gc.disable()
+        self.addCleanup(gc.enable)
+        del model
+        if RANK == 0:
+            backward(module, 0)
+        self.assertIsNotNone(GROUP.compare_replicas(module.a[0].weight.grad))
+
+    def test_what_is_not_taken_is_refused_by_name(self):
+        for module, words in [
+            (nn.Sequential(nn.Embedding(5, 2, sparse=True)), "'0.weight' has sparse gradients"),
+            (nn.Linear(2, 2, dtype=torch.complex64), "'weight' is torch.complex64"),
+            (nn.ParameterList([torch.eye(2).to_sparse()]), "'0' is torch.sparse_coo"),
+            (nn.LazyLinear(2), "'weight' is not initialised"),
+        ]:
+            with self.assertRaisesRegex(gradsync.UsageError, words):
+                wrap(module)
+        sparse = Blocks(lambda self, x: nn.functional.embedding(x, self.a[0].weight, sparse=True)).to(DEVICE)
+        with self.assertRaisesRegex(gradsync.UsageError, "'a.0.weight' has a sparse gradient"):
+            model = wrap(sparse)
+            model(torch.tensor([1], device=DEVICE)).sum().backward()
+
+    def test_ranks_that_lay_a_weight_out_differently_are_refused(self):
+        module = nn.Conv2d(3, 3, 3).to(DEVICE, memory_format=torch.channels_last if RANK else torch.contiguous_format)
+        with GROUP.split(0) as group, self.assertRaisesRegex(gradsync.GroupError, "strides"):
+            wrap(module, process_group=group)

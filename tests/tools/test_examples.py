@@ -1,0 +1,75 @@
+"""Real training, and what can be seen of it from outside. EXAMPLES is the folder of the programs."""
+
+import gzip
+import os
+import re
+import subprocess
+import unittest
+from pathlib import Path
+
+from command import CommandTest, gradsync
+
+EXAMPLES = Path(os.environ["EXAMPLES"])
+DATA = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+
+
+def mpirun(ranks, program, *arguments, **env):
+    command = ["mpirun", "-n", str(ranks), EXAMPLES / program, *arguments]
+    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=300, check=False)
+
+
+class Examples(CommandTest):
+    def train(self, ranks, *arguments):
+        """The final accuracy, and the hash of the weights that the ranks have found to be the same."""
+        result = mpirun(ranks, "fashion_mnist", "--data", DATA, *arguments)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        found = re.search(
+            rf"accuracy ([\d.]+)%\nall {ranks} ranks hold the same weights, with the hash (\w+)", result.stdout
+        )
+        return float(found[1]), found[2]
+
+    def test_fashion_mnist_is_learnt_at_every_number_of_ranks(self):
+        for ranks, *arguments in [(1,), (2,), (4,), (2, "--bf16-wire")]:
+            with self.subTest(ranks=ranks, arguments=arguments):
+                self.assertGreaterEqual(self.train(ranks, *arguments)[0], 85)
+
+    def test_sharding_changes_no_bit_and_the_recording_replays(self):
+        options = ["--epochs", "1", "--deterministic"]
+        whole = self.train(3, *options)
+        self.assertEqual(self.train(3, *options, "--sharded", "--record", self.folder), whole)
+        self.assertNotEqual(self.train(3, *options, "--bf16-wire")[1], whole[1])
+        files = sorted(self.folder.glob("*.jsonl"))
+        self.assertEqual([len(file.read_text().splitlines()) for file in files], [501] * 3)
+        report = self.replay(*files, "--ranks", 3, "--backend", "mpi", "--steps", 20)
+        self.assertEqual(
+            report["buckets"][0]["parameters"], ["output.bias", "output.weight", "hidden.bias", "hidden.weight"]
+        )
+
+    def test_a_damaged_data_set_is_named(self):
+        images = self.folder / "train-images-idx3-ubyte"
+        with gzip.open(DATA / f"{images.name}.gz") as whole:
+            start = whole.read(5000)
+        for contents, words in [(None, "cannot be read"), (b"<html>" * 9, "is not one of"), (start, "is cut short")]:
+            if contents:
+                images.write_bytes(contents)
+            result = mpirun(1, "fashion_mnist", "--data", self.folder)
+            self.assertEqual(result.returncode, 1)
+            self.assertRegex(result.stderr, f"{images.name}.* {words}")
+
+    def test_the_environment_records_any_program_and_a_crash_loses_only_the_last_step(self):
+        for _ in range(2):
+            self.assertEqual(mpirun(2, "flat_trainer", GRADSYNC_TRACES=str(self.folder)).returncode, 0)
+        files = sorted(self.folder.glob("*.jsonl"))
+        self.assertEqual(len(files), 4)
+        files[1].write_text(files[1].read_text()[:-20])
+        result = gradsync("replay", *files[:2], "--backend", "mpi", "--compute", "none")
+        self.assertEqual(result.returncode, 0, result.stderr)
+        self.assertIn("median of 19 steps", result.stdout)
+        self.assertIn("not every rank finished this step", result.stderr)
+
+    @unittest.skipUnless("NVTX_LISTENER" in os.environ, "needs the CUDA Toolkit")
+    def test_a_profiler_sees_a_range_for_each_bucket_and_finish(self):
+        output = mpirun(2, "train", NVTX_INJECTION64_PATH=os.environ["NVTX_LISTENER"]).stdout
+        self.assertIn("nvtx domain gradsync", output)
+        self.assertIn("nvtx push bucket 0", output)
+        self.assertIn("nvtx push finish 199", output)

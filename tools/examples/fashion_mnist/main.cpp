@@ -1,0 +1,174 @@
+// Trains a small network on Fashion-MNIST, with each rank taking a part of every batch.
+#include <getopt.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+#include <string_view>
+
+#include <gradsync/mpi.hpp>
+#include <gradsync/reducer.hpp>
+
+#include "network.hpp"
+
+namespace fashion {
+namespace {
+
+constexpr std::size_t kGlobalBatch = 120;
+constexpr double kLargestNorm = 2;
+
+struct Settings {
+  std::string data = "/usr/share/datasets/fashion-mnist";
+  int epochs = 3;
+  gradsync::ReducerOptions reducer{.op = gradsync::ReduceOp::sum, .first_bucket_bytes = 4096, .compute_norm = true};
+};
+
+Settings parse(int argc, char** argv) {
+  const std::array<option, 7> options{{{"data", required_argument, nullptr, 'd'},
+                                       {"epochs", required_argument, nullptr, 'e'},
+                                       {"record", required_argument, nullptr, 'r'},
+                                       {"sharded", no_argument, nullptr, 's'},
+                                       {"deterministic", no_argument, nullptr, 'x'},
+                                       {"bf16-wire", no_argument, nullptr, 'w'}}};
+  Settings settings;
+  bool understood = true;
+  for (int found = 0; (found = getopt_long(argc, argv, "", options.data(), nullptr)) != -1;) {
+    switch (found) {
+      case 'd': settings.data = optarg; break;
+      case 'e': settings.epochs = std::atoi(optarg); break;
+      case 'r': settings.reducer.trace_folder = optarg; break;
+      case 's': settings.reducer.sharded = true; break;
+      case 'x': settings.reducer.deterministic = true; break;
+      case 'w': settings.reducer.wire_dtype = gradsync::DType::bf16; break;
+      default: understood = false;
+    }
+  }
+  if (understood && optind == argc && settings.epochs > 0) return settings;
+  throw std::runtime_error(
+      "usage: mpirun -n N fashion_mnist [--data FOLDER] [--epochs N] [--sharded] [--deterministic] [--bf16-wire] "
+      "[--record FOLDER]");
+}
+
+class Trainer {
+ public:
+  // Each rank starts from weights of its own, to show that the broadcast makes them one.
+  Trainer(const gradsync::ProcessGroup& group, const gradsync::ReducerOptions& options)
+      : group_(group), network_(static_cast<unsigned>(group.rank())), reducer_(group, declare(network_), options) {
+    for (Network::Tensor& tensor : network_.parameters()) {
+      momenta_.emplace_back(reducer_.shard(weights_.size()).count);
+      weights_.push_back({tensor.values.data(), tensor.values.size()});
+    }
+    group.broadcast(weights_, 0).wait();
+  }
+
+  void train_on(const Dataset& data, std::span<const std::size_t> global_batch, float rate) {
+    const auto batch = own_part(global_batch);
+    network_.forward(data, batch);
+    reducer_.zero_gradients();
+    reducer_.begin();
+    // Summed over the ranks, this is the mean over the global batch however unevenly that divides.
+    network_.backward(
+        data, batch, 1 / static_cast<float>(global_batch.size()),
+        [&](Network::Id id) { return static_cast<float*>(reducer_.gradient(id).data); },
+        [&](Network::Id id) { reducer_.mark_ready(id); });
+    update(reducer_.finish(), rate);
+  }
+
+  double accuracy_on(const Dataset& data) {
+    std::vector<std::size_t> all(data.labels.size());
+    std::iota(all.begin(), all.end(), 0);
+    auto right = static_cast<double>(network_.forward(data, own_part(all)));
+    group_.allreduce(gradsync::Buffer{&right, 1, gradsync::DType::f64}).wait();
+    return right / static_cast<double>(all.size());
+  }
+
+  /// Throws unless all ranks hold the same bits.
+  std::size_t fingerprint() {
+    if (const auto drift = group_.compare_replicas(weights_)) {
+      throw std::runtime_error(std::string("the replicas differ in ") + network_.parameters().at(drift->buffer).name);
+    }
+    std::string bits;
+    for (const gradsync::Buffer& weight : weights_)
+      bits.append(static_cast<const char*>(weight.data), weight.count * sizeof(float));
+    return std::hash<std::string>()(bits);
+  }
+
+ private:
+  static std::vector<gradsync::Parameter> declare(Network& network) {
+    std::vector<gradsync::Parameter> parameters;
+    for (const Network::Tensor& tensor : network.parameters()) parameters.push_back({tensor.name, tensor.shape});
+    return parameters;
+  }
+
+  [[nodiscard]] std::span<const std::size_t> own_part(std::span<const std::size_t> all) const {
+    const auto start = [&](int rank) {
+      return all.size() * static_cast<std::size_t>(rank) / static_cast<std::size_t>(group_.size());
+    };
+    return all.first(start(group_.rank() + 1)).subspan(start(group_.rank()));
+  }
+
+  // Momentum with clipping. Unless the Reducer is sharded, a shard is the whole parameter and nothing is gathered.
+  void update(const gradsync::Step& step, float rate) {
+    const gradsync::GradientNorm norm = step.norm();
+    if (!norm.finite) return;  // on all ranks alike
+    const auto clip = static_cast<float>(std::min(1.0, kLargestNorm / norm.value));
+    for (gradsync::ParameterId id = 0; id < weights_.size(); ++id) {
+      const gradsync::Shard own = reducer_.shard(id);
+      const float* gradient = static_cast<const float*>(step.gradient(id).data) + own.begin;
+      float* weight = static_cast<float*>(weights_[id].data) + own.begin;
+      for (std::size_t i = 0; i < own.count; ++i) {
+        momenta_[id][i] = (0.9F * momenta_[id][i]) + (clip * gradient[i]);
+        weight[i] -= rate * momenta_[id][i];
+      }
+    }
+    reducer_.allgather_shards(weights_).wait();
+  }
+
+  const gradsync::ProcessGroup& group_;
+  Network network_;
+  gradsync::Reducer reducer_;
+  std::vector<gradsync::Buffer> weights_;
+  /// For this rank's shards only.
+  std::vector<std::vector<float>> momenta_;
+};
+
+void train(const Settings& settings) {
+  const auto group = gradsync::make_mpi_group(MPI_COMM_WORLD);
+  const Dataset training = Dataset::read(settings.data, "train");
+  const Dataset test = Dataset::read(settings.data, "t10k");
+  Trainer trainer(group, settings.reducer);
+
+  std::vector<std::size_t> order(training.labels.size());
+  std::iota(order.begin(), order.end(), 0);
+  for (int epoch = 0; epoch < settings.epochs; ++epoch) {
+    std::ranges::shuffle(order, std::mt19937(static_cast<unsigned>(epoch)));
+    for (std::size_t at = 0; at < order.size(); at += kGlobalBatch) {
+      const double done = (epoch + (static_cast<double>(at) / static_cast<double>(order.size()))) / settings.epochs;
+      trainer.train_on(training, std::span(order).subspan(at, std::min(kGlobalBatch, order.size() - at)),
+                       static_cast<float>(0.1 * (1 - done)));
+    }
+    const double accuracy = trainer.accuracy_on(test);
+    if (group.rank() == 0) std::printf("epoch %d: test accuracy %.2f%%\n", epoch + 1, 100 * accuracy);
+  }
+  const std::size_t fingerprint = trainer.fingerprint();
+  if (group.rank() == 0)
+    std::printf("all %d ranks hold the same weights, with the hash %016zx\n", group.size(), fingerprint);
+}
+
+}  // namespace
+}  // namespace fashion
+
+int main(int argc, char** argv) {
+  try {
+    const fashion::Settings settings = fashion::parse(argc, argv);
+    int provided = 0;
+    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+    fashion::train(settings);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;  // Without MPI_Finalize, which would wait for the other ranks. The launcher ends them.
+  }
+  MPI_Finalize();
+}

@@ -1,0 +1,24 @@
+"""The manual's PyTorch example in full. Run it with `mpirun -n 2 python train_torch.py`, or on GPUs with torchrun."""
+
+import gradsync
+import torch
+from gradsync.torch import DistributedDataParallel
+
+device = torch.device("cuda", gradsync.local_rank()) if torch.cuda.is_available() else torch.device("cpu")
+model = DistributedDataParallel(torch.nn.Linear(4, 1).to(device))
+group = model.process_group
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+torch.manual_seed(group.rank)  # each rank has data of its own
+for _ in range(100):
+    x = torch.randn(32, 4, device=device)
+    loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
+    optimizer.zero_grad()
+    loss.backward()  # the gradients are averaged by the time it returns
+    optimizer.step()
+
+mean_loss = loss.detach()
+group.allreduce(mean_loss, "mean")
+if group.rank == 0:
+    print(f"{group.size} ranks over {group.backend}: loss {mean_loss.item():.2g}")
+assert model.compare_replicas() is None and mean_loss < 1e-6

@@ -1,0 +1,134 @@
+#include <gradsync/nccl.hpp>
+#if GRADSYNC_HAS_MPI
+#include <gradsync/mpi.hpp>
+#endif
+
+#include "tools/python/binding/dlpack.hpp"
+
+namespace gradsync::python {
+
+/// For MPI too, which uses some of it. The device comes separately.
+template <>
+struct Convert<NcclOptions> {
+  static NcclOptions from(PyObject* object) {
+    NcclOptions options;
+    std::int64_t timeout_ms = 0;
+    std::optional<Callback> sink;
+    read(object, "timeout_ms", timeout_ms);
+    read(object, "check_operations", options.diagnostics.check_operations);
+    read(object, "flight_record_folder", options.diagnostics.flight_record_folder);
+    read(object, "log_sink", sink);
+    read(object, "log_level", options.diagnostics.log_level);
+    read(object, "min_ctas", options.min_ctas);
+    read(object, "max_ctas", options.max_ctas);
+    read(object, "max_kernel_blocks", options.max_kernel_blocks);
+    read(object, "register_memory", options.register_memory);
+    read(object, "blocking_launches", options.blocking_launches);
+    options.timeout = std::chrono::milliseconds(timeout_ms);
+    if (sink) {
+      options.diagnostics.log_sink = [call = *sink](LogLevel level, int rank, std::string_view line) {
+        call(level, rank, std::string(line));
+      };
+    }
+    return options;
+  }
+};
+
+namespace {
+
+using Group = const Handle<ProcessGroup>&;
+using Buffers = const std::vector<Buffer>&;
+using OnStream = std::optional<Stream>;
+
+NcclOptions on_device(NcclOptions options, int device) {
+  options.device = device;
+  return options;
+}
+
+#if GRADSYNC_HAS_MPI
+/// `handle` is Fortran's, as mpi4py's `py2f` gives it.
+MPI_Comm communicator_of(std::optional<int> handle) { return handle ? MPI_Comm_f2c(*handle) : MPI_COMM_WORLD; }
+
+void add_mpi_functions(std::vector<PyMethodDef>& functions) {
+  functions.insert(
+      functions.end(),
+      {define("mpi_start",
+              [] {
+                int started = 0;
+                int provided = 0;
+                MPI_Initialized(&started);
+                if (started == 0) MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+                return started == 0;
+              }),
+       define("mpi_end",
+              [] {
+                int ended = 0;
+                MPI_Finalized(&ended);
+                if (ended == 0) MPI_Finalize();
+              }),
+       define("mpi_group",
+              [](std::optional<int> communicator, std::optional<int> device, const NcclOptions& options) {
+                return make_mpi_group(communicator_of(communicator), {device, options.timeout, options.diagnostics});
+              }),
+       define("nccl_group_from_mpi", [](std::optional<int> communicator, int device, const NcclOptions& options) {
+         return make_nccl_group(communicator_of(communicator), on_device(options, device));
+       })});
+}
+#endif
+
+}  // namespace
+
+std::vector<PyMethodDef> group_functions() {
+  std::vector<PyMethodDef> functions{
+      define("nccl_group_from_store",
+             [](const Callback& set, const Callback& get, int rank, int size, int device, const NcclOptions& options) {
+               return make_nccl_group({set, get}, rank, size, on_device(options, device));
+             }),
+      define("nccl_group_from_directory",
+             [](const std::string& path, int rank, int size, int device, const NcclOptions& options) {
+               return make_nccl_group(directory_store(path), rank, size, on_device(options, device));
+             }),
+      define("group_place",
+             [](Group group) {
+               return std::tuple(group->rank(), group->size(), group->device(), std::string(group->backend()));
+             }),
+      define("allreduce",
+             [](Group group, Buffers buffers, ReduceOp op, double scale, bool deterministic, OnStream stream) {
+               return group->allreduce(buffers, {op, scale, deterministic, stream});
+             }),
+      define(
+          "reduce_scatter",
+          [](Group group, Buffers inputs, Buffers outputs, ReduceOp op, double scale, bool deterministic,
+             OnStream stream) { return group->reduce_scatter(inputs, outputs, {op, scale, deterministic, stream}); }),
+      define("broadcast", [](Group group, const Movables& all, int root,
+                             OnStream stream) { return group->broadcast(all.buffers, root, {stream}); }),
+      define("allgather", [](Group group, const Movables& inputs, const Movables& outputs,
+                             OnStream stream) { return group->allgather(inputs.buffers, outputs.buffers, {stream}); }),
+      define("alltoall", [](Group group, const Movables& inputs, const Movables& outputs,
+                            OnStream stream) { return group->alltoall(inputs.buffers, outputs.buffers, {stream}); }),
+      define("send", [](Group group, const Movables& all, int peer,
+                        OnStream stream) { return group->send(all.buffers, peer, {stream}); }),
+      define("recv", [](Group group, const Movables& all, int peer,
+                        OnStream stream) { return group->recv(all.buffers, peer, {stream}); }),
+      define("barrier", [](Group group, OnStream stream) { group->barrier({stream}); }),
+      define("compare_replicas",
+             [](Group group, const Movables& all, OnStream stream) {
+               const auto found = group->compare_replicas(all.buffers, {stream});
+               return found ? std::optional(std::tuple(found->buffer, found->ranks)) : std::nullopt;
+             }),
+      define("split", [](Group group, int color, int key) { return group->split(color, key); }),
+      define("allocate", [](Group group, std::size_t size_bytes) { return group->allocate(size_bytes); }),
+      define("abort", [](Group group, const std::string& reason) { group->abort(reason); }),
+      define("check", [](Group group) { group->check(); }),
+      define("write_flight_record",
+             [](Group group, const std::string& folder) { return group->write_flight_record(folder); }),
+      define("work_wait", [](const Handle<Work>& work, OnStream stream) { work->wait({stream}); }),
+      define("work_synchronize", [](const Handle<Work>& work) { work->synchronize(); }),
+      define("work_done", [](const Handle<Work>& work) { return work->done(); })};
+#if GRADSYNC_HAS_MPI
+  add_mpi_functions(functions);
+#endif
+  return functions;
+}
+
+}  // namespace gradsync::python

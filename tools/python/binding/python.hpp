@@ -1,0 +1,274 @@
+// Calling C++ functions from Python through the stable ABI: values both ways, errors, and the interpreter's lock.
+#pragma once
+
+#include <Python.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <typeinfo>
+#include <utility>
+#include <vector>
+
+#include <gradsync/error.hpp>
+
+namespace gradsync::python {
+
+/// Python's error indicator has been set.
+struct Raised {};
+
+/// A reference, for use while holding the lock.
+using Ref = std::unique_ptr<PyObject, void (*)(PyObject*)>;
+
+/// Takes over what a call of Python's has returned.
+inline Ref checked(PyObject* object) {
+  if (object == nullptr) throw Raised();
+  return {object, Py_DecRef};
+}
+
+template <class T>
+T checked_value(T value) {
+  if (PyErr_Occurred() != nullptr) throw Raised();
+  return value;
+}
+
+/// Lets other threads run Python for a scope. A store or a log sink may need to, for this thread's wait to end.
+class Unlocked {
+ public:
+  Unlocked() = default;
+  ~Unlocked() { PyEval_RestoreThread(state_); }
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+/// `Convert<T>::from` reads a Python object as a `T`, and `to` makes one. A class with no conversion of its own travels
+/// as a *handle*: a capsule that can be closed before Python lets go of it.
+template <class T>
+struct Convert;
+
+/// What a handle holds.
+struct Box {
+  std::shared_ptr<void> value;
+  const std::type_info* type;
+  pid_t owner = getpid();
+
+  static constexpr const char* kName = "gradsync handle";
+
+  static Box& of(PyObject* capsule) { return *checked_value(static_cast<Box*>(PyCapsule_GetPointer(capsule, kName))); }
+
+  void close() {
+    auto last = std::make_unique<std::shared_ptr<void>>(std::move(value));
+    // A forked child has none of the threads that a destructor would wait for.
+    if (owner != getpid()) std::ignore = last.release();
+    const Unlocked unlocked;
+    last.reset();
+  }
+};
+
+template <class T>
+using Handle = std::shared_ptr<T>;
+
+template <class T>
+struct Convert<Handle<T>> {
+  static Handle<T> from(PyObject* object) {
+    const Box& box = Box::of(object);
+    if (*box.type != typeid(T)) throw UsageError("this is another kind of handle");
+    if (!box.value) throw UsageError("this object has been closed");
+    return std::static_pointer_cast<T>(box.value);
+  }
+};
+
+template <class T>
+struct Convert {
+  static Ref to(T value) {
+    auto box = std::make_unique<Box>(std::make_shared<T>(std::move(value)), &typeid(T));
+    Ref capsule = checked(PyCapsule_New(box.get(), Box::kName, [](PyObject* dying) {
+      std::unique_ptr<Box>(static_cast<Box*>(PyCapsule_GetPointer(dying, Box::kName)))->close();
+    }));
+    std::ignore = box.release();
+    return capsule;
+  }
+};
+
+template <class T>
+Ref to_python(T value) {
+  return Convert<T>::to(std::move(value));
+}
+
+template <>
+struct Convert<bool> {
+  static bool from(PyObject* object) { return checked_value(PyObject_IsTrue(object)) != 0; }
+  static Ref to(bool value) { return checked(PyBool_FromLong(value ? 1 : 0)); }
+};
+
+template <class T>
+  requires(std::is_integral_v<T> && !std::is_same_v<T, bool>)
+struct Convert<T> {
+  static T from(PyObject* object) {
+    const long long value = checked_value(PyLong_AsLongLong(object));
+    if (!std::in_range<T>(value)) throw UsageError(std::to_string(value) + " is out of range");
+    return static_cast<T>(value);
+  }
+  static Ref to(T value) { return checked(PyLong_FromLongLong(static_cast<long long>(value))); }
+};
+
+/// As their numbers. The library checks them.
+template <class T>
+  requires std::is_enum_v<T>
+struct Convert<T> {
+  static T from(PyObject* object) { return static_cast<T>(Convert<std::underlying_type_t<T>>::from(object)); }
+  static Ref to(T value) { return to_python(static_cast<int>(value)); }
+};
+
+template <>
+struct Convert<double> {
+  static double from(PyObject* object) { return checked_value(PyFloat_AsDouble(object)); }
+  static Ref to(double value) { return checked(PyFloat_FromDouble(value)); }
+};
+
+/// Bytes that are not UTF-8, as in a path, survive both ways.
+template <>
+struct Convert<std::string> {
+  static std::string from(PyObject* object) {
+    const Ref bytes = checked(PyUnicode_AsEncodedString(object, "utf-8", "surrogateescape"));
+    return {PyBytes_AsString(bytes.get()), static_cast<std::size_t>(PyBytes_Size(bytes.get()))};
+  }
+  static Ref to(std::string_view text) {
+    return checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape"));
+  }
+};
+
+template <class T>
+struct Convert<std::optional<T>> {
+  static std::optional<T> from(PyObject* object) {
+    return object == Py_None ? std::nullopt : std::optional<T>(Convert<T>::from(object));
+  }
+  static Ref to(std::optional<T> value) { return value ? to_python(std::move(*value)) : checked(Py_NewRef(Py_None)); }
+};
+
+template <class T>
+struct Convert<std::vector<T>> {
+  static std::vector<T> from(PyObject* object) {
+    const Ref items = checked(PySequence_Tuple(object));
+    std::vector<T> values;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(items.get()); ++i)
+      values.push_back(Convert<T>::from(PyTuple_GetItem(items.get(), i)));
+    return values;
+  }
+  static Ref to(std::vector<T> values) {
+    Ref list = checked(PyList_New(0));
+    for (T& value : values) checked_value(PyList_Append(list.get(), to_python(std::move(value)).get()));
+    return list;
+  }
+};
+
+template <class... Ts>
+struct Convert<std::tuple<Ts...>> {
+  static Ref to(std::tuple<Ts...> values) {
+    return std::apply(
+        [](Ts&... each) { return checked(PyTuple_Pack(sizeof...(Ts), to_python(std::move(each)).get()...)); }, values);
+  }
+};
+
+/// For structs, which come as objects with attributes of the same names.
+template <class T>
+void read(PyObject* object, const char* name, T& field) {
+  field = Convert<T>::from(checked(PyObject_GetAttrString(object, name)).get());
+}
+
+/// Turns the exception being handled into Python's.
+void raise_current_exception() noexcept;
+
+template <class Result, class... Arguments, std::size_t... Index>
+Ref call_unlocked(Result (*function)(Arguments...), [[maybe_unused]] PyObject* const* given, Py_ssize_t count,
+                  std::index_sequence<Index...> /*indices*/) {
+  if (count != sizeof...(Arguments)) throw UsageError("the number of arguments is wrong");
+  std::tuple<std::decay_t<Arguments>...> arguments{Convert<std::decay_t<Arguments>>::from(given[Index])...};
+  const auto call = [&] {
+    const Unlocked unlocked;
+    return std::apply(function, arguments);
+  };
+  if constexpr (std::is_void_v<Result>) {
+    call();
+    return checked(Py_NewRef(Py_None));
+  } else {
+    return to_python(call());
+  }
+}
+
+template <class Result, class... Arguments>
+constexpr auto indices_of(Result (* /*function*/)(Arguments...)) {
+  return std::index_sequence_for<Arguments...>();
+}
+
+/// A function of the module, from a lambda with no captures. It runs without the lock.
+template <class Lambda>
+PyMethodDef define(const char* name, Lambda /*lambda*/) {
+  const auto entry = [](PyObject* /*module*/, PyObject* const* given, Py_ssize_t count) -> PyObject* {
+    try {
+      return call_unlocked(+Lambda(), given, count, indices_of(+Lambda())).release();
+    } catch (...) {
+      raise_current_exception();
+      return nullptr;
+    }
+  };
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(+entry)), METH_FASTCALL, nullptr};
+}
+
+/// A Python function that any thread may call, copy and destroy. What it raises is thrown as `std::runtime_error`.
+class Callback {
+ public:
+  explicit Callback(PyObject* function);
+
+  template <class... Arguments>
+  std::optional<std::string> operator()(Arguments... arguments) const {
+    const Locked locked;
+    try {
+      const Ref result =
+          checked(PyObject_CallFunctionObjArgs(function_.get(), to_python(std::move(arguments)).get()..., nullptr));
+      return PyUnicode_Check(result.get()) != 0 ? std::optional(Convert<std::string>::from(result.get()))
+                                                : std::nullopt;
+    } catch (const Raised&) {
+      throw_pythons_error();
+    }
+  }
+
+  /// From now on no callback runs. Python would end any thread that asks for its lock while it shuts down.
+  static void stop_all();
+
+ private:
+  class Locked {
+   public:
+    /// Throws after `stop_all`.
+    Locked();
+    ~Locked();
+    Locked(const Locked&) = delete;
+    Locked& operator=(const Locked&) = delete;
+
+   private:
+    PyGILState_STATE state_;
+  };
+
+  [[noreturn]] static void throw_pythons_error();
+
+  std::shared_ptr<PyObject> function_;
+};
+
+template <>
+struct Convert<Callback> {
+  static Callback from(PyObject* object) { return Callback(object); }
+};
+
+// The parts of the module.
+std::vector<PyMethodDef> dlpack_functions();
+std::vector<PyMethodDef> group_functions();
+std::vector<PyMethodDef> reducer_functions();
+
+}  // namespace gradsync::python

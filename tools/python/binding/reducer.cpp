@@ -1,0 +1,112 @@
+#include <gradsync/reducer.hpp>
+
+#include "tools/python/binding/dlpack.hpp"
+
+namespace gradsync::python {
+
+template <>
+struct Convert<Parameter> {
+  static Parameter from(PyObject* object) {
+    Parameter parameter;
+    read(object, "name", parameter.name);
+    read(object, "shape", parameter.shape);
+    read(object, "dtype", parameter.dtype);
+    read(object, "hooks", parameter.hooks);
+    read(object, "gradient", parameter.gradient);
+    return parameter;
+  }
+};
+
+/// A list of ids.
+template <>
+struct Convert<Bucket> {
+  static Bucket from(PyObject* object) { return {Convert<std::vector<ParameterId>>::from(object)}; }
+  static Ref to(Bucket bucket) { return to_python(std::move(bucket.parameters)); }
+};
+
+template <>
+struct Convert<BucketTiming> {
+  static Ref to(const BucketTiming& b) {
+    return to_python(std::tuple(b.size_bytes, b.wire_bytes, b.ready_us, b.launched_us, b.started_us, b.done_us));
+  }
+};
+
+template <>
+struct Convert<ReducerOptions> {
+  static ReducerOptions from(PyObject* object) {
+    ReducerOptions options;
+    std::optional<std::vector<Bucket>> plan;
+    read(object, "storage", options.storage);
+    read(object, "find_unused_parameters", options.find_unused_parameters);
+    read(object, "send_unused_contents", options.send_unused_contents);
+    read(object, "op", options.op);
+    read(object, "deterministic", options.deterministic);
+    read(object, "overlap", options.overlap);
+    read(object, "copy_back", options.copy_back);
+    read(object, "first_bucket_bytes", options.first_bucket_bytes);
+    read(object, "bucket_bytes", options.bucket_bytes);
+    read(object, "plan", plan);
+    read(object, "record_timings", options.record_timings);
+    read(object, "step_agreement", options.step_agreement);
+    read(object, "sharded", options.sharded);
+    read(object, "wire_dtype", options.wire_dtype);
+    read(object, "compute_norm", options.compute_norm);
+    read(object, "trace_folder", options.trace_folder);
+    if (plan) options.plan = Plan{std::move(*plan)};
+    return options;
+  }
+};
+
+std::vector<PyMethodDef> reducer_functions() {
+  using Own = const Handle<Reducer>&;
+  using Done = const Handle<Step>&;
+  using MaybeStream = std::optional<Stream>;
+  return {define("reducer", [](const Handle<ProcessGroup>& group, const std::vector<Parameter>& parameters,
+                               const ReducerOptions& options) { return Reducer(*group, parameters, options); }),
+          define("gradient", [](Own reducer, ParameterId id) { return reducer->gradient(id); }),
+          define("arena", [](Own reducer) { return reducer->arena(); }),
+          define("norm_buffer", [](Own reducer) { return reducer->norm_buffer(); }),
+          define("shard",
+                 [](Own reducer, ParameterId id, std::optional<int> rank) {
+                   const Shard shard = reducer->shard(id, rank);
+                   return std::tuple(shard.begin, shard.count);
+                 }),
+          define("plan", [](Own reducer) { return reducer->plan().buckets; }),
+          define("zero_gradients", [](Own reducer, MaybeStream stream) { reducer->zero_gradients({stream}); }),
+          define("begin", [](Own reducer, bool sync, MaybeStream stream, std::optional<std::int64_t> step,
+                             double weight) { reducer->begin({sync, stream, step, weight}); }),
+          define("mark_ready", [](Own reducer, ParameterId id, std::optional<Gradient> gradient,
+                                  MaybeStream stream) { reducer->mark_ready(id, {gradient, stream}); }),
+          define("mark_unused", [](Own reducer, ParameterId id) { reducer->mark_unused(id); }),
+          define("finish", [](Own reducer, MaybeStream stream) { return reducer->finish({stream}); }),
+          define("abandon", [](Own reducer, MaybeStream stream) { return reducer->abandon({stream}); }),
+          define("join", [](Own reducer, MaybeStream stream) { return reducer->join({stream}); }),
+          define("cancel", [](Own reducer) { reducer->cancel(); }),
+          define("allgather_shards",
+                 [](Own reducer, const std::vector<std::optional<Buffer>>& given, std::optional<int> device,
+                    MaybeStream stream) {
+                   const Buffer left_out{.device = device ? Device::cuda(*device) : Device::host()};
+                   std::vector<Buffer> buffers;
+                   buffers.reserve(given.size());
+                   for (const auto& buffer : given) buffers.push_back(buffer.value_or(left_out));
+                   return reducer->allgather_shards(buffers, {stream});
+                 }),
+          define("step_outcome",
+                 [](Done step) { return std::tuple(step->reduced(), step->number(), step->total_weight()); }),
+          define("step_collectives", [](Done step) { return step->collectives(); }),
+          define("step_used", [](Done step, ParameterId id) { return step->used(id); }),
+          define("step_gradient", [](Done step, ParameterId id) { return step->gradient(id); }),
+          define("step_synchronize", [](Done step) { step->synchronize(); }),
+          define("step_norm",
+                 [](Done step) {
+                   const GradientNorm norm = step->norm();
+                   return std::tuple(norm.value, norm.finite);
+                 }),
+          define("step_statistics", [](Done step) {
+            const StepStatistics s = step->statistics();
+            return std::tuple(s.backward_us, s.exposed_us, s.communication_us, s.gradient_bytes, s.wire_bytes,
+                              s.buckets);
+          })};
+}
+
+}  // namespace gradsync::python

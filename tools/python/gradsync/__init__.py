@@ -1,0 +1,47 @@
+"""Averages gradients across ranks while backward is still running. For PyTorch, see `gradsync.torch`.
+
+The classes mirror those of the C++ library, and take any tensor that speaks DLPack. A stream is a `cudaStream_t` as a
+number, such as PyTorch's `Stream.cuda_stream`, and None is CUDA's default stream.
+"""
+
+from . import _nvidia  # noqa: F401  (before the compiled part)
+
+# isort: split
+from . import _core
+from ._arrays import Array, DType, Tensor
+from ._errors import Error, FileError, GroupError, GroupTimeoutError, UsageError
+from ._group import Divergence, Group, Work
+from ._reducer import UNKNOWN_HOOKS, BucketTiming, GradientNorm, Parameter, Reducer, Step, StepStatistics
+from ._start import GroupOptions, Store, init, local_rank, mpi_group, nccl_group, nccl_group_from_store
+
+__version__, HAS_MPI, HAS_NCCL = _core.build()
+
+__all__ = [
+    "HAS_MPI",
+    "HAS_NCCL",
+    "UNKNOWN_HOOKS",
+    "Array",
+    "BucketTiming",
+    "DType",
+    "Divergence",
+    "Error",
+    "FileError",
+    "GradientNorm",
+    "Group",
+    "GroupError",
+    "GroupOptions",
+    "GroupTimeoutError",
+    "Parameter",
+    "Reducer",
+    "Step",
+    "StepStatistics",
+    "Store",
+    "Tensor",
+    "UsageError",
+    "Work",
+    "init",
+    "local_rank",
+    "mpi_group",
+    "nccl_group",
+    "nccl_group_from_store",
+]

@@ -1,0 +1,159 @@
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from . import _core, _lifetime
+from ._arrays import Array, DType, ReduceOp, Tensors, capsules_of, number_of, size_bytes
+from ._errors import Error, GroupError
+
+
+class Divergence(NamedTuple):
+    tensor: int
+    """The position in the list of the first tensor that differs."""
+    ranks: list[int]
+    """Those that are outvoted on it, or all of them if there is a tie."""
+
+
+class Work(_lifetime.Resource):
+    """An operation that has been issued. It keeps its tensors alive, so dropping it unawaited blocks until it ends."""
+
+    def __init__(self, handle: _core.Handle, capsules: Sequence[object], stream: int | None, wait: bool) -> None:
+        super().__init__(handle)
+        self._capsules = capsules
+        self._stream = stream
+        self._awaited = False
+        if wait:
+            self.wait()
+
+    def wait(self, stream: int | None = None) -> None:
+        """Makes the result safe to use: on the host, or on `stream`, which by default is the operation's."""
+        _core.work_wait(self._handle, self._stream if stream is None else stream)
+        self._awaited = True
+
+    def synchronize(self) -> None:
+        """Blocks the host until the operation has finished."""
+        _core.work_synchronize(self._handle)
+        self._awaited = True
+
+    def done(self) -> bool:
+        return _core.work_done(self._handle)
+
+    def close(self) -> None:
+        if not self._awaited:
+            with contextlib.suppress(Error):  # the group's next call raises it again
+                self.synchronize()
+        super().close()
+
+
+class Group(_lifetime.Resource):
+    """Ranks that communicate, from `init` or another factory.
+
+    An operation takes one tensor or a list. It is waited for before it returns, unless `wait` is false.
+    """
+
+    def __init__(self, handle: _core.Handle) -> None:
+        super().__init__(handle)
+        self.rank, self.size, self.device, self.backend = _core.group_place(handle)
+
+    def allreduce(
+        self,
+        tensors: Tensors,
+        op: ReduceOp = "sum",
+        *,
+        scale: float = 1,
+        deterministic: bool = False,
+        stream: int | None = None,
+        wait: bool = True,
+    ) -> Work:
+        """In place. All ranks end with the same bits."""
+        held = capsules_of(tensors, stream)
+        return Work(
+            _core.allreduce(self._handle, held, number_of(op, ReduceOp), scale, deterministic, stream),
+            held,
+            stream,
+            wait,
+        )
+
+    def reduce_scatter(
+        self,
+        inputs: Tensors,
+        outputs: Tensors,
+        op: ReduceOp = "sum",
+        *,
+        scale: float = 1,
+        deterministic: bool = False,
+        stream: int | None = None,
+        wait: bool = True,
+    ) -> Work:
+        """Each input has `size` blocks as long as its output, and rank r receives the reduction of the blocks r."""
+        read, written = capsules_of(inputs, stream), capsules_of(outputs, stream)
+        handle = _core.reduce_scatter(
+            self._handle, read, written, number_of(op, ReduceOp), scale, deterministic, stream
+        )
+        return Work(handle, read + written, stream, wait)
+
+    def broadcast(self, tensors: Tensors, root: int = 0, *, stream: int | None = None, wait: bool = True) -> Work:
+        """In place, of any types. Small tensors travel together."""
+        held = capsules_of(tensors, stream)
+        return Work(_core.broadcast(self._handle, held, root, stream), held, stream, wait)
+
+    def allgather(self, inputs: Tensors, outputs: Tensors, *, stream: int | None = None, wait: bool = True) -> Work:
+        """Each output has `size` blocks as long as its input, and block r receives rank r's input."""
+        read, written = capsules_of(inputs, stream), capsules_of(outputs, stream)
+        return Work(_core.allgather(self._handle, read, written, stream), read + written, stream, wait)
+
+    def alltoall(self, inputs: Tensors, outputs: Tensors, *, stream: int | None = None, wait: bool = True) -> Work:
+        """Block r of an input goes to rank r, and block r of its output comes from there."""
+        read, written = capsules_of(inputs, stream), capsules_of(outputs, stream)
+        return Work(_core.alltoall(self._handle, read, written, stream), read + written, stream, wait)
+
+    def send(self, tensors: Tensors, peer: int, *, stream: int | None = None, wait: bool = True) -> Work:
+        held = capsules_of(tensors, stream)
+        return Work(_core.send(self._handle, held, peer, stream), held, stream, wait)
+
+    def recv(self, tensors: Tensors, peer: int, *, stream: int | None = None, wait: bool = True) -> Work:
+        held = capsules_of(tensors, stream)
+        return Work(_core.recv(self._handle, held, peer, stream), held, stream, wait)
+
+    def barrier(self, *, stream: int | None = None) -> None:
+        _core.barrier(self._handle, stream)
+
+    def compare_replicas(self, tensors: Tensors, *, stream: int | None = None) -> Divergence | None:
+        """Blocking. None if all ranks hold the same bits."""
+        found = _core.compare_replicas(self._handle, capsules_of(tensors, stream), stream)
+        return None if found is None else Divergence(*found)
+
+    def split(self, color: int, key: int = 0) -> "Group | None":
+        """Ranks with the same `color` form a new group, in the order of `key`. A negative one joins none."""
+        handle = _core.split(self._handle, color, key)
+        return None if handle is None else Group(handle)
+
+    def allocate(self, shape: Sequence[int], dtype: DType = "f32") -> Array:
+        """Collective. Zeros, in the memory that the backend reduces fastest."""
+        return Array(_core.allocate(self._handle, size_bytes(shape, dtype)), shape, dtype)
+
+    def abort(self, reason: str) -> None:
+        """Fails the group, and so ends every wait on it, on all ranks."""
+        _core.abort(self._handle, reason)
+
+    def check(self) -> None:
+        """Raises `GroupError` if the group has failed."""
+        _core.check(self._handle)
+
+    def write_flight_record(self, folder: str | os.PathLike[str]) -> str:
+        """Writes this rank's last operations to a file in `folder`, and returns its path."""
+        return _core.write_flight_record(self._handle, os.fspath(folder))
+
+    def close(self) -> None:
+        try:
+            self.check()
+        except GroupError:
+            _lifetime.note_failure()
+        except Error:
+            return  # closed already
+        super().close()
+
+    def _leave_with(self, error: BaseException) -> None:
+        with contextlib.suppress(Error):
+            self.abort(f"{type(error).__name__}: {error}")

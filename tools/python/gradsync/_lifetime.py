@@ -1,0 +1,74 @@
+"""Closes what is still open when Python exits, in the same order on all ranks, and then ends MPI if we began it."""
+
+import atexit
+import os
+import sys
+import weakref
+from types import TracebackType
+from typing import TypeVar
+
+from . import _core
+
+Self = TypeVar("Self", bound="Resource")
+
+_open: "weakref.WeakKeyDictionary[Resource, None]" = weakref.WeakKeyDictionary()
+_pid = os.getpid()
+_finalize_mpi = False
+_failed = False
+
+
+class Resource:
+    """Owns a handle. It is closed by `close`, by the end of a `with` block, or else when it is collected."""
+
+    def __init__(self, handle: _core.Handle) -> None:
+        self._handle = handle
+        _open[self] = None
+
+    def close(self) -> None:
+        """Waits for what is in flight. All ranks should close a group or a Reducer at the same point."""
+        _core.close(self._handle)
+        _open.pop(self, None)
+
+    def _leave_with(self, error: BaseException) -> None:
+        """Tells the other ranks, which have not seen `error` and would go on waiting."""
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is not None and self in _open and not (isinstance(error, SystemExit) and not error.code):
+            self._leave_with(error)
+        self.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_handle"):
+            self.close()
+
+
+def start_mpi() -> None:
+    global _finalize_mpi
+    if _core.mpi_start():
+        _finalize_mpi = True
+
+
+def note_failure() -> None:
+    global _failed
+    _failed = True
+
+
+@atexit.register
+def _close_all() -> None:
+    if os.getpid() != _pid:
+        return
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    resources = list(_open)[::-1]
+    for resource in resources if uncaught is not None else []:
+        resource._leave_with(uncaught)
+    for resource in resources:
+        resource.close()
+    _core.stop_callbacks()
+    # MPI_Finalize waits for all ranks with no deadline. Without it, the launcher ends them.
+    if _finalize_mpi and uncaught is None and not _failed:
+        _core.mpi_end()

@@ -1,0 +1,236 @@
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Literal, NamedTuple
+
+from . import _core, _lifetime
+from ._arrays import Array, DType, ReduceOp, Tensor, capsule_of, number_of, size_bytes
+from ._group import Group, Work
+
+Storage = Literal["views", "inplace", "staged"]
+
+UNKNOWN_HOOKS = -1
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    shape: Sequence[int]
+    dtype: DType = "f32"
+    hooks: int = 1
+    """How often `mark_ready` is called in a pass, or UNKNOWN_HOOKS."""
+    gradient: Tensor | None = None
+    """With the storage "inplace", and only then."""
+
+
+class GradientNorm(NamedTuple):
+    value: float
+    finite: bool
+
+
+@dataclass(frozen=True)
+class BucketTiming:
+    size_bytes: int
+    wire_bytes: int
+    ready_us: float
+    launched_us: float
+    started_us: float
+    done_us: float
+
+
+@dataclass(frozen=True)
+class StepStatistics:
+    backward_us: float
+    exposed_us: float
+    communication_us: float
+    gradient_bytes: int
+    wire_bytes: int
+    buckets: list[BucketTiming]
+
+
+class Step:
+    """The outcome of a pass, until its Reducer's next `begin` or `cancel`."""
+
+    def __init__(self, reducer: "Reducer", handle: _core.Handle) -> None:
+        self._reducer = reducer
+        self._handle = handle
+
+    @property
+    def reduced(self) -> bool:
+        """False after a pass that only accumulated, and for a step that all ranks are to skip."""
+        return _core.step_outcome(self._handle)[0]
+
+    @property
+    def number(self) -> int:
+        return _core.step_outcome(self._handle)[1]
+
+    @property
+    def total_weight(self) -> float:
+        return _core.step_outcome(self._handle)[2]
+
+    @property
+    def collectives(self) -> int:
+        return _core.step_collectives(self._handle)
+
+    def used(self, id: int) -> bool:
+        """Whether any rank used the parameter since the previous reduction."""
+        return _core.step_used(self._handle, id)
+
+    def gradient(self, id: int) -> Tensor:
+        """Where the result is: the caller's own tensor, or an `Array`."""
+        return self._reducer._tensor_at(id, _core.step_gradient(self._handle, id))
+
+    def norm(self) -> GradientNorm:
+        """Needs `compute_norm`. On a GPU it waits for the device, which `Reducer.norm_buffer` avoids."""
+        return GradientNorm(*_core.step_norm(self._handle))
+
+    def statistics(self) -> StepStatistics:
+        """Needs `record_timings`, and synchronises."""
+        fields = _core.step_statistics(self._handle)
+        return StepStatistics(*fields[:5], [BucketTiming(*bucket) for bucket in fields[5]])
+
+    def synchronize(self) -> None:
+        _core.step_synchronize(self._handle)
+
+
+class Reducer(_lifetime.Resource):
+    """Averages gradients across the ranks of a group. A parameter's id is its position in `parameters`."""
+
+    def __init__(
+        self,
+        group: Group,
+        parameters: Sequence[Parameter],
+        *,
+        storage: Storage = "views",
+        find_unused_parameters: bool = False,
+        send_unused_contents: bool = False,
+        op: Literal["mean", "sum"] = "mean",
+        deterministic: bool = False,
+        overlap: bool = True,
+        copy_back: bool = True,
+        first_bucket_bytes: int = 1 << 20,
+        bucket_bytes: int = 25 << 20,
+        plan: Sequence[Sequence[int]] | None = None,
+        record_timings: bool = False,
+        step_agreement: bool = False,
+        sharded: bool = False,
+        wire_dtype: DType | None = None,
+        compute_norm: bool = False,
+        trace_folder: str | os.PathLike[str] = "",
+    ) -> None:
+        self._group = group
+        self._parameters = list(parameters)
+        self._pass_stream: int | None = None
+        # The caller's tensors that the library may use, each with the capsule that keeps its memory alive.
+        self._given = {
+            id: (p.gradient, capsule_of(p.gradient, None))
+            for id, p in enumerate(self._parameters)
+            if p.gradient is not None
+        }
+        declared = [
+            SimpleNamespace(
+                name=p.name,
+                shape=p.shape,
+                dtype=number_of(p.dtype, DType),
+                hooks=p.hooks,
+                gradient=self._given.get(id, (None, None))[1],
+            )
+            for id, p in enumerate(self._parameters)
+        ]
+        options = SimpleNamespace(
+            storage=number_of(storage, Storage),
+            find_unused_parameters=find_unused_parameters,
+            send_unused_contents=send_unused_contents,
+            op=number_of(op, ReduceOp),
+            deterministic=deterministic,
+            overlap=overlap,
+            copy_back=copy_back,
+            first_bucket_bytes=first_bucket_bytes,
+            bucket_bytes=bucket_bytes,
+            plan=plan,
+            record_timings=record_timings,
+            step_agreement=step_agreement,
+            sharded=sharded,
+            wire_dtype=None if wire_dtype is None else number_of(wire_dtype, DType),
+            compute_norm=compute_norm,
+            trace_folder=os.fspath(trace_folder),
+        )
+        super().__init__(_core.reducer(group._handle, declared, options))
+        self._arena = None if storage == "inplace" else _core.arena(self._handle)
+
+    def _tensor_at(self, id: int, address: int) -> Tensor:
+        if self._arena is not None:
+            start, size, _ = _core.allocation_place(self._arena)
+            shape, dtype = self._parameters[id].shape, self._parameters[id].dtype
+            if start <= address <= start + size - size_bytes(shape, dtype):
+                return Array(self._arena, shape, dtype, address)
+        return self._given[id][0]
+
+    def gradient(self, id: int) -> Tensor:
+        """Where backward writes the gradient. With "views" it is an `Array`, for the framework's `from_dlpack`."""
+        return self._tensor_at(id, _core.gradient(self._handle, id))
+
+    def zero_gradients(self, *, stream: int | None = None) -> None:
+        _core.zero_gradients(self._handle, stream)
+
+    def begin(
+        self, *, sync: bool = True, stream: int | None = None, step: int | None = None, weight: float = 1
+    ) -> None:
+        """`stream` is that of the pass's hooks and of its `finish`, unless they name another."""
+        _core.begin(self._handle, sync, stream, step, weight)
+        self._pass_stream = stream
+
+    def mark_ready(self, id: int, gradient: Tensor | None = None, *, stream: int | None = None) -> None:
+        """The hook. `gradient` is given with "staged", and only then."""
+        if gradient is None:
+            _core.mark_ready(self._handle, id, None, stream)
+            return
+        capsule = capsule_of(gradient, self._or_of_pass(stream))
+        _core.mark_ready(self._handle, id, capsule, stream)
+        self._given[id] = (gradient, capsule)
+
+    def mark_unused(self, id: int) -> None:
+        _core.mark_unused(self._handle, id)
+
+    def finish(self, *, stream: int | None = None) -> Step:
+        return Step(self, _core.finish(self._handle, self._or_of_pass(stream)))
+
+    def cancel(self) -> None:
+        """Drops the window. Once a bucket has left, that fails the group."""
+        _core.cancel(self._handle)
+
+    def abandon(self, *, stream: int | None = None) -> Step:
+        """With `step_agreement`: in place of `finish`, makes all ranks skip this step."""
+        return Step(self, _core.abandon(self._handle, self._or_of_pass(stream)))
+
+    def join(self, *, stream: int | None = None) -> Step | None:
+        """With `step_agreement`, for a rank with no more data: takes part in the others' step. None once all have."""
+        handle = _core.join(self._handle, stream)
+        return None if handle is None else Step(self, handle)
+
+    def shard(self, id: int, rank: int | None = None) -> slice:
+        """The part of the flattened parameter whose result `rank`, or this rank, receives."""
+        begin, count = _core.shard(self._handle, id, rank)
+        return slice(begin, begin + count)
+
+    def allgather_shards(
+        self, parameters: Sequence[Tensor | None], *, stream: int | None = None, wait: bool = True
+    ) -> Work:
+        """Gives all ranks each other's shards, in place. There is a tensor for each parameter, or None to skip it."""
+        held = [None if tensor is None else capsule_of(tensor, stream) for tensor in parameters]
+        return Work(_core.allgather_shards(self._handle, held, self._group.device, stream), held, stream, wait)
+
+    def norm_buffer(self) -> Array:
+        """With `compute_norm`: the norm, and then 1 if it is not finite and else 0. `finish` makes them safe to use."""
+        return Array(_core.norm_buffer(self._handle), (2,), "f64")
+
+    def plan(self) -> list[list[int]]:
+        """The ids in each bucket, in launch order."""
+        return _core.plan(self._handle)
+
+    def _or_of_pass(self, stream: int | None) -> int | None:
+        return self._pass_stream if stream is None else stream
+
+    def _leave_with(self, error: BaseException) -> None:
+        self._group._leave_with(error)

@@ -1,0 +1,158 @@
+"""`DistributedDataParallel`, in place of PyTorch's."""
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from .._errors import UsageError
+from .._group import Group
+from .._start import init
+from . import _tensors
+from ._backward import Synchroniser, in_backward
+
+__all__ = ["DistributedDataParallel", "default_group"]
+
+
+@functools.cache
+def _default_group(device: int | None) -> Group:
+    return init(device)
+
+
+def default_group(device: torch.device | str | int = "cpu") -> Group:
+    """All ranks that the launcher started, for tensors on `device`. The first call for a device is collective."""
+    device = torch.device(device)
+    if device.type != "cuda":
+        return _default_group(None)
+    return _default_group(torch.cuda.current_device() if device.index is None else device.index)
+
+
+class DistributedDataParallel(torch.nn.Module):
+    """Gives all ranks rank 0's parameters and buffers, and from then on averages the gradients during each backward.
+
+    The arguments up to `static_graph` mean what they do in PyTorch, but `process_group` is a `gradsync.Group`. The
+    rest are the Reducer's. Every `.grad` is a view of memory that the next backward pass writes to again.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        device_ids: Sequence[int | torch.device] | None = None,
+        output_device: int | torch.device | None = None,
+        *,
+        broadcast_buffers: bool = True,
+        init_sync: bool = True,
+        process_group: Group | None = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        gradient_as_bucket_view: bool = True,
+        static_graph: bool = False,
+        deterministic: bool = False,
+        overlap: bool = True,
+        wire_dtype: torch.dtype | None = None,
+        trace_folder: str | os.PathLike[str] = "",
+    ) -> None:
+        super().__init__()
+        named = [torch.device(device) for device in [*(device_ids or []), output_device] if device is not None]
+        device = _tensors.check_module(module) or (named[0] if named else torch.device("cpu"))
+        if any(other.type != device.type or other.index not in (None, device.index) for other in named):
+            raise UsageError(f"the module is on {device}, so device_ids and output_device can name only that")
+        if wire_dtype is not None and wire_dtype not in _tensors.DTYPES:
+            raise UsageError(f"wire_dtype is {wire_dtype!r}, and not torch.bfloat16, torch.float16 or torch.float32")
+        if process_group is not None and not isinstance(process_group, Group):
+            raise UsageError("process_group must be a gradsync.Group, such as one from gradsync.init or Group.split")
+
+        self.module = module
+        self.process_group = process_group or default_group(device)
+        self.broadcast_buffers = broadcast_buffers
+        self.require_backward_grad_sync = True
+        self._input_device = device if device_ids else None
+        self._init_sync = init_sync
+        self._sync_at_forward: bool | None = None
+        self._buffers_are_due = True
+        self._options: dict[str, Any] = {
+            "find_unused_parameters": find_unused_parameters or static_graph,
+            "deterministic": deterministic,
+            "overlap": overlap,
+            "wire_dtype": None if wire_dtype is None else _tensors.DTYPES[wire_dtype],
+            "trace_folder": trace_folder,
+        }
+        if bucket_cap_mb is not None:
+            self._options["first_bucket_bytes"] = self._options["bucket_bytes"] = int(bucket_cap_mb * 2**20)
+        self._synchroniser: Synchroniser | None = None
+        if self.process_group.size > 1 or trace_folder or os.environ.get("GRADSYNC_TRACES"):
+            self._attach()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if (device := self._input_device) is not None:
+            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+        # Checkpointing may run this again during backward.
+        if self._synchroniser is None or in_backward():
+            return self.module(*args, **kwargs)
+
+        self._synchroniser.drop_broken_pass()
+        trains = torch.is_grad_enabled()
+        parts = list(self.module.modules())
+        trained = (p for part in parts for p in part._parameters.values() if p is not None and p.requires_grad)
+        if trains and not all(map(self._synchroniser.covers, trained)):
+            _tensors.check_module(self.module)
+            self._attach()
+        if self.broadcast_buffers and self._buffers_are_due and self.process_group.size > 1:
+            buffers = {id(b): b for part in parts for b in part._buffers.values() if b is not None}
+            if buffers:
+                _tensors.broadcast(self.process_group, list(buffers.values()))
+        self._buffers_are_due = trains and self.require_backward_grad_sync
+
+        output = self.module(*args, **kwargs)
+        if trains:
+            self._sync_at_forward = self.require_backward_grad_sync
+            self._synchroniser.watch(output)
+        return output
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Gradients of forward passes made inside only accumulate, until the first one outside."""
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
+
+    def compare_replicas(self) -> tuple[str, list[int]] | None:
+        """Collective. The first parameter whose bits differ between ranks, with the ranks outvoted on it, or None."""
+        named = dict(self.module.named_parameters())
+        found = _tensors.compare(self.process_group, list(named.values()))
+        return None if found is None else (list(named)[found.tensor], found.ranks)
+
+    def close(self) -> None:
+        """Collective. Takes the hooks off the module, which trains on alone. Its gradients stay valid."""
+        if self._synchroniser is not None:
+            self._synchroniser.close()
+        self._synchroniser = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise UsageError("the wrapper cannot be copied or pickled; use its `.module`, or its state_dict()")
+
+    def _wants_sync(self) -> bool:
+        chosen, self._sync_at_forward = self._sync_at_forward, None
+        return self.require_backward_grad_sync if chosen is None else chosen
+
+    def _attach(self) -> None:
+        """Collective. Starts over with the parameters that are trained now."""
+        before = self._synchroniser
+        self.close()
+        named = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+        wants_sync = functools.partial(DistributedDataParallel._wants_sync, weakref.proxy(self))
+        self._synchroniser = Synchroniser(self.process_group, named, wants_sync, **self._options)
+        state = [
+            *self.module.parameters(),
+            *(self.module.buffers() if self.broadcast_buffers and before is None else []),
+        ]
+        # Comparing first also refuses ranks whose frozen parameters or buffers differ in shape.
+        if self._init_sync and _tensors.compare(self.process_group, state):
+            _tensors.broadcast(self.process_group, state)

@@ -1,0 +1,30 @@
+python = import('python').find_installation(pure: false)
+package_dir = python.get_install_dir(subdir: 'gradsync')
+package_sources = {
+  '': ['__init__.py', '_arrays.py', '_core.pyi', '_errors.py', '_group.py', '_lifetime.py', '_nvidia.py', '_reducer.py',
+       '_start.py', 'py.typed'],
+  'torch': ['__init__.py', '_backward.py', '_tensors.py'],
+}
+if get_option('wheel')
+  foreach folder, names : package_sources
+    foreach name : names
+      python.install_sources('gradsync' / folder / name, subdir: 'gradsync' / folder)
+    endforeach
+  endforeach
+endif
+
+binding = static_library('gradsync_binding',
+  'binding/dlpack.cpp', 'binding/group.cpp', 'binding/module.cpp', 'binding/reducer.cpp',
+  cpp_args: '-DPy_LIMITED_API=0x030A0000', include_directories: [root_include, public_include],
+  dependencies: [python.dependency(include_type: 'system').partial_dependency(compile_args: true, includes: true), mpi],
+  gnu_symbol_visibility: 'inlineshidden', pic: true, override_options: 'optimization=1')
+
+# The module has the library and the CUDA runtime inside it and hidden, so it cannot clash with a framework's runtime.
+module_exports = '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'
+static_gpu_libraries = []
+if has_cuda
+  static_gpu_libraries = [cpp.find_library('cudart_static', dirs: cuda_libdir), nccl_library]
+endif
+python_module = shared_module('_core', kernel_objects, name_prefix: '', name_suffix: 'abi3.so', link_language: 'cpp',
+  link_whole: binding, link_with: objects, link_args: module_exports, dependencies: [library_deps, static_gpu_libraries],
+  install: get_option('wheel'), install_dir: package_dir)
