@@ -1,4 +1,7 @@
-"""Whole programs: how they start under each launcher, and how they end. SIMULATED is the package on the simulated device."""
+"""Whole programs: how they start under each launcher, and how they end.
+
+SIMULATED is the package on the simulated device.
+"""
 
 import os
 import subprocess

@@ -1,6 +1,7 @@
 // What a run can be asked about itself: statistics, the log and the recorder. And Reducers that come and go.
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <mutex>
