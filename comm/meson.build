@@ -52,6 +52,7 @@ if has_mpi
     'mpi/shard_exchange.cpp',
     'mpi/shared_memory.cpp',
     'mpi/side_channel.cpp',
+    'mpi/team_collectives.cpp',
     'mpi/transport.cpp',
     'mpi/worker.cpp',
   )

@@ -15,6 +15,8 @@ BucketAllreduce::BucketAllreduce(Backend& backend, const Gradients& gradients, c
                  .arithmetic = arithmetic(options, gradients.home(members_[0]).dtype),
                  .loads_everything = options.storage == Storage::staged,
                  .timing = options.record_timings ? std::make_shared<Timing>() : nullptr} {
+  // How many there are changes with what a step leaves unused.
+  operation_.loads.reserve(members_.size());
   if (!options.sharded) return;
   // Each gradient is cut into shards by itself, so that no plan changes who owns what.
   operation_.outputs.clear();

@@ -1,10 +1,11 @@
-# The command uses the public headers only. It is a library plus `main`, so that the tests can link it to the
-# simulated device.
+# The command uses the public headers only, except that it has its own copy of the kernels, to time them. It is a
+# library plus `main`, so that the tests can link it to the simulated device.
 cli_deps = [threads, fmt, json, mpi]
 cli = static_library('gradsync_cli',
   files(
     'cli/checker.cpp',
     'cli/dump.cpp',
+    'cli/figures.cpp',
     'cli/gradient_set.cpp',
     'cli/launch.cpp',
     'cli/memory.cpp',
@@ -16,10 +17,20 @@ cli = static_library('gradsync_cli',
     'cli/run.cpp',
     'cli/schedule.cpp',
     'cli/values.cpp',
+    'cli/bench/bench.cpp',
+    'cli/bench/collectives.cpp',
+    'cli/bench/launches.cpp',
+    'cli/bench/pattern.cpp',
+    'cli/bench/rig.cpp',
+    'cli/bench/steps.cpp',
+    'cli/bench/table.cpp',
   ),
+  has_mpi ? 'cli/bench/vendor_mpi.cpp' : [],
+  has_nccl ? ['cli/bench/kernels.cpp', 'cli/bench/vendor_nccl.cpp'] : [],
   include_directories: [root_include, public_include],
   dependencies: [cli_deps, gpu_headers, dependency('CLI11', include_type: 'system')])
-gradsync_command = executable('gradsync', 'cli/main.cpp', include_directories: root_include, link_with: cli,
+gradsync_command = executable('gradsync', 'cli/main.cpp', has_nccl ? kernel_objects : [], link_language: 'cpp',
+  include_directories: root_include, link_with: cli,
   dependencies: [gradsync_dep, cli_deps, gpu_libraries],
   install: true, install_rpath: ':'.join(['$ORIGIN' / relative_paths['libdir']] + gpu_rpath))
 

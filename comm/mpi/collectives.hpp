@@ -26,7 +26,7 @@ struct Round {
   [[nodiscard]] std::size_t block_bytes() const { return count * size_of(dtype); }
 };
 
-/// The operations other than allreduce and barrier, on host memory.
+/// The operations other than allreduce and barrier, on host memory and by messages.
 class Collectives {
  public:
   explicit Collectives(Transport& transport) : transport_(transport) {}

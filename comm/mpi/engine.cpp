@@ -35,6 +35,8 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
       shard_exchange_(*transport_, one_host() ? team_.get() : nullptr, *allocations_,
                       Allreduce::stage_bytes(transport_->hosts(), tuning), block_bytes_),
       collectives_(*transport_) {
+  if (team_ && one_host())
+    team_collectives_.emplace(*team_, *allocations_, Allreduce::stage_bytes(transport_->hosts(), tuning));
 #if GRADSYNC_HAS_CUDA
   if (!context_.device.is_host()) bridge_ = make_device_bridge(context_, 2 * half_bytes_);
 #endif
@@ -42,6 +44,11 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
   check = transport_->agree_on_max(check ? 1 : 0, context_.wait({"start-up"})) != 0;
   context_.log.info("MPI group of {} ranks on {} hosts, working on {}", context_.size,
                     transport_->hosts().members.size(), describe(context_.device));
+}
+
+bool Engine::calls_no_vendor(const Operation& operation) const {
+  return operation.device.is_host() && !context_.diagnostics.check_operations &&
+         (is_local(operation.kind) || (one_host() && is_collective(operation.kind)));
 }
 
 void Engine::begin_collective(const Signature& signature) {
@@ -154,9 +161,17 @@ void Engine::broadcast_coalesced(const Operation& operation, const Wait& wait) {
     if (is_root)
       on_device ? download(data, begin, count, packed.first) : gather(data, begin, count, packed.first, DType::u8);
     if (on_device) bridge_->flush(wait);
-    collectives_.run(operation, {packed, packed, count, DType::u8}, wait);
+    run_round(operation, {is_root ? packed : Blocks(), is_root ? Blocks() : packed, count, DType::u8}, wait);
     if (!is_root)
       on_device ? upload(packed.first, data, begin, count) : scatter(packed.first, DType::u8, data, begin, count);
+  }
+}
+
+void Engine::run_round(const Operation& operation, const Round& round, const Wait& wait) {
+  if (team_collectives_ && is_collective(operation.kind)) {
+    team_collectives_->run(operation, round, transport_->purpose(), wait);
+  } else {
+    collectives_.run(operation, round, wait);
   }
 }
 
@@ -171,7 +186,7 @@ void Engine::run_in_rounds(const Operation& operation, const Wait& wait) {
     do {
       round.count = std::min(most, left);
       if (operation.device.is_host()) {
-        collectives_.run(operation, round, wait);
+        run_round(operation, round, wait);
       } else {
         run_through_pinned(operation, round, wait);
       }

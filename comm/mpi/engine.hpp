@@ -7,6 +7,7 @@
 #include "comm/mpi/collectives.hpp"
 #include "comm/mpi/device_bridge.hpp"
 #include "comm/mpi/shard_exchange.hpp"
+#include "comm/mpi/team_collectives.hpp"
 
 namespace gradsync::detail::mpi {
 
@@ -29,6 +30,8 @@ class Engine {
 
   // Safe on any thread.
   [[nodiscard]] bool one_host() const { return transport_->hosts().members.size() == 1; }
+  /// Whether `operation` needs neither MPI nor CUDA, and so keeps its deadline whatever happens.
+  [[nodiscard]] bool calls_no_vendor(const Operation& operation) const;
   /// Null if the group works on host memory only.
   [[nodiscard]] DeviceBridge* bridge() const { return bridge_.get(); }
 
@@ -42,6 +45,7 @@ class Engine {
   void norm(const Operation& operation, const Wait& wait);
   void digest(const Operation& operation, const Wait& wait);
   void broadcast_coalesced(const Operation& operation, const Wait& wait);
+  void run_round(const Operation& operation, const Round& round, const Wait& wait);
   void run_in_rounds(const Operation& operation, const Wait& wait);
 
   // For device memory, in engine_device.cpp. Copies to the device have finished only after the bridge's `flush`.
@@ -66,6 +70,8 @@ class Engine {
   Allreduce allreduce_;
   ShardExchange shard_exchange_;
   Collectives collectives_;
+  /// If one team has all ranks.
+  std::optional<TeamCollectives> team_collectives_;
   Shards shards_;
   std::vector<Buffer> buffers_;
   std::vector<std::byte> scratch_;

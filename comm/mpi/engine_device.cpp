@@ -60,7 +60,7 @@ void Engine::run_through_pinned(const Operation& operation, const Round& round, 
   pinned.written = {bridge_->pinned() + half_bytes_, round.written.number, block_bytes};
   for (std::size_t i = 0; i < round.read.number; ++i) bridge_->copy(pinned.read.at(i), round.read.at(i), block_bytes);
   bridge_->flush(wait);
-  collectives_.run(operation, pinned, wait);
+  run_round(operation, pinned, wait);
   for (std::size_t i = 0; i < round.written.number; ++i) {
     bridge_->copy(round.written.at(i), pinned.written.at(i), block_bytes);
   }

@@ -27,6 +27,8 @@ constexpr std::size_t kStageOffset = 8192;
 
 // Members that are in step arrive within this, and sleeping would cost them more than it saves.
 constexpr auto kSpin = 200us;
+// This many looks take about as long as yielding once.
+constexpr int kLooks = 1000;
 
 void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value, const timespec* timeout = nullptr) {
   syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
@@ -84,6 +86,9 @@ void HostTeam::barrier(const Wait& wait) {
   if ((state & kFailed) == 0 && passed(state + kArrival)) {
     if (shared.sleepers.load() > 0) futex(shared.state, FUTEX_WAKE, INT_MAX);
     return;
+  }
+  for (int look = 0; look < kLooks; ++look) {
+    if (passed(shared.state.load())) return;
   }
   for (const auto end = Clock::now() + kSpin; Clock::now() < end; std::this_thread::yield()) {
     if (passed(shared.state.load())) return;

@@ -12,6 +12,9 @@ namespace gradsync::detail::mpi {
 
 /// The thread that runs a group's operations in order. MPI makes no progress outside its calls, so without one nothing
 /// would overlap. It sleeps whenever it has nothing to do.
+///
+/// Two wake-ups cost more than a small operation. So a thread that waits for one which has not started *helps*: it
+/// runs the operation itself, unless that could leave it stuck inside MPI or CUDA.
 class Worker {
  public:
   Worker(const Context& context, std::shared_ptr<Engine> engine);
@@ -31,6 +34,8 @@ class Worker {
   struct Queue;
 
   static void run(Queue& queue);
+  static void run_first(Queue& queue, std::unique_lock<std::mutex>& lock);
+  void help(std::unique_lock<std::mutex>& lock, Ticket ticket);
   bool await_end(std::unique_lock<std::mutex>& lock, Ticket ticket);
 
   /// Shared with the thread, which is left behind if it is stuck.

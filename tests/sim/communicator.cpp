@@ -54,7 +54,7 @@ ncclResult_t ncclComm::poll() {
     job_ = nullptr;
   }
   if (error_ != ncclSuccess || !job_) return error_;
-  sim::count(device_, &sim::Counts::in_progress);
+  if (!blocking_) sim::count(device_, &sim::Counts::in_progress);
   return ncclInProgress;
 }
 

@@ -28,18 +28,18 @@ WATCHDOG = "comm/nccl/watchdog.cpp"
 BRIDGE = "comm/mpi/device_bridge.cpp"
 REDUCER = "reducer/reducer_core.cpp"
 WAITS = [
-    Wait("NCCL's stream waits for the caller's", NCCL, "followed_.hold_back(stream_.view());"),
+    Wait("NCCL's stream waits for the caller's", NCCL, "followed_.hold_back(launcher_.stream());"),
     Wait("the caller's stream waits for NCCL's", WATCHDOG, "->end.hold_back(stream)", "->end.reached()"),
-    Wait("NCCL's barrier follows the stream", NCCL, "    follow(stream);"),
+    Wait("NCCL's barrier follows the stream", NCCL, "    follow(stream, false);"),
     Wait("NCCL's barrier waits on the host", NCCL, "    synchronize(ticket);"),
     Wait("MPI's gate waits for the caller's stream", BRIDGE, "followed_.hold_back(gate_.view());"),
     Wait("MPI's worker waits for the gate", BRIDGE, "if (!marks_.front().reached()) return false;"),
-    Wait("MPI's barrier follows the stream", "comm/mpi/mpi_backend.cpp", "    follow(stream);"),
-    Wait("an operation follows its stream", "comm/process_group.cpp", "if (!operation.device.is_host())", "if (false)"),
-    Wait("a hook's own stream is followed", REDUCER, "backend_->follow(stream);"),
+    Wait("MPI's barrier follows the stream", "comm/mpi/mpi_backend.cpp", "    follow(stream, false);"),
+    Wait("an operation follows its stream", "comm/issue.cpp", "backend->follow(followed, operation.captured);"),
+    Wait("a hook's own stream is followed", REDUCER, "if (other_stream) backend_->follow(stream, pass_.captured);"),
     Wait("so is a per-thread stream", REDUCER, " || is_per_thread(stream)"),
-    Wait("a bucket follows the pass", REDUCER, "      if (on_device_) backend_->follow(pass_.stream);"),
-    Wait("an accumulating pass is followed", REDUCER, "\n    if (on_device_) backend_->follow(pass_.stream);"),
+    Wait("a bucket follows the pass", REDUCER, "if (on_device_) backend_->follow(pass_.stream, pass_.captured);"),
+    Wait("an accumulating pass is followed", REDUCER, "backend_->follow(pass_.stream, false);"),
     Wait("finish orders the stream", REDUCER, "backend_->order(pass_.ticket, stream);"),
 ]
 

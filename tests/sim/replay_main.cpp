@@ -7,32 +7,30 @@
 #include <gradsync/nccl.hpp>
 
 #include "tests/support/memory_store.hpp"
-#include "tools/cli/replay.hpp"
 #include "tools/cli/run.hpp"
 #include "tools/cli/status.hpp"
 
 namespace gradsync::cli {
 namespace {
 
-int run_rank(const ReplayOptions& options, const Trace& trace, const Store& store, int rank, int ranks) {
+int run_rank(const JobOptions& options, const Task& task, const Store& store, int rank, int ranks) {
   try {
     const auto group = make_nccl_group(store, rank, ranks, {.device = rank, .timeout = options.timeout});
-    return replay(options, trace, group) ? kAllRight : kFailed;
+    return task.run(group) ? kAllRight : kFailed;
   } catch (const Error& error) {
     complain(error.what());
     return kFailed;
   }
 }
 
-int run_as_threads(const ReplayOptions& options) {
-  const Trace trace = read_trace(options.traces);
-  check_resources(options, trace, 0);
+int run_as_threads(const JobOptions& options, const Task& task) {
+  task.check_resources(0);
   const Store store = test::memory_store();
   const int size = options.ranks.value_or(2);
   std::vector<std::future<int>> ranks(static_cast<std::size_t>(size));
   int rank = 0;
   for (auto& result : ranks) {
-    result = std::async(std::launch::async, [&, own = rank++] { return run_rank(options, trace, store, own, size); });
+    result = std::async(std::launch::async, [&, own = rank++] { return run_rank(options, task, store, own, size); });
   }
   int status = kAllRight;
   for (auto& result : ranks) status = std::max(status, result.get());
@@ -42,13 +40,7 @@ int run_as_threads(const ReplayOptions& options) {
 }  // namespace
 }  // namespace gradsync::cli
 
-int main(int argc, char** argv) try {
+int main(int argc, char** argv) {
   using namespace gradsync::cli;
-  if (std::getenv("GRADSYNC_SIM_THREADS") == nullptr) return run(argc, argv);
-  const auto parsed = parse_arguments(argc, argv);
-  const int* status = std::get_if<int>(&parsed);
-  return status != nullptr ? *status : run_as_threads(std::get<ReplayOptions>(parsed));
-} catch (const std::exception& error) {
-  gradsync::cli::complain(error.what());
-  return gradsync::cli::kBadInput;
+  return std::getenv("GRADSYNC_SIM_THREADS") == nullptr ? run(argc, argv) : run(argc, argv, run_as_threads);
 }

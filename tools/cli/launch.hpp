@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "tools/cli/options.hpp"
+#include "tools/cli/job_options.hpp"
 
 namespace gradsync::cli {
 

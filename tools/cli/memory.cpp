@@ -1,31 +1,31 @@
 #include "tools/cli/memory.hpp"
 
-#if GRADSYNC_HAS_CUDA
-#include <cuda_runtime_api.h>
-#endif
+#include <unistd.h>
 
 #include <array>
 #include <cstring>
+#include <fstream>
 #include <new>
-#include <stdexcept>
 #include <string>
+
+#if GRADSYNC_HAS_CUDA
+#include "tools/cli/cuda_check.hpp"
+#endif
 
 namespace gradsync::cli {
 namespace {
-
-#if GRADSYNC_HAS_CUDA
-void check(cudaError_t status, const char* call) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string(call) + ": " + cudaGetErrorString(status));
-}
-
-cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle()); }
-#endif
 
 std::shared_ptr<std::byte> allocate_ordinary(std::size_t size_bytes) {
   return {static_cast<std::byte*>(::operator new(size_bytes)), [](std::byte* data) { ::operator delete(data); }};
 }
 
 }  // namespace
+
+double host_memory_bytes() {
+  const double machine = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+  double container = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> container ? std::min(machine, container) : machine;
+}
 
 int gpu_count() {
   int count = 0;

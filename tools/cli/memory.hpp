@@ -12,6 +12,9 @@
 
 namespace gradsync::cli {
 
+/// The machine's, or the container's if that has less.
+double host_memory_bytes();
+
 /// How many GPUs this process can use with NCCL.
 int gpu_count();
 /// A number for the first of them that is the same in every process of this host, whichever GPUs it may see.

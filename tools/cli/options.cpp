@@ -1,61 +1,17 @@
 #include "tools/cli/options.hpp"
 
-#include <fmt/format.h>
-
-#include <CLI/CLI.hpp>
-#include <algorithm>
-#include <array>
-#include <charconv>
-#include <cmath>
-
+#include "tools/cli/flags.hpp"
 #include "tools/cli/status.hpp"
 
 namespace gradsync::cli {
 namespace {
 
-/// An option whose value is one of `names`, which are in the order of the enumeration.
-template <class Enum, class Name, std::size_t Size>
-void add_choice(CLI::App& app, const std::string& flag, Enum& target, const std::array<Name, Size>& names,
-                const std::string& help) {
-  const std::string choices = fmt::format("{}", fmt::join(names, "|"));
-  const auto set = [=, &target](const std::string& value) {
-    const auto* found = std::ranges::find(names, value);
-    if (found == names.end()) throw CLI::ValidationError(flag, fmt::format("{:?} is not one of {}", value, choices));
-    target = static_cast<Enum>(found - names.begin());
-  };
-  app.add_option_function<std::string>(flag, set, help)->type_name(choices);
-}
-
-/// An option whose value is a decimal number. CLI11's own would read 010 as eight, and let NaN into any range.
-template <class Number, class Set>
-CLI::Option* add_number(CLI::App& app, const std::string& flag, Number least, Number most, const std::string& help,
-                        Set set) {
-  constexpr bool kWhole = std::is_integral_v<Number>;
-  const auto parse = [=](const std::string& text) {
-    Number value{};
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc() || end != text.data() + text.size() || !(value >= least && value <= most)) {
-      throw CLI::ValidationError(
-          flag, fmt::format("{:?} is not a {}number from {} to {}", text, kWhole ? "whole " : "", least, most));
-    }
-    set(value);
-  };
-  return app.add_option_function<std::string>(flag, parse, help)->type_name(kWhole ? "N" : "X");
-}
-
 void add_replay(CLI::App& app, ReplayOptions& options) {
   CLI::App& replay =
       *app.add_subcommand("replay", "Play a gradient trace through the Reducer, and check every element");
-  replay.add_option("TRACE", options.traces, "A trace, or the files of one recording; gzipped or not")
-      ->required()
-      ->type_name("");
-  add_number(replay, "--ranks", 1, 256, "Start N local ranks, when not under a launcher [2]",
-             [&](int value) { options.ranks = value; });
-  add_choice(replay, "--backend", options.backend, std::array{"auto", "mpi", "nccl"},
-             "auto takes NCCL if every rank has a GPU, else MPI [auto]");
-  add_choice(replay, "--storage", options.storage,
-             std::array{name_of(Storage::views), name_of(Storage::inplace), name_of(Storage::staged)},
-             "Who holds the gradients [views]");
+  add_trace(replay, options.traces);
+  add_ranks(replay, options);
+  add_storage(replay, options.storage);
   add_choice(replay, "--compute", options.compute, std::array{"sleep", "spin", "none"},
              "How the time between gradients passes [sleep]");
   add_number(replay, "--time-scale", 0.0, 1e4, "Multiply the trace's times by X [1]",
@@ -69,16 +25,99 @@ void add_replay(CLI::App& app, ReplayOptions& options) {
   add_number(replay, "--bucket-mb", 1e-9, 1e9, "Close a bucket at X MiB; it caps the first bucket's 1 MiB too [25]",
              [&](double value) { options.bucket_bytes = static_cast<std::size_t>(std::ceil(value * (1 << 20))); });
   replay.add_flag("--deterministic", options.deterministic, "Sum in rank order on every backend");
-  add_number(replay, "--timeout", 1e-3, 1e7, "Give up on a wait after this long [60]", [&](double value) {
-    options.timeout = std::chrono::milliseconds(std::llround(value * 1e3));
-  })->type_name("SECONDS");
   replay.add_option("--dump", options.dump, "Write each result to DIR/step-S.rank-R.safetensors")->type_name("DIR");
   replay
       .add_option("--flight-records", options.flight_records,
                   "Write each rank's last operations to DIR, at the end or on failure")
       ->type_name("DIR");
-  replay.add_flag("--json", options.json, "Print one JSON object instead of the table");
-  replay.footer("Exit status: 0 all right, 1 a wrong result or a failure while running, 2 bad usage or input.");
+  add_timeout_and_json(replay, options);
+}
+
+/// Our names, and those of nccl-tests.
+DType parse_dtype(const std::string& name, const std::string& flag) {
+  return static_cast<DType>(
+      position_of(name, std::array{"f64", "f32", "f16", "bf16", "double", "float", "half", "bfloat16"}, flag) % 4);
+}
+
+void add_timing(CLI::App& app, BenchOptions& options) {
+  const auto add_count = [&](const char* flag, std::size_t& target, std::size_t least, const char* help) {
+    add_number(app, flag, least, std::size_t{1'000'000}, help, [&](std::size_t value) { target = value; });
+  };
+  add_count("-n,--iters", options.iterations, 1, "Iterations in a run [20]");
+  add_count("-w,--warmup-iters,--warmup_iters", options.warmup_iterations, 0, "Untimed iterations first [5]");
+  add_count("--runs", options.runs, 1, "Runs of gradsync and of its peer, in turn [5]");
+  add_timeout_and_json(app, options);
+}
+
+void add_job(CLI::App& app, BenchOptions& options) {
+  add_ranks(app, options);
+  app.add_flag("--blocking-launches", options.blocking_launches, "Use blocking NCCL communicators");
+  add_timing(app, options);
+}
+
+std::vector<CLI::Option*> add_sweep(CLI::App& bench, BenchOptions& options) {
+  const auto set_collectives = [&](const std::vector<std::string>& names) {
+    options.collectives.clear();
+    for (const std::string& name : names) {
+      options.collectives.push_back(static_cast<Collective>(position_of(name, kCollectiveNames, "COLLECTIVE")));
+    }
+  };
+  const auto set_dtype = [&](const std::string& name) { options.dtype = parse_dtype(name, "-d"); };
+  return {
+      bench
+          .add_option_function<std::vector<std::string>>(
+              "COLLECTIVE", set_collectives, fmt::format("Any of {} [allreduce]", fmt::join(kCollectiveNames, ", ")))
+          ->type_name(""),
+      add_size(bench, "-b,--minbytes", options.least_bytes, "The first size [8]"),
+      add_size(bench, "-e,--maxbytes", options.most_bytes, "The last size [32M]"),
+      add_number(bench, "-f,--stepfactor", std::size_t{2}, std::size_t{1024}, "Multiply the size by N [4]",
+                 [&](std::size_t value) { options.factor = value; }),
+      bench.add_option_function<std::string>("-d,--datatype", set_dtype, "The elements' type [f32]")
+          ->type_name("f64|f32|f16|bf16"),
+      bench.add_flag("--own-memory", options.own_memory, "Use ordinary memory, and not the group's `allocate`")};
+}
+
+void add_bench(CLI::App& app, BenchOptions& options) {
+  CLI::App& bench = *app.add_subcommand("bench", "Time collectives beside the bare calls of NCCL or MPI");
+  const std::vector<CLI::Option*> sweep = add_sweep(bench, options);
+  add_job(bench, options);
+  bench.require_subcommand(0, 1);
+  const auto add_mode = [&](BenchMode mode, const char* help) -> CLI::App& {
+    CLI::App& command = *bench.add_subcommand(kBenchModeNames.at(static_cast<std::size_t>(mode)), help);
+    for (CLI::Option* option : sweep) command.excludes(option);
+    return *command.callback([mode, &options] { options.mode = mode; });
+  };
+
+  CLI::App& trace = add_mode(BenchMode::trace, "Time a trace's whole step, beside hand-written loops");
+  add_trace(trace, options.traces);
+  add_storage(trace, options.storage);
+  const auto set_wire = [&](const std::string& name) {
+    options.wire_dtype = static_cast<DType>(1 + position_of(name, std::array{"f32", "f16", "bf16"}, "--wire-dtype"));
+  };
+  trace.add_option_function<std::string>("--wire-dtype", set_wire, "What the gradients travel as [their own type]")
+      ->type_name("f32|f16|bf16");
+  add_job(trace, options);
+
+  CLI::App& kernels = add_mode(BenchMode::kernels, "Time the CUDA kernels on a trace's buckets, beside a plain copy");
+  add_trace(kernels, options.traces);
+  add_timing(kernels, options);
+
+  add_job(add_mode(BenchMode::launch, "Time what a hook costs its caller, with and without a bucket to launch"),
+          options);
+}
+
+/// Settles what depends on several options.
+BenchOptions completed(BenchOptions options, const CLI::App& bench) {
+  if (bench.count("-e") == 0) options.most_bytes = std::max(options.most_bytes, options.least_bytes);
+  if (bench.count("-b") == 0) options.least_bytes = std::min(options.most_bytes, options.least_bytes);
+  if (options.least_bytes > options.most_bytes) {
+    throw CLI::ValidationError("-b", fmt::format("{} is more than -e, {}", options.least_bytes, options.most_bytes));
+  }
+  if (options.mode == BenchMode::kernels) {
+    options.ranks = 1;
+    options.backend = Backend::nccl;
+  }
+  return options;
 }
 
 std::string version() {
@@ -88,23 +127,31 @@ std::string version() {
 
 }  // namespace
 
-std::variant<ReplayOptions, int> parse_arguments(int argc, char** argv) {
-  ReplayOptions options;
+std::variant<int, ReplayOptions, BenchOptions> parse_arguments(int argc, char** argv) {
+  ReplayOptions replay;
+  BenchOptions bench;
   CLI::App app("Averages gradients across ranks while backward is still running.", "gradsync");
-  app.get_formatter()->column_width(34);
+  app.get_formatter()->column_width(38);
   app.set_version_flag("--version", version());
-  add_replay(app, options);
-  CLI::App& replay = *app.get_subcommand("replay");
-  replay.set_version_flag("--version", version());
+  app.require_subcommand(0, 1);
+  add_replay(app, replay);
+  add_bench(app, bench);
+  for (CLI::App* command : app.get_subcommands({})) command->set_version_flag("--version", version());
   try {
     app.parse(argc, argv);
-    if (!replay.parsed()) throw CLI::RequiredError("A command, such as `replay`,");
+    if (app.got_subcommand("replay")) return replay;
+    if (app.got_subcommand("bench")) return completed(bench, *app.get_subcommand("bench"));
+    throw CLI::RequiredError("A command, such as `replay` or `bench`,");
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    throw BadInput(fmt::format("{}\nTry `gradsync {}--help`.", error.what(), replay.parsed() ? "replay " : ""));
+    std::string words;
+    for (const CLI::App* at = &app; !at->get_subcommands().empty();) {
+      at = at->get_subcommands().front();
+      words += at->get_name() + " ";
+    }
+    throw BadInput(fmt::format("{}\nTry `gradsync {}--help`.", error.what(), words));
   }
-  return options;
 }
 
 }  // namespace gradsync::cli

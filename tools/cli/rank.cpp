@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <future>
 #include <sstream>
 
 #include <gradsync/nccl.hpp>
@@ -11,51 +10,38 @@
 #endif
 
 #include "tools/cli/memory.hpp"
-#include "tools/cli/replay.hpp"
 #include "tools/cli/status.hpp"
+#include "tools/cli/watch.hpp"
 
 namespace gradsync::cli {
 namespace {
 
 bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
 
-Diagnostics diagnostics(const ReplayOptions& options) { return {.flight_record_folder = options.flight_records}; }
+Diagnostics diagnostics(const JobOptions& options) { return {.flight_record_folder = options.flight_records}; }
 
 /// Ranks may share a GPU only if NCCL takes them for different hosts. Setting NCCL_HOSTID asks for that.
-NcclOptions nccl_options(const ReplayOptions& options, int host_rank, int host_ranks) {
+NcclOptions nccl_options(const JobOptions& options, int host_rank, int host_ranks) {
   if (const char* host = std::getenv("NCCL_HOSTID"); host != nullptr && gpu_count() < host_ranks) {
     setenv("NCCL_HOSTID", fmt::format("{}-{}", host, host_rank).c_str(), 1);
   }
-  return {
-      .device = host_rank % std::max(gpu_count(), 1), .timeout = options.timeout, .diagnostics = diagnostics(options)};
+  return {.device = host_rank % std::max(gpu_count(), 1),
+          .timeout = options.timeout,
+          .diagnostics = diagnostics(options),
+          .blocking_launches = options.blocking_launches};
 }
 
-int run_from_store(const ReplayOptions& options, const Trace& trace, const char* description) {
+int run_from_store(const JobOptions& options, const Task& task, const char* description) {
   int rank = -1;
   int size = 0;
   std::string directory;
   std::istringstream fields(description);
   std::getline(fields >> rank >> size >> std::ws, directory);
   const NcclOptions nccl = nccl_options(options, rank, size);
-  return replay(options, trace, make_nccl_group(directory_store(directory), rank, size, nccl)) ? kAllRight : kFailed;
+  return task.run(make_nccl_group(directory_store(directory), rank, size, nccl)) ? kAllRight : kFailed;
 }
 
 #if GRADSYNC_HAS_MPI
-/// MPI's own collectives cannot time out, so the process ends if `call` is overdue. The launcher then ends the rest.
-template <class Call>
-auto or_exit(const char* what, const ReplayOptions& options, Call call) {
-  std::promise<void> done;
-  const auto limit = options.timeout + std::chrono::seconds(5);
-  const auto watch = std::async(std::launch::async, [&, ended = done.get_future()] {
-    if (ended.wait_for(limit) == std::future_status::ready) return;
-    complain(fmt::format("{} has not returned in {:g} s: a rank is stopped or missing", what,
-                         std::chrono::duration<double>(limit).count()));
-    std::_Exit(kFailed);
-  });
-  const std::promise<void> ends_the_watch = std::move(done);
-  return call();
-}
-
 struct Placement {
   int host_rank = 0;
   /// How many ranks this host has, and how many of them see the same GPUs as this one.
@@ -64,7 +50,8 @@ struct Placement {
   int on_nccl = 0;
 };
 
-Placement start_mpi(const ReplayOptions& options) {
+Placement start_mpi(const JobOptions& options) {
+  const Watch watch("MPI's start-up", options.timeout);
   int provided = 0;
   int size = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
@@ -89,9 +76,9 @@ Placement start_mpi(const ReplayOptions& options) {
   return placement;
 }
 
-ProcessGroup join_from_mpi(const ReplayOptions& options, const Trace& trace) {
-  const Placement placement = or_exit("MPI's start-up", options, [&] { return start_mpi(options); });
-  check_resources(options, trace, placement.on_nccl != 0 ? 0 : placement.host_ranks);
+ProcessGroup join_from_mpi(const JobOptions& options, const Task& task) {
+  const Placement placement = start_mpi(options);
+  task.check_resources(placement.on_nccl != 0 ? 0 : placement.host_ranks);
   if (placement.on_nccl != 0) {
     return make_nccl_group(MPI_COMM_WORLD, nccl_options(options, placement.host_rank, placement.gpu_sharers));
   }
@@ -99,9 +86,10 @@ ProcessGroup join_from_mpi(const ReplayOptions& options, const Trace& trace) {
 }
 
 // After an exception MPI_Finalize is left out. It would wait for the other ranks, whereas the launcher ends them.
-int run_from_mpi(const ReplayOptions& options, const Trace& trace) {
-  const bool right = replay(options, trace, join_from_mpi(options, trace));
-  or_exit("MPI_Finalize", options, MPI_Finalize);
+int run_from_mpi(const JobOptions& options, const Task& task) {
+  const bool right = task.run(join_from_mpi(options, task));
+  const Watch watch("MPI_Finalize", options.timeout);
+  MPI_Finalize();
   return right ? kAllRight : kFailed;
 }
 #endif
@@ -126,10 +114,10 @@ Backend choose_backend(Backend wanted, int host_ranks) {
                              gpus, GRADSYNC_HAS_MPI != 0 ? "" : ", and this gradsync was built without MPI"));
 }
 
-int run_as_rank(const ReplayOptions& options, const Trace& trace) {
-  if (const char* description = std::getenv(kRankVariable)) return run_from_store(options, trace, description);
+int run_as_rank(const JobOptions& options, const Task& task) {
+  if (const char* description = std::getenv(kRankVariable)) return run_from_store(options, task, description);
 #if GRADSYNC_HAS_MPI
-  return run_from_mpi(options, trace);
+  return run_from_mpi(options, task);
 #else
   throw BadInput("this gradsync was built without MPI, so it cannot run under an MPI launcher; use --ranks");
 #endif

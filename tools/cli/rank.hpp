@@ -1,9 +1,8 @@
 // Being one rank: finding the others, and choosing a backend and a device.
 #pragma once
 
-#include <gradsync/trace.hpp>
-
-#include "tools/cli/options.hpp"
+#include "tools/cli/job_options.hpp"
+#include "tools/cli/task.hpp"
 
 namespace gradsync::cli {
 
@@ -17,6 +16,6 @@ bool is_rank();
 Backend choose_backend(Backend wanted, int host_ranks);
 
 /// Returns the exit status.
-int run_as_rank(const ReplayOptions& options, const Trace& trace);
+int run_as_rank(const JobOptions& options, const Task& task);
 
 }  // namespace gradsync::cli

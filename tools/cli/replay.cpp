@@ -1,14 +1,13 @@
 #include "tools/cli/replay.hpp"
 
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
-#include <fstream>
 
 #include "tools/cli/checker.hpp"
 #include "tools/cli/dump.hpp"
+#include "tools/cli/figures.hpp"
 #include "tools/cli/player.hpp"
 #include "tools/cli/report.hpp"
 #include "tools/cli/status.hpp"
@@ -25,18 +24,6 @@ ReducerOptions reducer_options(const ReplayOptions& options, const Trace& trace)
   chosen.bucket_bytes = options.bucket_bytes.value_or(chosen.bucket_bytes);
   chosen.first_bucket_bytes = std::min(chosen.first_bucket_bytes, chosen.bucket_bytes);
   return chosen;
-}
-
-/// The machine's, or the container's if that has less.
-double memory_bytes() {
-  const double machine = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
-  double container = 0;
-  return std::ifstream("/sys/fs/cgroup/memory.max") >> container ? std::min(machine, container) : machine;
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
 }
 
 class Replay {
@@ -161,12 +148,10 @@ class Replay {
   std::vector<double> exposed_ms_;
 };
 
-}  // namespace
-
-void check_resources(const ReplayOptions& options, const Trace& trace, int host_ranks) {
+void check_replay_resources(const ReplayOptions& options, const Trace& trace, int host_ranks) {
   double needed = 0;
   for (const Parameter& parameter : trace.parameters) {
-    needed += static_cast<double>(element_count(parameter) * size_of(parameter.dtype));
+    needed += static_cast<double>(gradient_bytes(parameter));
     if (!options.dump.empty() && parameter.name == "__metadata__") {
       throw BadInput(options.traces[0] +
                      ":1: safetensors reserves the name \"__metadata__\", so --dump cannot be used");
@@ -185,7 +170,7 @@ void check_resources(const ReplayOptions& options, const Trace& trace, int host_
     }
   }
   needed *= host_ranks;
-  if (const double present = memory_bytes(); needed > present) {
+  if (const double present = host_memory_bytes(); needed > present) {
     throw BadInput(fmt::format("{}:1: {} ranks need {} for the gradients and the trace, but there is {} of memory",
                                options.traces[0], host_ranks, format_bytes(needed), format_bytes(present)));
   }
@@ -203,18 +188,19 @@ bool replay(const ReplayOptions& options, const Trace& trace, const ProcessGroup
   }
   // Declared out here, so that a failure reaches the group before the Reducer starts to wait for other ranks.
   std::optional<Replay> replay;
-  try {
+  return or_abort(group, [&] {
     const Summary summary = replay.emplace(options, trace, group).run();
     if (group.rank() == 0) options.json ? print_json(summary, trace) : print_table(summary, trace);
     if (!options.flight_records.empty()) group.write_flight_record(options.flight_records);
     return summary.wrong == 0;
-  } catch (const std::bad_alloc&) {
-    group.abort("it is out of memory");
-    throw std::runtime_error(fmt::format("rank {} is out of memory", group.rank()));
-  } catch (const std::exception& error) {
-    group.abort(error.what());
-    throw;
-  }
+  });
+}
+
+}  // namespace
+
+Task replay_task(const ReplayOptions& options, std::shared_ptr<const Trace> trace) {
+  return {[&options, trace](int host_ranks) { check_replay_resources(options, *trace, host_ranks); },
+          [&options, trace = std::move(trace)](const ProcessGroup& group) { return replay(options, *trace, group); }};
 }
 
 }  // namespace gradsync::cli

@@ -3,32 +3,14 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <array>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
-#include <system_error>
+
+#include "tools/cli/figures.hpp"
 
 namespace gradsync::cli {
-namespace {
-
-std::size_t gradient_bytes(const Trace& trace) {
-  std::size_t size_bytes = 0;
-  for (const Parameter& parameter : trace.parameters) size_bytes += element_count(parameter) * size_of(parameter.dtype);
-  return size_bytes;
-}
-
-/// "1 step", "25,557,032 elements".
-std::string counted(std::uint64_t number, std::string_view noun) {
-  return fmt::format("{} {}{}", fmt::group_digits(number), noun, number == 1 ? "" : "s");
-}
-
-void flush() {
-  if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category(), "cannot write the report");
-}
-
-}  // namespace
 
 Progress::Progress(bool wanted, std::size_t steps)
     : shown_(wanted && (isatty(STDERR_FILENO) != 0 || std::getenv(kTerminalVariable) != nullptr)), steps_(steps) {}
@@ -42,13 +24,6 @@ void Progress::show(std::size_t done, std::uint64_t wrong) const {
   if (shown_) fmt::print(stderr, "\033[Kstep {} of {}, {} wrong so far\r", std::min(done + 1, steps_), steps_, wrong);
 }
 
-std::string format_bytes(double size_bytes) {
-  static constexpr std::array kUnits{"B", "KiB", "MiB", "GiB", "TiB"};
-  std::size_t unit = 0;
-  for (; size_bytes >= 1024 && unit + 1 < kUnits.size(); ++unit) size_bytes /= 1024;
-  return fmt::format("{:.{}f} {}", size_bytes, unit == 0 ? 0 : 1, kUnits.at(unit));
-}
-
 void print_heading(const ReplayOptions& options, const Trace& trace, const ProcessGroup& group) {
   const bool on_nccl = group.backend() == "nccl";
   const char* reason = "";
@@ -58,10 +33,10 @@ void print_heading(const ReplayOptions& options, const Trace& trace, const Proce
   // Escaped, so that a name cannot steer the terminal.
   fmt::print("{:?}: {}, {} of gradients\n{} over {}{}, storage {}\n",
              trace.name.empty() ? options.traces[0] : trace.name, counted(trace.parameters.size(), "parameter"),
-             format_bytes(static_cast<double>(gradient_bytes(trace))),
+             format_bytes(static_cast<double>(gradient_bytes(trace.parameters))),
              counted(static_cast<std::uint64_t>(group.size()), "rank"), on_nccl ? "NCCL" : "MPI", reason,
              name_of(options.storage));
-  flush();
+  flush_report();
 }
 
 void print_table(const Summary& summary, const Trace& trace) {
@@ -89,7 +64,7 @@ void print_table(const Summary& summary, const Trace& trace) {
   fmt::print("{}: {} wrong of {}, checked {}\n", summary.wrong == 0 ? "RIGHT" : "WRONG",
              fmt::group_digits(summary.wrong), counted(checked, "element"),
              summary.exact ? "bit for bit" : "within rounding");
-  flush();
+  flush_report();
 }
 
 void print_json(const Summary& summary, const Trace& trace) {
@@ -106,7 +81,7 @@ void print_json(const Summary& summary, const Trace& trace) {
   }
   const Json report{{"backend", summary.backend},
                     {"ranks", summary.ranks},
-                    {"gradient_bytes", gradient_bytes(trace)},
+                    {"gradient_bytes", gradient_bytes(trace.parameters)},
                     {"wrong", summary.wrong},
                     {"skipped_steps", summary.skipped_steps},
                     {"collectives_per_step", summary.collectives},
@@ -114,7 +89,7 @@ void print_json(const Summary& summary, const Trace& trace) {
                     {"exposed_ms", summary.exposed_ms},
                     {"buckets", buckets}};
   fmt::print("{}\n", report.dump());
-  flush();
+  flush_report();
 }
 
 }  // namespace gradsync::cli

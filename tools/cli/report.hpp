@@ -50,8 +50,6 @@ class Progress {
   std::size_t steps_;
 };
 
-std::string format_bytes(double size_bytes);
-
 void print_heading(const ReplayOptions& options, const Trace& trace, const ProcessGroup& group);
 void print_table(const Summary& summary, const Trace& trace);
 void print_json(const Summary& summary, const Trace& trace);

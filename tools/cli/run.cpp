@@ -2,7 +2,9 @@
 
 #include <filesystem>
 
+#include "tools/cli/bench/bench.hpp"
 #include "tools/cli/launch.hpp"
+#include "tools/cli/memory.hpp"
 #include "tools/cli/rank.hpp"
 #include "tools/cli/replay.hpp"
 #include "tools/cli/schedule.hpp"
@@ -23,26 +25,44 @@ Trace read_files(const std::vector<std::string>& paths) {
   return trace;
 }
 
-int run_replay(const ReplayOptions& options, const std::vector<std::string>& arguments) {
-  Trace trace = read_files(options.traces);
-  if (is_rank()) return run_as_rank(options, trace);
+using RunRanks = std::function<int(const JobOptions&, Task&)>;
 
-  // What is wrong with the input is said once, here, and not by every rank.
-  const int ranks = options.ranks.value_or(2);
-  const Schedule schedule(trace, ranks);
-  const Backend backend = choose_backend(options.backend, ranks);
-  check_resources(options, trace, backend == Backend::mpi ? ranks : 0);
-  trace = {};  // each rank reads its own
-  return launch_ranks(ranks, backend, arguments);
+int run_command(int status, const RunRanks& /*run_ranks*/) { return status; }
+
+int run_command(const ReplayOptions& options, const RunRanks& run_ranks) {
+  auto trace = std::make_shared<const Trace>(read_files(options.traces));
+  if (!is_rank()) const Schedule playable(*trace, options.ranks.value_or(2));
+  Task task = replay_task(options, std::move(trace));
+  return run_ranks(options, task);
+}
+
+int run_command(const BenchOptions& options, const RunRanks& run_ranks) {
+  Task task =
+      bench_task(options, std::make_shared<const Trace>(options.traces.empty() ? Trace() : read_files(options.traces)));
+  if (options.mode == BenchMode::kernels && gpu_count() == 0) {
+    throw BadInput(GRADSYNC_HAS_NCCL ? "bench kernels needs a GPU, and none can be used"
+                                     : "bench kernels needs a GPU, but this gradsync was built without NCCL");
+  }
+  return run_ranks(options, task);
 }
 
 }  // namespace
 
 int run(int argc, char** argv) {
+  return run(argc, argv, [=](const JobOptions& options, Task& task) {
+    if (is_rank()) return run_as_rank(options, task);
+    // What is wrong with the input is said once, here, and not by every rank.
+    const int ranks = options.ranks.value_or(2);
+    const Backend backend = choose_backend(options.backend, ranks);
+    task.check_resources(backend == Backend::mpi ? ranks : 0);
+    task = {};  // each rank reads its own trace
+    return launch_ranks(ranks, backend, {argv + 1, argv + argc});
+  });
+}
+
+int run(int argc, char** argv, const RunRanks& run_ranks) {
   try {
-    const auto parsed = parse_arguments(argc, argv);
-    if (const int* status = std::get_if<int>(&parsed)) return *status;
-    return run_replay(std::get<ReplayOptions>(parsed), {argv + 1, argv + argc});
+    return std::visit([&](const auto& parsed) { return run_command(parsed, run_ranks); }, parse_arguments(argc, argv));
   } catch (const std::exception& error) {
     complain(error.what());
     const bool bad_input = dynamic_cast<const BadInput*>(&error) != nullptr ||

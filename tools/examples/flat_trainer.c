@@ -68,7 +68,8 @@ static gradsync_reducer* make_reducer(float* gradients) {
   static const char* const names[LAYERS] = {"embedding", "block.0", "block.1", "head"};
   gradsync_parameter layers[LAYERS];
   for (size_t id = 0; id < LAYERS; ++id) {
-    layers[id] = (gradsync_parameter){.size = sizeof(gradsync_parameter), .name = names[id], .shape = shape, .dimensions = 1, .dtype = GRADSYNC_F32};
+    layers[id] = (gradsync_parameter){
+        .size = sizeof(gradsync_parameter), .name = names[id], .shape = shape, .dimensions = 1, .dtype = GRADSYNC_F32};
     layers[id].gradient.data = gradients + (id * LAYER_SIZE);
     layers[id].gradient.count = LAYER_SIZE;
     layers[id].gradient.dtype = GRADSYNC_F32;
@@ -121,8 +122,8 @@ int main(int argc, char** argv) {
   double norm = 0;
   for (int step = 0; step < 20; ++step) norm = train_step(reducer, gradients);
   const double miss = (double)weights[MODEL_SIZE - 1] - ((gradsync_group_size(group) + 1) / 2.0);
-  printf("rank %d over %s: gradient norm %.2g, last weight %.4f\n", gradsync_group_rank(group), gradsync_group_backend(group), norm,
-         (double)weights[MODEL_SIZE - 1]);
+  printf("rank %d over %s: gradient norm %.2g, last weight %.4f\n", gradsync_group_rank(group),
+         gradsync_group_backend(group), norm, (double)weights[MODEL_SIZE - 1]);
 
   gradsync_reducer_destroy(reducer);
   gradsync_group_destroy(group);

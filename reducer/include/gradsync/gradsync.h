@@ -100,11 +100,14 @@ typedef struct gradsync_store {
 } gradsync_store;
 
 GRADSYNC_API gradsync_status gradsync_nccl_group_from_store(const gradsync_store* store, int rank, int size, int device,
-                                                            const gradsync_group_options* options, gradsync_group** group);
+                                                            const gradsync_group_options* options,
+                                                            gradsync_group** group);
 GRADSYNC_API gradsync_status gradsync_nccl_group_from_directory(const char* path, int rank, int size, int device,
-                                                                const gradsync_group_options* options, gradsync_group** group);
+                                                                const gradsync_group_options* options,
+                                                                gradsync_group** group);
 GRADSYNC_API gradsync_status gradsync_nccl_group_from_comm(struct ncclComm* communicator, int device,
-                                                           const gradsync_group_options* options, gradsync_group** group);
+                                                           const gradsync_group_options* options,
+                                                           gradsync_group** group);
 /// Sets `part` to NULL for a negative `color`.
 GRADSYNC_API gradsync_status gradsync_group_split(gradsync_group* group, int color, int key, gradsync_group** part);
 /// Every `destroy` takes NULL. A rank that leaves because of an error of its own should `abort` first.
@@ -122,8 +125,8 @@ GRADSYNC_API gradsync_status gradsync_group_check(gradsync_group* group);
 GRADSYNC_API gradsync_status gradsync_group_write_flight_record(gradsync_group* group, const char* folder);
 
 /// `data` stays valid until the allocation is destroyed.
-GRADSYNC_API gradsync_status gradsync_allocate(gradsync_group* group, size_t size_bytes, gradsync_allocation** allocation,
-                                               void** data);
+GRADSYNC_API gradsync_status gradsync_allocate(gradsync_group* group, size_t size_bytes,
+                                               gradsync_allocation** allocation, void** data);
 GRADSYNC_API void gradsync_allocation_destroy(gradsync_allocation* allocation);
 
 // Operations. Each takes `count` buffers. With `work` NULL it also does `gradsync_work_wait` on its stream. Otherwise
@@ -142,25 +145,30 @@ typedef struct gradsync_reduce_options {
 } gradsync_reduce_options;
 
 GRADSYNC_API gradsync_status gradsync_allreduce(gradsync_group* group, const gradsync_buffer* buffers, size_t count,
-                                                const gradsync_reduce_options* options, void* stream, gradsync_work** work);
+                                                const gradsync_reduce_options* options, void* stream,
+                                                gradsync_work** work);
 GRADSYNC_API gradsync_status gradsync_reduce_scatter(gradsync_group* group, const gradsync_buffer* inputs,
                                                      const gradsync_buffer* outputs, size_t count,
-                                                     const gradsync_reduce_options* options, void* stream, gradsync_work** work);
-GRADSYNC_API gradsync_status gradsync_broadcast(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int root,
-                                                void* stream, gradsync_work** work);
+                                                     const gradsync_reduce_options* options, void* stream,
+                                                     gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_broadcast(gradsync_group* group, const gradsync_buffer* buffers, size_t count,
+                                                int root, void* stream, gradsync_work** work);
 GRADSYNC_API gradsync_status gradsync_allgather(gradsync_group* group, const gradsync_buffer* inputs,
-                                                const gradsync_buffer* outputs, size_t count, void* stream, gradsync_work** work);
+                                                const gradsync_buffer* outputs, size_t count, void* stream,
+                                                gradsync_work** work);
 GRADSYNC_API gradsync_status gradsync_alltoall(gradsync_group* group, const gradsync_buffer* inputs,
-                                               const gradsync_buffer* outputs, size_t count, void* stream, gradsync_work** work);
-GRADSYNC_API gradsync_status gradsync_send(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int peer,
-                                           void* stream, gradsync_work** work);
-GRADSYNC_API gradsync_status gradsync_recv(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int peer,
-                                           void* stream, gradsync_work** work);
+                                               const gradsync_buffer* outputs, size_t count, void* stream,
+                                               gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_send(gradsync_group* group, const gradsync_buffer* buffers, size_t count,
+                                           int peer, void* stream, gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_recv(gradsync_group* group, const gradsync_buffer* buffers, size_t count,
+                                           int peer, void* stream, gradsync_work** work);
 GRADSYNC_API gradsync_status gradsync_barrier(gradsync_group* group, void* stream);
 /// Sets `first_different` to a position in the list, or to `count` if the replicas hold the same bits. `outvoted` is
 /// NULL, or has an element for each rank, which is set to whether that rank is among the outvoted.
-GRADSYNC_API gradsync_status gradsync_compare_replicas(gradsync_group* group, const gradsync_buffer* buffers, size_t count,
-                                                       void* stream, size_t* first_different, bool* outvoted);
+GRADSYNC_API gradsync_status gradsync_compare_replicas(gradsync_group* group, const gradsync_buffer* buffers,
+                                                       size_t count, void* stream, size_t* first_different,
+                                                       bool* outvoted);
 
 GRADSYNC_API gradsync_status gradsync_work_wait(gradsync_work* work, void* stream);
 GRADSYNC_API gradsync_status gradsync_work_synchronize(gradsync_work* work);
@@ -233,13 +241,15 @@ typedef struct gradsync_hook_options {
 } gradsync_hook_options;
 
 /// A parameter's id is its position in `parameters`. The Reducer may outlive `group`.
-GRADSYNC_API gradsync_status gradsync_reducer_create(gradsync_group* group, const gradsync_parameter* parameters, size_t count,
-                                                     const gradsync_reducer_options* options, gradsync_reducer** reducer);
+GRADSYNC_API gradsync_status gradsync_reducer_create(gradsync_group* group, const gradsync_parameter* parameters,
+                                                     size_t count, const gradsync_reducer_options* options,
+                                                     gradsync_reducer** reducer);
 GRADSYNC_API void gradsync_reducer_destroy(gradsync_reducer* reducer);
 
 GRADSYNC_API gradsync_status gradsync_reducer_gradient(gradsync_reducer* reducer, size_t id, gradsync_buffer* gradient);
 /// `rank` may be -1 for this one.
-GRADSYNC_API gradsync_status gradsync_reducer_shard(gradsync_reducer* reducer, size_t id, int rank, size_t* begin, size_t* count);
+GRADSYNC_API gradsync_status gradsync_reducer_shard(gradsync_reducer* reducer, size_t id, int rank, size_t* begin,
+                                                    size_t* count);
 GRADSYNC_API gradsync_status gradsync_reducer_norm_buffer(gradsync_reducer* reducer, gradsync_buffer* norm);
 /// `order` receives the ids bucket by bucket, and `bucket_sizes` how many each bucket has. Both need room for as many
 /// elements as there are parameters.
@@ -248,7 +258,8 @@ GRADSYNC_API gradsync_status gradsync_reducer_plan(gradsync_reducer* reducer, si
 
 GRADSYNC_API gradsync_status gradsync_zero_gradients(gradsync_reducer* reducer, void* stream);
 GRADSYNC_API gradsync_status gradsync_begin(gradsync_reducer* reducer, const gradsync_pass_options* options);
-GRADSYNC_API gradsync_status gradsync_mark_ready(gradsync_reducer* reducer, size_t id, const gradsync_hook_options* options);
+GRADSYNC_API gradsync_status gradsync_mark_ready(gradsync_reducer* reducer, size_t id,
+                                                 const gradsync_hook_options* options);
 GRADSYNC_API gradsync_status gradsync_mark_unused(gradsync_reducer* reducer, size_t id);
 /// For these two, a `stream` of NULL is that of the last `gradsync_begin`.
 GRADSYNC_API gradsync_status gradsync_finish(gradsync_reducer* reducer, void* stream);
@@ -256,8 +267,8 @@ GRADSYNC_API gradsync_status gradsync_abandon(gradsync_reducer* reducer, void* s
 GRADSYNC_API gradsync_status gradsync_cancel(gradsync_reducer* reducer);
 /// Sets `took_part` to false once all ranks have joined.
 GRADSYNC_API gradsync_status gradsync_join(gradsync_reducer* reducer, void* stream, bool* took_part);
-GRADSYNC_API gradsync_status gradsync_allgather_shards(gradsync_reducer* reducer, const gradsync_buffer* parameters, size_t count,
-                                                       void* stream, gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_allgather_shards(gradsync_reducer* reducer, const gradsync_buffer* parameters,
+                                                       size_t count, void* stream, gradsync_work** work);
 
 // The step that the last `gradsync_finish`, `gradsync_abandon` or `gradsync_join` ended, until the next pass begins.
 // The caller sets the `size` of a struct, and the call fills in the rest.
@@ -297,7 +308,8 @@ GRADSYNC_API gradsync_status gradsync_step_gradient(gradsync_reducer* reducer, s
 GRADSYNC_API gradsync_status gradsync_step_norm(gradsync_reducer* reducer, double* norm, bool* finite);
 GRADSYNC_API gradsync_status gradsync_step_synchronize(gradsync_reducer* reducer);
 GRADSYNC_API gradsync_status gradsync_step_statistics(gradsync_reducer* reducer, gradsync_statistics* statistics);
-GRADSYNC_API gradsync_status gradsync_step_bucket_timing(gradsync_reducer* reducer, size_t bucket, gradsync_bucket_timing* timing);
+GRADSYNC_API gradsync_status gradsync_step_bucket_timing(gradsync_reducer* reducer, size_t bucket,
+                                                         gradsync_bucket_timing* timing);
 
 #ifdef __cplusplus
 }

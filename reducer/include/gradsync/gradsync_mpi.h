@@ -4,7 +4,8 @@
 #include <gradsync/gradsync.h>
 
 #if !GRADSYNC_HAS_MPI
-#error "This gradsync was built without MPI. Start NCCL from a store (<gradsync/gradsync.h>), or build with -Dmpi=enabled."
+#error \
+    "This gradsync was built without MPI. Start NCCL from a store (<gradsync/gradsync.h>), or build with -Dmpi=enabled."
 #endif
 
 #include <mpi.h>
@@ -14,11 +15,12 @@ extern "C" {
 #endif
 
 /// Over shared memory and MPI, which needs `MPI_THREAD_MULTIPLE`. `device` is GRADSYNC_HOST or a CUDA device.
-GRADSYNC_API gradsync_status gradsync_mpi_group(MPI_Comm communicator, int device, const gradsync_group_options* options,
-                                                gradsync_group** group);
+GRADSYNC_API gradsync_status gradsync_mpi_group(MPI_Comm communicator, int device,
+                                                const gradsync_group_options* options, gradsync_group** group);
 /// Over NCCL, at any thread level.
 GRADSYNC_API gradsync_status gradsync_nccl_group_from_mpi(MPI_Comm communicator, int device,
-                                                          const gradsync_group_options* options, gradsync_group** group);
+                                                          const gradsync_group_options* options,
+                                                          gradsync_group** group);
 
 #ifdef __cplusplus
 }

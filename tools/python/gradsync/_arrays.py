@@ -51,7 +51,7 @@ class Array:
     """Memory of the library's, for a framework's `from_dlpack`. It lives for as long as any tensor made from it."""
 
     def __init__(
-        self, allocation: _core.Handle, shape: Sequence[int], dtype: DType, address: int | None = None
+        self, allocation: "_core.Handle", shape: Sequence[int], dtype: DType, address: int | None = None
     ) -> None:
         start, _, self.device = _core.allocation_place(allocation)
         self.shape = tuple(shape)

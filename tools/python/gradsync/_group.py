@@ -18,7 +18,7 @@ class Divergence(NamedTuple):
 class Work(_lifetime.Resource):
     """An operation that has been issued. It keeps its tensors alive, so dropping it unawaited blocks until it ends."""
 
-    def __init__(self, handle: _core.Handle, capsules: Sequence[object], stream: int | None, wait: bool) -> None:
+    def __init__(self, handle: "_core.Handle", capsules: Sequence[object], stream: int | None, wait: bool) -> None:
         super().__init__(handle)
         self._capsules = capsules
         self._stream = stream
@@ -52,7 +52,7 @@ class Group(_lifetime.Resource):
     An operation takes one tensor or a list. It is waited for before it returns, unless `wait` is false.
     """
 
-    def __init__(self, handle: _core.Handle) -> None:
+    def __init__(self, handle: "_core.Handle") -> None:
         super().__init__(handle)
         self.rank, self.size, self.device, self.backend = _core.group_place(handle)
 

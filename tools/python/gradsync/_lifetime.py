@@ -20,7 +20,7 @@ _failed = False
 class Resource:
     """Owns a handle. It is closed by `close`, by the end of a `with` block, or else when it is collected."""
 
-    def __init__(self, handle: _core.Handle) -> None:
+    def __init__(self, handle: "_core.Handle") -> None:
         self._handle = handle
         _open[self] = None
 

@@ -52,7 +52,7 @@ class StepStatistics:
 class Step:
     """The outcome of a pass, until its Reducer's next `begin` or `cancel`."""
 
-    def __init__(self, reducer: "Reducer", handle: _core.Handle) -> None:
+    def __init__(self, reducer: "Reducer", handle: "_core.Handle") -> None:
         self._reducer = reducer
         self._handle = handle
 

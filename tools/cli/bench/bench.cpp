@@ -1,0 +1,46 @@
+#include "tools/cli/bench/bench.hpp"
+
+#include "tools/cli/bench/rig.hpp"
+#include "tools/cli/figures.hpp"
+
+namespace gradsync::cli {
+namespace {
+
+void check_bench_resources(const BenchOptions& options, const Trace& trace, int host_ranks) {
+  if (!options.traces.empty() && gradient_bytes(trace.parameters) == 0) {
+    throw BadInput(options.traces[0] + ":1: the gradients have no elements, so there is nothing to time");
+  }
+  const double copies = options.storage == Storage::staged ? 3 : 2;
+  const double needed = options.traces.empty()
+                            ? static_cast<double>(options.most_bytes) * (host_ranks + std::min(host_ranks, 1))
+                            : static_cast<double>(gradient_bytes(trace.parameters)) * copies * host_ranks;
+  if (const double present = host_memory_bytes(); needed > present) {
+    throw BadInput(fmt::format("{} need {}, but there is {} of memory",
+                               counted(static_cast<std::uint64_t>(host_ranks), "rank"), format_bytes(needed),
+                               format_bytes(present)));
+  }
+}
+
+bool bench(const BenchOptions& options, const Trace& trace, const ProcessGroup& group) {
+  Rig rig(options, group);
+  or_abort(group, [&] {
+    if (options.mode == BenchMode::collectives) bench_collectives(rig);
+    if (options.mode == BenchMode::trace) bench_trace(rig, trace);
+    if (options.mode == BenchMode::launch) bench_launch(rig);
+#if GRADSYNC_HAS_NCCL
+    if (options.mode == BenchMode::kernels) bench_kernels(rig, trace);
+#endif
+  });
+  return rig.table.finish();
+}
+
+}  // namespace
+
+Task bench_task(const BenchOptions& options, std::shared_ptr<const Trace> trace) {
+  return {[&options, trace](int host_ranks) { check_bench_resources(options, *trace, host_ranks); },
+          [&options, trace = std::move(trace)](const ProcessGroup& group) {
+            return or_abort(group, [&] { return bench(options, *trace, group); });
+          }};
+}
+
+}  // namespace gradsync::cli
