@@ -46,20 +46,13 @@ struct CopyKernel {
     const auto* from = static_cast<const From*>(segment.from);
     auto* to = static_cast<To*>(segment.to);
     const Runs<kLanes> runs(to, segment.count);
-    const std::size_t first_run = (tile * kRunsPerTile) + thread;
-
-    // All loads are issued before the first store, to keep several in flight.
-    std::array<std::array<From, kLanes>, kRunsPerThread> loaded{};
-    GRADSYNC_UNROLL
-    for (std::size_t i = 0; i < kRunsPerThread; ++i) {
-      const std::size_t run = first_run + (i * kBlockThreads);
-      if (from != nullptr && run < runs.whole) loaded[i] = load_lanes<kLanes>(from + runs.start_of(run));
-    }
-    GRADSYNC_UNROLL
-    for (std::size_t i = 0; i < kRunsPerThread; ++i) {
-      const std::size_t run = first_run + (i * kBlockThreads);
-      if (run < runs.whole) store_lanes(transformed(loaded[i], factors), to + runs.start_of(run));
-    }
+    using Lanes = std::array<From, kLanes>;
+    for_each_run(
+        tile, thread, runs.whole,
+        [&](std::size_t run) { return from != nullptr ? load_lanes<kLanes>(from + runs.start_of(run)) : Lanes{}; },
+        [&](std::size_t run, const Lanes& lanes) {
+          store_lanes(transformed(lanes, factors), to + runs.start_of(run));
+        });
     if (tile == 0 && thread < runs.edges) {
       const std::size_t at = runs.edge(thread);
       store_lanes(transformed(from != nullptr ? load_lanes<1>(from + at) : std::array<From, 1>{}, factors), to + at);

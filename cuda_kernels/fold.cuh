@@ -16,21 +16,12 @@ GRADSYNC_ANYWHERE void read_tile(const Segment& segment, std::size_t tile, std::
   constexpr std::size_t kLanes = kVectorBytes / sizeof(T);
   const auto* from = static_cast<const T*>(segment.from);
   const std::size_t whole = segment.count / kLanes;
-  const std::size_t first_run = (tile * kRunsPerTile) + thread;
-
-  std::array<std::array<T, kLanes>, kRunsPerThread> loaded{};
-  GRADSYNC_UNROLL
-  for (std::size_t i = 0; i < kRunsPerThread; ++i) {
-    const std::size_t run = first_run + (i * kBlockThreads);
-    if (run < whole) loaded[i] = load_lanes<kLanes>(from + (run * kLanes));
-  }
-  GRADSYNC_UNROLL
-  for (std::size_t i = 0; i < kRunsPerThread; ++i) {
-    const std::size_t run = first_run + (i * kBlockThreads);
-    if (run >= whole) continue;
-    GRADSYNC_UNROLL
-    for (std::size_t lane = 0; lane < kLanes; ++lane) visit(loaded[i][lane], (run * kLanes) + lane);
-  }
+  for_each_run(
+      tile, thread, whole, [&](std::size_t run) { return load_lanes<kLanes>(from + (run * kLanes)); },
+      [&](std::size_t run, const std::array<T, kLanes>& lanes) {
+        GRADSYNC_UNROLL
+        for (std::size_t lane = 0; lane < kLanes; ++lane) visit(lanes[lane], (run * kLanes) + lane);
+      });
   const std::size_t last = (whole * kLanes) + thread;
   if (tile == 0 && last < segment.count) visit(load_lanes<1>(from + last)[0], last);
 }

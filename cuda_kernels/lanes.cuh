@@ -16,9 +16,11 @@
 
 #ifdef __CUDA_ARCH__
 #define GRADSYNC_UNROLL _Pragma("unroll")
+#define GRADSYNC_NO_UNROLL _Pragma("unroll 1")
 #define GRADSYNC_ASSUME_GLOBAL(pointer) __builtin_assume(__isGlobal(pointer))
 #else
 #define GRADSYNC_UNROLL
+#define GRADSYNC_NO_UNROLL
 #define GRADSYNC_ASSUME_GLOBAL(pointer) static_cast<void>(pointer)
 #endif
 

@@ -9,6 +9,27 @@ namespace gradsync::kernels {
 inline constexpr std::size_t kRunsPerThread = 4;
 inline constexpr std::size_t kRunsPerTile = kRunsPerThread * kBlockThreads;
 
+/// Calls `use(run, load(run))` for a thread's runs of a tile that are below `whole`. All loads are issued before the
+/// first use, to keep several in flight; but not of bytes, which take a register each and would spill.
+template <class Load, class Use>
+GRADSYNC_ANYWHERE void for_each_run(std::size_t tile, std::size_t thread, std::size_t whole, Load load, Use use) {
+  using Lanes = decltype(load(0));
+  constexpr std::size_t kInFlight = sizeof(typename Lanes::value_type) == 1 ? 1 : kRunsPerThread;
+  GRADSYNC_NO_UNROLL
+  for (std::size_t batch = 0; batch < kRunsPerThread; batch += kInFlight) {
+    const std::size_t first_run = (tile * kRunsPerTile) + (batch * kBlockThreads) + thread;
+    std::array<Lanes, kInFlight> loaded{};
+    GRADSYNC_UNROLL
+    for (std::size_t i = 0; i < kInFlight; ++i) {
+      if (const std::size_t run = first_run + (i * kBlockThreads); run < whole) loaded[i] = load(run);
+    }
+    GRADSYNC_UNROLL
+    for (std::size_t i = 0; i < kInFlight; ++i) {
+      if (const std::size_t run = first_run + (i * kBlockThreads); run < whole) use(run, loaded[i]);
+    }
+  }
+}
+
 /// A segment without a whole run still needs a tile for its edges.
 constexpr std::size_t tiles_for(std::size_t runs) {
   return std::max<std::size_t>(1, (runs + kRunsPerTile - 1) / kRunsPerTile);

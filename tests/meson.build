@@ -49,6 +49,8 @@ if has_cuda
     kernels = executable('kernels' + name, link_whole: kernel_tests, link_with: [alone, support], dependencies: device)
     test('kernels' + name, kernels, env: local, timeout: 300)
   endforeach
+  test('machine code', python, args: [run_unittest, files('cuda_kernels/test_machine_code.py')],
+    env: local + {'KERNELS': kernel_objects[0].full_path(), 'TOOLS': meson.project_build_root() / 'python'})
 endif
 if has_nccl
   nccl_tests = executable('nccl-sim', 'comm/nccl_costs_test.cpp', 'comm/nccl_test.cpp',

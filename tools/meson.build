@@ -36,6 +36,7 @@ gradsync_command = executable('gradsync', 'cli/main.cpp', has_nccl ? kernel_obje
 
 if has_mpi
   subdir('examples')
-  # For tools/benchmark. The peer gets every instruction that this machine has.
-  executable('mpi_peer', 'peers/mpi_peer.cpp', cpp_args: '-march=native', dependencies: mpi, build_by_default: false)
+  # For tools/benchmark.
+  executable('mpi_peer', 'peers/mpi_peer.cpp', dependencies: mpi, build_by_default: false)
+  executable('thread_peer', 'peers/thread_peer.cpp', dependencies: threads, build_by_default: false)
 endif

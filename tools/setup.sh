@@ -20,6 +20,7 @@ test_needs=(
   'python3-dev: python3 -c "import os, sysconfig; os.stat(sysconfig.get_path(\"include\") + \"/Python.h\")"'
   'python3-venv: python3 -c "import ensurepip"'
   'cmake: command -v cmake'
+  'iproute2: PATH+=:/usr/sbin command -v tc'
   'git: command -v git'
   'dataset-fashion-mnist: test -d "${FASHION_MNIST:-/usr/share/datasets/fashion-mnist}"'
   'libgtest-dev: pkg-config gtest'

@@ -113,6 +113,11 @@ TEST_P(Failures, MpiNeverPairsAStrayBroadcastWithALaterOne) {
   if (size_ != 2 || GetParam().nccl) GTEST_SKIP() << "needs 2 ranks, and MPI";
   const ProcessGroup own = impatient_group();
   const Buffer data = machine().buffer({7});
+  if (own.always_deterministic()) {
+    // On one host the ranks meet first.
+    EXPECT_TRUE(throws<GroupError>([&] { own.broadcast(data, rank_).synchronize(); }, {"from rank 0", "from rank 1"}));
+    return;
+  }
   own.broadcast(data, rank_).synchronize();
   machine().write(data, {10.0 + rank_});
   own.broadcast(data, 0).synchronize();

@@ -81,6 +81,18 @@ class Launching(unittest.TestCase):
         """
         self.assertIn("timed out on [0]", run(MPIRUN, program).stdout)
 
+    def test_a_failure_that_all_ranks_have_dealt_with_is_a_clean_exit(self):
+        program = """
+            group = gradsync.init()
+            part = group.split(0)
+            group.barrier()
+            part.abort("enough")
+            print("done")
+        """
+        result = run(MPIRUN, program)
+        self.assert_prints(result, "done")
+        self.assertNotIn("Exception ignored", result.stderr)
+
     def test_a_forked_child_leaves_the_group_alone(self):
         program = """
             import os, sys

@@ -134,7 +134,7 @@ class Torch(unittest.TestCase):
             return {"out": [2 * x]}
 
         def play(model, step):
-            for names in [[["ab"], ["a"]], [["a"], [""]], [["b", "a"], ["a", "a"]], [["a"], ["a"]]][step][RANK % 2]:
+            for names in [[["ab"], ["a"]], [["a"], ["c"]], [["b", "a"], ["a", "a"]], [["a"], ["a"]]][step][RANK % 2]:
                 with model.no_sync() if step == 2 and not played else contextlib.nullcontext():
                     model(data(4, 8).requires_grad_(), names)["out"][0].square().mean().backward()
                 played.append(names)
@@ -143,6 +143,17 @@ class Torch(unittest.TestCase):
         played = []
         for set_to_none in (True, False):
             self.assert_like_ddp(Blocks(path), play, set_to_none=set_to_none, find_unused_parameters=True)
+
+    def test_a_rank_whose_backward_reaches_no_parameter_takes_part(self):
+        # DDP cannot do this, so it is no reference.
+        module = Blocks(lambda self, x: self.a[0](x) if RANK == 0 else 2 * x).to(DEVICE)
+        model = wrap(module, find_unused_parameters=True)
+        for _ in range(3):
+            model.zero_grad()
+            model(data(4, 8).requires_grad_()).sum().backward()
+            self.assertEqual(module.a[0].bias.grad.tolist(), [4 / GROUP.size] * 8)
+            self.assertIsNone(module.b[0].bias.grad)
+        model.close()
 
     def test_checkpointing_of_either_kind_even_of_a_shared_block(self):
         def path(reentrant):

@@ -43,11 +43,11 @@ void* allocate(std::size_t size_bytes) {
 
 void release(void* data, bool waits) {
   if (data == nullptr) return;
+  if (const auto device = owner_of(data, 0); device && waits) synchronize_device(*device);
   std::unique_lock lock(mutex);
   const auto node = blocks().extract(data);
   lock.unlock();
   if (!node) misuse("memory was freed that is not allocated");
-  if (waits) synchronize_device(node.mapped().device);
   count(node.mapped().device, &Counts::live_allocations, -1);
   std::free(data);
 }

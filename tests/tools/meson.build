@@ -10,6 +10,9 @@ if has_mpi
   test('replay', python, args: [run_unittest, files('test_replay.py', 'test_endings.py')], depends: gradsync_command,
     env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
 
+  test('bench', python, args: [run_unittest, files('test_bench.py')], timeout: 900,
+    env: under_mpi + {'GRADSYNC': gradsync_command.full_path()} + (has_nccl ? {'SIMULATED': simulated_command.full_path()} : {}))
+
   examples_env = {'GRADSYNC': gradsync_command.full_path(), 'EXAMPLES': fs.parent(example.full_path())}
   if has_cuda
     listener = shared_module('nvtx_listener', '../comm/nvtx_listener.cpp', dependencies: gpu_headers)

@@ -1,4 +1,4 @@
-python = import('python').find_installation(pure: false)
+python = import('python').find_installation(get_option('wheel') ? '' : 'python3', pure: false)
 package_dir = python.get_install_dir(subdir: 'gradsync')
 package_sources = {
   '': ['__init__.py', '_arrays.py', '_core.pyi', '_errors.py', '_group.py', '_lifetime.py', '_nvidia.py', '_reducer.py',

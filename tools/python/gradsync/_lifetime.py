@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import sys
 import weakref
 from types import TracebackType
@@ -15,6 +16,7 @@ _open: "weakref.WeakKeyDictionary[Resource, None]" = weakref.WeakKeyDictionary()
 _pid = os.getpid()
 _finalize_mpi = False
 _failed = False
+_FINALIZE_AFTER_FAILURE_S = 10
 
 
 class Resource:
@@ -22,10 +24,12 @@ class Resource:
 
     def __init__(self, handle: "_core.Handle") -> None:
         self._handle = handle
+        self._closed = False
         _open[self] = None
 
     def close(self) -> None:
         """Waits for what is in flight. All ranks should close a group or a Reducer at the same point."""
+        self._closed = True
         _core.close(self._handle)
         _open.pop(self, None)
 
@@ -43,7 +47,7 @@ class Resource:
         self.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_handle"):
+        if not getattr(self, "_closed", True):
             self.close()
 
 
@@ -69,6 +73,12 @@ def _close_all() -> None:
     for resource in resources:
         resource.close()
     _core.stop_callbacks()
-    # MPI_Finalize waits for all ranks with no deadline. Without it, the launcher ends them.
-    if _finalize_mpi and uncaught is None and not _failed:
-        _core.mpi_end()
+    # MPI_Finalize waits for all ranks with no deadline. Without it, the launcher ends them and reports a failure.
+    if not _finalize_mpi or uncaught is not None:
+        return
+    if _failed:
+        sys.stdout.flush()
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_FINALIZE_AFTER_FAILURE_S)
+    _core.mpi_end()
+    signal.alarm(0)

@@ -1,0 +1,28 @@
+"""What nvcc made of the kernels. KERNELS is their object file, and TOOLS an environment with NVIDIA's disassembler."""
+
+import os
+import re
+import subprocess
+import unittest
+from pathlib import Path
+
+
+def dump(option):
+    (cuobjdump,) = Path(os.environ["TOOLS"]).glob("lib/*/site-packages/nvidia/*/bin/cuobjdump")
+    path = f"{cuobjdump.parent}:{os.environ['PATH']}"
+    return subprocess.check_output([cuobjdump, option, os.environ["KERNELS"]], env={"PATH": path}, text=True)
+
+
+class MachineCode(unittest.TestCase):
+    def test_nothing_spills_and_four_blocks_fit_a_processor(self):
+        usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", dump("-res-usage"))
+        self.assertGreater(len(usage), 20)
+        self.assertEqual([row for row in usage if int(row[1]) > 64 or row[2:] != ("0", "0")], [])
+
+    def test_data_moves_in_128_bit_accesses(self):
+        functions = [text.split(maxsplit=1) for text in dump("-sass").split("Function : ")[1:]]
+        for kind, writes in {"Copy": True, "Sum": True, "Squares": False, "Digest": False}.items():
+            kernels = [(name, code) for name, code in functions if f"{kind}Kernel" in name]
+            self.assertGreaterEqual(len(kernels), 4)
+            self.assertEqual([name for name, code in kernels if "LDG.E.128" not in code], [])
+            self.assertEqual([name for name, code in kernels if writes and "STG.E.128" not in code], [])

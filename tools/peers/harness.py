@@ -1,0 +1,82 @@
+"""Running the programs that are compared, and saying how they stand against the targets."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+PEERS = Path(__file__).resolve().parent
+TRACES = PEERS.parent / "traces"
+LOCAL_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_plm": "isolated",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+}
+
+Report = dict[str, Any]
+Command = Sequence[str | int | Path]
+
+
+class Unavailable(Exception):
+    """This machine lacks what a measurement needs."""
+
+
+def run(command: Command) -> Report:
+    words = list(map(str, command))
+    result = subprocess.run(words, env=LOCAL_MPI | dict(os.environ), capture_output=True, text=True, check=False)
+    if result.returncode == 77 or (result.returncode == 2 and ("GPU" in result.stderr or "NCCL" in result.stderr)):
+        raise Unavailable(result.stderr.strip().removeprefix("gradsync: "))
+    if result.returncode != 0:
+        sys.exit(f"{' '.join(words)} failed:\n{result.stderr}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def mpirun(ranks: int, *command: str | int | Path) -> Command:
+    """With MPI's own defaults, so that it is at its best as a peer."""
+    return ["mpirun", "--oversubscribe", "-n", ranks, *command]
+
+
+def is_f32(trace: Path) -> bool:
+    with trace.open(encoding="utf-8") as file:
+        return all(parameter["dtype"] == "f32" for parameter in json.loads(file.readline())["parameters"])
+
+
+@dataclass
+class Harness:
+    programs: Path
+    traces: list[Path]
+    pairs: int
+    python: str
+    missed: int = 0
+
+    def replay(self, trace: Path, *options: str) -> list[str]:
+        program = str(self.programs / "gradsync")
+        return [program, "replay", str(trace), "--ranks", "2", "--backend", "mpi", "--json", *options]
+
+    def bare_step(self, trace: Path, *options: str) -> Report:
+        return run(self.replay(trace, "--compute", "none", "--steps", "9", *options))
+
+    def bench(self, *arguments: str | int | Path) -> Command:
+        return [self.programs / "gradsync", "bench", *arguments, "--runs", self.pairs, "--json"]
+
+    def ratio(self, ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[float, str]:
+        """The median ratio over alternating pairs, and the two median times in ms as text."""
+        pairs = [(ours(), theirs()) for _ in range(self.pairs)]
+        times = f"{median(a for a, _ in pairs):.2f} ms against {median(b for _, b in pairs):.2f}"
+        return median(a / b for a, b in pairs), times
+
+    def show(self, what: str, figure: str, target: str = "", met: bool = True) -> None:
+        self.missed += not met
+        print(f"{what:<20} {figure:<76} {target and ('met' if met else 'MISSED') + f' ({target})'}", flush=True)
+
+
+def times_of(row: Report) -> str:
+    """Of a row of `gradsync bench`."""
+    return f"{row['time_us']:.1f} us against {row['peer']['time_us']:.1f}"
