@@ -55,6 +55,7 @@ if has_mpi
     'mpi/team_collectives.cpp',
     'mpi/transport.cpp',
     'mpi/worker.cpp',
+    'mpi/zero_loads.cpp',
   )
   if has_cuda
     comm_sources += files('mpi/device_bridge.cpp')

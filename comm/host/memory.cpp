@@ -30,6 +30,7 @@ std::shared_ptr<void> allocate(std::size_t size_bytes) {
   if (data == MAP_FAILED) {
     throw std::system_error(errno, std::generic_category(), fmt::format("allocating {} bytes", size_bytes));
   }
+  madvise(data, size_bytes, MADV_HUGEPAGE);
   return {data, [size_bytes](void* mapped) { munmap(mapped, size_bytes); }};
 }
 

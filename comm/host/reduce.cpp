@@ -93,6 +93,7 @@ HWY_INLINE std::size_t sum_from(std::size_t at, D d, const Reduction& reduction,
     if (lanes > 1) {
       const std::size_t ahead = std::min(at + (kPrefetchBytes / sizeof(From)), count);
       for (const void* from : sources) __builtin_prefetch(static_cast<const From*>(from) + ahead, 0, kSecondLevel);
+      for (void* to : destinations) __builtin_prefetch(static_cast<To*>(to) + ahead, 1, kSecondLevel);
     }
     for (std::size_t i = at; i < at + step; i += lanes) {
       auto total = load(d, static_cast<const From*>(sources[0]) + i);

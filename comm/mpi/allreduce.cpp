@@ -25,6 +25,7 @@ Allreduce::Allreduce(Transport& transport, HostTeam* team, SharedAllocations& al
     : transport_(transport),
       team_(team),
       placement_(team, allocations),
+      zero_loads_(transport.hosts().members.size() == 1 ? team : nullptr, stage_bytes(transport.hosts(), tuning)),
       round_bytes_(tuning.round_bytes),
       owners_(smallest_host(transport.hosts())),
       slot_bytes_(slot_bytes(transport.hosts(), tuning)),
@@ -35,14 +36,18 @@ Allreduce::Allreduce(Transport& transport, HostTeam* team, SharedAllocations& al
   for (const auto& members : hosts.members) counterparts_.push_back(members[hosts.member]);
 }
 
-void Allreduce::run(std::span<const Buffer> buffers, const Operation& operation, const Wait& wait) {
+void Allreduce::run(std::span<const Buffer> buffers, const Operation& operation, const Wait& wait,
+                    std::span<const Segment> loads) {
+  zero_loads_.load(loads, buffers, operation.dtype);
   const Arithmetic& arithmetic = operation.arithmetic;
   const host::Reduction recipe = recipe_for(operation, all_ranks_.size());
   const Task task{buffers, total_count(buffers), recipe, wait, recipe.from != operation.dtype};
   if (transport_.size() == 1 && arithmetic.scale == 1 && task.recipe.weights.empty()) return;
   const bool one_host = transport_.hosts().members.size() == 1;
-  const bool shared = team_ != nullptr && placement_.meet(transport_.purpose(), buffers, wait);
-  if (shared && !task.narrowed) {
+  const bool shared = team_ != nullptr && placement_.meet(transport_.purpose(), buffers, wait, zero_loads_.count());
+  const bool reads_others = shared && !task.narrowed;
+  reads_others ? zero_loads_.exchange(wait) : zero_loads_.fill(buffers);
+  if (reads_others) {
     direct(task);
   } else if (team_ != nullptr && (one_host || !arithmetic.deterministic)) {
     staged(task);
@@ -57,12 +62,17 @@ void Allreduce::direct(const Task& task) {
   sources_.resize(team_->size());
   destinations_.resize(team_->size());
   Concatenation data(task.buffers);
-  data.for_each(own.begin, own.count, [&](const Buffer& piece, std::size_t) {
-    for (std::size_t member = 0; member < team_->size(); ++member) {
-      sources_[member] = destinations_[member] = placement_.twin(data.current(), piece, member);
-    }
-    reduce(task.recipe, sources_, destinations_, piece.count);
-  });
+  for (std::size_t done = 0; done < own.count;) {
+    const std::size_t count = zero_loads_.advance(own.begin + done, own.count - done);
+    data.for_each(own.begin + done, count, [&](const Buffer& piece, std::size_t) {
+      for (std::size_t member = 0; member < team_->size(); ++member) {
+        destinations_[member] = placement_.twin(data.current(), piece, member);
+        sources_[member] = zero_loads_.source(member, destinations_[member]);
+      }
+      reduce(task.recipe, sources_, destinations_, piece.count);
+    });
+    done += count;
+  }
   team_->barrier(task.wait);
 }
 
@@ -152,10 +162,15 @@ void Allreduce::flat(const Task& task) {
   Concatenation data(task.buffers);
   for (std::size_t begin = 0; begin < task.count; begin += per_round) {
     const std::size_t count = std::min(per_round, task.count - begin);
-    std::byte* round = at_least(outgoing_, count * size_of(dtype));
-    gather(data, begin, count, round, dtype);
+    // A round that is one piece already needs no copy.
+    std::byte* round = nullptr;
+    data.for_each(begin, count, [&](const Buffer& piece, std::size_t) {
+      if (piece.count == count && !task.narrowed) round = bytes_of(piece);
+    });
+    const bool packs = round == nullptr;
+    if (packs) gather(data, begin, count, round = at_least(outgoing_, count * size_of(dtype)), dtype);
     by_messages(task, all_ranks_, static_cast<std::size_t>(transport_.rank()), {round, count, dtype}, round);
-    scatter(round, dtype, data, begin, count);
+    if (packs) scatter(round, dtype, data, begin, count);
   }
 }
 
@@ -179,8 +194,8 @@ void Allreduce::by_messages(const Task& task, std::span<const int> peers, std::s
   for_each_other([&](std::size_t index, Slice theirs) {
     std::byte* landing = incoming + (index * own.count * term_width);
     sources_[index] = landing;
-    transport_.recv(landing, own.count * term_width, peers[index]);
     transport_.send(bytes_of(terms) + (theirs.begin * term_width), theirs.count * term_width, peers[index]);
+    transport_.recv(landing, own.count * term_width, peers[index]);
   });
 
   host::Reduction recipe = task.recipe;
@@ -189,8 +204,8 @@ void Allreduce::by_messages(const Task& task, std::span<const int> peers, std::s
   reduce(recipe, sources_, own_result, own.count);
 
   for_each_other([&](std::size_t index, Slice theirs) {
-    transport_.recv(result + (theirs.begin * result_width), theirs.count * result_width, peers[index]);
     transport_.send(own_result[0], own.count * result_width, peers[index]);
+    transport_.recv(result + (theirs.begin * result_width), theirs.count * result_width, peers[index]);
   });
 }
 

@@ -7,6 +7,7 @@
 #include "comm/mpi/pieces.hpp"
 #include "comm/mpi/placement.hpp"
 #include "comm/mpi/tuning.hpp"
+#include "comm/mpi/zero_loads.hpp"
 
 namespace gradsync::detail::mpi {
 
@@ -25,8 +26,9 @@ class Allreduce {
   /// How large a stage this needs.
   static std::size_t stage_bytes(const Hosts& hosts, const Tuning& tuning);
 
-  /// Reduces `buffers`, which are host memory, as `operation` says.
-  void run(std::span<const Buffer> buffers, const Operation& operation, const Wait& wait);
+  /// Does `loads`, and reduces `buffers` as `operation` says. Both are host memory.
+  void run(std::span<const Buffer> buffers, const Operation& operation, const Wait& wait,
+           std::span<const Segment> loads = {});
 
  private:
   struct Task {
@@ -50,6 +52,7 @@ class Allreduce {
   Transport& transport_;
   HostTeam* team_;
   Placement placement_;
+  ZeroLoads zero_loads_;
   std::size_t round_bytes_;
   /// How many ranks of each host own a slice of a staged round: as many as the smallest host has.
   std::size_t owners_;

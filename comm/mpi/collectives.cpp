@@ -66,8 +66,8 @@ void Collectives::exchange(const Blocks& outgoing, const Blocks& incoming, std::
   for (int distance = 1; distance < transport_.size(); ++distance) {
     const int peer = (transport_.rank() + distance) % transport_.size();
     const auto index = static_cast<std::size_t>(peer);
-    transport_.recv(incoming.at(index), block_bytes, peer);
     transport_.send(outgoing.at(index % outgoing.number), block_bytes, peer);
+    transport_.recv(incoming.at(index), block_bytes, peer);
   }
   transport_.complete(wait);
 }

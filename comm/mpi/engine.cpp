@@ -75,7 +75,7 @@ void Engine::execute(const Operation& operation, const Signature& signature, con
   collective ? begin_collective(signature) : transport_->set_purpose(1 + static_cast<std::uint64_t>(signature.dtype));
   if (operation.timing) operation.timing->started = Clock::now();
 
-  copy_segments(operation, operation.loads);
+  if (on_device || operation.kind != Kind::allreduce) copy_segments(operation, operation.loads);
   run(operation, wait);
   copy_segments(operation, operation.stores);
 
@@ -92,7 +92,8 @@ void Engine::run(const Operation& operation, const Wait& wait) {
     case Kind::norm: return norm(operation, wait);
     case Kind::digest: return digest(operation, wait);
     case Kind::allreduce:
-      return on_device ? allreduce_on_device(operation, wait) : allreduce_.run(operation.outputs, operation, wait);
+      return on_device ? allreduce_on_device(operation, wait)
+                       : allreduce_.run(operation.outputs, operation, wait, operation.loads);
     case Kind::reduce_shards:
     case Kind::gather_shards:
       return on_device ? shards_on_device(operation, wait) : shard_exchange_.run(operation.outputs, operation, wait);

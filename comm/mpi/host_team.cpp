@@ -136,6 +136,8 @@ bool HostTeam::meet(const Intent& intent, const Wait& wait) {
   return same_placement;
 }
 
+const Intent& HostTeam::last_intent(std::size_t index) const { return member(index).intents[(meetings_ - 1) % 2]; }
+
 void HostTeam::publish(const Report& report) noexcept {
   Common& shared = common();
   if (!shared.report_claimed.exchange(true)) {

@@ -15,6 +15,8 @@ struct Intent {
   std::uint64_t digest = 0;
   /// A hash of where the data lies in shared allocations, or 0 if some of it lies elsewhere.
   std::uint64_t placement = 0;
+  /// See `ZeroLoads`.
+  std::size_t holes = 0;
 };
 
 /// The ranks of one host ("members"), who meet in shared memory. Each has a staging area there that all can read.
@@ -32,6 +34,7 @@ class HostTeam final : public Alarm {
 
   /// A barrier that fails the group if the members' intents differ. Returns whether they all have the same placement.
   bool meet(const Intent& intent, const Wait& wait);
+  [[nodiscard]] const Intent& last_intent(std::size_t index) const;
 
   void publish(const Report& report) noexcept override;
   std::optional<Report> poll() override;

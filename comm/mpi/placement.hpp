@@ -15,8 +15,8 @@ class Placement {
   Placement(HostTeam* team, SharedAllocations& allocations) : team_(team), allocations_(allocations) {}
 
   /// Meets the team, and returns whether all members have passed the same parts of the same allocations.
-  bool meet(std::uint64_t purpose, std::span<const Buffer> buffers, const Wait& wait) {
-    return team_->meet({purpose, locate(buffers)}, wait);
+  bool meet(std::uint64_t purpose, std::span<const Buffer> buffers, const Wait& wait, std::size_t holes = 0) {
+    return team_->meet({purpose, locate(buffers), holes}, wait);
   }
 
   /// If they have: where `member` has what this rank has in `piece`, a part of buffer number `index`.

@@ -78,8 +78,8 @@ void ShardExchange::reduce_posted(const host::Reduction& recipe, DType dtype, co
       if (owner != self_ || wire != dtype) gather(shards_.of(owner), begin, count(owner), outbox(owner), wire);
     }
     deliver(wait, [&](std::size_t peer) {
-      transport_.recv(inbox(peer, self_), count(self_) * width, static_cast<int>(peer));
       transport_.send(outbox(peer), count(peer) * width, static_cast<int>(peer));
+      transport_.recv(inbox(peer, self_), count(self_) * width, static_cast<int>(peer));
     });
     shards_.for_each(self_, begin, most, [&](const Buffer& piece, std::size_t offset) {
       for (std::size_t rank = 0; rank < ranks_; ++rank) sources_[rank] = inbox(rank, self_) + (offset * width);
@@ -100,8 +100,8 @@ void ShardExchange::gather_posted(DType dtype, const Wait& wait) {
     const auto count = [&](std::size_t owner) { return shards_.count(owner, begin, most); };
     gather(shards_.of(self_), begin, count(self_), outbox(0), dtype);
     deliver(wait, [&](std::size_t peer) {
-      transport_.recv(inbox(peer, 0), count(peer) * width, static_cast<int>(peer));
       transport_.send(outbox(0), count(self_) * width, static_cast<int>(peer));
+      transport_.recv(inbox(peer, 0), count(peer) * width, static_cast<int>(peer));
     });
     for (std::size_t owner = 0; owner < ranks_; ++owner) {
       if (owner != self_) scatter(inbox(owner, 0), dtype, shards_.of(owner), begin, count(owner));

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdint>
 #include <random>
 #include <string>
 
@@ -50,6 +51,31 @@ class File {
   int descriptor_ = -1;
 };
 
+constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+
+/// Maps the file at an address that suits huge pages. Null if that fails.
+std::byte* map_aligned(const File& file, std::size_t size_bytes) {
+  const std::size_t room_bytes = size_bytes + kHugePageBytes;
+  void* room = mmap(nullptr, room_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (room == MAP_FAILED) return nullptr;
+  const std::size_t before = -reinterpret_cast<std::uintptr_t>(room) % kHugePageBytes;
+  std::byte* base = static_cast<std::byte*>(room) + before;
+  if (mmap(base, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.descriptor(), 0) == MAP_FAILED) {
+    munmap(room, room_bytes);
+    return nullptr;
+  }
+  if (before > 0) munmap(room, before);
+  munmap(base + size_bytes, kHugePageBytes - before);
+  return base;
+}
+
+/// Most systems give /dev/shm small pages only, but Linux 6.1 and later join them on request. A refusal costs only
+/// speed.
+void ask_for_huge_pages(std::byte* data, std::size_t size_bytes) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack
+  if (size_bytes >= kHugePageBytes) madvise(data, size_bytes, kCollapse);
+}
+
 }  // namespace
 
 std::shared_ptr<SharedMemory> SharedMemory::map(Transport& transport, std::size_t part_bytes, const Wait& wait,
@@ -75,9 +101,9 @@ std::shared_ptr<SharedMemory> SharedMemory::map(Transport& transport, std::size_
   // Each rank reserves its own part, which puts the pages on its own NUMA node.
   int status = file.reserve(hosts.member * memory->part_bytes_, memory->part_bytes_);
   if (status == 0) {
-    void* base = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.descriptor(), 0);
-    status = base == MAP_FAILED ? errno : 0;
-    if (status == 0) memory->base_ = static_cast<std::byte*>(base);
+    memory->base_ = map_aligned(file, size_bytes);
+    status = memory->base_ == nullptr ? errno : 0;
+    if (status == 0) ask_for_huge_pages(memory->part(hosts.member), memory->part_bytes_);
   }
   if (!all_succeeded(status)) return nullptr;
 

@@ -46,7 +46,8 @@ class Transport {
   void set_purpose(std::uint64_t digest) { purpose_ = digest; }
   [[nodiscard]] std::uint64_t purpose() const { return purpose_; }
 
-  /// Start a message.
+  /// Start a message. In an exchange, send first: otherwise the peer starts on its data before it has heard of ours,
+  /// its go-ahead queues behind that data, and the two directions of a TCP link take turns.
   void send(const void* data, std::size_t size_bytes, int peer);
   void recv(void* data, std::size_t size_bytes, int peer);
   /// Waits for all messages that were started.

@@ -23,6 +23,29 @@ TEST_P(Unused, CountsAsZerosAndIsReportedIfNoRankUsedIt) {
   }
 }
 
+TEST_P(Unused, LargeOnesLeaveNothingOfTheirOldContentsInTheMean) {
+  const std::vector<std::int64_t> counts{2500, 7, 4099, 2048, GetParam().on_device ? 3000 : 600'000, 3000};
+  for (const ReducerOptions& options : {ReducerOptions{.find_unused_parameters = true},
+                                        {.storage = Storage::staged, .find_unused_parameters = true},
+                                        {.find_unused_parameters = true, .wire_dtype = DType::bf16}}) {
+    Backward backward(group(), machine(), parameters_of(counts), options);
+    for (const unsigned pattern : {0b011010U, 0b100101U}) {
+      const auto uses = [&](int rank, ParameterId id) { return id != 3 && (pattern >> ((id + rank) % 6) & 1U) != 0; };
+      backward.pass(99);
+      backward->begin();
+      for (ParameterId id = 0; id < counts.size(); ++id) {
+        if (uses(rank_, id)) backward.produce(id, 12.0 * (rank_ + 1));
+      }
+      const Step step = backward->finish();
+      for (ParameterId id = 0; id < counts.size(); ++id) {
+        double sum = 0;
+        for (int rank = 0; rank < size_; ++rank) sum += uses(rank, id) ? 12.0 * (rank + 1) : 0;
+        EXPECT_TRUE(backward.holds(step, id, sum / size_)) << id;
+      }
+    }
+  }
+}
+
 TEST_P(Unused, TheMapIsSentOnceAStepWhateverWasUsed) {
   Backward backward(group(), machine(), parameters_of({5, 5}),
                     {.find_unused_parameters = true, .first_bucket_bytes = 1});
