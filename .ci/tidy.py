@@ -1,13 +1,15 @@
-"""Run clang-tidy on every C++ file of a finished build that has changed since it last passed.
+"""Run clang-tidy on every C++ file of a build folder that has changed since it last passed.
 
-A full run takes about 15 minutes on 2 cores. So tidy-passed.txt has a digest for each file that passed, which covers
-the file, the project's headers that it includes, and the configuration. Run with --record to bring that up to date.
+The folder need only be configured, and without unity files. A full run takes about 25 minutes on 2 cores. So
+tidy-passed.txt has a digest for each file that passed, which covers the file, the project's headers that it includes,
+and the configuration. Run with --record to bring that up to date.
 """
 
 import argparse
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,14 +17,22 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PASSED = ROOT / ".ci" / "tidy-passed.txt"
+INCLUDE_FOLDERS = [ROOT, ROOT / "comm/include", ROOT / "reducer/include"]
 
 
-def digest(build: Path, entry: dict[str, str]) -> str:
-    listing = subprocess.check_output(["ninja", "-C", build, "-t", "deps", entry["output"]], text=True)
-    paths = {(build / line.strip()).resolve() for line in listing.splitlines()[1:] if line.strip()}
-    own = {path for path in paths if path.is_relative_to(ROOT) and not path.is_relative_to(build)}
-    source = (build / entry["file"]).resolve()
-    own |= {source, ROOT / ".clang-tidy", *source.parent.glob(".clang-tidy")}
+def gather(path: Path, found: set[Path]) -> None:
+    """Adds a file, and the project's files that it includes."""
+    if path in found or not path.is_file():
+        return
+    found.add(path)
+    for name in re.findall(r'(?m)^#include [<"](.*?)[>"]', path.read_text()):
+        for folder in [path.parent, *INCLUDE_FOLDERS]:
+            gather(folder / name, found)
+
+
+def digest(source: Path) -> str:
+    own = {file for folder in source.parents if folder.is_relative_to(ROOT) for file in folder.glob(".clang-tidy")}
+    gather(source, own)
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(own))).hexdigest()[:16]
 
 
@@ -39,10 +49,9 @@ def main() -> int:
     parser.add_argument("build", type=lambda path: Path(path).resolve())
     parser.add_argument("--record", action="store_true")
     args = parser.parse_args()
-    digests = {
-        str((args.build / entry["file"]).resolve().relative_to(ROOT)): digest(args.build, entry)
-        for entry in json.loads((args.build / "compile_commands.json").read_text())
-    }
+    entries = json.loads((args.build / "compile_commands.json").read_text())
+    sources = [(args.build / entry["file"]).resolve() for entry in entries if entry["file"].endswith(".cpp")]
+    digests = {str(source.relative_to(ROOT)): digest(source) for source in sources}
     known = set(PASSED.read_text().splitlines())
     changed = [file for file in digests if f"{digests[file]} {file}" not in known]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:

@@ -7,7 +7,7 @@ import subprocess
 import unittest
 from pathlib import Path
 
-from command import CommandTest, gradsync
+from command import TRACES, CommandTest, gradsync
 
 EXAMPLES = Path(os.environ["EXAMPLES"])
 DATA = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
@@ -44,6 +44,15 @@ class Examples(CommandTest):
         self.assertEqual(
             report["buckets"][0]["parameters"], ["output.bias", "output.weight", "hidden.bias", "hidden.weight"]
         )
+
+    def test_the_manuals_commands(self):
+        (self.folder / "build").symlink_to(EXAMPLES.parents[1])
+        for page, words in {"embedding.md": "RIGHT: 0 wrong", "bench.md": "RIGHT: 0 elements wrong"}.items():
+            script = re.search(r"```sh\n(.*?)```", (TRACES.parents[1] / "docs" / page).read_text(), re.DOTALL)[1]
+            env = os.environ | {"PATH": f"{EXAMPLES.parent}:{os.environ['PATH']}"}
+            result = subprocess.run(["bash", "-ec", script], cwd=self.folder, env=env, capture_output=True, text=True, check=False)
+            self.assertEqual(result.returncode, 0, result.stderr)
+            self.assertIn(words, result.stdout)
 
     def test_a_damaged_data_set_is_named(self):
         images = self.folder / "train-images-idx3-ubyte"

@@ -68,8 +68,9 @@ def _close_all() -> None:
         return
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     resources = list(_open)[::-1]
-    for resource in resources if uncaught is not None else []:
-        resource._leave_with(uncaught)
+    if uncaught is not None:
+        for resource in resources:
+            resource._leave_with(uncaught)
     for resource in resources:
         resource.close()
     _core.stop_callbacks()

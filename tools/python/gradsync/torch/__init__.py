@@ -147,7 +147,8 @@ class DistributedDataParallel(torch.nn.Module):
         before = self._synchroniser
         self.close()
         named = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
-        wants_sync = functools.partial(DistributedDataParallel._wants_sync, weakref.proxy(self))
+        own: Any = weakref.proxy(self)
+        wants_sync = functools.partial(DistributedDataParallel._wants_sync, own)
         self._synchroniser = Synchroniser(self.process_group, named, wants_sync, **self._options)
         state = [
             *self.module.parameters(),
