@@ -1,5 +1,6 @@
 public_headers += files('include/gradsync/gradsync.h', 'include/gradsync/gradsync_mpi.h',
-  'include/gradsync/parameter.hpp', 'include/gradsync/reducer.hpp', 'include/gradsync/trace.hpp')
+  'include/gradsync/parameter.hpp', 'include/gradsync/planning.hpp',
+  'include/gradsync/reducer.hpp', 'include/gradsync/trace.hpp')
 
 reducer_sources = files(
   'bucket_allreduce.cpp',
@@ -24,6 +25,13 @@ reducer_sources = files(
   'c_api/group.cpp',
   'c_api/operations.cpp',
   'c_api/reducer.cpp',
+  'planning/cost.cpp',
+  'planning/document.cpp',
+  'planning/fastest_plan.cpp',
+  'planning/model_file.cpp',
+  'planning/plan_file.cpp',
+  'planning/predict.cpp',
+  'planning/steps.cpp',
   'trace/align.cpp',
   'trace/line_reader.cpp',
   'trace/parse.cpp',

@@ -14,6 +14,7 @@ class Model {
 
   [[nodiscard]] std::size_t size() const { return parameters_.size(); }
   [[nodiscard]] const Parameter& operator[](ParameterId id) const { return parameters_[id]; }
+  [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
   [[nodiscard]] std::size_t count(ParameterId id) const { return counts_[id]; }
   [[nodiscard]] std::size_t size_bytes(ParameterId id) const { return counts_[id] * size_of(parameters_[id].dtype); }
   /// The name in quotes, with anything unprintable escaped.

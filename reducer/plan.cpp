@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include <gradsync/planning.hpp>
+
 #include "comm/refuse.hpp"
 
 namespace gradsync::detail {
@@ -58,6 +60,12 @@ void check_plan(const Plan& plan, const Model& model) {
   for (ParameterId id = 0; id < model.size(); ++id) {
     if (!placed[id]) refuse("Reducer: the plan lacks {}", model.quoted(id));
   }
+}
+
+void settle_plan(ReducerOptions& options, const Model& model) {
+  if (options.plan && !options.plan_file.empty()) refuse("Reducer: give `plan` or `plan_file`, and not both");
+  if (!options.plan_file.empty()) options.plan = read_plan(options.plan_file, model.parameters());
+  if (options.plan) check_plan(*options.plan, model);
 }
 
 }  // namespace gradsync::detail

@@ -23,4 +23,7 @@ Plan make_plan(const Model& model, std::span<const ParameterId> order, BucketLim
 /// Refuses a plan that is not one for `model`.
 void check_plan(const Plan& plan, const Model& model);
 
+/// Reads `plan_file` into `plan`, and checks that.
+void settle_plan(ReducerOptions& options, const Model& model);
+
 }  // namespace gradsync::detail

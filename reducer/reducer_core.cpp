@@ -21,7 +21,7 @@ ReducerOptions checked(ReducerOptions options, const Model& model, const Backend
   if (const DType wire = options.wire_dtype.value_or(DType::f32); wire == DType::f64 || !is_floating(wire)) {
     refuse("Reducer: wire_dtype is {}, and not bf16, f16 or f32", name_of(wire));
   }
-  if (options.plan) check_plan(*options.plan, model);
+  settle_plan(options, model);
   Gradients::check(model, options.storage, context.device);
   options.trace_folder = Recorder::prepare_folder(options.trace_folder);
   if (context.size == 1) {

@@ -13,12 +13,15 @@ build_needs=(
   'libhwy-dev: pkg-config libhwy'
   'libcli11-dev: pkg-config CLI11'
   'nlohmann-json3-dev: pkg-config nlohmann_json'
+  'rapidjson-dev: pkg-config RapidJSON'
   'zlib1g-dev: pkg-config zlib'
 )
 test_needs=(
   'python3: command -v python3'
   'python3-dev: python3 -c "import os, sysconfig; os.stat(sysconfig.get_path(\"include\") + \"/Python.h\")"'
   'python3-venv: python3 -c "import ensurepip"'
+  'chromium: command -v chromium'
+  'fonts-dejavu-core: fc-list | grep -q .'
   'cmake: command -v cmake'
   'iproute2: PATH+=:/usr/sbin command -v tc'
   'git: command -v git'

@@ -33,6 +33,19 @@ std::string counted(std::uint64_t number, std::string_view noun) {
   return fmt::format("{} {}{}", fmt::group_digits(number), noun, number == 1 ? "" : "s");
 }
 
+std::string printable(std::string_view text) {
+  std::string shown(text);
+  std::ranges::replace_if(shown, [](unsigned char letter) { return letter < ' ' || letter == 0x7F; }, '?');
+  return shown;
+}
+
+std::string title_of(const Trace& trace, const std::vector<std::string>& paths) { return trace.name.empty() ? paths[0] : trace.name; }
+
+void print_title(const Trace& trace, const std::vector<std::string>& paths) {
+  fmt::print("{:?}: {}, {} of gradients\n", title_of(trace, paths), counted(trace.parameters.size(), "parameter"),
+             format_bytes(static_cast<double>(gradient_bytes(trace.parameters))));
+}
+
 void flush_report() {
   if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category(), "cannot write the report");
 }

@@ -12,8 +12,8 @@
 #include <optional>
 #include <system_error>
 
+#include "tools/cli/progress.hpp"
 #include "tools/cli/rank.hpp"
-#include "tools/cli/report.hpp"
 #include "tools/cli/status.hpp"
 
 namespace gradsync::cli {
@@ -24,12 +24,16 @@ using Clock = std::chrono::steady_clock;
 /// Child processes that end together.
 class Job {
  public:
-  Job() {
+  explicit Job(int output) : output_(output) {
     sigemptyset(&signals_);
     for (const int number : {SIGCHLD, SIGINT, SIGTERM, SIGHUP}) sigaddset(&signals_, number);
     std::signal(SIGCHLD, SIG_DFL);
     sigprocmask(SIG_BLOCK, &signals_, &original_mask_);
   }
+
+  ~Job() { sigprocmask(SIG_SETMASK, &original_mask_, nullptr); }
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
 
   void start(std::vector<std::string> command) {
     std::vector<char*> words;
@@ -41,6 +45,7 @@ class Job {
     if (child == 0) {
       prctl(PR_SET_PDEATHSIG, SIGTERM);
       sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
+      dup2(output_, STDOUT_FILENO);
       execvp(words[0], words.data());
       complain(fmt::format("cannot run {}: {}", command[0], std::generic_category().message(errno)));
       _exit(kFailed);
@@ -88,6 +93,7 @@ class Job {
     for (const pid_t child : children_) kill(child, number);
   }
 
+  int output_;
   sigset_t signals_{};
   sigset_t original_mask_{};
   std::vector<pid_t> children_;
@@ -95,7 +101,7 @@ class Job {
   Clock::time_point kill_at_;
 };
 
-int launch_with_mpirun(int ranks, const std::vector<std::string>& command) {
+int launch_with_mpirun(Job& job, int ranks, const std::vector<std::string>& command) {
   // Defaults for a job on one machine: as root too, with no ssh, no network and none of mpirun's own commentary.
   for (const auto& [name, value] : {std::pair{"OMPI_ALLOW_RUN_AS_ROOT", "1"},
                                     {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
@@ -111,17 +117,15 @@ int launch_with_mpirun(int ranks, const std::vector<std::string>& command) {
   std::vector<std::string> words{"mpirun", "--oversubscribe",    "--bind-to", "none", "--stdin", "none",
                                  "-n",     std::to_string(ranks)};
   words.insert(words.end(), command.begin(), command.end());
-  Job job;
   job.start(words);
   return job.wait();
 }
 
-int launch_with_store(int ranks, const std::vector<std::string>& command) {
+int launch_with_store(Job& job, int ranks, const std::vector<std::string>& command) {
   std::string directory = (std::filesystem::temp_directory_path() / "gradsync-XXXXXX").string();
   if (mkdtemp(directory.data()) == nullptr) {
     throw std::system_error(errno, std::generic_category(), "cannot make " + directory);
   }
-  Job job;
   for (int rank = 0; rank < ranks; ++rank) {
     setenv(kRankVariable, fmt::format("{} {} {}", rank, ranks, directory).c_str(), 1);
     job.start(command);
@@ -133,11 +137,12 @@ int launch_with_store(int ranks, const std::vector<std::string>& command) {
 
 }  // namespace
 
-int launch_ranks(int ranks, Backend backend, const std::vector<std::string>& arguments) {
+int launch_ranks(int ranks, Backend backend, const std::vector<std::string>& arguments, int output) {
   std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe")};
   command.insert(command.end(), arguments.begin(), arguments.end());
   if (isatty(STDERR_FILENO) != 0) setenv(kTerminalVariable, "1", 1);
-  return backend == Backend::mpi ? launch_with_mpirun(ranks, command) : launch_with_store(ranks, command);
+  Job job(output);
+  return backend == Backend::mpi ? launch_with_mpirun(job, ranks, command) : launch_with_store(job, ranks, command);
 }
 
 }  // namespace gradsync::cli

@@ -1,6 +1,7 @@
 #include "tools/cli/options.hpp"
 
 #include "tools/cli/flags.hpp"
+#include "tools/cli/planning/flags.hpp"
 #include "tools/cli/status.hpp"
 
 namespace gradsync::cli {
@@ -14,22 +15,22 @@ void add_replay(CLI::App& app, ReplayOptions& options) {
   add_storage(replay, options.storage);
   add_choice(replay, "--compute", options.compute, std::array{"sleep", "spin", "none"},
              "How the time between gradients passes [sleep]");
-  add_number(replay, "--time-scale", 0.0, 1e4, "Multiply the trace's times by X [1]",
-             [&](double value) { options.time_scale = value; });
+  add_time_scale(replay, options.time_scale);
   auto* steps = add_number(replay, "--steps", std::size_t{1}, std::size_t{100'000'000},
                            "Time N synchronised steps, cycling through the trace [play it once]",
                            [&](std::size_t value) { options.steps = value; });
   add_number(replay, "--warmup", std::size_t{0}, std::size_t{100'000'000}, "Untimed steps before those [2]",
              [&](std::size_t value) { options.warmup = value; })
       ->needs(steps);
-  add_number(replay, "--bucket-mb", 1e-9, 1e9, "Close a bucket at X MiB; it caps the first bucket's 1 MiB too [25]",
-             [&](double value) { options.bucket_bytes = static_cast<std::size_t>(std::ceil(value * (1 << 20))); });
+  add_buckets(replay, options.bucket_bytes, options.plan);
   replay.add_flag("--deterministic", options.deterministic, "Sum in rank order on every backend");
   replay.add_option("--dump", options.dump, "Write each result to DIR/step-S.rank-R.safetensors")->type_name("DIR");
   replay
       .add_option("--flight-records", options.flight_records,
                   "Write each rank's last operations to DIR, at the end or on failure")
       ->type_name("DIR");
+  add_file(replay, "--timeline", options.timeline, "Write the last 32 steps of all ranks as a trace for Perfetto");
+  add_report(replay, options.report);
   add_timeout_and_json(replay, options);
 }
 
@@ -91,11 +92,7 @@ void add_bench(CLI::App& app, BenchOptions& options) {
   CLI::App& trace = add_mode(BenchMode::trace, "Time a trace's whole step, beside hand-written loops");
   add_trace(trace, options.traces);
   add_storage(trace, options.storage);
-  const auto set_wire = [&](const std::string& name) {
-    options.wire_dtype = static_cast<DType>(1 + position_of(name, std::array{"f32", "f16", "bf16"}, "--wire-dtype"));
-  };
-  trace.add_option_function<std::string>("--wire-dtype", set_wire, "What the gradients travel as [their own type]")
-      ->type_name("f32|f16|bf16");
+  add_wire_dtype(trace, options.wire_dtype);
   add_job(trace, options);
 
   CLI::App& kernels = add_mode(BenchMode::kernels, "Time the CUDA kernels on a trace's buckets, beside a plain copy");
@@ -127,20 +124,26 @@ std::string version() {
 
 }  // namespace
 
-std::variant<int, ReplayOptions, BenchOptions> parse_arguments(int argc, char** argv) {
+Command parse_arguments(int argc, char** argv) {
   ReplayOptions replay;
   BenchOptions bench;
+  ImportOptions profiles;
+  PlanningOptions planning;
   CLI::App app("Averages gradients across ranks while backward is still running.", "gradsync");
   app.get_formatter()->column_width(38);
   app.set_version_flag("--version", version());
   app.require_subcommand(0, 1);
   add_replay(app, replay);
   add_bench(app, bench);
+  add_import(app, profiles);
+  add_planning(app, planning);
   for (CLI::App* command : app.get_subcommands({})) command->set_version_flag("--version", version());
   try {
     app.parse(argc, argv);
     if (app.got_subcommand("replay")) return replay;
     if (app.got_subcommand("bench")) return completed(bench, *app.get_subcommand("bench"));
+    if (app.got_subcommand("import")) return profiles;
+    if (!app.get_subcommands().empty()) return planning;
     throw CLI::RequiredError("A command, such as `replay` or `bench`,");
   } catch (const CLI::Success& request) {
     return app.exit(request);

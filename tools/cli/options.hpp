@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "tools/cli/bench/options.hpp"
+#include "tools/cli/import/import.hpp"
+#include "tools/cli/planning/options.hpp"
 
 namespace gradsync::cli {
 
@@ -22,10 +24,17 @@ struct ReplayOptions : JobOptions {
   std::size_t warmup = 2;
   std::optional<std::size_t> bucket_bytes;
   bool deterministic = false;
+  std::string plan;
   std::string dump;
+  std::string timeline;
+  std::string report;
+
+  [[nodiscard]] bool draws() const { return !timeline.empty() || !report.empty(); }
 };
 
+using Command = std::variant<int, ReplayOptions, BenchOptions, ImportOptions, PlanningOptions>;
+
 /// The options, or an exit status if the arguments have been dealt with (`--help`, `--version`). Throws `BadInput`.
-std::variant<int, ReplayOptions, BenchOptions> parse_arguments(int argc, char** argv);
+Command parse_arguments(int argc, char** argv);
 
 }  // namespace gradsync::cli

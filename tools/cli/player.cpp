@@ -45,14 +45,15 @@ Played play(const Turn& turn, bool step_agreement, Reducer& reducer, GradientSet
   const Step step = agrees && pass.abandon ? reducer.abandon() : reducer.finish();
   step.synchronize();
   const auto end = Clock::now();
-  return {step, milliseconds(end - start), milliseconds(exposed + (end - called))};
+  return {step, milliseconds(end - start), milliseconds(exposed + (end - called)), start};
 }
 
 Played join(Reducer& reducer) {
+  const auto start = Clock::now();
   const std::optional<Step> step = reducer.join();
   if (!step) throw std::runtime_error("all ranks are reported to be out of data, but the trace goes on");
   step->synchronize();
-  return {*step, 0, 0};
+  return {*step, 0, 0, start};
 }
 
 }  // namespace gradsync::cli

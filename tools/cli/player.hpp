@@ -15,6 +15,7 @@ struct Played {
   double step_ms = 0;
   /// The part of that spent in the Reducer's calls.
   double exposed_ms = 0;
+  std::chrono::steady_clock::time_point began{};
 };
 
 /// Plays one pass on this rank against the clock, from forward to `finish`. Its values must have been written.

@@ -8,7 +8,9 @@
 #include "tools/cli/checker.hpp"
 #include "tools/cli/dump.hpp"
 #include "tools/cli/figures.hpp"
+#include "tools/cli/pictures/replay_pictures.hpp"
 #include "tools/cli/player.hpp"
+#include "tools/cli/progress.hpp"
 #include "tools/cli/report.hpp"
 #include "tools/cli/status.hpp"
 
@@ -19,8 +21,8 @@ ReducerOptions reducer_options(const ReplayOptions& options, const Trace& trace)
   ReducerOptions chosen{.storage = options.storage,
                         .find_unused_parameters = trace.find_unused_parameters,
                         .deterministic = options.deterministic,
-                        .record_timings = !options.json,
-                        .step_agreement = trace.step_agreement};
+                        .record_timings = !options.json || options.draws(),
+                        .step_agreement = trace.step_agreement, .plan_file = options.plan};
   chosen.bucket_bytes = options.bucket_bytes.value_or(chosen.bucket_bytes);
   chosen.first_bucket_bytes = std::min(chosen.first_bucket_bytes, chosen.bucket_bytes);
   return chosen;
@@ -49,9 +51,9 @@ class Replay {
 
   Summary run() {
     const std::size_t steps = summary_.warmup_steps + summary_.timed_steps;
-    const Progress progress(group_.rank() == 0, steps);
+    const Progress progress(group_.rank() == 0);
     for (std::size_t reduction = 0; reduction < steps; ++reduction) {
-      progress.show(reduction, summary_.wrong);
+      progress.show(fmt::format("step {} of {}, {} wrong so far", reduction + 1, steps, summary_.wrong));
       play_window(reduction);
     }
     // Played once, a trace is played to its end, even if that only accumulates.
@@ -65,6 +67,9 @@ class Replay {
     summary_.plan = reducer_.plan();
     return summary_;
   }
+
+  /// Collective.
+  [[nodiscard]] std::vector<MeasuredStep> measured_steps() const { return log_.gather(group_, memory_); }
 
  private:
   struct Measured {
@@ -93,7 +98,8 @@ class Replay {
 
   void play_window(std::size_t reduction) {
     const std::vector<Turn> window = schedule_.window(reduction, group_.rank());
-    const auto [step, step_ms, exposed_ms] = play_or_join(window);
+    Plan plan = options_.draws() ? reducer_.plan() : Plan();
+    const auto [step, step_ms, exposed_ms, began] = play_or_join(window);
     // A rank that is done must not take a core, or memory bandwidth, from one that is still being timed.
     group_.barrier();
 
@@ -103,6 +109,7 @@ class Replay {
     summary_.skipped_steps += step.reduced() ? 0 : 1;
     summary_.collectives = step.collectives();
     if (!options_.json) summary_.timings = step.timings();
+    if (options_.draws()) log_.note(step_number, std::move(plan), began, step.statistics());
     if (options_.dump.empty() || window.empty() || !step.reduced()) return;
     dump(std::filesystem::path(options_.dump) / fmt::format("step-{}.rank-{}.safetensors", step_number, group_.rank()),
          trace_.parameters, step, memory_);
@@ -144,11 +151,13 @@ class Replay {
   Checker checker_;
   GradientSet gradients_;
   Reducer reducer_;
+  StepLog log_;
   std::vector<double> step_ms_;
   std::vector<double> exposed_ms_;
 };
 
 void check_replay_resources(const ReplayOptions& options, const Trace& trace, int host_ranks) {
+  if (!options.plan.empty()) read_plan(options.plan, trace.parameters);
   double needed = 0;
   for (const Parameter& parameter : trace.parameters) {
     needed += static_cast<double>(gradient_bytes(parameter));
@@ -189,8 +198,12 @@ bool replay(const ReplayOptions& options, const Trace& trace, const ProcessGroup
   // Declared out here, so that a failure reaches the group before the Reducer starts to wait for other ranks.
   std::optional<Replay> replay;
   return or_abort(group, [&] {
+    std::optional<ReplayPictures> pictures;
+    if (group.rank() == 0) pictures.emplace(options, trace);
     const Summary summary = replay.emplace(options, trace, group).run();
     if (group.rank() == 0) options.json ? print_json(summary, trace) : print_table(summary, trace);
+    const std::vector<MeasuredStep> steps = options.draws() ? replay->measured_steps() : std::vector<MeasuredStep>();
+    if (pictures) pictures->write(steps, group.backend());
     if (!options.flight_records.empty()) group.write_flight_record(options.flight_records);
     return summary.wrong == 0;
   });

@@ -1,28 +1,10 @@
 #include "tools/cli/report.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
-#include <cmath>
-#include <cstdio>
-#include <cstdlib>
-#include <nlohmann/json.hpp>
-
-#include "tools/cli/figures.hpp"
+#include "tools/cli/json_report.hpp"
 
 namespace gradsync::cli {
-
-Progress::Progress(bool wanted, std::size_t steps)
-    : shown_(wanted && (isatty(STDERR_FILENO) != 0 || std::getenv(kTerminalVariable) != nullptr)), steps_(steps) {}
-
-Progress::~Progress() {
-  if (shown_) std::fputs("\r\033[K", stderr);
-}
-
-// The cursor goes back to the start, so a message from any rank overwrites the line instead of being appended to it.
-void Progress::show(std::size_t done, std::uint64_t wrong) const {
-  if (shown_) fmt::print(stderr, "\033[Kstep {} of {}, {} wrong so far\r", std::min(done + 1, steps_), steps_, wrong);
-}
 
 void print_heading(const ReplayOptions& options, const Trace& trace, const ProcessGroup& group) {
   const bool on_nccl = group.backend() == "nccl";
@@ -30,10 +12,8 @@ void print_heading(const ReplayOptions& options, const Trace& trace, const Proce
   if (options.backend == Backend::automatic && !on_nccl) {
     reason = GRADSYNC_HAS_NCCL ? " (not every rank has a GPU)" : " (this build has no NCCL)";
   }
-  // Escaped, so that a name cannot steer the terminal.
-  fmt::print("{:?}: {}, {} of gradients\n{} over {}{}, storage {}\n",
-             trace.name.empty() ? options.traces[0] : trace.name, counted(trace.parameters.size(), "parameter"),
-             format_bytes(static_cast<double>(gradient_bytes(trace.parameters))),
+  print_title(trace, options.traces);
+  fmt::print("{} over {}{}, storage {}\n",
              counted(static_cast<std::uint64_t>(group.size()), "rank"), on_nccl ? "NCCL" : "MPI", reason,
              name_of(options.storage));
   flush_report();
@@ -68,18 +48,7 @@ void print_table(const Summary& summary, const Trace& trace) {
 }
 
 void print_json(const Summary& summary, const Trace& trace) {
-  using Json = nlohmann::ordered_json;
-  Json buckets = Json::array();
-  for (const Bucket& bucket : summary.plan.buckets) {
-    std::size_t elements = 0;
-    std::vector<std::string_view> names;
-    for (const ParameterId id : bucket.parameters) {
-      elements += element_count(trace.parameters[id]);
-      names.emplace_back(trace.parameters[id].name);
-    }
-    buckets.push_back({{"elements", elements}, {"parameters", names}});
-  }
-  const Json report{{"backend", summary.backend},
+  print_report({{"backend", summary.backend},
                     {"ranks", summary.ranks},
                     {"gradient_bytes", gradient_bytes(trace.parameters)},
                     {"wrong", summary.wrong},
@@ -87,9 +56,7 @@ void print_json(const Summary& summary, const Trace& trace) {
                     {"collectives_per_step", summary.collectives},
                     {"step_ms", summary.step_ms},
                     {"exposed_ms", summary.exposed_ms},
-                    {"buckets", buckets}};
-  fmt::print("{}\n", report.dump());
-  flush_report();
+                    {"buckets", buckets_json(summary.plan, trace.parameters)}});
 }
 
 }  // namespace gradsync::cli

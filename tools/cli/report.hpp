@@ -32,24 +32,6 @@ struct Summary {
   std::vector<BucketTiming> timings{};
 };
 
-/// Set for the ranks by a launching `gradsync` whose standard error is a terminal, since theirs is then a pipe.
-inline constexpr const char* kTerminalVariable = "GRADSYNC_REPLAY_TERMINAL";
-
-/// A line on standard error that rewrites itself, if that is a terminal.
-class Progress {
- public:
-  Progress(bool wanted, std::size_t steps);
-  ~Progress();
-  Progress(const Progress&) = delete;
-  Progress& operator=(const Progress&) = delete;
-
-  void show(std::size_t done, std::uint64_t wrong) const;
-
- private:
-  bool shown_;
-  std::size_t steps_;
-};
-
 void print_heading(const ReplayOptions& options, const Trace& trace, const ProcessGroup& group);
 void print_table(const Summary& summary, const Trace& trace);
 void print_json(const Summary& summary, const Trace& trace);

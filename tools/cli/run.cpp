@@ -1,10 +1,13 @@
 #include "tools/cli/run.hpp"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "tools/cli/bench/bench.hpp"
 #include "tools/cli/launch.hpp"
 #include "tools/cli/memory.hpp"
+#include "tools/cli/pictures/replay_pictures.hpp"
+#include "tools/cli/planning/commands.hpp"
 #include "tools/cli/rank.hpp"
 #include "tools/cli/replay.hpp"
 #include "tools/cli/schedule.hpp"
@@ -31,7 +34,10 @@ int run_command(int status, const RunRanks& /*run_ranks*/) { return status; }
 
 int run_command(const ReplayOptions& options, const RunRanks& run_ranks) {
   auto trace = std::make_shared<const Trace>(read_files(options.traces));
-  if (!is_rank()) const Schedule playable(*trace, options.ranks.value_or(2));
+  if (!is_rank()) {
+    const Schedule playable(*trace, options.ranks.value_or(2));
+    const ReplayPictures writable(options, *trace);
+  }
   Task task = replay_task(options, std::move(trace));
   return run_ranks(options, task);
 }
@@ -44,6 +50,22 @@ int run_command(const BenchOptions& options, const RunRanks& run_ranks) {
                                      : "bench kernels needs a GPU, but this gradsync was built without NCCL");
   }
   return run_ranks(options, task);
+}
+
+int run_command(const ImportOptions& options, const RunRanks& /*run_ranks*/) {
+  import_profiles(options);
+  return kAllRight;
+}
+
+int run_command(const PlanningOptions& options, const RunRanks& /*run_ranks*/) {
+  const Trace trace = read_trace(options.traces);
+  for (const std::string& warning : trace.warnings) complain("warning: " + warning);
+  if (std::ranges::none_of(trace.passes, &TracePass::sync)) {
+    throw BadInput(options.traces[0] + ":2: the trace has no synchronised pass, so there is nothing to reduce");
+  }
+  static constexpr std::array kCommands{run_inspect, run_tune, run_predict};
+  kCommands.at(static_cast<std::size_t>(options.question))(options, trace);
+  return kAllRight;
 }
 
 }  // namespace

@@ -204,6 +204,7 @@ typedef struct gradsync_reducer_options {
   const size_t* plan_bucket_sizes;
   size_t plan_bucket_count;
   const char* trace_folder;
+  const char* plan_file;
   int32_t storage;
   int32_t op;
   int32_t wire_dtype;

@@ -66,6 +66,8 @@ struct ReducerOptions {
   bool compute_norm = false;
   /// Makes this rank record a trace in a new file in this folder. If it is empty, GRADSYNC_TRACES says.
   std::string trace_folder{};
+  /// In place of `plan`: a file from `gradsync tune`, which every rank reads. See `read_plan`.
+  std::string plan_file{};
 };
 
 struct PassOptions {
@@ -185,7 +187,7 @@ class GRADSYNC_API Reducer final {
  public:
   /// Collective and blocking. `parameters` are in registration order, roughly that of the forward pass. The ranks
   /// compare them and their options, and all fail with the first difference. Buckets travel on a communicator of the
-  /// Reducer's own. Throws `FileError` if a trace is to be recorded and cannot be.
+  /// Reducer's own. Throws `FileError` if the plan file cannot be used, or a trace cannot be recorded.
   Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options = {});
   /// Waits for what is in flight. In the middle of a pass it cancels first. If an exception is what destroys it, the
   /// group fails, so that no rank waits for this one.

@@ -3,9 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
-#include "tools/cli/figures.hpp"
+#include "tools/cli/json_report.hpp"
 
 namespace gradsync::cli {
 namespace {
@@ -44,7 +43,7 @@ void print_row(const Row& row) {
              row.theirs.empty() ? "-" : fmt::format("{:.2f}x", speedup_of(row)));
 }
 
-nlohmann::ordered_json times_of(const Row& row, const Runs& runs) {
+Json times_of(const Row& row, const Runs& runs) {
   const double bandwidth = gigabytes_per_second(row, runs);
   return {{"time_us", median(runs)},
           {"spread", spread_of(runs)},
@@ -56,7 +55,7 @@ nlohmann::ordered_json times_of(const Row& row, const Runs& runs) {
 }  // namespace
 
 Table::Table(const BenchOptions& options, const ProcessGroup& group, int hosts)
-    : options_(options), group_(group), hosts_(hosts), prints_rows_(group.rank() == 0 && !options.json) {
+    : options_(options), group_(group), hosts_(hosts), prints_rows_(group.rank() == 0 && !options.json), progress_(group.rank() == 0 && options.json) {
   if (!prints_rows_) return;
   fmt::print("# {} on {} over {}. Medians of {} of {}, on the slowest rank.\n",
              counted(static_cast<std::uint64_t>(group.size()), "rank"),
@@ -76,6 +75,7 @@ void Table::add(Row row) {
     print_row(row);
     flush_report();
   }
+  progress_.show(fmt::format("timed {} of {}", row.what, format_bytes(static_cast<double>(row.size_bytes))));
   rows_.push_back(std::move(row));
 }
 
@@ -83,13 +83,13 @@ bool Table::finish() const {
   std::uint64_t wrong = 0;
   for (const Row& row : rows_) wrong += row.wrong;
   if (prints_rows_) fmt::print("#\n# {}: {} wrong\n", wrong == 0 ? "RIGHT" : "WRONG", counted(wrong, "element"));
+  progress_.show("");
   if (options_.json && group_.rank() == 0) print_json(wrong);
   flush_report();
   return wrong == 0;
 }
 
 void Table::print_json(std::uint64_t wrong) const {
-  using Json = nlohmann::ordered_json;
   Json rows = Json::array();
   for (const Row& row : rows_) {
     Json entry{{"what", row.what},
@@ -114,7 +114,7 @@ void Table::print_json(std::uint64_t wrong) const {
                     {"iterations", options_.iterations},
                     {"wrong", wrong},
                     {"rows", rows}};
-  fmt::print("{}\n", report.dump());
+  print_report(report);
 }
 
 }  // namespace gradsync::cli

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "tools/cli/bench/options.hpp"
+#include "tools/cli/progress.hpp"
 
 namespace gradsync::cli {
 
@@ -43,6 +44,7 @@ class Table {
   const ProcessGroup& group_;
   int hosts_;
   bool prints_rows_;
+  Progress progress_;
   std::vector<Row> rows_;
 };
 

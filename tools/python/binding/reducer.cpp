@@ -52,6 +52,7 @@ struct Convert<ReducerOptions> {
     read(object, "wire_dtype", options.wire_dtype);
     read(object, "compute_norm", options.compute_norm);
     read(object, "trace_folder", options.trace_folder);
+    read(object, "plan_file", options.plan_file);
     if (plan) options.plan = Plan{std::move(*plan)};
     return options;
   }

@@ -118,6 +118,7 @@ class Reducer(_lifetime.Resource):
         wire_dtype: DType | None = None,
         compute_norm: bool = False,
         trace_folder: str | os.PathLike[str] = "",
+        plan_file: str | os.PathLike[str] = "",
     ) -> None:
         self._group = group
         self._parameters = list(parameters)
@@ -155,6 +156,7 @@ class Reducer(_lifetime.Resource):
             wire_dtype=None if wire_dtype is None else number_of(wire_dtype, DType),
             compute_norm=compute_norm,
             trace_folder=os.fspath(trace_folder),
+            plan_file=os.fspath(plan_file),
         )
         super().__init__(_core.reducer(group._handle, declared, options))
         self._arena = None if storage == "inplace" else _core.arena(self._handle)

@@ -56,6 +56,7 @@ class DistributedDataParallel(torch.nn.Module):
         overlap: bool = True,
         wire_dtype: torch.dtype | None = None,
         trace_folder: str | os.PathLike[str] = "",
+        plan_file: str | os.PathLike[str] = "",
     ) -> None:
         super().__init__()
         named = [torch.device(device) for device in [*(device_ids or []), output_device] if device is not None]
@@ -81,6 +82,7 @@ class DistributedDataParallel(torch.nn.Module):
             "overlap": overlap,
             "wire_dtype": None if wire_dtype is None else _tensors.DTYPES[wire_dtype],
             "trace_folder": trace_folder,
+            "plan_file": plan_file,
         }
         if bucket_cap_mb is not None:
             self._options["first_bucket_bytes"] = self._options["bucket_bytes"] = int(bucket_cap_mb * 2**20)

@@ -1,0 +1,125 @@
+#include "reducer/planning/cost.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "comm/refuse.hpp"
+#include "reducer/bucket_allreduce.hpp"
+
+namespace gradsync {
+namespace detail {
+namespace {
+
+constexpr int kMostRanks = 1 << 20;
+constexpr std::size_t kMostTimes = 256;
+
+/// A benchmark reuses its buffer, so sizes that fit a cache look faster than a step's buckets ever are. No size is
+/// therefore given more bandwidth than the largest, and none less time than a smaller one.
+Curve measured_curve(const Link& link) {
+  const AllreduceTime first = link.times.front();
+  const AllreduceTime last = link.times.back();
+  const double per_byte_us = std::max(0.0, last.time_us - first.time_us) / (last.size_bytes - first.size_bytes);
+  const double latency_us = std::max(0.0, first.time_us - (per_byte_us * first.size_bytes));
+  std::vector<AllreduceTime> knots{{0, latency_us}};
+  for (const auto& [size_bytes, time_us] : link.times) {
+    if (size_bytes == 0) continue;
+    knots.push_back({size_bytes, std::max({time_us, knots.back().time_us, latency_us + (per_byte_us * size_bytes)})});
+  }
+  knots.push_back({2 * last.size_bytes, knots.back().time_us + (per_byte_us * last.size_bytes)});
+  return Curve(std::move(knots));
+}
+
+/// Latency grows with the depth of a tree, and the rest with the share of the data that a rank sends round a ring.
+Curve curve_for(const Link& link, int ranks) {
+  check_link(link);
+  const auto share = [](int count) { return 1 - (1.0 / count); };
+  std::vector<AllreduceTime> knots = measured_curve(link).knots();
+  const double latency_us = knots.front().time_us;
+  for (AllreduceTime& knot : knots) {
+    knot.time_us = (latency_us * std::log2(ranks) / std::log2(link.ranks)) +
+                   ((knot.time_us - latency_us) * share(ranks) / share(link.ranks));
+  }
+  return Curve(std::move(knots));
+}
+
+Curve slower_of(const Curve& a, const Curve& b) {
+  std::vector<AllreduceTime> knots = a.knots();
+  knots.insert(knots.end(), b.knots().begin(), b.knots().end());
+  // Far enough out for the steeper one to have won.
+  knots.insert(knots.end(), {{0x1p50, 0}, {0x1p51, 0}});
+  std::ranges::sort(knots, {}, &AllreduceTime::size_bytes);
+  knots.erase(std::ranges::unique(knots, {}, &AllreduceTime::size_bytes).begin(), knots.end());
+  for (AllreduceTime& knot : knots) knot.time_us = std::max(a(knot.size_bytes), b(knot.size_bytes));
+  return Curve(std::move(knots));
+}
+
+}  // namespace
+
+double Curve::slope(std::size_t index) const {
+  index = std::min(index, knots_.size() - 2);
+  return (knots_[index + 1].time_us - knots_[index].time_us) / (knots_[index + 1].size_bytes - knots_[index].size_bytes);
+}
+
+double Curve::operator()(double size_bytes) const {
+  const auto knot = std::ranges::upper_bound(knots_, size_bytes, {}, &AllreduceTime::size_bytes) - 1;
+  return knot->time_us + (slope(static_cast<std::size_t>(knot - knots_.begin())) * (size_bytes - knot->size_bytes));
+}
+
+void check_link(const Link& link) {
+  if (link.ranks < 2) refuse("a link needs at least 2 ranks, and this one has {}", link.ranks);
+  if (link.hosts < 1 || link.hosts > link.ranks) refuse("{} ranks cannot be on {} hosts", link.ranks, link.hosts);
+  if (link.times.size() < 2 || link.times.size() > kMostTimes) {
+    refuse("a link needs the times of 2 to {} sizes, and this one has {}", kMostTimes, link.times.size());
+  }
+  if (!(link.noise >= 0 && link.noise <= 1e3)) refuse("a link's noise cannot be {}", link.noise);
+  double least_bytes = 0;
+  for (const auto& [size_bytes, time_us] : link.times) {
+    if (!(size_bytes >= least_bytes && size_bytes <= 0x1p48 && (size_bytes == 0 || size_bytes >= 1))) {
+      refuse("a link's sizes must ascend from 0 to 2^48 bytes, but one is {}", size_bytes);
+    }
+    if (!(time_us >= 0 && time_us <= 1e15)) refuse("an allreduce cannot take {} microseconds", time_us);
+    least_bytes = size_bytes + 1;
+  }
+}
+
+Curve allreduce_curve(const CostModel& model, const Scenario& scenario) {
+  if (scenario.ranks < 1 || scenario.ranks > kMostRanks || scenario.ranks_per_host < 1) {
+    refuse("there must be 1 to {} ranks and at least 1 for each host, not {} and {}", kMostRanks, scenario.ranks,
+           scenario.ranks_per_host);
+  }
+  if (scenario.ranks == 1) return Curve({{0, 0}, {1, 0}});
+  const int local = std::min(scenario.ranks, scenario.ranks_per_host);
+  if (local == scenario.ranks) {
+    if (!model.within_host) refuse("{} ranks share a host, but the cost model has no link within one", local);
+    return curve_for(*model.within_host, local);
+  }
+  if (!model.between_hosts) {
+    refuse("{} ranks need several hosts of {}, but the cost model has no link between hosts", scenario.ranks, local);
+  }
+  // Both links carry their data at once, so the slower one decides.
+  const Curve between = curve_for(*model.between_hosts, scenario.ranks);
+  return model.within_host && local > 1 ? slower_of(between, curve_for(*model.within_host, local)) : between;
+}
+
+Curve bucket_curve(const Curve& allreduce, const ReducerOptions& options, DType dtype) {
+  const DType wire = BucketAllreduce::arithmetic(options, dtype).wire.value_or(dtype);
+  std::vector<AllreduceTime> knots = allreduce.knots();
+  for (AllreduceTime& knot : knots) {
+    knot.size_bytes *= static_cast<double>(size_of(dtype)) / static_cast<double>(size_of(wire));
+    // An allreduce is a reduce-scatter and an allgather, which cost alike.
+    if (options.sharded) knot.time_us /= 2;
+  }
+  return Curve(std::move(knots));
+}
+
+}  // namespace detail
+
+Link link_of(double latency_us, double gigabytes_per_second) {
+  if (!(latency_us >= 0 && latency_us <= 1e9 && gigabytes_per_second >= 1e-6 && gigabytes_per_second <= 1e9)) {
+    detail::refuse("link_of: {} microseconds and {} GB/s are no latency and bandwidth", latency_us, gigabytes_per_second);
+  }
+  return {.times = {{0, latency_us}, {1e9, latency_us + (1e6 / gigabytes_per_second)}},
+          .source = fmt::format("{:g} us and {:g} GB/s", latency_us, gigabytes_per_second)};
+}
+
+}  // namespace gradsync

@@ -1,0 +1,228 @@
+// Walks a profile's JSON without holding it. RapidJSON does the parsing, because it streams quickly and lets pass the
+// stray bytes and NaNs that profilers write.
+#include "tools/cli/import/events.hpp"
+
+#include <rapidjson/error/en.h>
+#include <rapidjson/reader.h>
+#include <zlib.h>
+
+#include <array>
+#include <charconv>
+#include <filesystem>
+#include <memory>
+#include <system_error>
+
+#include "tools/cli/import/record.hpp"
+#include "tools/cli/status.hpp"
+
+namespace gradsync::cli {
+namespace {
+
+constexpr std::size_t kMostValueBytes = std::size_t{64} << 20;
+constexpr std::size_t kMostBytes = std::size_t{64} << 30;
+constexpr std::size_t kMostKept = 100'000'000;
+constexpr std::size_t kMostNesting = 32;
+constexpr std::size_t kMostDimensions = 64;
+
+// NOLINTBEGIN(readability-identifier-naming, readability-convert-member-functions-to-static): RapidJSON's interfaces
+class Input {
+ public:
+  using Ch = char;
+
+  Input(const std::string& path, const std::function<void(double)>& progress)
+      : file_(gzopen(path.c_str(), "rbe"), gzclose), progress_(progress) {
+    if (!file_) throw BadInput(std::generic_category().message(errno));
+    std::error_code unknown;
+    file_bytes_ = static_cast<double>(std::filesystem::file_size(path, unknown));
+    refill();
+    if (std::string_view(next_, end_).starts_with("\xEF\xBB\xBF")) Take(), Take(), Take();
+  }
+
+  [[nodiscard]] char Peek() const { return *next_; }
+  char Take() {
+    const char taken = *next_;
+    line_ += taken == '\n' ? 1 : 0;
+    if (next_ != end_ && ++next_ == end_) refill();
+    return taken;
+  }
+  [[nodiscard]] std::size_t Tell() const { return read_bytes_ - static_cast<std::size_t>(end_ - next_); }
+  // Only for parsing in place.
+  char* PutBegin() { return nullptr; }
+  void Put(char /*unused*/) {}
+  std::size_t PutEnd(char* /*unused*/) { return 0; }
+
+  [[nodiscard]] std::size_t line() const { return line_; }
+  [[nodiscard]] bool at_end() const { return next_ == end_; }
+  void note_value() { value_end_bytes_ = read_bytes_; }
+
+ private:
+  void refill() {
+    const int size = gzread(file_.get(), block_.data(), static_cast<unsigned>(block_.size() - 1));
+    int status = Z_OK;
+    gzerror(file_.get(), &status);
+    if (size < 0) throw BadInput(status == Z_ERRNO ? std::generic_category().message(errno) : "the gzip data is damaged");
+    next_ = block_.data();
+    end_ = next_ + size;
+    block_[static_cast<std::size_t>(size)] = '\0';
+    read_bytes_ += static_cast<std::size_t>(size);
+    if (read_bytes_ - value_end_bytes_ > kMostValueBytes) {
+      throw BadInput(fmt::format("a value is longer than the limit of {} MiB", kMostValueBytes >> 20));
+    }
+    if (read_bytes_ > kMostBytes) throw BadInput(fmt::format("it is longer than the limit of {} GiB", kMostBytes >> 30));
+    progress_(static_cast<double>(gzoffset(file_.get())) / std::max(file_bytes_, 1.0));
+  }
+
+  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
+  const std::function<void(double)>& progress_;
+  std::vector<char> block_ = std::vector<char>((1 << 18) + 1);
+  const char* next_ = nullptr;
+  const char* end_ = nullptr;
+  double file_bytes_ = 0;
+  std::size_t read_bytes_ = 0;
+  std::size_t value_end_bytes_ = 0;
+  std::size_t line_ = 1;
+};
+
+class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
+ public:
+  Walker(Input& input, Events& events, TensorKinds& kinds) : input_(input), events_(events), kinds_(kinds) {}
+
+  bool Default() { return value({}); }
+  // Numbers come here too.
+  bool String(const char* text, rapidjson::SizeType size, bool /*copy*/) { return value({text, size}); }
+  bool Key(const char* text, rapidjson::SizeType size, bool /*copy*/) {
+    Level& level = levels_[depth_];
+    level.next = place_of(level.place, {text, size});
+    return true;
+  }
+  bool StartObject() { return open(false); }
+  bool StartArray() { return open(true); }
+  bool EndObject(rapidjson::SizeType /*members*/) {
+    if (levels_[depth_].place == Place::record && keep(record_, events_, kinds_) && ++kept_ > kMostKept) {
+      throw BadInput(fmt::format("it has more events of backward and the device than the limit of {}", kMostKept));
+    }
+    return EndArray(0);
+  }
+  bool EndArray(rapidjson::SizeType /*elements*/) {
+    --depth_;
+    return true;
+  }
+
+ private:
+  /// What a value is, by where it stands.
+  enum class Place : std::uint8_t { other, root, job, rank, world_size, records, record, details, text, shapes, shape, types, type };
+  struct Level {
+    Place place = Place::other;
+    /// Of the next value inside.
+    Place next = Place::other;
+  };
+
+  Place text_field(std::string& field) {
+    field_ = &field;
+    return Place::text;
+  }
+
+  Place place_of(Place parent, std::string_view key) {
+    if (parent == Place::root) {
+      events_.is_execution_trace = events_.is_execution_trace || (key == "nodes" && !events_.is_profile);
+      if (key == "distributedInfo") return Place::job;
+      return key == (events_.is_execution_trace ? "nodes" : "traceEvents") ? Place::records : Place::other;
+    }
+    if (parent == Place::job && key == "rank") return Place::rank;
+    if (parent == Place::job && key == "world_size") return Place::world_size;
+    if (parent == Place::details) {
+      if (key == "Input Dims" || key == "Input dims" || key == "shapes") return Place::shapes;
+      if (key == "Input type" || key == "types") return Place::types;
+      if (key == "correlation") return text_field(record_.correlation);
+    }
+    return parent == Place::record ? place_in_record(key) : Place::other;
+  }
+
+  Place place_in_record(std::string_view key) {
+    if (key == "name") return text_field(record_.name);
+    if (key == "cat") return text_field(record_.category);
+    if (key == "ph") return text_field(record_.phase);
+    if (key == (events_.is_execution_trace ? "id" : "ts")) return text_field(record_.time);
+    if (key == "dur") return text_field(record_.duration);
+    if (key == "tid") return text_field(record_.thread);
+    if (key == "args" || key == "inputs") return Place::details;
+    if (key == "input_shapes") return Place::shapes;
+    return key == "input_types" ? Place::types : Place::other;
+  }
+
+  /// Of the lists of shapes and of types, only the first entry counts.
+  Place take_place() {
+    input_.note_value();
+    Level& level = levels_[depth_];
+    const bool only_first = level.place == Place::shapes || level.place == Place::types;
+    return only_first ? std::exchange(level.next, Place::other) : level.next;
+  }
+
+  bool open(bool is_array) {
+    Place place = take_place();
+    if (depth_ == kMostNesting) throw BadInput(fmt::format("it is nested deeper than the limit of {}", kMostNesting));
+    if (place == Place::root && is_array) place = Place::records;
+    Place next = Place::other;
+    if (is_array && place == Place::records) next = Place::record;
+    if (is_array && (place == Place::shapes || place == Place::shape)) next = Place::shape;
+    if (is_array && place == Place::types) next = Place::type;
+    events_.is_profile = events_.is_profile || next == Place::record;
+    if (place == Place::record) record_.clear();
+    record_.has_shape = record_.has_shape || place == Place::shape;
+    levels_[++depth_] = {place, next};
+    return true;
+  }
+
+  bool value(std::string_view text) {
+    const auto whole_number = [&] {
+      std::int64_t number = -1;
+      return std::from_chars(text.data(), text.data() + text.size(), number).ptr == text.data() + text.size() ? number : -1;
+    };
+    const Place place = take_place();
+    if (place == Place::text) *field_ = text;
+    if (place == Place::shape && record_.shape.size() < kMostDimensions) record_.shape.push_back(whole_number());
+    if (place == Place::type) record_.type = text;
+    record_.has_type = record_.has_type || place == Place::type;
+    if ((place == Place::rank || place == Place::world_size) && whole_number() >= 0 && whole_number() <= 1 << 20) {
+      (place == Place::rank ? events_.rank : events_.world_size) = static_cast<int>(whole_number());
+    }
+    return true;
+  }
+
+  Input& input_;
+  Events& events_;
+  TensorKinds& kinds_;
+  std::array<Level, kMostNesting + 1> levels_{Level{Place::other, Place::root}};
+  std::size_t depth_ = 0;
+  Record record_;
+  std::string* field_ = nullptr;
+  std::size_t kept_ = 0;
+};
+// NOLINTEND(readability-identifier-naming, readability-convert-member-functions-to-static)
+
+void walk(Input& input, Events& events, TensorKinds& kinds) {
+  constexpr unsigned kFlags = rapidjson::kParseNumbersAsStringsFlag | rapidjson::kParseNanAndInfFlag |
+                              rapidjson::kParseTrailingCommasFlag | rapidjson::kParseStopWhenDoneFlag;
+  Walker walker(input, events, kinds);
+  const rapidjson::ParseResult result = rapidjson::Reader().Parse<kFlags>(input, walker);
+  if (result.Code() == rapidjson::kParseErrorDocumentEmpty && input.at_end()) throw BadInput("the file is empty");
+  if (result.IsError() && input.at_end()) throw BadInput("the file is cut short; was the profiler still writing it?");
+  if (result.IsError()) throw BadInput(fmt::format("this is not JSON, at byte {}: {}", result.Offset(), GetParseError_En(result.Code())));
+  rapidjson::SkipWhitespace(input);
+  if (events.is_profile && !input.at_end()) throw BadInput("something follows the profile; give each one as a file of its own");
+}
+
+}  // namespace
+
+Events read_events(const std::string& path, TensorKinds& kinds, const std::function<void(double)>& progress) {
+  std::optional<Input> input;
+  try {
+    Events events;
+    walk(input.emplace(path, progress), events, kinds);
+    return events;
+  } catch (const BadInput& error) {
+    throw BadInput(fmt::format("{}{}: {}", path, input ? fmt::format(":{}", input->line()) : "", error.what()));
+  }
+}
+
+}  // namespace gradsync::cli

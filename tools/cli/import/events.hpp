@@ -1,0 +1,82 @@
+// What is kept of a PyTorch profile: a few numbers for each of the events that matter.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <gradsync/buffer.hpp>
+
+namespace gradsync::cli {
+
+struct Tensor {
+  std::vector<std::int64_t> shape;
+  DType dtype = DType::f32;
+
+  auto operator<=>(const Tensor&) const = default;
+};
+
+/// Numbers each kind of tensor, across all the files of an import.
+using TensorKinds = std::map<Tensor, std::uint32_t>;
+
+/// Times are microseconds. An execution trace has none, so its nodes' ids stand in for them.
+struct Events {
+  struct Span {
+    double begin = 0;
+    double end = 0;
+    std::uint32_t thread = 0;
+    /// For a hook, its kind of tensor.
+    std::uint32_t kind = 0;
+  };
+  struct Step {
+    double begin = 0;
+    double end = 0;
+    std::int64_t number = 0;
+  };
+  struct Launch {
+    double at = 0;
+    /// Until `DeviceWork` has been looked up, 0.
+    double device_end = 0;
+    /// The low half of it, which is enough to tell a profile's launches apart.
+    std::uint32_t correlation = 0;
+    std::uint32_t thread = 0;
+  };
+  struct DeviceWork {
+    double end = 0;
+    std::uint32_t correlation = 0;
+  };
+  struct Allreduce {
+    double at = 0;
+    double elements = 0;
+  };
+
+  /// False for JSON of any other kind.
+  bool is_profile = false;
+  bool is_execution_trace = false;
+  std::optional<int> rank{};
+  std::optional<int> world_size{};
+
+  std::deque<Span> hooks{};
+  std::size_t hooks_without_shape = 0;
+  /// Autograd's evaluations of its nodes.
+  std::deque<Span> nodes{};
+  std::deque<Step> steps{};
+  std::deque<double> optimiser_ends{};
+  /// Forward passes of DDP, and the ones that `backward()` makes to start from.
+  std::deque<double> pass_marks{};
+  std::deque<Allreduce> allreduces{};
+  std::deque<Launch> launches{};
+  /// Kernels and copies other than NCCL's.
+  std::deque<DeviceWork> device_work{};
+};
+
+/// Streams a Kineto profile or an execution trace, gzipped or not. `progress` gets the share of the file that has been
+/// read. Throws `BadInput`.
+Events read_events(const std::string& path, TensorKinds& kinds, const std::function<void(double)>& progress);
+
+}  // namespace gradsync::cli

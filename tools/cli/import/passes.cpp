@@ -1,0 +1,215 @@
+#include "tools/cli/import/passes.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <ranges>
+
+#include "tools/cli/status.hpp"
+
+namespace gradsync::cli {
+namespace {
+
+using Span = Events::Span;
+using Hooks = std::ranges::subrange<std::deque<Span>::const_iterator>;
+
+constexpr double kNever = std::numeric_limits<double>::infinity();
+/// How far to look among the events of other threads.
+constexpr std::size_t kMostLooks = 256;
+
+/// The events whose `time` is in [begin, end), of a list sorted by that.
+template <class List, class Time>
+auto between(const List& list, double begin, double end, Time time) {
+  const auto first = std::ranges::lower_bound(list, begin, {}, time);
+  return std::ranges::subrange(first, std::ranges::lower_bound(first, list.end(), end, {}, time));
+}
+
+/// The host runs ahead of the device, so its times say little. This finds the device's.
+class DeviceClock {
+ public:
+  DeviceClock(std::deque<Events::Launch> launches, std::deque<Events::DeviceWork> work) : launches_(std::move(launches)) {
+    std::ranges::sort(work, {}, [](const auto& one) { return std::pair(one.correlation, -one.end); });
+    for (Events::Launch& launch : launches_) {
+      const auto found = std::ranges::lower_bound(work, launch.correlation, {}, &Events::DeviceWork::correlation);
+      launch.device_end = found != work.end() && found->correlation == launch.correlation ? found->end : -kNever;
+    }
+    work.clear();
+    std::erase_if(launches_, [](const Events::Launch& launch) { return launch.device_end == -kNever; });
+    std::ranges::sort(launches_, {}, &Events::Launch::at);
+    for (const Events::Launch& launch : launches_) {
+      busy_until_.push_back(std::max(launch.device_end, busy_until_.empty() ? -kNever : busy_until_.back()));
+    }
+  }
+
+  [[nodiscard]] bool ticks() const { return !launches_.empty(); }
+
+  /// When the device has done all that the host launched before `at`, or `at` if that is later.
+  [[nodiscard]] double caught_up(double at) const {
+    const std::size_t before = between(launches_, -kNever, at, &Events::Launch::at).size();
+    return before == 0 ? at : std::max(at, busy_until_[before - 1]);
+  }
+
+  /// When the last work that `span` launched has ended. If it launched none, its input comes from the work before it.
+  [[nodiscard]] double end_of(const Span& span) const {
+    double end = -kNever;
+    for (const auto& launch : between(launches_, span.begin, span.end, &Events::Launch::at) | std::views::take(kMostLooks)) {
+      if (launch.thread == span.thread) end = std::max(end, launch.device_end);
+    }
+    return end > -kNever ? end : caught_up(span.end);
+  }
+
+ private:
+  std::deque<Events::Launch> launches_;
+  std::deque<double> busy_until_;
+};
+
+class PassFinder {
+ public:
+  PassFinder(Events events, Notices& notices)
+      : events_(std::move(events)), notices_(notices), clock_(std::move(events_.launches), std::move(events_.device_work)) {
+    std::ranges::stable_sort(events_.hooks, {}, &Span::begin);
+    std::ranges::sort(events_.nodes, {}, &Span::begin);
+    std::ranges::sort(events_.allreduces, {}, &Events::Allreduce::at);
+    std::ranges::sort(events_.pass_marks);
+    // Checkpointing runs forward passes inside backward.
+    auto node = events_.nodes.begin();
+    double backward_until = -kNever;
+    std::erase_if(events_.pass_marks, [&](double at) {
+      for (; node != events_.nodes.end() && node->begin <= at; ++node) backward_until = std::max(backward_until, node->end);
+      return at < backward_until;
+    });
+  }
+
+  Profile find(const std::string& path) {
+    Profile profile{path, events_.rank, events_.world_size, clock_.ticks() ? Times::device : Times::host};
+    if (events_.is_execution_trace) profile.times = Times::none;
+    std::size_t placed = 0;
+    for (const Events::Step& step : steps()) {
+      const Hooks hooks = between(events_.hooks, step.begin, step.end, &Span::begin);
+      if (hooks.empty()) continue;
+      if (!profile.steps.emplace(step.number, passes_of(step, hooks)).second) {
+        throw BadInput(fmt::format("{}: it has ProfilerStep#{} twice; is it several ranks' profiles merged?", path, step.number));
+      }
+      placed += hooks.size();
+    }
+    if (placed == 0) {
+      throw BadInput(path + ": no gradient lies inside a ProfilerStep; call the profiler's step() after each iteration");
+    }
+    if (placed < events_.hooks.size()) notices_.insert("gradients outside every ProfilerStep were left out");
+    choose_sync(profile);
+    return profile;
+  }
+
+ private:
+  /// In order, and not overlapping.
+  std::deque<Events::Step> steps() {
+    std::deque<Events::Step> all = std::move(events_.steps);
+    std::ranges::sort(all, {}, &Events::Step::begin);
+    for (std::size_t i = 0; i < all.size(); ++i) {
+      const double next = i + 1 < all.size() ? all[i + 1].begin : kNever;
+      all[i].end = events_.is_execution_trace ? next : std::min(all[i].end, next);
+    }
+    if (!all.empty()) return all;
+
+    notices_.insert(fmt::format("there is no ProfilerStep, so {}; to mark the steps, give the profiler a schedule and call its step()",
+                                events_.optimiser_ends.empty() ? "the whole profile is taken as one step"
+                                                               : "each Optimizer.step is taken to end one"));
+    std::ranges::sort(events_.optimiser_ends);
+    events_.optimiser_ends.push_back(kNever);
+    for (const double end : events_.optimiser_ends) {
+      all.push_back({all.empty() ? -kNever : all.back().end, end, static_cast<std::int64_t>(all.size())});
+    }
+    return all;
+  }
+
+  /// One pass, unless new ones are begun inside the step and each has the same gradients.
+  std::vector<ProfiledPass> passes_of(const Events::Step& step, Hooks hooks) {
+    std::vector<double> begins{step.begin};
+    for (auto hook = hooks.begin(); hook + 1 != hooks.end(); ++hook) {
+      const auto marks = between(events_.pass_marks, hook->end, hook[1].begin, std::identity());
+      if (!marks.empty() && marks.front() > hook->begin) begins.push_back(marks.front());
+    }
+    begins.push_back(step.end);
+    const auto kinds_of = [&](std::size_t part) {
+      std::vector<std::uint32_t> kinds;
+      for (const Span& hook : between(hooks, begins[part], begins[part + 1], &Span::begin)) kinds.push_back(hook.kind);
+      std::ranges::sort(kinds);
+      return kinds;
+    };
+    bool alike = true;
+    for (std::size_t part = 1; part + 1 < begins.size() && alike; ++part) alike = kinds_of(part) == kinds_of(part - 1);
+    if (begins.size() > 2) {
+      notices_.insert(alike ? "a step has several backward passes with the same shapes, which are taken as passes of one model"
+                            : "a step has several backward passes with different shapes, which are taken together as one");
+    }
+    if (!alike) begins = {step.begin, step.end};
+
+    std::vector<ProfiledPass> passes;
+    for (std::size_t part = 0; part + 1 < begins.size(); ++part) passes.push_back(pass_of(begins[part], begins[part + 1]));
+    return passes;
+  }
+
+  /// The evaluation that the hook is a part of, which also has DDP's copy of the gradient.
+  [[nodiscard]] Span node_around(const Span& hook) const {
+    const auto after = std::ranges::upper_bound(events_.nodes, hook.begin, {}, &Span::begin);
+    auto node = std::make_reverse_iterator(after);
+    for (std::size_t looks = 0; node != events_.nodes.rend() && looks < kMostLooks; ++node, ++looks) {
+      if (node->thread == hook.thread && node->end >= hook.begin) return *node;
+    }
+    return hook;
+  }
+
+  [[nodiscard]] ProfiledPass pass_of(double begin, double end) const {
+    const Hooks hooks = between(events_.hooks, begin, end, &Span::begin);
+    const auto nodes = between(events_.nodes, begin, end, &Span::begin);
+    const double host_begin = std::min(hooks.front().begin, nodes.empty() ? kNever : nodes.front().begin);
+    double host_end = hooks.back().end;
+    for (const Span& node : nodes) host_end = std::max(host_end, node.end);
+
+    ProfiledPass pass;
+    const double origin = clock_.caught_up(host_begin);
+    for (const Span& hook : hooks) {
+      const double ready = clock_.ticks() ? clock_.end_of(node_around(hook)) : hook.end;
+      pass.backward_us = std::max(pass.backward_us, events_.is_execution_trace ? 0 : ready - origin);
+      pass.firings.push_back({hook.kind, pass.backward_us});
+    }
+    if (!events_.is_execution_trace) {
+      pass.backward_us = std::max(pass.backward_us, clock_.caught_up(host_end) - origin);
+      pass.forward_us = begin > -kNever ? origin - clock_.caught_up(begin) : 0;
+    }
+    const auto allreduces = between(events_.allreduces, hooks.front().begin, end, &Events::Allreduce::at);
+    for (const Events::Allreduce& allreduce : allreduces) pass.reduced_elements += allreduce.elements;
+    pass.sync = !allreduces.empty() && (events_.is_execution_trace || allreduces.front().at <= host_end);
+    return pass;
+  }
+
+  /// A pass is synchronised if an allreduce was launched during it. Where none ever was, the last of each step is.
+  void choose_sync(Profile& profile) {
+    auto passes = profile.steps | std::views::values | std::views::join;
+    if (std::ranges::none_of(passes, &ProfiledPass::sync)) {
+      for (auto& [number, step] : profile.steps) step.back().sync = true;
+    }
+    if (!std::ranges::all_of(passes, &ProfiledPass::sync)) {
+      notices_.insert("some passes launch no allreduce, and are written as only accumulating");
+    }
+  }
+
+  Events events_;
+  Notices& notices_;
+  DeviceClock clock_;
+};
+
+}  // namespace
+
+Profile find_passes(const std::string& path, Events events, Notices& notices) {
+  if (events.hooks_without_shape > 0) {
+    throw BadInput(path + ": its gradients have no shapes or types. Record it again with torch.profiler.profile(record_shapes=True)");
+  }
+  if (events.hooks.empty()) {
+    throw BadInput(path +
+                   ": it has no gradient events (torch::autograd::AccumulateGrad). Record whole training steps with "
+                   "torch.profiler.profile(activities=[CPU, CUDA], record_shapes=True), and do not thin the file out");
+  }
+  return PassFinder(std::move(events), notices).find(path);
+}
+
+}  // namespace gradsync::cli
