@@ -37,7 +37,9 @@ def digest(source: Path) -> str:
 
 
 def passes(build: Path, file: str) -> bool:
-    command = ["clang-tidy-19", "-p", str(build), "--quiet", "--extra-arg=-Wno-unknown-warning-option", file]
+    # The second is for libstdc++ 12, whose stable_sort calls what it has deprecated.
+    quiet = ["--extra-arg=-Wno-unknown-warning-option", "--extra-arg=-Wno-deprecated-declarations"]
+    command = ["clang-tidy-19", "-p", str(build), "--quiet", *quiet, file]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout, result.stderr, flush=True)

@@ -32,33 +32,37 @@ cudaError_t load() {
   return cudaSuccess;
 }
 
+template <class Body>
+Entry add_entry(Body& body, const Segment& segment) {
+  const Entry entry{segment, body.tiles.count};
+  body.tiles.count += Body::tiles_of(segment);
+  ++body.tiles.entry_count;
+  return entry;
+}
+
+/// Leaves `tiles.resident` null if the table is short after all, or the cache has no room.
+template <class Body>
+cudaError_t place_table(Body& body, std::span<const Segment> segments, const Queue& queue) {
+  std::vector<Entry>& draft = queue.tables->draft();
+  draft.clear();
+  for (const Segment& segment : segments) {
+    if (segment.count > 0) draft.push_back(add_entry(body, segment));
+  }
+  return draft.size() > kInlineEntries ? queue.tables->place_draft(queue.stream, body.tiles.resident) : cudaSuccess;
+}
+
 /// One launch, unless the table fits neither the launch nor the queue's cache.
 template <class Body>
 cudaError_t launch_tiled(Body body, std::span<const Segment> segments, const Queue& queue) {
   Tiles& tiles = body.tiles;
-  const auto entry_for = [&](const Segment& segment) {
-    const Entry entry{segment, tiles.count};
-    tiles.count += Body::tiles_of(segment);
-    ++tiles.entry_count;
-    return entry;
-  };
   if (segments.size() > kInlineEntries && queue.tables != nullptr) {
-    std::vector<Entry>& draft = queue.tables->draft();
-    draft.clear();
-    for (const Segment& segment : segments) {
-      if (segment.count > 0) draft.push_back(entry_for(segment));
-    }
-    if (draft.size() > kInlineEntries) {
-      if (const auto status = queue.tables->place_draft(queue.stream, tiles.resident); status != cudaSuccess) {
-        return status;
-      }
-      if (tiles.resident != nullptr) return launch(body, tiles.count, queue);
-    }
+    if (const cudaError_t status = place_table(body, segments, queue); status != cudaSuccess) return status;
+    if (tiles.resident != nullptr) return launch(body, tiles.count, queue);
   }
   for (auto next = segments.begin(); next != segments.end();) {
     tiles.count = tiles.entry_count = 0;
     for (std::size_t at = 0; next != segments.end() && at < kInlineEntries; ++next) {
-      if (next->count > 0) tiles.carried[at++] = entry_for(*next);
+      if (next->count > 0) tiles.carried[at++] = add_entry(body, *next);
     }
     if (tiles.count == 0) break;
     if (const cudaError_t status = launch(body, tiles.count, queue); status != cudaSuccess) return status;
@@ -111,6 +115,7 @@ cudaError_t sum_in_order(const OrderedSum& sum, Type type, const Queue& queue) {
   });
 }
 
+// NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes there
 cudaError_t add_squares(std::span<const Segment> segments, Type type, double* partials, cudaStream_t stream) {
   // With a fixed grid and no cache, nothing but the counts decides which thread adds what.
   return with_float(type, [&](auto zero) {

@@ -38,7 +38,7 @@ support = static_library('test_support', 'reducer/backward.cpp', 'support/machin
 alone = static_library('test_main', 'support/main.cpp', dependencies: headers, override_options: quick)
 
 units = executable('units', 'comm/diagnosis_test.cpp', 'comm/host_reduce_test.cpp',
-  'reducer/plan_test.cpp', 'reducer/trace_test.cpp',
+  'reducer/plan_test.cpp', 'reducer/planning_files_test.cpp', 'reducer/planning_test.cpp', 'reducer/trace_test.cpp',
   'tools/checker_test.cpp', link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
 test('units', units, env: local, timeout: 300)
 
@@ -114,8 +114,9 @@ endif
 subdir('faults')
 subdir('tools')
 
-# Only compiled here; reducer/fuzz_traces runs it.
+# Only compiled here; ./fuzz runs them.
 static_library('trace_fuzz', 'reducer/trace_fuzz.cpp', dependencies: headers, override_options: quick)
+static_library('import_fuzz', 'tools/import_fuzz.cpp', dependencies: headers, override_options: quick)
 static_library('public_headers_cpp17', 'support/public_headers.cpp', include_directories: public_include,
   dependencies: mpi, override_options: ['cpp_std=c++17'])
 if has_cuda

@@ -63,8 +63,10 @@ Struct read_sized(const Struct* theirs, const char* name) {
   const std::span bytes(reinterpret_cast<const char*>(theirs), checked_size(theirs, name));
   const std::size_t known = std::min(bytes.size(), sizeof(Struct));
   std::memcpy(&ours, theirs, known);
-  std::size_t unknown_from = known;
-  if constexpr (requires { ours.reserved; }) unknown_from = std::min(known, offsetof(Struct, reserved));
+  const std::size_t unknown_from = [&] {
+    if constexpr (requires { ours.reserved; }) return std::min(known, offsetof(Struct, reserved));
+    return known;
+  }();
   if (std::ranges::any_of(bytes.subspan(unknown_from), [](char byte) { return byte != 0; })) {
     refuse("`{}` sets a field that gradsync " GRADSYNC_VERSION " does not have", name);
   }

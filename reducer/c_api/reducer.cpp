@@ -89,7 +89,8 @@ ReducerOptions reducer_options_from(const gradsync_reducer_options* theirs, std:
                          .step_agreement = c.step_agreement,
                          .sharded = c.sharded,
                          .compute_norm = c.compute_norm,
-                         .trace_folder = text_or_empty(c.trace_folder), .plan_file = text_or_empty(c.plan_file)};
+                         .trace_folder = text_or_empty(c.trace_folder),
+                         .plan_file = text_or_empty(c.plan_file)};
   if (c.first_bucket_bytes != 0) options.first_bucket_bytes = c.first_bucket_bytes;
   if (c.bucket_bytes != 0) options.bucket_bytes = c.bucket_bytes;
   if (c.wire_dtype != 0) options.wire_dtype = dtype_from(c.wire_dtype, "wire_dtype");

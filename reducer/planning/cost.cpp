@@ -49,15 +49,27 @@ Curve slower_of(const Curve& a, const Curve& b) {
   knots.insert(knots.end(), {{0x1p50, 0}, {0x1p51, 0}});
   std::ranges::sort(knots, {}, &AllreduceTime::size_bytes);
   knots.erase(std::ranges::unique(knots, {}, &AllreduceTime::size_bytes).begin(), knots.end());
-  for (AllreduceTime& knot : knots) knot.time_us = std::max(a(knot.size_bytes), b(knot.size_bytes));
-  return Curve(std::move(knots));
+  const auto lead_us = [&](double size_bytes) { return a(size_bytes) - b(size_bytes); };
+  std::vector<AllreduceTime> slower;
+  const auto add = [&](double size_bytes) { slower.push_back({size_bytes, std::max(a(size_bytes), b(size_bytes))}); };
+  double from = 0;
+  for (const AllreduceTime& knot : knots) {
+    const double to = knot.size_bytes;
+    if (lead_us(from) * lead_us(to) < 0) {
+      const double crossing = from + ((to - from) * lead_us(from) / (lead_us(from) - lead_us(to)));
+      if (crossing > from && crossing < to) add(crossing);
+    }
+    add(from = to);
+  }
+  return Curve(std::move(slower));
 }
 
 }  // namespace
 
 double Curve::slope(std::size_t index) const {
   index = std::min(index, knots_.size() - 2);
-  return (knots_[index + 1].time_us - knots_[index].time_us) / (knots_[index + 1].size_bytes - knots_[index].size_bytes);
+  return (knots_[index + 1].time_us - knots_[index].time_us) /
+         (knots_[index + 1].size_bytes - knots_[index].size_bytes);
 }
 
 double Curve::operator()(double size_bytes) const {
@@ -116,7 +128,8 @@ Curve bucket_curve(const Curve& allreduce, const ReducerOptions& options, DType 
 
 Link link_of(double latency_us, double gigabytes_per_second) {
   if (!(latency_us >= 0 && latency_us <= 1e9 && gigabytes_per_second >= 1e-6 && gigabytes_per_second <= 1e9)) {
-    detail::refuse("link_of: {} microseconds and {} GB/s are no latency and bandwidth", latency_us, gigabytes_per_second);
+    detail::refuse("link_of: {} microseconds and {} GB/s are no latency and bandwidth", latency_us,
+                   gigabytes_per_second);
   }
   return {.times = {{0, latency_us}, {1e9, latency_us + (1e6 / gigabytes_per_second)}},
           .source = fmt::format("{:g} us and {:g} GB/s", latency_us, gigabytes_per_second)};

@@ -58,7 +58,9 @@ class Cutter {
   };
 
   [[nodiscard]] double bytes(std::size_t j, std::size_t i) const { return before_bytes_[i] - before_bytes_[j]; }
-  [[nodiscard]] double start_us(std::size_t j, std::size_t i) const { return std::max(soonest_us_[j], ready_us_[i - 1]); }
+  [[nodiscard]] double start_us(std::size_t j, std::size_t i) const {
+    return std::max(soonest_us_[j], ready_us_[i - 1]);
+  }
 
   void solve(std::size_t i) {
     // Of the j that are done before the bucket is ready, the last makes it smallest.
@@ -70,7 +72,8 @@ class Cutter {
       auto& [candidates, next] = pieces_[index];
       const double slope = cost_.slope(index);
       for (; next < i && bytes(next, i) >= knots[index].size_bytes; ++next) {
-        while (!candidates.empty() && soonest_us_[candidates.back()] + (slope * bytes(candidates.back(), next)) > soonest_us_[next]) {
+        while (!candidates.empty() &&
+               soonest_us_[candidates.back()] + (slope * bytes(candidates.back(), next)) > soonest_us_[next]) {
           candidates.pop_back();
         }
         candidates.push_back(next);

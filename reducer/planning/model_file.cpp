@@ -43,10 +43,12 @@ CostModel fit(Sweep sweep, std::string_view origin) {
   Link link{.ranks = sweep.ranks,
             .hosts = sweep.hosts,
             .noise = sweep.scatter[sweep.scatter.size() / 2],
-            .source = fmt::format("{} with {} ranks on {} host{}", origin, sweep.ranks, sweep.hosts, sweep.hosts == 1 ? "" : "s")};
+            .source = fmt::format("{} with {} ranks on {} host{}", origin, sweep.ranks, sweep.hosts,
+                                  sweep.hosts == 1 ? "" : "s")};
   // A sweep in small steps is thinned to about six sizes for each doubling.
   for (const auto& [size_bytes, time_us] : sweep.times_us) {
-    if (link.times.empty() || size_bytes > 1.12 * link.times.back().size_bytes) link.times.push_back({size_bytes, time_us});
+    if (link.times.empty() || size_bytes > 1.12 * link.times.back().size_bytes)
+      link.times.push_back({size_bytes, time_us});
   }
   check_link(link);
   return sweep.hosts > 1 ? CostModel{.between_hosts = std::move(link)} : CostModel{.within_host = std::move(link)};
@@ -88,8 +90,10 @@ class NcclLog {
   }
 
   Sweep finish() {
-    if (sweep_.times_us.empty()) refuse("it is neither a cost model, nor JSON from `gradsync bench`, nor a log of nccl-tests");
-    if (ranks_.empty()) refuse("the log lacks its \"Using devices\" lines, which say how many ranks and hosts there were");
+    if (sweep_.times_us.empty())
+      refuse("it is neither a cost model, nor JSON from `gradsync bench`, nor a log of nccl-tests");
+    if (ranks_.empty())
+      refuse("the log lacks its \"Using devices\" lines, which say how many ranks and hosts there were");
     sweep_.ranks = static_cast<int>(ranks_.size());
     sweep_.hosts = static_cast<int>(hosts_.size());
     if (!is_allreduce_ || std::abs(bus_factor_ - (2 - (2.0 / sweep_.ranks))) > 0.05) {
@@ -179,11 +183,17 @@ CostModel read_cost_model(const std::string& path) { return detail::interpret_fi
 std::string format_cost_model(const CostModel& model) {
   using Ordered = nlohmann::ordered_json;
   Ordered document{{"format", detail::kModelFormat}, {"version", 1}};
-  for (const auto& [key, link] : {std::pair{"within_host", model.within_host}, {"between_hosts", model.between_hosts}}) {
+  for (const auto& [key, link] :
+       {std::pair{"within_host", model.within_host}, {"between_hosts", model.between_hosts}}) {
     if (!link) continue;
     Ordered times = Ordered::array();
-    for (const auto& [size_bytes, time_us] : link->times) times.push_back({{"size_bytes", size_bytes}, {"time_us", time_us}});
-    document[key] = {{"source", link->source}, {"ranks", link->ranks}, {"hosts", link->hosts}, {"noise", link->noise}, {"times", times}};
+    for (const auto& [size_bytes, time_us] : link->times)
+      times.push_back({{"size_bytes", size_bytes}, {"time_us", time_us}});
+    document[key] = {{"source", link->source},
+                     {"ranks", link->ranks},
+                     {"hosts", link->hosts},
+                     {"noise", link->noise},
+                     {"times", times}};
   }
   return detail::format_document(document);
 }

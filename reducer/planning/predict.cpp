@@ -35,7 +35,8 @@ RankTimeline launch_buckets(const PlayedPass& pass, BucketQueue& queue, const St
   for (const ParameterId id : pass.order) {
     const double now_us = pass.settled_us[id] - pass.begin_us;
     if (const auto full = queue.fill(id)) buckets[*full].ready_us = now_us;
-    while (const auto index = queue.take()) buckets[*index].launched_us = overlap ? now_us : timeline.statistics.backward_us;
+    while (const auto index = queue.take())
+      buckets[*index].launched_us = overlap ? now_us : timeline.statistics.backward_us;
   }
   return timeline;
 }
@@ -89,8 +90,9 @@ Prediction predict(const Trace& trace, const CostModel& model, const Scenario& s
   settle_plan(options, parameters);
   const Curve allreduce = allreduce_curve(model, scenario);
   const std::vector<PlayedStep> played = played_steps(trace, parameters, scenario);
-  BucketQueue queue(options.plan ? *options.plan
-                                 : make_plan(parameters, played[0][0].order, {options.first_bucket_bytes, options.bucket_bytes}),
+  BucketQueue queue(options.plan
+                        ? *options.plan
+                        : make_plan(parameters, played[0][0].order, {options.first_bucket_bytes, options.bucket_bytes}),
                     parameters.size());
   const StepStatistics prices = priced(queue.plan(), parameters, allreduce, options);
   const double gather_us = options.sharded ? allreduce(static_cast<double>(prices.gradient_bytes)) / 2 : 0;

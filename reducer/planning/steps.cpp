@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <span>
+#include <utility>
 
 #include "comm/refuse.hpp"
 #include "reducer/plan.hpp"
@@ -48,12 +49,15 @@ std::map<int, const TracePass*> lines_by_rank(std::span<const TracePass> lines, 
 }  // namespace
 
 std::vector<PlayedStep> played_steps(const Trace& trace, const Model& model, const Scenario& scenario) {
-  if (!(scenario.time_scale >= 0 && scenario.time_scale <= 1e9)) refuse("the time scale cannot be {}", scenario.time_scale);
+  if (!(scenario.time_scale >= 0 && scenario.time_scale <= 1e9))
+    refuse("the time scale cannot be {}", scenario.time_scale);
   std::vector<PlayedStep> steps;
   std::map<int, double> accumulating_us;
   std::size_t hooks = 0;
-  for (auto first = trace.passes.begin(); first != trace.passes.end() && steps.size() < kMostSteps && hooks < kMostHooks;) {
-    const auto last = std::find_if(first, trace.passes.end(), [&](const TracePass& pass) { return pass.step != first->step; });
+  for (auto first = trace.passes.begin();
+       first != trace.passes.end() && steps.size() < kMostSteps && hooks < kMostHooks;) {
+    const auto last =
+        std::find_if(first, trace.passes.end(), [&](const TracePass& pass) { return pass.step != first->step; });
     PlayedStep step;
     for (const auto& [rank, pass] : lines_by_rank({first, last}, scenario.ranks)) {
       if (!pass->sync) {

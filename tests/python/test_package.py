@@ -1,6 +1,7 @@
 """The package without PyTorch. Every rank runs this, under mpirun."""
 
 import gc
+import json
 import tempfile
 import unittest
 from pathlib import Path
@@ -41,6 +42,14 @@ class Package(unittest.TestCase):
             (group.send if self.rank == 0 else group.recv)(share, 1 - self.rank)
             self.assert_all(share, 0)
         group.barrier()
+
+    def test_a_plan_file(self):
+        buckets = [{"parameters": [{"name": name, "elements": 2, "dtype": "f32"}]} for name in "ab"]
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "plan.json")
+            path.write_text(json.dumps({"format": "gradsync-plan", "version": 1, "buckets": buckets}))
+            with Reducer(self.group, [Parameter(name, (2,)) for name in "ab"], plan_file=path) as reducer:
+                self.assertEqual(reducer.plan(), [[0], [1]])
 
     def test_replicas_of_any_type(self):
         state = [np.zeros(3), np.array([self.rank == 1]), np.full(2, 1j * self.rank)]

@@ -239,10 +239,13 @@ TEST_P(FromC, StructsMayBeOlderOrNewer) {
 }
 
 TEST_P(FromC, ErrorsHaveAStatusAMessageAndCulprits) {
-  const gradsync_buffer untyped{&stream_, 1, 0, 0};
+  const gradsync_buffer untyped{this, 1, 0, 0};
   EXPECT_TRUE(is_error(gradsync_broadcast(group_, &untyped, 1, 0, stream_, nullptr), GRADSYNC_USAGE_ERROR, "`dtype`"));
   EXPECT_TRUE(is_error(gradsync_begin(nullptr, nullptr), GRADSYNC_USAGE_ERROR, "`reducer` is NULL"));
   auto options = sized<gradsync_reducer_options>();
+  options.plan_file = "/dev/null/plan";
+  EXPECT_TRUE(is_error(make_reducer(options), GRADSYNC_FILE_ERROR, "/dev/null/plan"));
+  options.plan_file = nullptr;
   options.trace_folder = "/dev/null/traces";
   EXPECT_TRUE(is_error(make_reducer(options), GRADSYNC_FILE_ERROR, "/dev/null/traces"));
   EXPECT_TRUE(is_error(gradsync_group_write_flight_record(group_, "/dev/null/records"), GRADSYNC_FILE_ERROR,

@@ -1,7 +1,10 @@
 // Healthy steps: storage, planning, overlap, hooks and accumulation.
 #include <thread>
 
+#include <gradsync/planning.hpp>
+
 #include "tests/reducer/backward.hpp"
+#include "tests/support/files.hpp"
 
 namespace gradsync::test {
 namespace {
@@ -85,6 +88,17 @@ TEST_P(Steps, KeepAGivenPlan) {
   Backward backward(group(), machine(), parameters_of({5, 6, 7}), {.plan = plan});
   for (int step = 0; step < 2; ++step) EXPECT_TRUE(backward.holds(backward.pass(own_), 2, mean_));
   EXPECT_EQ(layout_of(backward->plan()), layout_of(plan));
+}
+
+TEST_P(Steps, KeepThePlanOfAFile) {
+  const Plan plan{{{{0, 2}}, {{1}}}};
+  Files files;
+  const std::string path = files.add(format_plan(plan, parameters_of({5, 6, 7})));
+  Backward backward(group(), machine(), parameters_of({5, 6, 7}), {.plan_file = path});
+  for (int step = 0; step < 2; ++step) EXPECT_TRUE(backward.holds(backward.pass(own_), 2, mean_));
+  EXPECT_EQ(layout_of(backward->plan()), layout_of(plan));
+  EXPECT_TRUE(throws<FileError>([&] { Reducer(new_group(), parameters_of({5, 6, 8}), {.plan_file = path}); },
+                                {"another model"}));
 }
 
 TEST_P(Steps, LaunchFullBucketsInPlanOrderUnlessOverlapIsOff) {

@@ -7,6 +7,7 @@
 
 #include <gradsync/trace.hpp>
 
+#include "tests/support/files.hpp"
 #include "tests/support/throws.hpp"
 
 namespace gradsync::test {
@@ -24,14 +25,7 @@ const std::string second_line =
 
 class Traces : public testing::Test {
  protected:
-  void TearDown() override { std::filesystem::remove_all(folder_); }
-
-  std::string file(const std::string& text) {
-    std::filesystem::create_directories(folder_);
-    std::string path = folder_ / ("t" + std::to_string(files_++) + ".jsonl");
-    std::ofstream(path, std::ios::binary) << text;
-    return path;
-  }
+  std::string file(const std::string& text) { return files_.add(text); }
 
   std::string gzipped(const std::string& text) {
     std::string path = file("");
@@ -66,9 +60,7 @@ class Traces : public testing::Test {
   }
 
  private:
-  std::filesystem::path folder_ =
-      std::filesystem::temp_directory_path() / ("gradsync-traces-" + std::to_string(getpid()));
-  int files_ = 0;
+  Files files_;
 };
 
 TEST_F(Traces, ReadTheSameHoweverTheyWereSaved) {
@@ -95,7 +87,7 @@ TEST_F(Traces, WarnOfAWeightThatCannotCount) {
 }
 
 TEST_F(Traces, AreRefusedWithFileLineAndCause) {
-  EXPECT_TRUE(refused("", {"t0.jsonl:1", "empty"}));
+  EXPECT_TRUE(refused("", {"file0:1", "empty"}));
   EXPECT_TRUE(refused(first_line, {":1", "not a gradsync trace"}));
   EXPECT_TRUE(refused("\xFF\xFE{", {":1", "UTF-16"}));
   EXPECT_TRUE(refused(header_with("\"version\": 1", "\"version\": 2"), {":1", "version 2"}));

@@ -1,5 +1,6 @@
 // Compiled as C++17, and by nvcc.
 #include <gradsync/nccl.hpp>
+#include <gradsync/planning.hpp>
 #include <gradsync/reducer.hpp>
 #include <gradsync/trace.hpp>
 #if GRADSYNC_HAS_MPI
@@ -11,6 +12,7 @@ namespace gradsync::test {
 bool use_the_headers(const ProcessGroup& group, const Trace& trace) {
   const StreamGuard guard(group.device(), Stream());
   Reducer reducer(group, trace.parameters);
+  predict(trace, CostModel(), Scenario());
   reducer.begin();
   group.allreduce({Buffer(), Buffer()}).wait();
   return reducer.finish().used(0);

@@ -10,6 +10,9 @@ if has_mpi
   test('replay', python, args: [run_unittest, files('test_replay.py', 'test_endings.py')], depends: gradsync_command,
     env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
 
+  test('planning', python, args: [run_unittest, files('test_import.py', 'test_planning.py', 'test_pictures.py')],
+    env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
+
   test('bench', python, args: [run_unittest, files('test_bench.py')], timeout: 900,
     env: under_mpi + {'GRADSYNC': gradsync_command.full_path()} + (has_nccl ? {'SIMULATED': simulated_command.full_path()} : {}))
 

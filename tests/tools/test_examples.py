@@ -50,7 +50,9 @@ class Examples(CommandTest):
         for page, words in {"embedding.md": "RIGHT: 0 wrong", "bench.md": "RIGHT: 0 elements wrong"}.items():
             script = re.search(r"```sh\n(.*?)```", (TRACES.parents[1] / "docs" / page).read_text(), re.DOTALL)[1]
             env = os.environ | {"PATH": f"{EXAMPLES.parent}:{os.environ['PATH']}"}
-            result = subprocess.run(["bash", "-ec", script], cwd=self.folder, env=env, capture_output=True, text=True, check=False)
+            result = subprocess.run(
+                ["bash", "-ec", script], cwd=self.folder, env=env, capture_output=True, text=True, check=False
+            )
             self.assertEqual(result.returncode, 0, result.stderr)
             self.assertIn(words, result.stdout)
 

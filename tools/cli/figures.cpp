@@ -39,7 +39,9 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
-std::string title_of(const Trace& trace, const std::vector<std::string>& paths) { return trace.name.empty() ? paths[0] : trace.name; }
+std::string title_of(const Trace& trace, const std::vector<std::string>& paths) {
+  return trace.name.empty() ? paths[0] : trace.name;
+}
 
 void print_title(const Trace& trace, const std::vector<std::string>& paths) {
   fmt::print("{:?}: {}, {} of gradients\n", title_of(trace, paths), counted(trace.parameters.size(), "parameter"),

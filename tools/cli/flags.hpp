@@ -38,12 +38,13 @@ Number parse_number(const std::string& text, Number least, Number most, const st
   Number value{};
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= most) return value;
-  throw CLI::ValidationError(
-      flag, fmt::format("{:?} is not a {}number from {} to {}", text, std::is_integral_v<Number> ? "whole " : "", least, most));
+  throw CLI::ValidationError(flag, fmt::format("{:?} is not a {}number from {} to {}", text,
+                                               std::is_integral_v<Number> ? "whole " : "", least, most));
 }
 
 template <class Number, class Set>
-CLI::Option* add_number(CLI::App& app, const std::string& flag, Number least, Number most, const std::string& help, Set set) {
+CLI::Option* add_number(CLI::App& app, const std::string& flag, Number least, Number most, const std::string& help,
+                        Set set) {
   const auto parse = [=](const std::string& text) { set(parse_number(text, least, most, flag)); };
   return app.add_option_function<std::string>(flag, parse, help)->type_name(std::is_integral_v<Number> ? "N" : "X");
 }
@@ -85,12 +86,14 @@ inline void add_storage(CLI::App& app, Storage& storage) {
 }
 
 inline void add_time_scale(CLI::App& app, double& time_scale) {
-  add_number(app, "--time-scale", 0.0, 1e4, "Multiply the trace's times by X [1]", [&](double value) { time_scale = value; });
+  add_number(app, "--time-scale", 0.0, 1e4, "Multiply the trace's times by X [1]",
+             [&](double value) { time_scale = value; });
 }
 
 inline void add_buckets(CLI::App& app, std::optional<std::size_t>& bucket_bytes, std::string& plan) {
-  auto* limit = add_number(app, "--bucket-mb", 1e-9, 1e9, "Close a bucket at X MiB; it caps the first bucket's 1 MiB too [25]",
-                           [&](double value) { bucket_bytes = static_cast<std::size_t>(std::ceil(value * (1 << 20))); });
+  auto* limit =
+      add_number(app, "--bucket-mb", 1e-9, 1e9, "Close a bucket at X MiB; it caps the first bucket's 1 MiB too [25]",
+                 [&](double value) { bucket_bytes = static_cast<std::size_t>(std::ceil(value * (1 << 20))); });
   add_file(app, "--plan", plan, "Use the buckets of a plan from `gradsync tune`")->excludes(limit);
 }
 
@@ -98,7 +101,8 @@ inline void add_wire_dtype(CLI::App& app, std::optional<DType>& wire_dtype) {
   const auto set = [&](const std::string& name) {
     wire_dtype = static_cast<DType>(1 + position_of(name, std::array{"f32", "f16", "bf16"}, "--wire-dtype"));
   };
-  app.add_option_function<std::string>("--wire-dtype", set, "What the gradients travel as [their own type]")->type_name("f32|f16|bf16");
+  app.add_option_function<std::string>("--wire-dtype", set, "What the gradients travel as [their own type]")
+      ->type_name("f32|f16|bf16");
 }
 
 inline void add_report(CLI::App& app, std::string& path) {

@@ -54,7 +54,8 @@ OutputFile::OutputFile(std::string_view flag, const std::string& path, std::span
       throw BadInput(fmt::format("{}: {} is another of this command's files, and would be overwritten", flag, path));
     }
   }
-  if (fs::is_directory(path_, error)) throw BadInput(fmt::format("{}: {} is a folder, and a file is needed", flag, path));
+  if (fs::is_directory(path_, error))
+    throw BadInput(fmt::format("{}: {} is a folder, and a file is needed", flag, path));
   if (access((is_device ? path_ : path_.parent_path() / "").c_str(), W_OK) != 0) {
     throw BadInput(fmt::format("{}: cannot write {}: {}", flag, path, std::generic_category().message(errno)));
   }
@@ -66,8 +67,8 @@ void OutputFile::write(const std::function<void(const Append&)>& produce) const 
     if (!fine) throw std::system_error(errno, std::generic_category(), "cannot write " + path_.string());
   };
   const auto write_to = [&](const fs::path& target, const char* mode) {
-    std::unique_ptr<gzFile_s, int (*)(gzFile)> file(gzopen(target.c_str(), fmt::format("{}{}", mode, gzipped_ ? "" : "T").c_str()),
-                                                    gzclose);
+    std::unique_ptr<gzFile_s, int (*)(gzFile)> file(
+        gzopen(target.c_str(), fmt::format("{}{}", mode, gzipped_ ? "" : "T").c_str()), gzclose);
     require(file != nullptr);
     produce([&](std::string_view text) { require(gzfwrite(text.data(), 1, text.size(), file.get()) == text.size()); });
     require(gzclose(file.release()) == Z_OK);

@@ -22,7 +22,8 @@ ReducerOptions reducer_options(const ReplayOptions& options, const Trace& trace)
                         .find_unused_parameters = trace.find_unused_parameters,
                         .deterministic = options.deterministic,
                         .record_timings = !options.json || options.draws(),
-                        .step_agreement = trace.step_agreement, .plan_file = options.plan};
+                        .step_agreement = trace.step_agreement,
+                        .plan_file = options.plan};
   chosen.bucket_bytes = options.bucket_bytes.value_or(chosen.bucket_bytes);
   chosen.first_bucket_bytes = std::min(chosen.first_bucket_bytes, chosen.bucket_bytes);
   return chosen;

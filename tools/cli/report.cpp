@@ -13,9 +13,8 @@ void print_heading(const ReplayOptions& options, const Trace& trace, const Proce
     reason = GRADSYNC_HAS_NCCL ? " (not every rank has a GPU)" : " (this build has no NCCL)";
   }
   print_title(trace, options.traces);
-  fmt::print("{} over {}{}, storage {}\n",
-             counted(static_cast<std::uint64_t>(group.size()), "rank"), on_nccl ? "NCCL" : "MPI", reason,
-             name_of(options.storage));
+  fmt::print("{} over {}{}, storage {}\n", counted(static_cast<std::uint64_t>(group.size()), "rank"),
+             on_nccl ? "NCCL" : "MPI", reason, name_of(options.storage));
   flush_report();
 }
 
@@ -49,14 +48,14 @@ void print_table(const Summary& summary, const Trace& trace) {
 
 void print_json(const Summary& summary, const Trace& trace) {
   print_report({{"backend", summary.backend},
-                    {"ranks", summary.ranks},
-                    {"gradient_bytes", gradient_bytes(trace.parameters)},
-                    {"wrong", summary.wrong},
-                    {"skipped_steps", summary.skipped_steps},
-                    {"collectives_per_step", summary.collectives},
-                    {"step_ms", summary.step_ms},
-                    {"exposed_ms", summary.exposed_ms},
-                    {"buckets", buckets_json(summary.plan, trace.parameters)}});
+                {"ranks", summary.ranks},
+                {"gradient_bytes", gradient_bytes(trace.parameters)},
+                {"wrong", summary.wrong},
+                {"skipped_steps", summary.skipped_steps},
+                {"collectives_per_step", summary.collectives},
+                {"step_ms", summary.step_ms},
+                {"exposed_ms", summary.exposed_ms},
+                {"buckets", buckets_json(summary.plan, trace.parameters)}});
 }
 
 }  // namespace gradsync::cli

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gpu_parts as gpu
 import host_parts as host
+import planning_parts as planning
 from harness import PEERS, TRACES, Harness, Unavailable
 
 PARTS = {
@@ -17,6 +18,7 @@ PARTS = {
     for part in (
         *(host.shared, host.inplace, host.allreduce, gpu.kernels, gpu.nccl, gpu.launch, host.hook, host.ranks),
         *(host.mpi, host.network, host.overlap, host.idle, host.memory, host.ddp, host.adapter),
+        *(planning.predict, planning.tune, planning.profiles),
     )
 }
 IMPORTS = {"ddp": "torch", "adapter": "gradsync, torchvision, transformers"}

@@ -56,6 +56,9 @@ class Harness:
     python: str
     missed: int = 0
 
+    def command(self, *arguments: str | int | Path) -> Command:
+        return [self.programs / "gradsync", *arguments, "--json"]
+
     def replay(self, trace: Path, *options: str) -> list[str]:
         program = str(self.programs / "gradsync")
         return [program, "replay", str(trace), "--ranks", "2", "--backend", "mpi", "--json", *options]
@@ -64,7 +67,7 @@ class Harness:
         return run(self.replay(trace, "--compute", "none", "--steps", "9", *options))
 
     def bench(self, *arguments: str | int | Path) -> Command:
-        return [self.programs / "gradsync", "bench", *arguments, "--runs", self.pairs, "--json"]
+        return self.command("bench", *arguments, "--runs", self.pairs)
 
     def ratio(self, ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[float, str]:
         """The median ratio over alternating pairs, and the two median times in ms as text."""

@@ -1,4 +1,6 @@
 // A whole step with no computing, beside the loops that a framework's author would write.
+#include <utility>
+
 #include "tools/cli/bench/model.hpp"
 #include "tools/cli/bench/rig.hpp"
 #include "tools/cli/figures.hpp"

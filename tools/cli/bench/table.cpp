@@ -55,7 +55,11 @@ Json times_of(const Row& row, const Runs& runs) {
 }  // namespace
 
 Table::Table(const BenchOptions& options, const ProcessGroup& group, int hosts)
-    : options_(options), group_(group), hosts_(hosts), prints_rows_(group.rank() == 0 && !options.json), progress_(group.rank() == 0 && options.json) {
+    : options_(options),
+      group_(group),
+      hosts_(hosts),
+      prints_rows_(group.rank() == 0 && !options.json),
+      progress_(group.rank() == 0 && options.json) {
   if (!prints_rows_) return;
   fmt::print("# {} on {} over {}. Medians of {} of {}, on the slowest rank.\n",
              counted(static_cast<std::uint64_t>(group.size()), "rank"),

@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <memory>
 #include <system_error>
+#include <utility>
 
 #include "tools/cli/import/record.hpp"
 #include "tools/cli/status.hpp"
@@ -60,7 +61,8 @@ class Input {
     const int size = gzread(file_.get(), block_.data(), static_cast<unsigned>(block_.size() - 1));
     int status = Z_OK;
     gzerror(file_.get(), &status);
-    if (size < 0) throw BadInput(status == Z_ERRNO ? std::generic_category().message(errno) : "the gzip data is damaged");
+    if (size < 0)
+      throw BadInput(status == Z_ERRNO ? std::generic_category().message(errno) : "the gzip data is damaged");
     next_ = block_.data();
     end_ = next_ + size;
     block_[static_cast<std::size_t>(size)] = '\0';
@@ -68,7 +70,8 @@ class Input {
     if (read_bytes_ - value_end_bytes_ > kMostValueBytes) {
       throw BadInput(fmt::format("a value is longer than the limit of {} MiB", kMostValueBytes >> 20));
     }
-    if (read_bytes_ > kMostBytes) throw BadInput(fmt::format("it is longer than the limit of {} GiB", kMostBytes >> 30));
+    if (read_bytes_ > kMostBytes)
+      throw BadInput(fmt::format("it is longer than the limit of {} GiB", kMostBytes >> 30));
     progress_(static_cast<double>(gzoffset(file_.get())) / std::max(file_bytes_, 1.0));
   }
 
@@ -110,7 +113,21 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
 
  private:
   /// What a value is, by where it stands.
-  enum class Place : std::uint8_t { other, root, job, rank, world_size, records, record, details, text, shapes, shape, types, type };
+  enum class Place : std::uint8_t {
+    other,
+    root,
+    job,
+    rank,
+    world_size,
+    records,
+    record,
+    details,
+    text,
+    shapes,
+    shape,
+    types,
+    type
+  };
   struct Level {
     Place place = Place::other;
     /// Of the next value inside.
@@ -176,7 +193,8 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
   bool value(std::string_view text) {
     const auto whole_number = [&] {
       std::int64_t number = -1;
-      return std::from_chars(text.data(), text.data() + text.size(), number).ptr == text.data() + text.size() ? number : -1;
+      return std::from_chars(text.data(), text.data() + text.size(), number).ptr == text.data() + text.size() ? number
+                                                                                                              : -1;
     };
     const Place place = take_place();
     if (place == Place::text) *field_ = text;
@@ -207,9 +225,11 @@ void walk(Input& input, Events& events, TensorKinds& kinds) {
   const rapidjson::ParseResult result = rapidjson::Reader().Parse<kFlags>(input, walker);
   if (result.Code() == rapidjson::kParseErrorDocumentEmpty && input.at_end()) throw BadInput("the file is empty");
   if (result.IsError() && input.at_end()) throw BadInput("the file is cut short; was the profiler still writing it?");
-  if (result.IsError()) throw BadInput(fmt::format("this is not JSON, at byte {}: {}", result.Offset(), GetParseError_En(result.Code())));
+  if (result.IsError())
+    throw BadInput(fmt::format("this is not JSON, at byte {}: {}", result.Offset(), GetParseError_En(result.Code())));
   rapidjson::SkipWhitespace(input);
-  if (events.is_profile && !input.at_end()) throw BadInput("something follows the profile; give each one as a file of its own");
+  if (events.is_profile && !input.at_end())
+    throw BadInput("something follows the profile; give each one as a file of its own");
 }
 
 }  // namespace

@@ -23,13 +23,15 @@ std::vector<std::string> files_in(const std::string& folder) {
     const std::string name = entry.path().filename();
     if (name[0] != '.' && (name.ends_with(".json") || name.ends_with(".json.gz"))) files.push_back(entry.path());
   }
-  if (files.empty()) throw BadInput(fmt::format("{}: {}", folder, error ? error.message() : "the folder has no .json or .json.gz file"));
-  std::ranges::sort(files, [](const std::string& a, const std::string& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
+  if (files.empty())
+    throw BadInput(fmt::format("{}: {}", folder, error ? error.message() : "the folder has no .json or .json.gz file"));
+  std::ranges::sort(files,
+                    [](const std::string& a, const std::string& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
   return files;
 }
 
-std::vector<Profile> read_profiles(const std::vector<std::string>& files, const ImportOptions& options, TensorKinds& kinds,
-                                   Notices& notices) {
+std::vector<Profile> read_profiles(const std::vector<std::string>& files, const ImportOptions& options,
+                                   TensorKinds& kinds, Notices& notices) {
   const Progress progress;
   std::vector<Profile> profiles;
   for (std::size_t i = 0; i < files.size(); ++i) {
@@ -41,8 +43,9 @@ std::vector<Profile> read_profiles(const std::vector<std::string>& files, const 
     } else if (std::ranges::count(options.profiles, files[i]) == 0) {
       notices.insert(fmt::format("{:?} is no profile, and was left out", files[i]));
     } else {
-      throw BadInput(files[i] + R"(: this is no PyTorch profile: it has neither "traceEvents" nor "nodes". Write one with )"
-                                "the profiler's export_chrome_trace");
+      throw BadInput(files[i] +
+                     R"(: this is no PyTorch profile: it has neither "traceEvents" nor "nodes". Write one with )"
+                     "the profiler's export_chrome_trace");
     }
   }
   if (profiles.empty()) throw BadInput(options.profiles[0] + ": the folder has no PyTorch profile");
@@ -64,7 +67,8 @@ void import_profiles(const ImportOptions& options) {
   std::vector<std::string> files;
   for (const std::string& path : options.profiles) {
     std::error_code missing;
-    std::ranges::copy(std::filesystem::is_directory(path, missing) ? files_in(path) : std::vector{path}, std::back_inserter(files));
+    std::ranges::copy(std::filesystem::is_directory(path, missing) ? files_in(path) : std::vector{path},
+                      std::back_inserter(files));
   }
   const OutputFile output("-o", options.output, files);
   TensorKinds kinds;
@@ -88,8 +92,8 @@ void import_profiles(const ImportOptions& options) {
                          {"notices", notices}});
   }
   fmt::print("wrote {}: {} of {}; {} with {} ({})\n", options.output, counted(recording.steps(), "step"),
-             counted(recording.ranks(), "rank"), counted(recording.parameters().size(), "gradient"), counted(elements, "element"),
-             format_bytes(static_cast<double>(size_bytes)));
+             counted(recording.ranks(), "rank"), counted(recording.parameters().size(), "gradient"),
+             counted(elements, "element"), format_bytes(static_cast<double>(size_bytes)));
   flush_report();
 }
 

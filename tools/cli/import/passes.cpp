@@ -26,7 +26,8 @@ auto between(const List& list, double begin, double end, Time time) {
 /// The host runs ahead of the device, so its times say little. This finds the device's.
 class DeviceClock {
  public:
-  DeviceClock(std::deque<Events::Launch> launches, std::deque<Events::DeviceWork> work) : launches_(std::move(launches)) {
+  DeviceClock(std::deque<Events::Launch> launches, std::deque<Events::DeviceWork> work)
+      : launches_(std::move(launches)) {
     std::ranges::sort(work, {}, [](const auto& one) { return std::pair(one.correlation, -one.end); });
     for (Events::Launch& launch : launches_) {
       const auto found = std::ranges::lower_bound(work, launch.correlation, {}, &Events::DeviceWork::correlation);
@@ -51,7 +52,8 @@ class DeviceClock {
   /// When the last work that `span` launched has ended. If it launched none, its input comes from the work before it.
   [[nodiscard]] double end_of(const Span& span) const {
     double end = -kNever;
-    for (const auto& launch : between(launches_, span.begin, span.end, &Events::Launch::at) | std::views::take(kMostLooks)) {
+    for (const auto& launch :
+         between(launches_, span.begin, span.end, &Events::Launch::at) | std::views::take(kMostLooks)) {
       if (launch.thread == span.thread) end = std::max(end, launch.device_end);
     }
     return end > -kNever ? end : caught_up(span.end);
@@ -65,7 +67,9 @@ class DeviceClock {
 class PassFinder {
  public:
   PassFinder(Events events, Notices& notices)
-      : events_(std::move(events)), notices_(notices), clock_(std::move(events_.launches), std::move(events_.device_work)) {
+      : events_(std::move(events)),
+        notices_(notices),
+        clock_(std::move(events_.launches), std::move(events_.device_work)) {
     std::ranges::stable_sort(events_.hooks, {}, &Span::begin);
     std::ranges::sort(events_.nodes, {}, &Span::begin);
     std::ranges::sort(events_.allreduces, {}, &Events::Allreduce::at);
@@ -74,7 +78,8 @@ class PassFinder {
     auto node = events_.nodes.begin();
     double backward_until = -kNever;
     std::erase_if(events_.pass_marks, [&](double at) {
-      for (; node != events_.nodes.end() && node->begin <= at; ++node) backward_until = std::max(backward_until, node->end);
+      for (; node != events_.nodes.end() && node->begin <= at; ++node)
+        backward_until = std::max(backward_until, node->end);
       return at < backward_until;
     });
   }
@@ -87,12 +92,14 @@ class PassFinder {
       const Hooks hooks = between(events_.hooks, step.begin, step.end, &Span::begin);
       if (hooks.empty()) continue;
       if (!profile.steps.emplace(step.number, passes_of(step, hooks)).second) {
-        throw BadInput(fmt::format("{}: it has ProfilerStep#{} twice; is it several ranks' profiles merged?", path, step.number));
+        throw BadInput(
+            fmt::format("{}: it has ProfilerStep#{} twice; is it several ranks' profiles merged?", path, step.number));
       }
       placed += hooks.size();
     }
     if (placed == 0) {
-      throw BadInput(path + ": no gradient lies inside a ProfilerStep; call the profiler's step() after each iteration");
+      throw BadInput(path +
+                     ": no gradient lies inside a ProfilerStep; call the profiler's step() after each iteration");
     }
     if (placed < events_.hooks.size()) notices_.insert("gradients outside every ProfilerStep were left out");
     choose_sync(profile);
@@ -110,9 +117,10 @@ class PassFinder {
     }
     if (!all.empty()) return all;
 
-    notices_.insert(fmt::format("there is no ProfilerStep, so {}; to mark the steps, give the profiler a schedule and call its step()",
-                                events_.optimiser_ends.empty() ? "the whole profile is taken as one step"
-                                                               : "each Optimizer.step is taken to end one"));
+    notices_.insert(fmt::format(
+        "there is no ProfilerStep, so {}; to mark the steps, give the profiler a schedule and call its step()",
+        events_.optimiser_ends.empty() ? "the whole profile is taken as one step"
+                                       : "each Optimizer.step is taken to end one"));
     std::ranges::sort(events_.optimiser_ends);
     events_.optimiser_ends.push_back(kNever);
     for (const double end : events_.optimiser_ends) {
@@ -138,13 +146,15 @@ class PassFinder {
     bool alike = true;
     for (std::size_t part = 1; part + 1 < begins.size() && alike; ++part) alike = kinds_of(part) == kinds_of(part - 1);
     if (begins.size() > 2) {
-      notices_.insert(alike ? "a step has several backward passes with the same shapes, which are taken as passes of one model"
-                            : "a step has several backward passes with different shapes, which are taken together as one");
+      notices_.insert(
+          alike ? "a step has several backward passes with the same shapes, which are taken as passes of one model"
+                : "a step has several backward passes with different shapes, which are taken together as one");
     }
     if (!alike) begins = {step.begin, step.end};
 
     std::vector<ProfiledPass> passes;
-    for (std::size_t part = 0; part + 1 < begins.size(); ++part) passes.push_back(pass_of(begins[part], begins[part + 1]));
+    for (std::size_t part = 0; part + 1 < begins.size(); ++part)
+      passes.push_back(pass_of(begins[part], begins[part + 1]));
     return passes;
   }
 
@@ -202,7 +212,9 @@ class PassFinder {
 
 Profile find_passes(const std::string& path, Events events, Notices& notices) {
   if (events.hooks_without_shape > 0) {
-    throw BadInput(path + ": its gradients have no shapes or types. Record it again with torch.profiler.profile(record_shapes=True)");
+    throw BadInput(
+        path +
+        ": its gradients have no shapes or types. Record it again with torch.profiler.profile(record_shapes=True)");
   }
   if (events.hooks.empty()) {
     throw BadInput(path +

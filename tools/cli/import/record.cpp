@@ -42,8 +42,9 @@ std::optional<DType> dtype_of(std::string_view type) {
   static constexpr std::array<std::string_view, 4> kNames{"double", "float", "c10::Half", "c10::BFloat16"};
   const auto* found = std::ranges::find(kNames, type);
   if (found == kNames.end()) {
-    throw BadInput(fmt::format("a gradient has the type {:?}, but gradsync takes only real floating-point ones of 16 to 64 bits",
-                               type.substr(0, 100)));
+    throw BadInput(
+        fmt::format("a gradient has the type {:?}, but gradsync takes only real floating-point ones of 16 to 64 bits",
+                    type.substr(0, 100)));
   }
   return static_cast<DType>(found - kNames.begin());
 }
@@ -60,7 +61,8 @@ void keep_hook(const Record& record, Events& events, TensorKinds& kinds) {
   }
   Events::Span hook = span_of(record);
   hook.kind = kinds.try_emplace({record.shape, *dtype}, static_cast<std::uint32_t>(kinds.size())).first->second;
-  if (kinds.size() > kMostKinds) throw BadInput(fmt::format("there are more gradients than the limit of {}", kMostKinds));
+  if (kinds.size() > kMostKinds)
+    throw BadInput(fmt::format("there are more gradients than the limit of {}", kMostKinds));
   events.hooks.push_back(hook);
 }
 
@@ -99,7 +101,8 @@ bool keep(const Record& record, Events& events, TensorKinds& kinds) {
   }
   const std::optional<std::uint64_t> correlation = number_in<std::uint64_t>(record.correlation);
   const std::string_view start = std::string_view(record.name).substr(0, 12);
-  if (!correlation || start.find("nccl") != std::string_view::npos || start.find("rccl") != std::string_view::npos) return false;
+  if (!correlation || start.find("nccl") != std::string_view::npos || start.find("rccl") != std::string_view::npos)
+    return false;
   const Events::Span span = span_of(record);
   if (is_launch) {
     events.launches.push_back({span.begin, 0, static_cast<std::uint32_t>(*correlation), span.thread});

@@ -29,15 +29,17 @@ void number_ranks(std::vector<Profile>& profiles, Notices& notices) {
   const auto nameless = std::ranges::find_if_not(profiles, has_rank);
   if (nameless == profiles.end()) return;
   if (const auto named = std::ranges::find_if(profiles, has_rank); named != profiles.end()) {
-    throw BadInput(fmt::format("{}: it names no rank, but {} does, so they are not of one run", nameless->path, named->path));
+    throw BadInput(
+        fmt::format("{}: it names no rank, but {} does, so they are not of one run", nameless->path, named->path));
   }
   std::set<std::int64_t> first_steps;
   for (const Profile& profile : profiles) first_steps.insert(profile.steps.begin()->first);
   const bool one_rank = first_steps.size() == profiles.size();
   for (std::size_t i = 0; i < profiles.size(); ++i) profiles[i].rank = one_rank ? 0 : static_cast<int>(i);
   if (profiles.size() == 1) return;
-  notices.insert(one_rank ? "the files name no rank and have different steps, so they are taken as one rank's"
-                          : "the files name no rank, so they are numbered from 0 in the order given, or of their names");
+  notices.insert(one_rank
+                     ? "the files name no rank and have different steps, so they are taken as one rank's"
+                     : "the files name no rank, so they are numbered from 0 in the order given, or of their names");
 }
 
 }  // namespace
@@ -46,7 +48,8 @@ Recording::Recording(std::vector<Profile> profiles, const TensorKinds& kinds, No
   for (const Profile& profile : profiles) times_ = std::min(times_, profile.times);
   if (times_ == Times::none) notices.insert("an execution trace has order and shapes but no times, so all times are 0");
   if (times_ == Times::host) {
-    notices.insert("there are no kernels, so the times are the host's; for a model on a GPU, profile ProfilerActivity.CUDA too");
+    notices.insert(
+        "there are no kernels, so the times are the host's; for a model on a GPU, profile ProfilerActivity.CUDA too");
   }
   group_by_rank(std::move(profiles), notices);
   keep_common_steps(notices);
@@ -60,7 +63,8 @@ void Recording::group_by_rank(std::vector<Profile> profiles, Notices& notices) {
   std::vector<int> numbers;
   for (Profile& profile : profiles) {
     if (!ranks_.empty() && profile.world_size != ranks_[0].world_size) {
-      throw BadInput(fmt::format("{}: it is of a run with another number of ranks than {}", profile.path, ranks_[0].path));
+      throw BadInput(
+          fmt::format("{}: it is of a run with another number of ranks than {}", profile.path, ranks_[0].path));
     }
     if (ranks_.empty() || ranks_.back().rank != profile.rank) {
       numbers.push_back(profile.rank.value_or(0));
@@ -75,9 +79,10 @@ void Recording::group_by_rank(std::vector<Profile> profiles, Notices& notices) {
   const int world_size = std::max(ranks_[0].world_size.value_or(0), numbers.back() + 1);
   if (std::cmp_equal(world_size, numbers.size())) return;
   notices.insert(numbers.size() == 1
-                     ? fmt::format("this is rank {} of {} alone, so it is written without a rank, for all to play", numbers[0], world_size)
-                     : fmt::format("only {} of the {} ranks are here, so ranks {} are renumbered from 0", numbers.size(),
-                                   world_size, fmt::join(numbers, ", ")));
+                     ? fmt::format("this is rank {} of {} alone, so it is written without a rank, for all to play",
+                                   numbers[0], world_size)
+                     : fmt::format("only {} of the {} ranks are here, so ranks {} are renumbered from 0",
+                                   numbers.size(), world_size, fmt::join(numbers, ", ")));
 }
 
 void Recording::keep_common_steps(Notices& notices) {
@@ -89,14 +94,16 @@ void Recording::keep_common_steps(Notices& notices) {
     if (std::ranges::all_of(ranks_, has_it)) common.insert(number);
   }
   if (common.empty()) {
-    throw BadInput(ranks_[0].path + ": no step of it is in the other ranks' files; profile the same steps on all, or import one file");
+    throw BadInput(ranks_[0].path +
+                   ": no step of it is in the other ranks' files; profile the same steps on all, or import one file");
   }
   for (Profile& rank : ranks_) {
     if (std::erase_if(rank.steps, [&](const auto& step) { return !common.contains(step.first); }) > 0) {
       notices.insert("steps that not every rank has were left out");
     }
   }
-  if (std::ranges::none_of(passes_in(ranks_[0]), &ProfiledPass::sync)) ranks_[0].steps.rbegin()->second.back().sync = true;
+  if (std::ranges::none_of(passes_in(ranks_[0]), &ProfiledPass::sync))
+    ranks_[0].steps.rbegin()->second.back().sync = true;
 }
 
 void Recording::identify_parameters(const TensorKinds& kinds) {
@@ -113,7 +120,8 @@ void Recording::identify_parameters(const TensorKinds& kinds) {
             throw BadInput(fmt::format("{}: it has more gradients than the limit of {}", rank.path, kMostParameters));
           }
           positions[firing.kind].push_back(static_cast<std::uint32_t>(parameters_.size()));
-          parameters_.push_back({fmt::format("gradient.{}", parameters_.size()), tensors[firing.kind]->shape, tensors[firing.kind]->dtype});
+          parameters_.push_back({fmt::format("gradient.{}", parameters_.size()), tensors[firing.kind]->shape,
+                                 tensors[firing.kind]->dtype});
         }
         firing.kind = positions[firing.kind][nth];
       }
@@ -126,17 +134,20 @@ void Recording::check_passes(Notices& notices) {
   double elements = 0;
   for (const Parameter& parameter : parameters_) {
     double count = 1;
-    for (const std::int64_t extent : parameter.shape) count = std::min(count * static_cast<double>(extent), 2 * kMostElements);
+    for (const std::int64_t extent : parameter.shape)
+      count = std::min(count * static_cast<double>(extent), 2 * kMostElements);
     elements += count;
   }
-  if (elements > kMostElements) throw BadInput(ranks_[0].path + ": its gradients have more elements than the limit of 2^44");
+  if (elements > kMostElements)
+    throw BadInput(ranks_[0].path + ": its gradients have more elements than the limit of 2^44");
 
   std::size_t passes = 0;
   std::size_t firings = 0;
   for (const Profile& rank : ranks_) {
     std::size_t most = 0;
     for (const ProfiledPass& pass : passes_in(rank)) {
-      if (std::max(pass.forward_us, pass.backward_us) > kDayUs) throw BadInput(rank.path + ": a pass takes more than the limit of a day");
+      if (std::max(pass.forward_us, pass.backward_us) > kDayUs)
+        throw BadInput(rank.path + ": a pass takes more than the limit of a day");
       if (++passes > kMostPasses || (firings += pass.firings.size()) > kMostFirings) {
         throw BadInput(rank.path + ": there are more passes than a trace can hold; profile fewer steps");
       }
@@ -144,18 +155,23 @@ void Recording::check_passes(Notices& notices) {
       has_unused_ = has_unused_ || pass.firings.size() < parameters_.size();
     }
     if (ranks_.size() > 1 && 3 * most < 2 * parameters_.size()) {
-      throw BadInput(fmt::format("{}: its passes have at most {} of the {} gradients that the files have between them, so these "
-                                 "are not replicas of one model; import one stage or one file at a time",
-                                 rank.path, most, parameters_.size()));
+      throw BadInput(
+          fmt::format("{}: its passes have at most {} of the {} gradients that the files have between them, so these "
+                      "are not replicas of one model; import one stage or one file at a time",
+                      rank.path, most, parameters_.size()));
     }
   }
   if (has_unused_) {
-    notices.insert("not every pass has every gradient, so find_unused_parameters is set; of equal shapes, the later ones count as unused");
+    notices.insert(
+        "not every pass has every gradient, so find_unused_parameters is set; of equal shapes, the later ones count as "
+        "unused");
   }
   const ProfiledPass& last = ranks_[0].steps.rbegin()->second.back();
   if (last.reduced_elements > 0 && last.reduced_elements != elements) {
-    notices.insert(fmt::format("the gradients have {:.0f} elements, but the allreduces that follow them have {:.0f}; the trace has the gradients",
-                               elements, last.reduced_elements));
+    notices.insert(
+        fmt::format("the gradients have {:.0f} elements, but the allreduces that follow them have {:.0f}; the trace "
+                    "has the gradients",
+                    elements, last.reduced_elements));
   }
 }
 
@@ -163,10 +179,12 @@ void Recording::write(const std::string& name, const OutputFile::Append& append)
   Json header{{"format", "gradsync-trace"},
               {"version", 1},
               {"name", name},
-              {"source", fmt::format("imported from a PyTorch profile; times: {}", kTimesNames.at(static_cast<std::size_t>(times_)))},
+              {"source", fmt::format("imported from a PyTorch profile; times: {}",
+                                     kTimesNames.at(static_cast<std::size_t>(times_)))},
               {"find_unused_parameters", has_unused_}};
   for (const Parameter& parameter : parameters_) {
-    header["parameters"].push_back({{"name", parameter.name}, {"shape", parameter.shape}, {"dtype", name_of(parameter.dtype)}});
+    header["parameters"].push_back(
+        {{"name", parameter.name}, {"shape", parameter.shape}, {"dtype", name_of(parameter.dtype)}});
   }
   append(json_text(header) + '\n');
 
@@ -178,7 +196,8 @@ void Recording::write(const std::string& name, const OutputFile::Append& append)
         std::string line = fmt::format(R"({{"step":{},{}{}"forward_us":{:.1f},"backward_us":{:.1f},"ready":[)", written,
                                        ranks_.size() > 1 ? fmt::format(R"("rank":{},)", rank) : "",
                                        passes[part].sync ? "" : R"("sync":false,)", pass.forward_us, pass.backward_us);
-        for (const auto& [position, at_us] : pass.firings) line += fmt::format("[{},{:.1f}],", parameters_.size() - 1 - position, at_us);
+        for (const auto& [position, at_us] : pass.firings)
+          line += fmt::format("[{},{:.1f}],", parameters_.size() - 1 - position, at_us);
         line.back() = ']';
         append(line + "}\n");
       }

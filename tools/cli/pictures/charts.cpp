@@ -53,12 +53,14 @@ class TimelineChart {
   TimelineChart(std::span<const RankTimeline> ranks, const Plan& plan, const std::vector<Parameter>& parameters)
       : origin_us_(std::ranges::min(ranks, {}, &RankTimeline::begin_us).begin_us) {
     for (const RankTimeline& rank : ranks) {
-      range_us_ = std::max(range_us_, rank.begin_us - origin_us_ + rank.statistics.backward_us + rank.statistics.exposed_us);
+      range_us_ =
+          std::max(range_us_, rank.begin_us - origin_us_ + rank.statistics.backward_us + rank.statistics.exposed_us);
     }
     const double bottom = 6 + (kRowHeight * static_cast<double>(ranks.size()));
     for (int tick = 0; tick * tick_for(range_us_) <= range_us_; ++tick) {
       const double at_us = tick * tick_for(range_us_);
-      body_ += line_at(x(at_us), 0, x(at_us), bottom, "grid") + text_at(x(at_us), bottom + 16, "middle", fmt::format("{:g} ms", at_us / 1e3));
+      body_ += line_at(x(at_us), 0, x(at_us), bottom, "grid") +
+               text_at(x(at_us), bottom + 16, "middle", fmt::format("{:g} ms", at_us / 1e3));
     }
     for (const Bucket& bucket : plan.buckets) names_.push_back(names_on_hover(bucket, parameters));
     for (std::size_t row = 0; row < ranks.size(); ++row) add(ranks[row], 8 + (kRowHeight * static_cast<double>(row)));
@@ -74,8 +76,8 @@ class TimelineChart {
   [[nodiscard]] double x(double at_us) const { return kLeft + (kPlotWidth * at_us / range_us_); }
 
   void bar(double from_us, double to_us, double y, std::string_view style, std::string_view hover) {
-    body_ += fmt::format(R"(<rect x="{:.1f}" y="{}" width="{:.1f}" height="{}" class="{}"><title>{}</title></rect>)", x(from_us), y,
-                         std::max(2.5, x(to_us) - x(from_us)), kBarHeight, style, hover);
+    body_ += fmt::format(R"(<rect x="{:.1f}" y="{}" width="{:.1f}" height="{}" class="{}"><title>{}</title></rect>)",
+                         x(from_us), y, std::max(2.5, x(to_us) - x(from_us)), kBarHeight, style, hover);
   }
 
   void add(const RankTimeline& rank, double y) {
@@ -89,7 +91,8 @@ class TimelineChart {
     body_ += text_at(x(end_us + pass.exposed_us) + 9, y + 13, "alarm", exposed);
     for (std::size_t index = 0; index < pass.buckets.size(); ++index) {
       const BucketTiming& bucket = pass.buckets[index];
-      bar(begin_us + bucket.started_us, begin_us + bucket.done_us, y + kBarHeight + 2, index % 2 == 0 ? "bucket" : "bucket odd",
+      bar(begin_us + bucket.started_us, begin_us + bucket.done_us, y + kBarHeight + 2,
+          index % 2 == 0 ? "bucket" : "bucket odd",
           fmt::format("bucket {}: {}\nready at {:.2f} ms, started at {:.2f}, done at {:.2f}{}", index,
                       format_bytes(static_cast<double>(bucket.size_bytes)), (begin_us + bucket.ready_us) / 1e3,
                       (begin_us + bucket.started_us) / 1e3, (begin_us + bucket.done_us) / 1e3, names_[index]));
@@ -105,7 +108,8 @@ class TimelineChart {
 
 }  // namespace
 
-std::string timeline_chart(const std::vector<RankTimeline>& ranks, const Plan& plan, const std::vector<Parameter>& parameters) {
+std::string timeline_chart(const std::vector<RankTimeline>& ranks, const Plan& plan,
+                           const std::vector<Parameter>& parameters) {
   return TimelineChart(std::span(ranks).first(std::min(ranks.size(), kMostChartedRanks)), plan, parameters).text();
 }
 
@@ -117,20 +121,24 @@ std::string scaling_chart(const std::vector<Forecast>& forecasts) {
   std::string body;
   for (int percent = 0; percent <= 100; percent += 25) {
     const double level = y(percent / 100.0);
-    body += line_at(kLeft, level, kLeft + kPlotWidth, level, "grid") + text_at(kLeft - 10, level + 4, "end", fmt::format("{}%", percent));
+    body += line_at(kLeft, level, kLeft + kPlotWidth, level, "grid") +
+            text_at(kLeft - 10, level + 4, "end", fmt::format("{}%", percent));
   }
   std::string points;
   std::string dots;
   for (const auto& [ranks, hosts, prediction] : forecasts) {
     points += fmt::format("{:.1f},{:.1f} ", x(ranks), y(prediction.efficiency));
     body += text_at(x(ranks), kBottom + 18, "middle", fmt::format("{}", fmt::group_digits(ranks)));
-    dots += text_at(x(ranks), y(prediction.efficiency) - 10, "middle", fmt::format("{:.1f}", 100 * prediction.efficiency));
-    dots += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="4.5"><title>{} ranks on {}: a step of {:.2f} ms, with {:.2f} exposed</title></circle>)",
-                        x(ranks), y(prediction.efficiency), ranks, counted(static_cast<std::uint64_t>(hosts), "host"),
-                        prediction.step_us / 1e3, prediction.exposed_us / 1e3);
+    dots +=
+        text_at(x(ranks), y(prediction.efficiency) - 10, "middle", fmt::format("{:.1f}", 100 * prediction.efficiency));
+    dots += fmt::format(
+        R"(<circle cx="{:.1f}" cy="{:.1f}" r="4.5"><title>{} ranks on {}: a step of {:.2f} ms, with {:.2f} exposed</title></circle>)",
+        x(ranks), y(prediction.efficiency), ranks, counted(static_cast<std::uint64_t>(hosts), "host"),
+        prediction.step_us / 1e3, prediction.exposed_us / 1e3);
   }
   body += text_at(kLeft + kPlotWidth + 36, kBottom + 18, "", "ranks");
-  return svg("Predicted efficiency by the number of ranks", kBottom + 26, fmt::format(R"({}<polyline points="{}"/>{})", body, points, dots));
+  return svg("Predicted efficiency by the number of ranks", kBottom + 26,
+             fmt::format(R"({}<polyline points="{}"/>{})", body, points, dots));
 }
 
 }  // namespace gradsync::cli

@@ -40,11 +40,13 @@ std::string bucket_list(const Plan& plan, const std::vector<Parameter>& paramete
     std::size_t size_bytes = 0;
     for (const ParameterId id : plan.buckets[index].parameters) {
       const Parameter& parameter = parameters[id];
-      items += fmt::format("<li><bdi>{}</bdi> {} [{}]</li>", escaped(parameter.name), name_of(parameter.dtype), fmt::join(parameter.shape, ", "));
+      items += fmt::format("<li><bdi>{}</bdi> {} [{}]</li>", escaped(parameter.name), name_of(parameter.dtype),
+                           fmt::join(parameter.shape, ", "));
       size_bytes += gradient_bytes(parameter);
     }
     list += fmt::format("<details><summary>Bucket {}: {} in {}</summary><ul>{}</ul></details>\n", index,
-                        format_bytes(static_cast<double>(size_bytes)), counted(plan.buckets[index].parameters.size(), "gradient"), items);
+                        format_bytes(static_cast<double>(size_bytes)),
+                        counted(plan.buckets[index].parameters.size(), "gradient"), items);
   }
   return list;
 }
@@ -67,22 +69,27 @@ std::string render(const Page& page, const Trace& trace, const Cluster& cluster)
 <h2>Buckets</h2>
 {list}</body></html>
 )",
-      fmt::arg("head", kHead), fmt::arg("title", escaped(page.title)), fmt::arg("parameters", counted(trace.parameters.size(), "parameter")),
+      fmt::arg("head", kHead), fmt::arg("title", escaped(page.title)),
+      fmt::arg("parameters", counted(trace.parameters.size(), "parameter")),
       fmt::arg("size", format_bytes(static_cast<double>(gradient_bytes(trace.parameters)))),
       fmt::arg("buckets", counted(page.plan.buckets.size(), "bucket")), fmt::arg("caption", escaped(page.caption)),
-      fmt::arg("cut", page.ranks.size() > kMostChartedRanks ? fmt::format(" The first {} ranks are shown.", kMostChartedRanks) : ""),
-      fmt::arg("timeline", timeline_chart(page.ranks, page.plan, trace.parameters)), fmt::arg("basis", escaped(cluster.basis(rank_counts))),
+      fmt::arg("cut", page.ranks.size() > kMostChartedRanks
+                          ? fmt::format(" The first {} ranks are shown.", kMostChartedRanks)
+                          : ""),
+      fmt::arg("timeline", timeline_chart(page.ranks, page.plan, trace.parameters)),
+      fmt::arg("basis", escaped(cluster.basis(rank_counts))),
       fmt::arg("scaling", scaling_chart(cluster.forecasts(rank_counts))),
-      fmt::arg("advice", advice.empty() ? "<li>Nothing here needs changing.</li>" : advice), fmt::arg("list", bucket_list(page.plan, trace.parameters)));
+      fmt::arg("advice", advice.empty() ? "<li>Nothing here needs changing.</li>" : advice),
+      fmt::arg("list", bucket_list(page.plan, trace.parameters)));
 }
 
 std::string predicted_page(std::string title, const Trace& trace, const Cluster& cluster, const Forecast& shown,
                            std::vector<std::string> advice) {
   const Prediction& prediction = shown.prediction;
-  const std::string caption =
-      fmt::format("Predicted for {} ranks on {}: a step takes {:.2f} ms, of which {:.2f} ms are exposed.{}", shown.ranks,
-                  counted(static_cast<std::uint64_t>(shown.hosts), "host"), prediction.step_us / 1e3, prediction.exposed_us / 1e3,
-                  std::cmp_less(prediction.ranks.size(), shown.ranks) ? " The other ranks repeat what is shown." : "");
+  const std::string caption = fmt::format(
+      "Predicted for {} ranks on {}: a step takes {:.2f} ms, of which {:.2f} ms are exposed.{}", shown.ranks,
+      counted(static_cast<std::uint64_t>(shown.hosts), "host"), prediction.step_us / 1e3, prediction.exposed_us / 1e3,
+      std::cmp_less(prediction.ranks.size(), shown.ranks) ? " The other ranks repeat what is shown." : "");
   return render({std::move(title), caption, prediction.plan, prediction.ranks, std::move(advice)}, trace, cluster);
 }
 

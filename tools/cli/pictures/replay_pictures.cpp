@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "tools/cli/json_report.hpp"
 #include "tools/cli/pictures/page.hpp"
@@ -19,23 +20,38 @@ std::vector<std::string> files_beside(const ReplayOptions& options, const std::s
   return files;
 }
 
-/// Chrome's trace events, which Perfetto opens. A rank is a process, with a thread for backward and one for its buckets.
-void write_events(const std::vector<MeasuredStep>& steps, const std::vector<Parameter>& parameters, const OutputFile::Append& append) {
+/// Chrome's trace events, which Perfetto opens. A rank is a process, with a thread for backward and one for its
+/// buckets.
+void write_events(const std::vector<MeasuredStep>& steps, const std::vector<Parameter>& parameters,
+                  const OutputFile::Append& append) {
   const char* separator = "{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n";
   const auto add = [&](const Json& event) { append(std::exchange(separator, ",\n") + json_text(event)); };
   // Perfetto takes the id 0 for the system's idle task.
   const auto process = [](const RankTimeline& rank) { return rank.rank + 1; };
   const auto thread = [](const RankTimeline& rank, int lane) { return (1 << 21) + (2 * rank.rank) + lane; };
-  const auto slice = [&](const RankTimeline& rank, int lane, const std::string& name, double from_us, double to_us, const Json& details) {
+  const auto slice = [&](const RankTimeline& rank, int lane, const std::string& name, double from_us, double to_us,
+                         const Json& details) {
     // Whole nanoseconds, and a little short, since slices that overlap by a rounding error are dropped.
     const auto rounded = [&](double at_us) { return std::round((rank.begin_us + at_us) * 1e3); };
-    add({{"ph", "X"}, {"name", name}, {"pid", process(rank)}, {"tid", thread(rank, lane)}, {"ts", rounded(from_us) / 1e3},
-         {"dur", std::max(0.0, rounded(to_us) - rounded(from_us) - 2) / 1e3}, {"args", details}});
+    add({{"ph", "X"},
+         {"name", name},
+         {"pid", process(rank)},
+         {"tid", thread(rank, lane)},
+         {"ts", rounded(from_us) / 1e3},
+         {"dur", std::max(0.0, rounded(to_us) - rounded(from_us) - 2) / 1e3},
+         {"args", details}});
   };
   for (const RankTimeline& rank : steps[0].ranks) {
-    add({{"ph", "M"}, {"name", "process_name"}, {"pid", process(rank)}, {"args", {{"name", fmt::format("rank {}", rank.rank)}}}});
+    add({{"ph", "M"},
+         {"name", "process_name"},
+         {"pid", process(rank)},
+         {"args", {{"name", fmt::format("rank {}", rank.rank)}}}});
     for (const int lane : {0, 1}) {
-      add({{"ph", "M"}, {"name", "thread_name"}, {"pid", process(rank)}, {"tid", thread(rank, lane)}, {"args", {{"name", lane == 0 ? "backward" : "buckets"}}}});
+      add({{"ph", "M"},
+           {"name", "thread_name"},
+           {"pid", process(rank)},
+           {"tid", thread(rank, lane)},
+           {"args", {{"name", lane == 0 ? "backward" : "buckets"}}}});
     }
   }
   for (const MeasuredStep& step : steps) {
@@ -47,7 +63,10 @@ void write_events(const std::vector<MeasuredStep>& steps, const std::vector<Para
       for (std::size_t index = 0; index < pass.buckets.size(); ++index) {
         const BucketTiming& bucket = pass.buckets[index];
         slice(rank, 1, fmt::format("bucket {}", index), bucket.started_us, bucket.done_us,
-              {{"step", step.number}, {"bytes", bucket.size_bytes}, {"waited_us", bucket.started_us - bucket.ready_us}, {"parameters", buckets[index]["parameters"]}});
+              {{"step", step.number},
+               {"bytes", bucket.size_bytes},
+               {"waited_us", bucket.started_us - bucket.ready_us},
+               {"parameters", buckets[index]["parameters"]}});
       }
     }
   }
@@ -59,7 +78,9 @@ CostModel model_of(const MeasuredStep& step) {
   double size_bytes = 0;
   double time_us = 0;
   for (std::size_t index = 0; index < step.plan.buckets.size(); ++index) {
-    const auto took_us = [&](const RankTimeline& rank) { return rank.statistics.buckets[index].done_us - rank.statistics.buckets[index].started_us; };
+    const auto took_us = [&](const RankTimeline& rank) {
+      return rank.statistics.buckets[index].done_us - rank.statistics.buckets[index].started_us;
+    };
     time_us += took_us(*std::ranges::min_element(step.ranks, {}, took_us));
     size_bytes += static_cast<double>(step.ranks[0].statistics.buckets[index].size_bytes);
   }
@@ -89,11 +110,14 @@ void ReplayPictures::write_report(const MeasuredStep& step, std::string_view bac
   planning.bucket_bytes = options_.bucket_bytes;
   planning.plan = options_.plan;
   const Cluster cluster(planning, trace_, model_of(step));
-  const auto length_us = [](const RankTimeline& rank) { return rank.statistics.backward_us + rank.statistics.exposed_us; };
+  const auto length_us = [](const RankTimeline& rank) {
+    return rank.statistics.backward_us + rank.statistics.exposed_us;
+  };
   const RankTimeline& slowest = *std::ranges::max_element(step.ranks, {}, length_us);
   const std::string caption =
-      fmt::format("Measured on {} over {}: the last step took {:.2f} ms, of which {:.2f} ms were exposed.", counted(step.ranks.size(), "rank"),
-                  backend == "nccl" ? "NCCL" : "MPI", length_us(slowest) / 1e3, slowest.statistics.exposed_us / 1e3);
+      fmt::format("Measured on {} over {}: the last step took {:.2f} ms, of which {:.2f} ms were exposed.",
+                  counted(step.ranks.size(), "rank"), backend == "nccl" ? "NCCL" : "MPI", length_us(slowest) / 1e3,
+                  slowest.statistics.exposed_us / 1e3);
   // The advice is for the model as it was recorded, however the replay has sped it up.
   planning.time_scale = 1;
   const Prediction recorded = Cluster(planning, trace_).forecast(2).prediction;

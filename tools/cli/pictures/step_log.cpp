@@ -21,7 +21,8 @@ double machine_number() {
 }
 
 void for_each_time(auto& timeline, auto visit) {
-  for (auto* time : {&timeline.begin_us, &timeline.statistics.backward_us, &timeline.statistics.exposed_us}) visit(*time);
+  for (auto* time : {&timeline.begin_us, &timeline.statistics.backward_us, &timeline.statistics.exposed_us})
+    visit(*time);
   for (auto& bucket : timeline.statistics.buckets) {
     for (auto* time : {&bucket.ready_us, &bucket.launched_us, &bucket.started_us, &bucket.done_us}) visit(*time);
   }
@@ -32,7 +33,9 @@ std::vector<double> allgather(const std::vector<double>& own, const ProcessGroup
   const auto mail = memory.allocate(all.size() * sizeof(double));
   double* mine = reinterpret_cast<double*>(mail.get()) + (static_cast<std::size_t>(group.rank()) * own.size());
   memory.copy(mine, own.data(), own.size() * sizeof(double));
-  group.allgather(Buffer{mine, own.size(), DType::f64, group.device()}, Buffer{mail.get(), all.size(), DType::f64, group.device()})
+  group
+      .allgather(Buffer{mine, own.size(), DType::f64, group.device()},
+                 Buffer{mail.get(), all.size(), DType::f64, group.device()})
       .synchronize();
   memory.copy(all.data(), mail.get(), all.size() * sizeof(double));
   memory.wait();
@@ -41,7 +44,8 @@ std::vector<double> allgather(const std::vector<double>& own, const ProcessGroup
 
 }  // namespace
 
-void StepLog::note(std::uint64_t number, Plan plan, std::chrono::steady_clock::time_point began, StepStatistics statistics) {
+void StepLog::note(std::uint64_t number, Plan plan, std::chrono::steady_clock::time_point began,
+                   StepStatistics statistics) {
   statistics.buckets.resize(plan.buckets.size());
   steps_.push_back({number, std::move(plan), {{0, microseconds_of(began), std::move(statistics)}}});
   if (steps_.size() > kMostSteps) steps_.pop_front();

@@ -8,6 +8,7 @@
 #include <memory>
 #include <set>
 #include <system_error>
+#include <utility>
 
 #include "tools/cli/figures.hpp"
 #include "tools/cli/launch.hpp"
@@ -30,7 +31,8 @@ Link assumed_link(bool between_hosts) {
 
 void take_link(std::optional<Link>& link, std::optional<Link> given, bool& taken, const std::string& from) {
   if (!given) return;
-  if (std::exchange(taken, true)) throw BadInput(from + ": this link has been given already; give one within a host and one between hosts");
+  if (std::exchange(taken, true))
+    throw BadInput(from + ": this link has been given already; give one within a host and one between hosts");
   link = std::move(given);
 }
 
@@ -67,7 +69,8 @@ Cluster::Cluster(const PlanningOptions& options, const Trace& trace, CostModel k
 Scenario Cluster::scenario(int ranks) const {
   Scenario scenario = scenario_;
   scenario.ranks = ranks;
-  if (options_.hosts && !options_.ranks.empty()) scenario.ranks_per_host = (ranks + *options_.hosts - 1) / *options_.hosts;
+  if (options_.hosts && !options_.ranks.empty())
+    scenario.ranks_per_host = (ranks + *options_.hosts - 1) / *options_.hosts;
   return scenario;
 }
 
@@ -114,7 +117,8 @@ std::vector<int> doubling_ranks() {
 }
 
 CostModel measure_this_machine(int ranks) {
-  if (is_rank()) throw BadInput("to measure, gradsync starts ranks of its own: run it without a launcher, or give --model");
+  if (is_rank())
+    throw BadInput("to measure, gradsync starts ranks of its own: run it without a launcher, or give --model");
   cpu_set_t cores;
   sched_getaffinity(0, sizeof(cores), &cores);
   const int gpus = gpu_count();
@@ -126,10 +130,12 @@ CostModel measure_this_machine(int ranks) {
   const std::unique_ptr<std::FILE, decltype(close)> report(std::tmpfile());
   if (!report) throw std::system_error(errno, std::generic_category(), "cannot make a temporary file");
   // The largest size is beyond any cache.
-  const int status = launch_ranks(ranks, backend, {"bench", "-b", "1K", "-e", "256M", "-f", "8", "-n", "2", "-w", "1", "--json"},
-                                  fileno(report.get()));
+  const int status =
+      launch_ranks(ranks, backend, {"bench", "-b", "1K", "-e", "256M", "-f", "8", "-n", "2", "-w", "1", "--json"},
+                   fileno(report.get()));
   if (status > 128) std::exit(status);
-  if (status != kAllRight) throw std::runtime_error("measuring this machine failed; give --model or --bandwidth instead");
+  if (status != kAllRight)
+    throw std::runtime_error("measuring this machine failed; give --model or --bandwidth instead");
   CostModel model = read_cost_model(fmt::format("/proc/self/fd/{}", fileno(report.get())));
   if (model.within_host) model.within_host->source += ", on this machine";
   return model;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 #include "tools/cli/figures.hpp"
 
@@ -27,8 +28,9 @@ bool same_order(const TracePass& a, const TracePass& b, std::size_t parameter_co
   std::size_t reached = 0;
   for (const ParameterId id : order_of(a, parameter_count)) position[id] = ++reached;
   reached = 0;
-  return std::ranges::all_of(order_of(b, parameter_count),
-                             [&](ParameterId id) { return position[id] == 0 || std::exchange(reached, position[id]) < position[id]; });
+  return std::ranges::all_of(order_of(b, parameter_count), [&](ParameterId id) {
+    return position[id] == 0 || std::exchange(reached, position[id]) < position[id];
+  });
 }
 
 void find_unused(const Trace& trace, Findings& findings) {

@@ -45,6 +45,7 @@ struct Findings {
 Findings examine(const Trace& trace);
 
 /// In plain words, for the plan of `timeline`.
-std::vector<std::string> advise(const Trace& trace, const Findings& findings, const Plan& plan, const RankTimeline& timeline);
+std::vector<std::string> advise(const Trace& trace, const Findings& findings, const Plan& plan,
+                                const RankTimeline& timeline);
 
 }  // namespace gradsync::cli

@@ -10,9 +10,9 @@ constexpr int kMostPredictedRanks = 16'384;
 void add_link(CLI::App& app, const std::string& prefix, LinkOptions& link, const std::string& where) {
   auto* bandwidth = add_number(app, prefix + "bandwidth", 1e-6, 1e9, "The bus bandwidth " + where + ", in GB/s",
                                [&](double value) { link.gigabytes_per_second = value; });
-  add_number(app, prefix + "latency", 0.0, 1e9, "A tiny allreduce of 2 ranks " + where + ", in us [0]", [&](double value) {
-    link.latency_us = value;
-  })->needs(bandwidth);
+  add_number(app, prefix + "latency", 0.0, 1e9, "A tiny allreduce of 2 ranks " + where + ", in us [0]",
+             [&](double value) { link.latency_us = value; })
+      ->needs(bandwidth);
 }
 
 CLI::App& add_question(CLI::App& app, Question question, PlanningOptions& options, const char* name, const char* help) {
@@ -28,10 +28,13 @@ CLI::App& add_question(CLI::App& app, Question question, PlanningOptions& option
 }
 
 void add_cluster(CLI::App& command, PlanningOptions& options) {
-  add_number(command, "--hosts", 1, kMostPredictedRanks, "How many hosts there are", [&](int value) { options.hosts = value; });
+  add_number(command, "--hosts", 1, kMostPredictedRanks, "How many hosts there are",
+             [&](int value) { options.hosts = value; });
   add_number(command, "--ranks-per-host", 1, kMostPredictedRanks, "How many ranks a host has [8, or as measured]",
              [&](int value) { options.ranks_per_host = value; });
-  command.add_option("--model", options.models, "A cost model, `bench --json` output or an nccl-tests log; one for each link")
+  command
+      .add_option("--model", options.models,
+                  "A cost model, `bench --json` output or an nccl-tests log; one for each link")
       ->allow_extra_args(false)
       ->type_name("FILE");
   add_link(command, "--", options.within_host, "within a host");
@@ -53,7 +56,9 @@ void add_saved_model(CLI::App& command, PlanningOptions& options) {
 
 void add_import(CLI::App& app, ImportOptions& options) {
   CLI::App& command = *app.add_subcommand("import", "Turn PyTorch profiles into a gradient trace");
-  command.add_option("PROFILE", options.profiles, "Kineto profiles or execution traces, gzipped or not, or a folder of them")
+  command
+      .add_option("PROFILE", options.profiles,
+                  "Kineto profiles or execution traces, gzipped or not, or a folder of them")
       ->required()
       ->type_name("");
   add_file(command, "-o,--output", options.output, "The trace to write")->required();
@@ -61,23 +66,27 @@ void add_import(CLI::App& app, ImportOptions& options) {
 }
 
 void add_planning(CLI::App& app, PlanningOptions& options) {
-  CLI::App& inspect = add_question(app, Question::inspect, options, "inspect", "Say what a trace holds, and what slows it down");
+  CLI::App& inspect =
+      add_question(app, Question::inspect, options, "inspect", "Say what a trace holds, and what slows it down");
   add_buckets(inspect, options.bucket_bytes, options.plan);
   add_report(inspect, options.report);
   add_one_rank_count(inspect, options, "How many ranks the report shows a step of [as recorded, or 2]");
   add_cluster(inspect, options);
   add_json(inspect, options.json);
 
-  CLI::App& tune = add_question(app, Question::tune, options, "tune", "Find the fastest buckets, measuring this machine if no model is given");
+  CLI::App& tune = add_question(app, Question::tune, options, "tune",
+                                "Find the fastest buckets, measuring this machine if no model is given");
   add_file(tune, "-o,--output", options.output, "The plan to write")->required();
   add_one_rank_count(tune, options, "How many ranks to plan for [2]");
   add_cluster(tune, options);
   add_saved_model(tune, options);
   add_json(tune, options.json);
 
-  CLI::App& predict = add_question(app, Question::predict, options, "predict", "Predict the step and the scaling on many ranks");
+  CLI::App& predict =
+      add_question(app, Question::predict, options, "predict", "Predict the step and the scaling on many ranks");
   const auto set_ranks = [&](const std::vector<std::string>& counts) {
-    for (const std::string& count : counts) options.ranks.push_back(parse_number(count, 2, kMostPredictedRanks, "--ranks"));
+    for (const std::string& count : counts)
+      options.ranks.push_back(parse_number(count, 2, kMostPredictedRanks, "--ranks"));
   };
   predict.add_option_function<std::vector<std::string>>("--ranks", set_ranks, "The numbers of ranks [2,4,...,16384]")
       ->delimiter(',')

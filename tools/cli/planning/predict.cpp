@@ -51,14 +51,15 @@ void run_predict(const PlanningOptions& options, const Trace& trace) {
                          {"buckets", buckets_json(forecasts[0].prediction.plan, trace.parameters)}});
   }
   print_title(trace, options.traces);
-  fmt::print("This is a prediction, from the trace's times and these allreduce costs: {}.\n\n", cluster.basis(rank_counts));
+  fmt::print("This is a prediction, from the trace's times and these allreduce costs: {}.\n\n",
+             cluster.basis(rank_counts));
   const auto gather = [&](const auto& cell) { return options.sharded ? fmt::format(" {:>12}", cell) : ""; };
-  fmt::print("{:>7} {:>6} {:>11} {:>11} {:>17}{} {:>11}\n", "ranks", "hosts", "step ms", "exposed ms", "communication ms",
-             gather("allgather ms"), "efficiency");
+  fmt::print("{:>7} {:>6} {:>11} {:>11} {:>17}{} {:>11}\n", "ranks", "hosts", "step ms", "exposed ms",
+             "communication ms", gather("allgather ms"), "efficiency");
   for (const auto& [ranks, hosts, prediction] : forecasts) {
     fmt::print("{:>7} {:>6} {:>11.2f} {:>11.2f} {:>17.2f}{} {:>10.1f}%\n", ranks, hosts, prediction.step_us / 1e3,
-               prediction.exposed_us / 1e3, prediction.communication_us / 1e3, gather(fmt::format("{:.2f}", prediction.gather_us / 1e3)),
-               100 * prediction.efficiency);
+               prediction.exposed_us / 1e3, prediction.communication_us / 1e3,
+               gather(fmt::format("{:.2f}", prediction.gather_us / 1e3)), 100 * prediction.efficiency);
   }
   fmt::print("\nA step is backward and the communication that it leaves exposed. Efficiency counts forward too.\n");
   flush_report();

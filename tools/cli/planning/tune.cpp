@@ -20,7 +20,9 @@ double noise_us(const CostModel& model, const Prediction& usual) {
 }
 
 Json outcome_json(const Prediction& prediction) {
-  return {{"step_ms", prediction.step_us / 1e3}, {"exposed_ms", prediction.exposed_us / 1e3}, {"buckets", prediction.plan.buckets.size()}};
+  return {{"step_ms", prediction.step_us / 1e3},
+          {"exposed_ms", prediction.exposed_us / 1e3},
+          {"buckets", prediction.plan.buckets.size()}};
 }
 
 }  // namespace
@@ -33,7 +35,9 @@ void run_tune(const PlanningOptions& options, const Trace& trace) {
   const Cluster given(options, trace);
   const int ranks = given.rank_counts({2})[0];
   const bool measures = !given.known().within_host && !given.known().between_hosts;
-  const Cluster cluster = measures ? Cluster(options, trace, measure_this_machine(std::min(ranks, given.scenario(ranks).ranks_per_host))) : given;
+  const Cluster cluster =
+      measures ? Cluster(options, trace, measure_this_machine(std::min(ranks, given.scenario(ranks).ranks_per_host)))
+               : given;
 
   const CostModel model = cluster.model(ranks);
   Scenario scenario = cluster.scenario(ranks);
@@ -57,13 +61,14 @@ void run_tune(const PlanningOptions& options, const Trace& trace) {
                          {"buckets", buckets_json(plan, trace.parameters)}});
   }
   print_title(trace, options.traces);
-  fmt::print("Predicted for {} ranks, from these allreduce costs: {}.\n\n{:<8} {:>8} {:>11} {:>11}\n", ranks, cluster.basis({ranks}), "plan",
-             "buckets", "step ms", "exposed ms");
+  fmt::print("Predicted for {} ranks, from these allreduce costs: {}.\n\n{:<8} {:>8} {:>11} {:>11}\n", ranks,
+             cluster.basis({ranks}), "plan", "buckets", "step ms", "exposed ms");
   for (const auto& [name, prediction] : {std::pair{"default", &usual}, {"tuned", &fastest}}) {
-    fmt::print("{:<8} {:>8} {:>11.2f} {:>11.2f}\n", name, prediction->plan.buckets.size(), prediction->step_us / 1e3, prediction->exposed_us / 1e3);
+    fmt::print("{:<8} {:>8} {:>11.2f} {:>11.2f}\n", name, prediction->plan.buckets.size(), prediction->step_us / 1e3,
+               prediction->exposed_us / 1e3);
   }
-  fmt::print("\nThe gain of {:.2f} ms is {} the noise of {:.2f} ms, so {} has the {} plan.\n", gain_us / 1e3, pays ? "beyond" : "within",
-             noise_us(model, usual) / 1e3, options.output, pays ? "tuned" : "default");
+  fmt::print("\nThe gain of {:.2f} ms is {} the noise of {:.2f} ms, so {} has the {} plan.\n", gain_us / 1e3,
+             pays ? "beyond" : "within", noise_us(model, usual) / 1e3, options.output, pays ? "tuned" : "default");
   flush_report();
 }
 

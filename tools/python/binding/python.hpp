@@ -87,7 +87,7 @@ struct Convert<Handle<T>> {
 
 template <class T>
 struct Convert {
-  static Ref to(T value) {
+  static Ref to(T value) {  // NOLINT(performance-unnecessary-value-param): some types can only be copied
     auto box = std::make_unique<Box>(std::make_shared<T>(std::move(value)), &typeid(T));
     Ref capsule = checked(PyCapsule_New(box.get(), Box::kName, [](PyObject* dying) {
       std::unique_ptr<Box>(static_cast<Box*>(PyCapsule_GetPointer(dying, Box::kName)))->close();
@@ -98,7 +98,7 @@ struct Convert {
 };
 
 template <class T>
-Ref to_python(T value) {
+Ref to_python(T value) {  // NOLINT(performance-unnecessary-value-param)
   return Convert<T>::to(std::move(value));
 }
 
@@ -141,6 +141,7 @@ struct Convert<std::string> {
     return {PyBytes_AsString(bytes.get()), static_cast<std::size_t>(PyBytes_Size(bytes.get()))};
   }
   static Ref to(std::string_view text) {
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size goes with it
     return checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape"));
   }
 };
@@ -158,11 +159,12 @@ struct Convert<std::vector<T>> {
   static std::vector<T> from(PyObject* object) {
     const Ref items = checked(PySequence_Tuple(object));
     std::vector<T> values;
+    values.reserve(static_cast<std::size_t>(PyTuple_Size(items.get())));
     for (Py_ssize_t i = 0; i < PyTuple_Size(items.get()); ++i)
       values.push_back(Convert<T>::from(PyTuple_GetItem(items.get(), i)));
     return values;
   }
-  static Ref to(std::vector<T> values) {
+  static Ref to(std::vector<T> values) {  // NOLINT(performance-unnecessary-value-param)
     Ref list = checked(PyList_New(0));
     for (T& value : values) checked_value(PyList_Append(list.get(), to_python(std::move(value)).get()));
     return list;

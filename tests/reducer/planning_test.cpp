@@ -1,0 +1,155 @@
+#include <rapidcheck.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include <gradsync/planning.hpp>
+
+#include "tests/support/throws.hpp"
+
+namespace gradsync::test {
+namespace {
+
+/// Gradients of f32, in the order of backward.
+struct Arrival {
+  std::int64_t elements = 0;
+  double at_us = 0;
+};
+
+Trace trace_of(const std::vector<Arrival>& arrivals) {
+  Trace trace{.passes = {{}}};
+  for (const auto& [elements, at_us] : arrivals) {
+    trace.passes[0].ready.push_back({trace.parameters.size(), at_us});
+    trace.parameters.push_back({"p" + std::to_string(trace.parameters.size()), {elements}});
+  }
+  return trace;
+}
+
+/// A megabyte takes a millisecond, after 100 us.
+CostModel one_host() { return {.within_host = link_of(100, 1)}; }
+constexpr std::int64_t kMegabyte = 250'000;
+
+Scenario with_plan(Plan plan) { return {.options = {.plan = std::move(plan)}}; }
+Plan one_each() { return {{{{0}}, {{1}}}}; }
+
+TEST(Predictions, HideWhatBackwardCovers) {
+  Trace trace = trace_of({{kMegabyte, 1000}, {2 * kMegabyte, 5000}});
+  trace.passes[0].forward_us = 3000;
+  const Prediction apart = predict(trace, one_host(), with_plan(one_each()));
+  EXPECT_DOUBLE_EQ(apart.communication_us, 3200);
+  EXPECT_DOUBLE_EQ(apart.exposed_us, 2100);
+  EXPECT_DOUBLE_EQ(apart.step_us, 7100);
+  EXPECT_DOUBLE_EQ(apart.efficiency, 8000.0 / 10100);
+  EXPECT_DOUBLE_EQ(predict(trace, one_host(), with_plan({{{{0, 1}}}})).exposed_us, 3100);
+
+  Scenario scenario = with_plan(one_each());
+  scenario.time_scale = 0.1;
+  EXPECT_DOUBLE_EQ(predict(trace, one_host(), scenario).step_us, 100 + 3200);
+  scenario.options.overlap = false;
+  EXPECT_DOUBLE_EQ(predict(trace, one_host(), scenario).step_us, 500 + 3200);
+  scenario.ranks = 1;
+  EXPECT_DOUBLE_EQ(predict(trace, {}, scenario).efficiency, 1);
+}
+
+TEST(Predictions, LaunchInPlanOrderAndWaitForUnusedGradientsAndLateRanks) {
+  Trace trace = trace_of({{kMegabyte, 1000}, {kMegabyte, 5000}});
+  EXPECT_DOUBLE_EQ(predict(trace, one_host(), with_plan({{{{1}}, {{0}}}})).exposed_us, 2200);
+
+  trace.passes.push_back({.rank = 1, .backward_us = 6000, .ready = {{1, 2000}}});
+  const Prediction prediction = predict(trace, one_host(), with_plan(one_each()));
+  EXPECT_DOUBLE_EQ(prediction.step_us, 8200);
+  ASSERT_EQ(prediction.ranks.size(), 2U);
+  EXPECT_DOUBLE_EQ(prediction.ranks[0].statistics.exposed_us, 3200);
+  EXPECT_DOUBLE_EQ(prediction.ranks[1].statistics.exposed_us, 2200);
+}
+
+TEST(Predictions, WaitForTheLastHookOfATiedWeight) {
+  Trace trace = trace_of({{kMegabyte, 1000}, {kMegabyte, 2000}});
+  trace.parameters[0].hooks = 2;
+  trace.passes[0].ready.push_back({0, 9000});
+  const Prediction prediction = predict(trace, one_host(), {.options = {.first_bucket_bytes = 1}});
+  EXPECT_EQ(prediction.plan.buckets[0].parameters, std::vector<ParameterId>{1});
+  EXPECT_DOUBLE_EQ(prediction.step_us, 10'100);
+}
+
+TEST(Predictions, ScaleWithRanksHostsWireTypeAndSharding) {
+  const Trace trace = trace_of({{kMegabyte, 0}});
+  const CostModel model{link_of(100, 1), link_of(1000, 0.1)};
+  const auto step_us = [&](const Scenario& scenario) { return predict(trace, model, scenario).step_us; };
+  EXPECT_NEAR(step_us({.ranks = 8}), (3 * 100) + (1000 * 2 * 7 / 8.0), 1e-6);
+  EXPECT_NEAR(step_us({.ranks = 8, .ranks_per_host = 4}), (3 * 1000) + (10'000 * 2 * 7 / 8.0), 1e-6);
+  EXPECT_NEAR(step_us({.ranks = 16'384}), (14 * 1000) + (20'000 * 16'383 / 16'384.0), 1e-6);
+  EXPECT_NEAR(step_us({.options = {.wire_dtype = DType::bf16}}), 600, 1e-6);
+  // The link within a host is the slower one only for tiny buckets.
+  EXPECT_NEAR(predict(trace, {link_of(100, 10), link_of(0, 1)}, {.ranks = 4, .ranks_per_host = 2}).step_us, 1500, 1e-6);
+  const Prediction sharded = predict(trace, model, {.options = {.sharded = true}});
+  EXPECT_NEAR(sharded.step_us, 550, 1e-6);
+  EXPECT_NEAR(sharded.gather_us, 550, 1e-6);
+}
+
+TEST(Predictions, RefuseWhatMakesNoSense) {
+  const Trace trace = trace_of({{1, 0}});
+  EXPECT_TRUE(throws<UsageError>([&] { predict(trace, one_host(), {.ranks = 16}); }, {"no link between hosts"}));
+  EXPECT_TRUE(throws<UsageError>([&] { predict(trace, one_host(), {.ranks = 0}); }, {"not 0"}));
+  EXPECT_TRUE(throws<UsageError>([&] { predict(trace, one_host(), {.time_scale = NAN}); }, {"time scale"}));
+  EXPECT_TRUE(throws<UsageError>([&] { predict(trace, {Link{}}, {}); }, {"2 to 256 sizes"}));
+  EXPECT_TRUE(throws<UsageError>([&] { predict(trace, one_host(), with_plan(one_each())); }, {"plan"}));
+  EXPECT_TRUE(throws<UsageError>([&] { fastest_plan({}, one_host(), {}); }, {"no synchronised pass"}));
+  EXPECT_TRUE(throws<UsageError>([] { link_of(1, 0); }, {"bandwidth"}));
+}
+
+double best_of_all_cuts(const Trace& trace, const CostModel& model) {
+  const std::size_t count = trace.parameters.size();
+  double best_us = std::numeric_limits<double>::infinity();
+  for (unsigned cuts = 0; cuts < 1U << (count - 1); ++cuts) {
+    Plan plan{{{{0}}}};
+    for (ParameterId id = 1; id < count; ++id) {
+      if ((cuts >> (id - 1) & 1U) != 0) plan.buckets.emplace_back();
+      plan.buckets.back().parameters.push_back(id);
+    }
+    best_us = std::min(best_us, predict(trace, model, with_plan(plan)).step_us);
+  }
+  return best_us;
+}
+
+TEST(FastestPlans, AreAsFastAsTheBestOfAllCuts) {
+  const auto draw = [](int below) { return *rc::gen::resize(100, rc::gen::inRange(0, below)); };
+  EXPECT_TRUE(rc::check([&] {
+    std::vector<Arrival> arrivals(static_cast<std::size_t>(1 + draw(8)));
+    const int longest_gap_us = 1 << draw(12);
+    double now_us = 0;
+    for (Arrival& arrival : arrivals) arrival = {draw(1 << draw(12)), now_us += draw(longest_gap_us)};
+    // Costs with kinks both ways.
+    Link link{.times = {{0, static_cast<double>(draw(200))}}};
+    for (int knots = 1 + draw(5); knots > 0; --knots) {
+      link.times.push_back(
+          {link.times.back().size_bytes + 1 + draw(4000), link.times.back().time_us + draw(1 << draw(11))});
+    }
+    const Trace trace = trace_of(arrivals);
+    const double step_us = predict(trace, {link}, with_plan(fastest_plan(trace, {link}, {}))).step_us;
+    RC_ASSERT(std::abs(step_us - best_of_all_cuts(trace, {link})) < 1e-6);
+  }));
+}
+
+TEST(FastestPlans, SendALateGradientAloneAndLeaveFewOtherBuckets) {
+  std::vector<Arrival> arrivals;
+  arrivals.reserve(101);
+  for (int i = 0; i < 100; ++i) arrivals.push_back({kMegabyte / 10, i * 1000.0});
+  arrivals.push_back({1, 200'000});
+  const Plan plan = fastest_plan(trace_of(arrivals), one_host(), {});
+  ASSERT_EQ(plan.buckets.size(), 2U);
+  EXPECT_EQ(plan.buckets[1].parameters, std::vector<ParameterId>{100});
+}
+
+TEST(FastestPlans, KeepTypesApart) {
+  Trace trace = trace_of({{kMegabyte, 0}, {kMegabyte, 1}, {kMegabyte, 2}, {kMegabyte, 3}});
+  trace.parameters[1].dtype = trace.parameters[3].dtype = DType::bf16;
+  const Plan plan = fastest_plan(trace, one_host(), {});
+  ASSERT_EQ(plan.buckets.size(), 2U);
+  EXPECT_EQ(plan.buckets[0].parameters, (std::vector<ParameterId>{0, 2}));
+  EXPECT_EQ(plan.buckets[1].parameters, (std::vector<ParameterId>{1, 3}));
+}
+
+}  // namespace
+}  // namespace gradsync::test

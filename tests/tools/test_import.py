@@ -1,0 +1,134 @@
+import gzip
+import json
+import random
+import resource
+
+from command import CommandTest, gradsync
+from profiles import HOOK, SHAPES, event, execution_trace, hook, kineto, step
+
+
+class Import(CommandTest):
+    def save(self, profile, name="profile.json"):
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(profile if isinstance(profile, bytes) else json.dumps(profile, indent=1).encode())
+        return path
+
+    def load(self, *paths):
+        """Returns the shapes in the order of backward, and the passes."""
+        result = gradsync("import", *paths, "-o", self.folder / "out.jsonl", "--json")
+        self.assertEqual(result.returncode, 0, result.stderr)
+        self.report = json.loads(result.stdout)
+        self.notices = result.stderr
+        self.header, *passes = map(json.loads, (self.folder / "out.jsonl").read_text().splitlines())
+        return [parameter["shape"] for parameter in reversed(self.header["parameters"])], passes
+
+    def refuses(self, profile, *words):
+        output = self.save(b"earlier", "out.jsonl")
+        self.assert_refused(gradsync("import", self.save(profile), "-o", output), "profile.json", *words)
+        self.assertEqual(output.read_text(), "earlier")
+        self.assertEqual(len(list(self.folder.iterdir())), 2)
+
+    def test_a_lone_profile_has_the_hosts_times_and_no_rank(self):
+        shapes, passes = self.load(self.save(kineto(step(4) + step(5), rank=3, size=8)))
+        self.assertEqual(shapes, list(SHAPES))
+        ready = [[4 - i, 5 + 100 * i] for i in range(5)]
+        self.assertEqual(passes, [{"step": i, "forward_us": 1000, "backward_us": 410, "ready": ready} for i in (0, 1)])
+        self.assertEqual([self.report[key] for key in ("steps", "elements", "times")], [2, 71, "host"])
+        self.assertIn("rank 3 of 8", self.notices)
+        self.replay(self.folder / "out.jsonl", "--backend", "mpi")
+
+    def test_times_follow_the_launches_to_the_device_but_not_to_nccl(self):
+        _, (only,) = self.load(self.save(kineto(step(0, on_device=True))))
+        self.assertEqual([at for _, at in only["ready"]], [1000, 2000, 3000, 4000, 5000])
+        self.assertEqual((only["backward_us"], self.report["times"], self.notices), (5000, "device", ""))
+
+    def test_however_it_was_saved_it_reads_the_same(self):
+        events = step(0, on_device=True) + step(1, on_device=True)
+        expected = self.load(self.save(kineto(events)))
+        random.Random(1).shuffle(events)
+        text = json.dumps(kineto(events), indent=1).encode()
+        noise = [event("\udcff?", 1, float("nan")), event("ProfilerStep#0", 5, 5, "gpu_user_annotation")]
+        for saved in [
+            gzip.compress(text),
+            b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"),
+            text.replace(b'"tid": 7', b'"tid": "7"'),
+            json.dumps(events + noise, ensure_ascii=False).encode(errors="surrogateescape"),
+            json.dumps(kineto(events), sort_keys=True).encode(),
+        ]:
+            self.assertEqual(self.load(self.save(saved)), expected)
+
+    def test_types_threads_and_hooks_without_a_tensor(self):
+        events = [event("ProfilerStep#0", 0.5, 900.25), *hook(10.5, [2], "c10::BFloat16", 1), *hook(20, [], "")]
+        events += [*hook(30, [], "double", "thread 2"), *hook(31, [3], "c10::Half", 1)]
+        self.assertEqual(self.load(self.save(kineto(events)))[0], [[2], [], [3]])
+        self.assertEqual([parameter["dtype"] for parameter in self.header["parameters"]], ["f16", "f64", "bf16"])
+
+    def test_a_step_that_lacks_a_gradient_leaves_it_unused(self):
+        _, passes = self.load(self.save(kineto(step(0) + step(1, SHAPES[:1] + SHAPES[2:]))))
+        self.assertEqual([index for index, _ in passes[1]["ready"]], [4, 2, 1, 0])
+        self.assertTrue(self.header["find_unused_parameters"])
+        self.replay(self.folder / "out.jsonl", "--backend", "mpi")
+
+    def test_a_folder_with_some_of_the_ranks_is_renumbered(self):
+        for rank, name in [(6, "a.json"), (2, "b.json")]:
+            self.save(kineto(step(1) + step(2) + step(rank + 1), rank, 8), f"run/{name}")
+        self.save({"learning_rate": 1}, "run/config.json")
+        _, passes = self.load(self.folder / "run")
+        self.assertEqual([(one["step"], one["rank"]) for one in passes], [(0, 0), (0, 1), (1, 0), (1, 1)])
+        for words in ("ranks 2, 6 are renumbered from 0", "not every rank has", "config.json"):
+            self.assertIn(words, self.notices)
+        self.replay(self.folder / "out.jsonl", "--backend", "mpi", "--ranks", 3)
+
+    def test_files_that_do_not_belong_together(self):
+        first = self.save(kineto(step(0), 0, 2), "first.json")
+        for other, words in [
+            (kineto(step(0), 0, 2), "step 0 of rank 0 is in"),
+            (kineto(step(0), 1, 4), "another number of ranks"),
+            (kineto(step(1), 1, 2), "no step of it"),
+            (kineto(step(0, [[7], [8], [9]]), 1, 2), "not replicas"),
+        ]:
+            self.assert_refused(gradsync("import", first, self.save(other), "-o", self.folder / "out"), words)
+
+    def test_execution_traces_have_order_and_shapes(self):
+        for old in (True, False):
+            shapes, passes = self.load(self.save(execution_trace(3, old)))
+            self.assertEqual(shapes, list(SHAPES))
+            self.assertEqual([one["ready"] for one in passes], [[[4 - i, 0] for i in range(5)]] * 3)
+            self.assertIn("no times", self.notices)
+
+    def test_what_is_missing_is_named_with_its_remedy(self):
+        self.refuses(kineto([one | {"args": {}} for one in step(0)]), "record_shapes=True")
+        self.refuses(kineto([one for one in step(0) if one["name"] != HOOK]), "no gradient events", "torch.profiler")
+        self.refuses(kineto([event("ProfilerStep#0", 0, 1), *hook(50, [1])]), "step()")
+        self.refuses(kineto(hook(0, [1], "c10::complex<float>")), "complex")
+        self.refuses({"nothing": 1}, "export_chrome_trace")
+
+    def test_damaged_files_and_those_past_a_limit(self):
+        text = json.dumps(kineto(step(0))).encode()
+        self.refuses(b"", "empty")
+        self.refuses(text[:-40], "cut short")
+        self.refuses(gzip.compress(text)[:-40], "cut short")
+        self.refuses(text + text, "something follows")
+        self.refuses(b"\x80\x04pickle", "not JSON")
+        self.refuses(b"[" * 100_000, "limit of 32")
+        self.refuses(gzip.compress(b'["' + b"x" * (70 << 20), 1), "limit of 64 MiB")
+        self.refuses(kineto(hook(0, [1 << 30, 1 << 30])), "2^44")
+        self.refuses(kineto(hook(0, [-1])), "shape")
+
+    def test_the_input_is_never_overwritten_and_a_failed_write_leaves_nothing(self):
+        profile = self.save(kineto(step(0)))
+        before = profile.read_bytes()
+        (self.folder / "link").symlink_to(profile)
+        for source, output in [(profile, profile), (profile, self.folder / "link"), (self.folder, profile)]:
+            self.assert_refused(gradsync("import", source, "-o", output), "would be overwritten")
+        self.assert_refused(gradsync("import", profile, "-o", self.folder / "no/out"), "cannot write")
+
+        def fill_the_disk():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+        self.assertNotEqual(
+            gradsync("import", profile, "-o", self.folder / "out", preexec_fn=fill_the_disk).returncode, 0
+        )
+        self.assertEqual(sorted(path.name for path in self.folder.iterdir()), ["link", "profile.json"])
+        self.assertEqual(profile.read_bytes(), before)
