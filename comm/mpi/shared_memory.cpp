@@ -53,6 +53,14 @@ class File {
 
 constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
 
+/// Whole pages. A sum reads the same place in every part, and addresses that lie a large power of two apart compete for
+/// one line of the first cache: on an AMD EPYC, parts of exactly 256 MiB are summed at less than half the speed.
+std::size_t spaced(std::size_t part_bytes) {
+  const auto page_bytes = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  part_bytes = round_up(part_bytes, page_bytes);
+  return part_bytes % kHugePageBytes == 0 ? part_bytes + page_bytes : part_bytes;
+}
+
 /// Maps the file at an address that suits huge pages. Null if that fails.
 std::byte* map_aligned(const File& file, std::size_t size_bytes) {
   const std::size_t room_bytes = size_bytes + kHugePageBytes;
@@ -90,7 +98,7 @@ std::shared_ptr<SharedMemory> SharedMemory::map(Transport& transport, std::size_
   std::shared_ptr<SharedMemory> memory(new SharedMemory);
   // Agreeing on the name also makes sure that all ranks are here, so the name exists only for a moment.
   memory->id_ = transport.agree_on_max(transport.rank() == 0 ? (std::uint64_t{random()} << 32) | random() : 0, wait);
-  memory->part_bytes_ = round_up(part_bytes, static_cast<std::size_t>(sysconf(_SC_PAGESIZE)));
+  memory->part_bytes_ = spaced(part_bytes);
   memory->parts_ = hosts.here().size();
   const std::size_t size_bytes = memory->parts_ * memory->part_bytes_;
 

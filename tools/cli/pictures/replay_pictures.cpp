@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <utility>
 
 #include "tools/cli/json_report.hpp"
@@ -73,6 +74,16 @@ void write_events(const std::vector<MeasuredStep>& steps, const std::vector<Para
   append("\n]}\n");
 }
 
+double length_us(const RankTimeline& rank) { return rank.statistics.backward_us + rank.statistics.exposed_us; }
+
+const RankTimeline& slowest_rank(const MeasuredStep& step) { return *std::ranges::max_element(step.ranks, {}, length_us); }
+
+const MeasuredStep& median_step(const std::vector<MeasuredStep>& steps) {
+  std::vector<std::reference_wrapper<const MeasuredStep>> sorted(steps.begin(), steps.end());
+  std::ranges::stable_sort(sorted, {}, [](const MeasuredStep& step) { return length_us(slowest_rank(step)); });
+  return sorted[(sorted.size() - 1) / 2];
+}
+
 /// The bandwidth of the step's buckets, each on the rank that came to it last and so waited for nobody.
 CostModel model_of(const MeasuredStep& step) {
   double size_bytes = 0;
@@ -101,7 +112,7 @@ ReplayPictures::ReplayPictures(const ReplayOptions& options, const Trace& trace)
 void ReplayPictures::write(const std::vector<MeasuredStep>& steps, std::string_view backend) const {
   if (steps.empty()) return;
   timeline_.write([&](const OutputFile::Append& append) { write_events(steps, trace_.parameters, append); });
-  if (report_.wanted()) write_report(steps.back(), backend);
+  if (report_.wanted()) write_report(median_step(steps), backend);
 }
 
 void ReplayPictures::write_report(const MeasuredStep& step, std::string_view backend) const {
@@ -110,12 +121,9 @@ void ReplayPictures::write_report(const MeasuredStep& step, std::string_view bac
   planning.bucket_bytes = options_.bucket_bytes;
   planning.plan = options_.plan;
   const Cluster cluster(planning, trace_, model_of(step));
-  const auto length_us = [](const RankTimeline& rank) {
-    return rank.statistics.backward_us + rank.statistics.exposed_us;
-  };
-  const RankTimeline& slowest = *std::ranges::max_element(step.ranks, {}, length_us);
+  const RankTimeline& slowest = slowest_rank(step);
   const std::string caption =
-      fmt::format("Measured on {} over {}: the last step took {:.2f} ms, of which {:.2f} ms were exposed.",
+      fmt::format("Measured on {} over {}: the median step took {:.2f} ms, of which {:.2f} ms were exposed.",
                   counted(step.ranks.size(), "rank"), backend == "nccl" ? "NCCL" : "MPI", length_us(slowest) / 1e3,
                   slowest.statistics.exposed_us / 1e3);
   // The advice is for the model as it was recorded, however the replay has sped it up.

@@ -21,8 +21,7 @@ void advise_on_unused(const Trace& trace, const Findings& findings, Advice& advi
   if (trace.find_unused_parameters && !any) {
     advice.emplace_back(
         "find_unused_parameters is on, but nothing is ever unused in this trace. If that holds for the whole run, turn "
-        "it "
-        "off: it costs a collective in every step, and rules out CUDA graphs.");
+        "it off: it costs a collective in every step, and rules out CUDA graphs.");
   }
   if (!trace.find_unused_parameters && any) {
     advice.emplace_back(
@@ -56,7 +55,9 @@ void advise_on_the_tail(const Trace& trace, const Plan& plan, const StepStatisti
     return fmt::format("{}, {:.0f}% of all bytes", format_bytes(static_cast<double>(size_bytes)),
                        100.0 * static_cast<double>(size_bytes) / static_cast<double>(pass.gradient_bytes));
   };
-  if (tail_bytes == 0 || 20 * tail_bytes < pass.gradient_bytes) return;
+  const auto matters = [&](std::size_t size_bytes) {
+    return size_bytes >= std::size_t{1} << 20 && 10 * size_bytes >= pass.gradient_bytes;
+  };
 
   // One of the very last gradients may be most of it.
   const TracePass& first = *std::ranges::find_if(trace.passes, &TracePass::sync);
@@ -65,18 +66,17 @@ void advise_on_the_tail(const Trace& trace, const Plan& plan, const StepStatisti
     return std::ranges::count(std::span(first.ready).last(last_few), id, &TraceFiring::parameter) == 0;
   });
   const auto large = std::ranges::max_element(tail, {}, size_of_one);
-  if (large != tail.end() && 20 * size_of_one(*large) >= pass.gradient_bytes) {
+  if (large != tail.end() && matters(size_of_one(*large))) {
     const Parameter& parameter = trace.parameters[*large];
     advice.push_back(
         fmt::format("{:?} ({}) holds the last bucket back: it is ready only as backward ends, {}. No plan can hide it; "
-                    "a 16-bit wire type "
-                    "halves an f32 one.",
+                    "a 16-bit wire type halves an f32 one.",
                     parameter.name, describe(size_of_one(*large)),
                     parameter.hooks > 1 ? "because it is tied and must wait for its last use"
                                         : "as an input embedding is, tied to the output or not"));
     tail_bytes -= size_of_one(*large);
   }
-  if (20 * tail_bytes < pass.gradient_bytes) return;
+  if (!matters(tail_bytes)) return;
   advice.push_back(
       fmt::format("Gradients that are ready earlier ({}) leave only as backward ends, because of the buckets that they "
                   "are in. `gradsync tune` finds whether other buckets pay.",
