@@ -15,13 +15,14 @@ Timeout checked_timeout(Timeout timeout) {
   return std::min<Timeout>(timeout, std::chrono::years(10));
 }
 
-void Backoff::pause() const {
+Clock::duration Backoff::sleep() const {
   const auto waited = Clock::now() - start_;
-  if (waited < 300us) {
-    std::this_thread::yield();
-  } else {
-    std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, 4ms));
-  }
+  return waited < 300us ? 0ns : std::min<Clock::duration>(waited / 16, 4ms);
+}
+
+void Backoff::pause() const {
+  const Clock::duration length = sleep();
+  length == 0ns ? std::this_thread::yield() : std::this_thread::sleep_for(length);
 }
 
 bool run_until(Clock::time_point deadline, std::function<void()> call) {

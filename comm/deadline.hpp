@@ -23,6 +23,8 @@ Timeout checked_timeout(Timeout timeout);
 class Backoff {
  public:
   void pause() const;
+  /// For how long `pause` would sleep now; 0 if it would yield.
+  [[nodiscard]] Clock::duration sleep() const;
 
  private:
   Clock::time_point start_ = Clock::now();

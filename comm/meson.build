@@ -56,9 +56,21 @@ if has_mpi
     'mpi/transport.cpp',
     'mpi/worker.cpp',
     'mpi/zero_loads.cpp',
+    'rpc/agent.cpp',
+    'rpc/core.cpp',
+    'rpc/core_calling.cpp',
+    'rpc/core_ending.cpp',
+    'rpc/core_serving.cpp',
+    'rpc/device_map.cpp',
+    'rpc/envelope.cpp',
+    'rpc/handler_threads.cpp',
+    'rpc/host_site.cpp',
+    'rpc/mpi_wire.cpp',
+    'rpc/pool.cpp',
+    'rpc/site.cpp',
   )
   if has_cuda
-    comm_sources += files('mpi/device_bridge.cpp')
+    comm_sources += files('mpi/device_bridge.cpp', 'rpc/cuda_site.cpp')
   endif
 endif
 if has_nccl

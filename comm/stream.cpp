@@ -2,13 +2,20 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
+
+#include "comm/streams.hpp"
 
 namespace gradsync {
+
+detail::CurrentStreams& detail::current_streams() {
+  thread_local CurrentStreams current;
+  return current;
+}
+
 namespace {
 
 Stream& slot_of(Device device) {
-  thread_local std::vector<std::pair<Device, Stream>> current;
+  detail::CurrentStreams& current = detail::current_streams();
   const auto found = std::ranges::find(current, device, &std::pair<Device, Stream>::first);
   return found != current.end() ? found->second : current.emplace_back(device, Stream()).second;
 }

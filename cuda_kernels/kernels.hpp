@@ -55,6 +55,8 @@ struct OrderedSum {
   const double* weights = nullptr;
   /// Likewise optional. Unless it is 0, the sum is divided by it in f64, in place of `divisor`.
   const double* total = nullptr;
+  /// If given, the last term lies here instead.
+  const void* last_term = nullptr;
 };
 
 cudaError_t sum_in_order(const OrderedSum& sum, Type type, const Queue& queue);

@@ -38,7 +38,10 @@ struct SumKernel {
     GRADSYNC_UNROLL
     for (std::size_t i = 0; i < Lanes; ++i) total[i] = -0.0F;
     for (std::size_t term = 0; term < sum.term_count; ++term) {
-      const auto lanes = load_lanes<Lanes>(static_cast<const T*>(sum.terms) + (term * sum.stride) + at);
+      const bool apart = sum.last_term != nullptr && term + 1 == sum.term_count;
+      const T* from =
+          apart ? static_cast<const T*>(sum.last_term) : static_cast<const T*>(sum.terms) + (term * sum.stride);
+      const auto lanes = load_lanes<Lanes>(from + at);
       GRADSYNC_UNROLL
       for (std::size_t i = 0; i < Lanes; ++i) {
         total[i] += sum.weights == nullptr ? widen(lanes[i]) : product(widen(lanes[i]), sum.weights[term]);

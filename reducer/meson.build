@@ -1,4 +1,4 @@
-public_headers += files('include/gradsync/gradsync.h', 'include/gradsync/gradsync_mpi.h',
+public_headers += files('include/gradsync/autograd.hpp', 'include/gradsync/gradsync.h', 'include/gradsync/gradsync_mpi.h',
   'include/gradsync/parameter.hpp', 'include/gradsync/planning.hpp',
   'include/gradsync/reducer.hpp', 'include/gradsync/trace.hpp')
 
@@ -38,3 +38,13 @@ reducer_sources = files(
   'trace/recorder.cpp',
   'trace/trace.cpp',
 )
+if has_mpi
+  reducer_sources += files(
+    'autograd/backward.cpp',
+    'autograd/contexts.cpp',
+    'autograd/engine.cpp',
+    'autograd/nodes.cpp',
+    'autograd/pass.cpp',
+    'autograd/record.cpp',
+  )
+endif

@@ -107,6 +107,7 @@ if has_mpi
     endif
   endforeach
 
+  subdir('autograd')
   subdir('install')
   subdir('python')
 endif

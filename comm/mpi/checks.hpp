@@ -26,6 +26,15 @@ inline bool is_running() {
   return initialized != 0 && finalized == 0;
 }
 
+inline void require_thread_multiple(std::string_view call) {
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  if (level == MPI_THREAD_MULTIPLE) return;
+  static constexpr std::array kNames{"MPI_THREAD_SINGLE", "MPI_THREAD_FUNNELED", "MPI_THREAD_SERIALIZED"};
+  refuse("{}: MPI runs with {}, but the worker thread needs MPI_THREAD_MULTIPLE; ask for it with MPI_Init_thread", call,
+         kNames.at(static_cast<std::size_t>(level)));
+}
+
 struct Place {
   int rank = 0;
   int size = 0;

@@ -118,17 +118,6 @@ class MpiBackend final : public Backend {
   Worker worker_;
 };
 
-void require_thread_multiple() {
-  int level = MPI_THREAD_SINGLE;
-  MPI_Query_thread(&level);
-  if (level == MPI_THREAD_MULTIPLE) return;
-  static constexpr std::array kNames{"MPI_THREAD_SINGLE", "MPI_THREAD_FUNNELED", "MPI_THREAD_SERIALIZED"};
-  refuse(
-      "make_mpi_group: MPI runs with {}, but the group's worker thread needs MPI_THREAD_MULTIPLE; ask for it with "
-      "MPI_Init_thread",
-      kNames.at(static_cast<std::size_t>(level)));
-}
-
 Device device_for(const MpiOptions& options) {
   if (!options.device) return Device::host();
 #if GRADSYNC_HAS_CUDA
@@ -143,7 +132,7 @@ Device device_for(const MpiOptions& options) {
 
 ProcessGroup make_group(MPI_Comm communicator, const MpiOptions& options, const Tuning& tuning) {
   const Place place = place_in(communicator, "make_mpi_group");
-  require_thread_multiple();
+  require_thread_multiple("make_mpi_group");
   Context context = Context::make(place.rank, place.size, device_for(options), options.timeout, options.diagnostics);
   const Wait wait = context.wait({"start-up"});
   context.monitor =

@@ -4,6 +4,7 @@
 #include <list>
 #include <mutex>
 
+#include "comm/mpi/before_finalize.hpp"
 #include "comm/mpi/checks.hpp"
 #include "comm/mpi/retire.hpp"
 
@@ -29,20 +30,10 @@ class MpiChannel final : public SideChannel {
     MPI_Comm_rank(own, &rank_);
     MPI_Comm_size(own, &size_);
     expect_message();
-    // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF, which is the one notice that it gives.
-    const auto on_delete = [](MPI_Comm, int, void* channel, void*) {
-      static_cast<MpiChannel*>(channel)->close();
-      return MPI_SUCCESS;
-    };
-    check(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, &key_, nullptr), "MPI_Comm_create_keyval");
-    check(MPI_Comm_set_attr(MPI_COMM_SELF, key_, this), "MPI_Comm_set_attr");
   }
 
   ~MpiChannel() override {
-    if (closed_) return;
-    MPI_Comm_delete_attr(MPI_COMM_SELF, key_);
-    MPI_Comm_free_keyval(&key_);
-    if (!has_sent_) retire(communicator_);
+    if (finalizing_.call_now() && !has_sent_) retire(communicator_);
   }
   MpiChannel(const MpiChannel&) = delete;
   MpiChannel& operator=(const MpiChannel&) = delete;
@@ -131,12 +122,12 @@ class MpiChannel final : public SideChannel {
   MPI_Comm communicator_;
   int rank_ = 0;
   int size_ = 0;
-  int key_ = MPI_KEYVAL_INVALID;
   bool closed_ = false;
   bool has_sent_ = false;
   std::shared_ptr<std::string> inbox_ = std::make_shared<std::string>(kMostBytes, '\0');
   MPI_Request incoming_ = MPI_REQUEST_NULL;
   std::list<Outgoing> outgoing_;
+  BeforeFinalize finalizing_{[this] { close(); }};
 };
 
 /// Null for a negative colour, and at the deadline.

@@ -66,7 +66,9 @@ void check_pointers(const kernels::TickKernel& body) { require_registered(body.c
 template <class T>
 void check_pointers(const kernels::SumKernel<T>& body) {
   const kernels::OrderedSum& sum = body.sum;
-  require_registered(sum.terms, (((sum.term_count - 1) * sum.stride) + sum.count) * sizeof(T));
+  const std::size_t strided = sum.term_count - (sum.last_term == nullptr ? 0 : 1);
+  if (sum.last_term != nullptr) require_registered(sum.last_term, sum.count * sizeof(T));
+  require_registered(sum.terms, (((strided - 1) * sum.stride) + sum.count) * sizeof(T));
   require_registered(sum.result, sum.count * sizeof(T));
 }
 

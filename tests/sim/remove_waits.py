@@ -27,6 +27,7 @@ NCCL = "comm/nccl/nccl_backend.cpp"
 WATCHDOG = "comm/nccl/watchdog.cpp"
 BRIDGE = "comm/mpi/device_bridge.cpp"
 REDUCER = "reducer/reducer_core.cpp"
+SITE = "comm/rpc/cuda_site.cpp"
 WAITS = [
     Wait("NCCL's stream waits for the caller's", NCCL, "followed_.hold_back(launcher_.stream());"),
     Wait("the caller's stream waits for NCCL's", WATCHDOG, "->end.hold_back(stream)", "->end.reached()"),
@@ -41,12 +42,24 @@ WAITS = [
     Wait("a bucket follows the pass", REDUCER, "if (on_device_) backend_->follow(pass_.stream, pass_.captured);"),
     Wait("an accumulating pass is followed", REDUCER, "backend_->follow(pass_.stream, false);"),
     Wait("finish orders the stream", REDUCER, "backend_->order(pass_.ticket, stream);"),
+    Wait("a stream waits for what arrives for it", SITE, "order(stream_of(tensor), stream);"),
+    Wait("a tensor leaves after its producer", SITE, "order(producer, outbound);"),
+    Wait("and, with no owner, before it is overwritten", SITE, "if (!has_owner(tensor)) order(outbound, producer);"),
+    Wait(
+        "memory is kept for the stream that reads it",
+        SITE,
+        "in_use_on(stream, std::move(tensor.owner))",
+        "tensor.owner",
+    ),
 ]
 
 
-def failing_tests(copy: Path) -> list[str]:
-    subprocess.run(["ninja", "-C", copy / "build", "tests/suite-sim"], check=True, stdout=subprocess.DEVNULL)
-    command = ["meson", "test", "-C", str(copy / "build"), "--no-rebuild", "-v", "suite-sim, 2 ranks"]
+SUITES = {"suite-sim, 2 ranks": "tests/suite-sim", "autograd-sim": "tests/autograd/autograd-sim"}
+
+
+def failing_tests(copy: Path, suite: str) -> list[str]:
+    subprocess.run(["ninja", "-C", copy / "build", SUITES[suite]], check=True, stdout=subprocess.DEVNULL)
+    command = ["meson", "test", "-C", str(copy / "build"), "--no-rebuild", "-v", suite]
     command += ["--test-args=--gtest_filter=*Streams*"]
     output = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     if "passed, " not in output:
@@ -65,14 +78,14 @@ def main() -> int:
             check=True,
             stdout=subprocess.DEVNULL,
         )
-        if failed := failing_tests(copy):
+        if failed := [test for suite in SUITES for test in failing_tests(copy, suite)]:
             sys.exit(f"with every wait in place, these fail: {failed}")
         for wait in WAITS:
             original = (copy / wait.file).read_text()
             if original.count(wait.code) != 1:
                 sys.exit(f"{wait.file} must have {wait.code!r} exactly once")
             (copy / wait.file).write_text(original.replace(wait.code, wait.without))
-            failed = failing_tests(copy)
+            failed = failing_tests(copy, "autograd-sim" if wait.file == SITE else "suite-sim, 2 ranks")
             (copy / wait.file).write_text(original)
             unnoticed += not failed
             print(

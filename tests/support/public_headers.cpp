@@ -1,10 +1,12 @@
 // Compiled as C++17, and by nvcc.
+#include <gradsync/autograd.hpp>
 #include <gradsync/nccl.hpp>
 #include <gradsync/planning.hpp>
 #include <gradsync/reducer.hpp>
 #include <gradsync/trace.hpp>
 #if GRADSYNC_HAS_MPI
 #include <gradsync/mpi.hpp>
+#include <gradsync/rpc_mpi.hpp>
 #endif
 
 namespace gradsync::test {

@@ -17,11 +17,11 @@ PARTS = {
     part.__name__: part
     for part in (
         *(host.shared, host.inplace, host.allreduce, gpu.kernels, gpu.nccl, gpu.launch, host.hook, host.ranks),
-        *(host.mpi, host.network, host.overlap, host.idle, host.memory, host.ddp, host.adapter),
+        *(host.mpi, host.network, host.overlap, host.idle, host.memory, host.ddp, host.adapter, host.calls),
         *(planning.predict, planning.tune, planning.profiles),
     )
 }
-IMPORTS = {"ddp": "torch", "adapter": "gradsync, torchvision, transformers"}
+IMPORTS = {"ddp": "torch", "calls": "torch", "adapter": "gradsync, torchvision, transformers"}
 
 
 def main() -> int:
@@ -34,7 +34,7 @@ def main() -> int:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), metavar="PART")
     parser.add_argument("--traces", nargs="+", type=Path, default=sorted(TRACES.glob("*.jsonl")), metavar="FILE")
     parser.add_argument("--pairs", type=int, default=5, choices=range(1, 100), metavar="N", help="default 5")
-    parser.add_argument("--python", default=sys.executable, help="a Python for the parts ddp and adapter")
+    parser.add_argument("--python", default=sys.executable, help="a Python for the parts ddp, adapter and calls")
     parser.add_argument("--programs", type=Path, default=PEERS.parent.parent / "build/tools", metavar="FOLDER")
     args = parser.parse_args()
     for modules in (IMPORTS[name] for name in args.parts if name in IMPORTS):

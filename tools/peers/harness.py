@@ -72,7 +72,7 @@ class Harness:
     def ratio(self, ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[float, str]:
         """The median ratio over alternating pairs, and the two median times in ms as text."""
         pairs = [(ours(), theirs()) for _ in range(self.pairs)]
-        times = f"{median(a for a, _ in pairs):.2f} ms against {median(b for _, b in pairs):.2f}"
+        times = f"{median(a for a, _ in pairs):.4g} ms against {median(b for _, b in pairs):.4g}"
         return median(a / b for a, b in pairs), times
 
     def show(self, what: str, figure: str, target: str = "", met: bool = True) -> None:

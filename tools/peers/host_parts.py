@@ -2,10 +2,11 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import probes
-from harness import PEERS, TRACES, Harness, is_f32, mpirun, run, times_of
+from harness import PEERS, TRACES, Command, Harness, is_f32, mpirun, run, times_of
 
 
 def against_mpi_peer(h: Harness, trace: Path, figure: str, *options: str) -> tuple[float, str]:
@@ -94,6 +95,25 @@ def adapter(h: Harness) -> None:
             bare, ours, theirs = (report[f"{name}_ms{suffix}"] for name in ("bare", "gradsync", "ddp"))
             figure = f"{ours / theirs:5.2f} of what DDP adds: {ours:.1f} ms against {theirs:.1f}, to {bare:.1f}"
             h.show(f"{model}, {zeroing}", figure, "at most a third", ours <= theirs / 3)
+
+
+def calls(h: Harness) -> None:
+    """a call with a host tensor each way, against a bare MPI round trip and against torch.distributed.rpc"""
+
+    def trip_ms(command: Command) -> Callable[[], float]:
+        return lambda: run(command)["trip_ms"]
+
+    for what, size_bytes in (("4 MiB", 4 << 20), ("empty", 0)):
+        ours, bare = (trip_ms(mpirun(2, h.programs / "call_peer", name, size_bytes)) for name in ("gradsync", "mpi"))
+        ratio, times = h.ratio(ours, bare)
+        h.show(
+            what,
+            f"{ratio:5.2f}x a bare round trip: {times}",
+            "at most 1.5x" if size_bytes else "",
+            ratio <= 1.5 or not size_bytes,
+        )
+        ratio, times = h.ratio(ours, trip_ms([h.python, PEERS / "call_peer.py", size_bytes]))
+        h.show(what, f"{1 / ratio:5.2f}x as fast as torch.distributed.rpc: {times}")
 
 
 def overlap(h: Harness) -> None:

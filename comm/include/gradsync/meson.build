@@ -5,5 +5,5 @@ configure_file(input: 'config.h.in', output: 'config.h', install_dir: header_dir
     'HAS_CUDA': has_cuda.to_int(),
     'HAS_NCCL': has_nccl.to_int(),
   })
-public_headers = files('buffer.hpp', 'config.hpp', 'error.hpp', 'mpi.hpp', 'nccl.hpp', 'process_group.hpp', 'store.hpp',
-  'stream.hpp')
+public_headers = files('buffer.hpp', 'config.hpp', 'error.hpp', 'mpi.hpp', 'nccl.hpp', 'process_group.hpp', 'rpc.hpp',
+  'rpc_mpi.hpp', 'store.hpp', 'stream.hpp')

@@ -1,0 +1,13 @@
+// Starting an agent from an MPI communicator. The caller initialises and finalises MPI, and keeps its communicator.
+#pragma once
+
+#include <gradsync/mpi.hpp>
+#include <gradsync/rpc.hpp>
+
+namespace gradsync::rpc {
+
+/// Collective and blocking. The agent has a communicator of its own, and needs `MPI_THREAD_MULTIPLE`. Throws
+/// `UsageError` for a bad option, and `GroupError` if start-up fails.
+GRADSYNC_API Agent make_agent(MPI_Comm communicator, const AgentOptions& options = {});
+
+}  // namespace gradsync::rpc

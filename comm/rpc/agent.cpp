@@ -1,0 +1,79 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <exception>
+
+#include "comm/log.hpp"
+#include "comm/refuse.hpp"
+#include "comm/rpc/core.hpp"
+
+namespace gradsync::rpc {
+
+using detail::refuse;
+using detail::remote::Core;
+
+Future::Future(std::shared_ptr<Core> core, std::shared_ptr<detail::remote::Call> call)
+    : core_(std::move(core)), call_(std::move(call)) {}
+
+bool Future::done() const {
+  return call_->reply.wait_for(std::chrono::seconds(0)) == std::future_status::ready ||
+         detail::Clock::now() >= call_->deadline;
+}
+
+Message Future::get() const { return core_->accept(core_->wait(*call_), call_->route); }
+
+Agent::Agent(std::shared_ptr<Core> core) : core_(std::move(core)) {}
+Agent::Agent(Agent&& other) noexcept = default;
+
+Agent::~Agent() {
+  if (!core_) return;
+  try {
+    std::uncaught_exceptions() > 0 ? core_->walk_out("an exception has destroyed its agent") : core_->shut_down();
+  } catch (const std::exception& error) {
+    detail::Log(core_->rank(), {}).warn("{}", error.what());
+  }
+}
+
+Core& Agent::core() const {
+  if (!core_) refuse("this Agent has been moved from");
+  return *core_;
+}
+
+int Agent::rank() const { return core().rank(); }
+int Agent::size() const { return static_cast<int>(core().names().size()); }
+
+int Agent::find(std::string_view name) const {
+  const std::vector<std::string>& names = core().names();
+  const auto found = std::ranges::find(names, name);
+  if (name.empty() || found == names.end()) refuse("find: no worker is named {:?}", name);
+  return static_cast<int>(found - names.begin());
+}
+
+void Agent::handle(std::string name, Handler handler) { core().handle(std::move(name), std::move(handler)); }
+void Agent::map_devices(int worker, DeviceMap map) { core().map_devices(worker, std::move(map)); }
+void Agent::start() { core().start(); }
+
+Message Agent::call(int worker, std::string_view handler, Message request, const CallOptions& options) const {
+  return call_async(worker, handler, std::move(request), options).get();
+}
+
+Future Agent::call_async(int worker, std::string_view handler, Message request, const CallOptions& options) const {
+  Core& own = core();
+  return {core_, own.call({.worker = worker,
+                           .handler = std::string(handler),
+                           .request = std::move(request),
+                           .deadline = own.deadline_for(options.timeout),
+                           .internal = false,
+                           .map = own.map_to(worker)})};
+}
+
+Tensor Agent::allocate(std::size_t count, DType dtype, Device device) const {
+  if (count > kMostTensorBytes / size_of(dtype)) {
+    refuse("allocate: {} elements of {} are more than the limit of {} bytes", count, name_of(dtype), kMostTensorBytes);
+  }
+  return core().sites().allocate(count, dtype, device);
+}
+
+void Agent::shutdown() { core().shut_down(); }
+
+}  // namespace gradsync::rpc

@@ -1,0 +1,201 @@
+// Device tensors travel through pinned memory. NCCL is no use for them: its sends match in order and block the GPU,
+// while calls come in any order, and beside a Reducer's communicator a second one can deadlock.
+#include <algorithm>
+#include <deque>
+#include <limits>
+#include <map>
+#include <tuple>
+
+#include "comm/cuda/kernel_calls.hpp"
+#include "comm/refuse.hpp"
+#include "comm/rpc/pool.hpp"
+#include "comm/rpc/site.hpp"
+
+namespace gradsync::detail::remote {
+namespace {
+
+class CudaSite final : public Site, public std::enable_shared_from_this<CudaSite> {
+ public:
+  /// On the current device.
+  CudaSite(Device device, Timeout timeout)
+      : device_(device),
+        memory_(pool_of(cuda::allocate_device, timeout)),
+        pinned_(pool_of(cuda::allocate_pinned, timeout)) {
+    cuda::check(kernels::load_kernels(), "loading the kernels");
+  }
+
+  ~CudaSite() override {
+    // What a stream has not passed by now cannot be freed safely.
+    for (auto& [stream, kept] : kept_) {
+      for (Kept& one : kept) {
+        if (!has_passed(one)) keep_forever(std::move(one.owner));
+      }
+    }
+  }
+  CudaSite(const CudaSite&) = delete;
+  CudaSite& operator=(const CudaSite&) = delete;
+
+  std::shared_ptr<void> allocate(std::size_t size_bytes, Stream stream) override {
+    const cuda::DeviceScope scope(device_);
+    sweep();
+    return in_use_on(stream, memory_->take(size_bytes));
+  }
+
+  void hand_over(Tensor& tensor, Stream stream) override {
+    if (tensor.stream == stream) return;
+    const cuda::DeviceScope scope(device_);
+    order(stream_of(tensor), stream);
+    tensor.stream = stream;
+    if (has_owner(tensor)) tensor.owner = in_use_on(stream, std::move(tensor.owner));
+  }
+
+  void add(const Buffer& a, const Buffer& b, void* sum, Stream stream) override {
+    const cuda::DeviceScope scope(device_);
+    const kernels::OrderedSum terms{
+        .terms = a.data, .term_count = 2, .result = sum, .count = a.count, .last_term = b.data};
+    cuda::check(kernels::sum_in_order(terms, cuda::kernel_type(a.dtype), {cuda::native(stream)}), "adding gradients");
+  }
+
+  void visit(const std::function<void()>& work) override {
+    const cuda::DeviceScope scope(device_);
+    work();
+  }
+
+  Part send_off(const Tensor& tensor) override {
+    const cuda::DeviceScope scope(device_);
+    const std::size_t length = size_bytes(tensor.buffer);
+    const std::shared_ptr<void> staged = landing(length);
+    const Stream producer = stream_of(tensor);
+    const std::shared_ptr<Exit> exit = exit_for(producer);
+    const Stream outbound = exit->stream.view();
+    order(producer, outbound);
+    copy(staged.get(), tensor.buffer.data, length, outbound);
+    if (!has_owner(tensor)) order(outbound, producer);
+    const std::shared_ptr<void> copying =
+        std::make_shared<std::tuple<std::shared_ptr<void>, std::shared_ptr<void>, std::shared_ptr<Exit>>>(tensor.owner,
+                                                                                                          staged, exit);
+    keep_until_passed(outbound, copying);
+    return {staged.get(), length, staged, copying};
+  }
+
+  std::shared_ptr<void> landing(std::size_t size_bytes) override {
+    const cuda::DeviceScope scope(device_);
+    return pinned_->take(size_bytes);
+  }
+
+  Tensor take_in(const Description& description, const Part& landed) override {
+    const cuda::DeviceScope scope(device_);
+    const Stream inbound = inbound_.view();
+    const std::shared_ptr<void> memory = allocate(landed.size_bytes, inbound);
+    copy(memory.get(), landed.data, landed.size_bytes, inbound);
+    keep_until_passed(inbound, landed.owner);
+    return {{memory.get(), description.count, description.dtype, device_}, memory, description.shape, inbound};
+  }
+
+  bool sweep() override {
+    // Dropped outside the lock: an owner may be the caller's, or may have another stream to wait for.
+    std::vector<std::shared_ptr<void>> done;
+    const std::lock_guard lock(mutex_);
+    for (auto stream = kept_.begin(); stream != kept_.end();) {
+      std::deque<Kept>& kept = stream->second;
+      for (; !kept.empty() && kept.front().event.reached(); kept.pop_front()) {
+        done.push_back(std::move(kept.front().owner));
+        spare_events_.push_back(std::move(kept.front().event));
+      }
+      stream = kept.empty() ? kept_.erase(stream) : std::next(stream);
+    }
+    return kept_.empty() && done.empty();
+  }
+
+ private:
+  /// An outbound stream. It serves one producer at a time, so that a slow one holds up no other's tensors.
+  struct Exit {
+    cuda::OwnedStream stream;
+    Stream producer;
+  };
+
+  struct Kept {
+    cuda::Event event;
+    std::shared_ptr<void> owner;
+  };
+
+  std::shared_ptr<Pool> pool_of(decltype(&cuda::allocate_device) allocate, Timeout timeout) const {
+    return std::make_shared<Pool>(
+        [=, device = device_](std::size_t size_bytes) { return allocate(size_bytes, device, timeout); },
+        std::numeric_limits<std::size_t>::max());
+  }
+
+  static bool has_passed(const Kept& kept) {
+    try {
+      return kept.event.reached();
+    } catch (const std::exception&) {
+      return false;
+    }
+  }
+
+  static void copy(void* to, const void* from, std::size_t size_bytes, Stream stream) {
+    if (size_bytes == 0) return;
+    cuda::check(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDefault, cuda::native(stream)), "cudaMemcpyAsync");
+  }
+
+  void order(Stream first, Stream then) {
+    const std::lock_guard lock(mutex_);
+    ordering_.record(first);
+    ordering_.hold_back(then);
+  }
+
+  std::shared_ptr<Exit> exit_for(Stream producer) {
+    const std::lock_guard lock(mutex_);
+    auto found = std::ranges::find(exits_, producer, &Exit::producer);
+    if (found == exits_.end()) found = std::ranges::find(exits_, 1, &std::shared_ptr<Exit>::use_count);
+    const std::shared_ptr<Exit>& exit = found == exits_.end() ? exits_.emplace_back(std::make_shared<Exit>()) : *found;
+    exit->producer = producer;
+    return exit;
+  }
+
+  /// Holds `owner` until `stream` has done the work that it has been given so far.
+  void keep_until_passed(Stream stream, const std::shared_ptr<void>& owner) noexcept {
+    try {
+      const cuda::DeviceScope scope(device_);
+      const std::lock_guard lock(mutex_);
+      if (spare_events_.empty()) spare_events_.emplace_back();
+      spare_events_.back().record(stream);
+      kept_[stream.handle()].push_back({std::move(spare_events_.back()), owner});
+      spare_events_.pop_back();
+    } catch (const std::exception&) {
+      keep_forever(owner);
+    }
+  }
+
+  /// An owner that, when it is dropped, holds on to `owner` for the work that `stream` has by then.
+  std::shared_ptr<void> in_use_on(Stream stream, std::shared_ptr<void> owner) {
+    void* const data = owner.get();
+    return {data, [site = weak_from_this(), stream, held = std::move(owner)](void*) mutable {
+              const std::shared_ptr<void> released = std::move(held);
+              if (const auto alive = site.lock()) alive->keep_until_passed(stream, released);
+            }};
+  }
+
+  Device device_;
+  std::shared_ptr<Pool> memory_;
+  std::shared_ptr<Pool> pinned_;
+  cuda::OwnedStream inbound_;
+
+  std::mutex mutex_;
+  cuda::Event ordering_;
+  std::vector<cuda::Event> spare_events_;
+  std::vector<std::shared_ptr<Exit>> exits_;
+  /// By stream, oldest first.
+  std::map<void*, std::deque<Kept>> kept_;
+};
+
+}  // namespace
+
+std::shared_ptr<Site> make_cuda_site(Device device, Timeout timeout) {
+  if (device.index() < 0) refuse("there is no {}", describe(device));
+  cuda::require_device(describe(device), device.index());
+  const cuda::DeviceScope scope(device);
+  return std::make_shared<CudaSite>(device, timeout);
+}
+
+}  // namespace gradsync::detail::remote

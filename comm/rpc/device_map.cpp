@@ -1,0 +1,36 @@
+#include "comm/rpc/device_map.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "comm/operation.hpp"
+#include "comm/refuse.hpp"
+
+namespace gradsync::detail::remote {
+
+void require_reversible(const rpc::DeviceMap& map) {
+  constexpr std::size_t kMostPairs = 256;
+  if (map.size() > kMostPairs) refuse("a device map has {} pairs, more than the limit of {}", map.size(), kMostPairs);
+  for (auto pair = map.begin(); pair != map.end(); ++pair) {
+    if (pair->to.index() < 0) refuse("the device map leads to {}", describe(pair->to));
+    for (auto earlier = map.begin(); earlier != pair; ++earlier) {
+      if (earlier->from == pair->from) refuse("the device map has two pairs for {}", describe(pair->from));
+      if (earlier->to != pair->to) continue;
+      refuse("the device map cannot be reversed: both {} and {} go to {}", describe(earlier->from),
+             describe(pair->from), describe(pair->to));
+    }
+  }
+}
+
+rpc::DeviceMap reversed(rpc::DeviceMap map) {
+  for (rpc::DevicePair& pair : map) std::swap(pair.from, pair.to);
+  return map;
+}
+
+std::optional<Device> destination(const rpc::DeviceMap& map, Device device) {
+  if (const auto pair = std::ranges::find(map, device, &rpc::DevicePair::from); pair != map.end()) return pair->to;
+  if (device.is_host() && std::ranges::count(map, device, &rpc::DevicePair::to) == 0) return device;
+  return std::nullopt;
+}
+
+}  // namespace gradsync::detail::remote

@@ -1,0 +1,51 @@
+#include "comm/rpc/pool.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "comm/operation.hpp"
+
+namespace gradsync::detail::remote {
+
+std::shared_ptr<void> Pool::take(std::size_t size_bytes) {
+  // Four sizes to each doubling, so that at most a fifth of a large block is wasted.
+  const std::size_t step = std::max<std::size_t>(std::bit_floor(size_bytes) / 4, 256);
+  const std::size_t block_bytes = ceil_div(std::max<std::size_t>(size_bytes, 1), step) * step;
+  const std::shared_ptr<void> block = find_or_allocate(block_bytes);
+  return {block.get(), [pool = weak_from_this(), held = block, block_bytes](void*) mutable {
+            const std::shared_ptr<void> released = std::move(held);
+            if (const auto alive = pool.lock()) alive->give_back(released, block_bytes);
+          }};
+}
+
+std::shared_ptr<void> Pool::find_or_allocate(std::size_t block_bytes) {
+  std::unique_lock lock(mutex_);
+  if (auto& blocks = idle_[block_bytes]; !blocks.empty()) {
+    std::shared_ptr<void> block = std::move(blocks.back());
+    blocks.pop_back();
+    idle_bytes_ -= block_bytes;
+    return block;
+  }
+  lock.unlock();
+  try {
+    return allocate_(block_bytes);
+  } catch (const std::exception&) {
+    // Idle blocks of other sizes may be what fills the memory.
+    lock.lock();
+    auto idle = std::exchange(idle_, {});
+    idle_bytes_ = 0;
+    lock.unlock();
+    idle.clear();
+    return allocate_(block_bytes);
+  }
+}
+
+void Pool::give_back(const std::shared_ptr<void>& block, std::size_t block_bytes) {
+  const std::lock_guard lock(mutex_);
+  if (block_bytes > most_idle_bytes_ - idle_bytes_) return;
+  idle_[block_bytes].push_back(block);
+  idle_bytes_ += block_bytes;
+}
+
+}  // namespace gradsync::detail::remote

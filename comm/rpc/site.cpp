@@ -1,0 +1,68 @@
+#include "comm/rpc/site.hpp"
+
+#include "comm/backend.hpp"
+#include "comm/device_checks.hpp"
+#include "comm/refuse.hpp"
+
+namespace gradsync::detail::remote {
+
+#if !GRADSYNC_HAS_CUDA
+std::shared_ptr<Site> make_cuda_site(Device device, Timeout /*timeout*/) {
+  refuse("{} cannot be used: this gradsync was built without CUDA", describe(device));
+}
+#endif
+
+Site& Sites::of(Device device) {
+  if (device.is_host()) return *host_;
+  const auto index = static_cast<std::size_t>(device.index());
+  std::unique_lock lock(mutex_);
+  if (index < devices_.size() && devices_[index]) return *devices_[index];
+  // Starting a device takes long, and the others must be swept meanwhile.
+  lock.unlock();
+  const std::shared_ptr<Site> made = make_cuda_site(device, timeout_);
+  lock.lock();
+  if (index >= devices_.size()) devices_.resize(index + 1);
+  if (!devices_[index]) devices_[index] = made;
+  return *devices_[index];
+}
+
+Tensor Sites::allocate(std::size_t count, DType dtype, Device device) {
+  Site& site = of(device);
+  const Stream stream = current_stream(device);
+  require_plain_stream("allocate", device, stream);
+  const std::shared_ptr<void> memory = site.allocate(count * size_of(dtype), stream);
+  return {.buffer = {memory.get(), count, dtype, device}, .owner = memory, .stream = stream};
+}
+
+void Sites::admit(std::string_view what, Tensor& tensor) {
+  const Device device = tensor.buffer.device;
+  check_buffer(what, tensor.buffer);
+  of(device);
+  check_address(what, tensor.buffer);
+  tensor.stream = tensor.stream.value_or(current_stream(device));
+  require_plain_stream(what, device, *tensor.stream);
+}
+
+void Sites::to_current_stream(Tensor& tensor) {
+  const Device device = tensor.buffer.device;
+  const Stream stream = current_stream(device);
+  require_plain_stream("receiving a tensor", device, stream);
+  of(device).hand_over(tensor, stream);
+}
+
+bool Sites::sweep() {
+  std::unique_lock lock(mutex_);
+  const std::vector<std::shared_ptr<Site>> devices = devices_;
+  lock.unlock();
+  bool all = true;
+  for (const auto& site : devices) all = (!site || site->sweep()) && all;
+  return all;
+}
+
+void require_plain_stream(std::string_view what, Device device, Stream stream) {
+  if (device.is_host()) return;
+  if (is_per_thread(stream)) refuse("{}: cudaStreamPerThread cannot be used, since other threads carry on", what);
+  if (is_captured(device, stream)) refuse("{}: calls cannot be captured into a CUDA graph", what);
+}
+
+}  // namespace gradsync::detail::remote

@@ -1,0 +1,208 @@
+#include "reducer/autograd/backward.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "reducer/autograd/pass.hpp"
+
+namespace gradsync::detail::remote {
+namespace {
+
+/// Throws the exception that is being handled as a `CallError` that names this worker, unless it is one already.
+[[noreturn]] void blame_self(const Core& core) {
+  try {
+    throw;
+  } catch (const rpc::CallError&) {
+    throw;
+  } catch (...) {
+    const Fault fault = Fault::caught(core.rank());
+    throw rpc::CallError(fmt::format("backward failed on {}: {}", core.name(core.rank()), fault.text), core.rank());
+  }
+}
+
+std::vector<Origin> explore_from_sends(Contexts& contexts, const About& about) {
+  const std::shared_ptr<Record> record = contexts.require(about.context);
+  std::vector<Edge> sends;
+  sends.reserve(about.origins.size());
+  for (const std::uint64_t origin : about.origins) sends.push_back(record->send(origin));
+  return record->add_pass(about.pass, std::make_shared<Pass>(contexts.core(), record, about))
+      ->explore(std::move(sends));
+}
+
+/// A pass that is under way on this worker, or has been; `pass` is then null.
+struct Found {
+  Found(const Contexts& contexts, const About& about)
+      : record(contexts.find(about.context)), pass(record ? record->pass(about.pass) : nullptr) {}
+
+  std::shared_ptr<Record> record;
+  std::shared_ptr<Pass> pass;
+};
+
+Message on_explore(Contexts& contexts, const About& about, Message& /*request*/) {
+  return {to_bytes(explore_from_sends(contexts, about))};
+}
+
+Message on_run(Contexts& contexts, const About& about, Message& /*request*/) {
+  const auto [record, pass] = Found(contexts, about);
+  if (!pass) throw std::runtime_error("its context has ended");
+  const std::shared_ptr<Record> dropping(record.get(), [&](Record* held) { held->drop_pass(about.pass); });
+  const Clock::time_point deadline = contexts.core().deadline_for({});
+  if (!pass->run(deadline, deadline)) {
+    const int rank = contexts.core().rank();
+    throw rpc::CallTimeout(fmt::format("backward timed out on {}", contexts.core().name(rank)), rank);
+  }
+  return {};
+}
+
+Message on_gradient(Contexts& contexts, const About& about, Message& request) {
+  // If the pass has failed here, the leader should hear why from this worker, and not an echo from the sender.
+  if (const auto [record, pass] = Found(contexts, about); pass) {
+    pass->deliver(record->send(about.origins.at(0)),
+                  request.tensors.empty() ? std::nullopt : std::optional(request.tensors[0]));
+  }
+  return {};
+}
+
+Message on_ask(Contexts& contexts, const About& about, Message& /*request*/) {
+  const Found found(contexts, about);
+  return {to_bytes(found.pass ? found.pass->activity() : Activity())};
+}
+
+Message on_give_up(Contexts& contexts, const About& about, Message& /*request*/) {
+  if (const auto [record, pass] = Found(contexts, about); pass) {
+    pass->give_up("it has failed elsewhere");
+    record->drop_pass(about.pass);
+  }
+  return {};
+}
+
+class Leader {
+ public:
+  Leader(Contexts& contexts, ContextId context, Clock::time_point deadline)
+      : contexts_(contexts),
+        core_(contexts.core()),
+        record_(contexts.require(context)),
+        about_{context, contexts.next_pass()},
+        pass_(record_->add_pass(about_.pass, std::make_shared<Pass>(core_, record_, about_))),
+        deadline_(deadline),
+        margin_(std::min<Clock::duration>((deadline - began_) / 4, std::chrono::seconds(1))) {}
+  ~Leader() { record_->drop_pass(about_.pass); }
+  Leader(const Leader&) = delete;
+  Leader& operator=(const Leader&) = delete;
+
+  void plan(std::vector<Edge> roots) {
+    for (std::vector<Origin> reached = pass_->explore(std::move(roots)); !reached.empty();) {
+      std::map<int, About> questions;
+      for (const Origin& origin : std::exchange(reached, {})) {
+        questions.emplace(origin.worker, about_).first->second.origins.push_back(origin.number);
+      }
+      const auto own = questions.extract(core_.rank());
+      std::vector<std::shared_ptr<Call>> calls;
+      for (const auto& [worker, question] : questions) {
+        followers_.insert(worker);
+        calls.push_back(core_.call({worker, kExplore, {to_bytes(question)}, deadline_}));
+      }
+      if (own) reached = explore_from_sends(contexts_, own.mapped());
+      for (const auto& call : calls) {
+        const auto further = from_bytes<std::vector<Origin>>(core_.accept(core_.wait(*call), {}).bytes);
+        reached.insert(reached.end(), further.begin(), further.end());
+      }
+    }
+  }
+
+  void run(std::vector<autograd::Root> roots) {
+    for (const int worker : followers_) pass_->await({worker, kRun, {to_bytes(about_)}, deadline_});
+    for (autograd::Root& root : roots) pass_->deliver(root.tensor.edge, std::move(root.gradient));
+    // The margin is for finding out who is late.
+    if (!pass_->run(deadline_ - margin_, deadline_)) time_out();
+  }
+
+  /// So that, as far as can be helped, no node still runs when the caller hears of the failure.
+  void give_up() {
+    for (const int worker : followers_) core_.call({worker, kGiveUp, {to_bytes(about_)}, core_.default_deadline()});
+    pass_->drain(std::min(Clock::now() + kGrace, deadline_ - (margin_ / 4)));
+  }
+
+ private:
+  [[noreturn]] void time_out() {
+    std::map<int, std::shared_ptr<Call>> questions;
+    for (const int worker : followers_) {
+      questions[worker] = core_.call({worker, kAsk, {to_bytes(about_)}, Clock::now() + (margin_ / 2)});
+    }
+    int late = core_.rank();
+    Activity worst = pass_->activity();
+    // Waiting is no fault of the leader's if any other worker is unfinished.
+    if (worst.kind == Activity::Kind::waiting) worst = {};
+    for (const auto& [worker, question] : questions) {
+      const Delivery& answer = core_.wait(*question);
+      const Activity activity =
+          answer.fault ? Activity{Activity::Kind::silent} : from_bytes<Activity>(answer.message.bytes);
+      if (activity.kind > worst.kind) std::tie(late, worst) = std::tie(worker, activity);
+    }
+    throw rpc::CallTimeout(
+        fmt::format("backward timed out with its limit of {:.3g} s: {} {}",
+                    std::chrono::duration<double>(deadline_ - began_).count(), core_.name(late), describe(worst)),
+        late);
+  }
+
+  static std::string describe(const Activity& activity) {
+    switch (activity.kind) {
+      case Activity::Kind::silent: return "does not answer";
+      case Activity::Kind::computing: return fmt::format("is in the backward of {:?}", activity.node);
+      case Activity::Kind::sending: return "has a gradient that has not arrived; its stream may still be busy";
+      default: return "has not finished";
+    }
+  }
+
+  Contexts& contexts_;
+  Core& core_;
+  std::shared_ptr<Record> record_;
+  About about_;
+  std::shared_ptr<Pass> pass_;
+  Clock::time_point began_ = Clock::now();
+  Clock::time_point deadline_;
+  Clock::duration margin_;
+  std::set<int> followers_;
+};
+
+}  // namespace
+
+void serve_autograd(Contexts& contexts) {
+  Core& core = contexts.core();
+  const auto serve = [&](const char* name, int lane, Message (*handler)(Contexts&, const About&, Message&)) {
+    core.handle_internal(name, lane, [&contexts, handler](rpc::Request request) {
+      try {
+        return handler(contexts, from_bytes<About>(request.bytes), request);
+      } catch (...) {
+        blame_self(contexts.core());
+      }
+    });
+  };
+  serve(kExplore, Core::kQuickLane, on_explore);
+  serve(kRun, HandlerThreads::kWideLane, on_run);
+  serve(kGradient, Core::kQuickLane, on_gradient);
+  serve(kAsk, Core::kQuickLane, on_ask);
+  serve(kGiveUp, Core::kQuickLane, on_give_up);
+  core.handle_internal(kRelease, Core::kQuickLane, [&contexts](const rpc::Request& request) {
+    contexts.settle(from_bytes<Ledger>(request.bytes));
+    return Message();
+  });
+}
+
+void lead_backward(Contexts& contexts, ContextId context, std::vector<autograd::Root> roots,
+                   Clock::time_point deadline) {
+  Leader leader(contexts, context, deadline);
+  std::vector<Edge> edges;
+  edges.reserve(roots.size());
+  for (const autograd::Root& root : roots) edges.push_back(root.tensor.edge);
+  try {
+    leader.plan(std::move(edges));
+    leader.run(std::move(roots));
+  } catch (...) {
+    leader.give_up();
+    blame_self(contexts.core());
+  }
+}
+
+}  // namespace gradsync::detail::remote

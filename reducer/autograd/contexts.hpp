@@ -1,0 +1,74 @@
+// Which contexts a worker holds, and how they end.
+//
+// The worker that made a context *owns* it. When one ends, the owner sends its *ledger* to every worker that it has
+// called in it, and they pass it on likewise. A ledger says of all the owner's contexts so far which are still open, so
+// keeping the latest from each owner is enough to turn away any request that arrives after its context has ended.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "comm/rpc/core.hpp"
+#include "reducer/autograd/record.hpp"
+
+namespace gradsync::detail::remote {
+
+using autograd::ContextId;
+
+struct Ledger {
+  /// The id that the owner's next context will get.
+  ContextId next = 0;
+  /// Ascending.
+  std::vector<ContextId> open{};
+};
+
+/// Thread-safe. It lives in the core, and as long.
+class Contexts final : public Tracker {
+ public:
+  explicit Contexts(Core& core);
+
+  Core& core() { return core_; }
+
+  ContextId begin();
+  void end(ContextId id);
+  PassId next_pass();
+
+  /// Null if this worker does not hold it.
+  std::shared_ptr<Record> find(ContextId id) const;
+  /// Refuses it in that case.
+  std::shared_ptr<Record> require(ContextId id) const;
+  std::optional<ContextId> current() const;
+  std::size_t size() const;
+
+  /// Ends the contexts that the ledger shows to have ended, here and on the workers that they have reached from here.
+  void settle(const Ledger& ledger);
+
+  Scope contact(int callee) override;
+  std::shared_ptr<void> enter(Scope scope) override;
+  std::uint64_t sending(Scope scope, const Tensor& tensor) override;
+  Edge received(const Route& route, std::uint64_t origin, const Tensor& tensor) override;
+  void forget_all() override;
+
+ private:
+  struct Held {
+    std::shared_ptr<Record> record = std::make_shared<Record>();
+    std::set<int> contacted;
+  };
+
+  /// Needs the lock.
+  std::optional<ContextId> current_locked() const;
+
+  Core& core_;
+  mutable std::mutex mutex_;
+  std::map<ContextId, Held> held_;
+  /// By owner.
+  std::map<int, Ledger> ledgers_;
+  PassId last_pass_;
+  /// Oldest first.
+  std::multimap<std::thread::id, ContextId> entered_;
+  bool closed_ = false;
+};
+
+}  // namespace gradsync::detail::remote

@@ -1,0 +1,91 @@
+// The public handles.
+#include <fmt/format.h>
+
+#include "comm/host/reduce.hpp"
+#include "comm/log.hpp"
+#include "comm/operation.hpp"
+#include "comm/refuse.hpp"
+#include "reducer/autograd/backward.hpp"
+#include "reducer/autograd/pass.hpp"
+
+namespace gradsync::autograd {
+
+using detail::refuse;
+using detail::remote::Contexts;
+using detail::remote::Sites;
+
+namespace {
+
+/// The gradient of a loss with respect to itself.
+rpc::Tensor one_like(const rpc::Tensor& loss, Sites& sites) {
+  const Buffer& like = loss.buffer;
+  detail::remote::Site& site = sites.of(like.device);
+  const std::shared_ptr<void> memory = site.landing(size_of(like.dtype));
+  double wide = 1;
+  float narrow = 1;
+  detail::host::convert(like.dtype == DType::f64 ? Buffer{&wide, 1, DType::f64} : Buffer{&narrow, 1}, memory.get(),
+                        like.dtype);
+  return site.take_in({1, like.dtype, like.device, loss.shape}, {memory.get(), size_of(like.dtype), memory});
+}
+
+void complete(Root& root, const std::string& what, Sites& sites) {
+  const Buffer& buffer = root.tensor.buffer;
+  if (!root.tensor.edge.node) refuse("{} has no edge, so nothing that needs a gradient led to it", what);
+  if (!detail::is_floating(buffer.dtype)) refuse("{} has the type {}", what, name_of(buffer.dtype));
+  if (!root.gradient) {
+    if (buffer.count != 1) refuse("{} has {} elements, so its gradient must be given", what, buffer.count);
+    root.gradient = one_like(root.tensor, sites);
+  }
+  detail::remote::admit_gradient(what + "'s gradient", *root.gradient, sites);
+  detail::remote::require_like(buffer, root.gradient->buffer, *root.tensor.edge.node);
+}
+
+}  // namespace
+
+Engine::Engine(rpc::Agent& agent) {
+  const std::shared_ptr<detail::remote::Core> core = detail::remote::Access::core(agent);
+  auto contexts = std::make_unique<Contexts>(*core);
+  contexts_ = {core, contexts.get()};
+  core->attach(std::move(contexts));
+  serve_autograd(*contexts_);
+}
+
+std::optional<ContextId> Engine::current() const { return contexts_->current(); }
+std::size_t Engine::contexts() const { return contexts_->size(); }
+
+std::optional<rpc::Tensor> Engine::gradient(ContextId context, const Edge& leaf) const {
+  if (dynamic_cast<const detail::remote::LeafNode*>(leaf.node.get()) == nullptr) {
+    refuse("gradient: a context keeps one only for an edge from `leaf(name)`, and not for {}",
+           leaf.node ? fmt::format("{:?}", leaf.node->name()) : "an empty edge");
+  }
+  std::optional<rpc::Tensor> gradient = contexts_->require(context)->gradient(leaf.node);
+  if (gradient) contexts_->core().sites().to_current_stream(*gradient);
+  return gradient;
+}
+
+Context::Context(const Engine& engine)
+    : contexts_(engine.contexts_), id_(contexts_->begin()), owns_(true), entered_(contexts_->enter({id_})) {}
+
+Context::Context(const Engine& engine, ContextId id) : contexts_(engine.contexts_), id_(id), owns_(false) {
+  contexts_->require(id);
+  entered_ = contexts_->enter({id});
+}
+
+Context::~Context() {
+  try {
+    if (owns_) contexts_->end(id_);
+  } catch (const std::exception& error) {
+    detail::Log(contexts_->core().rank(), {}).warn("context {} was not released on all workers: {}", id_, error.what());
+  }
+}
+
+void backward(const Context& context, std::vector<Root> roots, const BackwardOptions& options) {
+  detail::remote::Core& core = context.contexts_->core();
+  const auto deadline = core.deadline_for(options.timeout);
+  if (roots.empty()) refuse("backward: there are no roots");
+  for (std::size_t index = 0; Root & root : roots)
+    complete(root, fmt::format("backward: root {}", index++), core.sites());
+  lead_backward(*context.contexts_, context.id_, std::move(roots), deadline);
+}
+
+}  // namespace gradsync::autograd

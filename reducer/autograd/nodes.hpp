@@ -1,0 +1,72 @@
+// The library's own nodes. A tensor that crosses a call has a *send* node on the worker that sent it, and a *receive*
+// node on the other, whose gradient goes back to the first. A pass itself acts for the nodes that have no inputs.
+#pragma once
+
+#include <mutex>
+
+#include <gradsync/autograd.hpp>
+
+#include "comm/rpc/site.hpp"
+#include "comm/rpc/tracker.hpp"
+
+namespace gradsync::detail::remote {
+
+using autograd::Edge;
+using autograd::Gradients;
+using autograd::Node;
+
+class Record;
+
+/// It only passes the gradient on, but does so on the stream of the forward pass.
+class SendNode final : public Node {
+ public:
+  explicit SendNode(const Tensor& sent);
+  Gradients backward(Gradients outputs) override { return outputs; }
+};
+
+/// A node with no inputs.
+class EndNode : public Node {
+ public:
+  EndNode(std::string name, Device device) : Node(std::move(name), {}, {.device = device}) {}
+  Gradients backward(Gradients /*outputs*/) final { return {}; }
+};
+
+struct ReceiveNode final : EndNode {
+  ReceiveNode(std::string name, const Tensor& received, std::weak_ptr<Record> its_record, Route its_route,
+              std::uint64_t its_origin)
+      : EndNode(std::move(name), received.buffer.device),
+        like(received.buffer),
+        record(std::move(its_record)),
+        route(std::move(its_route)),
+        origin(its_origin) {}
+
+  /// Only its type, count and device are still valid.
+  Buffer like;
+  std::weak_ptr<Record> record;
+  Route route;
+  std::uint64_t origin;
+};
+
+struct LeafNode final : EndNode {
+  using EndNode::EndNode;
+};
+
+class ReducerNode final : public EndNode {
+ public:
+  ReducerNode(Reducer& reducer, ParameterId id);
+  void add_and_mark(const Tensor& gradient, Sites& sites);
+
+ private:
+  Reducer& reducer_;
+  ParameterId id_;
+  /// So that with passes side by side, the last hook still follows every addition.
+  std::mutex mutex_;
+};
+
+/// Refuses a gradient that differs from `like` in type, count or device.
+void require_like(const Buffer& like, const Buffer& gradient, const Node& node);
+
+/// Adds `term` to `sum`, which may be absent and is never written to, on the current stream.
+void accumulate(std::optional<Tensor>& sum, Tensor term, const Node& node, Sites& sites);
+
+}  // namespace gradsync::detail::remote

@@ -1,0 +1,198 @@
+#include "reducer/autograd/pass.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "comm/operation.hpp"
+#include "comm/refuse.hpp"
+
+namespace gradsync::detail::remote {
+
+void admit_gradient(std::string_view what, Tensor& gradient, Sites& sites) {
+  if (!is_floating(gradient.buffer.dtype)) refuse("{} has the type {}", what, name_of(gradient.buffer.dtype));
+  if (!has_owner(gradient)) refuse("{} has no owner to keep it alive", what);
+  sites.admit(what, gradient);
+  gradient.edge = {};
+}
+
+std::vector<Origin> Pass::explore(std::vector<Edge> edges) {
+  std::vector<Origin> reached;
+  while (!edges.empty()) {
+    const Edge edge = std::move(edges.back());
+    edges.pop_back();
+    if (!edge.node) continue;
+    const Node& node = *edge.node;
+    if (edge.output >= node.outputs())
+      refuse("{:?} has no output {}, only {} in all", node.name(), edge.output, node.outputs());
+    Task& task = tasks_[&node];
+    ++task.missing;
+    if (task.node) continue;
+    task.node = edge.node;
+    task.gradients.resize(node.outputs());
+    edges.insert(edges.end(), node.inputs().begin(), node.inputs().end());
+    if (const auto* receive = dynamic_cast<const ReceiveNode*>(&node)) reached.push_back(origin_of(*receive));
+  }
+  return reached;
+}
+
+Origin Pass::origin_of(const ReceiveNode& node) const {
+  if (const auto record = node.record.lock(); !record || record != record_.lock()) {
+    refuse("it has reached {}, whose call was made {}. Make the call in this context, or clear the tensor's edge",
+           node.name(), node.route.scope.id == 0 ? "outside any context" : "in another context");
+  }
+  return {node.route.peer, node.origin};
+}
+
+void Pass::deliver(Edge edge, std::optional<Tensor> gradient) {
+  {
+    const std::lock_guard lock(mutex_);
+    inbox_.push_back({std::move(edge), std::move(gradient)});
+  }
+  changed_.notify_all();
+}
+
+void Pass::await(Order order) {
+  const std::size_t gradients = order.handler == kGradient ? 1 : 0;
+  const auto close = [self = shared_from_this(), gradients](const Delivery& reply) {
+    if (reply.fault) self->fail(*reply.fault);
+    const std::lock_guard lock(self->mutex_);
+    --self->open_calls_;
+    self->open_gradients_ -= gradients;
+    self->changed_.notify_all();
+  };
+  order.on_done = close;
+  {
+    const std::lock_guard lock(mutex_);
+    ++open_calls_;
+    open_gradients_ += gradients;
+  }
+  try {
+    core_.call(std::move(order));
+  } catch (...) {
+    close({});
+    throw;
+  }
+}
+
+bool Pass::run(Clock::time_point until, Clock::time_point deadline) {
+  while (collect(until)) {
+    if (Clock::now() >= until) return false;
+    if (ready_ends_.empty() && ready_.empty()) continue;
+    const bool is_end = !ready_ends_.empty();
+    auto entry = tasks_.extract(is_end ? ready_ends_.front() : ready_.back());
+    is_end ? ready_ends_.pop_front() : ready_.pop_back();
+    execute(entry.mapped(), deadline);
+  }
+  return true;
+}
+
+bool Pass::collect(Clock::time_point until) {
+  std::unique_lock lock(mutex_);
+  const auto finished = [&] { return tasks_.empty() && open_calls_ == 0; };
+  if (ready_ends_.empty() && ready_.empty() && Clock::now() < until) {
+    const std::shared_ptr<Node> last = std::exchange(running_, {});
+    changed_.wait_until(lock, until, [&] { return fault_ || !inbox_.empty() || finished(); });
+  }
+  // Calls time out while a node of this worker overruns, which is then the cause.
+  if (fault_ && fault_->timed_out && running_ && Clock::now() >= until) return true;
+  if (fault_) fault_->raise();
+  if (finished()) return false;
+  std::vector<Arrival> arrivals = std::exchange(inbox_, {});
+  lock.unlock();
+  for (Arrival& arrival : arrivals) give(arrival.edge, std::move(arrival.gradient));
+  return true;
+}
+
+void Pass::give(const Edge& edge, std::optional<Tensor> gradient) {
+  Task& task = tasks_.at(edge.node.get());
+  const Node& node = *task.node;
+  if (gradient) {
+    // This is where the node's stream is made to wait for the gradient's.
+    const StreamGuard forward_stream(node.device(), node.stream());
+    accumulate(task.gradients[edge.output], std::move(*gradient), node, core_.sites());
+  }
+  if (--task.missing > 0) return;
+  node.inputs().empty() ? ready_ends_.push_back(&node) : ready_.push_back(&node);
+}
+
+void Pass::execute(Task& task, Clock::time_point deadline) {
+  Node& node = *task.node;
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Node> previous = std::exchange(running_, task.node);
+  lock.unlock();
+
+  const StreamGuard forward_stream(node.device(), node.stream());
+  std::optional<Tensor>& first = task.gradients.front();
+  if (const auto* receive = dynamic_cast<const ReceiveNode*>(&node)) {
+    send_back(*receive, std::move(first), deadline);
+  } else if (auto* parameter = dynamic_cast<ReducerNode*>(&node)) {
+    if (first) parameter->add_and_mark(*first, core_.sites());
+  } else if (dynamic_cast<const LeafNode*>(&node) != nullptr) {
+    if (const auto record = record_.lock(); record && first)
+      record->add_gradient(task.node, std::move(*first), core_.sites());
+  } else {
+    differentiate(task);
+  }
+}
+
+void Pass::differentiate(Task& task) {
+  Node& node = *task.node;
+  const std::vector<Edge>& inputs = node.inputs();
+  Gradients results(inputs.size());
+  try {
+    if (std::ranges::any_of(task.gradients, &std::optional<Tensor>::has_value)) {
+      core_.sites().of(node.device()).visit([&] { results = node.backward(std::move(task.gradients)); });
+    }
+    if (results.size() != inputs.size())
+      refuse("it returned {} gradients for {} inputs", results.size(), inputs.size());
+    for (std::size_t index = 0; std::optional<Tensor> & result : results) {
+      if (result && inputs[index].node)
+        admit_gradient(fmt::format("the gradient of input {}", index), *result, core_.sites());
+      ++index;
+    }
+  } catch (...) {
+    Fault fault = Fault::caught(core_.rank());
+    fault.text = fmt::format("backward failed in {:?} on {}: {}", node.name(), core_.name(core_.rank()), fault.text);
+    fault.raise();
+  }
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    if (inputs[index].node) give(inputs[index], std::move(results[index]));
+  }
+}
+
+void Pass::send_back(const ReceiveNode& node, std::optional<Tensor> gradient, Clock::time_point deadline) {
+  Message message{to_bytes(About{about_.context, about_.pass, {node.origin}})};
+  if (gradient) {
+    require_like(node.like, gradient->buffer, node);
+    message.tensors.push_back(std::move(*gradient));
+  }
+  await({.worker = node.route.peer,
+         .handler = kGradient,
+         .request = std::move(message),
+         .deadline = deadline,
+         .map = node.route.back});
+}
+
+void Pass::fail(const Fault& fault) {
+  const std::lock_guard lock(mutex_);
+  if (!fault_) fault_ = fault;
+  changed_.notify_all();
+}
+
+void Pass::give_up(const std::string& reason) {
+  fail({fmt::format("backward was given up on {}: {}", core_.name(core_.rank()), reason), core_.rank()});
+}
+
+void Pass::drain(Clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_until(lock, deadline, [&] { return open_calls_ == 0; });
+}
+
+Activity Pass::activity() const {
+  const std::lock_guard lock(mutex_);
+  if (running_) return {Activity::Kind::computing, running_->name()};
+  return {open_gradients_ > 0 ? Activity::Kind::sending : Activity::Kind::waiting};
+}
+
+}  // namespace gradsync::detail::remote

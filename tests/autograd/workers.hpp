@@ -1,0 +1,99 @@
+// The fixture of the suite `autograd`: three workers, and a tape with two linear operations.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <list>
+
+#include <gradsync/autograd.hpp>
+#include <gradsync/rpc_mpi.hpp>
+
+#include "tests/harness/world.hpp"
+#include "tests/support/machine.hpp"
+#include "tests/support/throws.hpp"
+
+namespace gradsync::test {
+
+using namespace std::chrono_literals;
+using autograd::Context;
+using autograd::Gradients;
+using rpc::CallError;
+using rpc::CallTimeout;
+using rpc::Message;
+using rpc::Request;
+using rpc::Tensor;
+
+/// Whether `ready` comes true within some seconds.
+bool soon(const std::function<bool()>& ready);
+
+/// Like `throws`, and the error must blame `worker`.
+template <class Expected = CallError, class Call>
+testing::AssertionResult fails_on(int worker, Call call, std::initializer_list<std::string_view> words = {}) {
+  int blamed = -1;
+  const auto noting = [&] {
+    try {
+      call();
+    } catch (const CallError& error) {
+      blamed = error.worker();
+      throw;
+    }
+  };
+  if (const testing::AssertionResult result = throws<Expected>(noting, words); !result) return result;
+  return blamed == worker ? testing::AssertionSuccess() : testing::AssertionFailure() << "it blames worker " << blamed;
+}
+
+/// The parameter says whether tensors lie on a device: one for each rank where there are enough, mapped to each other.
+/// The workers are named "w0" to "w2", and all have the handler "echo".
+class Workers : public testing::TestWithParam<bool> {
+ protected:
+  void SetUp() override;
+  void TearDown() override;
+
+  /// Collective. Replaces the agent.
+  void open(rpc::AgentOptions options);
+  /// Collective. Runs `script` on rank 0 while the others serve, and then shuts down.
+  void drive(const std::function<void()>& script);
+
+  static Device device_of(int rank);
+  /// Gives the device a current stream of its own, at the first call.
+  Machine& machine(Device device);
+  rpc::Agent& agent() { return *agent_; }
+  autograd::Engine& engine() { return *engine_; }
+
+  Tensor tensor(const Values& values, std::optional<Device> device = {}, DType dtype = DType::f32);
+  Tensor parameter(const Values& values, std::optional<Device> device = {});
+  static Values read(const Tensor& tensor);
+  /// Empty if there is none.
+  Values gradient_of(const Tensor& parameter);
+  /// Answers the handler "gradient" with that of `parameter` in the caller's context.
+  void offer_gradient(const Tensor& parameter);
+  Values gradient_on(int worker);
+
+  /// `in_backward` is called first in the node's backward.
+  Tensor scale(const Tensor& x, double factor, std::function<void()> in_backward = {});
+  Tensor add(const Tensor& a, const Tensor& b);
+  /// Calls a handler with one tensor, or none, and returns the first of its reply.
+  Tensor remote(int worker, std::string_view handler, std::optional<Tensor> x = {});
+  /// With a gradient of `seed` in every element.
+  void backward(const Context& context, const Tensor& root, double seed = 1,
+                const autograd::BackwardOptions& options = {});
+
+  const int rank_ = world::rank();
+  const Device device_ = device_of(rank_);
+
+ private:
+  Tensor scaled(const Tensor& x, double factor);
+
+  std::list<std::pair<Device, Machine>> machines_;
+  std::unique_ptr<rpc::Agent> agent_;
+  std::unique_ptr<autograd::Engine> engine_;
+};
+
+}  // namespace gradsync::test
+
+#define GRADSYNC_RUN_WITH_WORKERS(suite, ...)                     \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(__VA_ARGS__), \
+                           [](const auto& setup) { return setup.param ? "device" : "host"; })
