@@ -71,7 +71,7 @@ struct Timing {
 };
 
 /// One request to a backend, already validated. A backend copies what it needs, so the caller may reuse it.
-struct Operation {
+struct Operation {  // NOLINT(clang-analyzer-optin.performance.Padding): few exist, so the order is for the reader
   Kind kind = Kind::local;
   Label label{};
   /// Of every buffer and segment. Under NCCL, segments may also refer to pinned host memory.
