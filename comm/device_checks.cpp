@@ -27,6 +27,16 @@ void check_address([[maybe_unused]] std::string_view call, const Buffer& buffer)
 #endif
 }
 
+Device chosen_device() {
+#if GRADSYNC_HAS_CUDA
+  int count = 0;
+  int index = 0;
+  const bool usable = cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
+  if (usable && cuda::thread_has_context() && cudaGetDevice(&index) == cudaSuccess) return Device::cuda(index);
+#endif
+  return Device::host();
+}
+
 bool is_captured([[maybe_unused]] Device device, [[maybe_unused]] Stream stream) {
 #if GRADSYNC_HAS_CUDA
   // CUDA's default stream cannot be captured.

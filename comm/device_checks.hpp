@@ -11,6 +11,9 @@ namespace gradsync::detail {
 /// ordinary host memory. `call` begins the message.
 void check_address(std::string_view call, const Buffer& buffer);
 
+/// The CUDA device that this thread has chosen, or else the host.
+Device chosen_device();
+
 /// Whether `stream` is being captured into a CUDA graph. Never on the host.
 bool is_captured(Device device, Stream stream);
 

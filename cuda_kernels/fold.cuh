@@ -113,8 +113,7 @@ struct TickKernel {
   GRADSYNC_ANYWHERE void operator()(Thread thread) const {
     if (thread.index != 0) return;
 #ifdef __CUDA_ARCH__
-    volatile std::uint64_t* seen_by_host = counter;
-    *seen_by_host = *seen_by_host + 1;
+    atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1);
 #else
     __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
 #endif

@@ -27,7 +27,8 @@ struct Transform {
   const double* total = nullptr;
 };
 
-/// With this many blocks, a processor has 64 KiB of loads in flight and half of its threads left for backward.
+/// With this many blocks, a processor has 64 KiB of loads in flight. They take half of its threads, and up to all of
+/// its registers.
 inline constexpr int kBlocksPerProcessor = 4;
 
 /// Where a kernel runs.

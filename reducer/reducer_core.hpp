@@ -57,6 +57,8 @@ class ReducerCore {
   GradientNorm norm();
 
   std::mutex mutex;
+  /// The nodes of distributed autograd that feed the gradients, by parameter. Empty unless that is used.
+  std::vector<std::shared_ptr<void>> leaves;
 
  private:
   enum class Phase : std::uint8_t { between_windows, between_passes, in_pass };
@@ -145,6 +147,11 @@ class ReducerCore {
   std::uint64_t pass_number_ = 0;
   /// The number of the step that is running, or else of the next.
   std::int64_t step_ = 0;
+};
+
+struct ReducerAccess {
+  /// Null if it has been moved from.
+  static const std::shared_ptr<ReducerCore>& core(const Reducer& reducer) { return reducer.core_; }
 };
 
 }  // namespace gradsync::detail

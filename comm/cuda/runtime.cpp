@@ -16,7 +16,8 @@ bool completed(cudaError_t status, const char* call) {
   return status == cudaSuccess;
 }
 
-/// The runtime cannot tell a thread that chose device 0 from one that chose nothing. The driver can.
+}  // namespace
+
 bool thread_has_context() {
   static const auto get_current = [] {
     void* function = nullptr;
@@ -31,8 +32,6 @@ bool thread_has_context() {
   CUcontext context = nullptr;
   return get_current(&context) == CUDA_SUCCESS && context != nullptr;
 }
-
-}  // namespace
 
 void check(cudaError_t status, const char* call) {
   if (status != cudaSuccess) throw std::runtime_error(fmt::format("{}: {}", call, cudaGetErrorString(status)));

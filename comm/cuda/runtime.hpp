@@ -20,6 +20,9 @@ void check(cudaError_t status, const char* call);
 /// Refuses a device that does not exist. `call` begins the message.
 void require_device(std::string_view call, int device);
 
+/// The runtime cannot tell a thread that chose device 0 from one that chose nothing. The driver can.
+bool thread_has_context();
+
 /// Makes a device current for a scope, so that the calling thread's own choice is left as it was. A thread that has
 /// made none keeps this device, because going back to device 0 would create a context there.
 class DeviceScope {

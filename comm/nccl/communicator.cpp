@@ -127,7 +127,11 @@ void Communicator::await_ready(const Wait& wait) {
 std::shared_ptr<void> Communicator::allocate_window([[maybe_unused]] std::size_t size_bytes,
                                                     [[maybe_unused]] const Context& context) {
 #if GRADSYNC_NCCL_HAS_WINDOWS
-  if (!settings_.register_memory || size_ == 1) return nullptr;
+  // Before NCCL 2.29.7 the kernels for symmetric windows ignore an abort, so a lost rank would hang the device for
+  // good.
+  int version = 0;
+  check(ncclGetVersion(&version), "ncclGetVersion");
+  if (!settings_.register_memory || size_ == 1 || version < NCCL_VERSION(2, 29, 7)) return nullptr;
   size_bytes = round_up(size_bytes, NCCL_WIN_REQUIRED_ALIGNMENT);
   void* data = nullptr;
   check(ncclMemAlloc(&data, size_bytes), fmt::format("ncclMemAlloc of {} bytes", size_bytes).c_str());

@@ -4,7 +4,7 @@ namespace gradsync::detail::nccl {
 
 Graphs::Graphs(const Context& context, Communicator& communicator, const Tuning& tuning)
     : launcher_(context, communicator, tuning, true),
-      pulse_(cuda::allocate_pinned(sizeof(std::uint64_t), context.device, context.timeout)) {}
+      pulse_(cuda::allocate_pinned(2 * sizeof(std::uint64_t), context.device, context.timeout)) {}
 
 void Graphs::follow(Stream stream) {
   event_.record(stream);
@@ -12,15 +12,15 @@ void Graphs::follow(Stream stream) {
 }
 
 void Graphs::launch(const Operation& operation, bool sums_only, const Wait& wait) {
-  const auto beat = [&] {
-    cuda::check(kernels::tick(static_cast<std::uint64_t*>(pulse_.get()), cuda::native(launcher_.stream())),
+  const auto beat = [&](int counter) {
+    cuda::check(kernels::tick(static_cast<std::uint64_t*>(pulse_.get()) + counter, cuda::native(launcher_.stream())),
                 "the tick kernel");
   };
   leave_token_in_graph();
   const bool may_hang = !is_local(operation.kind);
-  if (may_hang) beat();
+  if (may_hang) beat(0);
   launcher_.launch(operation, sums_only, wait);
-  if (may_hang) beat();
+  if (may_hang) beat(1);
 }
 
 void Graphs::hold_back(Stream stream) {

@@ -9,7 +9,8 @@ namespace gradsync::detail::nccl {
 
 /// A group's operations in CUDA graphs. They have a stream and scratch memory of their own, so a capture disturbs
 /// nothing that is running. A replay makes no call to the library, so each operation shows its progress by a *pulse*:
-/// a counter in pinned memory that is odd while it runs. One thread may use this at a time.
+/// two counters in pinned memory, of the operations that have begun and that have ended. One thread may use this at a
+/// time.
 class Graphs {
  public:
   /// On the current device.

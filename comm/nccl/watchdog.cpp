@@ -102,10 +102,11 @@ void Watchdog::check_deadline(std::unique_lock<std::mutex>& lock) {
 
 bool Watchdog::feel_pulse_locked() {
   if (!pulse_) return false;
-  const std::uint64_t beats =
-      std::atomic_ref(*static_cast<std::uint64_t*>(pulse_.get())).load(std::memory_order_relaxed);
-  if (std::exchange(beats_, beats) != beats) beats_since_ = Clock::now();
-  return beats % 2 == 1;
+  auto* const counters = static_cast<std::uint64_t*>(pulse_.get());
+  const std::uint64_t ended = std::atomic_ref(counters[1]).load();
+  const std::uint64_t begun = std::atomic_ref(counters[0]).load();
+  if (std::exchange(beats_, begun + ended) != begun + ended) beats_since_ = Clock::now();
+  return begun > ended;
 }
 
 void Watchdog::check_graphs() {

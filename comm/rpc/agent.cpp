@@ -1,9 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <exception>
 
-#include "comm/log.hpp"
 #include "comm/refuse.hpp"
 #include "comm/rpc/core.hpp"
 
@@ -26,12 +24,7 @@ Agent::Agent(std::shared_ptr<Core> core) : core_(std::move(core)) {}
 Agent::Agent(Agent&& other) noexcept = default;
 
 Agent::~Agent() {
-  if (!core_) return;
-  try {
-    std::uncaught_exceptions() > 0 ? core_->walk_out("an exception has destroyed its agent") : core_->shut_down();
-  } catch (const std::exception& error) {
-    detail::Log(core_->rank(), {}).warn("{}", error.what());
-  }
+  if (core_) core_->shut_down_quietly();
 }
 
 Core& Agent::core() const {
@@ -74,6 +67,6 @@ Tensor Agent::allocate(std::size_t count, DType dtype, Device device) const {
   return core().sites().allocate(count, dtype, device);
 }
 
-void Agent::shutdown() { core().shut_down(); }
+void Agent::shutdown(const ShutdownOptions& options) { core().shut_down(options.timeout); }
 
 }  // namespace gradsync::rpc

@@ -9,6 +9,7 @@
 #include "comm/operation.hpp"
 #include "comm/refuse.hpp"
 #include "comm/rpc/device_map.hpp"
+#include "comm/rpc/disposal.hpp"
 
 namespace gradsync::detail::remote {
 
@@ -79,6 +80,7 @@ void Core::load(Packet& packet, Message message, const DeviceMap& map, Scope sco
   validate(envelope);
   for (std::size_t index = 0; Tensor & tensor : message.tensors) {
     sites_.admit(fmt::format("tensor {}", index), tensor);
+    if (has_owner(tensor)) tensor.owner = Disposal::foreign(std::move(tensor.owner));
     if (tensor.edge.node) {
       Tracker* const tracker = tracker_;
       envelope.tensors[index].origin = tracker == nullptr ? kUntracked : tracker->sending(scope, tensor);
@@ -122,13 +124,16 @@ void Core::send(Packet packet) {
 void Core::make_progress() {
   pthread_setname_np(pthread_self(), "gradsync-calls");
   try {
+    Disposal disposal;
     Clock::time_point next_expiry;
     for (Backoff backoff; !stopping_;) {
       if (turn() || wire_->busy()) backoff = {};
       if (const auto now = Clock::now(); now >= next_expiry) {
         for (const auto& late : calls_where([&](const Call& call) { return call.deadline <= now; })) expire(*late);
+        reassure();
         next_expiry = now + 10ms;
       }
+      if (auto owners = disposal.take(); !owners.empty()) threads_.run(kDisposalLane, [held = std::move(owners)] {});
       const Clock::duration sleep = backoff.sleep();
       if (sleep == 0ns) std::this_thread::yield();
       std::unique_lock lock(mutex_);

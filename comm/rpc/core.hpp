@@ -63,6 +63,7 @@ class Core : public std::enable_shared_from_this<Core> {
 
   /// The lane of internal handlers that never wait for another call. A user's handler runs in the lane of its depth.
   static constexpr int kQuickLane = -2;
+  static constexpr int kDisposalLane = -3;
 
   /// Starts the progress thread, which holds the core until `shut_down` or `walk_out`.
   static std::shared_ptr<Core> open(std::unique_ptr<Wire> wire, Settings settings);
@@ -99,7 +100,9 @@ class Core : public std::enable_shared_from_this<Core> {
 
   // core_ending.cpp
 
-  void shut_down();
+  void shut_down(std::optional<Timeout> timeout = {});
+  /// Logs what that would throw.
+  void shut_down_quietly() noexcept;
   /// Closes without the other workers.
   void walk_out(const std::string& reason);
 
@@ -107,6 +110,7 @@ class Core : public std::enable_shared_from_this<Core> {
   struct Service {
     rpc::Handler handler;
     CurrentStreams streams{};
+    Device device{};
     int lane = 0;
   };
 
@@ -157,7 +161,11 @@ class Core : public std::enable_shared_from_this<Core> {
   void hear(int peer, const Envelope& notice);
   void announce(Envelope::Kind kind, const std::string& reason = {});
   /// Needs the lock.
+  [[nodiscard]] Clock::time_point busy_until() const;
+  /// Likewise.
   [[noreturn]] void time_out() const;
+  /// Tells the workers that are waiting in `shut_down` that this one is still at work, if it is.
+  void reassure();
   void wait_for_all();
   void close(bool clean);
 
@@ -179,9 +187,16 @@ class Core : public std::enable_shared_from_this<Core> {
   std::atomic<bool> started_ = false;
   /// Requests that came before the start.
   std::vector<Visit> early_;
-  /// The handlers' names, of the requests that have come and are not yet answered.
-  std::list<std::string> unanswered_;
-  Clock::time_point last_heard_{};
+  /// The requests that have come and are not yet answered: their deadlines, and their handlers' names.
+  std::multimap<Clock::time_point, std::string> unanswered_;
+  /// When a request last came, or a call ended.
+  Clock::time_point last_active_{};
+  /// When another worker last said that it is at work, or a round of the farewell began.
+  Clock::time_point last_reassured_{};
+  Clock::time_point last_reassuring_{};
+  Timeout shutdown_timeout_{};
+  /// This worker has said so in this round.
+  bool said_quiet_ = false;
   Farewell farewell_;
   /// A call has been given up on, so a packet may still be on its way.
   bool has_strays_ = false;

@@ -40,7 +40,7 @@ std::shared_ptr<Call> Core::call(Order order) {
   Packet packet{order.worker,
                 {.handler = std::move(order.handler),
                  .internal = order.internal,
-                 .depth = serving().core == this && !order.internal ? serving().depth + 1 : 0,
+                 .depth = serving().core == this ? serving().depth + (order.internal ? 0 : 1) : 0,
                  .left_us = std::chrono::ceil<std::chrono::microseconds>(made->deadline - made->made).count(),
                  .map = order.map,
                  .scope = scope}};
@@ -77,7 +77,7 @@ void Core::finish(std::uint64_t id, Delivery delivery) {
   std::unique_lock lock(mutex_);
   const auto entry = calls_.extract(id);
   if (entry.empty()) return;
-  last_heard_ = delivery.fault ? last_heard_ : Clock::now();
+  last_active_ = Clock::now();
   lock.unlock();
   Call& call = *entry.mapped();
   call.promise.set_value(std::move(delivery));

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "comm/device_checks.hpp"
 #include "comm/refuse.hpp"
 #include "comm/rpc/core.hpp"
 #include "comm/rpc/device_map.hpp"
@@ -10,11 +11,11 @@ void Core::handle(std::string name, rpc::Handler handler) {
   if (!handler) refuse("handle: the handler for {:?} is empty", name);
   if (name.size() > rpc::kMostNameBytes) refuse("handle: the name is longer than {} bytes", rpc::kMostNameBytes);
   for (const auto& [device, stream] : current_streams()) require_plain_stream("handle", device, stream);
-  add_service(false, std::move(name), {std::move(handler), current_streams()});
+  add_service(false, std::move(name), {std::move(handler), current_streams(), chosen_device()});
 }
 
 void Core::handle_internal(std::string name, int lane, rpc::Handler handler) {
-  add_service(true, std::move(name), {std::move(handler), {}, lane});
+  add_service(true, std::move(name), {std::move(handler), {}, {}, lane});
 }
 
 void Core::add_service(bool internal, std::string name, Service service) {
@@ -37,11 +38,11 @@ void Core::start() {
 void Core::admit(Visit visit) {
   const Envelope& envelope = visit.envelope;
   std::unique_lock lock(mutex_);
-  last_heard_ = Clock::now();
+  last_active_ = Clock::now();
   if (!started_) return early_.push_back(std::move(visit));
   const auto found = services_.find({envelope.internal, envelope.handler});
   const std::shared_ptr<const Service> service = found == services_.end() ? nullptr : found->second;
-  const auto entry = unanswered_.insert(unanswered_.end(), envelope.handler);
+  const auto entry = unanswered_.emplace(visit.deadline, envelope.handler);
   lock.unlock();
 
   int lane = kQuickLane;
@@ -57,6 +58,7 @@ void Core::serve(Visit& visit, const Service* service) {
   const Envelope& envelope = visit.envelope;
   // Its caller has given up. The library's own requests clean up, so they are never too late.
   if (Clock::now() >= visit.deadline && !envelope.internal) return;
+  // The calls that an internal handler's nodes make are nested in whatever made that request.
   serving() = {this, visit.deadline, envelope.depth};
   try {
     send(answer(visit, service));
@@ -82,7 +84,9 @@ Packet Core::answer(Visit& visit, const Service* service) {
   // The thread is the agent's own, and the next handler sets them anew.
   current_streams() = service->streams;
   Message request = envelope.internal ? std::move(visit.delivery.message) : accept(std::move(visit.delivery), route);
-  load(reply, service->handler({std::move(request), visit.caller}), route.back, route.scope);
+  sites_.of(service->device).visit([&] {
+    load(reply, service->handler({std::move(request), visit.caller}), route.back, route.scope);
+  });
   return reply;
 }
 

@@ -8,6 +8,7 @@
 
 #include "comm/cuda/kernel_calls.hpp"
 #include "comm/refuse.hpp"
+#include "comm/rpc/disposal.hpp"
 #include "comm/rpc/pool.hpp"
 #include "comm/rpc/site.hpp"
 
@@ -42,11 +43,12 @@ class CudaSite final : public Site, public std::enable_shared_from_this<CudaSite
   }
 
   void hand_over(Tensor& tensor, Stream stream) override {
-    if (tensor.stream == stream) return;
     const cuda::DeviceScope scope(device_);
-    order(stream_of(tensor), stream);
+    if (tensor.stream != stream) order(stream_of(tensor), stream);
     tensor.stream = stream;
-    if (has_owner(tensor)) tensor.owner = in_use_on(stream, std::move(tensor.owner));
+    const InUse* guard = std::get_deleter<InUse>(tensor.owner);
+    if (!has_owner(tensor) || (guard != nullptr && guard->stream == stream)) return;
+    tensor.owner = in_use_on(stream, guard != nullptr ? tensor.owner : Disposal::foreign(tensor.owner));
   }
 
   void add(const Buffer& a, const Buffer& b, void* sum, Stream stream) override {
@@ -93,7 +95,7 @@ class CudaSite final : public Site, public std::enable_shared_from_this<CudaSite
   }
 
   bool sweep() override {
-    // Dropped outside the lock: an owner may be the caller's, or may have another stream to wait for.
+    // Dropped outside the lock: an owner may have another stream to wait for.
     std::vector<std::shared_ptr<void>> done;
     const std::lock_guard lock(mutex_);
     for (auto stream = kept_.begin(); stream != kept_.end();) {
@@ -117,6 +119,18 @@ class CudaSite final : public Site, public std::enable_shared_from_this<CudaSite
   struct Kept {
     cuda::Event event;
     std::shared_ptr<void> owner;
+  };
+
+  /// A deleter that holds on to an owner for the work that the stream has by then.
+  struct InUse {
+    std::weak_ptr<CudaSite> site;
+    Stream stream;
+    std::shared_ptr<void> held;
+
+    void operator()(void* /*data*/) {
+      const std::shared_ptr<void> released = std::move(held);
+      if (const auto alive = site.lock()) alive->keep_until_passed(stream, released);
+    }
   };
 
   std::shared_ptr<Pool> pool_of(decltype(&cuda::allocate_device) allocate, Timeout timeout) const {
@@ -167,13 +181,8 @@ class CudaSite final : public Site, public std::enable_shared_from_this<CudaSite
     }
   }
 
-  /// An owner that, when it is dropped, holds on to `owner` for the work that `stream` has by then.
-  std::shared_ptr<void> in_use_on(Stream stream, std::shared_ptr<void> owner) {
-    void* const data = owner.get();
-    return {data, [site = weak_from_this(), stream, held = std::move(owner)](void*) mutable {
-              const std::shared_ptr<void> released = std::move(held);
-              if (const auto alive = site.lock()) alive->keep_until_passed(stream, released);
-            }};
+  std::shared_ptr<void> in_use_on(Stream stream, const std::shared_ptr<void>& owner) {
+    return {owner.get(), InUse{weak_from_this(), stream, owner}};
   }
 
   Device device_;

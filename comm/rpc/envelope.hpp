@@ -52,9 +52,9 @@ struct Description {
 };
 
 struct Envelope {
-  /// The last three say that a worker has nothing in flight, with or without having made calls since it last said so,
-  /// and that it has closed.
-  enum class Kind : std::uint8_t { request, reply, fault, quiet_again, quiet_still, gone };
+  /// The last four are for the `Farewell`. They say that a worker is at work; that it has nothing in flight, with or
+  /// without having made calls since it last said so; and that it has closed.
+  enum class Kind : std::uint8_t { request, reply, fault, at_work, quiet_again, quiet_still, gone };
 
   Kind kind = Kind::request;
   /// The caller's number for the call.
@@ -67,7 +67,7 @@ struct Envelope {
   /// For a handler of the library's own.
   bool internal = false;
   int depth = 0;
-  /// Until the caller's deadline. The workers' clocks are never compared.
+  /// Until the sender's deadline, in a notice too. The workers' clocks are never compared.
   std::int64_t left_us = 0;
   DeviceMap map{};
   Scope scope{};

@@ -4,6 +4,8 @@
 // it has made a call since its last round, and waits to hear the same from them. After a round in which nobody has,
 // there was a moment between the last two rounds when all were quiet at once, and so they stay. All hear the same, so
 // all stop after the same round, and whoever is not heard from is the one that is late.
+//
+// A worker that only serves may wait in the first round for hours. So those that are still at work keep telling it so.
 #pragma once
 
 #include <algorithm>
@@ -11,6 +13,7 @@
 #include <optional>
 #include <vector>
 
+#include "comm/deadline.hpp"
 #include "comm/rpc/envelope.hpp"
 
 namespace gradsync::detail::remote {
@@ -19,7 +22,16 @@ class Farewell {
  public:
   Farewell(int rank, int size) : rank_(rank), peers_(static_cast<std::size_t>(size)) {}
 
-  void hear_quiet(int worker, bool made_calls) { at(worker).rounds.push_back(made_calls); }
+  void hear_quiet(int worker, bool made_calls, Timeout its_timeout) {
+    at(worker).rounds.push_back(made_calls);
+    patience_ = std::min(patience_.value_or(its_timeout), its_timeout);
+  }
+  /// The shortest timeout of those that have been heard.
+  [[nodiscard]] std::optional<Timeout> patience() const { return patience_; }
+  /// Those that wait for this worker in this round.
+  [[nodiscard]] std::vector<int> waiting() const {
+    return others_where([](const Peer& peer) { return !peer.loss && !peer.rounds.empty(); });
+  }
   /// No round waits for it any more.
   void hear_gone(const Fault& loss) { at(loss.worker).loss = loss; }
 
@@ -63,6 +75,7 @@ class Farewell {
 
   int rank_;
   std::vector<Peer> peers_;
+  std::optional<Timeout> patience_;
 };
 
 }  // namespace gradsync::detail::remote

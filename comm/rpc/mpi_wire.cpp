@@ -74,6 +74,8 @@ class MpiWire final : public Wire {
  public:
   explicit MpiWire(MPI_Comm own) : communicator_(own) {}
 
+  void serve(std::weak_ptr<Core> core) { core_ = std::move(core); }
+
   void send(Packet packet) override {
     const auto transfer = std::make_shared<Transfer>(std::move(packet));
     transfer->sealed = seal(transfer->packet.envelope);
@@ -192,7 +194,11 @@ class MpiWire final : public Wire {
   Queues envelopes_;
   Queues filling_;
   std::atomic<Clock::time_point> busy_until_{};
-  mpi::BeforeFinalize finalizing_{[this] { close(false); }};
+  std::weak_ptr<Core> core_;
+  mpi::BeforeFinalize finalizing_{[this] {
+    if (const auto core = core_.lock()) core->shut_down_quietly();
+    close(false);
+  }};
 };
 
 /// What the workers tell each other at start-up.
@@ -252,8 +258,12 @@ rpc::Agent rpc::make_agent(MPI_Comm communicator, const AgentOptions& options) {
   const Context context = Context::make(place.rank, place.size, Device::host(), options.timeout, {});
   const auto meeting = context.or_fail([&] { return remote::meet(communicator, context, options.name); });
   std::vector<std::string> names = remote::names_from(meeting->greetings);
-  return remote::Access::agent(remote::Core::open(std::make_unique<remote::MpiWire>(meeting->communicator),
-                                                  {place.rank, std::move(names), context.timeout, options.threads}));
+  auto wire = std::make_unique<remote::MpiWire>(meeting->communicator);
+  remote::MpiWire& own = *wire;
+  const auto core =
+      remote::Core::open(std::move(wire), {place.rank, std::move(names), context.timeout, options.threads});
+  own.serve(core);
+  return remote::Access::agent(core);
 }
 
 }  // namespace gradsync

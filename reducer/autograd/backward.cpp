@@ -47,6 +47,7 @@ Message on_run(Contexts& contexts, const About& about, Message& /*request*/) {
   const auto [record, pass] = Found(contexts, about);
   if (!pass) throw std::runtime_error("its context has ended");
   const std::shared_ptr<Record> dropping(record.get(), [&](Record* held) { held->drop_pass(about.pass); });
+  const std::shared_ptr<void> in_context = contexts.enter({about.context});
   const Clock::time_point deadline = contexts.core().deadline_for({});
   if (!pass->run(deadline, deadline)) {
     const int rank = contexts.core().rank();
@@ -86,7 +87,7 @@ class Leader {
         about_{context, contexts.next_pass()},
         pass_(record_->add_pass(about_.pass, std::make_shared<Pass>(core_, record_, about_))),
         deadline_(deadline),
-        margin_(std::min<Clock::duration>((deadline - began_) / 4, std::chrono::seconds(1))) {}
+        margin_(std::min<Clock::duration>((deadline - began_) / 4, std::chrono::milliseconds(500))) {}
   ~Leader() { record_->drop_pass(about_.pass); }
   Leader(const Leader&) = delete;
   Leader& operator=(const Leader&) = delete;
@@ -112,24 +113,28 @@ class Leader {
   }
 
   void run(std::vector<autograd::Root> roots) {
-    for (const int worker : followers_) pass_->await({worker, kRun, {to_bytes(about_)}, deadline_});
+    // The pass's own calls outlast it, since which of them expires first says nothing about who is late.
+    const Clock::time_point later = deadline_ + std::chrono::seconds(1);
+    for (const int worker : followers_) pass_->await({worker, kRun, {to_bytes(about_)}, later});
     for (autograd::Root& root : roots) pass_->deliver(root.tensor.edge, std::move(root.gradient));
-    // The margin is for finding out who is late.
-    if (!pass_->run(deadline_ - margin_, deadline_)) time_out();
+    if (pass_->run(deadline_ - margin_, later)) return;
+    // Asked a little early, so that the answers are in at the deadline.
+    Questions questions;
+    for (const int worker : followers_)
+      questions[worker] = core_.call({worker, kAsk, {to_bytes(about_)}, Clock::now() + margin_});
+    if (!pass_->run(deadline_, later)) time_out(questions);
   }
 
   /// So that, as far as can be helped, no node still runs when the caller hears of the failure.
   void give_up() {
     for (const int worker : followers_) core_.call({worker, kGiveUp, {to_bytes(about_)}, core_.default_deadline()});
-    pass_->drain(std::min(Clock::now() + kGrace, deadline_ - (margin_ / 4)));
+    pass_->drain(std::min(Clock::now() + kGrace, deadline_));
   }
 
  private:
-  [[noreturn]] void time_out() {
-    std::map<int, std::shared_ptr<Call>> questions;
-    for (const int worker : followers_) {
-      questions[worker] = core_.call({worker, kAsk, {to_bytes(about_)}, Clock::now() + (margin_ / 2)});
-    }
+  using Questions = std::map<int, std::shared_ptr<Call>>;
+
+  [[noreturn]] void time_out(const Questions& questions) {
     int late = core_.rank();
     Activity worst = pass_->activity();
     // Waiting is no fault of the leader's if any other worker is unfinished.
@@ -141,7 +146,7 @@ class Leader {
       if (activity.kind > worst.kind) std::tie(late, worst) = std::tie(worker, activity);
     }
     throw rpc::CallTimeout(
-        fmt::format("backward timed out with its limit of {:.3g} s: {} {}",
+        fmt::format("backward timed out after {:.3g} s: {} {}",
                     std::chrono::duration<double>(deadline_ - began_).count(), core_.name(late), describe(worst)),
         late);
   }
@@ -193,6 +198,7 @@ void serve_autograd(Contexts& contexts) {
 void lead_backward(Contexts& contexts, ContextId context, std::vector<autograd::Root> roots,
                    Clock::time_point deadline) {
   Leader leader(contexts, context, deadline);
+  const std::shared_ptr<void> in_context = contexts.enter({context});
   std::vector<Edge> edges;
   edges.reserve(roots.size());
   for (const autograd::Root& root : roots) edges.push_back(root.tensor.edge);

@@ -27,6 +27,13 @@ std::uint64_t age_of(const Ledger& ledger) {
   return (2 * (ledger.next % (ContextId{1} << kCountBits))) - ledger.open.size();
 }
 
+/// Unlike `std::thread::id`, it is never given to a later thread.
+std::uint64_t thread_number() {
+  static std::atomic<std::uint64_t> threads = 0;
+  thread_local const std::uint64_t own = ++threads;
+  return own;
+}
+
 }  // namespace
 
 Contexts::Contexts(Core& core) : core_(core), last_pass_(first_id(core.rank())) {
@@ -91,7 +98,7 @@ std::shared_ptr<Record> Contexts::require(ContextId id) const {
 }
 
 std::optional<ContextId> Contexts::current_locked() const {
-  const auto [first, last] = entered_.equal_range(std::this_thread::get_id());
+  const auto [first, last] = entered_.equal_range(thread_number());
   return first == last ? std::nullopt : std::optional(std::prev(last)->second);
 }
 
@@ -119,7 +126,7 @@ Scope Contexts::contact(int callee) {
 std::shared_ptr<void> Contexts::enter(Scope scope) {
   std::unique_lock lock(mutex_);
   if (!scope.ended && !closed_ && !has_ended(scope.id, ledgers_[owner_of(scope.id)])) held_[scope.id];
-  const auto entry = entered_.emplace(std::this_thread::get_id(), scope.id);
+  const auto entry = entered_.emplace(thread_number(), scope.id);
   lock.unlock();
   return {this, [entry](Contexts* self) {
             const std::lock_guard again(self->mutex_);

@@ -8,7 +8,6 @@
 #include <map>
 #include <mutex>
 #include <set>
-#include <thread>
 
 #include "comm/rpc/core.hpp"
 #include "reducer/autograd/record.hpp"
@@ -66,8 +65,8 @@ class Contexts final : public Tracker {
   /// By owner.
   std::map<int, Ledger> ledgers_;
   PassId last_pass_;
-  /// Oldest first.
-  std::multimap<std::thread::id, ContextId> entered_;
+  /// By thread, oldest first.
+  std::multimap<std::uint64_t, ContextId> entered_;
   bool closed_ = false;
 };
 

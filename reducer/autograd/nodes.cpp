@@ -4,6 +4,7 @@
 
 #include "comm/operation.hpp"
 #include "comm/refuse.hpp"
+#include "reducer/reducer_core.hpp"
 
 namespace gradsync {
 namespace autograd {
@@ -30,7 +31,16 @@ Node::~Node() {
 Edge leaf(std::string name, Device device) {
   return {std::make_shared<detail::remote::LeafNode>(std::move(name), device)};
 }
-Edge leaf(Reducer& reducer, ParameterId id) { return {std::make_shared<detail::remote::ReducerNode>(reducer, id)}; }
+
+Edge leaf(Reducer& reducer, ParameterId id) {
+  const Gradient held = reducer.gradient(id);
+  const std::shared_ptr<detail::ReducerCore>& core = detail::ReducerAccess::core(reducer);
+  const std::lock_guard lock(core->mutex);
+  if (id >= core->leaves.size()) core->leaves.resize(id + 1);
+  std::shared_ptr<void>& node = core->leaves[id];
+  if (!node) node = std::make_shared<detail::remote::ReducerNode>(core, id, held);
+  return {std::static_pointer_cast<detail::remote::ReducerNode>(node)};
+}
 
 }  // namespace autograd
 
@@ -39,16 +49,20 @@ namespace detail::remote {
 SendNode::SendNode(const Tensor& sent)
     : Node("a tensor that was sent", {sent.edge}, {.device = sent.buffer.device, .stream = sent.stream}) {}
 
-ReducerNode::ReducerNode(Reducer& reducer, ParameterId id)
-    : EndNode(fmt::format("the Reducer's parameter {}", id), reducer.gradient(id).device), reducer_(reducer), id_(id) {}
+ReducerNode::ReducerNode(std::weak_ptr<ReducerCore> reducer, ParameterId id, const Gradient& held)
+    : EndNode(fmt::format("the Reducer's parameter {}", id), held.device),
+      reducer_(std::move(reducer)),
+      id_(id),
+      sum_{held.data, held.count, held.dtype, held.device} {}
 
 void ReducerNode::add_and_mark(const Tensor& gradient, Sites& sites) {
-  const Gradient held = reducer_.gradient(id_);
-  const Buffer sum{held.data, held.count, held.dtype, held.device};
-  require_like(sum, gradient.buffer, *this);
+  const std::shared_ptr<ReducerCore> reducer = reducer_.lock();
+  if (!reducer) refuse("it has reached {}, but that Reducer has been destroyed", name());
+  require_like(sum_, gradient.buffer, *this);
   const std::lock_guard lock(mutex_);
-  sites.of(device()).add(sum, gradient.buffer, sum.data, stream());
-  reducer_.mark_ready(id_, {.stream = stream()});
+  sites.of(device()).add(sum_, gradient.buffer, sum_.data, stream());
+  const std::lock_guard marking(reducer->mutex);
+  reducer->mark_ready(id_, {.stream = stream()});
 }
 
 void require_like(const Buffer& like, const Buffer& gradient, const Node& node) {

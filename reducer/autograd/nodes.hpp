@@ -51,14 +51,16 @@ struct LeafNode final : EndNode {
   using EndNode::EndNode;
 };
 
+/// A parameter has only one, so that its additions are ordered by one mutex and one stream.
 class ReducerNode final : public EndNode {
  public:
-  ReducerNode(Reducer& reducer, ParameterId id);
+  ReducerNode(std::weak_ptr<ReducerCore> reducer, ParameterId id, const Gradient& held);
   void add_and_mark(const Tensor& gradient, Sites& sites);
 
  private:
-  Reducer& reducer_;
+  std::weak_ptr<ReducerCore> reducer_;
   ParameterId id_;
+  Buffer sum_;
   /// So that with passes side by side, the last hook still follows every addition.
   std::mutex mutex_;
 };

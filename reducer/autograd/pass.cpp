@@ -6,6 +6,7 @@
 
 #include "comm/operation.hpp"
 #include "comm/refuse.hpp"
+#include "comm/rpc/disposal.hpp"
 
 namespace gradsync::detail::remote {
 
@@ -54,7 +55,7 @@ void Pass::deliver(Edge edge, std::optional<Tensor> gradient) {
 
 void Pass::await(Order order) {
   const std::size_t gradients = order.handler == kGradient ? 1 : 0;
-  const auto close = [self = shared_from_this(), gradients](const Delivery& reply) {
+  const auto close = [self = this, alive = Disposal::foreign(shared_from_this()), gradients](const Delivery& reply) {
     if (reply.fault) self->fail(*reply.fault);
     const std::lock_guard lock(self->mutex_);
     --self->open_calls_;

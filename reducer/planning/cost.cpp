@@ -14,14 +14,17 @@ constexpr int kMostRanks = 1 << 20;
 constexpr std::size_t kMostTimes = 256;
 
 /// A benchmark reuses its buffer, so sizes that fit a cache look faster than a step's buckets ever are. No size is
-/// therefore given more bandwidth than the largest, and none less time than a smaller one.
+/// therefore given more bandwidth than the largest, and none less time than a smaller one. A disturbance only ever adds
+/// time, so a size that took longer than a larger one gets that one's.
 Curve measured_curve(const Link& link) {
-  const AllreduceTime first = link.times.front();
-  const AllreduceTime last = link.times.back();
+  std::vector<AllreduceTime> times = link.times;
+  for (std::size_t i = times.size() - 1; i-- > 0;) times[i].time_us = std::min(times[i].time_us, times[i + 1].time_us);
+  const AllreduceTime first = times.front();
+  const AllreduceTime last = times.back();
   const double per_byte_us = std::max(0.0, last.time_us - first.time_us) / (last.size_bytes - first.size_bytes);
   const double latency_us = std::max(0.0, first.time_us - (per_byte_us * first.size_bytes));
   std::vector<AllreduceTime> knots{{0, latency_us}};
-  for (const auto& [size_bytes, time_us] : link.times) {
+  for (const auto& [size_bytes, time_us] : times) {
     if (size_bytes == 0) continue;
     knots.push_back({size_bytes, std::max({time_us, knots.back().time_us, latency_us + (per_byte_us * size_bytes)})});
   }

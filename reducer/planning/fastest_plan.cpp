@@ -148,7 +148,16 @@ Plan fastest_plan(const Trace& trace, const CostModel& model, const Scenario& sc
     }
   }
   std::ranges::sort(plan.buckets, {}, [&](const Bucket& bucket) { return turn(bucket.parameters.back()); });
-  return plan;
+  if (rows.size() < 2) return plan;
+
+  // Planned apart, the types' buckets may get in each other's way.
+  Scenario trial = scenario;
+  trial.options.plan_file.clear();
+  trial.options.plan = plan;
+  const double step_us = predict(trace, model, trial).step_us;
+  trial.options.plan.reset();
+  Prediction usual = predict(trace, model, trial);
+  return usual.step_us < step_us ? std::move(usual.plan) : std::move(plan);
 }
 
 }  // namespace gradsync

@@ -119,6 +119,7 @@ TEST_P(Backward, FiresAReducersHooksWhileEarlierLayersAreStillToCome) {
   Tensor last = tensor({1});
   first.edge = autograd::leaf(reducer, 0);
   last.edge = autograd::leaf(reducer, 1);
+  EXPECT_EQ(autograd::leaf(reducer, 1).node, last.edge.node);
   agent().handle("stage", [&](const Request&) {
     return Message{.tensors = {add(scale(first, 10, [] { std::this_thread::sleep_for(100ms); }), last)}};
   });

@@ -142,6 +142,25 @@ TEST_P(HostCalls, RequestsWaitForTheStartAndATensorWithNoOwnerIsCopied) {
   });
 }
 
+TEST_P(HostCalls, ADeleterThatBlocksHoldsUpNoCall) {
+  std::atomic<int> stage = 0;
+  drive([&] {
+    agent().handle("hand out", [&](const Request&) {
+      Tensor big = tensor(Values(1 << 20));
+      const auto block = [&, held = big.owner](void*) {
+        stage = 1;
+        EXPECT_TRUE(soon([&] { return stage == 2; }));
+      };
+      big.owner = {nullptr, block};
+      return Message{.tensors = {big}};
+    });
+    agent().call_async(0, "hand out");
+    EXPECT_TRUE(soon([&] { return stage == 1; }));
+    EXPECT_EQ(agent().call(2, "echo", {"on"}, {.timeout = 5s}).bytes, "on");
+    stage = 2;
+  });
+}
+
 TEST_P(HostCalls, ShutdownWaitsForCallsThatNobodyElseDoes) {
   std::atomic<int> hops = 0;
   agent().handle("hop", [&](const Request& request) {
@@ -155,14 +174,19 @@ TEST_P(HostCalls, ShutdownWaitsForCallsThatNobodyElseDoes) {
   EXPECT_TRUE(throws<UsageError>([&] { agent().call(0, "echo"); }, {"shut down"}));
 }
 
-TEST_P(HostCalls, ShutdownLastsAsLongAsRequestsComeAndThenNamesWhoIsMissing) {
-  open({.timeout = 1s});
+TEST_P(HostCalls, ShutdownLastsAsLongAsAnyoneWorksAndThenNamesWhoIsMissing) {
+  agent().handle("slow", [](const Request&) { return std::this_thread::sleep_for(1500ms), Message(); });
+  // Worker 2 gets nothing, and the last call takes longer than shutdown's limit.
   for (int round = 0; rank_ == 1 && round < 15; ++round) {
-    for (const int worker : {0, 2}) agent().call(worker, "echo");
+    agent().call(0, "echo");
     std::this_thread::sleep_for(100ms);
   }
+  if (rank_ == 1) {
+    agent().call(0, "slow");
+    agent().call(2, "echo");
+  }
   if (rank_ != 1) {
-    EXPECT_TRUE(blames<TimeoutError>({1}, [&] { agent().shutdown(); }, {"still waiting for worker \"w1\""}));
+    EXPECT_TRUE(blames<TimeoutError>({1}, [&] { agent().shutdown({1s}); }, {"still waiting for worker \"w1\""}));
   }
   world::barrier();
   if (rank_ == 1) {

@@ -46,6 +46,21 @@ TEST_P(Contexts, HaveUniqueIdsThatEveryRequestCarries) {
   agent().shutdown();
 }
 
+TEST_P(Contexts, AreCurrentInEveryNodeAndNeverOnAThreadThatCameLater) {
+  std::unique_ptr<Context> orphan;
+  std::jthread([&] { orphan = std::make_unique<Context>(engine()); }).join();
+  std::jthread([&] { EXPECT_EQ(current(), "0"); }).join();
+  agent().handle("layer", [&](const Request& request) {
+    return Message{.tensors = {scale(request.tensors[0], 1, [this, id = current()] { EXPECT_EQ(current(), id); })}};
+  });
+  drive([&] {
+    const Context context(engine());
+    const Tensor y = remote(1, "layer", remote(0, "layer", parameter({1})));
+    const Context other(engine());
+    backward(context, y);
+  });
+}
+
 TEST_P(Contexts, TenThousandLeaveNothingBehind) {
   const Tensor weight = parameter(Values(64, 1));
   // Round the ring of workers, and so back to the caller.
@@ -69,7 +84,7 @@ TEST_P(Contexts, TenThousandLeaveNothingBehind) {
     for (int worker = 0; rank_ == 0 && worker < 3; ++worker) agent().call(worker, "over " + std::to_string(count));
     while (!over) std::this_thread::sleep_for(10ms);
     EXPECT_TRUE(all_hold_none());
-    return mallinfo2().uordblks;
+    return mallinfo2().uordblks + mallinfo2().hblkhd;
   };
   const std::size_t before = heap_after(2000);
   // 16 bytes for each context would show.

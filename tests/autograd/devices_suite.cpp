@@ -1,5 +1,6 @@
 #include <thread>
 
+#include "comm/device_checks.hpp"
 #include "comm/rpc/core.hpp"
 #include "tests/autograd/workers.hpp"
 
@@ -166,6 +167,32 @@ TEST_P(CallStreams, MemoryIsNotReusedWhileAStreamHasYetToReadIt) {
     gate.open();
     EXPECT_EQ(machine(device_).read(copy.buffer, slow), Values{1});
   });
+}
+
+TEST_P(CallStreams, AGradientsOwnerIsHeldUntilItsStreamHasReadIt) {
+  drive([&] {
+    const Tensor x = parameter({0});
+    const Tensor values = tensor({3});
+    auto owner = std::make_shared<int>();
+    const std::weak_ptr<int> held = owner;
+    const Context context(engine());
+    backward(context, x);
+    Gate gate(current_stream(device_));
+    autograd::backward(context, {{x, Tensor{values.buffer, std::exchange(owner, {})}}});
+    linger();
+    EXPECT_FALSE(held.expired());
+    gate.open();
+    EXPECT_EQ(gradient_of(x), Values{4});
+    EXPECT_TRUE(soon([&] { return held.expired(); }));
+  });
+}
+
+TEST_P(CallStreams, AHandlerRunsWithTheDeviceAndStreamOfItsRegistration) {
+  const Stream own = current_stream(device_);
+  agent().handle("where", [&](const Request&) {
+    return Message{detail::chosen_device() == device_ && current_stream(device_) == own ? "here" : "elsewhere"};
+  });
+  drive([&] { EXPECT_EQ(agent().call(2, "where").bytes, "here"); });
 }
 
 GRADSYNC_RUN_WITH_WORKERS(DeviceMaps, true);

@@ -28,8 +28,8 @@ class BrokenBackward : public Workers {
     backward(context, y, 1, {.timeout = kLimit});
   }
 
-  /// With room for a busy machine, and still far below the agent's own timeout.
-  [[nodiscard]] bool ended_in_time() const { return std::chrono::steady_clock::now() < began_ + kLimit + 2s; }
+  /// With room for a busy machine, and for a leader that is itself stuck past the limit.
+  [[nodiscard]] bool ended_in_time() const { return std::chrono::steady_clock::now() < began_ + kLimit + 900ms; }
 
   void expect_that_it_works_again() {
     const Tensor x = parameter({1});
@@ -65,6 +65,11 @@ TEST_P(BrokenBackward, NamesAWorkerThatIsStuckInANode) {
       expect_that_it_works_again();
     });
   }
+}
+
+TEST_P(BrokenBackward, IsNotOneThatEndsJustInTime) {
+  prepare(2, [] { std::this_thread::sleep_for(kLimit - 490ms); });
+  drive([&] { EXPECT_NO_THROW(run_pass()); });
 }
 
 TEST_P(BrokenBackward, NamesAWorkerThatStops) {

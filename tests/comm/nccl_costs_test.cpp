@@ -68,6 +68,14 @@ TEST_F(NcclCosts, ABucketOfViewsIsOneCallOnAnUrgentStreamAndThreeEvents) {
   EXPECT_EQ(counts.second.windows, sim::counts(0).windows);
 }
 
+TEST_F(NcclCosts, AnNcclThatCannotAbortItsSymmetricKernelsGetsNoWindow) {
+  const int usual = sim::nccl_version.exchange(22809);
+  const auto counts = around_a_step({});
+  sim::nccl_version = usual;
+  EXPECT_EQ(counts.second.windows, sim::counts(0).windows);
+  EXPECT_EQ(during(counts, &Counts::nccl_averages), 2U);
+}
+
 TEST_F(NcclCosts, ARegisteredArenaIsScaledAndSummedAndThenDeregistered) {
   const Counts before = sim::counts(0);
   const auto counts = around_a_step({});

@@ -70,6 +70,15 @@ class Launching(unittest.TestCase):
         self.assertIn("[1] rank 1 aborted the group: KeyError: 'no such sample'", result.stdout)
         self.assertLess(time.monotonic() - start, 100)
 
+    def test_a_rank_that_exits_with_an_error_ends_the_job(self):
+        program = """
+            import sys, time
+            sys.exit(3) if gradsync.init().rank == 1 else time.sleep(100)
+            print("still here")
+        """
+        result = run(MPIRUN, program)
+        self.assertEqual((result.returncode, result.stdout), (3, ""))
+
     def test_a_timeout_has_its_own_class(self):
         program = """
             import time

@@ -233,6 +233,65 @@ class Torch(unittest.TestCase):
 
         self.assert_like_ddp(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)), play)
 
+    def test_gradients_that_are_moved_from_under_the_wrapper(self):
+        def play(model, step):
+            backward(model, step)
+            for parameter in model.parameters():
+                parameter.grad.data = parameter.grad.data.clamp(-0.01, 0.01)
+
+        def share(model, step):
+            backward(model, step)
+            model.share_memory()
+
+        for set_to_none in (True, False):
+            for one in (play, share):
+                self.assert_like_ddp(Blocks(), one, set_to_none=set_to_none)
+
+    def test_a_pass_that_goes_round_the_wrapper_is_local(self):
+        def play(model, step):
+            if RANK == 0:
+                backward(model.module, step)
+                model.zero_grad()
+            backward(model, step)
+
+        self.assert_like_ddp(Blocks(), play)
+
+    def test_an_earlier_wrapper_of_the_module_does_nothing(self):
+        module = Blocks().to(DEVICE)
+        earlier = wrap(module)
+        self.train(earlier, backward, 2, True)
+        self.assert_like_ddp(module, steps=8, reference=copy.deepcopy(module))
+        earlier.close()
+
+    def test_one_forward_pass_outside_no_sync_is_enough(self):
+        def play(model, step):
+            first = model(data(4, 8))
+            with model.no_sync():
+                second = model(data(4, 8))
+            (first + second).square().mean().backward()
+
+        self.assert_like_ddp(Blocks(), play)
+
+    def test_each_of_two_backward_passes_is_averaged_and_so_is_a_checkpointed_wrapper(self):
+        def twice(model, step):
+            for loss in [model(data(4, 8)).square().mean() for _ in range(2)]:
+                loss.backward()
+
+        def checkpointed(model, step):
+            checkpoint(model, data(4, 8).requires_grad_(), use_reentrant=True).square().mean().backward()
+
+        for play in (twice, checkpointed):
+            model = wrap(Blocks().to(DEVICE))
+            self.train(model, play, 3, True)
+            self.assertIsNone(model.compare_replicas())
+            model.close()
+
+    def test_what_ddp_is_told_to_ignore_stays_each_ranks_own(self):
+        module = Blocks()
+        module._ddp_params_and_buffers_to_ignore = ["b.0.weight", "b.0.bias"]
+        self.assert_like_ddp(module)
+        self.assertIsNotNone(GROUP.compare_replicas(module.b[0].weight.detach()))
+
     def test_an_exception_in_backward_before_anything_has_left_is_survived(self):
         model = wrap(Blocks().to(DEVICE))
         x = data(4, 8).requires_grad_()

@@ -118,9 +118,14 @@ TEST_P(NcclGraphs, AReplayThatAPeerNeverJoinsTimesOut) {
   const Buffer buffer = machine().buffer(Values(100));
   own.allreduce(buffer).synchronize();
   const CapturedGraph graph(stream(), [&] { own.allreduce(buffer).wait(); });
+  // Two that hang at once must not look like one that has ended.
+  const Stream other = machine().new_stream();
+  const CapturedGraph second(other, [&] { own.allreduce(buffer, {.stream = other}).wait({other}); });
   if (rank_ == 0) {
     graph.launch();
+    second.launch();
     machine().wait(stream());
+    machine().wait(other);
     EXPECT_TRUE(throws<TimeoutError>([&] { own.check(); }, {"a CUDA graph timed out"}));
   }
   world::barrier();

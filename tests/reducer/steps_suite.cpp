@@ -97,8 +97,10 @@ TEST_P(Steps, KeepThePlanOfAFile) {
   Backward backward(group(), machine(), parameters_of({5, 6, 7}), {.plan_file = path});
   for (int step = 0; step < 2; ++step) EXPECT_TRUE(backward.holds(backward.pass(own_), 2, mean_));
   EXPECT_EQ(layout_of(backward->plan()), layout_of(plan));
-  EXPECT_TRUE(throws<FileError>([&] { Reducer(new_group(), parameters_of({5, 6, 8}), {.plan_file = path}); },
-                                {"another model"}));
+  // Held here: were the exception to destroy it, a slower rank would hear of that first.
+  const auto other = new_group();
+  EXPECT_TRUE(
+      throws<FileError>([&] { Reducer(other, parameters_of({5, 6, 8}), {.plan_file = path}); }, {"another model"}));
 }
 
 TEST_P(Steps, LaunchFullBucketsInPlanOrderUnlessOverlapIsOff) {

@@ -76,7 +76,7 @@ bool take_config(const ncclConfig_t* config) {
 }  // namespace
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  *version = sim::nccl_version;
   return ncclSuccess;
 }
 

@@ -42,13 +42,15 @@ WAITS = [
     Wait("a bucket follows the pass", REDUCER, "if (on_device_) backend_->follow(pass_.stream, pass_.captured);"),
     Wait("an accumulating pass is followed", REDUCER, "backend_->follow(pass_.stream, false);"),
     Wait("finish orders the stream", REDUCER, "backend_->order(pass_.ticket, stream);"),
-    Wait("a stream waits for what arrives for it", SITE, "order(stream_of(tensor), stream);"),
+    Wait(
+        "a stream waits for what arrives for it", SITE, "if (tensor.stream != stream) order(stream_of(tensor), stream);"
+    ),
     Wait("a tensor leaves after its producer", SITE, "order(producer, outbound);"),
     Wait("and, with no owner, before it is overwritten", SITE, "if (!has_owner(tensor)) order(outbound, producer);"),
     Wait(
         "memory is kept for the stream that reads it",
         SITE,
-        "in_use_on(stream, std::move(tensor.owner))",
+        "in_use_on(stream, guard != nullptr ? tensor.owner : Disposal::foreign(tensor.owner))",
         "tensor.owner",
     ),
 ]

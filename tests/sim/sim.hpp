@@ -4,6 +4,7 @@
 // likely and not certain.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 namespace gradsync::sim {
@@ -46,6 +47,9 @@ struct Counts {
 };
 
 Counts counts(int device);
+
+/// What ncclGetVersion answers. It starts as the first release whose symmetric kernels can be aborted.
+inline std::atomic<int> nccl_version = 22907;
 
 enum class Fault : std::uint8_t {
   none,

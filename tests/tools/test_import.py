@@ -74,11 +74,39 @@ class Import(CommandTest):
         for rank, name in [(6, "a.json"), (2, "b.json")]:
             self.save(kineto(step(1) + step(2) + step(rank + 1), rank, 8), f"run/{name}")
         self.save({"learning_rate": 1}, "run/config.json")
+        self.save([[1, 2], [{"a": 3}]], "run/table.json")
         _, passes = self.load(self.folder / "run")
         self.assertEqual([(one["step"], one["rank"]) for one in passes], [(0, 0), (0, 1), (1, 0), (1, 1)])
         for words in ("ranks 2, 6 are renumbered from 0", "not every rank has", "config.json"):
             self.assertIn(words, self.notices)
         self.replay(self.folder / "out.jsonl", "--backend", "mpi", "--ranks", 3)
+
+    def test_a_late_rank_is_found_wherever_the_others_wait_for_it(self):
+        def steps(extra):
+            return [one for n in range(3) for one in step(n) + extra(1.7e15 + 20_000 * n)]
+
+        in_broadcast = [lambda at: [], lambda at: [event("gloo:broadcast", at + 10, 700)]]
+        in_allreduce = [lambda at, wait=wait: [event("gloo:all_reduce", at + 1300, wait)] for wait in (200, 900)]
+        for ranks, expected in [(in_broadcast, [1000, 300]), (in_allreduce, [1700, 1000])]:
+            files = [self.save(kineto(steps(extra), rank, 2), f"{rank}.json") for rank, extra in enumerate(ranks)]
+            self.assertEqual([one["forward_us"] for one in self.load(*files)[1][-2:]], expected)
+
+    def test_the_input_of_a_reentrant_checkpoint_is_no_parameter(self):
+        at, tensor = 1.7e15 + 1150, {"Input Dims": [[4]], "Input type": ["float"]}
+        inside = [event("CheckpointFunctionBackward", at, 200), event("aten::detach", at + 1, 1, **tensor)]
+        self.assertEqual(self.load(self.save(kineto(step(0) + inside)))[0], [[10], [10, 4], [4, 4], []])
+
+    def test_accumulating_passes_need_not_have_all_the_same_gradients(self):
+        again = [event("DistributedDataParallel.forward", 1.7e15 + 5000, 9)]
+        again += [one for i, shape in enumerate(SHAPES[1:]) for one in hook(1.7e15 + 6000 + 100 * i, shape)]
+        shapes, passes = self.load(self.save(kineto(step(0) + again)))
+        self.assertEqual((shapes, len(passes)), (list(SHAPES), 2))
+
+    def test_ddps_map_of_used_parameters_shows_that_it_looks_for_unused_ones(self):
+        for length, flag in [(5, True), (7, False)]:
+            used = event("gloo:all_reduce", 1.7e15 + 1405, 9, **{"Input Dims": [[length]], "Input type": ["int"]})
+            self.load(self.save(kineto([*step(0), used])))
+            self.assertEqual((self.header["find_unused_parameters"], "7 parameters" not in self.notices), (flag, flag))
 
     def test_files_that_do_not_belong_together(self):
         first = self.save(kineto(step(0), 0, 2), "first.json")
@@ -122,6 +150,7 @@ class Import(CommandTest):
         (self.folder / "link").symlink_to(profile)
         for source, output in [(profile, profile), (profile, self.folder / "link"), (self.folder, profile)]:
             self.assert_refused(gradsync("import", source, "-o", output), "would be overwritten")
+        self.assert_refused(gradsync("import", "-o", profile, self.folder / "other.json"), "is a profile")
         self.assert_refused(gradsync("import", profile, "-o", self.folder / "no/out"), "cannot write")
 
         def fill_the_disk():

@@ -77,6 +77,17 @@ class Planning(CommandTest):
         for command in ("replay", "inspect", "predict"):
             self.assert_refused(gradsync(command, TRACES / "gpt2.jsonl", "--plan", plan), "another model", '"fc.')
 
+    def test_tune_plans_for_the_models_ranks_and_one_slow_size_does_not_spoil_it(self):
+        def tuned(tiny_us):
+            times = [{"size_bytes": size, "time_us": us} for size, us in [(8, tiny_us), (1024, 20), (1e8, 9000)]]
+            model = {"format": "gradsync-cost-model", "version": 1}
+            link = {"source": "", "ranks": 16, "hosts": 2, "noise": 0, "times": times}
+            (self.folder / "model.json").write_text(json.dumps(model | {"between_hosts": link}))
+            return self.ask("tune", RESNET, "--model", self.folder / "model.json", "-o", self.folder / "plan.json")
+
+        self.assertEqual(tuned(20)["ranks"], 16)
+        self.assertEqual(tuned(5000), tuned(20))
+
     def test_tune_keeps_the_default_where_the_gain_is_noise(self):
         tuned = self.ask("tune", RESNET, "--bandwidth", 1e4, "-o", self.folder / "plan.json")
         self.assertTrue(tuned["kept_default"])
@@ -102,6 +113,8 @@ class Planning(CommandTest):
         trace = self.trace()
         before = trace.read_text()
         for arguments, words in [
+            (["predict", trace, "--ranks", 64, "--hosts", 20], "do not divide"),
+            (["predict", trace, "--hosts", 16384], "limit of 16384"),
             (["tune", trace, *LINK, "-o", trace], "would be overwritten"),
             (["inspect", trace, "--report", trace], "would be overwritten"),
             (["replay", trace, "--timeline", trace], "would be overwritten"),

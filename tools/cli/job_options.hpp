@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include <gradsync/nccl.hpp>
 #include <gradsync/reducer.hpp>
 
 namespace gradsync::cli {
@@ -16,7 +17,8 @@ struct JobOptions {
   std::optional<int> ranks;
   Backend backend = Backend::automatic;
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
-  bool blocking_launches = false;
+  /// Only its tuning counts.
+  NcclOptions nccl{};
   std::string flight_records;
   bool json = false;
 };

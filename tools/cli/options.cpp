@@ -40,6 +40,14 @@ DType parse_dtype(const std::string& name, const std::string& flag) {
       position_of(name, std::array{"f64", "f32", "f16", "bf16", "double", "float", "half", "bfloat16"}, flag) % 4);
 }
 
+/// Likewise.
+Collective parse_collective(const std::string& name) {
+  constexpr std::array kTheirs{"all_reduce", "reduce_scatter", "all_gather"};
+  const auto* theirs = std::ranges::find(kTheirs, name);
+  return static_cast<Collective>(theirs != kTheirs.end() ? static_cast<std::size_t>(theirs - kTheirs.begin())
+                                                         : position_of(name, kCollectiveNames, "COLLECTIVE"));
+}
+
 void add_timing(CLI::App& app, BenchOptions& options) {
   const auto add_count = [&](const char* flag, std::size_t& target, std::size_t least, const char* help) {
     add_number(app, flag, least, std::size_t{1'000'000}, help, [&](std::size_t value) { target = value; });
@@ -52,30 +60,37 @@ void add_timing(CLI::App& app, BenchOptions& options) {
 
 void add_job(CLI::App& app, BenchOptions& options) {
   add_ranks(app, options);
-  app.add_flag("--blocking-launches", options.blocking_launches, "Use blocking NCCL communicators");
+  NcclOptions& nccl = options.nccl;
+  app.add_flag("--blocking-launches", nccl.blocking_launches, "Use blocking NCCL communicators");
+  app.add_flag_callback(
+      "--no-register-memory", [&] { nccl.register_memory = false; }, "Do not register arenas with NCCL");
+  add_number(app, "--min-ctas", 1, 64, "The fewest blocks of a collective [NCCL's]",
+             [&](int value) { nccl.min_ctas = value; });
+  add_number(app, "--max-ctas", 1, 64, "The most blocks of a collective [NCCL's]",
+             [&](int value) { nccl.max_ctas = value; });
+  add_number(app, "--max-kernel-blocks", 1, 1 << 20, "The most blocks of gradsync's kernels [4 for each processor]",
+             [&](int value) { nccl.max_kernel_blocks = value; });
+  const auto refuse_gpus = [](const std::string&) {
+    throw CLI::ValidationError("-g", "each rank has one GPU, so give --ranks");
+  };
+  app.add_option_function<std::string>("-g,--ngpus", refuse_gpus)->group("");
   add_timing(app, options);
 }
 
 std::vector<CLI::Option*> add_sweep(CLI::App& bench, BenchOptions& options) {
-  const auto set_collectives = [&](const std::vector<std::string>& names) {
-    options.collectives.clear();
-    for (const std::string& name : names) {
-      options.collectives.push_back(static_cast<Collective>(position_of(name, kCollectiveNames, "COLLECTIVE")));
-    }
-  };
   const auto set_dtype = [&](const std::string& name) { options.dtype = parse_dtype(name, "-d"); };
-  return {
-      bench
-          .add_option_function<std::vector<std::string>>(
-              "COLLECTIVE", set_collectives, fmt::format("Any of {} [allreduce]", fmt::join(kCollectiveNames, ", ")))
-          ->type_name(""),
-      add_size(bench, "-b,--minbytes", options.least_bytes, "The first size [8]"),
-      add_size(bench, "-e,--maxbytes", options.most_bytes, "The last size [32M]"),
-      add_number(bench, "-f,--stepfactor", std::size_t{2}, std::size_t{1024}, "Multiply the size by N [4]",
-                 [&](std::size_t value) { options.factor = value; }),
-      bench.add_option_function<std::string>("-d,--datatype", set_dtype, "The elements' type [f32]")
-          ->type_name("f64|f32|f16|bf16"),
-      bench.add_flag("--own-memory", options.own_memory, "Use ordinary memory, and not the group's `allocate`")};
+  return {bench.add_option("COLLECTIVE")
+              ->description(fmt::format("Any of {} [allreduce]", fmt::join(kCollectiveNames, ", ")))
+              ->expected(1, CLI::detail::expected_max_vector_size)
+              ->allow_extra_args()
+              ->type_name(""),
+          add_size(bench, "-b,--minbytes", options.least_bytes, "The first size [8]"),
+          add_size(bench, "-e,--maxbytes", options.most_bytes, "The last size [32M]"),
+          add_number(bench, "-f,--stepfactor", std::size_t{2}, std::size_t{1024}, "Multiply the size by N [4]",
+                     [&](std::size_t value) { options.factor = value; }),
+          bench.add_option_function<std::string>("-d,--datatype", set_dtype, "The elements' type [f32]")
+              ->type_name("f64|f32|f16|bf16"),
+          bench.add_flag("--own-memory", options.own_memory, "Use ordinary memory, and not the group's `allocate`")};
 }
 
 void add_bench(CLI::App& app, BenchOptions& options) {
@@ -105,6 +120,10 @@ void add_bench(CLI::App& app, BenchOptions& options) {
 
 /// Settles what depends on several options.
 BenchOptions completed(BenchOptions options, const CLI::App& bench) {
+  // Only now, so that the value of an unknown flag is not taken for a collective's name.
+  if (bench.count("COLLECTIVE") > 0) options.collectives.clear();
+  for (const std::string& name : bench.get_option("COLLECTIVE")->results())
+    options.collectives.push_back(parse_collective(name));
   if (bench.count("-e") == 0) options.most_bytes = std::max(options.most_bytes, options.least_bytes);
   if (bench.count("-b") == 0) options.least_bytes = std::min(options.most_bytes, options.least_bytes);
   if (options.least_bytes > options.most_bytes) {

@@ -16,6 +16,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// What is written to as it is, and never replaced. A descriptor may stand for a file that the shell appends to.
+bool is_stream(const std::string& path) {
+  std::error_code missing;
+  return fs::is_other(path, missing) || path.starts_with("/dev/std") || path.starts_with("/dev/fd/");
+}
+
 /// A file under a passing name. While it exists, the signals that would leave it behind are held back.
 class Draft {
  public:
@@ -46,7 +52,7 @@ OutputFile::OutputFile(std::string_view flag, const std::string& path, std::span
   if (path.empty()) return;
   std::error_code error;
   const auto resolved = [&](const std::string& name) { return fs::weakly_canonical(fs::absolute(name), error); };
-  const bool is_device = fs::is_other(path, error);
+  const bool is_device = is_stream(path);
   path_ = is_device ? fs::path(path) : resolved(path);
   if (!is_device && error) throw BadInput(fmt::format("{}: cannot write {}: {}", flag, path, error.message()));
   for (const std::string& other : others) {
@@ -73,7 +79,7 @@ void OutputFile::write(const std::function<void(const Append&)>& produce) const 
     produce([&](std::string_view text) { require(gzfwrite(text.data(), 1, text.size(), file.get()) == text.size()); });
     require(gzclose(file.release()) == Z_OK);
   };
-  if (fs::is_other(path_)) return write_to(path_, "we");
+  if (is_stream(path_)) return write_to(path_, "ae");
   const Draft draft(path_.parent_path());
   write_to(draft.path(), "wxe");
   require(std::rename(draft.path().c_str(), path_.c_str()) == 0);

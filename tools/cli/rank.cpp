@@ -25,10 +25,11 @@ NcclOptions nccl_options(const JobOptions& options, int host_rank, int host_rank
   if (const char* host = std::getenv("NCCL_HOSTID"); host != nullptr && gpu_count() < host_ranks) {
     setenv("NCCL_HOSTID", fmt::format("{}-{}", host, host_rank).c_str(), 1);
   }
-  return {.device = host_rank % std::max(gpu_count(), 1),
-          .timeout = options.timeout,
-          .diagnostics = diagnostics(options),
-          .blocking_launches = options.blocking_launches};
+  NcclOptions nccl = options.nccl;
+  nccl.device = host_rank % std::max(gpu_count(), 1);
+  nccl.timeout = options.timeout;
+  nccl.diagnostics = diagnostics(options);
+  return nccl;
 }
 
 int run_from_store(const JobOptions& options, const Task& task, const char* description) {
@@ -57,7 +58,7 @@ Placement start_mpi(const JobOptions& options) {
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   if (options.ranks.value_or(size) != size) {
-    throw BadInput(fmt::format("--ranks is {}, but the launcher started {}", options.ranks.value_or(0), size));
+    throw BadInput(fmt::format("this asks for {} ranks, but the launcher started {}", options.ranks.value_or(0), size));
   }
   Placement placement;
   MPI_Comm host = MPI_COMM_NULL;

@@ -121,7 +121,7 @@ void steps_with_gradsync(const Layers& layers, int gpu, cudaStream_t stream) {
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
   train_step();
   check(cudaStreamEndCapture(stream, &graph));
-  check(cudaGraphInstantiate(&executable, graph, 0));
+  check(cudaGraphInstantiate(&executable, graph, cudaGraphInstantiateFlagUseNodePriority));
   for (int step = 0; step < 10; ++step) check(cudaGraphLaunch(executable, stream));
   check(cudaStreamSynchronize(stream));
   group.check();                            // before the results are trusted

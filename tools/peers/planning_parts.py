@@ -71,7 +71,7 @@ def tune(h: Harness) -> None:
             h.show(trace.stem, f"{seconds:5.1f} s to measure and tune", "at most 20", seconds <= 20)
             for share in SHARES:
                 scale = str(time_scale(h, trace, share))
-                run(h.command("tune", trace, "--model", model, "--time-scale", scale, "-o", plan))
+                run(h.command("tune", trace, "--model", model, "--ranks", 2, "--time-scale", scale, "-o", plan))
                 play = partial(h.replay, trace, "--time-scale", scale, "--steps", "7")
                 pairs = [(run(play("--plan", str(plan))), run(play())) for _ in range(h.pairs)]
                 step, exposed = (median(a[key] / b[key] for a, b in pairs) for key in ("step_ms", "exposed_ms"))

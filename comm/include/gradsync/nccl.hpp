@@ -25,7 +25,7 @@ struct NcclOptions {
   int max_ctas = 0;
   /// The most blocks of 256 threads that gradsync's own copying and summing may take. 0 is four for each processor.
   int max_kernel_blocks = 0;
-  /// Takes a Reducer's arena from `ncclMemAlloc` and registers it as a symmetric window, from NCCL 2.27 on.
+  /// Takes a Reducer's arena from `ncclMemAlloc` and registers it as a symmetric window, if NCCL is 2.29.7 or later.
   bool register_memory = true;
   /// Makes the communicators blocking. That saves the thread which NCCL starts for each launch, but a launch that has
   /// to connect to a lost rank can then outlast the timeout.

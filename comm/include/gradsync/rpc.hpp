@@ -75,6 +75,7 @@ struct Request : Message {
 };
 
 /// Runs on a thread of the agent's, possibly beside other calls of itself. What it throws goes back to the caller.
+/// The reply's tensors are read after it has returned, so it must return a copy of what another call may change.
 using Handler = std::function<Message(Request)>;
 
 /// A tensor on the caller's `from` arrives on the callee's `to`, and the other way round in the reply and in backward.
@@ -119,6 +120,11 @@ struct CallOptions {
   std::optional<std::chrono::milliseconds> timeout{};
 };
 
+struct ShutdownOptions {
+  /// The default is the agent's.
+  std::optional<std::chrono::milliseconds> timeout{};
+};
+
 /// A call that has been made. Dropping the handle does not cancel it.
 class GRADSYNC_API Future {
  public:
@@ -143,11 +149,12 @@ class GRADSYNC_API Future {
 /// This process's end of the calls between workers, which are numbered as the ranks of the communicator. Every method
 /// is thread-safe, and throws `UsageError` for a bad argument. Calls are not ordered among each other.
 ///
-/// Declare what handlers use, streams included, before the agent, so that it is still there while the agent ends.
+/// Handlers run until the agent has ended. So declare what they refer to, streams included, before the agent, and let
+/// them capture by value what can only come after it, such as its tensors and its `autograd::Engine`.
 class GRADSYNC_API Agent final {
  public:
-  /// Shuts down, and logs a failure of that. If an exception is what destroys it, it tells the other workers that it is
-  /// gone and waits only briefly, for its running handlers.
+  /// Shuts down, as `MPI_Finalize` does too, and logs a failure of that. If an exception is what destroys it, it tells
+  /// the other workers that it is gone and waits only briefly, for its running handlers.
   ~Agent();
   Agent(Agent&& other) noexcept;
   Agent& operator=(Agent&& other) = delete;
@@ -157,7 +164,8 @@ class GRADSYNC_API Agent final {
   /// The worker with that name.
   [[nodiscard]] int find(std::string_view name) const;
 
-  /// The handler will run with the streams that are current now, and gets its device tensors ready on them.
+  /// The handler will run with the CUDA device and the streams that are current now, and gets its device tensors ready
+  /// on those streams.
   void handle(std::string name, Handler handler);
   /// Sets the map for later calls to `worker`. Each device may appear once on each side, so that it can be reversed.
   void map_devices(int worker, DeviceMap map);
@@ -172,10 +180,11 @@ class GRADSYNC_API Agent final {
   /// and that stream has passed.
   [[nodiscard]] Tensor allocate(std::size_t count, DType dtype = DType::f32, Device device = {}) const;
 
-  /// Collective. Serves requests until all workers have called it and no call is in flight. Its timeout counts from
-  /// the last request or reply that this worker got. Throws `GroupError` naming the workers that did not come or
-  /// finish; the agent is closed either way, but a handler that is still running then is left behind.
-  void shutdown();
+  /// Collective. Serves requests until all workers have called it and no call is in flight. Its timeout counts from the
+  /// last call that an unfinished worker was part of, and spares calls that are within their own. Throws `GroupError`
+  /// naming the workers that did not come or finish; the agent is closed either way, but a handler that is still
+  /// running then is left behind.
+  void shutdown(const ShutdownOptions& options = {});
 
  private:
   friend detail::remote::Access;

@@ -43,8 +43,9 @@ class GRADSYNC_API Node {
   Node& operator=(const Node&) = delete;
 
   /// Takes a gradient for each output and returns one for each input. A pass calls it once, with the sums over all
-  /// uses, and not at all if every gradient is absent. The node's device and stream are current, and the gradients are
-  /// ready on the current streams. It may run on a thread of the agent's, and beside the nodes of other passes.
+  /// uses, and not at all if every gradient is absent. The pass's context and the node's device and stream are current,
+  /// and the gradients are ready on the current streams. It may run on a thread of the agent's, and beside the nodes of
+  /// other passes.
   virtual Gradients backward(Gradients outputs) = 0;
 
   [[nodiscard]] const std::string& name() const { return name_; }
@@ -64,9 +65,10 @@ class GRADSYNC_API Node {
 /// The edge of a parameter. Each context keeps its own gradient for it, summed on the stream that is current now.
 GRADSYNC_API Edge leaf(std::string name, Device device = {});
 
-/// The edge of a Reducer's parameter. As soon as a pass has the gradient, it is added to `reducer.gradient(id)` on the
-/// stream that is current now, and the hook fires. So `Parameter::hooks` is the number of calls of `backward` between
-/// the Reducer's `begin` and `finish`, which stay the caller's. `reducer` must stay where it is. Not with `staged`.
+/// The edge of a Reducer's parameter, which is the same at every call. As soon as a pass has the gradient, it is added
+/// to `reducer.gradient(id)`, on the stream that was current at the first call, and the hook fires. So
+/// `Parameter::hooks` is the number of calls of `backward` between the Reducer's `begin` and `finish`. Those two and
+/// `zero_gradients` stay the caller's. Not with `staged`.
 GRADSYNC_API Edge leaf(Reducer& reducer, ParameterId id);
 
 /// No two contexts of an agent's workers ever have the same.

@@ -85,7 +85,8 @@ struct Prediction {
 GRADSYNC_API Prediction predict(const Trace& trace, const CostModel& model, const Scenario& scenario);
 
 /// The buckets that end the step soonest, among those that take the gradients in the order in which they are ready on
-/// the last rank in the average step. Each type is planned by itself.
+/// the last rank in the average step. With several types it is not exact: each is planned by itself, and
+/// the default plan is returned if that is faster.
 GRADSYNC_API Plan fastest_plan(const Trace& trace, const CostModel& model, const Scenario& scenario);
 
 /// For `ReducerOptions::plan`. Parameters are found by name, so their order may differ from the file's. Throws

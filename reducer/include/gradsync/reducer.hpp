@@ -15,7 +15,8 @@ namespace gradsync {
 
 namespace detail {
 class ReducerCore;
-}
+struct ReducerAccess;
+}  // namespace detail
 
 /// Who holds the gradients.
 enum class Storage : std::uint8_t {
@@ -246,6 +247,7 @@ class GRADSYNC_API Reducer final {
   [[nodiscard]] Plan plan() const;
 
  private:
+  friend detail::ReducerAccess;
   [[nodiscard]] detail::ReducerCore& core() const;
 
   std::shared_ptr<detail::ReducerCore> core_;

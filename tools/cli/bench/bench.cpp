@@ -10,6 +10,10 @@ void check_bench_resources(const BenchOptions& options, const Trace& trace, int 
   if (!options.traces.empty() && gradient_bytes(trace.parameters) == 0) {
     throw BadInput(options.traces[0] + ":1: the gradients have no elements, so there is nothing to time");
   }
+  if (options.mode == BenchMode::collectives && options.most_bytes < size_of(options.dtype)) {
+    throw BadInput(
+        fmt::format("-e: {} bytes are less than one element, so there is nothing to time", options.most_bytes));
+  }
   const double copies = options.storage == Storage::staged ? 3 : 2;
   const double needed = options.traces.empty()
                             ? static_cast<double>(options.most_bytes) * (host_ranks + std::min(host_ranks, 1))

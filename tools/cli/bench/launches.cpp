@@ -45,6 +45,7 @@ class Hooks {
 void measure_hooks(Rig& rig, const char* what, Hooks& hooks, const Contender& peer) {
   const auto runs = rig.alternate({[&](std::size_t iterations) { return hooks.time(iterations); }, peer});
   rig.table.add({.what = what,
+                 .size_bytes = kElements * sizeof(float),
                  .count = kElements,
                  .wrong = hooks.count_wrong(),
                  .ours = runs[0],

@@ -101,7 +101,10 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
   bool StartObject() { return open(false); }
   bool StartArray() { return open(true); }
   bool EndObject(rapidjson::SizeType /*members*/) {
-    if (levels_[depth_].place == Place::record && keep(record_, events_, kinds_) && ++kept_ > kMostKept) {
+    const bool is_record = levels_[depth_].place == Place::record;
+    // A bare list is a profile only if it has events.
+    events_.is_profile = events_.is_profile || (is_record && !record_.phase.empty());
+    if (is_record && keep(record_, events_, kinds_) && ++kept_ > kMostKept) {
       throw BadInput(fmt::format("it has more events of backward and the device than the limit of {}", kMostKept));
     }
     return EndArray(0);
@@ -183,7 +186,7 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
     if (is_array && place == Place::records) next = Place::record;
     if (is_array && (place == Place::shapes || place == Place::shape)) next = Place::shape;
     if (is_array && place == Place::types) next = Place::type;
-    events_.is_profile = events_.is_profile || next == Place::record;
+    events_.is_profile = events_.is_profile || (next == Place::record && depth_ > 0);
     if (place == Place::record) record_.clear();
     record_.has_shape = record_.has_shape || place == Place::shape;
     levels_[++depth_] = {place, next};

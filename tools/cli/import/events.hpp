@@ -30,7 +30,7 @@ struct Events {
     double begin = 0;
     double end = 0;
     std::uint32_t thread = 0;
-    /// For a hook, its kind of tensor.
+    /// For a hook or a detach, its kind of tensor.
     std::uint32_t kind = 0;
   };
   struct Step {
@@ -53,6 +53,8 @@ struct Events {
   struct Allreduce {
     double at = 0;
     double elements = 0;
+    /// Of integers, as DDP's map of the used parameters is.
+    bool is_map = false;
   };
 
   /// False for JSON of any other kind.
@@ -70,6 +72,12 @@ struct Events {
   /// Forward passes of DDP, and the ones that `backward()` makes to start from.
   std::deque<double> pass_marks{};
   std::deque<Allreduce> allreduces{};
+  /// Where a rank waits for the others: gloo's operations, and NCCL's kernels.
+  std::deque<Span> broadcast_waits{};
+  std::deque<double> allreduce_ends{};
+  /// The backward passes of reentrant checkpoints, and the tensors that are detached anywhere.
+  std::deque<Span> checkpoints{};
+  std::deque<Span> detached{};
   std::deque<Launch> launches{};
   /// Kernels and copies other than NCCL's.
   std::deque<DeviceWork> device_work{};

@@ -10,7 +10,7 @@ namespace gradsync::cli {
 namespace {
 
 using Span = Events::Span;
-using Hooks = std::ranges::subrange<std::deque<Span>::const_iterator>;
+using HookSpans = std::ranges::subrange<std::deque<Span>::const_iterator>;
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 /// How far to look among the events of other threads.
@@ -74,6 +74,9 @@ class PassFinder {
     std::ranges::sort(events_.nodes, {}, &Span::begin);
     std::ranges::sort(events_.allreduces, {}, &Events::Allreduce::at);
     std::ranges::sort(events_.pass_marks);
+    std::ranges::sort(events_.broadcast_waits, {}, &Span::begin);
+    std::ranges::sort(events_.allreduce_ends);
+    drop_checkpoint_inputs();
     // Checkpointing runs forward passes inside backward.
     auto node = events_.nodes.begin();
     double backward_until = -kNever;
@@ -89,7 +92,7 @@ class PassFinder {
     if (events_.is_execution_trace) profile.times = Times::none;
     std::size_t placed = 0;
     for (const Events::Step& step : steps()) {
-      const Hooks hooks = between(events_.hooks, step.begin, step.end, &Span::begin);
+      const HookSpans hooks = between(events_.hooks, step.begin, step.end, &Span::begin);
       if (hooks.empty()) continue;
       if (!profile.steps.emplace(step.number, passes_of(step, hooks)).second) {
         throw BadInput(
@@ -107,6 +110,29 @@ class PassFinder {
   }
 
  private:
+  /// A reentrant checkpoint begins its backward by detaching its input, which then gets a gradient as a parameter does.
+  void drop_checkpoint_inputs() {
+    if (events_.checkpoints.empty()) return;
+    notices_.insert(
+        "reentrant checkpointing makes activations look like parameters; only each checkpoint's first input can be "
+        "told "
+        "apart, and only in a Kineto profile. To be sure, record with use_reentrant=False");
+    std::ranges::sort(events_.detached, {}, &Span::begin);
+    std::set<const Span*> inputs;
+    for (const Span& checkpoint : events_.checkpoints) {
+      const auto detached = between(events_.detached, checkpoint.begin, checkpoint.end, &Span::begin);
+      if (detached.empty()) continue;
+      auto last = between(events_.hooks, checkpoint.begin, checkpoint.end, &Span::begin) | std::views::reverse |
+                  std::views::take(kMostLooks);
+      if (const auto hook = std::ranges::find(last, detached.front().kind, &Span::kind); hook != last.end())
+        inputs.insert(&*hook);
+    }
+    std::deque<Span> kept;
+    std::ranges::copy_if(events_.hooks, std::back_inserter(kept),
+                         [&](const Span& hook) { return !inputs.contains(&hook); });
+    events_.hooks = std::move(kept);
+  }
+
   /// In order, and not overlapping.
   std::deque<Events::Step> steps() {
     std::deque<Events::Step> all = std::move(events_.steps);
@@ -129,8 +155,8 @@ class PassFinder {
     return all;
   }
 
-  /// One pass, unless new ones are begun inside the step and each has the same gradients.
-  std::vector<ProfiledPass> passes_of(const Events::Step& step, Hooks hooks) {
+  /// One pass, unless new ones are begun inside the step and each has most of the gradients of the one before.
+  std::vector<ProfiledPass> passes_of(const Events::Step& step, HookSpans hooks) {
     std::vector<double> begins{step.begin};
     for (auto hook = hooks.begin(); hook + 1 != hooks.end(); ++hook) {
       const auto marks = between(events_.pass_marks, hook->end, hook[1].begin, std::identity());
@@ -144,10 +170,16 @@ class PassFinder {
       return kinds;
     };
     bool alike = true;
-    for (std::size_t part = 1; part + 1 < begins.size() && alike; ++part) alike = kinds_of(part) == kinds_of(part - 1);
+    for (std::size_t part = 1; part + 1 < begins.size() && alike; ++part) {
+      const std::vector<std::uint32_t> own = kinds_of(part);
+      const std::vector<std::uint32_t> before = kinds_of(part - 1);
+      std::vector<std::uint32_t> both;
+      std::ranges::set_intersection(own, before, std::back_inserter(both));
+      alike = 3 * both.size() >= 2 * std::max(own.size(), before.size());
+    }
     if (begins.size() > 2) {
       notices_.insert(
-          alike ? "a step has several backward passes with the same shapes, which are taken as passes of one model"
+          alike ? "a step has several backward passes with much the same shapes, which are taken as passes of one model"
                 : "a step has several backward passes with different shapes, which are taken together as one");
     }
     if (!alike) begins = {step.begin, step.end};
@@ -169,7 +201,7 @@ class PassFinder {
   }
 
   [[nodiscard]] ProfiledPass pass_of(double begin, double end) const {
-    const Hooks hooks = between(events_.hooks, begin, end, &Span::begin);
+    const HookSpans hooks = between(events_.hooks, begin, end, &Span::begin);
     const auto nodes = between(events_.nodes, begin, end, &Span::begin);
     const double host_begin = std::min(hooks.front().begin, nodes.empty() ? kNever : nodes.front().begin);
     double host_end = hooks.back().end;
@@ -185,9 +217,21 @@ class PassFinder {
     if (!events_.is_execution_trace) {
       pass.backward_us = std::max(pass.backward_us, clock_.caught_up(host_end) - origin);
       pass.forward_us = begin > -kNever ? origin - clock_.caught_up(begin) : 0;
+      // DDP broadcasts its buffers first, so that is where the punctual ranks wait for a late one.
+      for (const Span& wait : between(events_.broadcast_waits, clock_.caught_up(begin), origin, &Span::begin)) {
+        pass.forward_us = std::max(0.0, pass.forward_us - (wait.end - wait.begin));
+      }
+      const double done = clock_.caught_up(end);
+      if (const auto ends = between(events_.allreduce_ends, origin, done, std::identity());
+          !ends.empty() && end < kNever) {
+        pass.after_us = std::max(0.0, done - std::max(ends.back(), origin + pass.backward_us));
+      }
     }
     const auto allreduces = between(events_.allreduces, hooks.front().begin, end, &Events::Allreduce::at);
-    for (const Events::Allreduce& allreduce : allreduces) pass.reduced_elements += allreduce.elements;
+    for (const Events::Allreduce& allreduce : allreduces) {
+      const bool is_map = allreduce.is_map && allreduce.elements >= static_cast<double>(hooks.size());
+      (is_map ? pass.mapped_parameters : pass.reduced_elements) += allreduce.elements;
+    }
     pass.sync = !allreduces.empty() && (events_.is_execution_trace || allreduces.front().at <= host_end);
     return pass;
   }

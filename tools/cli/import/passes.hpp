@@ -26,6 +26,10 @@ struct ProfiledPass {
   bool sync = true;
   /// Of the allreduces that the profile has from this pass's first gradient on.
   double reduced_elements = 0;
+  /// The length of DDP's map of used parameters, which it reduces only with `find_unused_parameters`; or else 0.
+  double mapped_parameters = 0;
+  /// From the end of its last allreduce to that of its step: the optimiser, and whatever else follows.
+  double after_us = 0;
 };
 
 /// Whose times they are, from the worst to the best.

@@ -49,6 +49,13 @@ std::optional<DType> dtype_of(std::string_view type) {
   return static_cast<DType>(found - kNames.begin());
 }
 
+Events::Span span_with_kind(const Record& record, DType dtype, TensorKinds& kinds) {
+  Events::Span span = span_of(record);
+  span.kind = kinds.try_emplace({record.shape, dtype}, static_cast<std::uint32_t>(kinds.size())).first->second;
+  if (kinds.size() > kMostKinds) throw BadInput(fmt::format("there are more shapes than the limit of {}", kMostKinds));
+  return span;
+}
+
 void keep_hook(const Record& record, Events& events, TensorKinds& kinds) {
   if (!record.has_shape || !record.has_type) {
     ++events.hooks_without_shape;
@@ -59,11 +66,7 @@ void keep_hook(const Record& record, Events& events, TensorKinds& kinds) {
   if (std::ranges::any_of(record.shape, [](std::int64_t extent) { return extent < 0; })) {
     throw BadInput("a gradient's shape has something other than whole numbers from 0 up");
   }
-  Events::Span hook = span_of(record);
-  hook.kind = kinds.try_emplace({record.shape, *dtype}, static_cast<std::uint32_t>(kinds.size())).first->second;
-  if (kinds.size() > kMostKinds)
-    throw BadInput(fmt::format("there are more gradients than the limit of {}", kMostKinds));
-  events.hooks.push_back(hook);
+  events.hooks.push_back(span_with_kind(record, *dtype, kinds));
 }
 
 bool keep_operator(const Record& record, Events& events, TensorKinds& kinds) {
@@ -83,7 +86,14 @@ bool keep_operator(const Record& record, Events& events, TensorKinds& kinds) {
     // The last is where the host asks for one of the other two, so its elements are not counted again.
     double elements = record.has_shape && !name.starts_with("c10d") ? 1 : 0;
     for (const std::int64_t extent : record.shape) elements *= static_cast<double>(extent);
-    events.allreduces.push_back({span_of(record).begin, elements});
+    events.allreduces.push_back({span_of(record).begin, elements, is_one_of(record.type, {"int", "Tensor(int)"})});
+    if (name.starts_with("gloo")) events.allreduce_ends.push_back(span_of(record).end);
+  } else if (name == "gloo:broadcast") {
+    events.broadcast_waits.push_back(span_of(record));
+  } else if (name == "CheckpointFunctionBackward") {
+    events.checkpoints.push_back(span_of(record));
+  } else if (name == "aten::detach" && is_one_of(record.type, {"double", "float", "c10::Half", "c10::BFloat16"})) {
+    events.detached.push_back(span_with_kind(record, dtype_of(record.type).value_or(DType::f32), kinds));
   } else {
     return false;
   }
@@ -101,8 +111,12 @@ bool keep(const Record& record, Events& events, TensorKinds& kinds) {
   }
   const std::optional<std::uint64_t> correlation = number_in<std::uint64_t>(record.correlation);
   const std::string_view start = std::string_view(record.name).substr(0, 12);
-  if (!correlation || start.find("nccl") != std::string_view::npos || start.find("rccl") != std::string_view::npos)
-    return false;
+  if (start.find("nccl") != std::string_view::npos || start.find("rccl") != std::string_view::npos) {
+    if (record.name.find("Broadcast") != std::string::npos) events.broadcast_waits.push_back(span_of(record));
+    if (record.name.find("AllReduce") != std::string::npos) events.allreduce_ends.push_back(span_of(record).end);
+    return true;
+  }
+  if (!correlation) return false;
   const Events::Span span = span_of(record);
   if (is_launch) {
     events.launches.push_back({span.begin, 0, static_cast<std::uint32_t>(*correlation), span.thread});

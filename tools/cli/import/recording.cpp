@@ -53,6 +53,7 @@ Recording::Recording(std::vector<Profile> profiles, const TensorKinds& kinds, No
   }
   group_by_rank(std::move(profiles), notices);
   keep_common_steps(notices);
+  carry_lateness();
   identify_parameters(kinds);
   check_passes(notices);
 }
@@ -104,6 +105,16 @@ void Recording::keep_common_steps(Notices& notices) {
   }
   if (std::ranges::none_of(passes_in(ranks_[0]), &ProfiledPass::sync))
     ranks_[0].steps.rbegin()->second.back().sync = true;
+}
+
+void Recording::carry_lateness() {
+  for (const auto& [number, passes] : ranks_[0].steps) {
+    const auto next = ranks_[0].steps.upper_bound(number);
+    if (next == ranks_[0].steps.end() || next->first - 1 != number) continue;
+    const auto after_us = [key = number](const Profile& rank) { return rank.steps.at(key).back().after_us; };
+    const double least_us = std::ranges::min(ranks_ | std::views::transform(after_us));
+    for (Profile& rank : ranks_) rank.steps.at(next->first).front().forward_us += after_us(rank) - least_us;
+  }
 }
 
 void Recording::identify_parameters(const TensorKinds& kinds) {
@@ -167,6 +178,13 @@ void Recording::check_passes(Notices& notices) {
         "unused");
   }
   const ProfiledPass& last = ranks_[0].steps.rbegin()->second.back();
+  if (last.mapped_parameters > static_cast<double>(parameters_.size())) {
+    notices.insert(
+        fmt::format("the run had find_unused_parameters and {:.0f} parameters, but only {} can be told apart; the "
+                    "others are unused in every pass, or take turns with one of their shape",
+                    last.mapped_parameters, parameters_.size()));
+  }
+  has_unused_ = has_unused_ || last.mapped_parameters == static_cast<double>(parameters_.size());
   if (last.reduced_elements > 0 && last.reduced_elements != elements) {
     notices.insert(
         fmt::format("the gradients have {:.0f} elements, but the allreduces that follow them have {:.0f}; the trace "

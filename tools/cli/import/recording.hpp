@@ -32,6 +32,8 @@ class Recording {
   /// From here on a firing's `kind` is its parameter's position in backward.
   void identify_parameters(const TensorKinds& kinds);
   void check_passes(Notices& notices);
+  /// The ranks leave an allreduce together, so one that then takes longer to end its step begins the next one late.
+  void carry_lateness();
 
   std::vector<Profile> ranks_;
   std::vector<Parameter> parameters_;

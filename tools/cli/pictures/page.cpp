@@ -86,9 +86,13 @@ std::string render(const Page& page, const Trace& trace, const Cluster& cluster)
 std::string predicted_page(std::string title, const Trace& trace, const Cluster& cluster, const Forecast& shown,
                            std::vector<std::string> advice) {
   const Prediction& prediction = shown.prediction;
+  const ReducerOptions options = cluster.scenario(shown.ranks).options;
   const std::string caption = fmt::format(
-      "Predicted for {} ranks on {}: a step takes {:.2f} ms, of which {:.2f} ms are exposed.{}", shown.ranks,
+      "Predicted for {} ranks on {}: a step takes {:.2f} ms, of which {:.2f} ms are exposed.{}{}{}", shown.ranks,
       counted(static_cast<std::uint64_t>(shown.hosts), "host"), prediction.step_us / 1e3, prediction.exposed_us / 1e3,
+      options.wire_dtype ? fmt::format(" The wire type is {}.", name_of(*options.wire_dtype)) : "",
+      options.sharded ? fmt::format(" It is sharded, so an allgather of {:.2f} ms follows.", prediction.gather_us / 1e3)
+                      : "",
       std::cmp_less(prediction.ranks.size(), shown.ranks) ? " The other ranks repeat what is shown." : "");
   return render({std::move(title), caption, prediction.plan, prediction.ranks, std::move(advice)}, trace, cluster);
 }

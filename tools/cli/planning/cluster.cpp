@@ -69,8 +69,11 @@ Cluster::Cluster(const PlanningOptions& options, const Trace& trace, CostModel k
 Scenario Cluster::scenario(int ranks) const {
   Scenario scenario = scenario_;
   scenario.ranks = ranks;
-  if (options_.hosts && !options_.ranks.empty())
-    scenario.ranks_per_host = (ranks + *options_.hosts - 1) / *options_.hosts;
+  if (options_.hosts && !options_.ranks.empty()) {
+    // A report's curve goes on to other numbers, with hosts of the last size that was asked for.
+    const bool asked = std::ranges::count(options_.ranks, ranks) > 0;
+    scenario.ranks_per_host = (asked ? ranks : options_.ranks.back()) / *options_.hosts;
+  }
   return scenario;
 }
 
@@ -82,7 +85,11 @@ CostModel Cluster::model(int ranks) const {
 
 std::vector<int> Cluster::rank_counts(std::vector<int> otherwise) const {
   if (!options_.ranks.empty()) return options_.ranks;
-  return options_.hosts ? std::vector{*options_.hosts * scenario_.ranks_per_host} : std::move(otherwise);
+  if (!options_.hosts) return otherwise;
+  const std::int64_t ranks = std::int64_t{*options_.hosts} * scenario_.ranks_per_host;
+  if (ranks > kMostPredictedRanks)
+    throw BadInput(fmt::format("--hosts: that makes {} ranks, more than the limit of {}", ranks, kMostPredictedRanks));
+  return {static_cast<int>(ranks)};
 }
 
 Forecast Cluster::forecast(int ranks) const {
@@ -112,7 +119,7 @@ std::string Cluster::basis(const std::vector<int>& rank_counts) const {
 
 std::vector<int> doubling_ranks() {
   std::vector<int> counts{2};
-  while (counts.back() < 16'384) counts.push_back(2 * counts.back());
+  while (counts.back() < kMostPredictedRanks) counts.push_back(2 * counts.back());
   return counts;
 }
 

@@ -5,8 +5,6 @@
 namespace gradsync::cli {
 namespace {
 
-constexpr int kMostPredictedRanks = 16'384;
-
 void add_link(CLI::App& app, const std::string& prefix, LinkOptions& link, const std::string& where) {
   auto* bandwidth = add_number(app, prefix + "bandwidth", 1e-6, 1e9, "The bus bandwidth " + where + ", in GB/s",
                                [&](double value) { link.gigabytes_per_second = value; });
@@ -21,6 +19,11 @@ CLI::App& add_question(CLI::App& app, Question question, PlanningOptions& option
     options.question = question;
     if (options.hosts && options.ranks_per_host && !options.ranks.empty()) {
       throw CLI::ValidationError("--hosts", "give only two of --ranks, --hosts and --ranks-per-host");
+    }
+    const int hosts = options.hosts.value_or(1);
+    for (const int ranks : options.ranks) {
+      if (ranks % hosts != 0)
+        throw CLI::ValidationError("--hosts", fmt::format("{} ranks do not divide among {} hosts", ranks, hosts));
     }
   });
   add_trace(command, options.traces);
@@ -77,7 +80,7 @@ void add_planning(CLI::App& app, PlanningOptions& options) {
   CLI::App& tune = add_question(app, Question::tune, options, "tune",
                                 "Find the fastest buckets, measuring this machine if no model is given");
   add_file(tune, "-o,--output", options.output, "The plan to write")->required();
-  add_one_rank_count(tune, options, "How many ranks to plan for [2]");
+  add_one_rank_count(tune, options, "How many ranks to plan for [as in the model or the trace, or 2]");
   add_cluster(tune, options);
   add_saved_model(tune, options);
   add_json(tune, options.json);

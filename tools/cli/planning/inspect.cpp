@@ -87,11 +87,13 @@ void print_findings(const Findings& findings) {
 void run_inspect(const PlanningOptions& options, const Trace& trace) {
   const OutputFile report("--report", options.report, options.inputs());
   const Cluster cluster(options, trace);
-  const Findings findings = examine(trace);
+  Findings findings = examine(trace);
   const Forecast shown =
       cluster.forecast(cluster.rank_counts({std::max(2, static_cast<int>(findings.recorded_ranks))})[0]);
   const Prediction& prediction = shown.prediction;
   const std::vector<std::string> advice = advise(trace, findings, prediction.plan, prediction.ranks[0]);
+  findings.forward_us *= options.time_scale;
+  findings.backward_us *= options.time_scale;
   if (report.wanted()) report.write(predicted_page(title_of(trace, options.traces), trace, cluster, shown, advice));
   if (options.json) return print_findings_json(trace, findings, prediction, advice);
 

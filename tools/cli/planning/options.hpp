@@ -9,6 +9,8 @@
 
 namespace gradsync::cli {
 
+inline constexpr int kMostPredictedRanks = 16'384;
+
 enum class Question : std::uint8_t { inspect, tune, predict };
 
 struct LinkOptions {

@@ -6,6 +6,7 @@
 #include "tools/cli/output_file.hpp"
 #include "tools/cli/planning/cluster.hpp"
 #include "tools/cli/planning/commands.hpp"
+#include "tools/cli/planning/findings.hpp"
 
 namespace gradsync::cli {
 namespace {
@@ -17,6 +18,13 @@ double noise_us(const CostModel& model, const Prediction& usual) {
   double share = 0;
   for (const auto& link : {model.within_host, model.between_hosts}) share = std::max(share, link ? link->noise : 0);
   return std::max({share * usual.exposed_us, kShareOfStep * usual.step_us, kWakeUpUs});
+}
+
+/// Those that the model was measured on, or else those of the trace.
+int likely_ranks(const Cluster& given, const Trace& trace) {
+  const auto& [within, between] = given.known();
+  if (between) return between->hosts > 1 ? between->ranks : 2 * given.scenario(2).ranks_per_host;
+  return within && within->ranks > 2 ? within->ranks : std::max(2, static_cast<int>(examine(trace).recorded_ranks));
 }
 
 Json outcome_json(const Prediction& prediction) {
@@ -33,7 +41,7 @@ void run_tune(const PlanningOptions& options, const Trace& trace) {
   files.push_back(options.output);
   const OutputFile saved_model("--save-model", options.saved_model, files);
   const Cluster given(options, trace);
-  const int ranks = given.rank_counts({2})[0];
+  const int ranks = given.rank_counts({likely_ranks(given, trace)})[0];
   const bool measures = !given.known().within_host && !given.known().between_hosts;
   const Cluster cluster =
       measures ? Cluster(options, trace, measure_this_machine(std::min(ranks, given.scenario(ranks).ranks_per_host)))

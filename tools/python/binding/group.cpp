@@ -62,9 +62,14 @@ void add_mpi_functions(std::vector<PyMethodDef>& functions) {
               }),
        define("mpi_end",
               [] {
-                int ended = 0;
-                MPI_Finalized(&ended);
-                if (ended == 0) MPI_Finalize();
+                // Only here is the status of `sys.exit` known. After a failure the launcher should end the other ranks.
+                on_exit(
+                    [](int status, void*) {
+                      int ended = 0;
+                      MPI_Finalized(&ended);
+                      if (status == 0 && ended == 0) MPI_Finalize();
+                    },
+                    nullptr);
               }),
        define("mpi_group",
               [](std::optional<int> communicator, std::optional<int> device, const NcclOptions& options) {

@@ -82,4 +82,3 @@ def _close_all() -> None:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_FINALIZE_AFTER_FAILURE_S)
     _core.mpi_end()
-    signal.alarm(0)

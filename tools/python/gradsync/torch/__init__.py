@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -71,10 +70,14 @@ class DistributedDataParallel(torch.nn.Module):
         self.module = module
         self.process_group = process_group or default_group(device)
         self.broadcast_buffers = broadcast_buffers
+        self.device = device
+        self.device_ids = [device.index] if device_ids else None
+        self.output_device = device.index if device_ids else None
+        self.find_unused_parameters = find_unused_parameters
         self.require_backward_grad_sync = True
+        self._ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self._input_device = device if device_ids else None
         self._init_sync = init_sync
-        self._sync_at_forward: bool | None = None
         self._buffers_are_due = True
         self._options: dict[str, Any] = {
             "find_unused_parameters": find_unused_parameters or static_graph,
@@ -93,27 +96,32 @@ class DistributedDataParallel(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (device := self._input_device) is not None:
             args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
-        # Checkpointing may run this again during backward.
-        if self._synchroniser is None or in_backward():
+        if self._synchroniser is None:
+            return self.module(*args, **kwargs)
+        # Checkpointing may run this again during backward, and the reentrant kind only then records it.
+        if in_backward():
+            self._synchroniser.expect(self.require_backward_grad_sync)
             return self.module(*args, **kwargs)
 
         self._synchroniser.drop_broken_pass()
         trains = torch.is_grad_enabled()
         parts = list(self.module.modules())
         trained = (p for part in parts for p in part._parameters.values() if p is not None and p.requires_grad)
-        if trains and not all(map(self._synchroniser.covers, trained)):
+        ignored = self._ignored_ids()
+        if trains and not all(self._synchroniser.covers(p) or id(p) in ignored for p in trained):
             _tensors.check_module(self.module)
             self._attach()
         if self.broadcast_buffers and self._buffers_are_due and self.process_group.size > 1:
-            buffers = {id(b): b for part in parts for b in part._buffers.values() if b is not None}
+            buffers = {
+                id(b): b for part in parts for b in part._buffers.values() if b is not None and id(b) not in ignored
+            }
             if buffers:
                 _tensors.broadcast(self.process_group, list(buffers.values()))
         self._buffers_are_due = trains and self.require_backward_grad_sync
 
         output = self.module(*args, **kwargs)
         if trains:
-            self._sync_at_forward = self.require_backward_grad_sync
-            self._synchroniser.watch(output)
+            self._synchroniser.watch(output, self.require_backward_grad_sync)
         return output
 
     @contextlib.contextmanager
@@ -127,7 +135,7 @@ class DistributedDataParallel(torch.nn.Module):
 
     def compare_replicas(self) -> tuple[str, list[int]] | None:
         """Collective. The first parameter whose bits differ between ranks, with the ranks outvoted on it, or None."""
-        named = dict(self.module.named_parameters())
+        named = self._shared_parameters()
         found = _tensors.compare(self.process_group, list(named.values()))
         return None if found is None else (list(named)[found.tensor], found.ranks)
 
@@ -140,22 +148,29 @@ class DistributedDataParallel(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         raise UsageError("the wrapper cannot be copied or pickled; use its `.module`, or its state_dict()")
 
-    def _wants_sync(self) -> bool:
-        chosen, self._sync_at_forward = self._sync_at_forward, None
-        return self.require_backward_grad_sync if chosen is None else chosen
+    def _ignored_ids(self) -> set[int]:
+        """Of the parameters and buffers that each rank keeps for itself."""
+        if not self._ignored:
+            return set()
+        named = [
+            *self.module.named_parameters(remove_duplicate=False),
+            *self.module.named_buffers(remove_duplicate=False),
+        ]
+        return {id(tensor) for name, tensor in named if name in self._ignored}
+
+    def _shared_parameters(self) -> dict[str, torch.nn.Parameter]:
+        ignored = self._ignored_ids()
+        return {name: p for name, p in self.module.named_parameters() if id(p) not in ignored}
 
     def _attach(self) -> None:
         """Collective. Starts over with the parameters that are trained now."""
         before = self._synchroniser
         self.close()
-        named = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
-        own: Any = weakref.proxy(self)
-        wants_sync = functools.partial(DistributedDataParallel._wants_sync, own)
-        self._synchroniser = Synchroniser(self.process_group, named, wants_sync, **self._options)
-        state = [
-            *self.module.parameters(),
-            *(self.module.buffers() if self.broadcast_buffers and before is None else []),
-        ]
+        shared, ignored = self._shared_parameters(), self._ignored_ids()
+        named = {name: p for name, p in shared.items() if p.requires_grad}
+        self._synchroniser = Synchroniser(self.process_group, named, **self._options)
+        buffers = self.module.buffers() if self.broadcast_buffers and before is None else []
+        state = [*shared.values(), *(buffer for buffer in buffers if id(buffer) not in ignored)]
         # Comparing first also refuses ranks whose frozen parameters or buffers differ in shape.
         if self._init_sync and _tensors.compare(self.process_group, state):
             _tensors.broadcast(self.process_group, state)

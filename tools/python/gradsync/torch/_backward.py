@@ -51,30 +51,30 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
 
 
 class Synchroniser:
-    """Each `.grad` is a view of the Reducer's arena. One that autograd has made afresh is copied there by its hook.
+    """Each `.grad` is a view of the Reducer's arena. One that lies elsewhere is copied there by its hook.
+
+    A backward pass counts only if it follows a forward pass of the wrapper, or goes through the output of one.
 
     Autograd accumulates a gradient once in a pass, but reentrant checkpointing does so once for each use. So a gradient
     is marked by its hook only when that has been seen to fire once a pass, and until then at the end of the pass.
     """
 
-    def __init__(
-        self, group: Group, named: Mapping[str, torch.nn.Parameter], wants_sync: Callable[[], bool], **options: Any
-    ) -> None:
+    def __init__(self, group: Group, named: Mapping[str, torch.nn.Parameter], **options: Any) -> None:
         self._group = group
         self._names = list(named)
         self._parameters = list(named.values())
-        self._wants_sync = wants_sync
         self._finds_unused: bool = options["find_unused_parameters"]
         self._overlaps: bool = options["overlap"]
         # An unused `.grad` may hold what earlier passes have left in it.
         self._reducer = Reducer(group, [declare(*item) for item in named.items()], send_unused_contents=True, **options)
-        self._views = [
-            torch.from_dlpack(self._reducer.gradient(id)).as_strided(p.shape, gradient_strides(p))
-            for id, p in enumerate(self._parameters)
-        ]
+        self._places: list[tuple[int, tuple[int, ...]]] = []
+        self._views = [self._make_view(id) for id in range(len(named))]
+        self._places = [(view.data_ptr(), view.stride()) for view in self._views]
         self._known = {id(parameter) for parameter in self._parameters}
         self._most_firings = [0] * len(named)
 
+        # Whether the next pass is to be synchronised, or None if none is expected.
+        self._expected: bool | None = None
         self._in_pass = False
         self._sync = True
         self._firings: dict[int, int] = {}
@@ -96,16 +96,22 @@ class Synchroniser:
             self._reducer.cancel()
             self._group.check()
 
-    def watch(self, output: object) -> None:
-        """Makes a backward pass through `output` count, even if it reaches no parameter on this rank."""
-        if not self._finds_unused:
-            return
+    def expect(self, sync: bool) -> None:
+        """From inside a backward pass, for which no forward pass may be waiting."""
+        if self._expected is None and not self._in_pass:
+            self._expected = sync
+
+    def watch(self, output: object, sync: bool) -> None:
+        """Makes the next backward pass count, and every one through `output`, even if it reaches no parameter here."""
+        self._expected = sync or bool(self._expected)
         own = weakref.ref(self)
 
         def on_output(_gradient: torch.Tensor) -> None:
             # Not in `torch.autograd.grad`, which accumulates nothing.
             if (alive := own()) is not None and alive._hooks and torch.autograd._is_checkpoint_valid():
-                alive._begin()
+                alive.expect(sync)
+                if alive._finds_unused:
+                    alive._begin()
 
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
@@ -122,11 +128,25 @@ class Synchroniser:
     def _begin(self) -> None:
         if self._in_pass:
             return
-        self._sync = self._wants_sync()
+        self._sync, self._expected = bool(self._expected), None
         self._reducer.begin(sync=self._sync, stream=current_stream(self._group.device))
         self._in_pass = True
         self._firings = {}
         after_backward(self._finish)
+
+    def _make_view(self, id: int) -> torch.Tensor:
+        parameter = self._parameters[id]
+        strides = self._places[id][1] if self._places else gradient_strides(parameter)
+        return torch.from_dlpack(self._reducer.gradient(id)).as_strided(parameter.shape, strides)
+
+    def _lies_in_arena(self, id: int, tensor: torch.Tensor) -> bool:
+        """Assigning to `.data`, `Module.to` and `share_memory` move a tensor, and leave it the same object."""
+        return tensor.layout == torch.strided and (tensor.data_ptr(), tensor.stride()) == self._places[id]
+
+    def _view(self, id: int) -> torch.Tensor:
+        if not self._lies_in_arena(id, self._views[id]):
+            self._views[id] = self._make_view(id)
+        return self._views[id]
 
     def _adopt(self, id: int, gradient: torch.Tensor) -> None:
         if gradient.layout != torch.strided:
@@ -135,17 +155,17 @@ class Synchroniser:
             raise UsageError(
                 f"the gradient of {self._names[id]!r} has a graph; use torch.autograd.grad with create_graph"
             )
-        self._parameters[id].grad = self._views[id].copy_(gradient)
+        self._parameters[id].grad = self._view(id).copy_(gradient)
 
     def _marks_early(self, id: int) -> bool:
         return self._overlaps and self._most_firings[id] == 1
 
     def _on_gradient(self, id: int, parameter: torch.Tensor) -> None:
         gradient = parameter.grad
-        if gradient is None:
+        if gradient is None or (self._expected is None and not self._in_pass):
             return
         self._begin()
-        if gradient is not self._views[id]:
+        if gradient.requires_grad or not self._lies_in_arena(id, gradient):
             self._adopt(id, gradient)
         firings = self._firings[id] = self._firings.get(id, 0) + 1
         if not self._marks_early(id):
@@ -174,13 +194,13 @@ class Synchroniser:
         self._in_pass = False
         for id in idle:
             if self._parameters[id].requires_grad and step.used(id):
-                self._parameters[id].grad = self._views[id]
+                self._parameters[id].grad = self._view(id)
 
     def _prepare_idle(self, id: int, stream: int | None) -> None:
         parameter = self._parameters[id]
         if parameter.grad is None:
-            self._views[id].zero_()
-        elif parameter.grad is not self._views[id]:
+            self._view(id).zero_()
+        elif not self._lies_in_arena(id, parameter.grad):
             self._adopt(id, parameter.grad)
         if not parameter.requires_grad and not self._finds_unused:
             self._reducer.mark_ready(id, stream=stream)
