@@ -19,11 +19,6 @@ void BucketQueue::reset() {
   next_ = 0;
 }
 
-[[gnu::hot]] std::optional<std::size_t> BucketQueue::fill(ParameterId id) {
-  const std::size_t bucket = bucket_of_[id];
-  return --missing_[bucket] == 0 ? std::optional(bucket) : std::nullopt;
-}
-
 std::optional<std::size_t> BucketQueue::take() {
   if (next_ == missing_.size() || missing_[next_] > 0) return std::nullopt;
   return next_++;

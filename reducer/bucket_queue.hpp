@@ -19,7 +19,11 @@ class BucketQueue {
   /// Starts a pass with all buckets empty.
   void reset();
   /// Call once for each parameter. Returns its bucket, if that is now full.
-  std::optional<std::size_t> fill(ParameterId id);
+  std::optional<std::size_t> fill(ParameterId id) {
+    const std::size_t bucket = bucket_of_[id];
+    if (--missing_[bucket] > 0) return std::nullopt;
+    return bucket;
+  }
   /// The next bucket, if it may leave.
   std::optional<std::size_t> take();
 

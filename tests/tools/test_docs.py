@@ -35,7 +35,8 @@ class Docs(unittest.TestCase):
 
     def test_links_lead_somewhere(self):
         for page in PAGES:
-            for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+            for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose):
                 target = page.parent / file if file else page
                 self.assertTrue(target.exists(), f"{page.name}: {file}")
                 if anchor:
