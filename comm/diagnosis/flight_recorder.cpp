@@ -10,11 +10,11 @@
 namespace gradsync::detail {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
-Json to_json(const FlightRecorder::Record& record) {
+OrderedJson to_json(const FlightRecorder::Record& record) {
   static constexpr std::array kStates{"issued", "started", "done"};
-  const auto unless = [](bool absent, auto value) { return absent ? Json() : Json(value); };
+  const auto unless = [](bool absent, auto value) { return absent ? OrderedJson() : OrderedJson(value); };
   const auto since_epoch = std::chrono::duration_cast<std::chrono::microseconds>(record.issued_at.time_since_epoch());
   return {{"lane", record.lane},
           {"sequence", unless(record.sequence == 0, record.sequence)},
@@ -141,9 +141,9 @@ Status FlightRecorder::status() {
 
 std::filesystem::path FlightRecorder::write(const std::filesystem::path& folder, int rank, int size,
                                             const Failure& failure) {
-  Json document{
+  OrderedJson document{
       {"format", "gradsync-flight-record"}, {"version", 1}, {"rank", rank}, {"ranks", size}, {"error", nullptr},
-      {"operations", Json::array()}};
+      {"operations", OrderedJson::array()}};
   if (failure.happened())
     document["error"] = {{"message", failure.report().message}, {"culprits", failure.report().culprits}};
   {
@@ -157,7 +157,7 @@ std::filesystem::path FlightRecorder::write(const std::filesystem::path& folder,
     // Renamed into place, because the launcher may kill this process at any moment.
     const auto draft = folder / fmt::format(".{}.{:x}", path.filename().string(), std::random_device()());
     std::ofstream file(draft);
-    file << document.dump(1, ' ', false, Json::error_handler_t::replace) << '\n';
+    file << document.dump(1, ' ', false, OrderedJson::error_handler_t::replace) << '\n';
     file.close();
     file ? std::filesystem::rename(draft, path, error) : error.assign(errno, std::generic_category());
   }

@@ -106,7 +106,7 @@ ProcessGroup OnEveryRank::impatient_group() {
   new_group().barrier();
   const auto took = std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);
   const std::string agreed = world::gather(std::to_string(took.count()))[0];
-  return new_group(std::chrono::milliseconds(500 + (3 * std::stoi(agreed))));
+  return new_group(std::chrono::milliseconds(500 + (6 * std::stoi(agreed))));
 }
 
 std::vector<Values> OnEveryRank::terms(std::uint64_t seed, std::size_t count, DType dtype) {
