@@ -8,7 +8,7 @@ from typing import Any
 
 HOOK = "torch::autograd::AccumulateGrad"
 NODE = f"autograd::engine::evaluate_function: {HOOK}"
-SHAPES = ([10], [10, 4], [4], [4, 4], [])
+SHAPES: tuple[list[int], ...] = ([10], [10, 4], [4], [4, 4], [])
 
 Event = dict[str, Any]
 Shapes = Sequence[list[int]]

@@ -76,7 +76,9 @@ void write_events(const std::vector<MeasuredStep>& steps, const std::vector<Para
 
 double length_us(const RankTimeline& rank) { return rank.statistics.backward_us + rank.statistics.exposed_us; }
 
-const RankTimeline& slowest_rank(const MeasuredStep& step) { return *std::ranges::max_element(step.ranks, {}, length_us); }
+const RankTimeline& slowest_rank(const MeasuredStep& step) {
+  return *std::ranges::max_element(step.ranks, {}, length_us);
+}
 
 const MeasuredStep& median_step(const std::vector<MeasuredStep>& steps) {
   std::vector<std::reference_wrapper<const MeasuredStep>> sorted(steps.begin(), steps.end());
