@@ -70,7 +70,7 @@ class Reader {
   template <class T>
   T read() {
     T value{};
-    std::memcpy(&value, next(sizeof value).data(), sizeof value);
+    next(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 
@@ -106,7 +106,7 @@ std::string to_bytes(const T& value) {
 /// Throws `std::runtime_error` unless `bytes` are exactly one `T`.
 template <class T>
 T from_bytes(std::string_view bytes) {
-  Reader reader(bytes);
+  Reader reader(bytes);  // NOLINT(misc-const-correctness): the call below changes it
   T value{};
   reader(value);
   if (!reader.at_end()) throw std::runtime_error("it goes on after its end");

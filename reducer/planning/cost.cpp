@@ -5,6 +5,7 @@
 
 #include "comm/refuse.hpp"
 #include "reducer/bucket_allreduce.hpp"
+#include "reducer/planning/within.hpp"
 
 namespace gradsync {
 namespace detail {
@@ -86,13 +87,13 @@ void check_link(const Link& link) {
   if (link.times.size() < 2 || link.times.size() > kMostTimes) {
     refuse("a link needs the times of 2 to {} sizes, and this one has {}", kMostTimes, link.times.size());
   }
-  if (!(link.noise >= 0 && link.noise <= 1e3)) refuse("a link's noise cannot be {}", link.noise);
+  if (!within(link.noise, 0, 1e3)) refuse("a link's noise cannot be {}", link.noise);
   double least_bytes = 0;
   for (const auto& [size_bytes, time_us] : link.times) {
-    if (!(size_bytes >= least_bytes && size_bytes <= 0x1p48 && (size_bytes == 0 || size_bytes >= 1))) {
+    if (!within(size_bytes, least_bytes, 0x1p48) || (size_bytes > 0 && size_bytes < 1)) {
       refuse("a link's sizes must ascend from 0 to 2^48 bytes, but one is {}", size_bytes);
     }
-    if (!(time_us >= 0 && time_us <= 1e15)) refuse("an allreduce cannot take {} microseconds", time_us);
+    if (!within(time_us, 0, 1e15)) refuse("an allreduce cannot take {} microseconds", time_us);
     least_bytes = size_bytes + 1;
   }
 }
@@ -130,7 +131,7 @@ Curve bucket_curve(const Curve& allreduce, const ReducerOptions& options, DType 
 }  // namespace detail
 
 Link link_of(double latency_us, double gigabytes_per_second) {
-  if (!(latency_us >= 0 && latency_us <= 1e9 && gigabytes_per_second >= 1e-6 && gigabytes_per_second <= 1e9)) {
+  if (!detail::within(latency_us, 0, 1e9) || !detail::within(gigabytes_per_second, 1e-6, 1e9)) {
     detail::refuse("link_of: {} microseconds and {} GB/s are no latency and bandwidth", latency_us,
                    gigabytes_per_second);
   }

@@ -39,8 +39,8 @@ class Cutter {
     for (std::size_t i = ready_us_.size(); i > 0; i = all.back()) {
       const auto in_time = [&](std::size_t j) { return start_us(j, i) + (kCaution * cost_(bytes(j, i))) <= due_us; };
       std::size_t cut = cut_[i];
-      for (std::size_t j = cut; j-- > 0 && bytes(j, i) <= usual_bytes;) {
-        if (ready_us_[i - 1] + (kCaution * cost_(bytes(j, i))) > due_us) break;
+      for (std::size_t j = cut; j-- > 0;) {
+        if (bytes(j, i) > usual_bytes || ready_us_[i - 1] + (kCaution * cost_(bytes(j, i))) > due_us) break;
         if (in_time(j)) cut = j;
       }
       due_us -= (in_time(cut) ? kCaution : 1) * cost_(bytes(cut, i));

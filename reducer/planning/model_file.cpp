@@ -27,7 +27,7 @@ struct Sweep {
 
   void add(double size_bytes, double time_us, double row_scatter) {
     if (!(size_bytes > 0)) return;
-    if (!(time_us > 0 && std::isfinite(row_scatter))) refuse("an allreduce cannot take {} microseconds", time_us);
+    if (!(time_us > 0) || !std::isfinite(row_scatter)) refuse("an allreduce cannot take {} microseconds", time_us);
     times_us[size_bytes] = time_us;
     scatter.push_back(row_scatter);
   }

@@ -7,6 +7,7 @@
 
 #include "comm/refuse.hpp"
 #include "reducer/plan.hpp"
+#include "reducer/planning/within.hpp"
 #include "reducer/window.hpp"
 
 namespace gradsync::detail {
@@ -49,8 +50,7 @@ std::map<int, const TracePass*> lines_by_rank(std::span<const TracePass> lines, 
 }  // namespace
 
 std::vector<PlayedStep> played_steps(const Trace& trace, const Model& model, const Scenario& scenario) {
-  if (!(scenario.time_scale >= 0 && scenario.time_scale <= 1e9))
-    refuse("the time scale cannot be {}", scenario.time_scale);
+  if (!within(scenario.time_scale, 0, 1e9)) refuse("the time scale cannot be {}", scenario.time_scale);
   std::vector<PlayedStep> steps;
   std::map<int, double> accumulating_us;
   std::size_t hooks = 0;

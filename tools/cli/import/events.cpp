@@ -43,7 +43,8 @@ class Input {
   char Take() {
     const char taken = *next_;
     line_ += taken == '\n' ? 1 : 0;
-    if (next_ != end_ && ++next_ == end_) refill();
+    if (next_ == end_) return taken;
+    if (++next_ == end_) refill();
     return taken;
   }
   [[nodiscard]] std::size_t Tell() const { return read_bytes_ - static_cast<std::size_t>(end_ - next_); }

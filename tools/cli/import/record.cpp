@@ -29,7 +29,7 @@ bool is_one_of(std::string_view text, std::initializer_list<std::string_view> ch
 Events::Span span_of(const Record& record) {
   const double begin = number_in<double>(record.time).value_or(NAN);
   const double duration = record.duration.empty() ? 0 : number_in<double>(record.duration).value_or(NAN);
-  if (!(std::abs(begin) < 1e19 && std::abs(duration) < 1e19)) {
+  if (!(std::abs(begin) < 1e19) || !(std::abs(duration) < 1e19)) {
     throw BadInput(fmt::format("the event {:?} has no proper time", record.name.substr(0, 100)));
   }
   return {begin, begin + std::max(duration, 0.0), static_cast<std::uint32_t>(std::hash<std::string>()(record.thread))};

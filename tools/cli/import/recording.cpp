@@ -159,7 +159,8 @@ void Recording::check_passes(Notices& notices) {
     for (const ProfiledPass& pass : passes_in(rank)) {
       if (std::max(pass.forward_us, pass.backward_us) > kDayUs)
         throw BadInput(rank.path + ": a pass takes more than the limit of a day");
-      if (++passes > kMostPasses || (firings += pass.firings.size()) > kMostFirings) {
+      firings += pass.firings.size();
+      if (++passes > kMostPasses || firings > kMostFirings) {
         throw BadInput(rank.path + ": there are more passes than a trace can hold; profile fewer steps");
       }
       most = std::max(most, pass.firings.size());

@@ -60,6 +60,7 @@ std::vector<MeasuredStep> StepLog::gather(const ProcessGroup& group, const Memor
   const std::vector<double> all = allgather(own, group, memory);
 
   std::vector<MeasuredStep> steps;
+  steps.reserve(steps_.size());
   for (const MeasuredStep& step : steps_) steps.push_back({step.number, step.plan});
   std::map<double, double> barrier_us_by_machine;
   double origin_us = std::numeric_limits<double>::infinity();

@@ -32,7 +32,7 @@ Tensor matrix(std::int64_t rows, std::int64_t columns, Element element) {
 }
 
 inline Tensor transposed(const Tensor& a) {
-  return matrix(a.shape[1], a.shape[0], [&](auto row, auto column) { return at(a, column, row); });
+  return matrix(a.shape[1], a.shape[0], [&](auto i, auto j) { return at(a, j, i); });
 }
 
 inline Tensor times(const Tensor& a, const Tensor& b) {

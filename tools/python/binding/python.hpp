@@ -66,6 +66,7 @@ struct Box {
   void close() {
     auto last = std::make_unique<std::shared_ptr<void>>(std::move(value));
     // A forked child has none of the threads that a destructor would wait for.
+    // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks)
     if (owner != getpid()) std::ignore = last.release();
     const Unlocked unlocked;
     last.reset();
