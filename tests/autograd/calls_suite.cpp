@@ -129,7 +129,7 @@ TEST_P(HostCalls, RequestsWaitForTheStartAndATensorWithNoOwnerIsCopied) {
   if (rank_ == 1) {
     world::barrier();
     std::this_thread::sleep_for(50ms);
-    agent().handle("late", [](Request request) -> Message { return request; });
+    agent().handle("late", echo);
   } else if (rank_ == 2) {
     world::barrier();
   }

@@ -67,7 +67,7 @@ TEST_P(Contexts, TenThousandLeaveNothingBehind) {
   agent().handle("ring", [&](Request request) -> Message {
     if (request.bytes.empty()) return {.tensors = {request.tensors.empty() ? weight : add(weight, request.tensors[0])}};
     request.bytes.pop_back();
-    return agent().call((rank_ + 1) % 3, "ring", request);
+    return agent().call((rank_ + 1) % 3, "ring", echo(request));
   });
   agent().start();
   const auto heap_after = [&](int count) {

@@ -23,7 +23,7 @@ class DeviceMaps : public Workers {
     // Each is scaled by a factor that tells where it was.
     agent().handle("by device", [&](Request request) -> Message {
       for (Tensor& x : request.tensors) x = scale(x, x.buffer.device.is_host() ? 5 : 2 + x.buffer.device.index());
-      return request;
+      return echo(request);
     });
   }
 

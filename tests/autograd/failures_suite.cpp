@@ -47,7 +47,7 @@ TEST_P(BrokenBackward, NamesAWorkerThatThrows) {
     open({});
     prepare(victim, [] { throw std::runtime_error("out of memory"); });
     drive([&] {
-      const std::string words = "in \"scale\" on worker \"w" + std::to_string(victim);
+      const std::string words = R"(in "scale" on worker "w)" + std::to_string(victim);
       EXPECT_TRUE(fails_on(victim, [&] { run_pass(); }, {words, "out of memory"}));
       EXPECT_TRUE(ended_in_time());
       expect_that_it_works_again();

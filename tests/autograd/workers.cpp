@@ -36,7 +36,11 @@ void copy_bytes(void* to, const void* from, std::size_t size_bytes, Device devic
 
 }  // namespace
 
-bool soon(const std::function<bool()>& ready) { return detail::poll_until(detail::Clock::now() + 20s, ready); }
+bool soon(const std::function<bool()>& ready) {
+  return detail::poll_until(detail::Clock::now() + 20s, std::cref(ready));
+}
+
+Message echo(const Request& request) { return {request.bytes, request.tensors}; }
 
 void Workers::SetUp() {
   ASSERT_EQ(world::size(), 3);
@@ -58,7 +62,7 @@ void Workers::open(rpc::AgentOptions options) {
   options.name = "w" + std::to_string(rank_);
   agent_ = std::make_unique<rpc::Agent>(rpc::make_agent(MPI_COMM_WORLD, options));
   engine_ = std::make_unique<autograd::Engine>(*agent_);
-  agent_->handle("echo", [](Request request) -> Message { return request; });
+  agent_->handle("echo", echo);
   for (int worker = 0; worker < world::size(); ++worker) agent_->map_devices(worker, {{device_, device_of(worker)}});
 }
 

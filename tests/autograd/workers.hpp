@@ -29,6 +29,8 @@ using rpc::Tensor;
 /// Whether `ready` comes true within some seconds.
 bool soon(const std::function<bool()>& ready);
 
+Message echo(const Request& request);
+
 /// Like `throws`, and the error must blame `worker`.
 template <class Expected = CallError, class Call>
 testing::AssertionResult fails_on(int worker, Call call, std::initializer_list<std::string_view> words = {}) {
