@@ -66,9 +66,8 @@ struct Box {
   void close() {
     auto last = std::make_unique<std::shared_ptr<void>>(std::move(value));
     // A forked child has none of the threads that a destructor would wait for.
-    // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks)
     if (owner != getpid()) std::ignore = last.release();
-    const Unlocked unlocked;
+    const Unlocked unlocked;  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): in that child, on purpose
     last.reset();
   }
 };
