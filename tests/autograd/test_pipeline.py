@@ -3,7 +3,9 @@
 import math
 import os
 import subprocess
+import tempfile
 import unittest
+from pathlib import Path
 
 WIDTHS = [4, 8, 8, 8, 1]
 ROWS = 32
@@ -47,10 +49,13 @@ def flat(matrix):
 
 class Pipeline(unittest.TestCase):
     def test_the_weights_match_a_single_process(self):
-        command = ["mpirun", "-n", "4", os.environ["PIPELINE"], "--weights"]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
-        self.assertEqual(result.returncode, 0, result.stderr)
-        lines = [line for line in result.stdout.splitlines() if line.startswith("layer")]
+        # A file for each rank, since mpirun may cut one rank's line with another's.
+        with tempfile.TemporaryDirectory() as folder:
+            command = ["mpirun", "-n", "4", "--output-filename", folder, os.environ["PIPELINE"], "--weights"]
+            result = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
+            self.assertEqual(result.returncode, 0, result.stderr)
+            output = "".join(path.read_text() for path in Path(folder).rglob("stdout"))
+        lines = [line for line in output.splitlines() if line.startswith("layer")]
         self.assertEqual([lines.count(line) for line in lines], [2] * 8, "the replicas differ")
         expected = train()
         for line in lines:

@@ -23,12 +23,19 @@ TORCHRUN = [
     "--rdzv-endpoint=127.0.0.1:0",
     "--local-addr=127.0.0.1",
 ]
+# Under torchrun `print` writes word by word, so the ranks' lines would mix.
+PREAMBLE = """
+import os, sys, time
+import gradsync, numpy as np
+def say(*words):
+    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
+"""
 
 
 def run(launcher, program, **env):
     with tempfile.TemporaryDirectory() as folder:
         if isinstance(program, str):
-            Path(folder, "program.py").write_text("import gradsync, numpy as np\n" + textwrap.dedent(program))
+            Path(folder, "program.py").write_text(PREAMBLE + textwrap.dedent(program))
             program = "program.py"
         return subprocess.run(
             [*launcher, program],
@@ -62,7 +69,7 @@ class Launching(unittest.TestCase):
             try:
                 group.barrier()
             except gradsync.GroupError as error:
-                print(error.culprits, error, flush=True)
+                say(error.culprits, error)
         """
         start = time.monotonic()
         result = run(MPIRUN, program)
@@ -72,21 +79,19 @@ class Launching(unittest.TestCase):
 
     def test_a_rank_that_exits_with_an_error_ends_the_job(self):
         program = """
-            import sys, time
             sys.exit(3) if gradsync.init().rank == 1 else time.sleep(100)
-            print("still here")
+            say("still here")
         """
         result = run(MPIRUN, program)
         self.assertEqual((result.returncode, result.stdout), (3, ""))
 
     def test_a_timeout_has_its_own_class(self):
         program = """
-            import time
             group = gradsync.init(options=gradsync.GroupOptions(timeout=3))
             try:
                 time.sleep(8) if group.rank == 0 else group.barrier()
             except gradsync.GroupTimeoutError as error:
-                print("timed out on", error.culprits, flush=True)
+                say("timed out on", error.culprits)
         """
         self.assertIn("timed out on [0]", run(MPIRUN, program).stdout)
 
@@ -96,7 +101,7 @@ class Launching(unittest.TestCase):
             part = group.split(0)
             group.barrier()
             part.abort("enough")
-            print("done")
+            say("done")
         """
         result = run(MPIRUN, program)
         self.assert_prints(result, "done")
@@ -104,14 +109,13 @@ class Launching(unittest.TestCase):
 
     def test_a_forked_child_leaves_the_group_alone(self):
         program = """
-            import os, sys
             group = gradsync.init()
             reducer = gradsync.Reducer(group, [gradsync.Parameter("w", (1,))])
             gradient = np.from_dlpack(reducer.gradient(0))
             if os.fork() == 0:
                 del gradient, reducer, group
                 sys.exit(0)
-            print("child", os.wait()[1])
+            say("child", os.wait()[1])
             group.barrier()
         """
         self.assert_prints(run(MPIRUN, program), "child 0")
@@ -128,6 +132,6 @@ class Launching(unittest.TestCase):
             reducer.mark_ready(0)
             norm = reducer.finish().norm()
             group.allreduce(reducer.gradient(0))
-            print(group.backend, group.size, reducer.gradient(0).__dlpack_device__(), norm.value)
+            say(group.backend, group.size, reducer.gradient(0).__dlpack_device__(), norm.value)
         """
         self.assert_prints(run(TORCHRUN, program, PYTHONPATH=os.environ["SIMULATED"]), "nccl 2 (2, 1) 3.0")
