@@ -34,9 +34,18 @@ constexpr int kSecondLevel = 2;
 template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-template <class D, class T>
+/// A vector of pairs of bf16 widens to their low or their high halves in one instruction, with no shuffle.
+enum class Take : std::uint8_t { all, low, high };
+constexpr std::uint32_t kHighHalf = 0xFFFF0000;
+
+template <Take Which = Take::all, class D, class T>
 HWY_INLINE hn::Vec<D> load(D d, const T* from) {
-  if constexpr (std::is_same_v<T, BF16>) {
+  if constexpr (Which != Take::all) {
+    const hn::RebindToUnsigned<D> d32;
+    const hn::Repartition<std::uint16_t, D> d16;
+    const auto pairs = hn::BitCast(d32, hn::LoadU(d16, reinterpret_cast<const std::uint16_t*>(from)));
+    return hn::BitCast(d, Which == Take::low ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(d32, kHighHalf)));
+  } else if constexpr (std::is_same_v<T, BF16>) {
     const hn::Rebind<std::uint16_t, D> d16;
     const hn::RebindToUnsigned<D> d32;
     const auto bits = hn::PromoteTo(d32, hn::LoadU(d16, reinterpret_cast<const std::uint16_t*>(from)));
@@ -51,16 +60,32 @@ HWY_INLINE hn::Vec<D> load(D d, const T* from) {
   }
 }
 
+/// Puts the nearest bf16 in each lane's high half, where Highway's own conversion truncates. It may spoil a NaN whose
+/// low half is not zero.
+template <class D32, class V>
+HWY_INLINE hn::Vec<D32> round_to_high_half(D32 d32, V value) {
+  const auto bits = hn::BitCast(d32, value);
+  return hn::Add(bits, hn::Add(hn::Set(d32, 0x7FFF), hn::And(hn::ShiftRight<16>(bits), hn::Set(d32, 1))));
+}
+
+/// For sums of bf16 alone, whose NaNs have zero low halves.
+template <class D, class Destinations>
+HWY_INLINE void store_pairs(D /*d*/, hn::Vec<D> low, hn::Vec<D> high, const Destinations& destinations,
+                            std::size_t at) {
+  const hn::RebindToUnsigned<D> d32;
+  const hn::Repartition<std::uint16_t, D> d16;
+  const auto pairs = hn::OrAnd(hn::ShiftRight<16>(round_to_high_half(d32, low)), round_to_high_half(d32, high),
+                               hn::Set(d32, kHighHalf));
+  for (void* to : destinations) hn::StoreU(hn::BitCast(d16, pairs), d16, static_cast<std::uint16_t*>(to) + at);
+}
+
 template <class T, class D, class Destinations>
 HWY_INLINE void store(D d, hn::Vec<D> value, const Destinations& destinations, std::size_t at) {
   if constexpr (std::is_same_v<T, BF16>) {
-    // Rounded here, because Highway's own conversion truncates.
     const hn::RebindToUnsigned<D> d32;
     const hn::Rebind<std::uint16_t, D> d16;
-    const auto bits = hn::BitCast(d32, value);
-    const auto bias = hn::Add(hn::Set(d32, 0x7FFF), hn::And(hn::ShiftRight<16>(bits), hn::Set(d32, 1)));
-    const auto rounded = hn::IfThenElse(hn::RebindMask(d32, hn::IsNaN(value)), hn::Or(bits, hn::Set(d32, 0x400000)),
-                                        hn::Add(bits, bias));
+    const auto quiet = hn::Or(hn::BitCast(d32, value), hn::Set(d32, 0x400000));
+    const auto rounded = hn::IfThenElse(hn::RebindMask(d32, hn::IsNaN(value)), quiet, round_to_high_half(d32, value));
     const auto narrow = hn::DemoteTo(d16, hn::BitCast(hn::RebindToSigned<D>(), hn::ShiftRight<16>(rounded)));
     for (void* to : destinations) hn::StoreU(narrow, d16, static_cast<std::uint16_t*>(to) + at);
   } else if constexpr (std::is_same_v<T, F16> && kHardwareF16) {
@@ -75,18 +100,41 @@ HWY_INLINE void store(D d, hn::Vec<D> value, const Destinations& destinations, s
   }
 }
 
-/// Sums whole cache lines (or single elements, for a `D` of one lane) from `at` on, and returns where it stopped.
-template <class From, class To, class D, class Pointers>
-HWY_INLINE std::size_t sum_from(std::size_t at, D d, const Reduction& reduction, const Pointers& pointers) {
+template <class Number>
+struct Scaling {
+  bool divides;
+  Number factor;
+  Number scale;
+};
+
+template <class Number>
+Scaling<Number> scaling_of(const Reduction& reduction) {
   // Dividing by a power of two is exactly a multiplication, which is several times faster.
   int exponent = 0;
   const bool divides = std::frexp(reduction.divisor, &exponent) != 0.5;
-  const bool scales = reduction.scale != 1;
-  const auto factor = hn::Set(d, static_cast<Wide<From>>(divides ? reduction.divisor : 1 / reduction.divisor));
-  const auto scale = hn::Set(d, static_cast<Wide<From>>(reduction.scale));
+  return {divides, static_cast<Number>(divides ? reduction.divisor : 1 / reduction.divisor),
+          static_cast<Number>(reduction.scale)};
+}
+
+template <class From, Take Which, class D, class Sources>
+HWY_INLINE hn::Vec<D> result_at(std::size_t at, D d, const Sources& sources, Scaling<Wide<From>> scaling) {
+  auto total = load<Which>(d, static_cast<const From*>(sources[0]) + at);
+  for (std::size_t s = 1; s < sources.size(); ++s) {
+    total = hn::Add(total, load<Which>(d, static_cast<const From*>(sources[s]) + at));
+  }
+  const auto factor = hn::Set(d, scaling.factor);
+  total = scaling.divides ? hn::Div(total, factor) : hn::Mul(total, factor);
+  return scaling.scale == 1 ? total : hn::Mul(total, hn::Set(d, scaling.scale));
+}
+
+/// Sums whole cache lines (or single elements, for a `D` of one lane) from `at` on, and returns where it stopped.
+template <class From, class To, class D, class Pointers>
+HWY_INLINE std::size_t sum_from(std::size_t at, D d, const Reduction& reduction, const Pointers& pointers) {
+  constexpr bool kInPairs = std::is_same_v<From, BF16> && std::is_same_v<To, BF16> && hn::MaxLanes(D()) > 1;
+  const auto scaling = scaling_of<Wide<From>>(reduction);
   const auto [sources, destinations] = pointers;
   const std::size_t count = reduction.count;
-  const std::size_t lanes = hn::Lanes(d);
+  const std::size_t lanes = hn::Lanes(d) * (kInPairs ? 2 : 1);
   const std::size_t step = lanes == 1 ? 1 : std::max(lanes, kLineBytes / sizeof(From));
 
   for (; at + step <= count; at += step) {
@@ -96,12 +144,12 @@ HWY_INLINE std::size_t sum_from(std::size_t at, D d, const Reduction& reduction,
       for (void* to : destinations) __builtin_prefetch(static_cast<To*>(to) + ahead, 1, kSecondLevel);
     }
     for (std::size_t i = at; i < at + step; i += lanes) {
-      auto total = load(d, static_cast<const From*>(sources[0]) + i);
-      for (std::size_t s = 1; s < sources.size(); ++s) {
-        total = hn::Add(total, load(d, static_cast<const From*>(sources[s]) + i));
+      if constexpr (kInPairs) {
+        store_pairs(d, result_at<From, Take::low>(i, d, sources, scaling),
+                    result_at<From, Take::high>(i, d, sources, scaling), destinations, i);
+      } else {
+        store<To>(d, result_at<From, Take::all>(i, d, sources, scaling), destinations, i);
       }
-      total = divides ? hn::Div(total, factor) : hn::Mul(total, factor);
-      store<To>(d, scales ? hn::Mul(total, scale) : total, destinations, i);
     }
   }
   return at;

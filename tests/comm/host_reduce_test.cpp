@@ -2,6 +2,7 @@
 #include <hwy/targets.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -84,6 +85,28 @@ TEST_P(HostReduce, WidensEvery16BitValueExactly) {
     const Values all = every_value(dtype);
     EXPECT_TRUE(same(reduce({all}, {.from = dtype, .to = DType::f32}, 1)[0], all));
     EXPECT_TRUE(same(reduce({all, Values(all.size())}, {.from = dtype, .to = dtype}, 2)[1], all));
+  }
+}
+
+// From the bits themselves, so that every payload of a NaN takes part, in both halves of a pair.
+TEST_P(HostReduce, AveragesEveryBf16Value) {
+  std::vector<std::uint16_t> bits(2 << 16);
+  std::iota(bits.begin(), bits.end(), 0);
+  for (const std::size_t apart : {0U, 1U, 389U, 32768U, 40001U}) {
+    const std::array terms{std::span(bits).first(1 << 16), std::span(bits).subspan(apart, 1 << 16)};
+    const std::array<const void*, 2> sources{terms[0].data(), terms[1].data()};
+    std::vector<std::uint16_t> mean(1 << 16);
+    void* const destination = mean.data();
+    detail::host::reduce({.sources = sources,
+                          .from = DType::bf16,
+                          .destinations = {&destination, 1},
+                          .to = DType::bf16,
+                          .count = mean.size(),
+                          .divisor = 2});
+    const auto values = [](std::span<const std::uint16_t> all) { return decode(std::as_bytes(all), DType::bf16); };
+    EXPECT_TRUE(
+        same(values(mean), reference({values(terms[0]), values(terms[1])}, DType::bf16, {.op = ReduceOp::mean})))
+        << apart;
   }
 }
 
