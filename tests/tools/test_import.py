@@ -144,6 +144,11 @@ class Import(CommandTest):
         self.refuses(kineto(hook(0, [1 << 30, 1 << 30])), "2^44")
         self.refuses(kineto(hook(0, [-1])), "shape")
 
+    def test_a_profile_in_place_of_a_trace_points_to_import(self):
+        profile = self.save(kineto(step(0)))
+        for command in ("replay", "inspect", "predict"):
+            self.assert_refused(gradsync(command, profile), profile.name, "gradsync import")
+
     def test_the_input_is_never_overwritten_and_a_failed_write_leaves_nothing(self):
         profile = self.save(kineto(step(0)))
         before = profile.read_bytes()
@@ -151,6 +156,11 @@ class Import(CommandTest):
         for source, output in [(profile, profile), (profile, self.folder / "link"), (self.folder, profile)]:
             self.assert_refused(gradsync("import", source, "-o", output), "would be overwritten")
         self.assert_refused(gradsync("import", "-o", profile, self.folder / "other.json"), "is a profile")
+        for name, damaged in [("cut.json", before[:-20]), ("cut.json.gz", gzip.compress(before)[:-20])]:
+            (self.folder / name).write_bytes(damaged)
+            self.assert_refused(gradsync("import", "-o", self.folder / name, profile), "is a profile")
+            self.assertEqual((self.folder / name).read_bytes(), damaged)
+            (self.folder / name).unlink()
         self.assert_refused(gradsync("import", profile, "-o", self.folder / "no/out"), "cannot write")
 
         def fill_the_disk():

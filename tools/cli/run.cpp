@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "tools/cli/bench/bench.hpp"
+#include "tools/cli/import/events.hpp"
 #include "tools/cli/launch.hpp"
 #include "tools/cli/memory.hpp"
 #include "tools/cli/pictures/replay_pictures.hpp"
@@ -16,6 +17,17 @@
 namespace gradsync::cli {
 namespace {
 
+/// `read_trace`, with a better message for those who give a profile.
+Trace read_imported(const std::vector<std::string>& paths) {
+  try {
+    return read_trace(paths);
+  } catch (const FileError&) {
+    const auto profile = std::ranges::find_if(paths, begins_as_profile);
+    if (profile == paths.end()) throw;
+    throw BadInput(*profile + ": this is a PyTorch profile; make a trace of it with `gradsync import`");
+  }
+}
+
 Trace read_files(const std::vector<std::string>& paths) {
   for (const std::string& path : paths) {
     std::error_code missing;
@@ -23,7 +35,7 @@ Trace read_files(const std::vector<std::string>& paths) {
       throw BadInput(path + ": every rank reads the trace, so it must be a file and not a pipe or a device");
     }
   }
-  Trace trace = read_trace(paths);
+  Trace trace = read_imported(paths);
   if (trace.passes.empty()) throw BadInput(paths[0] + ":2: the trace has no pass, so there is nothing to reduce");
   return trace;
 }
@@ -58,7 +70,7 @@ int run_command(const ImportOptions& options, const RunRanks& /*run_ranks*/) {
 }
 
 int run_command(const PlanningOptions& options, const RunRanks& /*run_ranks*/) {
-  const Trace trace = read_trace(options.traces);
+  const Trace trace = read_imported(options.traces);
   for (const std::string& warning : trace.warnings) complain("warning: " + warning);
   if (std::ranges::none_of(trace.passes, &TracePass::sync)) {
     throw BadInput(options.traces[0] + ":2: the trace has no synchronised pass, so there is nothing to reduce");

@@ -89,7 +89,16 @@ class Input {
 
 class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
  public:
-  Walker(Input& input, Events& events, TensorKinds& kinds) : input_(input), events_(events), kinds_(kinds) {}
+  enum class Until : std::uint8_t { end, recognised };
+
+  Walker(Input& input, Events& events, TensorKinds& kinds, Until until)
+      : input_(input), events_(events), kinds_(kinds), until_(until) {}
+
+  rapidjson::ParseResult parse() {
+    constexpr unsigned kFlags = rapidjson::kParseNumbersAsStringsFlag | rapidjson::kParseNanAndInfFlag |
+                                rapidjson::kParseTrailingCommasFlag | rapidjson::kParseStopWhenDoneFlag;
+    return rapidjson::Reader().Parse<kFlags>(input_, *this);
+  }
 
   bool Default() { return value({}); }
   // Numbers come here too.
@@ -191,7 +200,7 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
     if (place == Place::record) record_.clear();
     record_.has_shape = record_.has_shape || place == Place::shape;
     levels_[++depth_] = {place, next};
-    return true;
+    return until_ == Until::end || !events_.is_profile;
   }
 
   bool value(std::string_view text) {
@@ -214,6 +223,7 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
   Input& input_;
   Events& events_;
   TensorKinds& kinds_;
+  Until until_;
   std::array<Level, kMostNesting + 1> levels_{Level{Place::other, Place::root}};
   std::size_t depth_ = 0;
   Record record_;
@@ -223,10 +233,7 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
 // NOLINTEND(readability-identifier-naming, readability-convert-member-functions-to-static)
 
 void walk(Input& input, Events& events, TensorKinds& kinds) {
-  constexpr unsigned kFlags = rapidjson::kParseNumbersAsStringsFlag | rapidjson::kParseNanAndInfFlag |
-                              rapidjson::kParseTrailingCommasFlag | rapidjson::kParseStopWhenDoneFlag;
-  Walker walker(input, events, kinds);
-  const rapidjson::ParseResult result = rapidjson::Reader().Parse<kFlags>(input, walker);
+  const rapidjson::ParseResult result = Walker(input, events, kinds, Walker::Until::end).parse();
   if (result.Code() == rapidjson::kParseErrorDocumentEmpty && input.at_end()) throw BadInput("the file is empty");
   if (result.IsError() && input.at_end()) throw BadInput("the file is cut short; was the profiler still writing it?");
   if (result.IsError())
@@ -247,6 +254,21 @@ Events read_events(const std::string& path, TensorKinds& kinds, const std::funct
   } catch (const BadInput& error) {
     throw BadInput(fmt::format("{}{}: {}", path, input ? fmt::format(":{}", input->line()) : "", error.what()));
   }
+}
+
+bool begins_as_profile(const std::string& path) {
+  std::error_code missing;
+  if (!std::filesystem::is_regular_file(path, missing)) return false;
+  Events events;
+  TensorKinds kinds;
+  const std::function<void(double)> no_progress = [](double) {};
+  try {
+    Input input(path, no_progress);
+    Walker(input, events, kinds, Walker::Until::recognised).parse();
+  } catch (const BadInput&) {
+    return events.is_profile;
+  }
+  return events.is_profile;
 }
 
 }  // namespace gradsync::cli

@@ -87,4 +87,7 @@ struct Events {
 /// read. Throws `BadInput`.
 Events read_events(const std::string& path, TensorKinds& kinds, const std::function<void(double)>& progress);
 
+/// Whether a regular file begins as a profile does, even if it is damaged further on. Reads no more than it must.
+bool begins_as_profile(const std::string& path);
+
 }  // namespace gradsync::cli

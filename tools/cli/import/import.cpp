@@ -56,17 +56,6 @@ std::vector<Profile> read_profiles(const std::vector<std::string>& files, const 
   return profiles;
 }
 
-/// As the output is after `-o *.json`, with its name forgotten.
-bool is_profile(const std::string& path) {
-  try {
-    TensorKinds kinds;
-    std::error_code missing;
-    return std::filesystem::is_regular_file(path, missing) && read_events(path, kinds, [](double) {}).is_profile;
-  } catch (const BadInput&) {
-    return false;
-  }
-}
-
 std::string name_for(const std::string& path) {
   const std::string name = std::filesystem::absolute(path + "/").lexically_normal().parent_path().filename();
   return name.substr(0, std::min(name.find(".json"), name.find(".pt.trace")));
@@ -82,7 +71,8 @@ void import_profiles(const ImportOptions& options) {
                       std::back_inserter(files));
   }
   const OutputFile output("-o", options.output, files);
-  if (is_profile(options.output))
+  // As it is after `-o *.json`, with the output's name forgotten.
+  if (begins_as_profile(options.output))
     throw BadInput(fmt::format("-o: {} is a profile, and would be overwritten", options.output));
   TensorKinds kinds;
   Notices notices;
