@@ -30,21 +30,18 @@ std::vector<Origin> explore_from_sends(Contexts& contexts, const About& about) {
       ->explore(std::move(sends));
 }
 
-/// A pass that is under way on this worker, or has been; `pass` is then null.
-struct Found {
-  Found(const Contexts& contexts, const About& about)
-      : record(contexts.find(about.context)), pass(record ? record->pass(about.pass) : nullptr) {}
-
-  std::shared_ptr<Record> record;
-  std::shared_ptr<Pass> pass;
-};
+/// Each is null once it has ended on this worker.
+std::pair<std::shared_ptr<Record>, std::shared_ptr<Pass>> find_pass(const Contexts& contexts, const About& about) {
+  const std::shared_ptr<Record> record = contexts.find(about.context);
+  return {record, record ? record->pass(about.pass) : nullptr};
+}
 
 Message on_explore(Contexts& contexts, const About& about, Message& /*request*/) {
   return {to_bytes(explore_from_sends(contexts, about))};
 }
 
 Message on_run(Contexts& contexts, const About& about, Message& /*request*/) {
-  const auto [record, pass] = Found(contexts, about);
+  const auto [record, pass] = find_pass(contexts, about);
   if (!pass) throw std::runtime_error("its context has ended");
   const std::shared_ptr<Record> dropping(record.get(), [&](Record* held) { held->drop_pass(about.pass); });
   const std::shared_ptr<void> in_context = contexts.enter({about.context});
@@ -58,7 +55,7 @@ Message on_run(Contexts& contexts, const About& about, Message& /*request*/) {
 
 Message on_gradient(Contexts& contexts, const About& about, Message& request) {
   // If the pass has failed here, the leader should hear why from this worker, and not an echo from the sender.
-  if (const auto [record, pass] = Found(contexts, about); pass) {
+  if (const auto [record, pass] = find_pass(contexts, about); pass) {
     pass->deliver(record->send(about.origins.at(0)),
                   request.tensors.empty() ? std::nullopt : std::optional(request.tensors[0]));
   }
@@ -66,12 +63,12 @@ Message on_gradient(Contexts& contexts, const About& about, Message& request) {
 }
 
 Message on_ask(Contexts& contexts, const About& about, Message& /*request*/) {
-  const Found found(contexts, about);
-  return {to_bytes(found.pass ? found.pass->activity() : Activity())};
+  const auto [record, pass] = find_pass(contexts, about);
+  return {to_bytes(pass ? pass->activity() : Activity())};
 }
 
 Message on_give_up(Contexts& contexts, const About& about, Message& /*request*/) {
-  if (const auto [record, pass] = Found(contexts, about); pass) {
+  if (const auto [record, pass] = find_pass(contexts, about); pass) {
     pass->give_up("it has failed elsewhere");
     record->drop_pass(about.pass);
   }

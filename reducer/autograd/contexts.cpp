@@ -45,7 +45,7 @@ ContextId Contexts::begin() {
   if (closed_) refuse("Context: the agent has been shut down");
   Ledger& own = ledgers_[core_.rank()];
   if (own.open.size() == kMostOpen) refuse("Context: this worker has {} open already, which is the limit", kMostOpen);
-  held_[own.next];
+  held_.try_emplace(own.next);
   return own.open.emplace_back(own.next++);
 }
 
@@ -125,7 +125,7 @@ Scope Contexts::contact(int callee) {
 
 std::shared_ptr<void> Contexts::enter(Scope scope) {
   std::unique_lock lock(mutex_);
-  if (!scope.ended && !closed_ && !has_ended(scope.id, ledgers_[owner_of(scope.id)])) held_[scope.id];
+  if (!scope.ended && !closed_ && !has_ended(scope.id, ledgers_[owner_of(scope.id)])) held_.try_emplace(scope.id);
   const auto entry = entered_.emplace(thread_number(), scope.id);
   lock.unlock();
   return {this, [entry](Contexts* self) {

@@ -57,8 +57,15 @@ void find_unused(const Trace& trace, Findings& findings) {
 
 }  // namespace
 
+std::size_t recorded_ranks(const Trace& trace) {
+  int highest = 0;
+  for (const TracePass& pass : trace.passes) highest = std::max(highest, pass.rank.value_or(0));
+  return static_cast<std::size_t>(highest) + 1;
+}
+
 Findings examine(const Trace& trace) {
   Findings findings;
+  findings.recorded_ranks = recorded_ranks(trace);
   for (const Parameter& parameter : trace.parameters) {
     ++findings.by_dtype[parameter.dtype].parameters;
     findings.by_dtype[parameter.dtype].size_bytes += gradient_bytes(parameter);
@@ -71,7 +78,6 @@ Findings examine(const Trace& trace) {
   std::vector<double> backward_us;
   for (const TracePass& pass : trace.passes) {
     findings.accumulating_passes += pass.sync ? 0 : 1;
-    findings.recorded_ranks = std::max(findings.recorded_ranks, static_cast<std::size_t>(pass.rank.value_or(0)) + 1);
     if (!pass.sync) continue;
     steps[pass.step].push_back(&pass);
     forward_us.push_back(pass.forward_us);

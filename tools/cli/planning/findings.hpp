@@ -42,6 +42,8 @@ struct Findings {
   std::optional<LateRank> late_rank{};
 };
 
+std::size_t recorded_ranks(const Trace& trace);
+
 Findings examine(const Trace& trace);
 
 /// In plain words, for the plan of `timeline`.

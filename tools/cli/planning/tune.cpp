@@ -24,7 +24,7 @@ double noise_us(const CostModel& model, const Prediction& usual) {
 int likely_ranks(const Cluster& given, const Trace& trace) {
   const auto& [within, between] = given.known();
   if (between) return between->hosts > 1 ? between->ranks : 2 * given.scenario(2).ranks_per_host;
-  return within && within->ranks > 2 ? within->ranks : std::max(2, static_cast<int>(examine(trace).recorded_ranks));
+  return within && within->ranks > 2 ? within->ranks : std::max(2, static_cast<int>(recorded_ranks(trace)));
 }
 
 Json outcome_json(const Prediction& prediction) {
