@@ -24,6 +24,8 @@ namespace hn = hwy::HWY_NAMESPACE;
 // Highway's f16 conversions are exact only where the processor has instructions for them. Elsewhere they lose Inf and
 // NaN, which would hide an overflow from loss scaling.
 constexpr bool kHardwareF16 = HWY_ARCH_X86 != 0 && HWY_TARGET <= HWY_AVX2;
+// Likewise its emulated vectors saturate where narrowing an f64 should overflow.
+constexpr bool kHardwareVectors = HWY_TARGET != HWY_EMU128;
 
 constexpr std::size_t kLineBytes = 64;
 // The processor's own prefetcher stops at each page boundary; this one does not. It fetches into the second-level
@@ -203,7 +205,7 @@ void sum(const Reduction& reduction) {
   const std::pair any_number{reduction.sources, reduction.destinations};
   const bool weighs = !reduction.weights.empty() || static_cast<Wide<From>>(reduction.divisor) != reduction.divisor;
   std::size_t at = 0;  // NOLINT(misc-const-correctness): it changes only for some types
-  if constexpr (kHardwareF16 || !(std::is_same_v<From, F16> || std::is_same_v<To, F16>)) {
+  if constexpr (std::is_same_v<From, F16> || std::is_same_v<To, F16> ? kHardwareF16 : kHardwareVectors) {
     const hn::ScalableTag<Wide<From>> d;
     if (weighs) {
       at = weigh_from<From, To>(0, hn::Rebind<Wide<From>, hn::ScalableTag<double>>(), reduction);
