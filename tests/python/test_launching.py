@@ -62,11 +62,12 @@ class Launching(unittest.TestCase):
         self.assertIn("UsageError: WORLD_SIZE is 2", result.stderr)
 
     def test_an_exception_on_one_rank_reaches_the_other_long_before_the_timeout(self):
+        # The news may reach rank 0 while it is still finishing `init`.
         program = """
-            group = gradsync.init()
-            if group.rank == 1:
-                raise KeyError("no such sample")
             try:
+                group = gradsync.init()
+                if group.rank == 1:
+                    raise KeyError("no such sample")
                 group.barrier()
             except gradsync.GroupError as error:
                 say(error.culprits, error)
@@ -74,7 +75,7 @@ class Launching(unittest.TestCase):
         start = time.monotonic()
         result = run(MPIRUN, program)
         self.assertNotEqual(result.returncode, 0)
-        self.assertIn("[1] rank 1 aborted the group: KeyError: 'no such sample'", result.stdout)
+        self.assertIn("[1] rank 1 aborted the group: KeyError: 'no such sample'", result.stdout, result.stderr)
         self.assertLess(time.monotonic() - start, 100)
 
     def test_a_rank_that_exits_with_an_error_ends_the_job(self):
