@@ -86,26 +86,33 @@ class Launching(unittest.TestCase):
         result = run(MPIRUN, program)
         self.assertEqual((result.returncode, result.stdout), (3, ""))
 
-    def test_a_timeout_has_its_own_class(self):
+    def test_a_timeout_has_its_own_class_and_the_late_rank_does_not_hold_up_the_exit(self):
         program = """
             group = gradsync.init(options=gradsync.GroupOptions(timeout=3))
             try:
-                time.sleep(8) if group.rank == 0 else group.barrier()
+                time.sleep(150) if group.rank == 0 else group.barrier()
             except gradsync.GroupTimeoutError as error:
                 say("timed out on", error.culprits)
         """
-        self.assertIn("timed out on [0]", run(MPIRUN, program).stdout)
+        result = run(MPIRUN, program)
+        self.assertIn("timed out on [0]", result.stdout)
+        self.assertIn("MPI_Finalize has not returned", result.stderr)
+        self.assertEqual(result.returncode, 1)
 
-    def test_a_failure_that_all_ranks_have_dealt_with_is_a_clean_exit(self):
+    def test_a_failure_that_all_ranks_have_dealt_with_is_a_clean_exit_however_slowly_python_ends(self):
         program = """
+            class Slow:
+                def __del__(self, sleep=time.sleep, write=os.write):
+                    sleep(12)
+                    write(1, b"collected")
             group = gradsync.init()
+            slow = Slow() if group.rank == 0 else None
             part = group.split(0)
             group.barrier()
             part.abort("enough")
-            say("done")
         """
         result = run(MPIRUN, program)
-        self.assert_prints(result, "done")
+        self.assert_prints(result, "collected")
         self.assertNotIn("Exception ignored", result.stderr)
 
     def test_a_forked_child_leaves_the_group_alone(self):

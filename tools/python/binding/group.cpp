@@ -1,4 +1,8 @@
+#include <cstdio>
+#include <cstdlib>
+#include <future>
 #include <gradsync/nccl.hpp>
+#include <thread>
 #if GRADSYNC_HAS_MPI
 #include <gradsync/mpi.hpp>
 #endif
@@ -49,6 +53,36 @@ NcclOptions on_device(NcclOptions options, int device) {
 /// `handle` is Fortran's, as mpi4py's `py2f` gives it.
 MPI_Comm communicator_of(std::optional<int> handle) { return handle ? MPI_Comm_f2c(*handle) : MPI_COMM_WORLD; }
 
+/// Ends the process if a rank does not join in time. The launcher then ends the others.
+void finalize_mpi_within(std::chrono::milliseconds limit) {
+  std::promise<void> returned;
+  const std::jthread watch([limit, done = returned.get_future()] {
+    if (done.wait_for(limit) == std::future_status::ready) return;
+    (void)std::fputs("gradsync: MPI_Finalize has not returned: a group has failed, and a rank is not exiting\n", stderr);
+    std::_Exit(EXIT_FAILURE);
+  });
+  MPI_Finalize();
+  returned.set_value();
+}
+
+/// Only `on_exit` knows the status of `sys.exit`. If that is not 0, the launcher should end the other ranks.
+void finalize_mpi_at_exit(std::optional<std::int64_t> limit_ms) {
+  static std::optional<std::int64_t> kept_limit_ms;
+  kept_limit_ms = limit_ms;
+  on_exit(
+      [](int status, void*) {
+        int ended = 0;
+        MPI_Finalized(&ended);
+        if (status != 0 || ended != 0) return;
+        if (kept_limit_ms) {
+          finalize_mpi_within(std::chrono::milliseconds(*kept_limit_ms));
+        } else {
+          MPI_Finalize();
+        }
+      },
+      nullptr);
+}
+
 void add_mpi_functions(std::vector<PyMethodDef>& functions) {
   functions.insert(
       functions.end(),
@@ -60,17 +94,7 @@ void add_mpi_functions(std::vector<PyMethodDef>& functions) {
                 if (started == 0) MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
                 return started == 0;
               }),
-       define("mpi_end",
-              [] {
-                // Only here is the status of `sys.exit` known. After a failure the launcher should end the other ranks.
-                on_exit(
-                    [](int status, void*) {
-                      int ended = 0;
-                      MPI_Finalized(&ended);
-                      if (status == 0 && ended == 0) MPI_Finalize();
-                    },
-                    nullptr);
-              }),
+       define("mpi_end", [](std::optional<std::int64_t> limit_ms) { finalize_mpi_at_exit(limit_ms); }),
        define("mpi_group",
               [](std::optional<int> communicator, std::optional<int> device, const NcclOptions& options) {
                 return make_mpi_group(communicator_of(communicator), {device, options.timeout, options.diagnostics});

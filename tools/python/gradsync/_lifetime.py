@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import signal
 import sys
 import weakref
 from types import TracebackType
@@ -16,7 +15,8 @@ _open: "weakref.WeakKeyDictionary[Resource, None]" = weakref.WeakKeyDictionary()
 _pid = os.getpid()
 _finalize_mpi = False
 _failed = False
-_FINALIZE_AFTER_FAILURE_S = 10
+# How long to wait for the other ranks to exit, after a failure. Python alone can take seconds to end.
+_patience_ms = 10_000
 
 
 class Resource:
@@ -57,6 +57,11 @@ def start_mpi() -> None:
         _finalize_mpi = True
 
 
+def note_timeout(timeout_ms: int) -> None:
+    global _patience_ms
+    _patience_ms = max(_patience_ms, timeout_ms)
+
+
 def note_failure() -> None:
     global _failed
     _failed = True
@@ -77,8 +82,4 @@ def _close_all() -> None:
     # MPI_Finalize waits for all ranks with no deadline. Without it, the launcher ends them and reports a failure.
     if not _finalize_mpi or uncaught is not None:
         return
-    if _failed:
-        sys.stdout.flush()
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_FINALIZE_AFTER_FAILURE_S)
-    _core.mpi_end()
+    _core.mpi_end(_patience_ms if _failed else None)

@@ -57,6 +57,7 @@ class _TorchStore:
 def _for_core(options: GroupOptions | None) -> SimpleNamespace:
     options = options or GroupOptions()
     fields = SimpleNamespace(**vars(options), timeout_ms=round(min(options.timeout, 1e9) * 1e3))
+    _lifetime.note_timeout(fields.timeout_ms)
     fields.flight_record_folder = os.fspath(options.flight_record_folder)
     if options.log_level is not None:
         fields.log_level = number_of(options.log_level, LogLevel)
