@@ -58,7 +58,8 @@ void finalize_mpi_within(std::chrono::milliseconds limit) {
   std::promise<void> returned;
   const std::jthread watch([limit, done = returned.get_future()] {
     if (done.wait_for(limit) == std::future_status::ready) return;
-    (void)std::fputs("gradsync: MPI_Finalize has not returned: a group has failed, and a rank is not exiting\n", stderr);
+    (void)std::fputs("gradsync: MPI_Finalize has not returned: a group has failed, and a rank is not exiting\n",
+                     stderr);
     std::_Exit(EXIT_FAILURE);
   });
   MPI_Finalize();
