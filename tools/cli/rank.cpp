@@ -52,7 +52,7 @@ struct Placement {
 };
 
 Placement start_mpi(const JobOptions& options) {
-  const Watch watch("MPI's start-up", options.timeout);
+  const auto watch = watch_over("MPI's start-up", options.timeout);
   int provided = 0;
   int size = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
@@ -89,7 +89,7 @@ ProcessGroup join_from_mpi(const JobOptions& options, const Task& task) {
 // After an exception MPI_Finalize is left out. It would wait for the other ranks, whereas the launcher ends them.
 int run_from_mpi(const JobOptions& options, const Task& task) {
   const bool right = task.run(join_from_mpi(options, task));
-  const Watch watch("MPI_Finalize", options.timeout);
+  const auto watch = watch_over("MPI_Finalize", options.timeout);
   MPI_Finalize();
   return right ? kAllRight : kFailed;
 }

@@ -23,7 +23,7 @@ std::unique_ptr<Vendor> make_vendor([[maybe_unused]] const ProcessGroup& group, 
 Rig::Rig(const BenchOptions& bench_options, const ProcessGroup& ranks)
     : options(bench_options),
       group(ranks),
-      watch("a call that is being timed", options.timeout),
+      watch(watch_over("a call that is being timed", options.timeout)),
       memory(group.device()),
       stream(group.device(), memory.stream()),
       pattern(memory, group.size()),

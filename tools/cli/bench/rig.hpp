@@ -47,7 +47,7 @@ class Rig {
 
   const BenchOptions& options;
   const ProcessGroup& group;
-  Watch watch;
+  tools::Watch watch;
   Memory memory;
   StreamGuard stream;
   Pattern pattern;

@@ -1,13 +1,11 @@
-#include <cstdio>
 #include <cstdlib>
-#include <future>
 #include <gradsync/nccl.hpp>
-#include <thread>
 #if GRADSYNC_HAS_MPI
 #include <gradsync/mpi.hpp>
 #endif
 
 #include "tools/python/binding/dlpack.hpp"
+#include "tools/watch.hpp"
 
 namespace gradsync::python {
 
@@ -53,19 +51,6 @@ NcclOptions on_device(NcclOptions options, int device) {
 /// `handle` is Fortran's, as mpi4py's `py2f` gives it.
 MPI_Comm communicator_of(std::optional<int> handle) { return handle ? MPI_Comm_f2c(*handle) : MPI_COMM_WORLD; }
 
-/// Ends the process if a rank does not join in time. The launcher then ends the others.
-void finalize_mpi_within(std::chrono::milliseconds limit) {
-  std::promise<void> returned;
-  const std::jthread watch([limit, done = returned.get_future()] {
-    if (done.wait_for(limit) == std::future_status::ready) return;
-    (void)std::fputs("gradsync: MPI_Finalize has not returned: a group has failed, and a rank is not exiting\n",
-                     stderr);
-    std::_Exit(EXIT_FAILURE);
-  });
-  MPI_Finalize();
-  returned.set_value();
-}
-
 /// Only `on_exit` knows the status of `sys.exit`. If that is not 0, the launcher should end the other ranks.
 void finalize_mpi_at_exit(std::optional<std::int64_t> limit_ms) {
   static std::optional<std::int64_t> kept_limit_ms;
@@ -75,11 +60,12 @@ void finalize_mpi_at_exit(std::optional<std::int64_t> limit_ms) {
         int ended = 0;
         MPI_Finalized(&ended);
         if (status != 0 || ended != 0) return;
+        std::optional<tools::Watch> watch;
         if (kept_limit_ms) {
-          finalize_mpi_within(std::chrono::milliseconds(*kept_limit_ms));
-        } else {
-          MPI_Finalize();
+          watch.emplace(std::chrono::milliseconds(*kept_limit_ms),
+                        "MPI_Finalize has not returned: a group has failed, and a rank is not exiting");
         }
+        MPI_Finalize();
       },
       nullptr);
 }

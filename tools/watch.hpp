@@ -1,0 +1,42 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <future>
+#include <string>
+
+namespace gradsync::tools {
+
+/// Ends the process with `message` if it makes no progress for `limit`, for calls of MPI and NCCL that cannot time out
+/// by themselves. The launcher then ends the other ranks.
+class Watch {
+ public:
+  Watch(std::chrono::milliseconds limit, const std::string& message)
+      : limit_(limit),
+        line_("gradsync: " + message + "\n"),
+        thread_(std::async(std::launch::async, [this, ended = done_.get_future()] { watch(ended); })) {}
+  ~Watch() { done_.set_value(); }
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+
+  void note_progress() { progressed_.store(true, std::memory_order_relaxed); }
+
+ private:
+  void watch(const std::future<void>& ended) {
+    while (ended.wait_for(limit_) != std::future_status::ready) {
+      if (progressed_.exchange(false)) continue;
+      (void)std::fputs(line_.c_str(), stderr);
+      std::_Exit(EXIT_FAILURE);
+    }
+  }
+
+  std::chrono::milliseconds limit_;
+  std::string line_;
+  std::atomic<bool> progressed_ = false;
+  std::promise<void> done_;
+  std::future<void> thread_;
+};
+
+}  // namespace gradsync::tools
