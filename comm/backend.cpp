@@ -7,7 +7,8 @@
 
 namespace gradsync::detail {
 
-Backend::Backend(Context context) : context_(std::move(context)) {}
+Backend::Backend(Context context, std::shared_ptr<Order> order)
+    : context_(std::move(context)), order_(std::move(order)) {}
 Backend::~Backend() = default;
 
 bool Backend::captures(const char* call, Stream stream) const {
@@ -32,17 +33,22 @@ Ticket Backend::submit(const Operation& operation) {
   require_running(operation.label.what);
   context_.failure->refresh_and_check();
   const ProfilerRange range(operation.label);
-  const Ticket ticket = context_.or_fail([&] {
-    const std::lock_guard lock(turn_);
+  return context_.or_fail([&] {
+    const std::lock_guard lock(turn());
     const Signature signature = Signature::of(operation);
-    return enqueue(operation,
-                   context_.recorder->note(context_.lane, operation.label, signature, is_collective(operation.kind)),
-                   signature);
+    const Label label = context_.recorder->note(context_.lane, operation.label, signature,
+                                                is_collective(operation.kind), shares_order());
+    const Ticket ticket = enqueue(operation, label, signature);
+    const Kind kind = operation.kind;
+    if (!is_local(kind) && kind != Kind::token && (kind != Kind::norm || context_.size > 1)) {
+      ++collectives_;
+      ++order_->operations;
+    }
+    return ticket;
   });
-  if (!is_local(operation.kind) && (operation.kind != Kind::norm || context_.size > 1))
-    collectives_.fetch_add(1, std::memory_order_relaxed);
-  return ticket;
 }
+
+std::uint64_t Backend::others_collectives() const { return order_->operations - collectives_; }
 
 void Backend::leave() noexcept {
   // The other ranks have not seen this exception, and would go on waiting for this one.

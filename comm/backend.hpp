@@ -23,11 +23,19 @@ inline constexpr Ticket kCapturedTicket = ~Ticket{0};
 
 class ReplicaCheck;
 
+/// One order of operations. A Reducer's backend has its own, or shares its group's.
+struct Order {
+  /// Held while an operation takes its place.
+  std::mutex turn;
+  /// How many operations that involve other ranks have been submitted.
+  std::atomic<std::uint64_t> operations = 0;
+};
+
 /// What a backend implements. All of it is thread-safe.
 class Backend : public std::enable_shared_from_this<Backend> {
  public:
   /// `group` is what `ProcessGroup::allocate` gives. `control` is host memory that the device can reach too.
-  /// `arena` is like `group`, but all ranks promise to pass the same parts of it, and it lasts as long as the backend.
+  /// `arena` is like `group`, but all ranks promise to sum the same parts of it, as types of up to 32 bits.
   enum class Memory : std::uint8_t { group, control, arena };
 
   virtual ~Backend();
@@ -36,6 +44,9 @@ class Backend : public std::enable_shared_from_this<Backend> {
   [[nodiscard]] virtual std::string_view name() const = 0;
   [[nodiscard]] virtual bool always_deterministic() const = 0;
   [[nodiscard]] virtual bool reduces_host_memory() const = 0;
+  /// Whether `duplicate` keeps the order of operations. Ranks must then launch buckets and their own collectives in one
+  /// order, and each step must end with a `Kind::token`.
+  [[nodiscard]] virtual bool shares_order() const { return false; }
 
   /// Whether `stream` is being captured into a CUDA graph. If so, a backend that cannot take part refuses `call`.
   [[nodiscard]] bool captures(const char* call, Stream stream) const;
@@ -64,24 +75,28 @@ class Backend : public std::enable_shared_from_this<Backend> {
   std::shared_ptr<void> allocate(std::size_t size_bytes, Memory memory);
   /// Collective. Null for a negative colour.
   virtual std::shared_ptr<Backend> split(int color, int key) = 0;
-  /// Collective. The same group in a new lane, with an order of operations of its own.
+  /// Collective. The same group in a new lane.
   virtual std::shared_ptr<Backend> duplicate() = 0;
-  /// Collective. Does now what the first reductions of this kind would otherwise hold up the host for.
-  virtual void prepare(Kind /*kind*/, const Arithmetic& /*arithmetic*/) {}
+  /// Collective. Does now what the first launch of a step's operations would otherwise hold up the host for.
+  virtual void prepare(std::span<const Operation* const> /*operations*/, Label /*label*/) {}
+  /// Fills in the times of operations that have finished, where they did not as they ran.
+  virtual void read_timings(std::span<Timing* const> /*timings*/) {}
   /// Collective and blocking. `operation` is a `digest` with any number of inputs.
   std::optional<Divergence> compare_replicas(const Operation& operation);
 
-  /// How many operations that involve other ranks have been submitted.
+  /// How many operations that involve other ranks have been submitted here, without the tokens.
   [[nodiscard]] std::uint64_t collectives() const { return collectives_; }
+  /// Likewise, to the other backends that share the order.
+  [[nodiscard]] std::uint64_t others_collectives() const;
 
  protected:
-  explicit Backend(Context context);
+  explicit Backend(Context context, std::shared_ptr<Order> order = std::make_shared<Order>());
 
   /// The first thing for a destructor to do.
   void leave() noexcept;
 
-  /// Held while an operation takes its place in the order.
-  std::mutex turn_;
+  [[nodiscard]] const std::shared_ptr<Order>& shared_order() const { return order_; }
+  [[nodiscard]] std::mutex& turn() const { return order_->turn; }
 
  private:
   /// Refuses `call` if the library underneath has been shut down.
@@ -93,6 +108,7 @@ class Backend : public std::enable_shared_from_this<Backend> {
   virtual std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) = 0;
 
   Context context_;
+  std::shared_ptr<Order> order_;
   std::atomic<std::uint64_t> collectives_ = 0;
   int exceptions_at_start_ = std::uncaught_exceptions();
   std::mutex replica_mutex_;

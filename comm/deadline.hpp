@@ -40,6 +40,23 @@ template <class Ready>
   return true;
 }
 
+/// Paces a polling loop whose end leaves a GPU idle until it is noticed. It notices within about 30 us, and gives way
+/// to other threads meanwhile.
+class ClosePacing {
+ public:
+  ClosePacing() = default;
+  ~ClosePacing();
+  ClosePacing(const ClosePacing&) = delete;
+  ClosePacing& operator=(const ClosePacing&) = delete;
+
+  void pause();
+
+ private:
+  Clock::time_point start_ = Clock::now();
+  /// The thread's own timer slack, once this has changed it.
+  int slack_ns_ = -1;
+};
+
 /// Runs a call that cannot be interrupted on a thread of its own, and returns whether it ended before `deadline`.
 /// If not, the thread is left behind, so `call` must own everything it uses. What `call` throws in time is rethrown.
 [[nodiscard]] bool run_until(Clock::time_point deadline, std::function<void()> call);

@@ -39,7 +39,10 @@ void Failure::keep(Report report, bool here) {
     report_ = std::move(report);
     if (here) report_.message += suffix_;
     for (const auto& known : alarms_) {
-      if (const auto alarm = known.lock()) alarm->publish(report_);
+      const auto alarm = known.lock();
+      if (!alarm) continue;
+      damage_ += alarm->damage();
+      alarm->publish(report_);
     }
     // Only now may a caller see the error, and so start to overwrite memory that other ranks were reading.
     happened_.store(true, std::memory_order_release);
@@ -94,8 +97,8 @@ void Failure::refresh() {
 void Failure::throw_first() const {
   // A caller that hears of the failure may end the process, or overwrite memory that other ranks are still reading.
   await_news_spread();
-  if (report_.timed_out) throw TimeoutError(report_.message, report_.culprits);
-  throw GroupError(report_.message, report_.culprits);
+  if (report_.timed_out) throw TimeoutError(report_.message + damage_, report_.culprits);
+  throw GroupError(report_.message + damage_, report_.culprits);
 }
 
 std::string Label::text() const { return index < 0 ? what : fmt::format("{} {}", what, index); }

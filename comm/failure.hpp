@@ -48,13 +48,16 @@ class PeerError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// A way for a report to reach nearby ranks in step with their collectives, which a side channel is too slow for.
+/// A way for a report to reach nearby ranks or a device in step with their collectives, which a side channel is too
+/// slow for.
 class Alarm {
  public:
   virtual ~Alarm() = default;
   /// Neither call blocks.
   virtual void publish(const Report& report) noexcept = 0;
   virtual std::optional<Report> poll() = 0;
+  /// What a failure now would cost this rank alone, as the end of its error's message. Asked just before `publish`.
+  [[nodiscard]] virtual std::string damage() const { return {}; }
 };
 
 enum class Occasion : std::uint8_t { stall, timeout, error };
@@ -129,6 +132,7 @@ class Failure {
   std::vector<std::weak_ptr<Alarm>> alarms_;
   std::weak_ptr<Investigator> investigator_;
   Report report_;
+  std::string damage_;
   std::atomic<bool> happened_ = false;
   std::atomic<bool> memory_at_risk_ = false;
 };

@@ -75,11 +75,17 @@ if has_mpi
 endif
 if has_nccl
   comm_sources += files(
+    'nccl/bucket_timer.cpp',
+    'nccl/checks.cpp',
+    'nccl/comm_stream.cpp',
     'nccl/communicator.cpp',
     'nccl/graphs.cpp',
+    'nccl/launch_queue.cpp',
     'nccl/launcher.cpp',
-    'nccl/launcher_packed.cpp',
+    'nccl/library.cpp',
     'nccl/nccl_backend.cpp',
+    'nccl/packer.cpp',
+    'nccl/pipeline.cpp',
     'nccl/start.cpp',
     'nccl/watchdog.cpp',
   )

@@ -8,10 +8,20 @@
 namespace gradsync::detail {
 
 const char* name_of(Kind kind) {
-  static constexpr std::array kNames{
-      "allreduce", "broadcast",  "allgather", "reduce_scatter",           "alltoall",
-      "send",      "recv",       "barrier",   "reduce_scatter of shards", "allgather of shards",
-      "norm",      "local copy", "digest"};
+  static constexpr std::array kNames{"allreduce",
+                                     "broadcast",
+                                     "allgather",
+                                     "reduce_scatter",
+                                     "alltoall",
+                                     "send",
+                                     "recv",
+                                     "barrier",
+                                     "reduce_scatter of shards",
+                                     "allgather of shards",
+                                     "norm",
+                                     "step token",
+                                     "local copy",
+                                     "digest"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

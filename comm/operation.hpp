@@ -26,6 +26,9 @@ using kernels::Segment;
 /// - `gather_shards` gives all ranks that slice of rank r, in place.
 /// - `norm` is the root of the sum of the squares of all ranks' inputs, which may differ in type and count. It and a
 ///   flag that it is not finite go to the output and the report, as two f64.
+/// - `token` ends a step, and finds out whether all ranks have launched the same collectives since the last one and
+///   none has failed. If not, it writes 1 to its first output, an f32 skip flag; flags the norm, if that is its second
+///   output; makes its stores, of bytes; and fails the group.
 /// - `digest` writes a 64-bit digest of each input to the report. It involves no other rank.
 enum class Kind : std::uint8_t {
   allreduce,
@@ -39,6 +42,7 @@ enum class Kind : std::uint8_t {
   reduce_shards,
   gather_shards,
   norm,
+  token,
   local,
   digest
 };
@@ -64,10 +68,12 @@ struct Arithmetic {
   [[nodiscard]] double divisor(int ranks) const { return op == ReduceOp::mean ? ranks : 1; }
 };
 
-/// When an operation ran. Valid once it has finished.
+/// When an operation ran. Valid once it has finished, and `Backend::read_timings` has been called.
 struct Timing {
   std::atomic<Clock::time_point> started;
   std::atomic<Clock::time_point> done;
+  /// The backend's own, if it times by events.
+  std::shared_ptr<void> events;
 };
 
 /// One request to a backend, already validated. A backend copies what it needs, so the caller may reuse it.
@@ -101,6 +107,8 @@ struct Operation {  // NOLINT(clang-analyzer-optin.performance.Padding): few exi
   void* report = nullptr;
   /// It is recorded in the CUDA graph that the streams it follows are being captured into.
   bool captured = false;
+  /// Nothing waits for it or reads its results before the step's token, so the backend may put off its last work.
+  bool until_token = false;
 };
 
 constexpr bool is_floating(DType dtype) { return dtype <= DType::bf16; }

@@ -12,15 +12,13 @@ namespace gradsync::detail {
 class Shards {
  public:
   void assign(std::span<const Buffer> buffers, std::size_t owners) {
-    slices_.clear();
-    for (std::size_t owner = 0; owner < owners; ++owner) {
-      for (const Buffer& buffer : buffers) slices_.push_back(Slice::of(buffer, owners, owner));
-    }
-    arrays_.clear();
-    for (std::size_t owner = 0; owner < owners; ++owner) {
-      const auto own = std::span(slices_).subspan(owner * buffers.size(), buffers.size());
-      arrays_.push_back({Concatenation(own), total_count(own)});
-    }
+    cut(buffers, owners, [&](const Buffer& buffer, std::size_t owner) { return Slice::of(buffer, owners, owner); });
+  }
+  /// With equal blocks in place of the slices, as a reduce-scatter has.
+  void assign_blocks(std::span<const Buffer> buffers, std::size_t owners) {
+    cut(buffers, owners, [&](const Buffer& buffer, std::size_t owner) {
+      return part_of(buffer, owner * (buffer.count / owners), buffer.count / owners);
+    });
   }
 
   /// The length of the longest array, which is the first.
@@ -42,6 +40,19 @@ class Shards {
     Concatenation pieces;
     std::size_t count;
   };
+
+  template <class PartOf>
+  void cut(std::span<const Buffer> buffers, std::size_t owners, PartOf part) {
+    slices_.clear();
+    for (std::size_t owner = 0; owner < owners; ++owner) {
+      for (const Buffer& buffer : buffers) slices_.push_back(part(buffer, owner));
+    }
+    arrays_.clear();
+    for (std::size_t owner = 0; owner < owners; ++owner) {
+      const auto own = std::span(slices_).subspan(owner * buffers.size(), buffers.size());
+      arrays_.push_back({Concatenation(own), total_count(own)});
+    }
+  }
 
   std::vector<Buffer> slices_;
   std::vector<Array> arrays_;

@@ -1,9 +1,6 @@
 // The body of the copy kernel.
 #pragma once
 
-#include <cmath>
-#include <limits>
-
 #include "cuda_kernels/tiles.cuh"
 
 namespace gradsync::kernels {
@@ -12,14 +9,10 @@ template <class From, class To>
 struct CopyKernel {
   static constexpr std::size_t kLanes = kVectorBytes / std::min(sizeof(From), sizeof(To));
 
-  struct Factors {
-    Wide<From> scale = 1;
-    Wide<From> limit = 0;
-  };
-
-  Factors given;
+  Wide<From> given_scale = 1;
   const double* weight = nullptr;
   const double* total = nullptr;
+  const float* only_if = nullptr;
   bool verbatim = false;
   Tiles tiles;
 
@@ -28,21 +21,21 @@ struct CopyKernel {
   }
 
   GRADSYNC_ANYWHERE void operator()(Thread thread) const {
-    const Factors factors = weighted();
+    if (only_if != nullptr && *only_if == 0) return;
+    const Wide<From> scale = weighted_scale();
     tiles.for_each(thread,
-                   [&](const Segment& segment, std::size_t tile) { copy_tile(segment, tile, thread.index, factors); });
+                   [&](const Segment& segment, std::size_t tile) { copy_tile(segment, tile, thread.index, scale); });
   }
 
  private:
-  [[nodiscard]] GRADSYNC_ANYWHERE Factors weighted() const {
-    if (weight == nullptr) return given;
+  [[nodiscard]] GRADSYNC_ANYWHERE Wide<From> weighted_scale() const {
+    if (weight == nullptr) return given_scale;
     const double share = total != nullptr && *total != 0 ? *weight / *total : *weight;
-    // With a share of 0 an infinite limit becomes NaN, which limits nothing either.
-    return {static_cast<Wide<From>>(given.scale * share), static_cast<Wide<From>>(given.limit * share)};
+    return static_cast<Wide<From>>(given_scale * share);
   }
 
   GRADSYNC_ANYWHERE void copy_tile(const Segment& segment, std::size_t tile, std::size_t thread,
-                                   Factors factors) const {
+                                   Wide<From> scale) const {
     const auto* from = static_cast<const From*>(segment.from);
     auto* to = static_cast<To*>(segment.to);
     const Runs<kLanes> runs(to, segment.count);
@@ -50,18 +43,16 @@ struct CopyKernel {
     for_each_run(
         tile, thread, runs.whole,
         [&](std::size_t run) { return from != nullptr ? load_lanes<kLanes>(from + runs.start_of(run)) : Lanes{}; },
-        [&](std::size_t run, const Lanes& lanes) {
-          store_lanes(transformed(lanes, factors), to + runs.start_of(run));
-        });
+        [&](std::size_t run, const Lanes& lanes) { store_lanes(transformed(lanes, scale), to + runs.start_of(run)); });
     if (tile == 0 && thread < runs.edges) {
       const std::size_t at = runs.edge(thread);
-      store_lanes(transformed(from != nullptr ? load_lanes<1>(from + at) : std::array<From, 1>{}, factors), to + at);
+      store_lanes(transformed(from != nullptr ? load_lanes<1>(from + at) : std::array<From, 1>{}, scale), to + at);
     }
   }
 
   template <std::size_t Lanes>
   [[nodiscard]] GRADSYNC_ANYWHERE std::array<To, Lanes> transformed(const std::array<From, Lanes>& lanes,
-                                                                    Factors factors) const {
+                                                                    Wide<From> scale) const {
     if constexpr (std::is_same_v<From, std::byte>) {
       return lanes;
     } else {
@@ -70,12 +61,7 @@ struct CopyKernel {
       }
       std::array<To, Lanes> result{};
       GRADSYNC_UNROLL
-      for (std::size_t i = 0; i < Lanes; ++i) {
-        const Wide<From> value = widen(lanes[i]) * factors.scale;
-        const Wide<From> magnitude = std::fabs(value);
-        const bool too_large = magnitude > factors.limit && magnitude <= std::numeric_limits<Wide<From>>::max();
-        result[i] = narrow<To>(too_large ? std::copysign(factors.limit, value) : value);
-      }
+      for (std::size_t i = 0; i < Lanes; ++i) result[i] = narrow<To>(widen(lanes[i]) * scale);
       return result;
     }
   }

@@ -106,18 +106,4 @@ struct DigestKernel {
   }
 };
 
-/// One block.
-struct TickKernel {
-  std::uint64_t* counter = nullptr;
-
-  GRADSYNC_ANYWHERE void operator()(Thread thread) const {
-    if (thread.index != 0) return;
-#ifdef __CUDA_ARCH__
-    atomicAdd(reinterpret_cast<unsigned long long*>(counter), 1);
-#else
-    __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
-#endif
-  }
-};
-
 }  // namespace gradsync::kernels

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime.h>
 
+#include "cuda_kernels/checks.cuh"
 #include "cuda_kernels/copy.cuh"
 #include "cuda_kernels/fold.cuh"
 #include "cuda_kernels/sum.cuh"
@@ -73,10 +74,11 @@ cudaError_t launch_tiled(Body body, std::span<const Segment> segments, const Que
 template <class From, class To = From>
 cudaError_t launch_copy(std::span<const Segment> segments, const Transform& transform, const Queue& queue) {
   CopyKernel<From, To> kernel;
-  kernel.given = {static_cast<Wide<From>>(transform.scale), static_cast<Wide<From>>(transform.limit)};
+  kernel.given_scale = static_cast<Wide<From>>(transform.scale);
   kernel.weight = transform.weight;
   kernel.total = transform.total;
-  kernel.verbatim = transform.scale == 1 && std::isinf(transform.limit) && transform.weight == nullptr;
+  kernel.only_if = transform.only_if;
+  kernel.verbatim = transform.scale == 1 && transform.weight == nullptr;
   return launch_tiled(kernel, segments, queue);
 }
 
@@ -143,13 +145,29 @@ cudaError_t add_digests(std::span<const Segment> segments, std::size_t element_b
 
 cudaError_t tick(std::uint64_t* counter, cudaStream_t stream) { return launch(TickKernel{counter}, 1, {stream}); }
 
+cudaError_t write_words(Words* to, const Words& words, cudaStream_t stream) {
+  return launch(WriteKernel{to, words}, 1, {stream});
+}
+
+cudaError_t hold_unless_equal(const Comparison& comparison, cudaStream_t stream) {
+  return launch(CompareKernel{comparison}, 1, {stream});
+}
+
+cudaError_t make_token(StepToken* token, std::uint64_t history, const Signals* signals, cudaStream_t stream) {
+  return launch(MakeTokenKernel{token, history, signals}, 1, {stream});
+}
+
+cudaError_t check_token(const TokenCheck& check, cudaStream_t stream) {
+  return launch(CheckTokenKernel{check}, 1, {stream});
+}
+
 cudaError_t load_kernels() {
   return load<CopyKernel<double, double>, CopyKernel<float, float>, CopyKernel<F16, F16>, CopyKernel<BF16, BF16>,
               CopyKernel<float, F16>, CopyKernel<float, BF16>, CopyKernel<F16, float>, CopyKernel<BF16, float>,
               CopyKernel<std::byte, std::byte>, SumKernel<double>, SumKernel<float>, SumKernel<F16>, SumKernel<BF16>,
               SquaresKernel<double>, SquaresKernel<float>, SquaresKernel<F16>, SquaresKernel<BF16>, SubtotalKernel,
               RootKernel, DigestKernel<std::uint8_t>, DigestKernel<std::uint16_t>, DigestKernel<std::uint32_t>,
-              DigestKernel<std::uint64_t>, TickKernel>();
+              DigestKernel<std::uint64_t>, TickKernel, WriteKernel, CompareKernel, MakeTokenKernel, CheckTokenKernel>();
 }
 
 }  // namespace gradsync::kernels

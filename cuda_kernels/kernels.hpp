@@ -4,9 +4,9 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <span>
 
+#include "cuda_kernels/signals.hpp"
 #include "cuda_kernels/table.hpp"
 
 namespace gradsync::kernels {
@@ -19,12 +19,11 @@ struct Transform {
   Type to = Type::f32;
   /// Applied in f32 (f64 for f64), before the one rounding to `to`. Bytes cannot be scaled.
   double scale = 1;
-  /// Finite values are held to this magnitude after scaling. Inf and NaN pass.
-  double limit = std::numeric_limits<double>::infinity();
-  /// In device memory, and optional. The scale and the limit are multiplied by `*weight`, and divided by `*total`
-  /// unless that is 0.
+  /// In device memory, and optional. The scale is multiplied by `*weight`, and divided by `*total` unless that is 0.
   const double* weight = nullptr;
   const double* total = nullptr;
+  /// In device memory, and optional. Nothing is copied while it is 0.
+  const float* only_if = nullptr;
 };
 
 /// With this many blocks, a processor has 64 KiB of loads in flight. They take half of its threads, and up to all of
@@ -79,6 +78,36 @@ cudaError_t add_digests(std::span<const Segment> segments, std::size_t element_b
 
 /// Adds 1 to a counter in pinned memory, so that the host can see how far a stream has come.
 cudaError_t tick(std::uint64_t* counter, cudaStream_t stream);
+
+cudaError_t write_words(Words* to, const Words& words, cudaStream_t stream);
+
+struct Comparison {
+  const Words* seen = nullptr;
+  Words expected{};
+  /// The bits of each word that count.
+  std::uint64_t mask = ~std::uint64_t{0};
+  std::uint64_t id = 0;
+  Signals* signals = nullptr;
+};
+
+/// If the words differ, reports `id` as the mismatch and holds the stream until the host sets `Signals::released`.
+cudaError_t hold_unless_equal(const Comparison& comparison, cudaStream_t stream);
+
+/// Makes this rank's token from `history` and the next count. The token to be summed is wrong if the rank has failed.
+cudaError_t make_token(StepToken* token, std::uint64_t history, const Signals* signals, cudaStream_t stream);
+
+struct TokenCheck {
+  const StepToken* token = nullptr;
+  std::uint64_t ranks = 0;
+  float* skip = nullptr;
+  /// Optional: the result of `take_root`.
+  double* norm = nullptr;
+  std::uint64_t id = 0;
+  Signals* signals = nullptr;
+};
+
+/// Unless all ranks brought this rank's token, sets `skip`, flags the norm, and reports `id` as the mismatch.
+cudaError_t check_token(const TokenCheck& check, cudaStream_t stream);
 
 /// Loads every kernel on the current device. CUDA would otherwise load one at its first launch, which may wait for
 /// running kernels, and so for a collective that is waiting for this host.

@@ -22,7 +22,7 @@ struct Entry {
 inline constexpr std::size_t kInlineEntries = 120;
 
 /// Longer tables, in device memory. A step repeats the tables of the step before, so each is uploaded once. None is
-/// ever evicted, because a queued kernel or a graph may still read it. For use on one stream.
+/// evicted to make room, because a queued kernel or a graph may still read it. For use on one stream.
 class TableCache {
  public:
   /// Both arrays have `capacity` entries and outlive the cache. A stream that is being captured does not run its
@@ -49,6 +49,12 @@ class TableCache {
     if (reuse_) known_.emplace_back(pinned_ + at, draft_.size());
     resident = on_device_ + at;
     return cudaMemcpyAsync(on_device_ + at, pinned_ + at, size_bytes, cudaMemcpyHostToDevice, stream);
+  }
+
+  /// No kernel or graph may still read a table.
+  void clear() {
+    used_ = 0;
+    known_.clear();
   }
 
  private:

@@ -15,6 +15,7 @@ BucketAllreduce::BucketAllreduce(Backend& backend, const Gradients& gradients, c
                  .arithmetic = arithmetic(options, gradients.home(members_[0]).dtype),
                  .loads_everything = options.storage == Storage::staged,
                  .timing = options.record_timings ? std::make_shared<Timing>() : nullptr} {
+  operation_.until_token = backend.shares_order();
   // How many there are changes with what a step leaves unused.
   operation_.loads.reserve(members_.size());
   if (!options.sharded) return;
@@ -35,18 +36,17 @@ BucketTiming BucketAllreduce::sizes() const {
   const DType dtype = operation_.dtype;
   // What is summed in rank order, or by MPI, is widened only on arrival.
   const bool widened_late = dtype != DType::f32 && (options_.deterministic || backend_.reduces_host_memory());
-  return {.size_bytes = count * size_of(dtype),
-          .wire_bytes = count * size_of(widened_late ? dtype : operation_.arithmetic.wire.value_or(dtype))};
+  const bool widened_anyway = dtype == DType::f16 && backend_.context().size > 1;
+  const DType wire = widened_anyway ? DType::f32 : operation_.arithmetic.wire.value_or(dtype);
+  return {.size_bytes = count * size_of(dtype), .wire_bytes = count * size_of(widened_late ? dtype : wire)};
 }
 
-Ticket BucketAllreduce::launch(const Window& window, const Contribution& contribution, std::int64_t step,
-                               bool captured) {
+void BucketAllreduce::describe(const Window& window, const Contribution& contribution) {
   const Context& context = backend_.context();
   const bool alone = context.size == 1 && contribution.own_weight == 1;
-  operation_.kind = alone ? Kind::local : kind(options_);
-  operation_.captured = captured;
+  const Kind reduction = options_.sharded ? Kind::reduce_shards : Kind::allreduce;
+  operation_.kind = alone ? Kind::local : reduction;
   operation_.weights = contribution.weights;
-  operation_.label.step = step;
   operation_.loads.clear();
   operation_.stores.clear();
   for (const ParameterId id : members_) {
@@ -65,7 +65,19 @@ Ticket BucketAllreduce::launch(const Window& window, const Contribution& contrib
     operation_.stores.push_back(
         {part_of(as_buffer(home), shard.begin, 0).data, part_of(given, shard.begin, 0).data, shard.count});
   }
-  if (alone && operation_.loads.empty() && !operation_.timing) return 0;
+}
+
+const Operation& BucketAllreduce::sample(const Window& window, const double* weights) {
+  describe(window, {.weights = weights, .abandoned = true});
+  return operation_;
+}
+
+Ticket BucketAllreduce::launch(const Window& window, const Contribution& contribution, std::int64_t step,
+                               bool captured) {
+  describe(window, contribution);
+  operation_.captured = captured;
+  operation_.label.step = step;
+  if (operation_.kind == Kind::local && operation_.loads.empty() && !operation_.timing) return 0;
   return backend_.submit(operation_);
 }
 

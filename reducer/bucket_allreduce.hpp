@@ -27,12 +27,11 @@ class BucketAllreduce {
   BucketAllreduce(Backend& backend, const Gradients& gradients, const ReducerOptions& options, const Bucket& bucket,
                   std::size_t index);
 
-  static Kind kind(const ReducerOptions& options) { return options.sharded ? Kind::reduce_shards : Kind::allreduce; }
-  /// For gradients of `dtype`.
-  static Arithmetic arithmetic(const ReducerOptions& options, DType dtype);
-
   /// Returns 0 if there was nothing to do, as is usual on a single rank.
   Ticket launch(const Window& window, const Contribution& contribution, std::int64_t step, bool captured);
+
+  /// For `Backend::prepare`: an operation of the same shape as those that `launch` will submit.
+  const Operation& sample(const Window& window, const double* weights);
 
   /// Its sizes, with no times.
   [[nodiscard]] BucketTiming sizes() const;
@@ -41,6 +40,10 @@ class BucketAllreduce {
   [[nodiscard]] const std::shared_ptr<Timing>& timing() const { return operation_.timing; }
 
  private:
+  /// For gradients of `dtype`.
+  static Arithmetic arithmetic(const ReducerOptions& options, DType dtype);
+  void describe(const Window& window, const Contribution& contribution);
+
   Backend& backend_;
   const Gradients& gradients_;
   const ReducerOptions& options_;

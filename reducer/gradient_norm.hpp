@@ -20,8 +20,8 @@ class NormReduction {
     const Context& context = backend_.context();
     operation_.inputs.clear();
     for (ParameterId id = 0; id < parameter_count; ++id) {
-      operation_.inputs.push_back(Slice::of(as_buffer(result_of(id)), static_cast<std::size_t>(context.size),
-                                            static_cast<std::size_t>(context.rank)));
+      operation_.inputs.push_back(
+          Slice::of(result_of(id), static_cast<std::size_t>(context.size), static_cast<std::size_t>(context.rank)));
     }
     operation_.label.step = step;
     operation_.captured = captured;

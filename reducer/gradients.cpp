@@ -93,8 +93,9 @@ void Gradients::lay_out_arena(Backend& backend, const Model& model) {
       size_bytes += round_up(model.size_bytes(id), kAlignmentBytes);
     }
   }
-  arena_ =
-      Access::allocation(backend.allocate(size_bytes, Backend::Memory::arena), size_bytes, backend.context().device);
+  const bool has_f64 = std::ranges::count(model.parameters(), DType::f64, &Parameter::dtype) > 0;
+  arena_ = Access::allocation(backend.allocate(size_bytes, has_f64 ? Backend::Memory::group : Backend::Memory::arena),
+                              size_bytes, backend.context().device);
   for (ParameterId id = 0; id < model.size(); ++id) {
     const DType dtype = model[id].dtype;
     homes_[id] = {

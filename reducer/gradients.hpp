@@ -41,6 +41,8 @@ class Gradients {
   /// The homes of `members`, merged where they are adjacent on every rank. The list has the same shape on all ranks.
   [[nodiscard]] std::vector<Buffer> ranges(std::span<const ParameterId> members) const;
 
+  /// What zeroes all homes, by type.
+  [[nodiscard]] const auto& zeroing() const { return zeroing_; }
   void zero(Backend& backend, Stream stream) const;
 
  private:

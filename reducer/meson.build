@@ -19,6 +19,7 @@ reducer_sources = files(
   'reducer_core_shards.cpp',
   'same_model.cpp',
   'step_agreement.cpp',
+  'step_guard.cpp',
   'used_map.cpp',
   'window.cpp',
   'c_api/boundary.cpp',

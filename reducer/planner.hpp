@@ -21,6 +21,8 @@ class Planner {
   /// Returns 0 if nothing was sent.
   Ticket share(std::span<const ParameterId> order, bool whole_pass, std::int64_t step);
   [[nodiscard]] bool is_final() const { return state_ == State::final; }
+  /// Whether `take_new_plan` would wait for the order.
+  [[nodiscard]] bool awaits_order() const { return state_ == State::order_on_its_way; }
   /// The second plan, once.
   std::optional<Plan> take_new_plan();
 

@@ -37,6 +37,7 @@ Gradient Reducer::gradient(ParameterId id) const { return core().gradient(id); }
 Allocation Reducer::arena() const { return core().arena(); }
 Shard Reducer::shard(ParameterId id, std::optional<int> rank) const { return core().shard(id, rank); }
 Allocation Reducer::norm_buffer() const { return core().norm_buffer(); }
+Allocation Reducer::skip_flag() const { return core().skip_flag(); }
 
 void Reducer::zero_gradients(const StreamOptions& options) { Locked(core())->zero_gradients(options); }
 void Reducer::begin(const PassOptions& options) { Locked(core())->begin(options); }

@@ -40,17 +40,18 @@ ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, Red
       same_model_(*backend_, model_, options_),
       gradients_(*backend_, model_, options_.storage),
       planner_(*backend_, model_, options_),
+      norm_(options_.compute_norm ? std::make_optional<NormReduction>(*backend_, options_.deterministic)
+                                  : std::nullopt),
+      guard_(*backend_, gradients_, norm_ ? norm_->buffer() : Allocation()),
       window_(model_),
       queue_({}, 0) {
-  const DType affected = options_.wire_dtype == DType::f32 ? DType::bf16 : DType::f32;
-  backend_->prepare(BucketAllreduce::kind(options_), BucketAllreduce::arithmetic(options_, affected));
-  if (options_.compute_norm) norm_.emplace(*backend_, options_.deterministic);
   if (options_.record_timings) stopwatch_ = Stopwatch::on(context().device);
   if (!options_.trace_folder.empty())
     recorder_ = std::make_unique<Recorder>(context(), model_, options_, same_model_.met_at_us());
   if (options_.find_unused_parameters && context().size > 1) used_map_.emplace(*backend_, model_.size());
   if (options_.step_agreement) agreement_ = std::make_unique<StepAgreement>(*backend_, options_.deterministic);
   adopt(planner_.first_plan());
+  prepare({"making a Reducer"});
   context().recorder->report_progress(context().lane, [this] { return progress(); });
 }
 
@@ -84,9 +85,42 @@ void ReducerCore::adopt(Plan plan) {
     buckets_.emplace_back(*backend_, gradients_, options_, bucket, buckets_.size());
   }
   context().log.info("{} parameters in {} buckets", model_.size(), buckets_.size());
+  prepared_ = false;
+}
+
+// Not part of `adopt`, because this is collective and any one rank may ask for the plan.
+void ReducerCore::prepare(Label label) {
+  std::vector<const Operation*> operations;
+  operations.reserve(buckets_.size() + 1);
+  for (BucketAllreduce& bucket : buckets_) operations.push_back(&bucket.sample(window_, contribution().weights));
+  operations.push_back(&guard_.operation());
+  backend_->prepare(operations, label);
+  prepared_ = true;
+}
+
+// A parameter that one rank does not use, or a step that it abandons, delays that rank's buckets until `finish`. Other
+// collectives in the same order would then overtake them on that rank alone. So such a Reducer overlaps only once a
+// step has shown that there are none.
+bool ReducerCore::may_overlap() const {
+  const bool ranks_may_differ = options_.find_unused_parameters || options_.step_agreement;
+  return options_.overlap && !(ranks_may_differ && backend_->shares_order() && interleaved_.value_or(true));
+}
+
+void ReducerCore::note_interleaving() {
+  if (backend_->others_collectives() != pass_.others_collectives) {
+    interleaved_ = true;
+  } else if (!interleaved_ && contribution().counts()) {
+    interleaved_ = false;
+  }
+}
+
+// What a step's small collectives have brought to the host may be garbage until its token has been checked.
+void ReducerCore::await_last_token() {
+  if (last_token_ != 0) backend_->synchronize(last_token_);
 }
 
 const Plan& ReducerCore::plan() {
+  if (planner_.awaits_order()) await_last_token();
   if (auto plan = planner_.take_new_plan()) adopt(std::move(*plan));
   return queue_.plan();
 }
@@ -114,6 +148,7 @@ void ReducerCore::start_pass(bool sync, std::optional<Stream> named, const StepA
   const bool captured = on_device_ && check_capture(sync, stream);
   if (sync) plan();
   step_ = claim.step.value_or(step_);
+  if (sync && !prepared_) prepare({.what = "connecting for the new plan", .step = step_});
   phase_ == Phase::between_windows ? window_.reset() : window_.begin_pass();
   queue_.reset();
   stamps_.assign(sync && options_.record_timings ? buckets_.size() : 0, {});
@@ -123,6 +158,8 @@ void ReducerCore::start_pass(bool sync, std::optional<Stream> named, const StepA
            .steady = planner_.is_final(),
            .began = Clock::now(),
            .collectives = backend_->collectives(),
+           .others_collectives = backend_->others_collectives(),
+           .overlap = may_overlap(),
            .claim = claim,
            .outcome = {step_, sync ? static_cast<double>(context().size) : 0}};
   ++pass_number_;
@@ -182,7 +219,7 @@ void ReducerCore::mark_unused(ParameterId id) {
   const auto full = queue_.fill(id);
   if (!full) return;
   if (!stamps_.empty()) stamps_[*full].ready = Clock::now();
-  if (options_.overlap) launch_full_buckets();
+  if (pass_.overlap) launch_full_buckets();
 }
 
 void ReducerCore::launch_full_buckets() {
@@ -220,11 +257,10 @@ void ReducerCore::reduce_the_rest() {
     if (!window_.settled(id)) settle(id);
   }
   launch_full_buckets();
-  if (norm_) {
-    if (on_device_ && buckets_.empty()) backend_->follow(pass_.stream, pass_.captured);
-    const auto result_of = [&](ParameterId id) { return pass_.abandoned ? gradients_.home(id) : result(id); };
-    pass_.ticket = norm_->submit(model_.size(), result_of, step_, pass_.captured);
-  }
+  if (on_device_ && buckets_.empty()) backend_->follow(pass_.stream, pass_.captured);
+  const auto result_of = [&](ParameterId id) { return as_buffer(pass_.abandoned ? gradients_.home(id) : result(id)); };
+  if (norm_) pass_.ticket = norm_->submit(model_.size(), result_of, step_, pass_.captured);
+  if (options_.storage == Storage::staged && backend_->shares_order()) guard_.protect(model_.size(), result_of);
   if (used_map_) pass_.ticket = used_map_->send(window_, step_);
   if (agreement_) pass_.ticket = agreement_->close(pass_.abandoned, step_);
   for (std::size_t index = 0; index < stamps_.size(); ++index) {
@@ -273,9 +309,14 @@ void ReducerCore::end_step(Stream stream) {
   try {
     if (stopwatch_) stopwatch_->lap(pass_.stream);
     if (recorder_) recorder_->end_backward(pass_.stream, pass_.abandoned);
+    note_interleaving();
     reduce_the_rest();
     pass_.collectives = backend_->collectives() - pass_.collectives;
     pass_.ticket = std::max(pass_.ticket, planner_.share(window_.order(), contribution().counts(), step_));
+    if (backend_->shares_order()) {
+      pass_.ticket = guard_.submit(step_, pass_.captured);
+      if (!pass_.captured) last_token_ = pass_.ticket;
+    }
     order(stream);
     if (stopwatch_) stopwatch_->lap(stream);
     if (recorder_) recorder_->end_pass(stream);

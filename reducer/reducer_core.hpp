@@ -13,6 +13,7 @@
 #include "reducer/planner.hpp"
 #include "reducer/same_model.hpp"
 #include "reducer/step_agreement.hpp"
+#include "reducer/step_guard.hpp"
 #include "reducer/trace/recorder.hpp"
 #include "reducer/used_map.hpp"
 
@@ -31,6 +32,7 @@ class ReducerCore {
   [[nodiscard]] Allocation arena() const;
   [[nodiscard]] Shard shard(ParameterId id, std::optional<int> rank) const;
   [[nodiscard]] Allocation norm_buffer() const;
+  [[nodiscard]] Allocation skip_flag() const { return guard_.skip_flag(); }
   Work allgather_shards(BufferList parameters, const StreamOptions& options);
   void zero_gradients(const StreamOptions& options);
   void begin(const PassOptions& options);
@@ -75,6 +77,10 @@ class ReducerCore {
     Ticket ticket = 0;
     /// The group's count at `begin`, and from `finish` on the difference.
     std::uint64_t collectives = 0;
+    /// `Backend::others_collectives` at `begin`.
+    std::uint64_t others_collectives = 0;
+    /// Whether a bucket is launched as soon as it is full.
+    bool overlap = false;
     StepAgreement::Claim claim{};
     bool abandoned = false;
     /// This rank's guess, for as long as `undecided`.
@@ -99,6 +105,10 @@ class ReducerCore {
   void fail(std::string_view cause) const;
 
   void adopt(Plan plan);
+  void prepare(Label label);
+  [[nodiscard]] bool may_overlap() const;
+  void note_interleaving();
+  void await_last_token();
   void check_options(const PassOptions& options) const;
   /// Whether a pass on `stream` is captured. Refuses one that cannot be.
   [[nodiscard]] bool check_capture(bool sync, Stream stream) const;
@@ -130,6 +140,7 @@ class ReducerCore {
   std::optional<UsedMap> used_map_;
   std::unique_ptr<StepAgreement> agreement_;
   std::optional<NormReduction> norm_;
+  StepGuard guard_;
   /// With `record_timings`.
   std::unique_ptr<Stopwatch> stopwatch_;
   /// Null unless a trace is recorded.
@@ -143,6 +154,12 @@ class ReducerCore {
   Pass pass_;
   /// A step has run with the final plan.
   bool warmed_up_ = false;
+  /// `Backend::prepare` has seen the present buckets.
+  bool prepared_ = false;
+  /// Whether the group has been given other operations during a step. Not known until one has been played.
+  std::optional<bool> interleaved_;
+  /// Of the last step outside a graph, if it ended with a token.
+  Ticket last_token_ = 0;
   std::vector<Stamps> stamps_;
   std::uint64_t pass_number_ = 0;
   /// The number of the step that is running, or else of the next.

@@ -32,6 +32,7 @@ void ReducerCore::open_agreement() {
 
 const StepAgreement::Outcome& ReducerCore::outcome() {
   if (pass_.undecided) {
+    await_last_token();
     StepAgreement::Outcome agreed = agreement_->outcome();
     if (!agreed.step) agreed.step = pass_.outcome.step;
     step_ = agreed.step.value_or(0) + 1;

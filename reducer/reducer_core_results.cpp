@@ -30,7 +30,9 @@ bool ReducerCore::used(ParameterId id) {
   model_.check_id("Step::used", id);
   if (!pass_.sync) return window_.used(id);
   if (outcome().skipped) return false;
-  return window_.used(id) || !options_.find_unused_parameters || (used_map_ && used_map_->used_anywhere(id));
+  if (window_.used(id) || !options_.find_unused_parameters) return true;
+  await_last_token();
+  return used_map_ && used_map_->used_anywhere(id);
 }
 
 Gradient ReducerCore::result(ParameterId id) const {
@@ -58,6 +60,10 @@ StepStatistics ReducerCore::statistics(const char* call) {
   const auto since_begin = [&](Clock::time_point when) {
     return std::chrono::duration<double, std::micro>(when - pass_.began).count();
   };
+  std::vector<Timing*> timings;
+  timings.reserve(stamps_.size());
+  for (const Stamps& stamps : stamps_) timings.push_back(stamps.timing.get());
+  backend_->read_timings(timings);
   StepStatistics statistics;
   statistics.buckets.reserve(stamps_.size());
   for (const Stamps& stamps : stamps_) {

@@ -5,7 +5,8 @@
 namespace gradsync::detail::cuda {
 namespace {
 
-constexpr std::size_t kCachedEntries = 32768;
+constexpr std::size_t kCachedEntries = 24576;
+constexpr std::size_t kTableBytes = kCachedEntries * sizeof(kernels::Entry);
 
 void launch_copy(std::span<const Segment> segments, DType from, DType to, kernels::Transform transform,
                  const kernels::Queue& queue) {
@@ -29,69 +30,69 @@ kernels::Type kernel_type(DType dtype) {
   }
 }
 
+Copier::Copier(const Context& context, Stream stream, int most_blocks, bool captured)
+    : device_tables_(allocate_device(kTableBytes, context.device, context.timeout)),
+      pinned_tables_(allocate_pinned(kTableBytes, context.device, context.timeout)),
+      tables_(std::make_unique<kernels::TableCache>(static_cast<kernels::Entry*>(device_tables_.get()),
+                                                    static_cast<kernels::Entry*>(pinned_tables_.get()), kCachedEntries,
+                                                    !captured)) {
+  check(kernels::load_kernels(), "loading the kernels");
+  int processors = 0;
+  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, context.device.index()),
+        "cudaDeviceGetAttribute");
+  if (most_blocks == 0) most_blocks = kernels::kBlocksPerProcessor * processors;
+  queue_ = {native(stream), static_cast<std::size_t>(most_blocks), tables_.get()};
+}
+
+void Copier::copy(std::span<const Segment> segments, DType from, DType to, kernels::Transform transform) const {
+  if (!segments.empty()) launch_copy(segments, from, to, transform, queue_);
+}
+
+void Copier::zero(std::span<const Segment> segments, DType dtype, Stream stream) const {
+  launch_copy(segments, dtype, dtype, {}, {native(stream), queue_.most_blocks});
+}
+
 /// Only the addresses of its members are used on the host.
 struct Kernels::Workspace {
   std::array<double, kernels::kPartials> partials;
   std::array<double, kernels::kSubtotals> subtotals;
   std::array<std::uint64_t, kMostDigests> digests;
-  std::array<kernels::Entry, kCachedEntries> tables;
 };
 
 Kernels::Kernels(const Context& context, Stream stream, int most_blocks, bool captured)
-    : device_(context.device),
-      workspace_(allocate_device(sizeof(Workspace), device_, context.timeout)),
-      pinned_tables_(allocate_pinned(sizeof(Workspace::tables), device_, context.timeout)),
-      tables_(std::make_unique<kernels::TableCache>(
-          workspace().tables.data(), static_cast<kernels::Entry*>(pinned_tables_.get()), kCachedEntries, !captured)) {
-  check(kernels::load_kernels(), "loading the kernels");
-  int processors = 0;
-  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device_.index()), "cudaDeviceGetAttribute");
-  if (most_blocks == 0) most_blocks = kernels::kBlocksPerProcessor * processors;
-  queue_ = {native(stream), static_cast<std::size_t>(most_blocks), tables_.get()};
-}
+    : Copier(context, stream, most_blocks, captured),
+      device_(context.device),
+      workspace_(allocate_device(sizeof(Workspace), device_, context.timeout)) {}
 
 Kernels::Workspace& Kernels::workspace() const { return *static_cast<Workspace*>(workspace_.get()); }
-
-void Kernels::copy(std::span<const Segment> segments, DType from, DType to, kernels::Transform transform) const {
-  launch_copy(segments, from, to, transform, queue_);
-}
-
-void Kernels::zero(std::span<const Segment> segments, DType dtype, Stream stream) const {
-  launch_copy(segments, dtype, dtype, {}, {native(stream), queue_.most_blocks});
-}
 
 Buffer Kernels::sum_squares(std::span<const Buffer> buffers) {
   double* partials = workspace().partials.data();
   double* subtotals = workspace().subtotals.data();
-  check(cudaMemsetAsync(partials, 0, sizeof(Workspace::partials), queue_.stream), "cudaMemsetAsync");
+  check(cudaMemsetAsync(partials, 0, sizeof(Workspace::partials), queue().stream), "cudaMemsetAsync");
   for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
     segments_.clear();
     for (const Buffer& buffer : buffers) {
       if (buffer.dtype == dtype) segments_.push_back({buffer.data, nullptr, buffer.count});
     }
-    check(kernels::add_squares(segments_, kernel_type(dtype), partials, queue_.stream), "the norm kernel");
+    check(kernels::add_squares(segments_, kernel_type(dtype), partials, queue().stream), "the norm kernel");
   }
-  check(kernels::subtotal(partials, subtotals, queue_.stream), "the norm kernel");
+  check(kernels::subtotal(partials, subtotals, queue().stream), "the norm kernel");
   return {subtotals, kernels::kSubtotals, DType::f64, device_};
 }
 
 Buffer Kernels::digest(std::span<const Buffer> buffers) {
   std::uint64_t* digests = workspace().digests.data();
-  check(cudaMemsetAsync(digests, 0, sizeof(Workspace::digests), queue_.stream), "cudaMemsetAsync");
+  check(cudaMemsetAsync(digests, 0, sizeof(Workspace::digests), queue().stream), "cudaMemsetAsync");
   for (const std::size_t width : {1U, 2U, 4U, 8U}) {
     segments_.clear();
     for (std::size_t i = 0; i < buffers.size(); ++i) {
       if (size_of(buffers[i].dtype) == width) segments_.push_back({buffers[i].data, digests + i, buffers[i].count});
     }
     // Without the cache, whose room is for the tables of every step.
-    check(kernels::add_digests(segments_, width, {queue_.stream, queue_.most_blocks}), "the digest kernel");
+    check(kernels::add_digests(segments_, width, {queue().stream, queue().most_blocks}), "the digest kernel");
   }
   return {digests, buffers.size(), DType::i64, device_};
-}
-
-void Kernels::keep_memory_forever() const {
-  keep_forever(workspace_);
-  keep_forever(pinned_tables_);
 }
 
 void zero_now(void* data, std::size_t size_bytes, const Context& context) {

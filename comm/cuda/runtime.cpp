@@ -16,19 +16,44 @@ bool completed(cudaError_t status, const char* call) {
   return status == cudaSuccess;
 }
 
+/// The driver is reached through the runtime, because a program that links it does not start without a GPU.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  const cudaError_t status = cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+#else
+  const cudaError_t status = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
+#endif
+  check(status == cudaSuccess && function == nullptr ? cudaErrorSymbolNotFound : status, name);
+  return reinterpret_cast<Function*>(function);
+}
+
+void check_driver(CUresult status, const char* call) {
+  if (status != CUDA_SUCCESS)
+    throw std::runtime_error(fmt::format("{}: CUDA error {}", call, static_cast<int>(status)));
+}
+
 }  // namespace
 
+bool supports_multicast(Device device) {
+  CUdevice handle = 0;
+  check_driver(driver_function<decltype(cuDeviceGet)>("cuDeviceGet")(&handle, device.index()), "cuDeviceGet");
+  int supported = 0;
+  // A driver from before multicast rejects the attribute.
+  return driver_function<decltype(cuDeviceGetAttribute)>("cuDeviceGetAttribute")(
+             &supported, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, handle) == CUDA_SUCCESS &&
+         supported != 0;
+}
+
+void write_when_reached(Stream stream, std::uint32_t* pinned, std::uint32_t value) {
+  static const auto write = driver_function<decltype(cuStreamWriteValue32)>("cuStreamWriteValue32");
+  check_driver(write(native(stream), reinterpret_cast<CUdeviceptr>(pinned), value, CU_STREAM_WRITE_VALUE_DEFAULT),
+               "cuStreamWriteValue32");
+}
+
 bool thread_has_context() {
-  static const auto get_current = [] {
-    void* function = nullptr;
-#if CUDART_VERSION >= 12050
-    const cudaError_t status = cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function, 12000, cudaEnableDefault);
-#else
-    const cudaError_t status = cudaGetDriverEntryPoint("cuCtxGetCurrent", &function, cudaEnableDefault);
-#endif
-    check(status == cudaSuccess && function == nullptr ? cudaErrorSymbolNotFound : status, "finding cuCtxGetCurrent");
-    return reinterpret_cast<decltype(&cuCtxGetCurrent)>(function);
-  }();
+  static const auto get_current = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   CUcontext context = nullptr;
   return get_current(&context) == CUDA_SUCCESS && context != nullptr;
 }

@@ -20,6 +20,13 @@ void check(cudaError_t status, const char* call);
 /// Refuses a device that does not exist. `call` begins the message.
 void require_device(std::string_view call, int device);
 
+/// Whether an NVSwitch can sum for the device, as NCCL's NVLS needs.
+bool supports_multicast(Device device);
+
+/// Makes `stream` write a word of pinned memory when it gets here, after everything that its earlier work wrote. That
+/// takes no kernel. Not for a stream that is being captured.
+void write_when_reached(Stream stream, std::uint32_t* pinned, std::uint32_t value);
+
 /// The runtime cannot tell a thread that chose device 0 from one that chose nothing. The driver can.
 bool thread_has_context();
 

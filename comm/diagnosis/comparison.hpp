@@ -1,3 +1,4 @@
+// Comparing an operation across the ranks by one maximum of two words.
 #pragma once
 
 #include <fmt/core.h>
@@ -9,21 +10,31 @@
 
 namespace gradsync::detail {
 
-/// For `Diagnostics::check_operations`: fails the group unless all ranks bring the same signature.
-/// `reduce_max(values)` returns the maxima of two values over the ranks.
-template <class ReduceMax>
-void compare_across_ranks(const Signature& signature, int rank, const Wait& wait, ReduceMax reduce_max) {
-  // The largest digest and the smallest, each with a rank that brought it.
-  constexpr std::int64_t kRanks = std::int64_t{1} << 22;
-  constexpr std::int64_t kLargest = (std::int64_t{1} << 40) - 1;
-  const auto digest = static_cast<std::int64_t>(signature.digest & kLargest);
-  const auto [high, low] = reduce_max(std::array{(digest * kRanks) + rank, ((kLargest - digest) * kRanks) + rank});
-  if (high / kRanks == kLargest - (low / kRanks)) return;
-  const auto first = static_cast<int>(std::min(high % kRanks, low % kRanks));
-  const auto second = static_cast<int>(std::max(high % kRanks, low % kRanks));
-  wait.fail_with_inquiry(fmt::format("rank {} and rank {} issued different operations; that of rank {} is {}", first,
-                                     second, rank, signature.text()),
-                         {first, second});
+/// The bits of each word that hold the digest. Those below them hold the rank.
+inline constexpr std::uint64_t kComparedBits = ((std::uint64_t{1} << 40) - 1) << 22;
+
+/// Their maxima over the ranks are the largest digest and the smallest, each with a rank that brought it.
+inline std::array<std::uint64_t, 2> comparison_words(const Signature& signature, int rank) {
+  const auto own = static_cast<std::uint64_t>(rank);
+  return {(signature.digest & kComparedBits) | own, (~signature.digest & kComparedBits) | own};
+}
+
+inline bool all_equal(const std::array<std::uint64_t, 2>& maxima) {
+  return ((maxima[0] ^ ~maxima[1]) & kComparedBits) == 0;
+}
+
+/// For maxima that are not `all_equal`.
+inline Finding explain_comparison(const Signature& signature, const std::array<std::uint64_t, 2>& maxima, int rank,
+                                  int size) {
+  const auto first = std::min(maxima[0] & ~kComparedBits, maxima[1] & ~kComparedBits);
+  const auto second = std::max(maxima[0] & ~kComparedBits, maxima[1] & ~kComparedBits);
+  // The words are anything at all if another rank was not comparing, but reducing a bucket.
+  if (first == second || second >= static_cast<std::uint64_t>(size)) {
+    return {fmt::format("rank {} issued {}, but another rank has failed or {}", rank, signature.text(), kOrderRule)};
+  }
+  return {fmt::format("rank {} and rank {} issued different operations; that of rank {} is {}", first, second, rank,
+                      signature.text()),
+          {static_cast<int>(first), static_cast<int>(second)}};
 }
 
 }  // namespace gradsync::detail

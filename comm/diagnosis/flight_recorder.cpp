@@ -67,12 +67,13 @@ std::vector<const FlightRecorder::Record*> FlightRecorder::kept() {
   return records;
 }
 
-Label FlightRecorder::note(int lane, Label label, const Signature& signature, bool collective) {
+Label FlightRecorder::note(int lane, Label label, const Signature& signature, bool collective, bool shared_order) {
   const std::lock_guard lock(mutex_);
   label.record = next_++;
   Record& slot = ring_[label.record % kCapacity];
   if (slot.label.record != 0 && slot.state != State::done) overdue_.emplace(slot.label.record, slot);
   slot = {label, lane, collective ? ++lanes_[lane] : 0, signature, State::issued, std::chrono::system_clock::now()};
+  if (collective && shared_order) slot.position = ++last_position_;
   return label;
 }
 
@@ -122,17 +123,36 @@ std::vector<LaneStatus::Collective> FlightRecorder::nearby(int lane) {
   return found;
 }
 
+// Buckets that cross may well finish, so that the trouble shows only at the end of their step.
+std::vector<Launch> FlightRecorder::launches() {
+  constexpr std::uint64_t kBefore = 60;
+  constexpr std::uint64_t kAfter = 3;
+  std::vector<const Record*> own = kept();
+  std::erase_if(own, [](const Record* record) { return record->position == 0; });
+  const auto unfinished = std::ranges::find_if(own, [](const Record* record) { return record->state != State::done; });
+  const std::uint64_t middle = unfinished == own.end() ? last_position_ : (*unfinished)->position;
+  std::vector<Launch> found;
+  for (const Record* record : own) {
+    if (record->position + kBefore < middle || record->position > middle + kAfter) continue;
+    found.push_back({record->position, record->lane, describe(*record)});
+  }
+  return found;
+}
+
+std::string FlightRecorder::describe(const Record& record) const {
+  const Label& label = record.label;
+  const std::string text = label.step < 0 ? record.signature.text() : label.text_with_step();
+  return record.lane != 0 && lanes_opened_ > 2 ? fmt::format("{} of its Reducer {}", text, record.lane) : text;
+}
+
 Status FlightRecorder::status() {
   Status status;
   {
     const std::lock_guard lock(mutex_);
     status.lanes_opened = lanes_opened_;
     for (const auto& [lane, issued] : lanes_) status.lanes[lane] = {issued, nearby(lane)};
-    if (const Record* record = oldest_unfinished_locked()) {
-      const Label& label = record->label;
-      status.busy_with = label.step < 0 ? record->signature.text() : label.text_with_step();
-      if (record->lane != 0 && lanes_opened_ > 2) status.busy_with += fmt::format(" of its Reducer {}", record->lane);
-    }
+    if (const Record* record = oldest_unfinished_locked()) status.busy_with = describe(*record);
+    status.launches = launches();
   }
   const std::lock_guard lock(progress_mutex_);
   for (const auto& [lane, progress] : progress_) status.lanes[lane].progress = progress();

@@ -30,6 +30,8 @@ class FlightRecorder {
     Signature signature{};
     State state = State::issued;
     std::chrono::system_clock::time_point issued_at{};
+    /// See `Launch`. 0 if it has none.
+    std::uint64_t position = 0;
   };
 
   /// Records a blocking call for as long as it lasts.
@@ -55,8 +57,8 @@ class FlightRecorder {
   /// `progress` is called from another thread and must not wait long. Once it has been replaced it is not running.
   void report_progress(int lane, std::function<Progress()> progress);
 
-  /// Returns `label` with the number of the new record.
-  Label note(int lane, Label label, const Signature& signature, bool collective);
+  /// Returns `label` with the number of the new record. `shared_order` is `Backend::shares_order`.
+  Label note(int lane, Label label, const Signature& signature, bool collective, bool shared_order = false);
   void advance(const Label& label, State state);
 
   /// Without a number in `label`, the newest unfinished record.
@@ -75,6 +77,8 @@ class FlightRecorder {
   std::vector<const Record*> kept();
   const Record* oldest_unfinished_locked();
   std::vector<LaneStatus::Collective> nearby(int lane);
+  std::vector<Launch> launches();
+  [[nodiscard]] std::string describe(const Record& record) const;
 
   std::mutex mutex_;
   std::vector<Record> ring_{kCapacity};
@@ -86,6 +90,7 @@ class FlightRecorder {
   /// The last sequence of each open lane.
   std::map<int, std::uint64_t> lanes_{{0, 0}};
   int lanes_opened_ = 1;
+  std::uint64_t last_position_ = 0;
 
   std::mutex progress_mutex_;
   std::map<int, std::function<Progress()>> progress_;

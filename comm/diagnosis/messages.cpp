@@ -11,7 +11,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Question, asker, final)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, step, in_pass, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LaneStatus::Collective, sequence, digest, text, started)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LaneStatus, issued, nearby, progress)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Status, lanes, lanes_opened, busy_with)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Launch, position, lane, text)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Status, lanes, lanes_opened, busy_with, launches)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Answer, rank, status)
 
 namespace {

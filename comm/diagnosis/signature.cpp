@@ -11,8 +11,9 @@ namespace gradsync::detail {
 Signature Signature::of(const Operation& operation) {
   Signature signature = of(name_of(operation.kind));
   signature.kind = operation.kind;
-  // How a backend makes a barrier is its own affair, and each rank brings other inputs to a norm.
-  if (operation.kind == Kind::barrier || operation.kind == Kind::norm) return signature;
+  // What a barrier is for stands in its place. Each rank brings other buffers to a norm and a token.
+  if (operation.kind == Kind::barrier) return of(operation.label.what);
+  if (operation.kind == Kind::norm || operation.kind == Kind::token) return signature;
 
   const std::vector<Buffer>& buffers = operation.inputs.empty() ? operation.outputs : operation.inputs;
   const Arithmetic& arithmetic = operation.arithmetic;
@@ -32,7 +33,7 @@ Signature Signature::of(const char* what) { return {.what = what, .digest = hash
 
 std::string Signature::text() const {
   std::string text = what;
-  if (kind == Kind::barrier || kind == Kind::norm || is_local(kind)) return text;
+  if (kind == Kind::barrier || kind == Kind::norm || kind == Kind::token || is_local(kind)) return text;
   if (kind == Kind::allreduce || kind == Kind::reduce_scatter || kind == Kind::reduce_shards) {
     text += fmt::format(" ({}{}{})", arithmetic.deterministic ? "deterministic " : "", name_of(arithmetic.op),
                         arithmetic.scale == 1 ? "" : fmt::format(" scaled by {}", arithmetic.scale));

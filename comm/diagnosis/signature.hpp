@@ -8,6 +8,11 @@
 
 namespace gradsync::detail {
 
+/// Ends the message about ranks whose buckets have crossed with other collectives.
+inline constexpr const char* kOrderRule =
+    "the ranks launched their collectives in different orders (a group and its Reducers share one order, which "
+    "`overlap = false` makes independent of the hooks)";
+
 /// What must be equal about an operation on all ranks that take part in it.
 struct Signature {
   static Signature of(const Operation& operation);

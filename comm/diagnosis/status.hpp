@@ -16,7 +16,7 @@ struct Progress {
   std::string text{};
 };
 
-/// A *lane* is one order of operations: number 0 is the group's, and each Reducer has another. A collective's
+/// A *lane* is one source of operations: number 0 is the group, and each Reducer is another. A collective's
 /// *sequence* is its position in its lane, counted from 1, and so the same on all ranks.
 struct LaneStatus {
   struct Collective {
@@ -33,12 +33,22 @@ struct LaneStatus {
   Progress progress{};
 };
 
+/// A collective's place where all lanes share one order, as on NCCL.
+struct Launch {
+  /// Counted from 1, over all lanes.
+  std::uint64_t position = 0;
+  int lane = 0;
+  std::string text{};
+};
+
 struct Status {
   /// The open ones.
   std::map<int, LaneStatus> lanes{};
   int lanes_opened = 0;
   /// The oldest unfinished operation in any lane. Empty if there is none.
   std::string busy_with{};
+  /// Those around the first that is unfinished, in order.
+  std::vector<Launch> launches{};
 };
 
 }  // namespace gradsync::detail

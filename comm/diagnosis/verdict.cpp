@@ -38,6 +38,32 @@ std::optional<Finding> find_difference(const Answers& answers, int lane, std::ui
       outvoted(camps), true};
 }
 
+/// The first place, up to the subject's, at which the ranks launched collectives of different lanes.
+std::optional<Finding> find_crossing(const Record& subject, int self, const Answers& answers) {
+  const auto launch_at = [&](int rank, std::uint64_t position) -> const Launch* {
+    const auto& answer = answers[static_cast<std::size_t>(rank)];
+    if (!answer) return nullptr;
+    const auto found = std::ranges::find(answer->launches, position, &Launch::position);
+    return found == answer->launches.end() ? nullptr : &*found;
+  };
+  const auto& own = answers[static_cast<std::size_t>(self)];
+  if (!own) return std::nullopt;
+  for (const Launch& launch : own->launches) {
+    if (launch.position > subject.position) break;
+    std::vector<std::optional<std::uint64_t>> lanes(answers.size());
+    for (int rank = 0; rank < std::ssize(answers); ++rank) {
+      if (const Launch* theirs = launch_at(rank, launch.position)) lanes[static_cast<std::size_t>(rank)] = theirs->lane;
+    }
+    const Camps camps = camps_of(lanes);
+    if (camps.size() < 2) continue;
+    return Finding{fmt::format("{} launched {} where {} launched {}, so {}", name_ranks(camps[0]),
+                               launch_at(camps[0][0], launch.position)->text, name_ranks(camps[1]),
+                               launch_at(camps[1][0], launch.position)->text, kOrderRule),
+                   outvoted(camps), true};
+  }
+  return std::nullopt;
+}
+
 /// A rank that is itself waiting, or is done, is to blame only if no rank is simply absent.
 enum class Blame : std::uint8_t { absent, elsewhere, behind, none };
 
@@ -118,11 +144,11 @@ std::optional<Finding> find_latecomers(const Record& subject, int self, const An
 }  // namespace
 
 std::optional<Finding> judge(const Record& subject, int self, const Answers& answers, Occasion occasion) {
-  // Unlike collectives can seem to finish, and leave a later one to hang. But a wait that has not failed yet may have
-  // nothing to do with them.
+  // Mismatched collectives can seem to finish, and leave a later one to hang. But a wait that has not failed yet may
+  // have nothing to do with them.
   constexpr std::uint64_t kHistory = 8;
   const std::uint64_t back = occasion == Occasion::stall ? 1 : kHistory;
-  std::optional<Finding> finding;
+  std::optional<Finding> finding = find_crossing(subject, self, answers);
   for (auto sequence = std::max(subject.sequence, back) - back + 1; sequence <= subject.sequence && !finding;
        ++sequence) {
     finding = find_difference(answers, subject.lane, sequence);

@@ -57,11 +57,11 @@ void Engine::begin_collective(const Signature& signature) {
 
 void Engine::compare(const Signature& signature, const Wait& wait) {
   transport_->set_purpose(0);
-  compare_across_ranks(signature, context_.rank, wait, [&](std::array<std::int64_t, 2> values) {
-    for (std::int64_t& value : values)
-      value = static_cast<std::int64_t>(transport_->agree_on_max(static_cast<std::uint64_t>(value), wait));
-    return values;
-  });
+  auto words = comparison_words(signature, context_.rank);
+  for (std::uint64_t& word : words) word = transport_->agree_on_max(word, wait);
+  if (all_equal(words)) return;
+  const Finding finding = explain_comparison(signature, words, context_.rank, context_.size);
+  wait.fail_with_inquiry(finding.cause, finding.culprits);
 }
 
 void Engine::execute(const Operation& operation, const Signature& signature, const Wait& wait) {

@@ -105,7 +105,7 @@ class MpiBackend final : public Backend {
   template <class Call>
   std::invoke_result_t<Call, const Wait&> in_turn(Label label, Call call) {
     require_running(label.what);
-    const std::lock_guard lock(turn_);
+    const std::lock_guard lock(turn());
     worker_.quiesce();
     context().failure->refresh_and_check();
     const FlightRecorder::Scope scope(*context().recorder, context().lane, label);

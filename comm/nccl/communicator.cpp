@@ -1,106 +1,143 @@
 #include "comm/nccl/communicator.hpp"
 
-#include <array>
-#include <stdexcept>
+#include <pthread.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <future>
+#include <thread>
 
 #include "comm/cuda/runtime.hpp"
 
-#define GRADSYNC_NCCL_HAS_WINDOWS (NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 0))
-
 namespace gradsync::detail::nccl {
+namespace {
 
-void check(ncclResult_t status, const char* call) {
-  if (status == ncclSuccess || status == ncclInProgress) return;
-  const std::string message = fmt::format("{}: {}", call, ncclGetErrorString(status));
-  // A socket that the other end has closed is reported as either.
-  if (status == ncclRemoteError || status == ncclSystemError) throw PeerError(message);
-  throw std::runtime_error(message);
+constexpr const char* kNotConnected = "NCCL is still waiting to connect to other ranks";
+
+bool is_ready(ncclComm_t handle) {
+  ncclResult_t state = ncclSuccess;
+  check(ncclCommGetAsyncError(handle, &state), "ncclCommGetAsyncError");
+  check(state, "NCCL");
+  return state == ncclSuccess;
 }
 
-ncclDataType_t nccl_type(DType dtype) {
-  static constexpr std::array kTypes{ncclFloat64, ncclFloat32, ncclFloat16, ncclBfloat16,
-                                     ncclInt64,   ncclInt32,   ncclUint8};
-  return kTypes.at(static_cast<std::size_t>(dtype));
+}  // namespace
+
+Communicator::Communicator(NcclOptions settings) : settings_(std::move(settings)) {
+  const char* forced = std::getenv("NCCL_COMM_BLOCKING");
+  blocking_ = forced == nullptr || std::string_view(forced) != "0";
 }
 
-Communicator::GroupScope::GroupScope() { check(ncclGroupStart(), "ncclGroupStart"); }
-
-Communicator::GroupScope::~GroupScope() {
-  if (open_) ncclGroupEnd();
+ncclConfig_t Communicator::config() const {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 1;
+  if (settings_.min_ctas > 0) config.minCTAs = settings_.min_ctas;
+  // NCCL rejects minCTAs unless maxCTAs is set too.
+  if (settings_.min_ctas > 0 || settings_.max_ctas > 0)
+    config.maxCTAs = settings_.max_ctas > 0 ? settings_.max_ctas : kMostCtas;
+  return config;
 }
 
-void Communicator::GroupScope::end() {
-  open_ = false;
-  check(ncclGroupEnd(), "ncclGroupEnd");
+template <class Body>
+void Communicator::enter(const Wait& wait, Body call) {
+  const std::lock_guard lock(inside_);
+  ncclComm_t handle = handle_;
+  // The failure is recorded before an abort takes the handle.
+  wait.failure().check();
+  call(handle);
+  if (!blocking_) await_ready(handle, wait);
 }
 
-// On a thread that can be left behind: NCCL_COMM_BLOCKING can make these calls block, as can a borrowed parent.
-std::shared_ptr<Communicator> Communicator::create(
-    const Context& context, const NcclOptions& settings, Label label,
-    std::function<void(Communicator&, ncclConfig_t&, const Wait&)> begin) {
-  auto made = std::make_shared<Communicator>();
-  made->settings_ = settings;
-  const auto start = Clock::now();
-  const auto body = [made, context, label, start, begin = std::move(begin)] {
-    cuda::adopt_thread(context.device);
-    const Wait wait(*context.failure, context.timeout, label, start);
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    const NcclOptions& wanted = made->settings_;
-    config.blocking = wanted.blocking_launches ? 1 : 0;
-    if (wanted.min_ctas > 0) config.minCTAs = wanted.min_ctas;
-    // NCCL refuses a least without a most.
-    if (wanted.min_ctas > 0 || wanted.max_ctas > 0) config.maxCTAs = wanted.max_ctas > 0 ? wanted.max_ctas : kMostCtas;
-    try {
-      begin(*made, config, wait);
-      if (made->handle_ == nullptr) return;
-      made->await_ready(wait);
-      made->read_place();
-      // If the caller has given up meanwhile, nobody else will release the communicator.
-      context.failure->check();
-    } catch (...) {
-      context.failure->record_current_exception(context.rank);
-      // NCCL's own thread may still write the handle.
-      keep_forever(made);
-      made->abort();
-      throw;
-    }
-  };
-  const Wait wait(*context.failure, context.timeout, label, start);
-  if (!context.or_fail([&] { return run_until(wait.deadline() + kGrace, body); })) {
-    wait.time_out("NCCL has not returned; a rank may be missing");
+void Communicator::await_ready(ncclComm_t handle, const Wait& wait) {
+  try {
+    if (!wait.until([&] { return is_ready(handle); })) wait.time_out(kNotConnected);
+  } catch (...) {
+    job_abandoned_ = true;
+    throw;
   }
-  return made->handle_ == nullptr ? nullptr : made;
+}
+
+void Communicator::run_beside(const Context& context, const Wait& wait, std::function<void(const Wait&)> call) {
+  // `wait` refers to the failure, so the thread holds a share of that.
+  std::packaged_task<void()> task([call = std::move(call), wait, failure = context.failure, device = context.device] {
+    cuda::adopt_thread(device);
+    call(wait);
+  });
+  std::future<void> result = task.get_future();
+  std::thread thread([task = std::move(task), self = shared_from_this()]() mutable {
+    pthread_setname_np(pthread_self(), "gradsync-nccl");
+    task();
+    // Up to 2.26, NCCL keeps a non-blocking call's job in the storage of the thread that made the call.
+    self->job_abandoned_.wait(true);
+  });
+  try {
+    const auto ended = [&] { return result.wait_for(std::chrono::seconds(0)) == std::future_status::ready; };
+    if (!wait.until(ended)) wait.time_out(kNotConnected);
+    result.get();
+  } catch (...) {
+    thread.detach();
+    throw;
+  }
+  job_abandoned_ ? thread.detach() : thread.join();
+}
+
+void Communicator::start(const std::shared_ptr<Communicator>& made, const Context& context, Label label,
+                         std::function<void(const Wait&)> make) {
+  const Device device = context.device;
+  try {
+    run_beside(context, context.wait(label), [made, device, make = std::move(make)](const Wait& wait) {
+      make(wait);
+      // If the caller has given up meanwhile, it may have found no handle to abort.
+      if (wait.failure().happened()) made->abort(device);
+      wait.failure().check();
+    });
+    if (made->handle_ != nullptr) made->read_place();
+  } catch (...) {
+    context.failure->record_current_exception(context.rank);
+    // NCCL's own thread may still write the handle.
+    keep_forever(made);
+    std::ignore = run_until(Clock::now() + kGrace, [made, device] { made->abort(device); });
+    throw;
+  }
 }
 
 std::shared_ptr<Communicator> Communicator::join(const ncclUniqueId& id, const Context& context,
                                                  const NcclOptions& settings) {
-  return create(context, settings, {"start-up"},
-                [id, rank = context.rank, size = context.size](Communicator& made, ncclConfig_t& config, const Wait&) {
-                  check(ncclCommInitRankConfig(&made.handle_, size, id, rank, &config), "ncclCommInitRankConfig");
-                });
+  auto made = std::make_shared<Communicator>(settings);
+  made->start(made, context, {"start-up"}, [=, rank = context.rank, size = context.size](const Wait& wait) {
+    const std::lock_guard lock(made->inside_);
+    ncclConfig_t config = made->config();
+    // Within a group the call gives the handle at once and the group's end blocks, so start-up can be aborted.
+    GroupScope group;
+    check(ncclCommInitRankConfig(&made->created_, size, id, rank, &config), "ncclCommInitRankConfig");
+    made->handle_ = made->created_;
+    group.end("ncclCommInitRankConfig");
+    if (!made->blocking_) made->await_ready(made->created_, wait);
+  });
+  return made;
 }
 
 std::shared_ptr<Communicator> Communicator::borrow(ncclComm_t handle, const NcclOptions& settings) {
-  auto borrowed = std::make_shared<Communicator>();
-  borrowed->settings_ = settings;
+  auto borrowed = std::make_shared<Communicator>(settings);
+  // NCCL cannot be asked, and polling a blocking communicator does no harm.
+  borrowed->blocking_ = false;
   borrowed->handle_ = handle;
   borrowed->read_place();
   return borrowed;
 }
 
-std::shared_ptr<Communicator> Communicator::split(const std::shared_ptr<Communicator>& parent, int color, int key,
-                                                  const Context& context, Label label) {
-  return create(context, parent->settings_, label, [=](Communicator& made, ncclConfig_t& config, const Wait& wait) {
-    {
-      const std::lock_guard lock(parent->mutex_);
-      wait.failure().check();
-      check(ncclCommSplit(parent->handle_, color < 0 ? NCCL_SPLIT_NOCOLOR : color, key, &made.handle_, &config),
+std::shared_ptr<Communicator> Communicator::split(int color, int key, const Context& context, Label label) {
+  auto made = std::make_shared<Communicator>(settings_);
+  start(made, context, label, [=, this](const Wait& wait) {
+    ncclConfig_t config = made->config();
+    enter(wait, [&](ncclComm_t handle) {
+      check(ncclCommSplit(handle, color < 0 ? NCCL_SPLIT_NOCOLOR : color, key, &made->created_, &config),
             "ncclCommSplit");
-    }
-    // The call says success while it is still running. The handle is there once the parent is ready again.
-    parent->await_ready(wait);
-    if (color >= 0 && made.handle_ == nullptr) wait.fail("ncclCommSplit gave no communicator");
+    });
+    if (color >= 0 && made->created_ == nullptr) wait.fail("ncclCommSplit gave no communicator");
+    made->handle_ = made->created_;
   });
+  return color < 0 ? nullptr : made;
 }
 
 void Communicator::read_place() {
@@ -108,83 +145,96 @@ void Communicator::read_place() {
   check(ncclCommCount(handle_, &size_), "ncclCommCount");
 }
 
-bool Communicator::ready_locked() {
-  if (handle_ == nullptr) return false;
-  ncclResult_t state = ncclSuccess;
-  check(ncclCommGetAsyncError(handle_, &state), "ncclCommGetAsyncError");
-  check(state, "NCCL");
-  return state == ncclSuccess;
-}
-
-void Communicator::await_ready(const Wait& wait) {
-  const bool in_time = wait.until([&] {
-    const std::lock_guard lock(mutex_);
-    return ready_locked();
+void Communicator::launch(std::span<const Call> calls, cudaStream_t stream, bool may_block, const Context& context,
+                          const Wait& wait) {
+  const auto launch_here = [this, stream](std::span<const Call> group, const Wait& own_wait) {
+    enter(own_wait, [&](ncclComm_t handle) { launch_group(group, handle, stream); });
+  };
+  if (settings_.blocking_launches || size_ == 1) return launch_here(calls, wait);
+  const std::uint64_t key = connection_key(calls);
+  if (!may_block && connected_.contains(key)) return launch_here(calls, wait);
+  run_beside(context, wait, [launch_here, copy = std::vector(calls.begin(), calls.end())](const Wait& own_wait) {
+    launch_here(copy, own_wait);
   });
-  if (!in_time) wait.time_out("NCCL is still waiting to connect to other ranks");
+  // Lists of ever new lengths must not use up the memory.
+  constexpr std::size_t kMostKeys = 65536;
+  if (connected_.size() == kMostKeys) connected_.clear();
+  connected_.insert(key);
 }
 
-std::shared_ptr<void> Communicator::allocate_window([[maybe_unused]] std::size_t size_bytes,
-                                                    [[maybe_unused]] const Context& context) {
-#if GRADSYNC_NCCL_HAS_WINDOWS
-  // Before NCCL 2.29.7 the kernels for symmetric windows ignore an abort, so a lost rank would hang the device for
-  // good.
-  int version = 0;
-  check(ncclGetVersion(&version), "ncclGetVersion");
-  if (!settings_.register_memory || size_ == 1 || version < NCCL_VERSION(2, 29, 7)) return nullptr;
-  size_bytes = round_up(size_bytes, NCCL_WIN_REQUIRED_ALIGNMENT);
-  void* data = nullptr;
-  check(ncclMemAlloc(&data, size_bytes), fmt::format("ncclMemAlloc of {} bytes", size_bytes).c_str());
+void Communicator::connect(std::span<const Call> calls, cudaStream_t stream, const Context& context, const Wait& wait) {
+  if (!blocking_ || !can_connect_ahead()) return;
+  // A key stands for a range of sizes, within which NCCL may change its algorithm, so a known one is not skipped.
+  run_beside(context, wait, [this, stream, copy = std::vector(calls.begin(), calls.end())](const Wait& own_wait) {
+    enter(own_wait, [&](ncclComm_t handle) { connect_group(copy, handle, stream); });
+  });
+  connected_.insert(connection_key(calls));
+}
+
+std::shared_ptr<void> Communicator::open_window(std::size_t size_bytes, const Context& context, const Wait& wait) {
   // Unlike cudaFree, ncclMemFree does not wait for kernels that still use the memory.
   const auto release = [](void* memory) {
     const cudaError_t status = cudaDeviceSynchronize();
-    ncclMemFree(memory);
+    free_for_window(memory);
     return status;
   };
-  Window& window = windows_.emplace_back(cuda::own(data, release, context.device, context.timeout));
-  const Wait wait = context.wait({"making a Reducer"});
-  {
-    const std::lock_guard lock(mutex_);
-    wait.failure().check();
-    // Where the topology has no symmetric memory, NCCL makes this an ordinary registration.
-    check(ncclCommWindowRegister(handle_, data, size_bytes, reinterpret_cast<ncclWindow_t*>(&window.handle),
-                                 NCCL_WIN_COLL_SYMMETRIC),
-          "ncclCommWindowRegister");
-  }
-  await_ready(wait);
-  return window.memory;
-#else
-  return nullptr;
-#endif
+  Window& window = windows_.emplace_back(
+      cuda::own(allocate_for_window(size_bytes), release, context.device, context.timeout), size_bytes);
+  run_beside(context, wait, [this, &window](const Wait& own_wait) {
+    enter(own_wait,
+          [&](ncclComm_t handle) { register_window(handle, window.memory.get(), window.size_bytes, &window.handle); });
+  });
+  auto memory = window.memory;
+  if (window.handle == nullptr) windows_.pop_back();
+  return memory;
+}
+
+void Communicator::close_window(const void* data, const Context& context, const Wait& wait) {
+  const auto window = std::ranges::find(windows_, data, [](const Window& known) { return known.memory.get(); });
+  if (window == windows_.end()) return;
+  run_beside(context, wait, [this, window](const Wait& own_wait) {
+    enter(own_wait, [&](ncclComm_t handle) { deregister_window(handle, window->handle); });
+  });
+  windows_.erase(window);
+}
+
+bool Communicator::in_window(const void* data) const {
+  return std::ranges::any_of(windows_, [&](const Window& window) {
+    return reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(window.memory.get()) <
+           window.size_bytes;
+  });
 }
 
 void Communicator::check_health() {
-  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) ready_locked();
+  const std::unique_lock lock(inside_, std::try_to_lock);
+  if (ncclComm_t handle = handle_; lock && handle != nullptr) is_ready(handle);
 }
 
-void Communicator::abort() {
-  ncclComm_t handle = nullptr;
-  {
-    const std::lock_guard lock(mutex_);
-    handle = std::exchange(handle_, nullptr);
+// From 2.22 on, ncclCommAbort within a group only sets the flags that kernels and blocked calls poll, and the group's
+// end frees the communicator. That leaves time for a thread that is inside to get out. Older releases free it at once,
+// so they cannot be aborted until no thread is inside. A non-blocking call does not stay inside.
+void Communicator::abort(Device device, const std::function<void()>& kernels_may_exit) {
+  ncclComm_t handle = handle_.exchange(nullptr);
+  if (handle == nullptr) return;
+  const bool in_two_steps = blocking_ && loaded_version() >= NCCL_VERSION(2, 22, 3);
+  if (in_two_steps) {
+    ncclGroupStart();
+    ncclCommAbort(handle);
   }
-  if (handle != nullptr) ncclCommAbort(handle);
+  if (kernels_may_exit) kernels_may_exit();
+  {
+    const std::lock_guard nobody_is_inside(inside_);
+  }
+  // Not before the flags are set, because any CUDA call may wait for a launch that is blocked.
+  cudaSetDevice(device.index());
+  in_two_steps ? ncclGroupEnd() : ncclCommAbort(handle);
+  job_abandoned_ = false;
+  job_abandoned_.notify_all();
 }
 
 void Communicator::shut_down(const Wait& wait) {
-  std::unique_lock lock(mutex_);
-#if GRADSYNC_NCCL_HAS_WINDOWS
-  for (const Window& window : windows_) {
-    check(ncclCommWindowDeregister(handle_, static_cast<ncclWindow_t>(window.handle)), "ncclCommWindowDeregister");
-  }
-#endif
-  check(ncclCommFinalize(handle_), "ncclCommFinalize");
-  lock.unlock();
-  await_ready(wait);
-  lock.lock();
-  ncclComm_t handle = std::exchange(handle_, nullptr);
-  lock.unlock();
-  if (handle != nullptr) check(ncclCommDestroy(handle), "ncclCommDestroy");
+  enter(wait, [&](ncclComm_t handle) { check(ncclCommFinalize(handle), "ncclCommFinalize"); });
+  if (ncclComm_t handle = handle_.exchange(nullptr)) check(ncclCommDestroy(handle), "ncclCommDestroy");
 }
 
 }  // namespace gradsync::detail::nccl

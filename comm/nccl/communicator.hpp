@@ -1,108 +1,107 @@
 #pragma once
 
-#include <nccl.h>
-
+#include <atomic>
 #include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
+#include <span>
+#include <unordered_set>
 
 #include <gradsync/nccl.hpp>
 
-#include "comm/backend.hpp"
+#include "comm/context.hpp"
+#include "comm/nccl/library.hpp"
 
 namespace gradsync::detail::nccl {
 
 inline constexpr int kMostCtas = 64;
 
-/// Throws `std::runtime_error` unless the call succeeded or is in progress.
-void check(ncclResult_t status, const char* call);
-
-ncclDataType_t nccl_type(DType dtype);
-
-/// An NCCL communicator. Unless the settings say otherwise it is non-blocking, the only kind that can be aborted while
-/// it connects.
+/// An NCCL communicator. It is blocking, so a launch is a plain call on the caller's thread. A call that may wait for
+/// another rank, such as a launch that has to connect, runs on a thread that the caller can leave behind.
 ///
-/// NCCL's calls on one communicator are not thread-safe, not even the one that polls for errors, so all of them hold
-/// one mutex. It is released between polls, which lets the watchdog in.
-class Communicator {
+/// One thread at a time is inside NCCL on it. Only `abort` may come in beside that thread, and it frees the
+/// communicator only after that thread has left. A communicator can also be non-blocking, if it is borrowed or
+/// NCCL_COMM_BLOCKING says so; a call then includes polling until NCCL has finished it.
+class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
   /// Collective.
   static std::shared_ptr<Communicator> join(const ncclUniqueId& id, const Context& context,
                                             const NcclOptions& settings);
   /// Wraps the caller's communicator, which is never aborted or destroyed, in order to split from it.
   static std::shared_ptr<Communicator> borrow(ncclComm_t handle, const NcclOptions& settings);
-  /// Collective over an idle `parent`. Null for a negative colour. It has the parent's settings.
-  static std::shared_ptr<Communicator> split(const std::shared_ptr<Communicator>& parent, int color, int key,
-                                             const Context& context, Label label);
+  /// Collective, while this communicator is idle. Null for a negative colour. It has the same settings.
+  std::shared_ptr<Communicator> split(int color, int key, const Context& context, Label label);
+
+  explicit Communicator(NcclOptions settings);
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   /// Of these, only the fields that tune NCCL count.
   [[nodiscard]] const NcclOptions& settings() const { return settings_; }
 
-  /// Runs `calls(handle)` as one NCCL group, and returns once its kernels are on their stream. Anything put on the
-  /// stream earlier than that would land ahead of them. Only one thread may launch at a time.
-  template <class Calls>
-  void launch(const Wait& wait, Calls calls) {
-    {
-      const std::lock_guard lock(mutex_);
-      // Once aborted, the handle dangles; the failure is recorded before that.
-      wait.failure().check();
-      GroupScope group;
-      calls(handle_);
-      group.end();
-    }
-    await_ready(wait);
-  }
+  // One thread at a time may call the next five.
 
-  /// Collective. Memory that is registered with this communicator for as long as that lives, at the same offsets on all
-  /// ranks. Null if the settings or NCCL's version rule that out. Not zeroed.
-  std::shared_ptr<void> allocate_window(std::size_t size_bytes, const Context& context);
+  /// Makes `calls` as one NCCL group, and returns once its kernel is on the stream. With `may_block` it never does so
+  /// on the calling thread.
+  void launch(std::span<const Call> calls, cudaStream_t stream, bool may_block, const Context& context,
+              const Wait& wait);
+  /// Collective. Connects for `calls` without launching them, where NCCL can do that.
+  void connect(std::span<const Call> calls, cudaStream_t stream, const Context& context, const Wait& wait);
+
+  /// Collective, while this communicator is idle. Memory for `ncclCommWindowRegister`, which is not zeroed. It is a
+  /// window until `close_window`, unless the topology has no symmetric memory.
+  std::shared_ptr<void> open_window(std::size_t size_bytes, const Context& context, const Wait& wait);
+  /// While this communicator is idle.
+  void close_window(const void* data, const Context& context, const Wait& wait);
+  [[nodiscard]] bool in_window(const void* data) const;
 
   /// Throws if NCCL has an asynchronous error to report. It never waits for another thread.
   void check_health();
 
   // Either may hang, so they belong on a thread that can be left behind.
 
-  /// Makes running kernels exit, over whatever data they hold.
-  void abort();
+  /// Makes running kernels exit over whatever data they hold, and calls that are blocked return. `kernels_may_exit` is
+  /// called as late as possible before it waits for the kernels.
+  void abort(Device device, const std::function<void()>& kernels_may_exit = {});
   /// For a healthy, idle communicator.
   void shut_down(const Wait& wait);
 
  private:
-  /// NCCL's group depth is per thread, and a level left open would swallow the thread's later calls.
-  class GroupScope {
-   public:
-    GroupScope();
-    ~GroupScope();
-    GroupScope(const GroupScope&) = delete;
-    GroupScope& operator=(const GroupScope&) = delete;
-    void end();
-
-   private:
-    bool open_ = true;
-  };
-
-  /// Runs `begin`, which starts to fill in the new communicator's handle, and waits until it is usable.
-  static std::shared_ptr<Communicator> create(const Context& context, const NcclOptions& settings, Label label,
-                                              std::function<void(Communicator&, ncclConfig_t&, const Wait&)> begin);
-  bool ready_locked();
-  void await_ready(const Wait& wait);
-  void read_place();
-
   struct Window {
     std::shared_ptr<void> memory;
-    /// An `ncclWindow_t`, which NCCL's own thread writes.
+    std::size_t size_bytes = 0;
+    /// An `ncclWindow_t`.
     void* handle = nullptr;
   };
 
+  [[nodiscard]] ncclConfig_t config() const;
+  /// Runs `call(handle)` as the one thread inside NCCL, until NCCL has finished it.
+  template <class Body>
+  void enter(const Wait& wait, Body call);
+  void await_ready(ncclComm_t handle, const Wait& wait);
+  /// Runs `call` on a thread of its own, which is left behind if the group fails or the deadline passes.
+  void run_beside(const Context& context, const Wait& wait, std::function<void(const Wait&)> call);
+  /// Has `make` fill in `made`'s handle on such a thread. `made` is aborted unless that succeeds in time.
+  void start(const std::shared_ptr<Communicator>& made, const Context& context, Label label,
+             std::function<void(const Wait&)> make);
+  void read_place();
+
   NcclOptions settings_;
-  std::list<Window> windows_;
-  std::mutex mutex_;
-  ncclComm_t handle_ = nullptr;
+  bool blocking_ = true;
   int rank_ = 0;
   int size_ = 0;
+  /// Where NCCL writes a new handle, possibly from a thread of its own.
+  ncclComm_t created_ = nullptr;
+  /// Null before the communicator exists, and from when it is being aborted or destroyed.
+  std::atomic<ncclComm_t> handle_ = nullptr;
+  std::mutex inside_;
+  /// Whether a non-blocking call has been given up on, and NCCL has not been aborted since.
+  std::atomic<bool> job_abandoned_ = false;
+
+  /// The `connection_key` of each launch that is known not to connect.
+  std::unordered_set<std::uint64_t> connected_;
+  std::list<Window> windows_;
 };
 
 }  // namespace gradsync::detail::nccl

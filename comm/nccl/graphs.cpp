@@ -2,25 +2,20 @@
 
 namespace gradsync::detail::nccl {
 
-Graphs::Graphs(const Context& context, Communicator& communicator, const Tuning& tuning)
-    : launcher_(context, communicator, tuning, true),
-      pulse_(cuda::allocate_pinned(2 * sizeof(std::uint64_t), context.device, context.timeout)) {}
+Graphs::Graphs(const Context& context, const std::shared_ptr<Communicator>& communicator,
+               const std::shared_ptr<void>& signals, const Tuning& tuning)
+    : launcher_(context, communicator, signals, tuning, true),
+      signals_(static_cast<kernels::Signals*>(signals.get())) {}
 
-void Graphs::follow(Stream stream) {
-  event_.record(stream);
-  event_.hold_back(launcher_.stream());
-}
-
-void Graphs::launch(const Operation& operation, bool sums_only, const Wait& wait) {
-  const auto beat = [&](int counter) {
-    cuda::check(kernels::tick(static_cast<std::uint64_t*>(pulse_.get()) + counter, cuda::native(launcher_.stream())),
-                "the tick kernel");
+void Graphs::launch(const Operation& operation, const Launcher::Terms& terms, const Wait& wait) {
+  const auto tick = [&](std::uint64_t& counter) {
+    cuda::check(kernels::tick(&counter, cuda::native(launcher_.stream())), "the tick kernel");
   };
-  leave_token_in_graph();
+  leave_marker_in_graph();
   const bool may_hang = !is_local(operation.kind);
-  if (may_hang) beat(0);
-  launcher_.launch(operation, sums_only, wait);
-  if (may_hang) beat(1);
+  if (may_hang) tick(signals_->started_in_graphs);
+  launcher_.launch(operation, terms, wait);
+  if (may_hang) tick(signals_->ended_in_graphs);
 }
 
 void Graphs::hold_back(Stream stream) {
@@ -29,7 +24,7 @@ void Graphs::hold_back(Stream stream) {
 }
 
 // CUDA destroys a user object once the graph, its executable copies and their launches are all gone.
-void Graphs::leave_token_in_graph() {
+void Graphs::leave_marker_in_graph() {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long capture = 0;
   cudaGraph_t graph = nullptr;
@@ -37,13 +32,13 @@ void Graphs::leave_token_in_graph() {
               "cudaStreamGetCaptureInfo");
   if (status != cudaStreamCaptureStatusActive)
     throw std::runtime_error("the capture of the CUDA graph has ended or failed");
-  if (any_alive() && *token_ == capture) return;
-  *token_ = capture;
+  if (any_alive() && *marker_ == capture) return;
+  *marker_ = capture;
 
-  using Token = decltype(token_);
-  auto copy = std::make_unique<Token>(token_);
+  using Marker = decltype(marker_);
+  auto copy = std::make_unique<Marker>(marker_);
   cudaUserObject_t object = nullptr;
-  const auto destroy = [](void* token) { delete static_cast<Token*>(token); };
+  const auto destroy = [](void* marker) { delete static_cast<Marker*>(marker); };
   cuda::check(cudaUserObjectCreate(&object, copy.get(), destroy, 1, cudaUserObjectNoDestructorSync),
               "cudaUserObjectCreate");
   std::ignore = copy.release();

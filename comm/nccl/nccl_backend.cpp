@@ -6,24 +6,21 @@
 #include <cstdlib>
 
 #include "comm/device_checks.hpp"
-#include "comm/diagnosis/comparison.hpp"
 #include "comm/diagnosis/monitor.hpp"
 #include "comm/hash.hpp"
 #include "comm/host_exchange.hpp"
-#include "comm/nccl/graphs.hpp"
-#include "comm/nccl/watchdog.hpp"
+#include "comm/nccl/bucket_timer.hpp"
+#include "comm/nccl/launch_queue.hpp"
 #include "comm/refuse.hpp"
 
 namespace gradsync::detail::nccl {
 namespace {
 
-/// Whether this rank's device and settings allow NVLS, which needs Hopper or later and pays only beyond two ranks.
+/// Whether this rank's device and settings allow NVLS, which pays only beyond two ranks.
 bool switch_may_sum(const Context& context) {
   const char* enabled = std::getenv("NCCL_NVLS_ENABLE");
-  int major = 0;
-  cuda::check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, context.device.index()),
-              "cudaDeviceGetAttribute");
-  return context.size > 2 && major >= 9 && (enabled == nullptr || std::string_view(enabled) != "0");
+  return context.size > 2 && (enabled == nullptr || std::string_view(enabled) != "0") &&
+         cuda::supports_multicast(context.device);
 }
 
 /// A number that differs between what NCCL takes for different hosts.
@@ -34,58 +31,42 @@ std::int64_t host_number() {
   return static_cast<std::int64_t>(hash_text(posed != nullptr ? posed : name.data()));
 }
 
-constexpr std::size_t kSpareBytes = std::size_t{4} << 20;
-
+/// A group, or one of its Reducers. They differ in their lane and their graphs, and share the rest.
 class NcclBackend final : public Backend {
  public:
-  NcclBackend(const Context& context, std::shared_ptr<Communicator> communicator, const Tuning& tuning)
-      : Backend(context),
-        tuning_(tuning),
-        communicator_(std::move(communicator)),
-        spare_(cuda::allocate_zeroed(kSpareBytes, context)),
-        launcher_(context, *communicator_, tuning, false),
-        watchdog_(context, communicator_, launcher_.stream()) {}
+  NcclBackend(const Context& context, std::shared_ptr<LaunchQueue> queue, std::shared_ptr<Order> order)
+      : Backend(context, std::move(order)), queue_(std::move(queue)) {}
 
   ~NcclBackend() override {
     leave();
-    watchdog_.stop();
-    // NCCL would wait for ever for a graph to go.
-    if (!in_live_graph_) shut_down();
     if (context().failure->memory_at_risk()) {
-      keep_forever(spare_);
-      keep_forever(communicator_);
       keep_forever(graphs_);
-      launcher_.keep_memory_forever();
+    } else if (window_ != nullptr) {
+      close_window();
     }
   }
 
-  /// Agrees on how to average and whether to check. Being the first collective, it also makes NCCL connect.
-  void introduce() {
-    exchange_ = std::make_unique<HostExchange>(*this, 4, DType::i64);
-    agreed_ = exchange_->values<std::int64_t>();
-    agreed_[0] = switch_may_sum(context()) ? 0 : 1;
-    agreed_[1] = context().diagnostics.check_operations ? 1 : 0;
-    agreed_[2] = host_number();
-    agreed_[3] = ~agreed_[2];
-    synchronize(exchange_->reduce({"start-up"}));
-    sums_only_ = agreed_[0] == 0;
-    one_host_ = agreed_[2] == ~agreed_[3];
-    checks_operations_ = agreed_[1] != 0;
-    int version = 0;
-    ncclGetVersion(&version);
-    context().log.info("NCCL {} group of {} ranks, on {}", version, context().size, describe(context().device));
+  /// Collective.
+  static std::shared_ptr<NcclBackend> start(const Context& context, std::shared_ptr<Communicator> communicator,
+                                            const Tuning& tuning) {
+    return context.or_fail([&] {
+      const cuda::DeviceScope scope(context.device);
+      auto queue = std::make_shared<LaunchQueue>(context, std::move(communicator), tuning);
+      auto backend = std::make_shared<NcclBackend>(context, std::move(queue), std::make_shared<Order>());
+      backend->introduce();
+      return backend;
+    });
   }
 
   [[nodiscard]] std::string_view name() const override { return "nccl"; }
   [[nodiscard]] bool always_deterministic() const override { return false; }
   [[nodiscard]] bool reduces_host_memory() const override { return false; }
+  [[nodiscard]] bool shares_order() const override { return context().size > 1; }
 
   void follow(Stream stream, bool captured) override {
     on_device([&] {
-      const std::lock_guard lock(turn_);
-      if (captured) return graphs().follow(stream);
-      followed_.record(stream);
-      followed_.hold_back(launcher_.stream());
+      const std::lock_guard lock(turn());
+      captured ? graphs().follow(stream) : queue_->launcher().follow(stream);
     });
   }
   void order(Ticket ticket, Stream stream) override {
@@ -94,52 +75,52 @@ class NcclBackend final : public Backend {
       refuse("wait: a stream that is being captured cannot wait for an operation from before the capture");
     }
     on_device([&] {
-      if (ticket != kCapturedTicket) return watchdog_.hold_back(stream, ticket);
-      const std::lock_guard lock(turn_);
+      if (ticket != kCapturedTicket) return queue_->make_stream_wait(stream, ticket);
+      const std::lock_guard lock(turn());
       graphs().hold_back(stream);
     });
   }
   void synchronize(Ticket ticket) override {
     refuse_captured(ticket);
-    on_device([&] { watchdog_.synchronize(ticket); });
+    on_device([&] { queue_->synchronize(ticket); });
   }
   bool done(Ticket ticket) override {
     refuse_captured(ticket);
-    return on_device([&] { return watchdog_.done(ticket); });
+    return on_device([&] { return queue_->done(ticket); });
   }
-  void quiesce() noexcept override { watchdog_.quiesce(); }
+  void quiesce() noexcept override { queue_->quiesce(); }
 
   void check_graphs_gone() noexcept override {
-    const std::lock_guard lock(turn_);
+    std::unique_lock lock(turn());
+    const auto graphs = graphs_;
+    lock.unlock();
     // CUDA lets go of a destroyed graph on a thread of its own.
-    if (!graphs_ || in_live_graph_ || poll_until(Clock::now() + kGrace, [&] { return !graphs_->any_alive(); })) return;
+    if (!graphs || in_live_graph_ || poll_until(Clock::now() + kGrace, [&] { return !graphs->any_alive(); })) return;
     in_live_graph_ = true;
+    queue_->note_live_graph();
     context().failure->mark_memory_at_risk();
     context().log.warn(
-        "a CUDA graph still holds operations of a {} that is being destroyed, so its communicator and the "
-        "group's memory are never released. Destroy the cudaGraphExec_t and the cudaGraph_t first",
+        "a CUDA graph still holds operations of a {} that is being destroyed, so the group's communicator and "
+        "memory are never released. Destroy the cudaGraphExec_t and the cudaGraph_t first",
         context().lane == 0 ? "group" : "Reducer");
   }
 
-  // The allreduce follows the stream, so its end is also the end of the stream's earlier work. Once the host has seen
+  // The operation follows the stream, so its end is also the end of the stream's earlier work. Once the host has seen
   // that end, the stream has nothing left to wait for.
   void barrier(Stream stream) override {
     follow(stream, false);
-    const Ticket ticket = submit({.kind = Kind::barrier,
-                                  .label = {"barrier"},
-                                  .device = context().device,
-                                  .outputs = {{spare_.get(), 1, DType::u8, context().device}}});
+    const Ticket ticket = submit({.kind = Kind::barrier, .label = {"barrier"}, .device = context().device});
     synchronize(ticket);
   }
 
   void zero(std::span<const Segment> segments, DType dtype, Stream stream) override {
-    on_device([&] { launcher_.kernels().zero(segments, dtype, stream); });
+    on_device([&] { queue_->launcher().kernels().zero(segments, dtype, stream); });
   }
 
   std::shared_ptr<Backend> split(int color, int key) override {
     std::unique_ptr<SideChannel> channel;
-    auto part = in_turn({"split"}, [&](const Label& label) {
-      auto made = Communicator::split(communicator_, color, key, context(), label);
+    auto part = when_idle({"split"}, [&](const Label& label) {
+      auto made = queue_->communicator().split(color, key, context(), label);
       channel = context().monitor->split_channel(color, made ? made->rank() : 0, made ? made->size() : 0,
                                                  context().wait(label));
       return made;
@@ -147,162 +128,136 @@ class NcclBackend final : public Backend {
     if (!part) return nullptr;
     Context own = context().for_part(part->rank(), part->size());
     own.monitor = std::make_shared<Monitor>(own, std::move(channel));
-    return start(own, std::move(part), tuning_);
+    return start(own, std::move(part), queue_->tuning());
   }
 
+  // The barrier is in the group's lane, so a rank that does something else is named, whatever its Reducers are.
   std::shared_ptr<Backend> duplicate() override {
-    auto twin = in_turn({"making a Reducer"}, [&](const Label& label) {
-      return Communicator::split(communicator_, 0, context().rank, context(), label);
-    });
-    return start(context().for_new_lane(), std::move(twin), tuning_);
+    synchronize(submit({.kind = Kind::barrier, .label = {"making a Reducer"}, .device = context().device}));
+    const std::lock_guard lock(turn());
+    queue_->quiesce();
+    context().failure->check();
+    // The tables of Reducers that are gone would otherwise fill the cache.
+    queue_->launcher().forget_tables();
+    return std::make_shared<NcclBackend>(context().for_new_lane(), queue_, shared_order());
   }
 
-  // NCCL connects for an algorithm when it first picks it, holding up the host until all ranks have come. That should
-  // not happen in a hook, so a small, a middling and a large reduction go first.
-  void prepare(Kind kind, const Arithmetic& arithmetic) override {
+  // NCCL connects for an algorithm when it first picks it, and holds up the host until all ranks have come.
+  void prepare(std::span<const Operation* const> operations, Label label) override {
     if (context().size == 1) return;
-    const DType dtype = arithmetic.wire == DType::f32 ? DType::bf16 : DType::f32;
-    for (const std::size_t size_bytes : {kSpareBytes >> 10, kSpareBytes >> 5, kSpareBytes}) {
-      synchronize(submit({.kind = kind,
-                          .label = {"making a Reducer"},
-                          .device = context().device,
-                          .dtype = dtype,
-                          .outputs = {{spare_.get(), size_bytes / size_of(dtype), dtype, context().device}},
-                          .arithmetic = arithmetic}));
-    }
+    const std::lock_guard lock(turn());
+    const FlightRecorder::Scope scope(*context().recorder, context().lane, label);
+    on_device(
+        [&] { queue_->launcher().rehearse(operations, queue_->agreement.sums_only, context().wait(scope.label())); });
   }
 
-  static std::shared_ptr<NcclBackend> start(const Context& context, std::shared_ptr<Communicator> communicator,
-                                            const Tuning& tuning) {
-    return context.or_fail([&] {
-      const cuda::DeviceScope scope(context.device);
-      auto backend = std::make_shared<NcclBackend>(context, std::move(communicator), tuning);
-      backend->introduce();
-      return backend;
+  void read_timings(std::span<Timing* const> timings) override {
+    on_device([&] {
+      std::call_once(timer_made_, [&] { timer_.emplace(); });
+      timer_->read(timings, context().wait({"reading the timings"}));
     });
   }
 
  private:
-  template <class Call>
-  std::invoke_result_t<Call> on_device(Call call) {
+  /// Agrees on what all ranks must do alike. Being the first collective, it also makes NCCL connect.
+  void introduce() {
+    const bool compares =
+        queue_->communicator().settings().compare_collectives || context().diagnostics.check_operations;
+    exchange_ = std::make_unique<HostExchange>(*this, 4, DType::i64);
+    const auto largest = exchange_->values<std::int64_t>();
+    largest[0] = switch_may_sum(context()) ? 0 : 1;
+    largest[1] = compares ? 1 : 0;
+    largest[2] = host_number();
+    largest[3] = ~largest[2];
+    synchronize(exchange_->reduce({"start-up"}));
+    queue_->agreement = {
+        .sums_only = largest[0] == 0, .compares_collectives = largest[1] != 0, .one_host = largest[2] == ~largest[3]};
+    context().log.info("NCCL {} group of {} ranks, on {}", loaded_version(), context().size,
+                       describe(context().device));
+  }
+
+  template <class Body>
+  std::invoke_result_t<Body> on_device(Body call) {
     return context().or_fail([&] {
       const cuda::DeviceScope scope(context().device);
       return call();
     });
   }
 
-  [[nodiscard]] const char* why_not_captured() const override {
-    return checks_operations_ ? "check_operations makes the host wait" : nullptr;
+  /// Runs a blocking collective after the operations issued so far and before any others.
+  template <class Body>
+  std::invoke_result_t<Body, const Label&> when_idle(Label label, Body call) {
+    const std::lock_guard lock(turn());
+    queue_->quiesce();
+    const FlightRecorder::Scope scope(*context().recorder, context().lane, label);
+    return context().or_fail([&] { return call(scope.label()); });
   }
+
+  [[nodiscard]] const char* why_not_captured() const override { return nullptr; }
 
   static void refuse_captured(Ticket ticket) {
     if (ticket != kCapturedTicket) return;
     refuse("this was captured in a CUDA graph, so only a stream of that capture can wait for it, and the host cannot");
   }
 
-  /// Needs `turn_`.
+  /// Needs the turn.
   Graphs& graphs() {
-    if (!graphs_) {
-      const cuda::OutsideCapture outside;
-      graphs_ = std::make_shared<Graphs>(context(), *communicator_, tuning_);
-      watchdog_.watch(graphs_->pulse());
-    }
+    if (!graphs_) graphs_ = queue_->make_graphs();
     return *graphs_;
   }
 
   Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) override {
     const cuda::DeviceScope scope(context().device);
-    if (operation.captured) {
-      graphs().launch(operation, sums_only_, context().wait(label));
-      context().recorder->advance(label, FlightRecorder::State::done);
-      return kCapturedTicket;
-    }
-    if (checks_operations_ && is_collective(operation.kind)) {
-      compare_across_ranks(
-          signature, context().rank, context().wait(label), [&](const std::array<std::int64_t, 2>& values) {
-            std::ranges::copy(values, agreed_.begin());
-            // Without the record's number, so that the operation itself does not count as done.
-            watchdog_.synchronize(launch(exchange_->operation(), {label.what, label.index, label.step}));
-            return std::array{agreed_[0], agreed_[1]};
-          });
-    }
-    return launch(operation, label);
-  }
-
-  Ticket launch(const Operation& operation, const Label& label) {
-    try {
-      watchdog_.begin_operation();
-      launcher_.launch(operation, sums_only_, context().wait(label));
-      return watchdog_.end_operation(label, operation.timing);
-    } catch (...) {
-      // A host function may be on the stream already.
-      if (operation.timing) keep_forever(operation.timing);
-      throw;
-    }
+    const bool by_caller = context().lane == 0 || operation.kind == Kind::gather_shards;
+    return queue_->launch(operation, signature, by_caller, operation.captured ? &graphs() : nullptr, context(), label);
   }
 
   std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) override {
     const cuda::DeviceScope scope(context().device);
     if (memory == Memory::control) return cuda::allocate_pinned(size_bytes, context().device, context().timeout);
-    auto window = memory == Memory::arena
-                      ? in_turn({"making a Reducer"},
-                                [&](const Label&) { return communicator_->allocate_window(size_bytes, context()); })
-                      : nullptr;
-    if (!window) return cuda::allocate_zeroed(size_bytes, context());
-    cuda::zero_now(window.get(), size_bytes, context());
-    sums_only_ = sums_only_ || one_host_;
-    return window;
+    // Across hosts the symmetric kernels do not apply, and NCCL's others then wait on a window without heeding an
+    // abort.
+    const bool window = memory == Memory::arena && queue_->communicator().settings().register_memory &&
+                        context().size > 1 && queue_->agreement.one_host && has_usable_windows();
+    return window ? open_window(size_bytes) : cuda::allocate_zeroed(size_bytes, context());
   }
 
-  /// Runs a blocking collective after the operations issued so far and before any others.
-  template <class Call>
-  std::invoke_result_t<Call, const Label&> in_turn(Label label, Call call) {
-    const std::lock_guard lock(turn_);
-    watchdog_.quiesce();
-    const FlightRecorder::Scope scope(*context().recorder, context().lane, label);
-    return context().or_fail([&] { return call(scope.label()); });
-  }
-
-  void shut_down() const noexcept {
-    // Its own `Failure`, because trouble here is no reason to fail a group that shares ours and is still at work.
-    Context own = context();
-    own.failure = std::make_shared<Failure>();
-    own.monitor = nullptr;
-    // The rest of the time is for aborting.
-    own.timeout = (own.timeout + Timeout(1)) / 2;
-    const bool healthy = !context().failure->happened();
-    const auto close = [own, healthy, communicator = communicator_] {
-      cudaSetDevice(own.device.index());
-      try {
-        if (healthy) communicator->shut_down(own.wait({"shutdown"}));
-      } catch (const std::exception& error) {
-        own.log.warn("aborting NCCL: {}", error.what());
+  std::shared_ptr<void> open_window(std::size_t size_bytes) {
+    return when_idle({"making a Reducer"}, [&](const Label& label) {
+      Communicator& communicator = queue_->communicator();
+      auto memory = communicator.open_window(size_bytes, context(), context().wait(label));
+      if (communicator.in_window(memory.get())) {
+        window_ = memory.get();
+        // For good, since ranks need not close their windows between the same two collectives.
+        queue_->agreement.sums_only = true;
       }
-      communicator->abort();
-    };
-    if (!run_until(Clock::now() + (healthy ? context().timeout : kGrace), close)) {
-      own.log.warn("NCCL did not shut down in time and was left behind; all ranks should release a group together");
+      cuda::zero_now(memory.get(), size_bytes, context());
+      return memory;
+    });
+  }
+
+  /// After a failure, aborting has done that.
+  void close_window() noexcept {
+    const std::lock_guard lock(turn());
+    queue_->quiesce();
+    if (context().failure->happened()) return;
+    try {
+      queue_->communicator().close_window(window_, context(), context().wait({"destroying a Reducer"}));
+    } catch (...) {
+      context().failure->record_current_exception(context().rank);
     }
   }
 
-  Tuning tuning_;
-  std::shared_ptr<Communicator> communicator_;
-  // Freeing waits for the whole device, so what start-up used is kept until shutdown.
-  /// Zeros, for barriers and for connecting.
-  std::shared_ptr<void> spare_;
+  std::shared_ptr<LaunchQueue> queue_;
+  /// Freeing waits for the whole device, so what start-up used is kept until shutdown.
   std::unique_ptr<HostExchange> exchange_;
-  /// Its values.
-  std::span<std::int64_t> agreed_;
-  bool checks_operations_ = false;
-  bool one_host_ = false;
-  /// Whether NVLS or the symmetric kernels might do the sums.
-  bool sums_only_ = false;
-  bool in_live_graph_ = false;
-  cuda::Event followed_;
-  Launcher launcher_;
+  /// The arena, if that is a symmetric window.
+  const void* window_ = nullptr;
   /// Null until something is captured.
   std::shared_ptr<Graphs> graphs_;
-  Watchdog watchdog_;
+  bool in_live_graph_ = false;
+  std::once_flag timer_made_;
+  std::optional<BucketTimer> timer_;
 };
 
 }  // namespace
@@ -315,6 +270,7 @@ Context make_context(std::string_view call, int rank, int size, const NcclOption
            options.min_ctas, options.max_ctas, kMostCtas);
   }
   if (options.max_kernel_blocks < 0) refuse("{}: max_kernel_blocks is {}", call, options.max_kernel_blocks);
+  require_supported_version(call);
   cuda::require_device(call, options.device);
   return Context::make(rank, size, Device::cuda(options.device), options.timeout, options.diagnostics);
 }

@@ -110,7 +110,7 @@ ProcessGroup make_nccl_group_from(ncclComm* communicator, const NcclOptions& opt
     detail::refuse("{}: the communicator is on CUDA device {}, not {}", kCall, device, options.device);
   }
   const auto connect = [&](const detail::Context& monitored) {
-    return Communicator::split(borrowed, 0, context.rank, monitored, {"start-up"});
+    return borrowed->split(0, context.rank, monitored, {"start-up"});
   };
   return start_group(context, nullptr, connect, {});
 }

@@ -2,19 +2,66 @@
 
 #include <pthread.h>
 
-#include <iterator>
-#include <tuple>
+#include "comm/nccl/checks.hpp"
 
 namespace gradsync::detail::nccl {
+namespace {
 
 // The thread wakes by the clock, so a launch never pays for waking it. Callers that wait poll for themselves.
-constexpr std::chrono::milliseconds kPeriod{20};
+constexpr std::chrono::milliseconds kWatchPeriod{20};
+/// CUDA queues about 1024 launches.
+constexpr std::size_t kMostQueueEntries = 896;
 
-Watchdog::Watchdog(Context context, std::shared_ptr<Communicator> communicator, Stream stream)
+template <class Word>
+Word read(Word& word) {
+  return std::atomic_ref(word).load(std::memory_order_acquire);
+}
+
+/// The counter has a ticket's low bits, and is never far from it.
+bool has_reached(std::uint32_t& counter, Ticket ticket) {
+  return static_cast<std::int32_t>(read(counter) - static_cast<std::uint32_t>(ticket)) >= 0;
+}
+
+/// Whether it may be writing straight into weights, which no token can protect.
+bool overwrites(Kind kind) { return kind == Kind::broadcast || kind == Kind::allgather || kind == Kind::gather_shards; }
+
+}  // namespace
+
+/// Tells the device of a failure as that is recorded, and so before any abort.
+class Watchdog::DeviceAlarm final : public Alarm {
+ public:
+  DeviceAlarm(std::shared_ptr<void> memory, int rank) : memory_(std::move(memory)), rank_(rank) {}
+
+  [[nodiscard]] kernels::Signals& signals() const { return *static_cast<kernels::Signals*>(memory_.get()); }
+
+  void publish(const Report& /*report*/) noexcept override { std::atomic_ref(signals().failed).store(1); }
+  std::optional<Report> poll() override { return std::nullopt; }
+
+  [[nodiscard]] std::string damage() const override {
+    const Ticket last = last_overwriting;
+    if (!overwrites_in_graph && (last == 0 || has_reached(signals().ended, last))) return {};
+    return fmt::format(". A broadcast or gather {} on rank {}, so weights that it writes to are invalid",
+                       overwrites_in_graph ? "may have been running" : "had not finished", rank_);
+  }
+
+  std::atomic<Ticket> last_overwriting = 0;
+  std::atomic<bool> overwrites_in_graph = false;
+
+ private:
+  std::shared_ptr<void> memory_;
+  int rank_;
+};
+
+Watchdog::Watchdog(Context context, std::shared_ptr<Communicator> communicator, std::shared_ptr<void> signals,
+                   std::function<bool()> device_idle)
     : context_(std::move(context)),
       communicator_(std::move(communicator)),
-      stream_(stream),
-      thread_([this] { run(); }) {}
+      alarm_(std::make_shared<DeviceAlarm>(std::move(signals), context_.rank)),
+      signals_(alarm_->signals()),
+      device_idle_(std::move(device_idle)) {
+  context_.failure->listen_to(alarm_);
+  thread_ = std::thread([this] { run(); });
+}
 
 Watchdog::~Watchdog() { stop(); }
 
@@ -27,62 +74,60 @@ void Watchdog::stop() noexcept {
   if (thread_.joinable()) thread_.join();
 }
 
-void Watchdog::begin_operation() {
+Ticket Watchdog::blocker() {
   const std::lock_guard lock(mutex_);
-  if (spare_.empty()) spare_.emplace_back();
-  spare_.front().start.record(stream_);
+  if (queue_entries_ >= kMostQueueEntries) retire_locked();
+  return queue_entries_ >= kMostQueueEntries ? succeeded_ + 1 : 0;
 }
 
-Ticket Watchdog::end_operation(const Label& label, const std::shared_ptr<Timing>& timing) {
+Ticket Watchdog::begin_operation(const Label& label, Kind kind) {
   const std::lock_guard lock(mutex_);
-  Flight& flight = spare_.front();
-  flight.end.record(stream_);
-  flight.label = label;
-  flight.timing = timing;
+  if (spare_.empty()) retire_locked();
+  if (spare_.empty()) spare_.emplace_back();
+  spare_.front() = {label};
   if (flights_.empty()) since_ = Clock::now();
   flights_.splice(flights_.end(), spare_, spare_.begin());
-  return succeeded_ + flights_.size();
+  const Ticket ticket = succeeded_ + flights_.size();
+  if (overwrites(kind) && context_.size > 1) alarm_->last_overwriting = ticket;
+  return ticket;
 }
 
-void Watchdog::watch(std::shared_ptr<void> pulse) {
+void Watchdog::end_operation(std::size_t queue_entries) {
   const std::lock_guard lock(mutex_);
-  pulse_ = std::move(pulse);
+  flights_.back().queue_entries = queue_entries;
+  queue_entries_ += queue_entries;
+}
+
+void Watchdog::note_captured(Kind kind) {
+  if (overwrites(kind) && context_.size > 1) alarm_->overwrites_in_graph = true;
 }
 
 void Watchdog::retire_locked() {
-  // An aborted kernel exits normally, and its event fires over garbage. The failure is recorded before the abort, so
-  // an event counts only if no failure is seen after it.
-  while (!flights_.empty() && flights_.front().end.reached() && !context_.failure->happened()) {
+  // An aborted kernel exits normally, and the stream goes on over garbage. `failed` is set before an abort and by a
+  // check that fails, so an operation counts only if that is still clear after its end has been seen.
+  while (!flights_.empty() && has_reached(signals_.ended, succeeded_ + 1) && read(signals_.failed) == 0) {
     context_.recorder->advance(flights_.front().label, FlightRecorder::State::done);
+    queue_entries_ -= flights_.front().queue_entries;
     spare_.splice(spare_.end(), flights_, flights_.begin());
     ++succeeded_;
     since_ = Clock::now();
   }
 }
 
-void Watchdog::hold_back(Stream stream, Ticket ticket) {
-  const std::lock_guard lock(mutex_);
-  if (ticket <= succeeded_) return;
+bool Watchdog::succeeded(Ticket ticket) {
+  if (ticket > succeeded_ && has_reached(signals_.ended, ticket)) {
+    const std::lock_guard lock(mutex_);
+    retire_locked();
+  }
+  if (ticket <= succeeded_) return true;
   context_.failure->check();
-  const auto newer = static_cast<std::ptrdiff_t>(succeeded_ + flights_.size() - ticket);
-  std::next(flights_.rbegin(), newer)->end.hold_back(stream);
-}
-
-bool Watchdog::done(Ticket ticket) {
-  const std::lock_guard lock(mutex_);
-  if (ticket > succeeded_) retire_locked();
-  if (ticket > succeeded_) context_.failure->check();
-  return ticket <= succeeded_;
-}
-
-void Watchdog::synchronize(Ticket ticket) {
-  // The thread holds the deadline.
-  std::ignore = poll_until(Clock::time_point::max(), [&] { return done(ticket); });
+  return false;
 }
 
 void Watchdog::quiesce() noexcept {
   std::unique_lock lock(mutex_);
   const Ticket last = succeeded_ + flights_.size();
+  retire_locked();
   changed_.wait(lock, [&] { return stopping_ || aborted_ || (succeeded_ >= last && !context_.failure->happened()); });
 }
 
@@ -93,26 +138,35 @@ void Watchdog::check_deadline(std::unique_lock<std::mutex>& lock) {
   changed_.notify_all();
   const bool busy = !flights_.empty();
   const Wait wait(*context_.failure, context_.timeout, busy ? flights_.front().label : Label(), since_);
-  if (busy && flights_.front().start.reached())
+  // This tells a rank whose device is late from one that is waiting for it.
+  if (busy && has_reached(signals_.started, succeeded_ + 1))
     context_.recorder->advance(wait.label(), FlightRecorder::State::started);
   lock.unlock();
   if (busy && now >= wait.deadline())
     wait.time_out(fmt::format("it has not finished on the device of rank {}", context_.rank));
 }
 
-bool Watchdog::feel_pulse_locked() {
-  if (!pulse_) return false;
-  auto* const counters = static_cast<std::uint64_t*>(pulse_.get());
-  const std::uint64_t ended = std::atomic_ref(counters[1]).load();
-  const std::uint64_t begun = std::atomic_ref(counters[0]).load();
-  if (std::exchange(beats_, begun + ended) != begun + ended) beats_since_ = Clock::now();
-  return begun > ended;
+void Watchdog::check_mismatch() {
+  const std::uint64_t number = read(signals_.mismatch);
+  if (number == 0) return;
+  const auto record = context_.recorder->find({.record = number});
+  if (!record) context_.wait({"a CUDA graph"}).fail("another rank has failed, or the ranks replayed different graphs");
+  const Finding own = explain_mismatch(record->signature, signals_.seen, context_.rank, context_.size);
+  // An aborted peer's stale data looks like a mismatch too, so what the others say comes first.
+  const auto finding = context_.failure->investigate(record->label, Occasion::error);
+  const Finding& best = finding && (finding->hopeless || record->signature.kind == Kind::token) ? *finding : own;
+  context_.wait(record->label).fail(best.cause, best.culprits);
+}
+
+bool Watchdog::graph_running() {
+  const std::uint64_t ended = read(signals_.ended_in_graphs);
+  const std::uint64_t started = read(signals_.started_in_graphs);
+  if (std::exchange(graph_progress_, started + ended) != started + ended) graph_progress_since_ = Clock::now();
+  return started > ended;
 }
 
 void Watchdog::check_graphs() {
-  std::unique_lock lock(mutex_);
-  if (!feel_pulse_locked() || Clock::now() < beats_since_ + context_.timeout) return;
-  lock.unlock();
+  if (!graph_running() || Clock::now() < graph_progress_since_ + context_.timeout) return;
   // No rank has a record of a replay, so only one that gives no answer can be blamed.
   const Finding finding = context_.failure->investigate({}, Occasion::error)
                               .value_or(Finding{fmt::format(
@@ -125,10 +179,10 @@ void Watchdog::check_graphs() {
 void Watchdog::run() {
   pthread_setname_np(pthread_self(), "gradsync-watch");
   try {
-    cuda::adopt_thread(context_.device);
     std::unique_lock lock(mutex_);
-    while (!changed_.wait_for(lock, kPeriod, [&] { return stopping_; })) {
+    while (!changed_.wait_for(lock, kWatchPeriod, [&] { return stopping_; })) {
       check_deadline(lock);
+      check_mismatch();
       check_graphs();
       communicator_->check_health();
       context_.failure->refresh_and_check();
@@ -143,28 +197,26 @@ void Watchdog::run() {
 
 void Watchdog::abort() {
   std::unique_lock lock(mutex_);
-  const bool busy = !flights_.empty() || feel_pulse_locked();
+  const bool busy = !flights_.empty() || graph_running();
   lock.unlock();
   if (busy) {
-    // The application may be blocked on a stream, about to use garbage, and hear of the error only at its next call.
+    // The application may be blocked on a stream, and hear of the error only at its next call.
     context_.log.warn("aborting NCCL: {}", context_.failure->report().message);
-    // An aborted kernel may pass garbage on as it exits, and so let the others' kernels finish.
+    // An aborted kernel may pass garbage on as it exits, and so let the others' kernels finish. No token covers the
+    // caller's own collectives, so the others should have heard of the failure by then.
     context_.failure->await_news_spread();
   }
 
   const auto deadline = Clock::now() + kGrace;
-  const bool returned = run_until(deadline, [communicator = communicator_, device = context_.device] {
-    cudaSetDevice(device.index());
-    communicator->abort();
-  });
-  const bool at_rest =
-      returned && poll_until(deadline, [&] { return cudaStreamQuery(cuda::native(stream_)) != cudaErrorNotReady; });
+  const auto at_rest = std::make_shared<std::atomic<bool>>(false);
+  const auto stop_device = [=, communicator = communicator_, alarm = alarm_, device = context_.device,
+                            idle = device_idle_] {
+    communicator->abort(device, [&] { std::atomic_ref(alarm->signals().released).store(1); });
+    *at_rest = poll_until(deadline, idle);
+  };
+  if (!run_until(deadline, stop_device) || !*at_rest) context_.failure->mark_memory_at_risk();
 
   lock.lock();
-  if (!at_rest) {
-    context_.failure->mark_memory_at_risk();
-    for (const Flight& flight : flights_) keep_forever(flight.timing);
-  }
   aborted_ = true;
   changed_.notify_all();
 }

@@ -6,31 +6,42 @@
 #include <mutex>
 #include <thread>
 
-#include "comm/cuda/runtime.hpp"
+#include "comm/backend.hpp"
 #include "comm/nccl/communicator.hpp"
+#include "cuda_kernels/signals.hpp"
 
 namespace gradsync::detail::nccl {
 
-/// Knows which operations are in flight on a group's stream, and has a thread that aborts the communicator when the
-/// group fails. NCCL has no timeout of its own, and a dead peer often gives no error: the kernel just spins for ever.
+/// Knows which operations are in flight on a group's stream, and has a thread that keeps their deadline and aborts the
+/// communicator when the group fails. NCCL has no timeout of its own, and a dead peer often gives no error: the kernel
+/// just spins for ever.
+///
+/// Any CUDA call may block, as behind a full launch queue. So nothing here calls CUDA, or shares a lock with a thread
+/// that does. The device reports its progress through `Signals`.
 class Watchdog {
  public:
-  Watchdog(Context context, std::shared_ptr<Communicator> communicator, Stream stream);
+  /// `signals` is a `kernels::Signals` in pinned memory. `device_idle` may call CUDA; after an abort it is asked on a
+  /// thread that can be left behind.
+  Watchdog(Context context, std::shared_ptr<Communicator> communicator, std::shared_ptr<void> signals,
+           std::function<bool()> device_idle);
   ~Watchdog();
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
 
-  /// What is put on the stream between these two calls is one operation.
-  void begin_operation();
-  Ticket end_operation(const Label& label, const std::shared_ptr<Timing>& timing);
+  /// The operation to wait for before another may be launched, or 0. A launch behind a full queue would block inside
+  /// NCCL, where not every wait notices an abort.
+  Ticket blocker();
+  /// Before an operation is launched, so that the deadline covers the launch. The stream must write the ticket to
+  /// `Signals::started` before the operation and to `Signals::ended` after it.
+  Ticket begin_operation(const Label& label, Kind kind);
+  void end_operation(std::size_t queue_entries);
+  /// For an operation in a graph.
+  void note_captured(Kind kind);
 
-  /// Also keeps the deadline for operations in graphs, by their `Graphs::pulse`.
-  void watch(std::shared_ptr<void> pulse);
-
-  // These throw the group's error unless the operation is known to have succeeded.
-  void hold_back(Stream stream, Ticket ticket);
-  bool done(Ticket ticket);
-  void synchronize(Ticket ticket);
+  /// Throws the group's error if the operation never will succeed.
+  bool succeeded(Ticket ticket);
+  /// The last operation known to have succeeded.
+  [[nodiscard]] Ticket last_succeeded() const { return succeeded_; }
 
   /// Waits until nothing is in flight or, after a failure, until aborting has been tried.
   void quiesce() noexcept;
@@ -38,41 +49,43 @@ class Watchdog {
   void stop() noexcept;
 
  private:
+  class DeviceAlarm;
+
   struct Flight {
-    /// Tells a rank whose device is late from one that is waiting for it.
-    cuda::Event start{};
-    cuda::Event end{};
     Label label{};
-    /// Host functions on the stream write to it.
-    std::shared_ptr<Timing> timing{};
+    std::size_t queue_entries = 0;
   };
 
   void run();
   void retire_locked();
   void check_deadline(std::unique_lock<std::mutex>& lock);
+  void check_mismatch();
   /// Whether an operation in a graph is running.
-  bool feel_pulse_locked();
+  bool graph_running();
   void check_graphs();
   void abort();
 
   Context context_;
   std::shared_ptr<Communicator> communicator_;
-  Stream stream_;
+  std::shared_ptr<DeviceAlarm> alarm_;
+  kernels::Signals& signals_;
+  std::function<bool()> device_idle_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  /// Oldest first. Nodes are reused, and with them their events.
+  /// Oldest first. Nodes are reused.
   std::list<Flight> flights_;
   std::list<Flight> spare_;
-  Ticket succeeded_ = 0;
+  std::size_t queue_entries_ = 0;
+  std::atomic<Ticket> succeeded_ = 0;
   /// When the oldest flight became the oldest.
   Clock::time_point since_;
-  std::shared_ptr<void> pulse_;
-  /// Its last value, and since when it has had that.
-  std::uint64_t beats_ = 0;
-  Clock::time_point beats_since_;
   bool stopping_ = false;
   bool aborted_ = false;
+
+  /// The thread's own: the sum of the graphs' counters, and since when it has had that value.
+  std::uint64_t graph_progress_ = 0;
+  Clock::time_point graph_progress_since_;
   std::thread thread_;
 };
 

@@ -34,7 +34,8 @@ NcclOptions group_options_from(const gradsync_group_options* theirs, int device)
           .max_ctas = options.max_ctas,
           .max_kernel_blocks = options.max_kernel_blocks,
           .register_memory = !options.no_register_memory,
-          .blocking_launches = options.blocking_launches};
+          .blocking_launches = options.blocking_launches,
+          .compare_collectives = !options.no_compare_collectives};
 }
 
 Store store_from(const gradsync_store* theirs) {

@@ -140,6 +140,12 @@ gradsync_status gradsync_reducer_norm_buffer(gradsync_reducer* reducer, gradsync
   });
 }
 
+gradsync_status gradsync_reducer_skip_flag(gradsync_reducer* reducer, gradsync_buffer* flag) {
+  return with_reducer(reducer, [&](gradsync_reducer& own) {
+    given(flag, "flag") = to_c(own.reducer.skip_flag().as(gradsync::DType::f32));
+  });
+}
+
 gradsync_status gradsync_reducer_plan(gradsync_reducer* reducer, size_t* order, size_t* bucket_sizes,
                                       size_t* bucket_count) {
   return with_reducer(reducer, [&](gradsync_reducer& own) {

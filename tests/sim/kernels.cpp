@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "cuda_kernels/checks.cuh"
 #include "cuda_kernels/copy.cuh"
 #include "cuda_kernels/fold.cuh"
 #include "cuda_kernels/sum.cuh"
@@ -63,6 +64,25 @@ void check_pointers(const kernels::RootKernel& body) {
 
 void check_pointers(const kernels::TickKernel& body) { require_registered(body.counter, sizeof(std::uint64_t)); }
 
+void check_pointers(const kernels::WriteKernel& body) { require_registered(body.to, sizeof(kernels::Words)); }
+
+void check_pointers(const kernels::CompareKernel& body) {
+  require_registered(body.comparison.seen, sizeof(kernels::Words));
+  require_registered(body.comparison.signals, sizeof(kernels::Signals));
+}
+
+void check_pointers(const kernels::MakeTokenKernel& body) {
+  require_registered(body.token, sizeof(kernels::StepToken));
+  require_registered(body.signals, sizeof(kernels::Signals));
+}
+
+void check_pointers(const kernels::CheckTokenKernel& body) {
+  require_registered(body.check.token, sizeof(kernels::StepToken));
+  require_registered(body.check.skip, sizeof(float));
+  if (body.check.norm != nullptr) require_registered(body.check.norm, 2 * sizeof(double));
+  require_registered(body.check.signals, sizeof(kernels::Signals));
+}
+
 template <class T>
 void check_pointers(const kernels::SumKernel<T>& body) {
   const kernels::OrderedSum& sum = body.sum;
@@ -85,6 +105,8 @@ cudaError_t launch_kernel(const cudaLaunchConfig_t* config, void (*kernel)(Body)
 
   submit(config->stream, [=, first = static_cast<unsigned>(draw(blocks))] {
     check_pointers(body);
+    // A kernel that spins on the device is a task that is tried again.
+    if constexpr (requires { body.may_end(); }) return body.may_end();
     for (unsigned block = 0; block < blocks; ++block) {
       for (unsigned thread = threads; thread-- > 0;) body({(first + block) % blocks, blocks, thread});
     }

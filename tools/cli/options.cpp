@@ -61,7 +61,10 @@ void add_timing(CLI::App& app, BenchOptions& options) {
 void add_job(CLI::App& app, BenchOptions& options) {
   add_ranks(app, options);
   NcclOptions& nccl = options.nccl;
-  app.add_flag("--blocking-launches", nccl.blocking_launches, "Use blocking NCCL communicators");
+  app.add_flag("--blocking-launches", nccl.blocking_launches,
+               "Launch on the calling thread even where NCCL may connect");
+  app.add_flag("!--no-compare-collectives", nccl.compare_collectives,
+               "Do not compare collectives across the ranks first");
   app.add_flag_callback(
       "--no-register-memory", [&] { nccl.register_memory = false; }, "Do not register arenas with NCCL");
   add_number(app, "--min-ctas", 1, 64, "The fewest blocks of a collective [NCCL's]",

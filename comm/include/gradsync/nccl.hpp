@@ -25,11 +25,15 @@ struct NcclOptions {
   int max_ctas = 0;
   /// The most blocks of 256 threads that gradsync's own copying and summing may take. 0 is four for each processor.
   int max_kernel_blocks = 0;
-  /// Takes a Reducer's arena from `ncclMemAlloc` and registers it as a symmetric window, if NCCL is 2.29.7 or later.
+  /// Takes a Reducer's arena from `ncclMemAlloc` and registers it as a symmetric window, if NCCL is 2.29.7 or later,
+  /// the ranks are on one host and no gradient is f64.
   bool register_memory = true;
-  /// Makes the communicators blocking. That saves the thread which NCCL starts for each launch, but a launch that has
-  /// to connect to a lost rank can then outlast the timeout.
+  /// A launch that may have to connect is made on a thread that can be left behind. This makes it on the caller's too,
+  /// where NCCL before 2.22 can outlast the timeout if a rank is lost.
   bool blocking_launches = false;
+  /// Compares each of the caller's own operations across the ranks before it runs, on the device, at the price of a
+  /// collective of 16 bytes. It is off only if all ranks turn it off; mismatched operations may then give wrong data.
+  bool compare_collectives = true;
 };
 
 // Both factories are collective and blocking. They throw `UsageError` if the build lacks NCCL or there is no such

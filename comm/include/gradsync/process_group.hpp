@@ -28,8 +28,9 @@ enum class LogLevel : std::uint8_t { debug, info, warn, off };
 
 /// For the options of a group's factory.
 struct Diagnostics {
-  /// Compares each of the group's own collectives across the ranks before it runs, if any rank asks for that. It costs
-  /// a small collective each time, for which NCCL blocks the host. GRADSYNC_CHECK_OPERATIONS=1 sets it too.
+  /// Compares each of the group's own collectives across the ranks before it runs, if any rank asks for that. MPI then
+  /// names a mismatch at once, and NCCL does so even without `compare_collectives`. GRADSYNC_CHECK_OPERATIONS=1 sets it
+  /// too.
   bool check_operations = false;
   /// Where this rank writes its flight record if the group fails. If it is empty, GRADSYNC_FLIGHT_RECORDS says.
   std::string flight_record_folder{};
@@ -108,9 +109,10 @@ class GRADSYNC_API Allocation {
 /// group, which shuts down with the last of them and of its `Work`s; all ranks should let go of it at the same point.
 /// If an exception is what releases it, the group fails, so that no rank waits for this one.
 ///
-/// Operations run in the order issued. They return at once, except while NCCL connects for a new peer or algorithm.
-/// All ranks must issue the same collectives in the same
-/// order, with the same counts, types and options. Any thread may call; keeping that order is then up to the caller.
+/// Operations run in the order issued. They return at once, except while NCCL connects for a new peer or algorithm, or
+/// when the host is about 70 operations ahead of the device. All ranks must issue the same collectives in the same
+/// order, with the same counts, types and options; on NCCL that order includes the buckets of the group's Reducers. Any
+/// thread may call; keeping that order is then up to the caller.
 ///
 /// The buffers of a call lie together on the group's device or, under MPI, together on the host. Those that are written
 /// must not overlap each other. They must stay alive and untouched until the `Work` has been waited for. On a device,

@@ -87,7 +87,9 @@ typedef struct gradsync_group_options {
   bool blocking_launches;
   // For both.
   bool check_operations;
-  bool reserved[5];
+  // For NCCL.
+  bool no_compare_collectives;
+  bool reserved[4];
 } gradsync_group_options;
 
 typedef struct gradsync_store {
@@ -252,6 +254,7 @@ GRADSYNC_API gradsync_status gradsync_reducer_gradient(gradsync_reducer* reducer
 GRADSYNC_API gradsync_status gradsync_reducer_shard(gradsync_reducer* reducer, size_t id, int rank, size_t* begin,
                                                     size_t* count);
 GRADSYNC_API gradsync_status gradsync_reducer_norm_buffer(gradsync_reducer* reducer, gradsync_buffer* norm);
+GRADSYNC_API gradsync_status gradsync_reducer_skip_flag(gradsync_reducer* reducer, gradsync_buffer* flag);
 /// `order` receives the ids bucket by bucket, and `bucket_sizes` how many each bucket has. Both need room for as many
 /// elements as there are parameters.
 GRADSYNC_API gradsync_status gradsync_reducer_plan(gradsync_reducer* reducer, size_t* order, size_t* bucket_sizes,

@@ -42,7 +42,8 @@ struct ReducerOptions {
   ReduceOp op = ReduceOp::mean;
   /// Gives the reference bits on every backend, for any plan and any layout of ranks over hosts.
   bool deterministic = false;
-  /// False launches every bucket at `finish`. Needed on NCCL if backward issues collectives of its own.
+  /// False launches every bucket at `finish`. On NCCL, where buckets share one order with the group's other
+  /// collectives, that is needed if ranks would otherwise interleave them differently.
   bool overlap = true;
   /// With `staged`: false leaves the results in the Reducer's copy.
   bool copy_back = true;
@@ -51,16 +52,15 @@ struct ReducerOptions {
   std::size_t bucket_bytes = std::size_t{25} << 20;
   /// Used as it is, and never replanned.
   std::optional<Plan> plan{};
-  /// Enables `Step::timings` and `Step::statistics`. On NCCL it puts two host functions on the group's stream for each
-  /// bucket.
+  /// Enables `Step::timings` and `Step::statistics`. On NCCL it records two timed events for each bucket.
   bool record_timings = false;
   /// Lets each rank bring a step number and a weight to a synchronised pass, `abandon` it, or `join` the others when it
   /// has no more data. It costs two small collectives in every step.
   bool step_agreement = false;
   /// Each rank receives only its `Reducer::shard` of each result, as in ZeRO. The rest of a gradient is undefined.
   bool sharded = false;
-  /// `bf16` or `f16`: f32 gradients travel as that type. `f32`: 16-bit gradients are summed as f32. Gradients of other
-  /// types are unaffected, as is a single rank.
+  /// `bf16` or `f16`: f32 gradients travel as that type. `f32`: bf16 gradients are summed as f32, as f16 ones always
+  /// are. Gradients of other types are unaffected, as is a single rank.
   std::optional<DType> wire_dtype{};
   /// Enables `Step::norm` and `Reducer::norm_buffer`. Each rank reads its share of the results once more, and one
   /// small collective follows.
@@ -187,8 +187,9 @@ class GRADSYNC_API Step {
 class GRADSYNC_API Reducer final {
  public:
   /// Collective and blocking. `parameters` are in registration order, roughly that of the forward pass. The ranks
-  /// compare them and their options, and all fail with the first difference. Buckets travel on a communicator of the
-  /// Reducer's own. Throws `FileError` if the plan file cannot be used, or a trace cannot be recorded.
+  /// compare them and their options, and all fail with the first difference. On NCCL the buckets share the group's
+  /// communicator and its order of collectives. Throws `FileError` if the plan file cannot be used, or a trace cannot
+  /// be recorded.
   Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options = {});
   /// Waits for what is in flight. In the middle of a pass it cancels first. If an exception is what destroys it, the
   /// group fails, so that no rank waits for this one.
@@ -238,10 +239,15 @@ class GRADSYNC_API Reducer final {
   /// device. Without `sharded` nothing is sent.
   Work allgather_shards(BufferList parameters, const StreamOptions& options = {});
 
-  /// Two f64 on the group's device, at a fixed address: the norm, and then 1 if it is not finite and else 0. `finish`
-  /// makes them safe to use along with the gradients, so kernels can clip and skip with no wait on the host. Needs
-  /// `compute_norm`.
+  /// Two f64 on the group's device, at a fixed address: the norm, and then 1 if it is not finite or `skip_flag` is set,
+  /// and else 0. `finish` makes them safe to use along with the gradients, so kernels can clip and skip with no wait on
+  /// the host. Needs `compute_norm`.
   [[nodiscard]] Allocation norm_buffer() const;
+  /// One f32 on the group's device, at a fixed address, which `finish` makes safe to use. It is 0 until a step is lost
+  /// after its `finish` has returned, as can happen on NCCL, and 1 from then on. That step's gradients are zeros. An
+  /// optimiser that is already on the stream must do nothing while it is set, or momentum and weight decay would still
+  /// move the weights.
+  [[nodiscard]] Allocation skip_flag() const;
 
   /// The plan of the next synchronised pass, or of the one that is running.
   [[nodiscard]] Plan plan() const;

@@ -26,6 +26,7 @@ struct Convert<NcclOptions> {
     read(object, "max_kernel_blocks", options.max_kernel_blocks);
     read(object, "register_memory", options.register_memory);
     read(object, "blocking_launches", options.blocking_launches);
+    read(object, "compare_collectives", options.compare_collectives);
     options.timeout = std::chrono::milliseconds(timeout_ms);
     if (sink) {
       options.diagnostics.log_sink = [call = *sink](LogLevel level, int rank, std::string_view line) {

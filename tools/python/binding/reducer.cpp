@@ -67,6 +67,7 @@ std::vector<PyMethodDef> reducer_functions() {
           define("gradient", [](Own reducer, ParameterId id) { return reducer->gradient(id); }),
           define("arena", [](Own reducer) { return reducer->arena(); }),
           define("norm_buffer", [](Own reducer) { return reducer->norm_buffer(); }),
+          define("skip_flag", [](Own reducer) { return reducer->skip_flag(); }),
           define("shard",
                  [](Own reducer, ParameterId id, std::optional<int> rank) {
                    const Shard shard = reducer->shard(id, rank);

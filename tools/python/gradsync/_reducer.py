@@ -227,6 +227,10 @@ class Reducer(_lifetime.Resource):
         """With `compute_norm`: the norm, and then 1 if it is not finite and else 0. `finish` makes them safe to use."""
         return Array(_core.norm_buffer(self._handle), (2,), "f64")
 
+    def skip_flag(self) -> Array:
+        """An f32 scalar: 1 once a step has been lost after its `finish`. An optimiser on the stream must then skip."""
+        return Array(_core.skip_flag(self._handle), (), "f32")
+
     def plan(self) -> list[list[int]]:
         """The ids in each bucket, in launch order."""
         return _core.plan(self._handle)

@@ -33,6 +33,7 @@ class GroupOptions:
     max_kernel_blocks: int = 0
     register_memory: bool = True
     blocking_launches: bool = False
+    compare_collectives: bool = True
 
 
 class Store(Protocol):

@@ -1,0 +1,73 @@
+#include "comm/nccl/checks.hpp"
+
+#include "comm/diagnosis/comparison.hpp"
+
+namespace gradsync::detail::nccl {
+
+/// Only the addresses of its members are used on the host.
+struct Checks::Memory {
+  kernels::Words words;
+  kernels::StepToken token;
+};
+
+Checks::Checks(CommStream& stream, std::shared_ptr<void> signals)
+    : stream_(stream), signals_(std::move(signals)), memory_(cuda::allocate_zeroed(sizeof(Memory), stream.context())) {}
+
+Checks::Memory& Checks::memory() const { return *static_cast<Memory*>(memory_.get()); }
+
+void Checks::compare(const Signature& signature, const Label& label) {
+  kernels::Words* words = &memory().words;
+  const kernels::Words own = comparison_words(signature, stream_.context().rank);
+  cuda::check(kernels::write_words(words, own, native()), "the comparison kernel");
+  stream_.add({Call::Function::all_reduce, words, words, own.size(), ncclUint64, ncclMax});
+  stream_.launch();
+  cuda::check(kernels::hold_unless_equal({words, own, kComparedBits, label.record, signals()}, native()),
+              "the comparison kernel");
+}
+
+void Checks::compare_message(Kind kind, const Buffer& buffer, int peer, const Label& label) {
+  kernels::Words* words = &memory().words;
+  const kernels::Words own{buffer.count, static_cast<std::uint64_t>(buffer.dtype)};
+  const bool sends = kind == Kind::send;
+  if (sends) cuda::check(kernels::write_words(words, own, native()), "the comparison kernel");
+  stream_.add(
+      {sends ? Call::Function::send : Call::Function::recv, words, words, own.size(), ncclUint64, ncclSum, peer});
+  stream_.launch();
+  if (sends) return;
+  cuda::check(
+      kernels::hold_unless_equal({.seen = words, .expected = own, .id = label.record, .signals = signals()}, native()),
+      "the comparison kernel");
+}
+
+void Checks::check_step(const Operation& operation, std::uint64_t history, const Label& label) {
+  kernels::StepToken* token = &memory().token;
+  const bool real = !stream_.rehearsal();
+  if (real) cuda::check(kernels::make_token(token, history, signals(), native()), "the token kernel");
+  stream_.add({Call::Function::all_reduce, &token->total, &token->total, 1, ncclUint64});
+  stream_.launch();
+  if (!real) return;
+  const kernels::TokenCheck check{
+      .token = token,
+      .ranks = stream_.ranks(),
+      .skip = static_cast<float*>(operation.outputs[0].data),
+      .norm = operation.outputs.size() > 1 ? static_cast<double*>(operation.outputs[1].data) : nullptr,
+      .id = label.record,
+      .signals = signals()};
+  cuda::check(kernels::check_token(check, native()), "the token kernel");
+  stream_.copy(operation.stores, DType::u8, {.only_if = check.skip});
+}
+
+Finding explain_mismatch(const Signature& signature, const kernels::Words& seen, int rank, int size) {
+  if (signature.kind == Kind::token) {
+    return {fmt::format("rank {} has skipped it, because another rank has failed or {}", rank, kOrderRule)};
+  }
+  if (signature.kind != Kind::recv) return explain_comparison(signature, seen, rank, size);
+  const auto [count, dtype] = seen;
+  const std::string sent = dtype <= static_cast<std::uint64_t>(DType::u8)
+                               ? fmt::format("{} {} elements", count, name_of(static_cast<DType>(dtype)))
+                               : "something else";
+  return {fmt::format("rank {} issued {}, but rank {} sent {}", rank, signature.text(), signature.peer, sent),
+          {std::min(rank, signature.peer), std::max(rank, signature.peer)}};
+}
+
+}  // namespace gradsync::detail::nccl

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "comm/diagnosis/signature.hpp"
+#include "comm/nccl/comm_stream.hpp"
+
+namespace gradsync::detail::nccl {
+
+/// Makes sure, on the device and with no wait on the host, that the ranks did the same thing and did it to the end.
+/// NCCL compares nothing between ranks, and an aborted kernel passes stale data on and ends normally.
+///
+/// A check that fails leaves the number of its operation's flight record in `Signals::mismatch`, for the watchdog.
+class Checks {
+ public:
+  /// On the current device. `signals` is a `kernels::Signals`.
+  Checks(CommStream& stream, std::shared_ptr<void> signals);
+
+  // These two hold the stream if they fail, so that what follows does not run. Each is a launch of its own, because
+  // NCCL reorders the calls of a group.
+
+  /// Collective. All ranks must bring the same signature.
+  void compare(const Signature& signature, const Label& label);
+  /// Ahead of one buffer of a send or a recv, whose other end must have the same type and count.
+  void compare_message(Kind kind, const Buffer& buffer, int peer, const Label& label);
+
+  /// Collective. Ends a step by summing a token from each rank; see `Kind::token`. A rank's token is a hash of
+  /// `history` and of a counter on the device, or a wrong one if the rank has failed. A rank records its failure before
+  /// it aborts, so if any rank can have passed on garbage, or had another history, no rank finds the total that it
+  /// expects.
+  void check_step(const Operation& operation, std::uint64_t history, const Label& label);
+
+ private:
+  struct Memory;
+  [[nodiscard]] Memory& memory() const;
+  [[nodiscard]] kernels::Signals* signals() const { return static_cast<kernels::Signals*>(signals_.get()); }
+  [[nodiscard]] cudaStream_t native() const { return cuda::native(stream_.view()); }
+
+  CommStream& stream_;
+  std::shared_ptr<void> signals_;
+  std::shared_ptr<void> memory_;
+};
+
+/// What a failed check means, as far as this rank can tell by itself. `seen` is `Signals::seen`.
+Finding explain_mismatch(const Signature& signature, const kernels::Words& seen, int rank, int size);
+
+}  // namespace gradsync::detail::nccl

@@ -1,0 +1,53 @@
+#include "comm/nccl/comm_stream.hpp"
+
+namespace gradsync::detail::nccl {
+
+CommStream::CommStream(Context context, std::shared_ptr<Communicator> communicator, bool captured)
+    : context_(std::move(context)),
+      communicator_(std::move(communicator)),
+      kernels_(context_, view(), communicator_->settings().max_kernel_blocks, captured) {
+  // After a failure this may be kept for ever, and the monitor's thread must not be.
+  context_.monitor = nullptr;
+}
+
+void CommStream::begin_operation(const Mode& mode) {
+  mode_ = mode;
+  // The wait for the caller's stream, the two counters and the event.
+  queue_entries_ = 4;
+}
+
+void CommStream::add_all_to_all(const Buffer& first_sent, std::size_t stride, void* received) {
+  const ncclDataType_t type = nccl_type(first_sent.dtype);
+  const std::size_t count = first_sent.count;
+  for (int peer = 0; peer < context_.size; ++peer) {
+    const std::size_t step_bytes = static_cast<std::size_t>(peer) * size_of(first_sent.dtype);
+    add({.function = Call::Function::send,
+         .from = bytes_of(first_sent) + (stride * step_bytes),
+         .count = count,
+         .type = type,
+         .peer = peer});
+    add({.function = Call::Function::recv,
+         .to = static_cast<std::byte*>(received) + (count * step_bytes),
+         .count = count,
+         .type = type,
+         .peer = peer});
+  }
+}
+
+void CommStream::launch() {
+  if (calls_.empty()) return;
+  if (mode_.rehearsal) {
+    communicator_->connect(calls_, stream_.get(), context_, *mode_.wait);
+  } else {
+    communicator_->launch(calls_, stream_.get(), mode_.may_block, context_, *mode_.wait);
+  }
+  // A launch comes with kernels or events on either side.
+  queue_entries_ += 4 + (calls_.size() / 4);
+  calls_.clear();
+}
+
+void CommStream::copy(std::span<const Segment> segments, DType dtype, const kernels::Transform& transform) {
+  if (!mode_.rehearsal) kernels_.copy(segments, dtype, dtype, transform);
+}
+
+}  // namespace gradsync::detail::nccl

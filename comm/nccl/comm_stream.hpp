@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "comm/cuda/kernel_calls.hpp"
+#include "comm/nccl/communicator.hpp"
+
+namespace gradsync::detail::nccl {
+
+/// The stream that NCCL runs on, and the means to put NCCL calls and kernels on it. One thread may use it at a time.
+class CommStream {
+ public:
+  /// How the operation that is being launched is to be treated.
+  struct Mode {
+    const Wait* wait = nullptr;
+    /// NCCL only connects, and no kernel is launched.
+    bool rehearsal = false;
+    /// See `Communicator::launch`.
+    bool may_block = false;
+  };
+
+  /// On the current device. With `captured`, all its launches go into CUDA graphs.
+  CommStream(Context context, std::shared_ptr<Communicator> communicator, bool captured);
+
+  [[nodiscard]] const Context& context() const { return context_; }
+  [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(context_.size); }
+  [[nodiscard]] std::size_t self() const { return static_cast<std::size_t>(context_.rank); }
+  [[nodiscard]] Stream view() const { return stream_.view(); }
+  [[nodiscard]] bool idle() const { return stream_.idle(); }
+  [[nodiscard]] cuda::Kernels& kernels() { return kernels_; }
+  [[nodiscard]] bool rehearsal() const { return mode_.rehearsal; }
+
+  void begin_operation(const Mode& mode);
+  /// Roughly how many entries of CUDA's launch queue and of NCCL's own the operation has taken so far.
+  [[nodiscard]] std::size_t queue_entries() const { return queue_entries_; }
+
+  /// Adds a call to the next NCCL group, unless it has no elements.
+  void add(const Call& call) {
+    if (call.count > 0) calls_.push_back(call);
+  }
+  /// Adds the calls that send each rank r `first_sent.count` elements from `r * stride` on, and that receive as many
+  /// from each into `received`, in rank order.
+  void add_all_to_all(const Buffer& first_sent, std::size_t stride, void* received);
+  /// Launches the calls that have been added.
+  void launch();
+
+  void copy(std::span<const Segment> segments, DType dtype, const kernels::Transform& transform = {});
+
+ private:
+  Context context_;
+  std::shared_ptr<Communicator> communicator_;
+  cuda::OwnedStream stream_;
+  cuda::Kernels kernels_;
+  Mode mode_;
+  std::size_t queue_entries_ = 0;
+  /// Kept between launches, so that a steady step allocates nothing.
+  std::vector<Call> calls_;
+};
+
+}  // namespace gradsync::detail::nccl

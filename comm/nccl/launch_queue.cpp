@@ -1,0 +1,131 @@
+#include "comm/nccl/launch_queue.hpp"
+
+#include "comm/hash.hpp"
+#include "comm/nccl/bucket_timer.hpp"
+
+namespace gradsync::detail::nccl {
+
+LaunchQueue::LaunchQueue(Context context, std::shared_ptr<Communicator> communicator, const Tuning& tuning)
+    : context_(std::move(context)),
+      tuning_(tuning),
+      communicator_(std::move(communicator)),
+      signals_(cuda::allocate_pinned(sizeof(kernels::Signals), context_.device, context_.timeout)),
+      launcher_(std::make_shared<Launcher>(context_, communicator_, signals_, tuning, false)),
+      watchdog_(context_, communicator_, signals_, [launcher = launcher_] {
+        try {
+          return launcher->idle();
+        } catch (const std::runtime_error&) {
+          return true;  // A device with an error runs nothing more.
+        }
+      }) {}
+
+LaunchQueue::~LaunchQueue() {
+  watchdog_.quiesce();
+  watchdog_.stop();
+  if (!in_live_graph_) shut_down();
+  if (context_.failure->memory_at_risk()) keep_forever(launcher_);
+}
+
+std::shared_ptr<Graphs> LaunchQueue::make_graphs() const {
+  const cuda::OutsideCapture outside;
+  return std::make_shared<Graphs>(context_, communicator_, signals_, tuning_);
+}
+
+bool LaunchQueue::touches_window(const Operation& operation) const {
+  const auto inside = [&](const Buffer& buffer) { return communicator_->in_window(buffer.data); };
+  return std::ranges::any_of(operation.inputs, inside) || std::ranges::any_of(operation.outputs, inside);
+}
+
+Ticket LaunchQueue::launch(const Operation& operation, const Signature& signature, bool by_caller, Graphs* graphs,
+                           const Context& lane, const Label& label) {
+  std::uint64_t& history = histories_.at(operation.captured ? 1 : 0);
+  if (is_collective(operation.kind))
+    history = mix(history, lane.lane, label.index, signature.digest, operation.captured);
+  const bool compared = operation.kind == Kind::barrier || (by_caller && agreement.compares_collectives);
+  const Launcher::Terms terms{
+      .sums_only = agreement.sums_only,
+      .compared = compared && context_.size > 1 ? &signature : nullptr,
+      .history = operation.kind == Kind::token ? std::exchange(history, 0) : 0,
+      // On a window, a collective that the symmetric kernels lack waits for the other ranks and ignores an abort.
+      .may_block = by_caller && touches_window(operation)};
+  if (!operation.captured) return launch_now(operation, terms, label);
+  graphs->launch(operation, terms, context_.wait(label));
+  watchdog_.note_captured(operation.kind);
+  context_.recorder->advance(label, FlightRecorder::State::done);
+  return kCapturedTicket;
+}
+
+Ticket LaunchQueue::launch_now(const Operation& operation, const Launcher::Terms& terms, const Label& label) {
+  while (const Ticket oldest = watchdog_.blocker()) synchronize(oldest);
+  const Stream stream = launcher_->stream();
+  const Ticket ticket = watchdog_.begin_operation(label, operation.kind);
+  cuda::write_when_reached(stream, &signals().started, static_cast<std::uint32_t>(ticket));
+  if (operation.timing) BucketTimer::mark_start(*operation.timing, stream);
+  watchdog_.end_operation(launcher_->launch(operation, terms, context_.wait(label)));
+  if (operation.timing) BucketTimer::mark_end(*operation.timing, stream);
+  cuda::write_when_reached(stream, &signals().ended, static_cast<std::uint32_t>(ticket));
+  if (!operation.until_token) record_end(ticket);
+  return ticket;
+}
+
+void LaunchQueue::record_end(Ticket ticket) {
+  const std::lock_guard lock(ends_mutex_);
+  if (ends_.empty() || ends_.front().ticket > watchdog_.last_succeeded()) ends_.emplace_front();
+  ends_.front().event.record(launcher_->stream());
+  ends_.front().ticket = ticket;
+  ends_.splice(ends_.end(), ends_, ends_.begin());
+}
+
+void LaunchQueue::make_stream_wait(Stream stream, Ticket ticket) {
+  if (watchdog_.succeeded(ticket)) return;
+  const std::lock_guard lock(ends_mutex_);
+  const auto end = std::find_if(ends_.rbegin(), ends_.rend(), [&](const End& known) { return known.ticket == ticket; });
+  // Its event is reused only once it has succeeded.
+  if (end != ends_.rend()) end->event.hold_back(stream);
+}
+
+// Only CUDA can tell of a fault on the device, which would otherwise look like a hang.
+bool LaunchQueue::done(Ticket ticket) {
+  if (watchdog_.succeeded(ticket)) return true;
+  const cuda::OutsideCapture outside;
+  return launcher_->idle() && watchdog_.succeeded(ticket);
+}
+
+// The watchdog holds the deadline.
+void LaunchQueue::synchronize(Ticket ticket) {
+  ClosePacing pacing;
+  while (!done(ticket)) {
+    for (const auto ask_again = Clock::now() + std::chrono::milliseconds(5); Clock::now() < ask_again; pacing.pause()) {
+      if (watchdog_.succeeded(ticket)) return;
+    }
+  }
+}
+
+void LaunchQueue::shut_down() const noexcept {
+  // With a `Failure` of its own, because trouble here is not worth a report to ranks that have finished too.
+  Context own = context_;
+  own.failure = std::make_shared<Failure>();
+  own.monitor = nullptr;
+  // The rest of the time is for aborting.
+  own.timeout = (own.timeout + Timeout(1)) / 2;
+  const auto close = [own, communicator = communicator_] {
+    try {
+      cuda::adopt_thread(own.device);
+      communicator->shut_down(own.wait({"shutdown"}));
+    } catch (const std::exception& error) {
+      own.log.warn("aborting NCCL: {}", error.what());
+      communicator->abort(own.device);
+    }
+  };
+  const auto abort = [device = own.device, communicator = communicator_] { communicator->abort(device); };
+  if (context_.failure->happened()) {
+    if (run_until(Clock::now() + kGrace, abort)) return;
+  } else if (run_until(Clock::now() + own.timeout, close)) {
+    return;
+  } else {
+    std::ignore = run_until(Clock::now() + std::min<Timeout>(own.timeout, kGrace), abort);
+  }
+  own.log.warn("NCCL did not shut down in time and was left behind; all ranks should release a group together");
+}
+
+}  // namespace gradsync::detail::nccl

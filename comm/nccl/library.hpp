@@ -1,0 +1,78 @@
+// NCCL's errors, versions and data-moving calls. The library that is loaded may be older than the headers.
+#pragma once
+
+#include <nccl.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include <gradsync/buffer.hpp>
+
+namespace gradsync::detail::nccl {
+
+/// Throws `std::runtime_error` unless the call succeeded or is in progress.
+void check(ncclResult_t status, const char* call);
+
+/// The loaded library's, as `NCCL_VERSION` encodes it.
+int loaded_version();
+/// Refuses a library that is too old. `call` begins the message.
+void require_supported_version(std::string_view call);
+
+ncclDataType_t nccl_type(DType dtype);
+
+/// One call that moves data. Its arguments mean what they do in the NCCL function of that name.
+struct Call {
+  enum class Function : std::uint8_t { all_reduce, reduce_scatter, reduce, all_gather, broadcast, send, recv };
+
+  Function function = Function::all_reduce;
+  const void* from = nullptr;
+  void* to = nullptr;
+  std::size_t count = 0;
+  ncclDataType_t type = ncclUint8;
+  ncclRedOp_t op = ncclSum;
+  /// The root, or the other end.
+  int peer = 0;
+};
+
+/// Equal for lists of calls that NCCL serves by the same connections, as far as that can be told from outside: those
+/// with the same functions, types and peers, and with counts within a quarter of each other.
+std::uint64_t connection_key(std::span<const Call> calls);
+
+/// Makes `calls` as one NCCL group.
+void launch_group(std::span<const Call> calls, ncclComm_t handle, cudaStream_t stream);
+
+/// Whether `connect_group` exists. Releases before 2.22 lack it, but connect for all collectives at start-up.
+bool can_connect_ahead();
+/// Makes NCCL pick its algorithms for `calls` and connect for them, and launches nothing.
+void connect_group(std::span<const Call> calls, ncclComm_t handle, cudaStream_t stream);
+
+/// Whether the functions below exist, and kernels that work on a window can be aborted.
+bool has_usable_windows();
+void* allocate_for_window(std::size_t size_bytes);
+void free_for_window(void* data);
+/// `window` is an `ncclWindow_t`. It stays null where the topology has no symmetric memory.
+void register_window(ncclComm_t handle, void* data, std::size_t size_bytes, void** window);
+void deregister_window(ncclComm_t handle, void* window);
+
+/// Closes the group that it opens. NCCL's group depth is per thread, and a level left open would swallow the thread's
+/// later calls.
+class GroupScope {
+ public:
+  GroupScope() { check(ncclGroupStart(), "ncclGroupStart"); }
+  ~GroupScope() {
+    if (open_) ncclGroupEnd();
+  }
+  GroupScope(const GroupScope&) = delete;
+  GroupScope& operator=(const GroupScope&) = delete;
+
+  /// `call` names the group in an error.
+  void end(const char* call);
+  void end_without_launching();
+
+ private:
+  bool open_ = true;
+};
+
+}  // namespace gradsync::detail::nccl

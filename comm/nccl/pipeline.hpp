@@ -1,0 +1,92 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <vector>
+
+#include "comm/nccl/comm_stream.hpp"
+#include "comm/nccl/tuning.hpp"
+
+namespace gradsync::detail::nccl {
+
+/// Moves data through scratch memory in *rounds*. A round is packed by one kernel, sent by NCCL, and unpacked by
+/// another kernel.
+///
+/// Packing and unpacking have a stream of their own, so one round is packed while NCCL sends the one before. Rounds
+/// take the scratch memory in turn, like a ring buffer. A round that has been sent stays *pending* until its memory is
+/// needed or the pipeline is drained. One kernel then unpacks several, even of different buckets.
+///
+/// A round may end with allgathers of what it has unpacked. They join the next NCCL group, so all ranks must start the
+/// same rounds and drain at the same points. One thread may use this at a time.
+class Pipeline {
+ public:
+  enum class Scratch : std::uint8_t { small, large };
+
+  struct Round {
+    /// The part of the scratch memory that is the round's.
+    Buffer memory{};
+    /// The type of the data before packing and after unpacking.
+    DType dtype = DType::u8;
+    std::vector<Segment> packing{};
+    std::vector<Segment> unpacking{};
+    std::vector<Call> gathers{};
+    cuda::Event sent{};
+  };
+
+  /// On the current device.
+  Pipeline(CommStream& stream, const Tuning& tuning, int most_blocks, bool captured);
+
+  [[nodiscard]] std::size_t size_bytes(Scratch scratch) const { return block_of(scratch).size_bytes; }
+  [[nodiscard]] bool idle() const { return side_.idle(); }
+  void forget_tables() { copier_.forget_tables(); }
+
+  /// The next round is packed after `event`, which the communication stream is made to wait for too.
+  void follow(const cuda::Event& event);
+  /// Before an operation's first round. Makes the copies that the packing reads.
+  void begin_operation(std::span<const Segment> loads, DType dtype);
+
+  /// Starts a round of `count` elements of `wire`, for the caller to fill in.
+  Round& begin_round(Scratch scratch, std::size_t count, DType wire, DType dtype);
+  /// Packs that round. The caller then launches its calls on the communication stream.
+  void pack(const kernels::Transform& transform = {});
+  void end_round();
+
+  /// Finishes the pending rounds, and makes the communication stream wait for that.
+  void drain();
+
+  /// Runs `call` as if no round were pending, and drops those that it leaves.
+  template <class Body>
+  void set_aside(Body call) {
+    std::list<Round> real;
+    real.swap(pending_);
+    call();
+    spare_.splice(spare_.end(), pending_);
+    pending_.swap(real);
+  }
+
+ private:
+  struct Block {
+    std::size_t size_bytes = 0;
+    /// Allocated when first needed.
+    std::shared_ptr<void> memory{};
+  };
+
+  [[nodiscard]] const Block& block_of(Scratch scratch) const { return scratch == Scratch::small ? small_ : large_; }
+  std::byte* claim(Block& block, std::size_t size_bytes);
+  void unpack_oldest(std::size_t rounds);
+  void join_side_stream();
+
+  CommStream& stream_;
+  cuda::OwnedStream side_;
+  cuda::Copier copier_;
+  cuda::Event event_;
+  Block small_;
+  Block large_;
+  /// Oldest first.
+  std::list<Round> pending_;
+  /// The first is the one being filled in. Nodes are reused, and with them their vectors and events.
+  std::list<Round> spare_;
+  std::vector<Segment> merged_;
+};
+
+}  // namespace gradsync::detail::nccl
