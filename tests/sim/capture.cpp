@@ -15,6 +15,7 @@ struct Graph {
   struct Node {
     Step step;
     std::set<std::size_t> after;
+    bool polled = false;
   };
 
   unsigned long long id = 0;
@@ -79,6 +80,13 @@ void sim::submit(cudaStream_t stream, const Step& step) {
   if (!capture(stream, step)) enqueue(stream, step);
 }
 
+void sim::submit_polled(cudaStream_t stream, const Step& step) {
+  if (!capture(stream, step)) return hurry_soon(enqueue(stream, step));
+  const std::lock_guard lock(capture_mutex);
+  const auto& [graph, last] = captured_streams().at(stream);
+  graph->nodes.at(*last.begin()).polled = true;
+}
+
 sim::CapturedPoint sim::captured_end_of(cudaStream_t stream) {
   const std::lock_guard lock(capture_mutex);
   const auto found = captured_streams().find(stream);
@@ -110,6 +118,7 @@ cudaError_t sim::refuse_query(const CapturedPoint& point, cudaError_t error) {
 }
 
 cudaError_t sim::admit_unsafe_call() {
+  enter_driver();
   const std::lock_guard lock(capture_mutex);
   for (const auto& [stream, point] : captured_streams()) {
     Graph& graph = *point.graph;
@@ -164,6 +173,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
                                      const cudaGraphEdgeData** /*edges*/,
 #endif
                                      std::size_t* /*node_count*/) {
+  sim::enter_driver();
   const auto graph = sim::captured_end_of(stream).graph;
   *status = cudaStreamCaptureStatusNone;
   if (!graph) return cudaSuccess;
@@ -209,12 +219,13 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   std::vector<sim::Point> ends;
   for (const sim::Graph::Node& node : executable->graph->nodes) {
     cudaStream_t own = sim::create_stream(false);
-    for (const std::size_t before : node.after) sim::enqueue(own, {}, ends[before]);
-    ends.push_back(sim::enqueue(own, node.step, start));
+    std::vector<sim::Point> after{start};
+    for (const std::size_t before : node.after) after.push_back(ends[before]);
+    ends.push_back(sim::enqueue_after_all(own, node.step, std::move(after)));
+    if (node.polled) sim::hurry_soon(ends.back());
     sim::destroy_stream(own);
   }
-  for (const sim::Point& end : ends) sim::enqueue(stream, {}, end);
-  sim::enqueue(stream, [retained = executable->retained] { return true; });
+  sim::enqueue_after_all(stream, [retained = executable->retained] { return true; }, std::move(ends));
   return cudaSuccess;
 }
 

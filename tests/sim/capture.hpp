@@ -23,6 +23,8 @@ struct CapturedPoint {
 bool capture(cudaStream_t stream, const Step& step, std::shared_ptr<void> retained = nullptr);
 /// Captures `step`, or else enqueues it.
 void submit(cudaStream_t stream, const Step& step);
+/// The same for a step whose effect the host polls in memory. See `hurry_soon`.
+void submit_polled(cudaStream_t stream, const Step& step);
 
 /// Without a graph unless `stream` is being captured.
 CapturedPoint captured_end_of(cudaStream_t stream);

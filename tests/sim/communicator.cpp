@@ -1,57 +1,67 @@
 #include "tests/sim/communicator.hpp"
 
 #include <algorithm>
-#include <chrono>
 #include <cstdlib>
 #include <string_view>
-#include <thread>
 #include <utility>
-#include <vector>
 
 #include "tests/sim/capture.hpp"
+#include "tests/sim/exchange.hpp"
+#include "tests/sim/memory.hpp"
 
 namespace sim = gradsync::sim;
 using sim::Fault;
 
 namespace {
 
-void nap() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
-
-bool blocking_is_forced() {
-  const char* forced = std::getenv("NCCL_COMM_BLOCKING");
-  return forced != nullptr && std::string_view(forced) == "1";
+bool blocking_unless_forced(bool blocking) {
+  const char* text = std::getenv("NCCL_COMM_BLOCKING");
+  const std::string_view forced = text == nullptr ? "" : text;
+  return forced == "1" || (blocking && forced != "0");
 }
 
-struct Wish {
-  int color;
-  int key;
-  int rank;
-};
+/// NCCL says success while a split or a registration is still running.
+ncclResult_t hide_progress(ncclResult_t status) { return status == ncclInProgress ? ncclSuccess : status; }
 
 }  // namespace
 
-ncclComm::Call::Call(ncclComm* communicator) : communicator_(communicator) {
+ncclComm::Call::Call(ncclComm* communicator, const char* misuse) : communicator_(communicator) {
   if (communicator == nullptr) sim::misuse("NCCL was given a null communicator");
-  if (communicator->in_call_.exchange(true, std::memory_order_relaxed)) {
-    sim::misuse("two threads are inside NCCL on one communicator");
-  }
+  if (communicator->in_call_.exchange(true, std::memory_order_relaxed)) sim::misuse(misuse);
 }
 
 ncclComm::Call::~Call() { communicator_->in_call_.store(false, std::memory_order_relaxed); }
 
-ncclComm::ncclComm(std::uint64_t id, int rank, int size, int device, bool blocking)
-    : link_(new Link{{id, rank, size}}), device_(device), blocking_(blocking || blocking_is_forced()) {
+ncclComm::ncclComm(std::unique_ptr<sim::HostSide> host_side, std::uint64_t id, int rank, int size, int device,
+                   bool blocking)
+    : host_side_(std::move(host_side)),
+      link_(new Link{{id, rank, size}}),
+      device_(device),
+      blocking_(blocking_unless_forced(blocking)) {
+  sim::count(device_, &sim::Counts::communicators);
   sim::count(device_, &sim::Counts::live_communicators);
 }
 
 ncclComm::~ncclComm() { sim::count(device_, &sim::Counts::live_communicators, -1); }
 
-ncclResult_t ncclComm::poll() {
-  if (error_ == ncclSuccess) error_ = next_error_;
-  if (job_ && idle_polls_ > 0) {
-    --idle_polls_;
+void ncclComm::advance() {
+  const ncclResult_t state = host_side_->state();
+  if (state == ncclInProgress) return;
+  if (state != ncclSuccess) {
+    error_ = state;
   } else if (job_ && job_()) {
     job_ = nullptr;
+  } else if (job_ && link_->aborted) {
+    error_ = ncclInternalError;
+  }
+}
+
+ncclResult_t ncclComm::poll() {
+  if (error_ == ncclSuccess) error_ = next_error_;
+  if (idle_polls_ > 0) {
+    --idle_polls_;
+  } else if (error_ == ncclSuccess) {
+    advance();
   }
   if (error_ != ncclSuccess || !job_) return error_;
   if (!blocking_) sim::count(device_, &sim::Counts::in_progress);
@@ -63,102 +73,141 @@ ncclResult_t ncclComm::admit() {
   return error_;
 }
 
-ncclResult_t ncclComm::start(Fault fault, std::function<bool()> job) {
-  if (fault == Fault::refusal) return error_ = ncclSystemError;
-  if (fault == Fault::silence) job = [] { return false; };
-  if (fault == Fault::async_error) job = [this] { return (error_ = ncclRemoteError) != ncclSuccess; };
+template <class HostCall>
+ncclResult_t ncclComm::start(Fault fault, HostCall call, std::function<bool()> job) {
+  switch (fault) {
+    case Fault::refusal: return error_ = ncclSystemError;
+    case Fault::silence: job = [] { return false; }; break;
+    case Fault::async_error: job = [this] { return (error_ = ncclRemoteError) != ncclSuccess; }; break;
+    case Fault::none:
+      if (const ncclResult_t status = hide_progress(call()); status != ncclSuccess) return error_ = status;
+  }
   job_ = std::move(job);
-  idle_polls_ = sim::draw(4);
-  if (!blocking_) return ncclInProgress;
-  while (poll() == ncclInProgress) nap();
+  if (!blocking_) {
+    idle_polls_ = sim::draw(4);
+    return ncclInProgress;
+  }
+  while (poll() == ncclInProgress) sim::nap();
   return error_;
 }
 
-ncclResult_t ncclComm::connect() {
-  const Fault fault = sim::next_fault(device_);
-  if (fault == Fault::none) link_->fabric.join();
-  return start(fault, [this] { return link_->fabric.all_joined(); });
+ncclResult_t ncclComm::init(const ncclUniqueId& id, ncclConfig_t* config) {
+  const auto call = [&] {
+    link_->fabric.file().join();
+    return host_side_->init(size(), id, rank(), config);
+  };
+  return start(sim::next_fault(device_), call, [] { return true; });
 }
 
-ncclResult_t ncclComm::launch(std::vector<std::function<void(sim::Exchange&)>> calls, cudaStream_t stream) {
+void ncclComm::put_kernel(Operations operations, cudaStream_t stream, bool hangs) {
+  const auto uses = [&](const Window& window) {
+    return std::ranges::any_of(operations, [&](const sim::Operation& operation) {
+      return sim::holds(window.memory, operation.from) || sim::holds(window.memory, operation.to);
+    });
+  };
+  const auto unused = std::ranges::partition(windows_, uses).begin();
+  // A graph runs a fresh copy of the kernel at each launch.
+  sim::Step kernel = [link = link_, operations = std::move(operations), hangs,
+                      exchange = std::shared_ptr<sim::Exchange>()]() mutable {
+    if (link->aborted) {
+      link->fabric.stop_waiting();
+    } else if (hangs) {
+      return false;
+    }
+    if (!exchange) exchange = std::make_shared<sim::Exchange>(link->fabric, operations);
+    return exchange->advance();
+  };
+  if (sim::capture(stream, kernel, graph_token_)) return;
+  last_kernel_ = sim::enqueue(stream, std::move(kernel), last_kernel_);
+  std::for_each(windows_.begin(), unused, [&](Window& window) { window.last_kernel = last_kernel_; });
+}
+
+ncclResult_t ncclComm::launch(Operations operations, cudaStream_t stream) {
   if (stream == cudaStreamPerThread && !blocking_) sim::misuse("NCCL launches from another thread than the caller's");
   if (sim::device_of(stream) != device_) return error_ = ncclUnhandledCudaError;
+  for (const sim::Operation& operation : operations) sim::require_buffers(operation, rank(), size());
+  if (!sim::real_nccl()) sim::count(device_, &sim::Counts::nccl_launches);
+  if (sim::on_library_thread()) sim::count(device_, &sim::Counts::nccl_launches_off_thread);
+  operations_ = std::move(operations);
   // After a launch that goes wrong later, the kernel spins until it is aborted.
   const Fault fault = sim::next_fault(device_);
-  sim::count(device_, &sim::Counts::nccl_launches);
-  const sim::Step kernel = [link = link_, calls = std::move(calls), fault,
-                            exchange = std::shared_ptr<sim::Exchange>()]() mutable {
-    if (link->aborted) return true;
-    if (!exchange) {
-      exchange = std::make_shared<sim::Exchange>(link->fabric.rank(), link->fabric.size());
-      for (const auto& call : calls) call(*exchange);
-    }
-    return fault == Fault::none && exchange->advance(link->fabric);
-  };
-  return start(fault == Fault::refusal ? fault : Fault::none, [=, this] {
-    if (!sim::capture(stream, kernel, graph_token_)) last_kernel_ = sim::enqueue(stream, kernel, last_kernel_);
+  const auto call = [&] { return host_side_->launch(operations_, stream); };
+  return start(fault == Fault::refusal ? fault : Fault::none, call, [=, this] {
+    // In non-blocking mode it is NCCL's own thread that a full queue holds up.
+    if (!blocking_ && !sim::has_room(stream)) return false;
+    put_kernel(std::move(operations_), stream, fault != Fault::none);
     if (fault == Fault::async_error) next_error_ = ncclRemoteError;
     return true;
   });
 }
 
-ncclResult_t ncclComm::split(int color, int key, bool blocking, ncclComm** part) {
-  if (!sim::reached(last_kernel_)) sim::misuse("a communicator was split while it had work in flight");
-  *part = nullptr;
-  const auto wishes = std::make_shared<std::vector<Wish>>(static_cast<std::size_t>(size()), Wish{color, key, rank()});
-  const auto exchange = std::make_shared<sim::Exchange>(rank(), size());
-  exchange->all_gather(&wishes->at(static_cast<std::size_t>(rank())), wishes->data(), sizeof(Wish));
-  const std::uint64_t id =
-      ((link_->fabric.id() + ++splits_) * 0x9E3779B97F4A7C15U) + (static_cast<std::uint64_t>(color) << 20);
-
-  const ncclResult_t status = start(sim::next_fault(device_), [=, this] {
-    if (!exchange->advance(link_->fabric)) return false;
-    if (color == NCCL_SPLIT_NOCOLOR) return true;
-    if (!part_) {
-      const auto same = [&](const Wish& wish) { return wish.color == color; };
-      const auto ahead = [&](const Wish& wish) {
-        return same(wish) && std::pair(wish.key, wish.rank) < std::pair(key, rank());
-      };
-      part_ = std::make_unique<ncclComm>(id, static_cast<int>(std::ranges::count_if(*wishes, ahead)),
-                                         static_cast<int>(std::ranges::count_if(*wishes, same)), device_, blocking);
-      part_->link_->fabric.join();
-    }
-    if (!part_->link_->fabric.all_joined()) return false;
-    *part = part_.release();
-    return true;
-  });
-  // NCCL says success while the split is still running.
-  return status == ncclInProgress ? ncclSuccess : status;
+ncclResult_t ncclComm::simulate(const Operations& operations, cudaStream_t stream, ncclSimInfo_t* info) {
+  if (!blocking_) sim::misuse("ncclGroupSimulateEnd launches its group on a non-blocking communicator");
+  return start(Fault::none, [&] { return host_side_->simulate(operations, stream, info); }, [] { return true; });
 }
 
-ncclResult_t ncclComm::register_window(void* data, ncclWindow_t* window) {
-  if (!sim::reached(last_kernel_)) sim::misuse("a window was registered while the communicator had work in flight");
-  const auto present = std::make_shared<std::vector<char>>(static_cast<std::size_t>(size()));
-  const auto barrier = std::make_shared<sim::Exchange>(rank(), size());
-  barrier->all_gather(&present->at(static_cast<std::size_t>(rank())), present->data(), 1);
-  const ncclResult_t status = start(sim::next_fault(device_), [this, data, window, present, barrier] {
-    if (!barrier->advance(link_->fabric)) return false;
-    *window = static_cast<ncclWindow_t>(data);
+ncclResult_t ncclComm::split(int color, int key, ncclConfig_t* config, ncclComm** child) {
+  if (!sim::reached(last_kernel_)) sim::misuse("a communicator was split while it had work in flight");
+  *child = nullptr;
+  const std::uint64_t id = sim::id_of_child(link_->fabric.id(), ++splits_, color);
+  const bool blocking = config == nullptr ? blocking_ : config->blocking != 0;
+  const auto call = [&] { return host_side_->split(color, key, config); };
+  return hide_progress(start(sim::next_fault(device_), call, [=, this] {
+    if (!child_) {
+      auto [host_side, rank, size] = host_side_->take_child();
+      if (!host_side) return true;
+      child_ = std::make_unique<ncclComm>(std::move(host_side), id, rank, size, device_, blocking);
+      child_->link_->fabric.file().join();
+    }
+    if (!child_->link_->fabric.file().all_joined()) return false;
+    *child = child_.release();
+    return true;
+  }));
+}
+
+ncclResult_t ncclComm::register_window(void* data, std::size_t size_bytes, ncclWindow_t* window, int flags) {
+  const auto call = [&] { return host_side_->register_window(data, size_bytes, window, flags); };
+  return hide_progress(start(sim::next_fault(device_), call, [=, this] {
+    if (*window == nullptr) return true;
+    windows_.push_back({*window, {static_cast<const std::byte*>(data), size_bytes}});
     sim::count(device_, &sim::Counts::windows);
     return true;
-  });
-  // As with a split.
-  return status == ncclInProgress ? ncclSuccess : status;
+  }));
+}
+
+ncclResult_t ncclComm::deregister_window(ncclWindow_t window) {
+  if (window == nullptr) return ncclSuccess;
+  const auto found = std::ranges::find(windows_, window, &Window::handle);
+  if (found == windows_.end()) sim::misuse("a window was deregistered that is not registered");
+  if (!sim::reached(found->last_kernel)) sim::misuse("a window was deregistered while a kernel used it");
+  sim::require_registered(found->memory.data(), found->memory.size());
+  windows_.erase(found);
+  sim::count(device_, &sim::Counts::windows, -1);
+  return host_side_->deregister_window(window);
 }
 
 ncclResult_t ncclComm::finalize() {
-  return start(sim::next_fault(device_), [this] { return sim::reached(last_kernel_) && !in_graph(); });
+  const auto call = [&] { return host_side_->finalize(); };
+  return start(sim::next_fault(device_), call, [this] { return sim::reached(last_kernel_) && !in_graph(); });
 }
 
-void ncclComm::close() {
+void ncclComm::await_kernels() {
   sim::await(last_kernel_);
-  link_->fabric.leave();
-  while (!link_->fabric.all_left() || in_graph()) nap();
+  while (in_graph()) sim::nap();
 }
 
-void ncclComm::abort() {
+ncclResult_t ncclComm::destroy() {
+  await_kernels();
+  return host_side_->destroy();
+}
+
+void ncclComm::set_abort_flag() {
   link_->aborted = true;
-  link_->fabric.leave();
-  sim::await(last_kernel_);
-  while (in_graph()) nap();
+  host_side_->set_abort_flag();
+}
+
+void ncclComm::finish_abort() {
+  await_kernels();
+  host_side_->finish_abort();
+  sim::count(device_, &sim::Counts::windows, -std::ssize(windows_));
 }

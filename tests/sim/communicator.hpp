@@ -6,20 +6,23 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <vector>
 
-#include "tests/sim/exchange.hpp"
+#include "tests/sim/fabric.hpp"
+#include "tests/sim/host_side.hpp"
 #include "tests/sim/scheduler.hpp"
 #include "tests/sim/state.hpp"
 
-/// A simulated NCCL communicator. In non-blocking mode a call only starts a *job*, which gets on when it is polled and
-/// at no other time. So whatever is put on a stream without polling first lands ahead of NCCL's kernel.
+/// A simulated NCCL communicator. Each call goes to the host side first, and leaves a *job* for when that is over, such
+/// as putting the kernel on its stream. In non-blocking mode a job gets on when it is polled and at no other time. So
+/// whatever is put on a stream without polling first lands ahead of NCCL's kernel.
 struct ncclComm {  // NOLINT(readability-identifier-naming)
  public:
   /// Held by every call. NCCL's calls on one communicator are not thread-safe, so overlapping is a misuse.
   class Call {
    public:
-    explicit Call(ncclComm* communicator);
+    explicit Call(ncclComm* communicator, const char* misuse = "two threads are inside NCCL on one communicator");
     ~Call();
     Call(const Call&) = delete;
     Call& operator=(const Call&) = delete;
@@ -28,7 +31,10 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
     ncclComm* communicator_;
   };
 
-  ncclComm(std::uint64_t id, int rank, int size, int device, bool blocking);
+  using Operations = std::vector<gradsync::sim::Operation>;
+
+  ncclComm(std::unique_ptr<gradsync::sim::HostSide> host_side, std::uint64_t id, int rank, int size, int device,
+           bool blocking);
   ~ncclComm();
   ncclComm(const ncclComm&) = delete;
   ncclComm& operator=(const ncclComm&) = delete;
@@ -43,17 +49,21 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   /// Whether a new call may be made. If not, that is latched as an error too.
   ncclResult_t admit();
 
-  ncclResult_t connect();
-  /// `calls` describe the kernel. They are made anew each time that it runs, which in a graph is more than once.
-  ncclResult_t launch(std::vector<std::function<void(gradsync::sim::Exchange&)>> calls, cudaStream_t stream);
-  ncclResult_t register_window(void* data, ncclWindow_t* window);
-  ncclResult_t split(int color, int key, bool blocking, ncclComm** part);
-  // These three wait for ever while a graph has a kernel of this communicator.
+  ncclResult_t init(const ncclUniqueId& id, ncclConfig_t* config);
+  ncclResult_t launch(Operations operations, cudaStream_t stream);
+  /// Connects what a launch would, and launches nothing.
+  ncclResult_t simulate(const Operations& operations, cudaStream_t stream, ncclSimInfo_t* info);
+  ncclResult_t register_window(void* data, std::size_t size_bytes, ncclWindow_t* window, int flags);
+  ncclResult_t deregister_window(ncclWindow_t window);
+  ncclResult_t split(int color, int key, ncclConfig_t* config, ncclComm** child);
+
+  /// Makes kernels and blocked calls stop waiting. It is the only call that may overlap another one.
+  void set_abort_flag();
+
+  // These three wait for the kernels, and so for ever while a graph has a kernel of this communicator.
   ncclResult_t finalize();
-  /// Waits until all ranks have let go.
-  void close();
-  /// Makes kernels exit as if they had finished, and waits for their stream to get there.
-  void abort();
+  ncclResult_t destroy();
+  void finish_abort();
 
  private:
   /// What kernels use. They may outlive the communicator.
@@ -62,10 +72,22 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
     std::atomic<bool> aborted = false;
   };
 
-  ncclResult_t start(gradsync::sim::Fault fault, std::function<bool()> job);
+  struct Window {
+    ncclWindow_t handle;
+    std::span<const std::byte> memory;
+    gradsync::sim::Point last_kernel{};
+  };
+
+  /// Unless `fault` strikes, makes the `call` to the host side, and then polls `job` until it returns true.
+  template <class HostCall>
+  ncclResult_t start(gradsync::sim::Fault fault, HostCall call, std::function<bool()> job);
+  void advance();
+  void put_kernel(Operations operations, cudaStream_t stream, bool hangs);
+  void await_kernels();
 
   [[nodiscard]] bool in_graph() const { return graph_token_.use_count() > 1; }
 
+  std::unique_ptr<gradsync::sim::HostSide> host_side_;
   std::shared_ptr<Link> link_;
   std::shared_ptr<void> graph_token_ = std::make_shared<int>();
   int device_;
@@ -76,8 +98,11 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   ncclResult_t next_error_ = ncclSuccess;
   std::function<bool()> job_;
   std::uint64_t idle_polls_ = 0;
+  /// Those of the launch that is in progress.
+  Operations operations_;
   gradsync::sim::Point last_kernel_;
+  std::vector<Window> windows_;
   std::uint64_t splits_ = 0;
   /// The communicator being split off, until the caller is given it.
-  std::unique_ptr<ncclComm> part_;
+  std::unique_ptr<ncclComm> child_;
 };

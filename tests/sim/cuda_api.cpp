@@ -2,6 +2,8 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <array>
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
@@ -46,6 +48,45 @@ CUresult get_context(CUcontext* context) {
   *context = has_context ? reinterpret_cast<CUcontext>(&has_context) : nullptr;
   return CUDA_SUCCESS;
 }
+
+CUresult get_device(CUdevice* device, int ordinal) {
+  *device = ordinal;
+  return ordinal >= 0 && ordinal < sim::kDevices ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult get_device_attribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
+  if (attribute != CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED) return CUDA_ERROR_INVALID_VALUE;
+  *value = sim::multicast ? 1 : 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult write_value(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned /*flags*/) {
+  auto* const word = reinterpret_cast<cuuint32_t*>(address);  // NOLINT(performance-no-int-to-ptr)
+  sim::require_registered(word, sizeof(value));
+  sim::count(sim::device_of(stream), &sim::Counts::stream_writes);
+  sim::submit_polled(stream, [word, value] {
+    std::atomic_ref(*word).store(value, std::memory_order_release);
+    return true;
+  });
+  return CUDA_SUCCESS;
+}
+
+void* driver_function(std::string_view name) {
+  if (name == "cuCtxGetCurrent") return reinterpret_cast<void*>(get_context);
+  if (name == "cuDeviceGet") return reinterpret_cast<void*>(get_device);
+  if (name == "cuDeviceGetAttribute") return reinterpret_cast<void*>(get_device_attribute);
+  if (name == "cuStreamWriteValue32") return reinterpret_cast<void*>(write_value);
+  return nullptr;
+}
+
+cudaError_t allocate_if_admitted(void** data, std::size_t size_bytes, sim::Memory kind) {
+  if (const cudaError_t status = sim::admit_unsafe_call(); status != cudaSuccess) return status;
+  *data = sim::allocate(size_bytes, kind);
+  return *data == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+
+/// By device. Only the scheduler's thread uses it.
+std::array<int, sim::kDevices> running_host_functions{};
 
 cudaError_t ask(const CUevent_st::Record& record, bool blocks, cudaError_t if_captured) {
   if (record.captured.graph) return sim::refuse_query(record.captured, if_captured);
@@ -99,13 +140,14 @@ cudaError_t cudaSetDevice(int device) {
 
 #if CUDART_VERSION >= 12050
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned /*version*/,
-                                             unsigned long long /*flags*/,
-                                             cudaDriverEntryPointQueryResult* /*result*/) {
+                                             unsigned long long /*flags*/, cudaDriverEntryPointQueryResult* result) {
 #else
 cudaError_t cudaGetDriverEntryPoint(const char* name, void** function, unsigned long long /*flags*/,
-                                    cudaDriverEntryPointQueryResult* /*result*/) {
+                                    cudaDriverEntryPointQueryResult* result) {
 #endif
-  *function = std::string_view(name) == "cuCtxGetCurrent" ? reinterpret_cast<void*>(get_context) : nullptr;
+  *function = driver_function(name);
+  if (result != nullptr)
+    *result = *function == nullptr ? cudaDriverEntryPointSymbolNotFound : cudaDriverEntryPointSuccess;
   return cudaSuccess;
 }
 
@@ -138,6 +180,7 @@ cudaError_t cudaDeviceSynchronize() {
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
+  sim::enter_driver();
   *stream = sim::create_stream((flags & cudaStreamNonBlocking) == 0, priority);
   return cudaSuccess;
 }
@@ -147,6 +190,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  sim::enter_driver();
   sim::destroy_stream(stream);
   return cudaSuccess;
 }
@@ -163,12 +207,14 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  sim::enter_driver();
   sim::count(sim::current_device(), &sim::Counts::events_created);
   *event = new CUevent_st{(flags & cudaEventDisableTiming) == 0};
   return cudaSuccess;
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  sim::enter_driver();
   delete event;
   return cudaSuccess;
 }
@@ -179,10 +225,15 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   CUevent_st::Record record;
   record.captured = sim::captured_end_of(stream);
   if (!record.captured.graph) {
-    if (event->timed) record.time = std::make_shared<std::chrono::steady_clock::time_point>();
-    record.point = run_later(stream, [time = record.time] {
-      if (time) *time = std::chrono::steady_clock::now();
-    });
+    sim::Step stamp;
+    if (event->timed) {
+      record.time = std::make_shared<std::chrono::steady_clock::time_point>();
+      stamp = [time = record.time] {
+        *time = std::chrono::steady_clock::now();
+        return true;
+      };
+    }
+    record.point = sim::enqueue(stream, std::move(stamp));
   }
   const std::lock_guard lock(event->mutex);
   event->record = std::move(record);
@@ -190,6 +241,8 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) { return ask(event->latest(), false, cudaErrorCapturedEvent); }
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return ask(event->latest(), true, cudaErrorCapturedEvent); }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   for (cudaEvent_t event : {start, end}) {
@@ -201,13 +254,16 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 }
 
 cudaError_t cudaMalloc(void** data, std::size_t size_bytes) {
-  if (const cudaError_t status = sim::admit_unsafe_call(); status != cudaSuccess) return status;
-  *data = sim::allocate(size_bytes);
-  return *data == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
+  return allocate_if_admitted(data, size_bytes, sim::Memory::device);
 }
 
 cudaError_t cudaHostAlloc(void** data, std::size_t size_bytes, unsigned /*flags*/) {
-  return cudaMalloc(data, size_bytes);
+  return allocate_if_admitted(data, size_bytes, sim::Memory::pinned);
+}
+
+cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned /*flags*/) {
+  *on_device = on_host;
+  return sim::owner_of(on_host, 1) ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t cudaFree(void* data) {
@@ -219,6 +275,7 @@ cudaError_t cudaFree(void* data) {
 cudaError_t cudaFreeHost(void* data) { return cudaFree(data); }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* data) {
+  sim::enter_driver();
   const std::optional<int> owner = sim::owner_of(data, 1);
   *attributes = {};
   attributes->type = owner ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
@@ -250,11 +307,20 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size_bytes, 
   return cudaSuccess;
 }
 
-// On a thread of its own, so that a function which blocks holds up its stream and no other.
+// On a thread of its own, so that a function which blocks does not hold up the scheduler.
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* argument) {
+  const int device = sim::device_of(stream);
+  sim::count(device, &sim::Counts::host_functions);
   sim::submit(stream, [=, call = std::shared_future<void>()]() mutable {
-    if (!call.valid()) call = std::async(std::launch::async, function, argument);
-    return call.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    int& running = running_host_functions.at(static_cast<std::size_t>(device));
+    if (!call.valid()) {
+      if (running > 0 && sim::serial_host_functions) return false;
+      ++running;
+      call = std::async(std::launch::async, function, argument);
+    }
+    if (call.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+    --running;
+    return true;
   });
   return cudaSuccess;
 }

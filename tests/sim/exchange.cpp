@@ -1,180 +1,142 @@
 #include "tests/sim/exchange.hpp"
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <algorithm>
-#include <cstdint>
+#include <bitset>
 #include <cstring>
-#include <type_traits>
 
-#include "tests/sim/state.hpp"
+#include "tests/sim/fold.hpp"
+#include "tests/sim/memory.hpp"
 
 namespace gradsync::sim {
 namespace {
 
-template <class Visit>
-auto with_type(ncclDataType_t type, Visit visit) {
-  switch (type) {
-    case ncclFloat64: return visit(double{});
-    case ncclFloat32: return visit(float{});
-    case ncclFloat16: return visit(__half{});
-    case ncclBfloat16: return visit(__nv_bfloat16{});
-    case ncclInt64: return visit(std::int64_t{});
-    case ncclInt32: return visit(std::int32_t{});
-    case ncclUint8: return visit(std::uint8_t{});
-    default: misuse("an NCCL type that is not simulated");
-  }
-}
+using Kind = Operation::Kind;
 
-/// `terms` holds `count` elements from each rank. An average multiplies each by 1/n rounded to `T`, as NCCL does.
-template <class T>
-void fold(const T* terms, std::size_t count, std::size_t ranks, std::size_t first, ncclRedOp_t op, T* result) {
-  using Wide = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
-  if (std::is_integral_v<T> && op == ncclAvg) misuse("an average of integers is not simulated");
-  const auto round = [](auto value) { return static_cast<Wide>(static_cast<T>(value)); };
-  const Wide factor = round(op == ncclAvg ? 1.0 / static_cast<double>(ranks) : 1.0);
-  for (std::size_t i = 0; i < count; ++i) {
-    const auto term = [&](std::size_t hop) {
-      return round(static_cast<Wide>(terms[((first + hop) % ranks * count) + i]) * factor);
-    };
-    Wide total = term(0);
-    for (std::size_t hop = 1; hop < ranks; ++hop) {
-      const Wide next = term(hop);
-      if (op == ncclMin || op == ncclMax) {
-        total = op == ncclMin ? std::min(total, next) : std::max(total, next);
-      } else if constexpr (std::is_integral_v<T>) {
-        total = static_cast<T>(static_cast<std::uint64_t>(total) + static_cast<std::uint64_t>(next));
-      } else {
-        total = round(total + next);
-      }
-    }
-    result[i] = static_cast<T>(total);
-  }
-}
+/// A reduction goes in slices, so that the terms which a rank collects stay in its cache.
+constexpr std::size_t kSliceBytes = std::size_t{256} << 10;
 
-/// Drops what `move` takes from the front of `pieces`. Returns whether it took anything.
-template <class Pieces, class Move>
-bool drain(Pieces& pieces, Move move) {
+/// Gets on with each peer's transfers in their order, and drops those that are done. Returns whether any bytes moved.
+template <class Transfer, class Move>
+bool drain(std::vector<Transfer>& transfers, Move move) {
   bool moved_any = false;
-  while (!pieces.empty()) {
-    const std::size_t moved = pieces.front().empty() ? 0 : move(pieces.front());
+  std::bitset<Fabric::kMostRanks> busy;
+  for (auto& [peer, bytes] : transfers) {
+    if (busy[static_cast<std::size_t>(peer)] || bytes.empty()) continue;
+    const std::size_t moved = move(peer, bytes);
     moved_any = moved_any || moved > 0;
-    pieces.front() = pieces.front().subspan(moved);
-    if (pieces.front().empty()) {
-      pieces.pop_front();
-    } else if (moved == 0) {
-      break;
-    }
+    bytes = bytes.subspan(moved);
+    busy[static_cast<std::size_t>(peer)] = !bytes.empty();
   }
+  std::erase_if(transfers, [](const Transfer& transfer) { return transfer.bytes.empty(); });
   return moved_any;
 }
 
-const std::byte* bytes(const void* data) { return static_cast<const std::byte*>(data); }
-std::byte* bytes(void* data) { return static_cast<std::byte*>(data); }
+std::span<const std::byte> slice_of(std::span<const std::byte> part, std::size_t offset) {
+  return offset < part.size() ? part.subspan(offset, std::min(kSliceBytes, part.size() - offset)) : part.first(0);
+}
 
 }  // namespace
 
-std::size_t width_of(ncclDataType_t type) {
-  return with_type(type, [](auto element) { return sizeof(element); });
+void require_buffers(const Operation& operation, int rank, int world_size) {
+  const Kind kind = operation.kind;
+  const bool reads = kind != Kind::receive && (kind != Kind::broadcast || rank == operation.peer);
+  const bool writes = kind != Kind::send && (kind != Kind::reduce || rank == operation.peer);
+  if (reads) require_registered(operation.from, operation.size_bytes(kind == Kind::all_gather ? 1 : world_size));
+  if (writes) require_registered(operation.to, operation.size_bytes(kind == Kind::reduce_scatter ? 1 : world_size));
 }
 
-Exchange::Phase& Exchange::add_phase() {
-  point_to_point_ = false;
-  Phase& phase = phases_.emplace_back();
-  phase.sends.resize(static_cast<std::size_t>(size_));
-  phase.receives.resize(static_cast<std::size_t>(size_));
-  return phase;
-}
-
-void Exchange::reduce_parts(const std::vector<std::span<const std::byte>>& parts, std::byte* result,
-                            ncclDataType_t type, ncclRedOp_t op) {
-  const auto self = static_cast<std::size_t>(rank_);
-  const std::size_t ranks = parts.size();
-  const std::size_t own_bytes = parts[self].size();
-  std::byte* terms = scratch_.emplace_back(ranks * own_bytes).data();
-  Phase& phase = add_phase();
-  for (std::size_t peer = 0; peer < ranks; ++peer) {
-    phase.sends[peer].push_back(parts[peer]);
-    phase.receives[peer].emplace_back(terms + (peer * own_bytes), own_bytes);
+Exchange::Exchange(Fabric& fabric, std::vector<Operation> operations) : fabric_(fabric) {
+  for (const Operation& operation : operations) require_buffers(operation, fabric.rank(), fabric.size());
+  Phase point_to_point;
+  for (const Operation& each : operations) {
+    if (each.kind == Kind::send) {
+      point_to_point.sends.push_back({each.peer, {static_cast<const std::byte*>(each.from), each.size_bytes(1)}});
+    } else if (each.kind == Kind::receive) {
+      point_to_point.receives.push_back({each.peer, {static_cast<std::byte*>(each.to), each.size_bytes(1)}});
+    }
   }
-  phase.then = [=] {
-    with_type(type, [&]<class T>(T) {
-      fold(reinterpret_cast<const T*>(terms), own_bytes / sizeof(T), ranks, self + 1, op, reinterpret_cast<T*>(result));
-    });
+  std::erase_if(operations, [](const Operation& each) { return !each.is_collective(); });
+  std::ranges::stable_sort(operations, std::greater(),
+                           [&](const Operation& each) { return each.size_bytes(fabric.size()); });
+  for (const Operation& operation : operations) add_collective(operation);
+  phases_.push_back(std::move(point_to_point));
+}
+
+void Exchange::add_collective(const Operation& operation) {
+  const auto ranks = static_cast<std::size_t>(fabric_.size());
+  const auto self = static_cast<std::size_t>(fabric_.rank());
+  const auto* from = static_cast<const std::byte*>(operation.from);
+  auto* to = static_cast<std::byte*>(operation.to);
+  const std::size_t width = width_of(operation.type);
+  const std::size_t count = operation.size_bytes(fabric_.size()) / width;
+  const bool rooted = operation.kind == Kind::broadcast || operation.kind == Kind::reduce;
+  // Each rank has a part of the larger buffer. A root has all of it.
+  const auto offset = [&](std::size_t rank) {
+    if (rooted) return rank > static_cast<std::size_t>(operation.peer) ? count * width : 0;
+    return count * rank / ranks * width;
   };
-}
-
-void Exchange::all_reduce(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t op) {
-  const auto ranks = static_cast<std::size_t>(size_);
-  const auto self = static_cast<std::size_t>(rank_);
-  const auto offset = [&](std::size_t rank) { return count * rank / ranks * width_of(type); };
-  std::vector<std::span<const std::byte>> parts;
-  parts.reserve(ranks);
-  for (std::size_t rank = 0; rank < ranks; ++rank) {
-    parts.emplace_back(bytes(from) + offset(rank), bytes(from) + offset(rank + 1));
-  }
-  reduce_parts(parts, bytes(to) + offset(self), type, op);
-  Phase& gather = add_phase();
-  for (std::size_t peer = 0; peer < ranks; ++peer) {
-    if (peer == self) continue;
-    gather.sends[peer].emplace_back(bytes(to) + offset(self), parts[self].size());
-    gather.receives[peer].emplace_back(bytes(to) + offset(peer), parts[peer].size());
+  const auto parts_of = [&](const std::byte* buffer) {
+    Parts parts;
+    for (std::size_t rank = 0; rank < ranks; ++rank)
+      parts.emplace_back(buffer + offset(rank), buffer + offset(rank + 1));
+    return parts;
+  };
+  switch (operation.kind) {
+    case Kind::all_reduce:
+      reduce_parts(parts_of(from), to + offset(self), operation);
+      return gather_parts(parts_of(to), to + offset(self), to);
+    case Kind::reduce_scatter:
+    case Kind::reduce: return reduce_parts(parts_of(from), to, operation);
+    default: return gather_parts(parts_of(to), from, to);
   }
 }
 
-void Exchange::reduce_scatter(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t op) {
-  const std::size_t part_bytes = count * width_of(type);
-  std::vector<std::span<const std::byte>> parts(static_cast<std::size_t>(size_));
-  for (std::size_t rank = 0; rank < parts.size(); ++rank) parts[rank] = {bytes(from) + (rank * part_bytes), part_bytes};
-  reduce_parts(parts, bytes(to), type, op);
-}
-
-void Exchange::all_gather(const void* from, void* to, std::size_t size_bytes) {
-  Phase& phase = add_phase();
-  for (std::size_t peer = 0; peer < phase.sends.size(); ++peer) {
-    phase.sends[peer].emplace_back(bytes(from), size_bytes);
-    phase.receives[peer].emplace_back(bytes(to) + (peer * size_bytes), size_bytes);
+void Exchange::reduce_parts(const Parts& parts, std::byte* result, const Operation& operation) {
+  const auto self = static_cast<std::size_t>(fabric_.rank());
+  const std::size_t ranks = parts.size();
+  const std::size_t longest = std::ranges::max(parts, {}, &std::span<const std::byte>::size).size();
+  const std::size_t stride = std::min(kSliceBytes, parts[self].size());
+  std::byte* const arrivals = terms_.emplace_back(new std::byte[ranks * stride]).get();
+  for (std::size_t offset = 0; offset < longest; offset += kSliceBytes) {
+    Phase& phase = phases_.emplace_back();
+    const auto own = slice_of(parts[self], offset);
+    std::vector<const std::byte*> terms;
+    for (std::size_t hop = 1; hop < ranks; ++hop) {
+      const std::size_t peer = (self + hop) % ranks;
+      phase.sends.push_back({static_cast<int>(peer), slice_of(parts[peer], offset)});
+      phase.receives.push_back({static_cast<int>(peer), {arrivals + (peer * stride), own.size()}});
+      terms.push_back(arrivals + (peer * stride));
+    }
+    terms.push_back(own.data());
+    if (own.empty()) continue;
+    phase.then = [=] { fold(terms, own.size(), operation.type, operation.op, result + offset); };
   }
 }
 
-void Exchange::broadcast(const void* from, void* to, std::size_t size_bytes, int root) {
-  Phase& phase = add_phase();
-  phase.receives[static_cast<std::size_t>(root)].emplace_back(bytes(to), size_bytes);
-  if (rank_ != root) return;
-  for (auto& pieces : phase.sends) pieces.emplace_back(bytes(from), size_bytes);
+void Exchange::gather_parts(const Parts& parts, const std::byte* own, std::byte* to) {
+  const std::size_t own_bytes = parts[static_cast<std::size_t>(fabric_.rank())].size();
+  Phase& phase = phases_.emplace_back();
+  for (int peer = 0; const auto& part : parts) {
+    std::byte* const place = to + (part.data() - to);
+    if (peer != fabric_.rank()) {
+      phase.sends.push_back({peer, {own, own_bytes}});
+      phase.receives.push_back({peer, {place, part.size()}});
+    } else if (place != own && own_bytes > 0) {
+      phase.then = [=] { std::memmove(place, own, own_bytes); };
+    }
+    ++peer;
+  }
 }
 
-void Exchange::send(const void* from, std::size_t size_bytes, int peer) {
-  (point_to_point_ ? phases_.back() : add_phase())
-      .sends[static_cast<std::size_t>(peer)]
-      .emplace_back(bytes(from), size_bytes);
-  point_to_point_ = true;
-}
-
-void Exchange::receive(void* to, std::size_t size_bytes, int peer) {
-  (point_to_point_ ? phases_.back() : add_phase())
-      .receives[static_cast<std::size_t>(peer)]
-      .emplace_back(bytes(to), size_bytes);
-  point_to_point_ = true;
-}
-
-bool Exchange::advance(Fabric& fabric) {
+bool Exchange::advance() {
   while (!phases_.empty()) {
     Phase& phase = phases_.front();
-    bool moved = false;
-    bool done = true;
-    for (int peer = 0; peer < size_; ++peer) {
-      auto& sends = phase.sends[static_cast<std::size_t>(peer)];
-      auto& receives = phase.receives[static_cast<std::size_t>(peer)];
-      moved = drain(sends, [&](auto piece) { return fabric.send(peer, piece); }) || moved;
-      moved = drain(receives, [&](auto piece) { return fabric.receive(peer, piece); }) || moved;
-      done = done && sends.empty() && receives.empty();
-    }
-    if (done) {
+    const bool sent = drain(phase.sends, [&](int peer, auto bytes) { return fabric_.send(peer, bytes); });
+    const bool received = drain(phase.receives, [&](int peer, auto bytes) { return fabric_.receive(peer, bytes); });
+    if (phase.sends.empty() && phase.receives.empty()) {
       if (phase.then) phase.then();
       phases_.pop_front();
-    } else if (!moved) {
+    } else if (!sent && !received) {
       return false;
     }
   }

@@ -1,56 +1,56 @@
 #pragma once
 
-#include <nccl.h>
-
 #include <cstddef>
 #include <deque>
 #include <functional>
-#include <list>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "tests/sim/fabric.hpp"
+#include "tests/sim/operation.hpp"
 
 namespace gradsync::sim {
 
-std::size_t width_of(ncclDataType_t type);
+/// It is a misuse for the device not to reach the buffers that `rank` uses in `operation`.
+void require_buffers(const Operation& operation, int rank, int world_size);
 
 /// What one NCCL kernel does: phases of transfers, each followed by some arithmetic. Like NCCL it compares nothing
-/// between ranks, so a mismatch hangs or corrupts. Sums go round a ring and are rounded at every hop.
+/// between ranks, so a mismatch hangs or corrupts. The collectives run largest first, and then all sends and receives
+/// make progress together. Sums go round a ring and are rounded at every hop.
 class Exchange {
  public:
-  Exchange(int rank, int size) : rank_(rank), size_(size) {}
-
-  // Counts are as in the NCCL calls of these names.
-  void all_reduce(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t op);
-  void reduce_scatter(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t op);
-  void all_gather(const void* from, void* to, std::size_t size_bytes);
-  void broadcast(const void* from, void* to, std::size_t size_bytes, int root);
-  // Sends and receives that follow each other make progress together.
-  void send(const void* from, std::size_t size_bytes, int peer);
-  void receive(void* to, std::size_t size_bytes, int peer);
+  Exchange(Fabric& fabric, std::vector<Operation> operations);
 
   /// Moves what it can, and returns whether all is done.
-  bool advance(Fabric& fabric);
+  bool advance();
 
  private:
+  struct Send {
+    int peer;
+    std::span<const std::byte> bytes;
+  };
+  struct Receive {
+    int peer;
+    std::span<std::byte> bytes;
+  };
   struct Phase {
-    /// Both by peer.
-    std::vector<std::deque<std::span<const std::byte>>> sends;
-    std::vector<std::deque<std::span<std::byte>>> receives;
+    std::vector<Send> sends{};
+    std::vector<Receive> receives{};
     std::function<void()> then{};
   };
+  using Parts = std::vector<std::span<const std::byte>>;
 
-  Phase& add_phase();
+  void add_collective(const Operation& operation);
   /// Reduces `parts[r]` of all ranks into rank r's `result`.
-  void reduce_parts(const std::vector<std::span<const std::byte>>& parts, std::byte* result, ncclDataType_t type,
-                    ncclRedOp_t op);
+  void reduce_parts(const Parts& parts, std::byte* result, const Operation& operation);
+  /// Copies each rank's `own` to where `parts` has that rank's part, which is at `to` and onwards.
+  void gather_parts(const Parts& parts, const std::byte* own, std::byte* to);
 
-  int rank_;
-  int size_;
+  Fabric& fabric_;
   std::deque<Phase> phases_;
-  bool point_to_point_ = false;
-  std::list<std::vector<std::byte>> scratch_;
+  /// Where the terms of each reduction arrive.
+  std::vector<std::unique_ptr<std::byte[]>> terms_;  // NOLINT(modernize-avoid-c-arrays): left uninitialised
 };
 
 }  // namespace gradsync::sim

@@ -19,6 +19,7 @@ constexpr int kPoison = 0xFF;
 struct Block {
   std::size_t size_bytes;
   int device;
+  Memory kind;
 };
 
 std::mutex mutex;
@@ -30,25 +31,36 @@ std::map<const void*, Block>& blocks() {
 
 }  // namespace
 
-void* allocate(std::size_t size_bytes) {
-  void* data = nullptr;
-  if (size_bytes > kLargestBytes || posix_memalign(&data, kAlignmentBytes, size_bytes) != 0) return nullptr;
+void adopt(void* data, std::size_t size_bytes, Memory kind) {
   std::memset(data, kPoison, size_bytes);
   count(current_device(), &Counts::allocations);
   count(current_device(), &Counts::live_allocations);
+  if (kind == Memory::device) count(current_device(), &Counts::device_bytes, static_cast<std::int64_t>(size_bytes));
   const std::lock_guard lock(mutex);
-  blocks()[data] = {size_bytes, current_device()};
+  blocks()[data] = {size_bytes, current_device(), kind};
+}
+
+void disown(void* data) {
+  std::unique_lock lock(mutex);
+  const auto node = blocks().extract(data);
+  lock.unlock();
+  if (!node) misuse("memory was freed that is not allocated");
+  const auto [size_bytes, device, kind] = node.mapped();
+  count(device, &Counts::live_allocations, -1);
+  if (kind == Memory::device) count(device, &Counts::device_bytes, -static_cast<std::int64_t>(size_bytes));
+}
+
+void* allocate(std::size_t size_bytes, Memory kind) {
+  void* data = nullptr;
+  if (size_bytes > kLargestBytes || posix_memalign(&data, kAlignmentBytes, size_bytes) != 0) return nullptr;
+  adopt(data, size_bytes, kind);
   return data;
 }
 
 void release(void* data, bool waits) {
   if (data == nullptr) return;
   if (const auto device = owner_of(data, 0); device && waits) synchronize_device(*device);
-  std::unique_lock lock(mutex);
-  const auto node = blocks().extract(data);
-  lock.unlock();
-  if (!node) misuse("memory was freed that is not allocated");
-  count(node.mapped().device, &Counts::live_allocations, -1);
+  disown(data);
   std::free(data);
 }
 

@@ -2,14 +2,26 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
+#include <span>
 
 namespace gradsync::sim {
 
+enum class Memory : std::uint8_t { device, pinned };
+
 /// On the current device. Every floating-point type reads the fresh contents as NaN. Null if there is no room.
-void* allocate(std::size_t size_bytes);
+void* allocate(std::size_t size_bytes, Memory kind);
 /// cudaFree `waits` for the block's device first, and ncclMemFree does not.
 void release(void* data, bool waits = true);
+
+// The same for memory that somebody else maps and unmaps.
+void adopt(void* data, std::size_t size_bytes, Memory kind);
+void disown(void* data);
+
+inline bool holds(std::span<const std::byte> range, const void* data) {
+  return reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(range.data()) < range.size();
+}
 
 /// The device whose block holds `data`, if any. It is a misuse for the range to run past the end of that block.
 std::optional<int> owner_of(const void* data, std::size_t size_bytes);

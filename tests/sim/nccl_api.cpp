@@ -1,10 +1,13 @@
 // The calls of NCCL that the project makes. One that is missing here fails to link.
 #include <nccl.h>
 
-#include <cstring>
-#include <random>
+#include <algorithm>
+#include <atomic>
+#include <string>
+#include <string_view>
 #include <utility>
 
+#include "tests/sim/capture.hpp"
 #include "tests/sim/communicator.hpp"
 #include "tests/sim/memory.hpp"
 
@@ -14,34 +17,74 @@ namespace sim = gradsync::sim;
 
 namespace {
 
-/// The operations between this thread's outermost ncclGroupStart and its ncclGroupEnd.
+using Kind = sim::Operation::Kind;
+
+constexpr const char* kFreedWhileInUse = "a communicator was freed while a thread was inside NCCL on it";
+
+/// The calls between this thread's outermost ncclGroupStart and its ncclGroupEnd.
 struct Group {
   int depth = 0;
   ncclComm_t communicator = nullptr;
   cudaStream_t stream = nullptr;
-  std::vector<std::function<void(sim::Exchange&)>> calls{};
+  ncclComm::Operations operations{};
+  std::vector<ncclComm_t> aborted{};
   ncclResult_t error = ncclSuccess;
 };
 
 thread_local Group group;
 
-template <class Add>
-ncclResult_t add_operation(ncclComm_t communicator, cudaStream_t stream, Add add) {
+void require_version(int oldest, const char* function) {
+  if (sim::library::version() >= oldest) return;
+  sim::misuse((std::string(function) + " was called, which this version of NCCL does not have").c_str());
+}
+
+ncclResult_t add_operation(ncclComm_t communicator, cudaStream_t stream, const sim::Operation& operation) {
   ncclGroupStart();
   {
     const ncclComm::Call call(communicator);
-    if (group.communicator == nullptr) group = {group.depth, communicator, stream};
-    sim::count(communicator->device(), &sim::Counts::nccl_calls);
-    if (sim::priority_of(stream) == 0) sim::count(communicator->device(), &sim::Counts::nccl_calls_without_priority);
+    if (group.communicator == nullptr) {
+      group.communicator = communicator;
+      group.stream = stream;
+    }
     if (communicator != group.communicator || stream != group.stream) {
       sim::misuse("a group over several communicators or streams is not simulated");
     }
-    group.error = communicator->admit();
-    if (group.error == ncclSuccess) group.calls.emplace_back(add);
+    if (group.error == ncclSuccess) group.error = communicator->admit();
+    if (operation.peer < 0 || operation.peer >= communicator->size()) group.error = ncclInvalidArgument;
+    if (group.error == ncclSuccess) group.operations.push_back(operation);
   }
   const ncclResult_t admitted = group.error;
   const ncclResult_t ended = ncclGroupEnd();
   return admitted != ncclSuccess ? admitted : ended;
+}
+
+void count_calls(const Group& ended) {
+  const int device = ended.communicator->device();
+  const auto calls = std::ssize(ended.operations);
+  sim::count(device, &sim::Counts::nccl_calls, calls);
+  sim::count(device, &sim::Counts::nccl_averages, std::ranges::count(ended.operations, ncclAvg, &sim::Operation::op));
+  if (sim::priority_of(ended.stream) == 0) sim::count(device, &sim::Counts::nccl_calls_without_priority, calls);
+}
+
+void free_aborted(ncclComm_t communicator) {
+  {
+    const ncclComm::Call call(communicator, kFreedWhileInUse);
+    communicator->finish_abort();
+  }
+  delete communicator;
+}
+
+/// Calls `run` with the group if this ends the outermost one and it has operations.
+template <class Run>
+ncclResult_t end_group(Run run) {
+  if (group.depth == 0) return ncclInvalidUsage;
+  if (--group.depth > 0) return ncclSuccess;
+  Group ended = std::exchange(group, {});
+  if (!ended.aborted.empty() && !ended.operations.empty()) sim::misuse("a group that launches and aborts");
+  std::ranges::for_each(ended.aborted, free_aborted);
+  if (ended.operations.empty() || ended.error != ncclSuccess) return ended.error;
+  const ncclComm::Call call(ended.communicator);
+  return run(ended);
 }
 
 template <class Body>
@@ -58,56 +101,49 @@ ncclResult_t answer(ncclComm_t communicator, int (ncclComm::*question)() const, 
   });
 }
 
-std::size_t checked_bytes(const void* data, std::size_t count, ncclDataType_t type) {
-  sim::require_registered(data, count * sim::width_of(type));
-  return count * sim::width_of(type);
-}
-
-std::size_t for_all(ncclComm_t communicator, std::size_t count) {
-  return count * static_cast<std::size_t>(communicator->size());
-}
-
 bool take_config(const ncclConfig_t* config) {
   if (config == nullptr) return true;
   if (config->maxCTAs > 0) sim::count(sim::current_device(), &sim::Counts::ctas_allowed, config->maxCTAs);
-  return config->minCTAs <= config->maxCTAs;
+  return sim::real_nccl() || config->minCTAs <= config->maxCTAs;
 }
 
 }  // namespace
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = sim::nccl_version;
+  *version = sim::library::version();
   return ncclSuccess;
 }
 
-const char* ncclGetErrorString(ncclResult_t result) {
-  switch (result) {
-    case ncclSystemError: return "unhandled system error";
-    case ncclRemoteError: return "remote process exited or there was a network error";
-    case ncclInvalidArgument: return "invalid argument";
-    default: return "simulated error";
-  }
+const char* ncclGetErrorString(ncclResult_t result) { return sim::library::error_string(result); }
+
+const char* ncclGetLastError(ncclComm_t /*communicator*/) {
+  require_version(NCCL_VERSION(2, 13, 4), __func__);
+  return sim::library::last_error();
 }
 
-ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  std::random_device random;
-  for (char& byte : id->internal) byte = static_cast<char>(random());
-  return ncclSuccess;
-}
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) { return sim::library::get_unique_id(id); }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
+  require_version(NCCL_VERSION(2, 14, 3), __func__);
   if (rank < 0 || rank >= size || size > sim::Fabric::kMostRanks || !take_config(config)) return ncclInvalidArgument;
-  std::uint64_t number = 0;
-  std::memcpy(&number, id.internal, sizeof(number));
-  *communicator = new ncclComm(number, rank, size, sim::current_device(), config == nullptr || config->blocking != 0);
-  return (*communicator)->connect();
+  const std::uint64_t number = std::hash<std::string_view>()({id.internal, sizeof(id.internal)});
+  auto* const made = new ncclComm(sim::library::make_host_side(), number, rank, size, sim::current_device(),
+                                  config == nullptr || config->blocking != 0);
+  const ncclComm::Call call(made);
+  // As in NCCL, the handle is there while the call still blocks, so that another thread can abort it.
+  std::atomic_ref(*communicator).store(made, std::memory_order_release);
+  return made->init(id, config);
 }
 
-ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* part, ncclConfig_t* config) {
+ncclResult_t ncclCommInitRank(ncclComm_t* communicator, int size, ncclUniqueId id, int rank) {
+  return ncclCommInitRankConfig(communicator, size, id, rank, nullptr);
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* child, ncclConfig_t* config) {
+  require_version(NCCL_VERSION(2, 18, 1), __func__);
   if (!take_config(config)) return ncclInvalidArgument;
-  const bool blocking = config == nullptr ? parent->blocking() : config->blocking != 0;
-  return when_ready(parent, [&] { return parent->split(color, key, blocking, part); });
+  return when_ready(parent, [&] { return parent->split(color, key, config, child); });
 }
 
 ncclResult_t ncclCommUserRank(ncclComm_t communicator, int* rank) {
@@ -125,47 +161,47 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state)
 }
 
 ncclResult_t ncclMemAlloc(void** data, std::size_t size_bytes) {
-  return cudaMalloc(data, size_bytes) == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
+  require_version(NCCL_VERSION(2, 19, 1), __func__);
+  return sim::admit_unsafe_call() == cudaSuccess ? sim::library::allocate(data, size_bytes) : ncclUnhandledCudaError;
 }
 
 ncclResult_t ncclMemFree(void* data) {
-  sim::release(data, false);
-  return ncclSuccess;
+  require_version(NCCL_VERSION(2, 19, 1), __func__);
+  return sim::library::release(data);
 }
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t communicator, void* data, std::size_t size_bytes, ncclWindow_t* window,
-                                    int /*flags*/) {
+                                    int flags) {
+  require_version(NCCL_VERSION(2, 27, 0), __func__);
   sim::require_registered(data, size_bytes);
-  return when_ready(communicator, [&] { return communicator->register_window(data, window); });
+  return when_ready(communicator, [&] { return communicator->register_window(data, size_bytes, window, flags); });
 }
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t communicator, ncclWindow_t window) {
-  sim::require_registered(window, 1);
-  return when_ready(communicator, [&] {
-    sim::count(communicator->device(), &sim::Counts::windows, -1);
-    return ncclSuccess;
-  });
+  require_version(NCCL_VERSION(2, 27, 0), __func__);
+  return when_ready(communicator, [&] { return communicator->deregister_window(window); });
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t communicator) {
+  require_version(NCCL_VERSION(2, 14, 3), __func__);
   return when_ready(communicator, [&] { return communicator->finalize(); });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
-  const ncclResult_t status = when_ready(communicator, [&] {
-    communicator->close();
-    return ncclSuccess;
-  });
+  const ncclResult_t status = when_ready(communicator, [&] { return communicator->destroy(); });
   if (status == ncclSuccess) delete communicator;
   return status;
 }
 
+// From NCCL 2.22 an abort inside a group only sets the flags, and the end of the group frees the communicator.
 ncclResult_t ncclCommAbort(ncclComm_t communicator) {
-  {
-    const ncclComm::Call call(communicator);
-    communicator->abort();
+  if (communicator == nullptr) return ncclSuccess;
+  communicator->set_abort_flag();
+  if (group.depth > 0 && sim::library::version() >= NCCL_VERSION(2, 22, 0)) {
+    group.aborted.push_back(communicator);
+  } else {
+    free_aborted(communicator);
   }
-  delete communicator;
   return ncclSuccess;
 }
 
@@ -175,52 +211,51 @@ ncclResult_t ncclGroupStart() {
 }
 
 ncclResult_t ncclGroupEnd() {
-  if (group.depth == 0) return ncclInvalidUsage;
-  if (--group.depth > 0) return ncclSuccess;
-  const Group ended = std::exchange(group, {});
-  if (ended.calls.empty() || ended.error != ncclSuccess) return ended.error;
-  const ncclComm::Call call(ended.communicator);
-  return ended.communicator->launch(ended.calls, ended.stream);
+  return end_group([](Group& ended) {
+    count_calls(ended);
+    return ended.communicator->launch(std::move(ended.operations), ended.stream);
+  });
+}
+
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* info) {
+  require_version(NCCL_VERSION(2, 22, 0), __func__);
+  if (info == nullptr) sim::misuse("ncclGroupSimulateEnd launches its group if it is given no ncclSimInfo_t");
+  return end_group([&](Group& ended) { return ended.communicator->simulate(ended.operations, ended.stream, info); });
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t communicator, cudaStream_t stream) {
-  checked_bytes(from, count, type);
-  checked_bytes(to, count, type);
-  if (op == ncclAvg) sim::count(communicator->device(), &sim::Counts::nccl_averages);
-  return add_operation(communicator, stream, [=](sim::Exchange& e) { e.all_reduce(from, to, count, type, op); });
+  return add_operation(communicator, stream, {Kind::all_reduce, from, to, count, type, op});
 }
 
 ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t op,
                                ncclComm_t communicator, cudaStream_t stream) {
-  checked_bytes(from, for_all(communicator, count), type);
-  checked_bytes(to, count, type);
-  return add_operation(communicator, stream, [=](sim::Exchange& e) { e.reduce_scatter(from, to, count, type, op); });
+  return add_operation(communicator, stream, {Kind::reduce_scatter, from, to, count, type, op});
+}
+
+ncclResult_t ncclReduce(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
+                        ncclComm_t communicator, cudaStream_t stream) {
+  return add_operation(communicator, stream, {Kind::reduce, from, to, count, type, op, root});
 }
 
 ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDataType_t type, ncclComm_t communicator,
                            cudaStream_t stream) {
-  checked_bytes(to, for_all(communicator, count), type);
-  return add_operation(communicator, stream,
-                       [=](sim::Exchange& e) { e.all_gather(from, to, checked_bytes(from, count, type)); });
+  return add_operation(communicator, stream, {Kind::all_gather, from, to, count, type});
 }
 
 ncclResult_t ncclBroadcast(const void* from, void* to, std::size_t count, ncclDataType_t type, int root,
                            ncclComm_t communicator, cudaStream_t stream) {
-  return add_operation(communicator, stream,
-                       [=](sim::Exchange& e) { e.broadcast(from, to, checked_bytes(to, count, type), root); });
+  return add_operation(communicator, stream, {Kind::broadcast, from, to, count, type, ncclSum, root});
 }
 
 ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream) {
-  return add_operation(communicator, stream,
-                       [=](sim::Exchange& e) { e.send(from, checked_bytes(from, count, type), peer); });
+  return add_operation(communicator, stream, {Kind::send, from, nullptr, count, type, ncclSum, peer});
 }
 
 ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream) {
-  return add_operation(communicator, stream,
-                       [=](sim::Exchange& e) { e.receive(to, checked_bytes(to, count, type), peer); });
+  return add_operation(communicator, stream, {Kind::receive, nullptr, to, count, type, ncclSum, peer});
 }
 
 // NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)

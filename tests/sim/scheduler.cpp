@@ -7,6 +7,7 @@
 #include <deque>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "tests/sim/state.hpp"
@@ -19,7 +20,9 @@ using std::chrono::microseconds;
 struct Queue {
   struct Task {
     Step step;
-    std::vector<Point> after;
+    Point after;
+    /// Apart from `after`, so that most tasks allocate nothing.
+    std::vector<Point> also_after;
     Clock::time_point due;
     Clock::time_point retry{};
   };
@@ -34,9 +37,16 @@ struct Queue {
   std::uint64_t ended = 0;
   /// Up to here, somebody is waiting.
   std::uint64_t wanted = 0;
+  /// Up to here, the tasks will be wanted at `promised_for`.
+  std::uint64_t promised = 0;
+  Clock::time_point promised_for{};
 };
 
 namespace {
+
+/// While tasks keep coming, the scheduler looks for them this often, so that enqueueing need not wake it.
+constexpr microseconds kTick(200);
+constexpr std::chrono::milliseconds kTicksFor(100);
 
 class Scheduler {
  public:
@@ -69,15 +79,31 @@ class Scheduler {
     misuse("a stream was used that does not exist");
   }
 
-  Point enqueue(const std::shared_ptr<Queue>& queue, Step step, const Point& after) {
-    Queue::Task task{std::move(step), {after}, Clock::now() + microseconds(draw(queue->most_idle_us))};
+  static bool is_full(const Queue& queue) { return std::ssize(queue.tasks) >= launch_queue_depth; }
+  bool is_stalled(int device) const { return stalled_.at(static_cast<std::size_t>(device)); }
+
+  void await_room(const std::shared_ptr<Queue>& queue, std::unique_lock<std::mutex>& lock) {
+    task_ended.wait(lock, [&] { return !is_stalled(queue->device); });
+    if (!is_full(*queue)) return;
+    stalled_.at(static_cast<std::size_t>(queue->device)) = true;
+    while (is_full(*queue)) {
+      want({queue, queue->ended + 1});
+      task_ended.wait(lock);
+    }
+    stalled_.at(static_cast<std::size_t>(queue->device)) = false;
+    task_ended.notify_all();
+  }
+
+  Point enqueue(const std::shared_ptr<Queue>& queue, Step step, const Point& after, std::vector<Point> also_after) {
+    last_enqueued_ = Clock::now();
     const auto& legacy = defaults_.at(static_cast<std::size_t>(queue->device));
     for (const auto& other : queues_) {
       const bool tied = (queue == legacy && other->blocking) || (queue->blocking && other == legacy);
-      if (tied && other->device == queue->device) task.after.push_back(end_of(other));
+      if (tied && other->device == queue->device && !other->tasks.empty()) also_after.push_back(end_of(other));
     }
-    queue->tasks.push_back(std::move(task));
-    news_.notify_one();
+    const auto due = last_enqueued_ + microseconds(draw(queue->most_idle_us));
+    queue->tasks.push_back({std::move(step), after, std::move(also_after), due});
+    if (!std::exchange(ticking_, true)) news_.notify_one();
     return end_of(queue);
   }
 
@@ -115,9 +141,16 @@ class Scheduler {
     for (const auto& queue : queues_) {
       if (queue->tasks.empty()) continue;
       const Queue::Task& task = queue->tasks.front();
+      if (queue->promised > queue->wanted) {
+        if (queue->promised_for <= now) queue->wanted = queue->promised;
+        wake = std::min(wake, queue->promised_for);
+      }
       const bool wanted = queue->wanted > queue->ended;
-      if (wanted) std::ranges::for_each(task.after, [&](const Point& point) { want(point); });
-      if (!std::ranges::all_of(task.after, passed)) continue;
+      if (wanted) {
+        want(task.after);
+        for (const Point& point : task.also_after) want(point);
+      }
+      if (!passed(task.after) || !std::ranges::all_of(task.also_after, passed)) continue;
       const auto start = wanted ? task.retry : std::max(task.due, task.retry);
       wake = std::min(wake, start);
       if (start <= now) found.push_back(queue);
@@ -128,7 +161,9 @@ class Scheduler {
   [[noreturn]] void run() {
     std::unique_lock lock(mutex);
     while (true) {
-      auto wake = Clock::now() + std::chrono::hours(1);
+      const auto now = Clock::now();
+      ticking_ = now < last_enqueued_ + kTicksFor;
+      auto wake = ticking_ ? now + kTick : now + std::chrono::hours(1);
       hurried_ = false;
       const auto candidates = runnable(wake);
       if (candidates.empty()) {
@@ -155,6 +190,10 @@ class Scheduler {
   std::array<std::shared_ptr<Queue>, kDevices> defaults_;
   std::condition_variable news_;
   bool hurried_ = false;
+  Clock::time_point last_enqueued_;
+  bool ticking_ = false;
+  /// By device, whether a thread is waiting for room.
+  std::array<bool, kDevices> stalled_{};
 };
 
 template <class Call>
@@ -162,6 +201,14 @@ auto locked(Call call) {
   Scheduler& scheduler = Scheduler::get();
   const std::lock_guard lock(scheduler.mutex);
   return call(scheduler);
+}
+
+Point enqueue_when_room(cudaStream_t stream, Step step, const Point& after, std::vector<Point> also_after) {
+  Scheduler& scheduler = Scheduler::get();
+  std::unique_lock lock(scheduler.mutex);
+  const auto queue = scheduler.find(stream);
+  scheduler.await_room(queue, lock);
+  return scheduler.enqueue(queue, std::move(step), after, std::move(also_after));
 }
 
 }  // namespace
@@ -183,7 +230,24 @@ int priority_of(cudaStream_t stream) {
 }
 
 Point enqueue(cudaStream_t stream, Step step, const Point& after) {
-  return locked([&](Scheduler& s) { return s.enqueue(s.find(stream), std::move(step), after); });
+  return enqueue_when_room(stream, std::move(step), after, {});
+}
+
+Point enqueue_after_all(cudaStream_t stream, Step step, std::vector<Point> after) {
+  return enqueue_when_room(stream, std::move(step), {}, std::move(after));
+}
+
+bool has_room(cudaStream_t stream) {
+  return locked([&](Scheduler& s) {
+    const auto queue = s.find(stream);
+    return !Scheduler::is_full(*queue) && !s.is_stalled(queue->device);
+  });
+}
+
+void enter_driver() {
+  Scheduler& scheduler = Scheduler::get();
+  std::unique_lock lock(scheduler.mutex);
+  scheduler.task_ended.wait(lock, [&] { return !scheduler.is_stalled(current_device()); });
 }
 
 Point end_of(cudaStream_t stream) {
@@ -202,6 +266,16 @@ void await(const Point& point) {
   std::unique_lock lock(scheduler.mutex);
   scheduler.want(point);
   scheduler.task_ended.wait(lock, [&] { return Scheduler::passed(point); });
+}
+
+void hurry_soon(const Point& point) {
+  locked([&](Scheduler&) {
+    Queue& queue = *point.queue;
+    if (queue.promised <= std::max(queue.wanted, queue.ended)) {
+      queue.promised_for = Clock::now() + microseconds(draw(kTick.count()));
+    }
+    queue.promised = std::max(queue.promised, point.tasks);
+  });
 }
 
 void synchronize_device(int device) {

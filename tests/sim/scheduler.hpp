@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <vector>
 
 namespace gradsync::sim {
 
@@ -29,13 +30,21 @@ int device_of(cudaStream_t stream);
 /// It is only a hint, and the simulation takes none.
 int priority_of(cudaStream_t stream);
 
-/// Returns the task's end. It starts once the stream's earlier tasks have ended and `after` has been reached.
+/// Returns the task's end. It starts once the stream's earlier tasks have ended and `after` has been reached. Blocks
+/// while the stream's queue is full, or another thread is blocked in that way on the same device.
 Point enqueue(cudaStream_t stream, Step step, const Point& after = {});
+Point enqueue_after_all(cudaStream_t stream, Step step, std::vector<Point> after);
+/// Whether `enqueue` would return at once.
+bool has_room(cudaStream_t stream);
+/// Blocks while another thread waits for room on the current device, as it holds the driver's lock meanwhile.
+void enter_driver();
 Point end_of(cudaStream_t stream);
 
 // Asking hurries the tasks that `point` depends on, and no others.
 bool reached(const Point& point);
 void await(const Point& point);
+/// For a task whose effect the host polls in memory, without asking. It is hurried after a short seeded time.
+void hurry_soon(const Point& point);
 
 void synchronize_device(int device);
 

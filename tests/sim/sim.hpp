@@ -28,7 +28,7 @@ struct Counts {
   std::uint64_t events_created = 0;
   std::uint64_t event_records = 0;
   std::uint64_t event_waits = 0;
-  /// Groups of NCCL calls, each of which is one kernel.
+  /// NCCL's kernels. In the model, each group of calls is one.
   std::uint64_t nccl_launches = 0;
   std::uint64_t nccl_calls = 0;
   /// Of those that were made on a stream of ordinary priority, and of those with ncclAvg.
@@ -44,12 +44,46 @@ struct Counts {
   std::uint64_t in_progress = 0;
   /// Not yet destroyed or aborted.
   std::uint64_t live_communicators = 0;
+  /// All that were ever made.
+  std::uint64_t communicators = 0;
+  /// NCCL connects at the first use of each kind of collective, with ncclAvg or without, in each of three size classes,
+  /// and at the first send to each peer and the first receive from it. That blocks until the other ranks do the same.
+  /// With the real library, this counts the groups that connected anything.
+  std::uint64_t connections = 0;
+  /// Of those that a launch made on a thread of the caller's, and not on one named "gradsync-*".
+  std::uint64_t inline_connections = 0;
+  /// Groups of NCCL calls that a thread named "gradsync-*" launched.
+  std::uint64_t nccl_launches_off_thread = 0;
+  /// From cudaMalloc and ncclMemAlloc, and not yet freed.
+  std::uint64_t device_bytes = 0;
+  std::uint64_t peak_device_bytes = 0;
+  /// What NCCL holds for itself.
+  std::uint64_t nccl_device_bytes = 0;
+  std::uint64_t peak_nccl_device_bytes = 0;
+  std::uint64_t host_functions = 0;
+  /// Calls of cuStreamWriteValue32.
+  std::uint64_t stream_writes = 0;
 };
 
 Counts counts(int device);
 
-/// What ncclGetVersion answers. It starts as the first release whose symmetric kernels can be aborted.
+/// Whether NVIDIA's library is linked, and not the model of it. It ignores `nccl_version`, `symmetric_memory` and
+/// `reject_shared_gpus`.
+bool real_nccl();
+
+/// What ncclGetVersion answers. It starts as the first release whose symmetric kernels can be aborted. Calling a
+/// function that this version lacks is a misuse.
 inline std::atomic<int> nccl_version = 22907;
+/// Without it, ncclCommWindowRegister registers nothing and gives a null window.
+inline std::atomic<bool> symmetric_memory = true;
+/// What the device answers for CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED.
+inline std::atomic<bool> multicast = true;
+/// Whether NCCL rejects a communicator with two ranks on one device of one host, as the real one does.
+inline std::atomic<bool> reject_shared_gpus = false;
+/// A call that finds so many tasks on its stream blocks, and so do other threads' CUDA calls on that device meanwhile.
+inline std::atomic<int> launch_queue_depth = 1024;
+/// Whether a device's host functions run one at a time, so that one which blocks holds up those of other streams.
+inline std::atomic<bool> serial_host_functions = true;
 
 enum class Fault : std::uint8_t {
   none,

@@ -1,10 +1,17 @@
 #include "tests/sim/state.hpp"
 
+#include <pthread.h>
+
+#include <algorithm>
 #include <array>
+#include <cerrno>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
 #include <random>
+#include <string_view>
+#include <thread>
 #include <utility>
 
 namespace gradsync::sim {
@@ -40,10 +47,26 @@ std::uint64_t draw(std::uint64_t bound) {
   return random() % bound;
 }
 
-void count(int device, std::uint64_t Counts::* counter, int change) {
+void count(int device, std::uint64_t Counts::* counter, std::int64_t change) {
   const std::lock_guard lock(state_mutex);
-  state_of(device).counts.*counter += static_cast<std::uint64_t>(change);
+  Counts& now = state_of(device).counts;
+  now.*counter += static_cast<std::uint64_t>(change);
+  now.peak_device_bytes = std::max(now.peak_device_bytes, now.device_bytes);
+  now.peak_nccl_device_bytes = std::max(now.peak_nccl_device_bytes, now.nccl_device_bytes);
 }
+
+bool on_library_thread() {
+  thread_local const bool answer = [] {
+    std::array<char, 16> text{};
+    pthread_getname_np(pthread_self(), text.data(), text.size());
+    // A thread that nobody has named bears the program's name, which may begin in the same way.
+    const std::string_view name = text.data();
+    return name.starts_with("gradsync-") && !std::string_view(program_invocation_short_name).starts_with(name);
+  }();
+  return answer;
+}
+
+void nap() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
 
 Counts counts(int device) {
   const std::lock_guard lock(state_mutex);

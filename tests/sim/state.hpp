@@ -13,7 +13,13 @@ int& current_device();
 /// A number below `bound`, from the seeded sequence.
 std::uint64_t draw(std::uint64_t bound);
 
-void count(int device, std::uint64_t Counts::* counter, int change = 1);
+void count(int device, std::uint64_t Counts::* counter, std::int64_t change = 1);
+
+/// Whether the calling thread is one that the library started and named "gradsync-*".
+bool on_library_thread();
+
+/// Sleeps for a moment, between two looks at something that another rank or thread changes.
+void nap();
 
 /// The fault, if any, that strikes this call.
 Fault next_fault(int device);
