@@ -27,6 +27,9 @@ class BucketAllreduce {
   BucketAllreduce(Backend& backend, const Gradients& gradients, const ReducerOptions& options, const Bucket& bucket,
                   std::size_t index);
 
+  /// For gradients of `dtype`.
+  static Arithmetic arithmetic(const ReducerOptions& options, DType dtype);
+
   /// Returns 0 if there was nothing to do, as is usual on a single rank.
   Ticket launch(const Window& window, const Contribution& contribution, std::int64_t step, bool captured);
 
@@ -40,8 +43,6 @@ class BucketAllreduce {
   [[nodiscard]] const std::shared_ptr<Timing>& timing() const { return operation_.timing; }
 
  private:
-  /// For gradients of `dtype`.
-  static Arithmetic arithmetic(const ReducerOptions& options, DType dtype);
   void describe(const Window& window, const Contribution& contribution);
 
   Backend& backend_;

@@ -128,12 +128,14 @@ TEST_F(Kernels, DigestAsTheHostDoes) {
   EXPECT_TRUE(std::ranges::equal(got, std::as_bytes(std::span(expected))));
 }
 
-TEST_F(Kernels, LimitFiniteValuesOnly) {
-  const Buffer data = machine_->buffer({8, -8, 2, HUGE_VAL, std::nan("")}, DType::f16);
-  const Segment in_place{data.data, data.data, data.count};
-  ASSERT_EQ(kernels::copy_segments({&in_place, 1}, {kernels::Type::f16, kernels::Type::f16, 0.5, 3}, {stream()}),
-            cudaSuccess);
-  EXPECT_TRUE(same(machine_->read(data), {3, -3, 1, HUGE_VAL, std::nan("")}));
+TEST_F(Kernels, CopyOnlyIfAFlagIsSet) {
+  for (const double set : {0.0, 1.0}) {
+    const Buffer data = machine_->buffer({8, -8, 2});
+    const Segment zeros{nullptr, data.data, data.count};
+    const auto* flag = static_cast<const float*>(machine_->buffer({set}).data);
+    ASSERT_EQ(kernels::copy_segments({&zeros, 1}, {.only_if = flag}, {stream()}), cudaSuccess);
+    EXPECT_TRUE(same(machine_->read(data), set == 0 ? Values{8, -8, 2} : Values(3)));
+  }
 }
 
 TEST_F(Kernels, SumInRankOrder) {
