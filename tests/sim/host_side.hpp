@@ -57,4 +57,8 @@ ncclResult_t allocate(void** data, std::size_t size_bytes);
 ncclResult_t release(void* data);
 
 }  // namespace library
+
+/// From NCCL 2.22 an abort inside a group only sets the flags, and the end of the group frees the communicator.
+inline bool abort_has_two_steps() { return library::version() >= NCCL_VERSION(2, 22, 0); }
+
 }  // namespace gradsync::sim

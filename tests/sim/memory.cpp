@@ -16,12 +16,6 @@ constexpr std::size_t kAlignmentBytes = 256;
 constexpr std::size_t kLargestBytes = std::size_t{80} << 30;
 constexpr int kPoison = 0xFF;
 
-struct Block {
-  std::size_t size_bytes;
-  int device;
-  Memory kind;
-};
-
 std::mutex mutex;
 
 std::map<const void*, Block>& blocks() {
@@ -37,7 +31,7 @@ void adopt(void* data, std::size_t size_bytes, Memory kind) {
   count(current_device(), &Counts::live_allocations);
   if (kind == Memory::device) count(current_device(), &Counts::device_bytes, static_cast<std::int64_t>(size_bytes));
   const std::lock_guard lock(mutex);
-  blocks()[data] = {size_bytes, current_device(), kind};
+  blocks()[data] = {static_cast<std::byte*>(data), size_bytes, current_device(), kind};
 }
 
 void disown(void* data) {
@@ -45,7 +39,7 @@ void disown(void* data) {
   const auto node = blocks().extract(data);
   lock.unlock();
   if (!node) misuse("memory was freed that is not allocated");
-  const auto [size_bytes, device, kind] = node.mapped();
+  const auto [start, size_bytes, device, kind] = node.mapped();
   count(device, &Counts::live_allocations, -1);
   if (kind == Memory::device) count(device, &Counts::device_bytes, -static_cast<std::int64_t>(size_bytes));
 }
@@ -64,15 +58,20 @@ void release(void* data, bool waits) {
   std::free(data);
 }
 
-std::optional<int> owner_of(const void* data, std::size_t size_bytes) {
+std::optional<Block> block_of(const void* data) {
   const std::lock_guard lock(mutex);
-  auto next = blocks().upper_bound(data);
+  const auto next = blocks().upper_bound(data);
   if (next == blocks().begin()) return std::nullopt;
-  const auto& [start, block] = *--next;
-  const auto offset = reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(start);
-  if (offset >= block.size_bytes) return std::nullopt;
-  if (size_bytes > block.size_bytes - offset) misuse("an access runs past the end of its allocation");
-  return block.device;
+  const Block& block = std::prev(next)->second;
+  return holds({block.start, block.size_bytes}, data) ? std::optional(block) : std::nullopt;
+}
+
+std::optional<int> owner_of(const void* data, std::size_t size_bytes) {
+  const std::optional<Block> block = block_of(data);
+  if (!block) return std::nullopt;
+  const auto offset = static_cast<std::size_t>(static_cast<const std::byte*>(data) - block->start);
+  if (size_bytes > block->size_bytes - offset) misuse("an access runs past the end of its allocation");
+  return block->device;
 }
 
 void require_registered(const void* data, std::size_t size_bytes) {

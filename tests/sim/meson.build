@@ -1,7 +1,7 @@
 # The simulated device, but for NCCL's host side.
 sim_core = static_library('sim_core',
-  files('capture.cpp', 'communicator.cpp', 'cuda_api.cpp', 'exchange.cpp', 'fabric.cpp', 'fold.cpp', 'kernels.cpp',
-        'memory.cpp', 'nccl_api.cpp', 'scheduler.cpp', 'shared_file.cpp', 'state.cpp'),
+  files('capture.cpp', 'communicator.cpp', 'cuda_api.cpp', 'exchange.cpp', 'fabric.cpp', 'fold.cpp', 'hosts.cpp',
+        'kernels.cpp', 'memory.cpp', 'nccl_api.cpp', 'scheduler.cpp', 'shared_file.cpp', 'state.cpp'),
   pic: true, include_directories: root_include, dependencies: [threads, gpu_headers],
   # The kernels move elements as vectors of another type, which CUDA allows.
   cpp_args: '-fno-strict-aliasing')
@@ -12,4 +12,22 @@ sim = static_library('gradsync_sim', 'nccl_model.cpp', link_whole: sim_core,
 on_sim = declare_dependency(link_with: [objects, sim], dependencies: [library_deps, gpu_headers],
   include_directories: [root_include, public_include])
 
-simulated_command = executable('gradsync-sim', 'replay_main.cpp', link_with: cli, dependencies: [on_sim, cli_deps])
+# The same with NVIDIA's library, which is loaded at run time, in place of the model.
+nccl_path = 'libnccl.so.2'
+foreach folder : [nccl_root / 'lib64', nccl_root / 'lib']
+  nccl_path = fs.exists(folder / 'libnccl.so.2') ? folder / 'libnccl.so.2' : nccl_path
+endforeach
+pretend_host = static_library('pretend_host',
+  files('real_nccl/allocations.cpp', 'real_nccl/driver.cpp', 'real_nccl/host_side.cpp', 'real_nccl/loader.cpp',
+        'real_nccl/nvml.cpp', 'real_nccl/runtime.cpp', 'real_nccl/shared_object.cpp', 'real_nccl/system.cpp'),
+  link_whole: sim_core, pic: true, include_directories: root_include, dependencies: [threads, gpu_headers],
+  cpp_args: '-DGRADSYNC_NCCL_LIBRARY="@0@"'.format(nccl_path))
+on_real_nccl = declare_dependency(link_with: [objects, pretend_host],
+  dependencies: [library_deps, gpu_headers, dependency('dl')], include_directories: [root_include, public_include])
+
+simulated_main = static_library('simulated_main', 'replay_main.cpp',
+  include_directories: [root_include, public_include], dependencies: [gpu_headers, cli_deps])
+simulated_command = executable('gradsync-sim', link_whole: simulated_main, link_with: cli,
+  dependencies: [on_sim, cli_deps])
+real_nccl_command = executable('gradsync-real-nccl', link_whole: simulated_main, link_with: cli,
+  dependencies: [on_real_nccl, cli_deps])

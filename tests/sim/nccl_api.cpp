@@ -193,11 +193,10 @@ ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
   return status;
 }
 
-// From NCCL 2.22 an abort inside a group only sets the flags, and the end of the group frees the communicator.
 ncclResult_t ncclCommAbort(ncclComm_t communicator) {
   if (communicator == nullptr) return ncclSuccess;
   communicator->set_abort_flag();
-  if (group.depth > 0 && sim::library::version() >= NCCL_VERSION(2, 22, 0)) {
+  if (group.depth > 0 && sim::abort_has_two_steps()) {
     group.aborted.push_back(communicator);
   } else {
     free_aborted(communicator);

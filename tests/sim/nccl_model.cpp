@@ -10,6 +10,7 @@
 
 #include "tests/sim/fabric.hpp"
 #include "tests/sim/host_side.hpp"
+#include "tests/sim/hosts.hpp"
 #include "tests/sim/memory.hpp"
 #include "tests/sim/state.hpp"
 
@@ -256,6 +257,9 @@ class Model final : public HostSide {
   bool heeds_abort_ = true;
   std::atomic<bool> aborted_ = false;
 };
+
+/// The environment can be changed safely only before there are other threads.
+[[gnu::constructor]] void pose_before_main() { pose_as_host(); }
 
 }  // namespace
 

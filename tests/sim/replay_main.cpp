@@ -1,11 +1,19 @@
 // The `gradsync` command on the simulated device. Ranks are processes, as in the real command, unless
-// GRADSYNC_SIM_THREADS is set: then `--ranks` threads of this process play them over NCCL.
+// GRADSYNC_SIM_THREADS is set: then `--ranks` threads of this process play them over NCCL. With
+// GRADSYNC_SIM_STATS=FILE, rank 0 writes there what its device counted, as JSON.
+#include <nccl.h>
+
 #include <cstdlib>
+#include <fstream>
 #include <future>
 #include <vector>
 
+#include <nlohmann/json.hpp>
+
 #include <gradsync/nccl.hpp>
 
+#include "tests/sim/hosts.hpp"
+#include "tests/sim/sim.hpp"
 #include "tests/support/memory_store.hpp"
 #include "tools/cli/run.hpp"
 #include "tools/cli/status.hpp"
@@ -37,10 +45,31 @@ int run_as_threads(const JobOptions& options, const Task& task) {
   return status;
 }
 
+bool write_stats(const char* path) {
+  int version = 0;
+  ncclGetVersion(&version);
+  const sim::Counts counts = sim::counts(0);
+  const nlohmann::ordered_json stats{{"nccl_version", version},
+                                     {"communicators", counts.communicators},
+                                     {"nccl_device_bytes", counts.peak_nccl_device_bytes},
+                                     {"nccl_kernels", counts.nccl_launches},
+                                     {"device_bytes", counts.peak_device_bytes},
+                                     {"own_kernels", counts.kernel_launches},
+                                     {"connections", counts.connections},
+                                     {"inline_connections", counts.inline_connections}};
+  if (std::ofstream(path) << stats.dump(2) << '\n' << std::flush) return true;
+  complain(std::string("cannot write ") + path);
+  return false;
+}
+
 }  // namespace
 }  // namespace gradsync::cli
 
 int main(int argc, char** argv) {
   using namespace gradsync::cli;
-  return std::getenv("GRADSYNC_SIM_THREADS") == nullptr ? run(argc, argv) : run(argc, argv, run_as_threads);
+  const bool as_threads = std::getenv("GRADSYNC_SIM_THREADS") != nullptr;
+  const int status = as_threads ? run(argc, argv, run_as_threads) : run(argc, argv);
+  const char* stats = std::getenv("GRADSYNC_SIM_STATS");
+  if (stats == nullptr || !(as_threads || gradsync::sim::launched_rank() == 0)) return status;
+  return write_stats(stats) || status != kAllRight ? status : kFailed;
 }
