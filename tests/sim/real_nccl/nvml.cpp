@@ -18,6 +18,7 @@ using Handle = std::intptr_t;
 constexpr int kNotSupported = 3;
 constexpr unsigned kNvlinkStateField = 165;
 constexpr unsigned kH100PciId = 0x233010DE;
+constexpr int kSwitchType = 2;
 constexpr int kSwitchBus = 0xF0;
 
 struct PciInfo {
@@ -73,7 +74,7 @@ std::string pci_bus_id(int device) {
 }
 
 void* nvml_function(std::string_view name) {
-  // Each GPU has 18 NVLinks, and NCCL takes a far end that is not in /sys for an NVSwitch.
+  // All NVLinks go to the switch. Older versions of NCCL infer that from a far end that is not in /sys.
   return look_up(
       name.substr(0, name.find('_')),
       {
@@ -92,6 +93,7 @@ void* nvml_function(std::string_view name) {
           {"nvmlDeviceGetFieldValues", field_values},
           {"nvmlDeviceGetNvLinkState", [](Handle, int, int* active) { return answer(active, 1); }},
           {"nvmlDeviceGetNvLinkCapability", [](Handle, int, int, int* capable) { return answer(capable, 1); }},
+          {"nvmlDeviceGetNvLinkRemoteDeviceType", [](Handle, int, int* type) { return answer(type, kSwitchType); }},
           {"nvmlDeviceGetNvLinkRemotePciInfo",
            [](Handle, int, PciInfo* info) { return describe_bus(kSwitchBus, info); }},
       });

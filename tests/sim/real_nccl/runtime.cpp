@@ -19,6 +19,7 @@ constexpr int kCudaVersion = 13000;
 int device_attribute(int* value, cudaDeviceAttr attribute) {
   switch (attribute) {
     case cudaDevAttrComputeCapabilityMajor: return answer(value, kComputeCapabilityMajor);
+    case cudaDevAttrMemoryPoolsSupported: return answer(value, 1);
     case cudaDevAttrMultiProcessorCount: return answer(value, 132);
     case cudaDevAttrMaxSharedMemoryPerBlockOptin: return answer(value, 227 << 10);
     default: return answer(value, 0);

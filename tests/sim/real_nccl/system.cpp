@@ -53,7 +53,7 @@ int list_cards(ifaddrs** first) {
 }
 
 int open_file(const char* path, int flags, mode_t mode) {
-  const std::string_view name = path;
+  const std::string_view name = path == nullptr ? "" : path;  // NCCL passes null for a card with no PCI path.
   if (!name.starts_with("/sys/class/net/lo") || !name.ends_with("/speed")) return open(path, flags, mode);
   constexpr std::string_view kMegabitsPerSecond = "400000\n";
   const int file = memfd_create("speed", MFD_CLOEXEC);
