@@ -1,5 +1,5 @@
 project('gradsync', 'cpp', version: '0.2.0', license: 'Apache-2.0', meson_version: '>=1.0.1',
-  default_options: ['cpp_std=c++20', 'warning_level=3', 'buildtype=release', 'unity=on', 'unity_size=10'])
+  default_options: ['cpp_std=c++20', 'warning_level=3', 'buildtype=release', 'unity=on', 'unity_size=32'])
 
 fs = import('fs')
 cpp = meson.get_compiler('cpp')

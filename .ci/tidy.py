@@ -1,90 +1,135 @@
-"""Run clang-tidy on every C++ file of a build folder that has changed since it last passed.
+"""Run clang-tidy on the C++ files of a build folder, or only on the files named.
 
-The folder need only be configured, and without unity files. A full run takes about half an hour on 2 cores. So
-tidy-passed.txt has a digest for each file that passed, which covers the file, the project's headers that it includes,
-and the configuration. Run with --record to bring that up to date.
+The folder need only be configured, and without unity files. Most checks spend their time in the standard headers, so
+the files of a target are checked together, in batches. Headers are checked as part of the sources that include them.
 
-Most checks spend their time in the standard headers, so the changed files of a target are checked several at a time.
+A batch that passes leaves an empty file in ~/.cache/gradsync/tidy, and is not checked again. The file's name is a digest
+of clang-tidy's version, its configuration, the flags, and every file that the batch includes, the system's too.
 """
 
 import argparse
+import functools
 import hashlib
 import json
+import math
 import os
-import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PASSED = ROOT / ".ci" / "tidy-passed.txt"
-INCLUDE_FOLDERS = [ROOT, ROOT / "comm/include", ROOT / "reducer/include"]
-BATCH = 8
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gradsync/tidy")
+TIDY, COMPILER = "clang-tidy-19", "clang++-19"
+MAX_BATCH = 36
+EXTRA_FLAGS = (
+    "-Wno-unknown-warning-option",
+    # libstdc++ 12's stable_sort calls what it has deprecated.
+    "-Wno-deprecated-declarations",
+    # The static analyser leaves a function after this many steps. Its default of 225,000 takes seven times as long.
+    *("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=20000"),
+)
 
 
-def gather(path: Path, found: set[Path]) -> None:
-    """Adds a file, and the project's files that it includes."""
-    if path in found or not path.is_file():
-        return
-    found.add(path)
-    for name in re.findall(r'(?m)^#include [<"](.*?)[>"]', path.read_text()):
-        for folder in [path.parent, *INCLUDE_FOLDERS]:
-            gather(folder / name, found)
-
-
-def digest(source: Path) -> str:
-    own = {file for folder in source.parents if folder.is_relative_to(ROOT) for file in folder.glob(".clang-tidy")}
-    gather(source, own)
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(own))).hexdigest()[:16]
+@dataclass
+class Batch:
+    flags: tuple[str, ...]
+    config: Path
+    files: list[Path]
 
 
 def flags_of(command: str) -> tuple[str, ...]:
-    """What a target's files have in common. Meson puts the rest last."""
+    """What a target's files have in common. Meson puts that after the compiler, and the rest last."""
     words = shlex.split(command)
-    # The second is for libstdc++ 12, whose stable_sort calls what it has deprecated.
-    return (*words[1 : words.index("-MD")], "-Wno-unknown-warning-option", "-Wno-deprecated-declarations")
+    first = next(index for index, word in enumerate(words) if word.startswith("-"))
+    return (*words[first : words.index("-MD")], *EXTRA_FLAGS)
 
 
-def passes(build: Path, flags: tuple[str, ...], files: list[str]) -> bool:
-    with tempfile.TemporaryDirectory(dir=build) as folder:
-        # Only under this name does the static analyser look into the included sources.
-        unified = Path(folder, "UnifiedSource.cpp")
-        unified.write_text("".join(f'#include "{ROOT / file}"  // NOLINT\n' for file in files))
-        main_file = unified if len(files) > 1 else ROOT / files[0]
-        config = next(own for parent in (ROOT / files[0]).parents if (own := parent / ".clang-tidy").exists())
-        command = ["clang-tidy-19", "--quiet", f"--config-file={config}", str(main_file), "--", *flags]
-        result = subprocess.run(command, cwd=build, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        print(result.stdout, result.stderr, flush=True)
-    return result.returncode == 0
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("build", type=lambda path: Path(path).resolve())
-    parser.add_argument("--record", action="store_true")
-    args = parser.parse_args()
-    entries = json.loads((args.build / "compile_commands.json").read_text())
-    flags = {
-        str((args.build / entry["file"]).resolve().relative_to(ROOT)): flags_of(entry["command"])
+def read_sources(build: Path) -> dict[Path, tuple[str, ...]]:
+    entries = json.loads((build / "compile_commands.json").read_text())
+    return {
+        (build / entry["file"]).resolve(): flags_of(entry["command"])
         for entry in entries
         if entry["file"].endswith(".cpp")
     }
-    digests = {file: digest(ROOT / file) for file in flags}
-    known = set(PASSED.read_text().splitlines())
-    changed = [file for file in digests if f"{digests[file]} {file}" not in known]
-    targets = [[file for file in changed if flags[file] == own] for own in dict.fromkeys(flags.values())]
-    batches = [files[first : first + BATCH] for files in targets for first in range(0, len(files), BATCH)]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        verdicts = pool.map(lambda files: passes(args.build, flags[files[0]], files), batches)
-        failed = [file for files, fine in zip(batches, verdicts, strict=True) if not fine for file in files]
-    if args.record:
-        PASSED.write_text("".join(f"{digests[file]} {file}\n" for file in sorted(digests) if file not in failed))
-    print(f"clang-tidy: {len(changed)} of {len(digests)} files changed, {len(failed)} failed")
-    return 1 if failed else 0
+
+
+def make_batches(sources: dict[Path, tuple[str, ...]]) -> list[Batch]:
+    """The largest come first, so that no core is left with a long one at the end."""
+    targets: dict[tuple[tuple[str, ...], Path], list[Path]] = {}
+    for file, flags in sources.items():
+        config = next(own for folder in file.parents if (own := folder / ".clang-tidy").exists())
+        targets.setdefault((flags, config), []).append(file)
+    batches = []
+    for (flags, config), files in targets.items():
+        size = math.ceil(len(files) / math.ceil(len(files) / MAX_BATCH))
+        batches += [Batch(flags, config, files[first : first + size]) for first in range(0, len(files), size)]
+    return sorted(batches, key=lambda batch: -len(batch.files))
+
+
+@functools.cache
+def digest_of(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def cache_entry(build: Path, batch: Batch, main_file: Path) -> Path:
+    def output(*command: str | Path) -> str:
+        return subprocess.run(command, cwd=build, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+    rule = output(COMPILER, "-M", "-w", *batch.flags, main_file).replace("\\\n", " ")
+    included = [(build / name).resolve() for name in shlex.split(rule)[1:]]
+    # A configuration may inherit from those above it. The program's own digest tells builds of one version apart.
+    configs = [own for folder in batch.config.parents if (own := folder / ".clang-tidy").exists()]
+    tools = [Path(__file__), Path(shutil.which(TIDY) or TIDY)]
+    files = [file for file in (*tools, *configs, *included) if file != main_file or file in batch.files]
+    key = [output(TIDY, "--version"), batch.flags, [(str(file), digest_of(file)) for file in files]]
+    return CACHE / hashlib.sha256(json.dumps(key).encode()).hexdigest()
+
+
+def check(build: Path, batch: Batch) -> str:
+    """Returns "passed", "cached" or "failed", and prints the findings."""
+    with tempfile.TemporaryDirectory(dir=build) as folder:
+        # Only under this name does the static analyser look into the included sources.
+        unified = Path(folder, "UnifiedSource.cpp")
+        unified.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in batch.files))
+        main_file = unified if len(batch.files) > 1 else batch.files[0]
+        try:
+            entry = cache_entry(build, batch, main_file)
+        except subprocess.CalledProcessError:
+            return "failed"  # The preprocessor has said why.
+        if entry.exists():
+            return "cached"
+        command = [TIDY, "--quiet", f"--config-file={batch.config}", str(main_file), "--", *batch.flags]
+        result = subprocess.run(command, cwd=build, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        print(result.stdout, result.stderr, flush=True)
+        return "failed"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    entry.touch()
+    return "passed"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("build", type=lambda path: Path(path).resolve())
+    parser.add_argument("files", nargs="*", type=lambda path: Path(path).resolve())
+    parser.add_argument("-j", "--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    args = parser.parse_args()
+    sources = read_sources(args.build)
+    if unknown := [str(file) for file in args.files if file not in sources]:
+        parser.error(f"the build does not compile {', '.join(unknown)}; for a header, name a source that includes it")
+    batches = make_batches({file: flags for file, flags in sources.items() if not args.files or file in args.files})
+
+    files = dict.fromkeys(("passed", "cached", "failed"), 0)
+    with ThreadPoolExecutor(args.jobs) as pool:
+        for batch, verdict in zip(batches, pool.map(functools.partial(check, args.build), batches), strict=True):
+            files[verdict] += len(batch.files)
+    print("clang-tidy: {passed} files passed, {cached} had passed before, {failed} are in batches that failed".format(**files))
+    return 1 if files["failed"] else 0
 
 
 if __name__ == "__main__":

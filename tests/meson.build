@@ -33,6 +33,9 @@ local = {
 # Open MPI leaks.
 under_mpi = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
 
+# The test programs that tools/gpu-check takes to a GPU host.
+gpu_check_programs = []
+
 support = static_library('test_support', 'reducer/backward.cpp', 'support/machine.cpp', 'support/numbers.cpp',
   dependencies: headers)
 alone = static_library('test_main', 'support/main.cpp', dependencies: headers, override_options: quick)
@@ -43,14 +46,17 @@ units = executable('units', 'comm/diagnosis_test.cpp', 'comm/host_reduce_test.cp
 test('units', units, env: local, timeout: 300)
 
 if has_cuda
-  kernel_tests = static_library('kernel_tests', 'cuda_kernels/kernels_test.cpp', dependencies: headers,
-    override_options: quick)
+  kernel_tests = static_library('kernel_tests', 'cuda_kernels/kernels_test.cpp', 'harness/needs_gpu.cpp',
+    dependencies: headers, override_options: quick)
   foreach name, device : devices
     kernels = executable('kernels' + name, link_whole: kernel_tests, link_with: [alone, support], dependencies: device)
+    gpu_check_programs += kernels
     test('kernels' + name, kernels, env: local, timeout: 300)
   endforeach
-  test('machine code', python, args: [run_unittest, files('cuda_kernels/test_machine_code.py')],
-    env: local + {'KERNELS': kernel_objects[0].full_path(), 'TOOLS': meson.project_build_root() / 'python'})
+  test('machine code', python, args: [run_unittest, files('cuda_kernels/test_machine_code.py')], suite: 'machine-code',
+    depends: kernel_objects, timeout: 300,
+    env: local + {'KERNELS': kernel_objects[0].full_path(), 'TOOLS': meson.project_build_root() / 'disassembler',
+                  'NVCC': nvcc.full_path(), 'GPU_ARCHS': ','.join(get_option('gpu_archs'))})
 endif
 if has_nccl
   nccl_tests = executable('nccl-sim', 'comm/nccl_costs_test.cpp', 'comm/nccl_test.cpp',
@@ -84,11 +90,12 @@ if has_mpi
   foreach name, device : devices
     suite = executable('suite' + name, name == '' ? [] : 'reducer/quiet_device_suite.cpp',
       link_whole: suites, link_with: [harness, support], dependencies: [device, rapidcheck], override_options: quick)
-    # The setups without a device have nothing to gain from a simulated one.
-    filter = name == '' ? [] : '--gtest_filter=*/nccl*:*/mpi_device'
+    gpu_check_programs += suite
+    # The setups without a device have nothing to gain from a simulated one. A sanitizer's build runs only suite-sim.
+    filter = name == '' or get_option('b_sanitize') != 'none' ? [] : '--gtest_filter=*/nccl*:*/mpi_device'
     foreach ranks : ['1', '2', '3', '4']
       test('suite@0@, @1@ ranks'.format(name, ranks), mpirun, args: ['-n', ranks, suite, filter],
-        env: under_mpi + {'GRADSYNC_SIM_SEED': ranks}, timeout: 900)
+        env: under_mpi + {'GRADSYNC_SIM_SEED': ranks}, timeout: 900, priority: ranks == '1' ? 0 : 1)
     endforeach
   endforeach
   no_allocation = executable('no-allocation', 'reducer/no_allocation.cpp', link_with: [harness, support],
@@ -103,6 +110,7 @@ if has_mpi
     test(name, mpirun, args: ['-n', '2', gpu_example_programs[name]], env: under_mpi, timeout: 300)
     if has_nccl
       simulated = executable(name + '-sim', link_whole: code, dependencies: on_sim)
+      gpu_check_programs += simulated
       test(name + '-sim', mpirun, args: ['-n', '3', simulated], env: under_mpi, timeout: 300)
     endif
   endforeach
@@ -114,6 +122,9 @@ endif
 
 subdir('faults')
 subdir('tools')
+if has_mpi and has_nccl
+  subdir('gpu_check')
+endif
 
 # Only compiled here; ./fuzz runs them.
 static_library('trace_fuzz', 'reducer/trace_fuzz.cpp', dependencies: headers, override_options: quick)

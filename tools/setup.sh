@@ -17,18 +17,17 @@ build_needs=(
   'zlib1g-dev: pkg-config zlib'
 )
 test_needs=(
+  'ccache: command -v ccache'
   'python3: command -v python3'
   'python3-dev: python3 -c "import os, sysconfig; os.stat(sysconfig.get_path(\"include\") + \"/Python.h\")"'
-  'python3-venv: python3 -c "import ensurepip"'
-  'chromium: command -v chromium'
-  'fonts-dejavu-core: fc-list | grep -q .'
-  'cmake: command -v cmake'
-  'iproute2: PATH+=:/usr/sbin command -v tc'
-  'git: command -v git'
-  'dataset-fashion-mnist: test -d "${FASHION_MNIST:-/usr/share/datasets/fashion-mnist}"'
   'libgtest-dev: pkg-config gtest'
   'librapidcheck-dev: echo "#include <rapidcheck.h>" | "${CXX:-c++}" -E -x c++ -'
 )
+venv_need='python3-venv: python3 -c "import ensurepip"'
+git_need='git: command -v git'
+
+# The Meson suites that the quick tier leaves out. Every other test is in it.
+slow_suites=(command examples gpu-check install machine-code pictures python real-nccl)
 
 say() { echo "gradsync: $*" >&2; }
 
@@ -60,25 +59,25 @@ install_python() {
   shift
   [[ $(cat "$folder/installed" 2>/dev/null) != "$*" ]] || return 0
   say "installing $* into $folder"
-  python3 -m venv "$folder"
-  "$folder/bin/pip" install -q --no-compile "$@" >&2
+  python3 -m venv "$folder" && "$folder/bin/pip" install -q --no-compile "$@" >&2 || return
   echo "$*" >"$folder/installed"
 }
 
-# For the tests of the Python package. The last two make NVIDIA's machine code readable.
-python_test_needs=(numpy torch torchvision transformers nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm)
-
-# configure FOLDER [OPTION...] makes the build folder, or changes the options of one that exists.
+# configure FOLDER [-DNAME=VALUE...] makes the build folder, or changes the options of one that exists.
 configure() {
-  local folder=$1 output
+  local folder=$1 output option
   shift
   if [[ ! -f $folder/build.ninja ]]; then
     output=$(meson setup "$folder" "$root" "$@" 2>&1) || { echo "$output" >&2 && exit 1; }
     grep WARNING <<<"$output" >&2 || true
     say "building with $(sed -nE 's/^ +(MPI|CUDA|NCCL) *: (YES|NO)$/\1: \L\2/p' <<<"$output" | paste -sd, | sed 's/,/, /g')"
-  elif (($# > 0)); then
-    meson configure "$folder" "$@" >&2
+    return
   fi
+  # Even an option that changes nothing would make Meson spend seconds on writing the build files again.
+  for option in "$@"; do
+    option=${option#-D}
+    grep -qsxF "${option/=/ = }" "$folder/meson-private/cmd_line.txt" || meson configure "$folder" "-D$option" >&2
+  done
 }
 
 # compile FOLDER [TARGET...] keeps standard output clean, and says nothing if there is nothing to do.
@@ -88,12 +87,19 @@ compile() {
   [[ $(ninja -C "$folder" -n "$@") == *'no work to do'* ]] || ninja -C "$folder" "$@" >&2
 }
 
-# run_tests FOLDER [MESON_TEST_OPTION...] runs two programs at a time; each starts several ranks, but often waits.
+# run_tests FOLDER [MESON_TEST_OPTION...] runs three programs at a time; each starts several ranks, but often waits.
 run_tests() {
-  local folder=$1 status=0
+  local folder=$1 status=0 logs
   shift
-  rm -f "$folder/meson-logs/testlog.json"
-  meson test -C "$folder" --no-rebuild --num-processes 2 --print-errorlogs "$@" || status=$?
-  [[ ! -s $folder/meson-logs/testlog.json ]] || python3 "$root/tests/support/summarize.py" "$folder/meson-logs/testlog.json"
+  # Meson adds the name of a --wrapper to that of the log.
+  rm -f "$folder"/meson-logs/testlog*.json
+  meson test -C "$folder" --num-processes 3 --print-errorlogs "$@" || status=$?
+  logs=("$folder"/meson-logs/testlog*.json)
+  if [[ -s ${logs[0]} ]]; then
+    python3 "$root/tests/support/summarize.py" "${logs[0]}"
+  elif ((status == 0)) && [[ " $* " != *' --list '* ]]; then
+    say "no test was chosen; the suites ${slow_suites[*]} need --all or --suite"
+    status=1
+  fi
   return "$status"
 }

@@ -3,8 +3,9 @@ autograd_suites = static_library('autograd_suites', 'backward_suite.cpp', 'calls
 foreach name, device : devices
   program = executable('autograd' + name, name == '' ? [] : 'quiet_device_suite.cpp', link_whole: autograd_suites,
     link_with: [harness, support], dependencies: device, override_options: quick)
+  gpu_check_programs += program
   test('autograd' + name, mpirun, args: ['-n', '3', program, name == '' ? [] : '--gtest_filter=*/device'],
-    env: under_mpi, suite: 'autograd', timeout: 900)
+    env: under_mpi, suite: 'autograd', timeout: 900, priority: 1)
 endforeach
 test('pipeline', python, args: [run_unittest, files('test_pipeline.py')], depends: pipeline,
   env: under_mpi + {'PIPELINE': pipeline.full_path()}, suite: 'autograd', timeout: 300)

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "comm/rpc/core.hpp"
+#include "tests/harness/setups.hpp"
 #if GRADSYNC_HAS_CUDA
 #include "comm/cuda/kernel_calls.hpp"
 #endif
@@ -42,9 +43,16 @@ bool soon(const std::function<bool()>& ready) {
 
 Message echo(const Request& request) { return {request.bytes, request.tensors}; }
 
+std::vector<bool> runnable_placements(std::initializer_list<bool> on_device) {
+  std::vector<bool> usable;
+  for (const bool placement : on_device) {
+    if (can_run({.name = "device", .on_device = placement})) usable.push_back(placement);
+  }
+  return usable;
+}
+
 void Workers::SetUp() {
   ASSERT_EQ(world::size(), 3);
-  if (GetParam() && !world::all(device_count() > 0)) GTEST_SKIP() << "no GPU";
   machine(device_);
   open({.timeout = 60s});
 }

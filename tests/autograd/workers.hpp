@@ -7,6 +7,7 @@
 #include <chrono>
 #include <functional>
 #include <list>
+#include <vector>
 
 #include <gradsync/autograd.hpp>
 #include <gradsync/rpc_mpi.hpp>
@@ -30,6 +31,9 @@ using rpc::Tensor;
 bool soon(const std::function<bool()>& ready);
 
 Message echo(const Request& request);
+
+/// Those of the values for `Workers`' parameter that can run: true needs a GPU.
+std::vector<bool> runnable_placements(std::initializer_list<bool> on_device);
 
 /// Like `throws`, and the error must blame `worker`.
 template <class Expected = CallError, class Call>
@@ -96,6 +100,7 @@ class Workers : public testing::TestWithParam<bool> {
 
 }  // namespace gradsync::test
 
-#define GRADSYNC_RUN_WITH_WORKERS(suite, ...)                     \
-  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(__VA_ARGS__), \
+#define GRADSYNC_RUN_WITH_WORKERS(suite, ...)                                                                \
+  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(suite);                                                      \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(::gradsync::test::runnable_placements({__VA_ARGS__})), \
                            [](const auto& setup) { return setup.param ? "device" : "host"; })

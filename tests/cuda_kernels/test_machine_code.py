@@ -1,10 +1,17 @@
-"""What nvcc made of the kernels. KERNELS is their object file, and TOOLS an environment with NVIDIA's disassembler."""
+"""What nvcc made of the kernels.
 
+KERNELS is their object file, NVCC the compiler, GPU_ARCHS the build's option, and TOOLS an environment with NVIDIA's
+disassembler.
+"""
+
+import json
 import os
 import re
 import subprocess
 import unittest
 from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def dump(option):
@@ -13,7 +20,23 @@ def dump(option):
     return subprocess.check_output([cuobjdump, option, os.environ["KERNELS"]], env={"PATH": path}, text=True)
 
 
+def architectures(option):
+    return {int(arch) for arch in re.findall(r"sm_(\d+)\.(?:cubin|ptx)", dump(option))}
+
+
 class MachineCode(unittest.TestCase):
+    def test_the_default_build_has_code_from_turing_to_blackwell(self):
+        if os.environ["GPU_ARCHS"] != "auto":
+            self.skipTest("this build names its own architectures")
+        known = subprocess.check_output([os.environ["NVCC"], "--list-gpu-code"], text=True).split()
+        wanted = {arch for arch in (75, 80, 90, 100, 120) if f"sm_{arch}" in known}
+        self.assertEqual(architectures("--list-elf"), wanted)
+        self.assertEqual(architectures("--list-ptx"), {90, max(wanted)})
+
+    def test_that_build_is_the_default(self):
+        options = subprocess.check_output(["meson", "introspect", "--buildoptions", ROOT / "meson.build"], text=True)
+        self.assertEqual([one["value"] for one in json.loads(options) if one["name"] == "gpu_archs"], [["auto"]])
+
     def test_nothing_spills_and_four_blocks_fit_a_processor(self):
         usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", dump("-res-usage"))
         self.assertGreater(len(usage), 20)

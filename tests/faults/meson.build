@@ -1,6 +1,7 @@
 foreach name, device : devices
   job = executable('job' + name, 'job.cpp', cpp_args: name == '' ? [] : '-DGRADSYNC_SIMULATED', link_with: support,
     dependencies: device, override_options: quick)
+  gpu_check_programs += job
 endforeach
 
 backends = (has_mpi ? ['mpi', 'mpi-hosts'] : []) + (has_nccl ? ['nccl'] : [])

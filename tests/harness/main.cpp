@@ -88,6 +88,15 @@ class Merger final : public testing::EmptyTestEventListener {
   std::optional<TimeLimit> limit_;
 };
 
+void report(Tally& tally) {
+  std::string names;
+  for (const std::string& name : setups_left_out()) names += (names.empty() ? "" : ", ") + name;
+  if (!names.empty()) ++tally.skipped;
+  if (world::rank() != 0) return;
+  if (!names.empty()) std::printf("the tests on %s: skipped (no GPU, or too few)\n", names.c_str());
+  tally.print();
+}
+
 }  // namespace
 }  // namespace gradsync::test
 
@@ -104,7 +113,7 @@ int main(int argc, char** argv) {
   listeners.Append(new Merger(tally));
   const int status = RUN_ALL_TESTS();
   const bool ran = testing::UnitTest::GetInstance()->start_timestamp() != 0;
-  if (ran && world::rank() == 0) tally.print();
+  if (ran) report(tally);
   {
     const TimeLimit limit("shutting down");
     release_shared_groups();

@@ -1,9 +1,10 @@
 // Tests that go wrong on purpose, for tests/harness/test_harness.py to see what the harness makes of them.
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <thread>
 
-#include "tests/harness/world.hpp"
+#include "tests/harness/setups.hpp"
 
 namespace gradsync::test {
 namespace {
@@ -12,6 +13,11 @@ TEST(OnPurpose, Passes) { EXPECT_LT(world::rank(), world::size()); }
 TEST(OnPurpose, FailsOnRankOne) { EXPECT_NE(world::rank(), 1); }
 TEST(OnPurpose, Skips) { GTEST_SKIP(); }
 TEST(OnPurpose, HangsOnRankOne) { std::this_thread::sleep_for(std::chrono::hours(world::rank())); }
+
+class EverySetup : public OnEveryRank {};
+TEST_P(EverySetup, First) { EXPECT_EQ(group().size(), size_); }
+TEST_P(EverySetup, Second) { EXPECT_EQ(group().rank(), rank_); }
+GRADSYNC_RUN_ON(EverySetup, std::getenv("WITH_SETUPS") == nullptr ? std::vector<Setup>() : all_setups());
 
 }  // namespace
 }  // namespace gradsync::test

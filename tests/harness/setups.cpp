@@ -20,6 +20,7 @@ struct Devices {
 };
 
 Devices devices;
+std::set<std::string> left_out;
 
 std::map<std::string, ProcessGroup>& shared_groups() {
   static std::map<std::string, ProcessGroup> groups;
@@ -81,12 +82,23 @@ void find_devices() {
              world::all(GRADSYNC_HAS_NCCL != 0 && (count >= host_ranks || shared))};
 }
 
+bool can_run(const Setup& setup) {
+  const bool usable = !setup.on_device || (setup.nccl ? devices.usable_by_nccl : devices.usable);
+  if (!usable) left_out.insert(setup.name);
+  return usable;
+}
+
+std::vector<Setup> runnable(std::vector<Setup> setups) {
+  std::erase_if(setups, [](const Setup& setup) { return !can_run(setup); });
+  return setups;
+}
+
+const std::set<std::string>& setups_left_out() { return left_out; }
+
 void release_shared_groups() { shared_groups().clear(); }
 
 void OnEveryRank::SetUp() {
-  const auto& setup = GetParam();
-  if (setup.on_device && !(setup.nccl ? devices.usable_by_nccl : devices.usable)) GTEST_SKIP() << "no GPU";
-  machine_ = std::make_unique<Machine>(setup.on_device ? Device::cuda(devices.own) : Device::host());
+  machine_ = std::make_unique<Machine>(GetParam().on_device ? Device::cuda(devices.own) : Device::host());
   group();
 }
 

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <optional>
 #include <ostream>
+#include <set>
+#include <string>
 #include <vector>
 
 #include <gradsync/process_group.hpp>
@@ -34,12 +36,18 @@ struct Setup {
 std::vector<Setup> all_setups();
 std::vector<Setup> device_setups();
 
-/// Collective, once, before any test.
+/// Collective, once, before GoogleTest instantiates the tests.
 void find_devices();
+/// Whether every rank has what the setup needs. If not, its name joins `setups_left_out`.
+bool can_run(const Setup& setup);
+/// Those of `setups` that can run.
+std::vector<Setup> runnable(std::vector<Setup> setups);
+/// The setups that a suite asked for and that lack GPUs. Together they are reported as one skipped test.
+const std::set<std::string>& setups_left_out();
 /// Collective.
 void release_shared_groups();
 
-/// The fixture of all suites. It skips a test whose setup needs a GPU that is not there.
+/// The fixture of all suites.
 class OnEveryRank : public testing::TestWithParam<Setup> {
  protected:
   void SetUp() override;
@@ -69,5 +77,8 @@ class OnEveryRank : public testing::TestWithParam<Setup> {
 
 }  // namespace gradsync::test
 
-#define GRADSYNC_RUN_ON(suite, setups) \
-  INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(setups), testing::PrintToStringParamName())
+/// Instantiates a suite for those of the setups that can run, which may be none.
+#define GRADSYNC_RUN_ON(suite, setups)                                                     \
+  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(suite);                                    \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(::gradsync::test::runnable(setups)), \
+                           testing::PrintToStringParamName())

@@ -5,9 +5,9 @@ import subprocess
 import unittest
 
 
-def run(tests, limit_s=60):
+def run(tests, limit_s=60, **env):
     command = ["mpirun", "-n", "2", os.environ["ON_PURPOSE"], f"--gtest_filter={tests}"]
-    env = os.environ | {"GRADSYNC_TEST_LIMIT": str(limit_s)}
+    env = os.environ | env | {"GRADSYNC_TEST_LIMIT": str(limit_s)}
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=100, check=False)
 
 
@@ -28,6 +28,14 @@ class Harness(unittest.TestCase):
         result = run("*Hangs*", limit_s=1)
         self.assertNotEqual(result.returncode, 0)
         self.assertIn("HUNG OnPurpose.HangsOnRankOne", result.stderr)
+
+    def test_all_setups_that_lack_a_gpu_are_one_skip(self):
+        without_gpu = {"WITH_SETUPS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        result = run("EverySetup.*", **without_gpu)
+        self.assertEqual(result.returncode, 0)
+        self.assertRegex(result.stdout, r"the tests on mpi_device, nccl, .*: skipped")
+        self.assertRegex(result.stdout, r"[1-9]\d* passed, 0 failed, 1 skipped")
+        self.assertEqual(run("*/nccl", **without_gpu).returncode, 77)
 
     def test_running_nothing_is_no_success(self):
         self.assertEqual(run("*Skips").returncode, 77)

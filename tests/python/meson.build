@@ -4,11 +4,11 @@ if has_nccl
     dependencies: on_sim)
 endif
 
-# tools/test makes this environment, with PyTorch in it.
+# `tools/test --all` makes this environment, with PyTorch in it.
 with_torch = meson.project_build_root() / 'python/bin/python'
 foreach name, ranks : {'package': '3', 'torch': '2', 'launching': '', 'profiles': ''}
   launcher = ranks == '' ? [] : [mpirun.full_path(), '-n', ranks]
-  test('python, ' + name, python, suite: 'python', timeout: 900, priority: 1,
+  test('python, ' + name, python, suite: 'python', timeout: 900, priority: 1, depends: gradsync_command,
     env: under_mpi + {'GRADSYNC': gradsync_command.full_path()},
     args: [files('run.py'), meson.current_build_dir() / name, modules, '--',
            launcher, with_torch, run_unittest, files('test_@0@.py'.format(name))])

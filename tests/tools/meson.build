@@ -8,20 +8,26 @@ if has_mpi
       env: under_mpi, timeout: 900)
   endforeach
   test('replay', python, args: [run_unittest, files('test_replay.py', 'test_endings.py')], depends: gradsync_command,
+    suite: 'command', priority: 1, env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
+
+  test('planning', python, args: [run_unittest, files('test_import.py', 'test_planning.py')], depends: gradsync_command,
+    suite: 'command', env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
+  test('pictures', python, args: [run_unittest, files('test_pictures.py')], depends: gradsync_command, suite: 'pictures',
     env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
 
-  test('planning', python, args: [run_unittest, files('test_import.py', 'test_planning.py', 'test_pictures.py')],
-    env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
-
-  test('bench', python, args: [run_unittest, files('test_bench.py')], timeout: 900,
+  test('bench', python, args: [run_unittest, files('test_bench.py')], suite: 'command', timeout: 900,
+    depends: [gradsync_command, has_nccl ? simulated_command : []],
     env: under_mpi + {'GRADSYNC': gradsync_command.full_path()} + (has_nccl ? {'SIMULATED': simulated_command.full_path()} : {}))
 
   examples_env = {'GRADSYNC': gradsync_command.full_path(), 'EXAMPLES': fs.parent(example.full_path())}
+  examples = [gradsync_command, example, fashion_mnist, gpu_example_programs['flat_trainer']]
   if has_cuda
     listener = shared_module('nvtx_listener', '../comm/nvtx_listener.cpp', dependencies: gpu_headers)
     examples_env += {'NVTX_LISTENER': listener.full_path()}
+    examples += listener
   endif
-  test('examples', python, args: [run_unittest, files('test_examples.py')], env: under_mpi + examples_env, timeout: 900)
+  test('examples', python, args: [run_unittest, files('test_examples.py')], depends: examples, suite: 'examples',
+    env: under_mpi + examples_env, timeout: 900)
 endif
 
 if has_nccl

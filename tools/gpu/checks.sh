@@ -1,0 +1,106 @@
+# What `run` does, the most telling first. It sets `here` and `gpus`, and each check has a shell and a log of its own.
+# A check that exits with 77 is skipped.
+
+# Each is NAME:LIMIT, in seconds. The function check_NAME does the work.
+checks=(
+  kernels:40 replay:45 collectives:40 suite_2:100 lost_peer:75 memcheck:60 replay_bf16:60 flat_trainer:25 from_nccl:25
+  adapter:75 suite_1:40 suite_3:75 autograd:45 failures:75 racecheck:60 cases:90
+)
+speed_parts=(speed_kernels:60 speed_launch:40 speed_nccl:90 speed_allreduce:40 speed_shared:60 speed_inplace:60)
+
+skip() { echo "$*" && exit 77; }
+needs_python() { command -v python3 >/dev/null || skip 'needs python3'; }
+
+# With fewer GPUs than RANKS, the ranks share them by posing as different hosts. That says nothing about bandwidth.
+share_gpus_among() {
+  ((gpus < $1)) || return 0
+  export NCCL_HOSTID=gpu-check NCCL_SOCKET_IFNAME=lo NCCL_NET=Socket NCCL_IB_DISABLE=1
+  export NCCL_MNNVL_ENABLE=0 NCCL_NVLS_ENABLE=0 NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1
+}
+
+# on_ranks RANKS COMMAND...
+on_ranks() {
+  share_gpus_among "$1"
+  mpirun --oversubscribe --bind-to none -n "$@"
+}
+
+# replay RANKS TRACE [OPTION...]
+replay() {
+  share_gpus_among "$1"
+  gradsync replay "$here/traces/$2.jsonl" --backend nccl --compute none --ranks "$1" "${@:3}"
+}
+
+# sanitize TOOL runs the kernels' tests under compute-sanitizer, which comes with the CUDA Toolkit.
+sanitize() {
+  PATH+=:${CUDA_HOME:-/usr/local/cuda}/bin
+  command -v compute-sanitizer >/dev/null || skip 'needs compute-sanitizer'
+  compute-sanitizer --tool "$1" --error-exitcode 1 kernels
+}
+
+check_kernels() { kernels; }
+check_memcheck() { sanitize memcheck; }
+check_racecheck() { sanitize racecheck; }
+check_replay() { replay 2 resnet50; }
+check_replay_bf16() { replay 3 llama-135m-bf16 --storage staged --deterministic; }
+
+check_collectives() {
+  share_gpus_among 2
+  gradsync bench allreduce reduce-scatter allgather broadcast barrier --backend nccl -f 64 -n 2 --runs 1
+}
+
+# A communicator takes NCCL a second or more to make. Most tests share one, but those that fail a group each make their
+# own, so they are left to one later check.
+make_groups='Failures.*:Errors.*'
+check_suite_1() { on_ranks 1 suite "--gtest_filter=*/nccl-$make_groups"; }
+check_suite_2() { on_ranks 2 suite "--gtest_filter=*/nccl:*/mpi_device-$make_groups"; }
+check_suite_3() { on_ranks 3 suite '--gtest_filter=Reductions.*/nccl_small_rounds:Results.*/nccl_small_rounds:*Streams.*/nccl'; }
+check_failures() { on_ranks 2 suite '--gtest_filter=Failures.*/nccl'; }
+check_autograd() { on_ranks 3 autograd '--gtest_filter=*/device'; }
+
+# The examples want a GPU for each rank. With too few, flat_trainer would train on the CPU.
+check_flat_trainer() {
+  local output
+  output=$(on_ranks $((gpus < 2 ? 1 : 2)) flat_trainer) || { echo "$output" && return 1; }
+  echo "$output"
+  [[ $output == *' over nccl:'* ]] || { echo 'it did not use NCCL' && return 1; }
+}
+check_from_nccl() { on_ranks $((gpus < 2 ? 1 : 2)) from_nccl; }
+
+check_lost_peer() {
+  needs_python
+  share_gpus_among 3
+  python3 "$here/campaign.py" job --backends nccl --faults killed asleep --phases 'in a bucket' --runs 2 --most-ranks 3 \
+    --timeout 15 --parallel 1
+}
+
+check_cases() {
+  needs_python
+  # The largest case has 4 ranks.
+  share_gpus_among 4
+  python3 "$here/check_cases.py" --mpirun gradsync "$here/cases" -- --backend nccl --deterministic
+}
+
+check_adapter() {
+  python3 -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null || skip 'needs PyTorch with CUDA'
+  share_gpus_among 2
+  PYTHONPATH=$here/python${PYTHONPATH:+:$PYTHONPATH} python3 -m torch.distributed.run --nproc-per-node 2 \
+    --master-addr 127.0.0.1 --no-python as-own-host python3 "$here/python/run_unittest.py" "$here/python/test_torch.py"
+}
+
+# measure PART prints that part's rows. A missed target is only printed, but a benchmark that breaks is a failure.
+measure() {
+  needs_python
+  unset NCCL_CHECK_POINTERS OMPI_MCA_btl_vader_single_copy_mechanism
+  share_gpus_among 2
+  # The benchmark exits with 1 for either, and writes to standard error only when it breaks.
+  local errors
+  { errors=$(python3 "$here/peers/benchmark.py" --programs "$here/bin" --parts "$1" 2>&1 >&3); } 3>&1 && return
+  (($? == 1)) && [[ -z $errors ]] || { echo "$errors" && return 1; }
+}
+
+check_speed_kernels() { measure kernels; }
+check_speed_launch() { measure launch; }
+check_speed_nccl() { measure nccl; }
+check_speed_allreduce() { measure allreduce; }
+check_speed_shared() { measure shared; }
+check_speed_inplace() { measure inplace; }

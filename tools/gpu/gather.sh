@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# usage: gather.sh BUILD OUT [--simulated]
+# Copies into OUT all that `run` needs on a GPU host: the programs of a finished build, Open MPI, and their libraries.
+set -euo pipefail
+root=$(cd "$(dirname "$(readlink -f "$0")")/../.." && pwd)
+source "$root/tools/setup.sh"
+build=$1 out=$2
+
+sim='' command=tools/gradsync examples=tools/examples module=tools/python/_core.abi3.so
+if [[ ${3-} == --simulated ]]; then
+  sim=-sim command=tests/sim/gradsync-sim examples=tests module=tests/python/_core_simulated.so
+fi
+if [[ -e $out && ! -e $out/gpu-check.packed && -n $(ls -A "$out") ]]; then
+  say "$out has other things in it; name an empty folder"
+  exit 2
+fi
+
+rm -rf "$out"
+mkdir -p "$out/python"
+touch "$out/gpu-check.packed"
+"$root/tools/gpu/bundle_mpi.sh" "$out"
+
+install -s "$build/$command" "$out/bin/gradsync"
+for program in tests/{suite,kernels,autograd/autograd,faults/job,gpu_check/count-gpus} "$examples"/{flat_trainer,from_nccl}; do
+  install -s "$build/$program$sim" "$out/bin/${program##*/}"
+done
+install -s "$build"/tools/{mpi,thread}_peer "$out/bin/"
+install "$root/tools/gpu/as-own-host" "$out/bin/"
+ldd "$build/$command" "$build/tests/suite$sim" | awk '/=> \//{print $3}' | sort -u |
+  grep -vE '/lib(c|m|dl|pthread|rt|util|gcc_s|stdc\+\+|nccl|cuda)\.so' | xargs -I{} cp -L {} "$out/lib/"
+
+cp -r "$root/tools/python/gradsync" "$root/tests/python/test_torch.py" "$root/tests/support/run_unittest.py" "$out/python/"
+install -s "$build/$module" "$out/python/gradsync/_core.abi3.so"
+cp -r "$root"/tools/gpu/{run,checks.sh} "$root"/tools/{traces,peers} "$root/tests/cases" \
+  "$root"/tests/tools/{check_cases,reference}.py "$root/tests/faults/campaign.py" "$out/"
+say "packed $(du -sm "$out" | cut -f1) MB into $out; on the GPU host, run its ./run"
