@@ -29,6 +29,8 @@ class Failures : public OnEveryRank {
     expect_difference(own, usual, [&] { return own.allreduce(other_type); }, {"100 f16", "100 bf16"});
     own = make();
     expect_difference(own, usual, [&] { return own.broadcast(data, 0); }, {"allreduce (sum)", "broadcast"});
+    own = make();
+    expect_difference(own, usual, [&] { return own.allreduce(data, {.op = ReduceOp::max}); }, {"(sum)", "(max)"});
   }
 
   const int last_ = size_ - 1;
@@ -90,7 +92,7 @@ TEST_P(Failures, AnExceptionThatReleasesTheGroupReachesAllRanks) {
   EXPECT_TRUE(rank_ == last_ ? throws<std::bad_alloc>(run) : blames({last_}, run, {"exception"}));
 }
 
-TEST_P(Failures, TheCheckNamesUnlikeOperationsIfOneRankAsksForIt) {
+TEST_P(Failures, TheCheckNamesMismatchedCollectivesIfOneRankAsksForIt) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   expect_differences_named([&] {
     ProcessGroup own =  // NOLINT(misc-const-correctness): it is returned
@@ -103,9 +105,19 @@ TEST_P(Failures, TheCheckNamesUnlikeOperationsIfOneRankAsksForIt) {
   });
 }
 
-TEST_P(Failures, MpiNeverPairsUnlikeOperations) {
-  if (size_ == 1 || GetParam().nccl) GTEST_SKIP() << "needs another rank, and MPI";
+TEST_P(Failures, MismatchedCollectivesAreNamedByDefault) {
+  if (size_ == 1) GTEST_SKIP() << "needs another rank";
   expect_differences_named(impatient_group);
+}
+
+TEST_P(Failures, NcclNamesAMessageOfAnotherTypeOrLength) {
+  if (size_ != 2 || !GetParam().nccl) GTEST_SKIP() << "needs 2 ranks, and NCCL";
+  for (const Buffer& sent : {machine().buffer(Values(8), DType::i32), machine().buffer(Values(7))}) {
+    const ProcessGroup own = new_group();
+    const Buffer received = machine().buffer(Values(8));
+    const auto both = [&] { (rank_ == 0 ? own.send(sent, 1) : own.recv(received, 0)).synchronize(), own.barrier(); };
+    EXPECT_TRUE(blames({0, 1}, both, {"recv of 8 f32", sent.count == 8 ? "sent 8 i32" : "sent 7 f32"}));
+  }
 }
 
 // A small broadcast finishes on its root without the others.
@@ -160,6 +172,8 @@ TEST_P(Failures, AbortFromAnotherThreadEndsAWait) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   const ProcessGroup own = new_group();
   const Buffer data = machine().buffer(Values(10, 1));
+  // NCCL holds up the first call until all ranks have made it.
+  own.allreduce(data).synchronize();
   world::barrier();
   if (rank_ != last_) {
     const Work work = own.allreduce(data);

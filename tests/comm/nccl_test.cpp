@@ -2,7 +2,6 @@
 #include <nccl.h>
 
 #include <filesystem>
-#include <future>
 #include <latch>
 #include <thread>
 
@@ -10,9 +9,8 @@
 #include <gradsync/reducer.hpp>
 
 #include "comm/cuda/runtime.hpp"
-#include "tests/sim/sim.hpp"
+#include "tests/comm/nccl_fixture.hpp"
 #include "tests/support/machine.hpp"
-#include "tests/support/memory_store.hpp"
 #include "tests/support/throws.hpp"
 
 namespace gradsync::test {
@@ -21,15 +19,6 @@ namespace {
 using namespace std::chrono_literals;
 using sim::Fault;
 
-constexpr int kRanks = 3;
-
-template <class Body>
-void on_each_rank(Body body) {
-  std::array<std::future<void>, kRanks> ranks;
-  for (int rank = 0; auto& result : ranks) result = std::async(std::launch::async, body, rank++);
-  for (auto& result : ranks) result.get();
-}
-
 void expect_working(const ProcessGroup& group) {
   Machine machine(group.device());
   const Buffer data = machine.buffer({group.rank() + 1.0});
@@ -37,36 +26,70 @@ void expect_working(const ProcessGroup& group) {
   EXPECT_TRUE(same(machine.read(data), {6}));
 }
 
-class Nccl : public testing::Test {
+class Nccl : public NcclFixture {
  protected:
-  [[nodiscard]] ProcessGroup join(int rank, std::chrono::milliseconds timeout = 20s) const {
-    return make_nccl_group(store_, rank, kRanks, {.device = rank, .timeout = timeout});
-  }
-
   void TearDown() override {
     for (int device = 0; device < kRanks; ++device) EXPECT_EQ(sim::counts(device).live_communicators, 0U);
   }
-
-  Store store_ = memory_store();
 };
 
-TEST_F(Nccl, WaitsWhileNcclIsInProgress) {
+TEST_F(Nccl, WorksWhenTheEnvironmentForcesNonBlockingCalls) {
   const std::uint64_t before = sim::counts(0).in_progress;
+  setenv("NCCL_COMM_BLOCKING", "0", 1);
   on_each_rank([&](int rank) {
     const ProcessGroup group = join(rank);
     for (int round = 0; round < 10; ++round) expect_working(group);
+    EXPECT_TRUE(group.split(0).has_value());
+    const Reducer reducer(group, {{"w", {4}}});
   });
+  unsetenv("NCCL_COMM_BLOCKING");
   EXPECT_GT(sim::counts(0).in_progress, before);
 }
 
-TEST_F(Nccl, WorksWhenTheEnvironmentForcesBlockingCalls) {
-  setenv("NCCL_COMM_BLOCKING", "1", 1);
+TEST_F(Nccl, WorksOnTheOldestReleaseAndRefusesAnOlderOne) {
+  const Setting oldest(sim::nccl_version, 21801);
   on_each_rank([&](int rank) {
     const ProcessGroup group = join(rank);
+    const Reducer reducer(group, {{"w", {4}}});
     expect_working(group);
-    EXPECT_TRUE(group.split(0).has_value());
   });
-  unsetenv("NCCL_COMM_BLOCKING");
+  const Setting older(sim::nccl_version, 21701);
+  EXPECT_TRUE(throws<UsageError>([&] { return join(0); }, {"2.18.1 or later", "2.17.1"}));
+}
+
+TEST_F(Nccl, TwoRanksOnOneGpuGetNcclsOwnExplanation) {
+  const Setting strict(sim::reject_shared_gpus, true);
+  const auto start = [&](int rank) {
+    EXPECT_TRUE(throws<GroupError>([&] { make_nccl_group(store_, rank, 2, {.device = 0}); }, {"Duplicate GPU"}));
+  };
+  on_each_rank(start, 2);
+}
+
+// Each rank has the same gradient, so that is the mean.
+TEST_F(Nccl, TheMeanOfF16IsFiniteAndKeepsItsSmallValuesOnTenRanks) {
+  constexpr int kMany = 10;
+  Values values;
+  for (int i = 0; i < 64; ++i) values.insert(values.end(), {65504.0 - (32 * i), (i + 1) * 0x1p-24});
+  const auto average = [&](int rank) {
+    const ProcessGroup group = join(rank, 60s, kMany);
+    Machine machine(group.device());
+    Reducer reducer(group, {{"w", {std::ssize(values)}, DType::f16}});
+    const Buffer gradient{reducer.gradient(0).data, values.size(), DType::f16, group.device()};
+    machine.write(gradient, values);
+    reducer.begin();
+    reducer.mark_ready(0);
+    reducer.finish();
+    EXPECT_EQ(machine.read(gradient), values);
+
+    group.allreduce(gradient, {.op = ReduceOp::mean}).wait();
+    EXPECT_EQ(machine.read(gradient), values);
+    Values blocks;
+    for (int block = 0; block < kMany; ++block) blocks.insert(blocks.end(), values.begin(), values.end());
+    machine.write(gradient, Values(values.size()));
+    group.reduce_scatter(machine.buffer(blocks, DType::f16), gradient, {.op = ReduceOp::mean}).wait();
+    EXPECT_EQ(machine.read(gradient), values);
+  };
+  on_each_rank(average, kMany);
 }
 
 TEST_F(Nccl, StartsFromADirectoryThatAnEarlierGroupUsed) {
@@ -166,14 +189,36 @@ TEST_F(Nccl, ATimeoutNamesTheRankWhoseDeviceIsBehind) {
   });
 }
 
-TEST_F(Nccl, UnlikeOperationsThatHangAreNamed) {
+TEST_F(Nccl, MismatchedCollectivesThatHangAreNamedEvenWithoutTheComparison) {
   on_each_rank([&](int rank) {
-    const ProcessGroup group = join(rank, 2s);
+    const ProcessGroup group =
+        make_nccl_group(store_, rank, kRanks, {.device = rank, .timeout = 2s, .compare_collectives = false});
     Machine machine(group.device());
     const Buffer data = machine.buffer(Values(30));
     const auto issue = [&] { (rank == 2 ? group.broadcast(data, 0) : group.allreduce(data)).synchronize(); };
     EXPECT_TRUE(blames({2}, issue, {"rank 2 issued broadcast of 30 f32"}));
   });
+}
+
+TEST_F(Nccl, MismatchedCollectivesAreNamedWithoutASideChannel) {
+  ncclUniqueId id{};
+  ncclGetUniqueId(&id);
+  const auto mismatch = [&](int rank) {
+    cudaSetDevice(rank);
+    ncclComm_t own = nullptr;
+    ASSERT_EQ(ncclCommInitRankConfig(&own, 2, id, rank, nullptr), ncclSuccess);
+    {
+      const ProcessGroup group = make_nccl_group_from(own, {.device = rank});
+      Machine machine(group.device());
+      const Buffer data = machine.buffer({1});
+      const auto issue = [&] {
+        group.allreduce(data, {.op = rank == 0 ? ReduceOp::sum : ReduceOp::max}).synchronize();
+      };
+      EXPECT_TRUE(blames({0, 1}, issue, {"different operations", rank == 0 ? "allreduce (sum)" : "allreduce (max)"}));
+    }
+    EXPECT_EQ(ncclCommDestroy(own), ncclSuccess);
+  };
+  on_each_rank(mismatch, 2);
 }
 
 TEST_F(Nccl, AStoreThatBreaksLaterDoesNotFailTheGroup) {

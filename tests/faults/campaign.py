@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Run small jobs in which one rank suffers one seeded fault, and judge how the others come out of it.
 
-A run fails if a survivor hangs, crashes, is handed a wrong result, ends badly, blames an innocent rank, or does not
-blame the victim where that can be known. It prints a table in Markdown.
+A run fails if a survivor hangs, crashes, is handed a wrong result, is left with weights that no whole step gave, ends
+badly, blames an innocent rank, or does not blame the victim where that can be known.
+It prints a table in Markdown.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 STEPS = 4
-PHASES = ["start-up", "construction", "in a bucket", "between steps", "shutdown"]
+PHASES = ["start-up", "construction", "in a bucket", "between steps", "full queue", "shutdown"]
 RANK_FAULTS = ["killed", "stopped", "slow", "asleep", "throwing", "leaving"]
 NCCL_FAULTS = ["NCCL refusal", "NCCL error", "NCCL silence"]
 
@@ -120,6 +121,8 @@ def judge(scenario: Scenario, reports: list[dict[str, Any]]) -> str:
     for report in reports:
         if report["wrong_steps"]:
             return "a wrong result was handed out"
+        if not report["whole_weights"]:
+            return "the weights are not those of a whole step"
         if not report["ended_well"]:
             return f"ended badly after {report['error']}"
         if report["error"] and fault == "slow":
@@ -151,11 +154,16 @@ def run(program: str, scenario: Scenario) -> Outcome:
                     return Outcome(scenario, f"hung or crashed:\n{Path(folder, 'log').read_text(errors='replace')}")
                 time.sleep(0.05)
             time.sleep(0.1)
+            # Under mpirun, only the launcher's end could be seen, and it waits for the victim.
+            for rank in survivors if scenario["backend"] == "nccl" else []:
+                processes[rank].wait(max(deadline - time.monotonic(), 5))
+        except subprocess.TimeoutExpired:
+            return Outcome(scenario, "a survivor's process did not end")
         finally:
             end(processes)
         log = Path(folder, "log").read_text(errors="replace")
         crashed = scenario["backend"] == "nccl" and any(
-            processes[rank].returncode not in (0, -signal.SIGKILL) for rank in survivors
+            processes[rank].returncode != 0 for rank in survivors
         )
         if crashed or "Process received signal" in log or "Sanitizer" in log:
             return Outcome(scenario, f"crashed:\n{log}")
@@ -166,7 +174,7 @@ def run(program: str, scenario: Scenario) -> Outcome:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", help="build/tests/faults/job-sim, or job for real GPUs")
-    parser.add_argument("--runs", type=int, default=525)
+    parser.add_argument("--runs", type=int, default=630)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=2, help="of the ranks' group, in seconds")
     parser.add_argument("--parallel", type=int, default=6)

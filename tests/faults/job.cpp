@@ -15,6 +15,7 @@
 #endif
 
 #include "tests/support/machine.hpp"
+#include "tests/support/optimizer.hpp"
 #ifdef GRADSYNC_SIMULATED
 #include "tests/sim/sim.hpp"
 #endif
@@ -53,9 +54,11 @@ struct Report {
   std::vector<int> culprits;
   /// Whether a later call threw the same error, and the weights could still be read.
   bool ended_well = true;
+  /// Whether the optimiser, which never waited for the host, was left with the weights of some whole step.
+  bool whole_weights = true;
   double seconds = 0;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, steps, wrong_steps, error, culprits, ended_well, seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, steps, wrong_steps, error, culprits, ended_well, whole_weights, seconds)
 
 class Rank {
  public:
@@ -116,18 +119,44 @@ class Rank {
     if (strike("construction")) return;
     Reducer reducer(group, std::vector<Parameter>(kParameters, {.shape = {kCount}}),
                     {.op = ReduceOp::sum, .first_bucket_bytes = 1, .bucket_bytes = 1});
+    Optimizer optimizer(reducer.gradient(0), reducer.skip_flag());
     try {
       for (int step = 0; step < kSteps; ++step) {
-        if (strike("between steps", step == scenario_.step) || !play_step(reducer, machine, step)) return;
+        const bool now = step == scenario_.step;
+        if (strike("between steps", now) || strike("full queue", now)) return;
+        if (now && scenario_.phase == "full queue") flood(group, machine);
+        if (!play_step(reducer, optimizer, machine, step)) return;
       }
+      check_weights(optimizer);
       strike("shutdown");
     } catch (const GroupError& error) {
+      check_weights(optimizer);
       report_.ended_well = machine.read(weights) == Values{1, 2, 3} && throws_again(group, error);
       throw;
     }
   }
 
-  bool play_step(Reducer& reducer, const Machine& machine, int number) {
+  /// More launches than CUDA queues.
+  static void flood(const ProcessGroup& group, Machine& machine) {
+    const Buffer buffer = machine.buffer({0});
+    for (int i = 0; i < 200; ++i) group.allreduce(buffer).wait();
+  }
+
+  [[nodiscard]] double sum_in_step(int number) const {
+    return scenario_.ranks * (scenario_.ranks + 1) * (number + 1) / 2.0;
+  }
+
+  /// The step that threw may have been whole on the device.
+  void check_weights(const Optimizer& optimizer) {
+    Values gradients;
+    for (int step = 0; step < report_.steps; ++step) gradients.push_back(sum_in_step(step));
+    const Values weights = optimizer.weights();
+    if (weights == Values(kCount, Optimizer::after(gradients))) return;
+    gradients.push_back(sum_in_step(report_.steps));
+    report_.whole_weights = weights == Values(kCount, Optimizer::after(gradients));
+  }
+
+  bool play_step(Reducer& reducer, Optimizer& optimizer, const Machine& machine, int number) {
     const auto buffer = [&](ParameterId id) {
       const Gradient gradient = reducer.gradient(id);
       return Buffer{gradient.data, gradient.count, gradient.dtype, gradient.device};
@@ -139,8 +168,10 @@ class Rank {
       if (strike("in a bucket", number == scenario_.step && id == scenario_.hook)) return false;
       reducer.mark_ready(id);
     }
-    reducer.finish().synchronize();
-    const Values expected(kCount, scenario_.ranks * (scenario_.ranks + 1) * (number + 1) / 2.0);
+    const Step step = reducer.finish();
+    optimizer.step();
+    step.synchronize();
+    const Values expected(kCount, sum_in_step(number));
     for (ParameterId id = 0; id < kParameters; ++id)
       report_.wrong_steps += machine.read(buffer(id)) == expected ? 0 : 1;
     ++report_.steps;

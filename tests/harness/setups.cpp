@@ -42,7 +42,8 @@ ProcessGroup make_nccl([[maybe_unused]] const Setup& setup, std::chrono::millise
   const NcclOptions options{devices.own, timeout, diagnostics};
 #if GRADSYNC_HAS_NCCL
   if (setup.small_rounds)
-    return detail::nccl::make_group(MPI_COMM_WORLD, options, {.round_bytes = 16384, .unpacked_bytes = 2048});
+    return detail::nccl::make_group(MPI_COMM_WORLD, options,
+                                    {.scratch_bytes = 32768, .unpacked_bytes = 2048, .small_scratch_bytes = 8192});
 #endif
   return make_nccl_group(MPI_COMM_WORLD, options);
 }

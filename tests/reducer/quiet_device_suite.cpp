@@ -33,7 +33,8 @@ TEST_P(QuietDevice, AStagedBucketTakesOneLaunchEachWay) {
   backward.pass(1);
   const sim::Counts before = counts();
   EXPECT_TRUE(backward.holds(backward.pass(2), 299, 2));
-  EXPECT_LE(counts().kernel_launches - before.kernel_launches, size_ == 1 ? 0U : 2U);
+  // On NCCL three more make and check the token.
+  EXPECT_LE(counts().kernel_launches - before.kernel_launches, size_ == 1 ? 0U : 2U + (GetParam().nccl ? 3 : 0));
 }
 
 TEST_P(QuietDevice, TheUsedMapIsAllocatedOnlyIfAskedFor) {
