@@ -6,6 +6,7 @@
 
 #include "tests/sim/fold.hpp"
 #include "tests/sim/memory.hpp"
+#include "tests/sim/scheduler.hpp"
 
 namespace gradsync::sim {
 namespace {
@@ -139,6 +140,7 @@ bool Exchange::advance() {
     } else if (!sent && !received) {
       return false;
     }
+    note_progress();
   }
   return true;
 }

@@ -25,6 +25,7 @@ struct Queue {
     std::vector<Point> also_after;
     Clock::time_point due;
     Clock::time_point retry{};
+    microseconds patience{};
   };
 
   int device = 0;
@@ -47,6 +48,12 @@ namespace {
 /// While tasks keep coming, the scheduler looks for them this often, so that enqueueing need not wake it.
 constexpr microseconds kTick(200);
 constexpr std::chrono::milliseconds kTicksFor(100);
+
+constexpr microseconds kShortestRetry(30);
+constexpr microseconds kLongestRetry(1000);
+
+/// Only the scheduler's thread uses it.
+bool step_got_on = false;
 
 class Scheduler {
  public:
@@ -173,6 +180,7 @@ class Scheduler {
       Queue& queue = *candidates[draw(candidates.size())];
       Queue::Task& task = queue.tasks.front();
       lock.unlock();
+      step_got_on = false;
       const bool finished = !task.step || task.step();
       if (finished) task.step = nullptr;
       lock.lock();
@@ -181,7 +189,10 @@ class Scheduler {
         ++queue.ended;
         task_ended.notify_all();
       } else {
-        task.retry = Clock::now() + microseconds(30);
+        // A task that gets nowhere is tried less and less often, which leaves the cores to the ranks it waits for.
+        task.patience =
+            std::clamp(step_got_on ? microseconds(0) : task.patience * 5 / 4, kShortestRetry, kLongestRetry);
+        task.retry = Clock::now() + task.patience;
       }
     }
   }
@@ -212,6 +223,8 @@ Point enqueue_when_room(cudaStream_t stream, Step step, const Point& after, std:
 }
 
 }  // namespace
+
+void note_progress() { step_got_on = true; }
 
 cudaStream_t create_stream(bool blocking, int priority) {
   return locked([&](Scheduler& s) { return reinterpret_cast<cudaStream_t>(s.add(blocking, priority).get()); });

@@ -21,6 +21,8 @@ struct Point {
 
 /// Does some of a task without blocking, and returns whether that finished it.
 using Step = std::function<bool()>;
+/// For a step that did some work and is not finished, so that it is tried again soon.
+void note_progress();
 
 /// On the current device. A blocking stream is ordered both ways with that device's default stream.
 cudaStream_t create_stream(bool blocking, int priority = 0);

@@ -5,14 +5,17 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netinet/in.h>
+#include <poll.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <string>
 
 #include "tests/sim/real_nccl/pretend_host.hpp"
-#include "tests/sim/sim.hpp"
+#include "tests/sim/state.hpp"
 
 namespace gradsync::sim::pretend {
 namespace {
@@ -60,6 +63,35 @@ int open_file(const char* path, int flags, mode_t mode) {
   return pwrite(file, kMegabitsPerSecond.data(), kMegabitsPerSecond.size(), 0) < 0 ? -1 : file;
 }
 
+/// NCCL spins on its sockets, which starves the other ranks where they outnumber the cores. So a call that finds
+/// nothing waits a moment for something to come.
+template <class Call>
+auto without_spinning(int socket, Call call) {
+  const auto result = call();
+  if (result >= 0 || errno != EAGAIN) return result;
+  pollfd readable{socket, POLLIN, 0};
+  constexpr timespec kMoment{.tv_sec = 0, .tv_nsec = 500'000};
+  ppoll(&readable, 1, &kMoment, nullptr);
+  return call();
+}
+
+ssize_t receive_bytes(int socket, void* data, std::size_t size_bytes, int flags) {
+  return without_spinning(socket, [&] { return recv(socket, data, size_bytes, flags); });
+}
+
+ssize_t receive_message(int socket, msghdr* message, int flags) {
+  return without_spinning(socket, [&] { return recvmsg(socket, message, flags); });
+}
+
+int accept_connection(int socket, sockaddr* address, socklen_t* size_bytes) {
+  return without_spinning(socket, [&] { return accept(socket, address, size_bytes); });
+}
+
+int yield_the_core() {
+  nap();
+  return 0;
+}
+
 }  // namespace
 
 void* system_function(std::string_view name) {
@@ -69,6 +101,10 @@ void* system_function(std::string_view name) {
                            {"getifaddrs", list_cards},
                            {"freeifaddrs", [] {}},
                            {"open", open_file},
+                           {"recv", receive_bytes},
+                           {"recvmsg", receive_message},
+                           {"accept", accept_connection},
+                           {"sched_yield", yield_the_core},
                        });
 }
 
