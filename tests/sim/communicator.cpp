@@ -91,12 +91,17 @@ ncclResult_t ncclComm::start(Fault fault, HostCall call, std::function<bool()> j
   return error_;
 }
 
-ncclResult_t ncclComm::init(const ncclUniqueId& id, ncclConfig_t* config) {
+void ncclComm::begin_init(const ncclUniqueId& id, ncclConfig_t* config) {
+  init_fault_ = sim::next_fault(device_);
+  if (init_fault_ == Fault::none) host_side_->begin_init(size(), id, rank(), config);
+}
+
+ncclResult_t ncclComm::finish_init() {
   const auto call = [&] {
     link_->fabric.file().join();
-    return host_side_->init(size(), id, rank(), config);
+    return host_side_->finish_init();
   };
-  return start(sim::next_fault(device_), call, [] { return true; });
+  return start(init_fault_, call, [] { return true; });
 }
 
 void ncclComm::put_kernel(Operations operations, cudaStream_t stream, bool hangs) {

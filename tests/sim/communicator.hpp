@@ -49,7 +49,9 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   /// Whether a new call may be made. If not, that is latched as an error too.
   ncclResult_t admit();
 
-  ncclResult_t init(const ncclUniqueId& id, ncclConfig_t* config);
+  // Only the second of these may block.
+  void begin_init(const ncclUniqueId& id, ncclConfig_t* config);
+  ncclResult_t finish_init();
   ncclResult_t launch(Operations operations, cudaStream_t stream);
   /// Connects what a launch would, and launches nothing.
   ncclResult_t simulate(const Operations& operations, cudaStream_t stream, ncclSimInfo_t* info);
@@ -92,6 +94,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   std::shared_ptr<void> graph_token_ = std::make_shared<int>();
   int device_;
   bool blocking_;
+  gradsync::sim::Fault init_fault_ = gradsync::sim::Fault::none;
   std::atomic<bool> in_call_ = false;
   ncclResult_t error_ = ncclSuccess;
   /// Surfaces at the next poll, after the launch that caused it has been reported a success.

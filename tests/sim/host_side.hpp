@@ -27,7 +27,10 @@ class HostSide {
 
   virtual ncclResult_t state() = 0;
 
-  virtual ncclResult_t init(int size, const ncclUniqueId& id, int rank, ncclConfig_t* config) = 0;
+  /// As ncclCommInitRankConfig inside a group, which does not block. The same thread then calls `finish_init`, which is
+  /// the end of that group.
+  virtual void begin_init(int size, const ncclUniqueId& id, int rank, ncclConfig_t* config) = 0;
+  virtual ncclResult_t finish_init() = 0;
   /// Removes the operations that NCCL accepts and does not carry out.
   virtual ncclResult_t launch(std::vector<Operation>& operations, cudaStream_t stream) = 0;
   virtual ncclResult_t simulate(const std::vector<Operation>& operations, cudaStream_t stream, ncclSimInfo_t* info) = 0;

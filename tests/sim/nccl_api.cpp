@@ -2,7 +2,7 @@
 #include <nccl.h>
 
 #include <algorithm>
-#include <atomic>
+#include <array>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -27,6 +27,7 @@ struct Group {
   ncclComm_t communicator = nullptr;
   cudaStream_t stream = nullptr;
   ncclComm::Operations operations{};
+  ncclComm_t created = nullptr;
   std::vector<ncclComm_t> aborted{};
   ncclResult_t error = ncclSuccess;
 };
@@ -80,7 +81,14 @@ ncclResult_t end_group(Run run) {
   if (group.depth == 0) return ncclInvalidUsage;
   if (--group.depth > 0) return ncclSuccess;
   Group ended = std::exchange(group, {});
-  if (!ended.aborted.empty() && !ended.operations.empty()) sim::misuse("a group that launches and aborts");
+  if (std::ranges::count(std::array{ended.created != nullptr, !ended.aborted.empty(), !ended.operations.empty()},
+                         true) > 1) {
+    sim::misuse("a group that mixes creating, launching and aborting is not simulated");
+  }
+  if (ended.created != nullptr) {
+    const ncclComm::Call call(ended.created);
+    return ended.created->finish_init();
+  }
   std::ranges::for_each(ended.aborted, free_aborted);
   if (ended.operations.empty() || ended.error != ncclSuccess) return ended.error;
   const ncclComm::Call call(ended.communicator);
@@ -128,12 +136,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int size, ncclUniq
   require_version(NCCL_VERSION(2, 14, 3), __func__);
   if (rank < 0 || rank >= size || size > sim::Fabric::kMostRanks || !take_config(config)) return ncclInvalidArgument;
   const std::uint64_t number = std::hash<std::string_view>()({id.internal, sizeof(id.internal)});
-  auto* const made = new ncclComm(sim::library::make_host_side(), number, rank, size, sim::current_device(),
-                                  config == nullptr || config->blocking != 0);
-  const ncclComm::Call call(made);
-  // As in NCCL, the handle is there while the call still blocks, so that another thread can abort it.
-  std::atomic_ref(*communicator).store(made, std::memory_order_release);
-  return made->init(id, config);
+  if (group.created != nullptr) sim::misuse("a group that creates several communicators is not simulated");
+  ncclGroupStart();
+  group.created = new ncclComm(sim::library::make_host_side(), number, rank, size, sim::current_device(),
+                               config == nullptr || config->blocking != 0);
+  group.created->begin_init(id, config);
+  // As in NCCL, the handle is there before the group's end blocks, so that another thread can abort it.
+  *communicator = group.created;
+  return ncclGroupEnd();
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* communicator, int size, ncclUniqueId id, int rank) {

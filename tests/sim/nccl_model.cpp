@@ -61,10 +61,14 @@ class Model final : public HostSide {
     return status;
   }
 
-  ncclResult_t init(int size, const ncclUniqueId& id, int rank, ncclConfig_t* /*config*/) override {
+  void begin_init(int size, const ncclUniqueId& id, int rank, ncclConfig_t* /*config*/) override {
     std::uint64_t number = 0;
     std::memcpy(&number, id.internal, sizeof(number));
-    join(number, rank, size);
+    attach(number, rank, size);
+  }
+
+  ncclResult_t finish_init() override {
+    board_->join();
     return begin([this] {
       if (!board_->all_joined()) return ncclInProgress;
       if (!reject_shared_gpus || !shares_a_gpu()) return ncclSuccess;
@@ -156,7 +160,7 @@ class Model final : public HostSide {
     return ncclInProgress;
   }
 
-  void join(std::uint64_t id, int rank, int size) {
+  void attach(std::uint64_t id, int rank, int size) {
     id_ = id;
     rank_ = rank;
     size_ = size;
@@ -165,7 +169,6 @@ class Model final : public HostSide {
     const char* host = std::getenv("NCCL_HOSTID");
     own().host = std::hash<std::string_view>()(host == nullptr ? "" : host);
     own().device = device_;
-    board_->join();
     take_memory(kCommunicatorBytes);
   }
 
@@ -179,7 +182,8 @@ class Model final : public HostSide {
     }
     child_ = std::make_unique<Model>();
     child_->device_ = device_;
-    child_->join(id_of_child(id_, own().splits, color), rank, size);
+    child_->attach(id_of_child(id_, own().splits, color), rank, size);
+    child_->board_->join();
   }
 
   /// Announces the connections that `operations` need, and returns how many of them are new.

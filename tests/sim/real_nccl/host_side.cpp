@@ -1,7 +1,6 @@
 // NVIDIA's library as the host side of the simulator's communicators.
 #include "tests/sim/host_side.hpp"
 
-#include <atomic>
 #include <optional>
 #include <utility>
 
@@ -37,13 +36,13 @@ class RealHostSide final : public HostSide {
     return now;
   }
 
-  ncclResult_t init(int size, const ncclUniqueId& id, int rank, ncclConfig_t* config) override {
-    in_init_ = true;
-    const ncclResult_t status =
-        aborted_ ? ncclInternalError : GRADSYNC_REAL(ncclCommInitRankConfig)(&handle_, size, id, rank, config);
-    in_init_ = false;
-    return status;
+  // The end of the group reports an error of the call.
+  void begin_init(int size, const ncclUniqueId& id, int rank, ncclConfig_t* config) override {
+    GRADSYNC_REAL(ncclGroupStart)();
+    GRADSYNC_REAL(ncclCommInitRankConfig)(&handle_, size, id, rank, config);
   }
+
+  ncclResult_t finish_init() override { return GRADSYNC_REAL(ncclGroupEnd)(); }
 
   ncclResult_t launch(std::vector<Operation>& operations, cudaStream_t stream) override {
     group_ = {pretend::buffers_made(device_), !on_library_thread()};
@@ -87,12 +86,9 @@ class RealHostSide final : public HostSide {
 
   // The group that this opens stays open until `finish_abort`.
   void set_abort_flag() override {
-    aborted_ = true;
     if (!abort_has_two_steps()) return;
-    const std::atomic_ref handle(handle_);
-    while (in_init_ && handle == nullptr) nap();
     GRADSYNC_REAL(ncclGroupStart)();
-    GRADSYNC_REAL(ncclCommAbort)(handle);
+    GRADSYNC_REAL(ncclCommAbort)(handle_);
   }
 
   void finish_abort() override {
@@ -122,8 +118,6 @@ class RealHostSide final : public HostSide {
   /// NVIDIA's, which only share their type with the simulator's. Its threads may write them while a call is running.
   ncclComm_t handle_ = nullptr;
   ncclComm_t child_ = nullptr;
-  std::atomic<bool> in_init_ = false;
-  std::atomic<bool> aborted_ = false;
   /// The group of operations that is in progress.
   std::optional<Group> group_;
 };
