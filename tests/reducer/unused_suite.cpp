@@ -74,6 +74,8 @@ TEST_P(Unused, SayingSoEarlyKeepsTheOverlap) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   Backward backward(group(), machine(), parameters_of({5, 5}),
                     {.find_unused_parameters = true, .first_bucket_bytes = 1, .record_timings = true});
+  // On NCCL the first step does not overlap.
+  backward.pass(0).synchronize();
   backward->begin();
   backward->mark_unused(1);
   backward.produce(0, 1);

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdio>
@@ -22,16 +23,20 @@ void check(ncclResult_t status) {
   if (status != ncclSuccess) throw std::runtime_error(ncclGetErrorString(status));
 }
 
-/// Copies stand in for its kernels: backward writes rank + 1 everywhere, and `update` keeps what it is given.
+/// Copies and a host function stand in for its kernels. Backward writes rank + 1 everywhere, and `update` keeps what it
+/// is given.
 struct Layer {
   Layer(const char* its_name, std::size_t its_count, int rank) : name(its_name), count(its_count) {
     for (void** array : {&weight, &gradient, &source}) check(cudaMalloc(array, count * sizeof(float)));
+    check(cudaHostAlloc(reinterpret_cast<void**>(&inputs), (count + 1) * sizeof(float), cudaHostAllocDefault));
+    inputs[count] = 0;
     const std::vector<float> values(count, static_cast<float>(rank + 1));
     check(cudaMemcpyAsync(source, values.data(), count * sizeof(float), cudaMemcpyDefault, nullptr));
     check(cudaDeviceSynchronize());
   }
   ~Layer() {
     for (void* array : {weight, gradient, source}) cudaFree(array);
+    cudaFreeHost(inputs);
   }
   Layer(const Layer&) = delete;
   Layer& operator=(const Layer&) = delete;
@@ -39,8 +44,15 @@ struct Layer {
   void backward(cudaStream_t stream) const {
     check(cudaMemcpyAsync(gradient, source, count * sizeof(float), cudaMemcpyDefault, stream));
   }
-  void update(cudaStream_t stream) const {
-    check(cudaMemcpyAsync(weight, gradient, count * sizeof(float), cudaMemcpyDefault, stream));
+  /// Does nothing if `*skip`, on the device, is set by the time that the stream gets here.
+  void update(cudaStream_t stream, const float* skip = nullptr) {
+    check(cudaMemcpyAsync(inputs, gradient, count * sizeof(float), cudaMemcpyDefault, stream));
+    if (skip != nullptr) check(cudaMemcpyAsync(inputs + count, skip, sizeof(float), cudaMemcpyDefault, stream));
+    const auto kernel = [](void* self) {
+      Layer& layer = *static_cast<Layer*>(self);
+      if (layer.inputs[layer.count] == 0) layer.applied.assign(layer.inputs, layer.inputs + layer.count);
+    };
+    check(cudaLaunchHostFunc(stream, kernel, this));
   }
 
   const char* name;
@@ -48,25 +60,25 @@ struct Layer {
   void* weight = nullptr;
   void* gradient = nullptr;
   void* source = nullptr;
+  /// The gradient and then the skip flag, in pinned memory.
+  float* inputs = nullptr;
+  std::vector<float> applied;
 };
 
 using Layers = std::array<Layer, 3>;
 
-void expect_means(const char* how, const Layers& layers, cudaStream_t stream, int ranks) {
-  for (const Layer& layer : layers) {
-    std::vector<float> values(layer.count);
-    check(cudaMemcpyAsync(values.data(), layer.weight, layer.count * sizeof(float), cudaMemcpyDefault, stream));
-    check(cudaMemsetAsync(layer.weight, 0, layer.count * sizeof(float), stream));
-    check(cudaStreamSynchronize(stream));
-    for (const float value : values) {
-      if (std::fabs(value - ((ranks + 1) / 2.0)) > 1e-5)
-        throw std::runtime_error(std::string(how) + ": a mean is wrong");
-    }
+void expect_means(const char* how, Layers& layers, cudaStream_t stream, int ranks) {
+  check(cudaStreamSynchronize(stream));
+  for (Layer& layer : layers) {
+    const auto is_mean = [&](float value) { return std::fabs(value - ((ranks + 1) / 2.0)) < 1e-5; };
+    if (layer.applied.empty() || !std::ranges::all_of(layer.applied, is_mean))
+      throw std::runtime_error(std::string(how) + ": a mean is wrong");
+    layer.applied.clear();
   }
   std::printf("%s: right\n", how);
 }
 
-void step_by_hand(const Layers& layers, ncclComm_t communicator, cudaStream_t stream) {
+void step_by_hand(Layers& layers, ncclComm_t communicator, cudaStream_t stream) {
   cudaStream_t side = nullptr;
   cudaEvent_t event = nullptr;
   check(cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking));
@@ -81,14 +93,14 @@ void step_by_hand(const Layers& layers, ncclComm_t communicator, cudaStream_t st
   }
   check(cudaEventRecord(event, side));
   check(cudaStreamWaitEvent(stream, event));
-  for (const Layer& layer : layers) layer.update(stream);
+  for (Layer& layer : layers) layer.update(stream);
 
   check(cudaStreamSynchronize(stream));
   check(cudaEventDestroy(event));
   check(cudaStreamDestroy(side));
 }
 
-void steps_with_gradsync(const Layers& layers, int gpu, cudaStream_t stream) {
+void steps_with_gradsync(Layers& layers, int gpu, cudaStream_t stream) {
   const auto group = gradsync::make_nccl_group(MPI_COMM_WORLD, {.device = gpu});
   const gradsync::StreamGuard guard(group.device(), gradsync::Stream(stream));
 
@@ -100,6 +112,7 @@ void steps_with_gradsync(const Layers& layers, int gpu, cudaStream_t stream) {
     weights.push_back({layer.weight, layer.count, gradsync::DType::f32, group.device()});
   }
   gradsync::Reducer reducer(group, parameters, {.storage = gradsync::Storage::inplace});
+  const auto* skip = static_cast<const float*>(reducer.skip_flag().data());
   group.broadcast(weights, 0).wait();  // all ranks start from rank 0's weights
 
   const auto train_step = [&] {
@@ -109,7 +122,7 @@ void steps_with_gradsync(const Layers& layers, int gpu, cudaStream_t stream) {
       reducer.mark_ready(id);
     }
     reducer.finish();  // `stream` now waits for the means; the host does not
-    for (const Layer& layer : layers) layer.update(stream);
+    for (Layer& layer : layers) layer.update(stream, skip);
   };
   train_step();
   expect_means("with gradsync", layers, stream, group.size());
@@ -132,7 +145,7 @@ void steps_with_gradsync(const Layers& layers, int gpu, cudaStream_t stream) {
 
 void run(int rank, int ranks) {
   check(cudaSetDevice(rank));
-  const Layers layers{{{"embedding", 300'000, rank}, {"block", 1000, rank}, {"head", 7, rank}}};
+  Layers layers{{{"embedding", 300'000, rank}, {"block", 1000, rank}, {"head", 7, rank}}};
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
 

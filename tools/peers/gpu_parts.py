@@ -28,7 +28,6 @@ def nccl(h: Harness) -> None:
 
 def launch(h: Harness) -> None:
     """2 ranks, which may share a GPU: the host's time to launch a bucket, against NCCL's own call"""
-    for kind, flags in (("non-blocking", []), ("blocking", ["--blocking-launches"])):
-        row = run(h.bench("launch", "--backend", "nccl", *flags))["rows"][1]
-        extra = row["time_us"] - row["peer"]["time_us"]
-        h.show(kind, f"{extra:5.1f} us above ncclAllReduce: {times_of(row)}", "at most 10", extra <= 10)
+    row = run(h.bench("launch", "--backend", "nccl"))["rows"][1]
+    extra = row["time_us"] - row["peer"]["time_us"]
+    h.show("a bucket", f"{extra:5.1f} us above ncclAllReduce: {times_of(row)}", "at most 5", extra <= 5)

@@ -75,6 +75,8 @@ class DistributedDataParallel(torch.nn.Module):
         self.output_device = device.index if device_ids else None
         self.find_unused_parameters = find_unused_parameters
         self.require_backward_grad_sync = True
+        # For a fused optimiser's `found_inf`. It is 1 once a step has been lost after backward returned.
+        self.skip_flag = torch.zeros((), dtype=torch.float32, device=device)
         self._ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self._input_device = device if device_ids else None
         self._init_sync = init_sync
@@ -168,7 +170,7 @@ class DistributedDataParallel(torch.nn.Module):
         self.close()
         shared, ignored = self._shared_parameters(), self._ignored_ids()
         named = {name: p for name, p in shared.items() if p.requires_grad}
-        self._synchroniser = Synchroniser(self.process_group, named, **self._options)
+        self._synchroniser = Synchroniser(self.process_group, named, self.skip_flag, **self._options)
         buffers = self.module.buffers() if self.broadcast_buffers and before is None else []
         state = [*shared.values(), *(buffer for buffer in buffers if id(buffer) not in ignored)]
         # Comparing first also refuses ranks whose frozen parameters or buffers differ in shape.

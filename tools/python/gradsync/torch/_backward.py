@@ -59,7 +59,7 @@ class Synchroniser:
     is marked by its hook only when that has been seen to fire once a pass, and until then at the end of the pass.
     """
 
-    def __init__(self, group: Group, named: Mapping[str, torch.nn.Parameter], **options: Any) -> None:
+    def __init__(self, group: Group, named: Mapping[str, torch.nn.Parameter], skip_flag: torch.Tensor, **options: Any) -> None:
         self._group = group
         self._names = list(named)
         self._parameters = list(named.values())
@@ -67,6 +67,8 @@ class Synchroniser:
         self._overlaps: bool = options["overlap"]
         # An unused `.grad` may hold what earlier passes have left in it.
         self._reducer = Reducer(group, [declare(*item) for item in named.items()], send_unused_contents=True, **options)
+        self._skip_flag = skip_flag
+        self._own_skip_flag = torch.from_dlpack(self._reducer.skip_flag())
         self._places: list[tuple[int, tuple[int, ...]]] = []
         self._views = [self._make_view(id) for id in range(len(named))]
         self._places = [(view.data_ptr(), view.stride()) for view in self._views]
@@ -192,6 +194,9 @@ class Synchroniser:
             self._prepare_idle(id, stream)
         step = self._reducer.finish(stream=stream)
         self._in_pass = False
+        # The wrapper's flag outlives this Reducer. On the host a step that is lost has raised by now.
+        if self._sync and self._group.device is not None:
+            self._skip_flag.copy_(self._own_skip_flag)
         for id in idle:
             if self._parameters[id].requires_grad and step.used(id):
                 self._parameters[id].grad = self._view(id)
