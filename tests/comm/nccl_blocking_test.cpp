@@ -1,6 +1,7 @@
 // The ways in which NCCL and CUDA can block the host. None may keep a rank from its error.
 #include <nccl.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <latch>
