@@ -49,6 +49,20 @@ TEST_P(QuietDevice, TheUsedMapIsAllocatedOnlyIfAskedFor) {
   EXPECT_EQ(with > without, GetParam().nccl && size_ > 1);
 }
 
+// Across hosts, a launch on a window waits for the other ranks and ignores an abort.
+TEST_P(QuietDevice, TheArenaIsAWindowOnlyWithinOneHost) {
+  if (size_ == 1 || !GetParam().nccl) GTEST_SKIP() << "needs another rank, and NCCL";
+  const auto windows = [](const ProcessGroup& own) {
+    const std::uint64_t before = counts().windows;
+    const Reducer reducer(own, parameters_of({4}));
+    return counts().windows - before;
+  };
+  EXPECT_EQ(windows(group()), 1U);
+  setenv("NCCL_HOSTID", std::to_string(rank_ % 2).c_str(), 1);
+  EXPECT_EQ(windows(new_group()), 0U);
+  unsetenv("NCCL_HOSTID");
+}
+
 GRADSYNC_RUN_ON(QuietDevice, device_setups());
 
 }  // namespace

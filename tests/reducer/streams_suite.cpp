@@ -82,6 +82,25 @@ TEST_P(HookStreams, ThePerThreadStreamIsThatOfTheHooksThread) {
   EXPECT_TRUE(backward.holds(backward->finish(), 0, 6.0 * size_));
 }
 
+TEST_P(HookStreams, EachPackedBucketFollowsTheStreamOfItsOwnHook) {
+  const Buffer fresh = machine().buffer(Values(100, 6));
+  Backward backward(group(), machine(), parameters_of({100, 100}),
+                    {.op = ReduceOp::sum, .first_bucket_bytes = 1, .wire_dtype = DType::bf16});
+  for (const ParameterId late : {1U, 0U}) {
+    backward.pass(-1).synchronize();
+    backward->begin();
+    std::optional<Gate> gate;
+    for (const ParameterId id : {1U, 0U}) {
+      if (id == late) gate.emplace(current());
+      machine().copy(backward.gradient(id), fresh);
+      backward.mark(id);
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(60));
+    gate.reset();
+    EXPECT_TRUE(backward.holds(backward->finish(), late, 6.0 * size_));
+  }
+}
+
 TEST_P(HookStreams, NcclNeverBlocksTheHostInAStep) {
   if (!GetParam().nccl) GTEST_SKIP() << "under MPI the host takes part";
   Backward backward(group(), machine(), parameters_of({100, 100}), {.find_unused_parameters = true});

@@ -24,15 +24,22 @@ class Wait(NamedTuple):
 
 
 NCCL = "comm/nccl/nccl_backend.cpp"
-WATCHDOG = "comm/nccl/watchdog.cpp"
+LAUNCHER = "comm/nccl/launcher.cpp"
+QUEUE = "comm/nccl/launch_queue.cpp"
+PIPELINE = "comm/nccl/pipeline.cpp"
 BRIDGE = "comm/mpi/device_bridge.cpp"
 REDUCER = "reducer/reducer_core.cpp"
 SITE = "comm/rpc/cuda_site.cpp"
 WAITS = [
-    Wait("NCCL's stream waits for the caller's", NCCL, "followed_.hold_back(launcher_.stream());"),
-    Wait("the caller's stream waits for NCCL's", WATCHDOG, "->end.hold_back(stream)", "->end.reached()"),
+    Wait("NCCL's stream waits for the caller's", LAUNCHER, "followed_.hold_back(stream_.view());"),
+    Wait("the caller's stream waits for NCCL's", QUEUE, "end->event.hold_back(stream)", "end->event.reached()"),
+    Wait("packing waits for the caller's stream", LAUNCHER, "pipeline_.follow(followed_);"),
+    Wait("a first round waits for NCCL's stream", PIPELINE, "event_.hold_back(side_.view());"),
+    Wait("NCCL waits for the packing", PIPELINE, "transform);\n  join_side_stream();", "transform);"),
+    Wait("unpacking waits for NCCL", PIPELINE, "round->sent.hold_back(side_.view());"),
+    Wait("NCCL's stream waits for the unpacking", PIPELINE, "if (!stream_.rehearsal()) join_side_stream();"),
     Wait("NCCL's barrier follows the stream", NCCL, "    follow(stream, false);"),
-    Wait("NCCL's barrier waits on the host", NCCL, "    synchronize(ticket);"),
+    Wait("NCCL's barrier waits on the host", NCCL, "    synchronize(ticket);", "std::ignore = ticket;"),
     Wait("MPI's gate waits for the caller's stream", BRIDGE, "followed_.hold_back(gate_.view());"),
     Wait("MPI's worker waits for the gate", BRIDGE, "if (!marks_.front().reached()) return false;"),
     Wait("MPI's barrier follows the stream", "comm/mpi/mpi_backend.cpp", "    follow(stream, false);"),
@@ -62,7 +69,7 @@ SUITES = {"suite-sim, 2 ranks": "tests/suite-sim", "autograd-sim": "tests/autogr
 def failing_tests(copy: Path, suite: str) -> list[str]:
     subprocess.run(["ninja", "-C", copy / "build", SUITES[suite]], check=True, stdout=subprocess.DEVNULL)
     command = ["meson", "test", "-C", str(copy / "build"), "--no-rebuild", "-v", suite]
-    command += ["--test-args=--gtest_filter=*Streams*"]
+    command += ["--test-args=--gtest_filter=*Streams*:Packing*"]
     output = subprocess.run(command, capture_output=True, text=True, check=False).stdout
     if "passed, " not in output:
         sys.exit(f"the suite did not run to its end:\n{output}")
