@@ -118,7 +118,7 @@ def main() -> int:
     parser.add_argument("build", type=lambda path: Path(path).resolve())
     parser.add_argument("files", nargs="*", type=lambda path: Path(path).resolve())
     parser.add_argument("-j", "--jobs", type=int, default=len(os.sched_getaffinity(0)))
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     sources = read_sources(args.build)
     if unknown := [str(file) for file in args.files if file not in sources]:
         parser.error(f"the build does not compile {', '.join(unknown)}; for a header, name a source that includes it")
@@ -128,7 +128,11 @@ def main() -> int:
     with ThreadPoolExecutor(args.jobs) as pool:
         for batch, verdict in zip(batches, pool.map(functools.partial(check, args.build), batches), strict=True):
             files[verdict] += len(batch.files)
-    print("clang-tidy: {passed} files passed, {cached} had passed before, {failed} are in batches that failed".format(**files))
+    print(
+        "clang-tidy: {passed} files passed, {cached} had passed before, {failed} are in batches that failed".format(
+            **files
+        )
+    )
     return 1 if files["failed"] else 0
 
 
