@@ -3,8 +3,8 @@
 The folder need only be configured, and without unity files. Most checks spend their time in the standard headers, so
 the files of a target are checked together, in batches. Headers are checked as part of the sources that include them.
 
-A batch that passes leaves an empty file in ~/.cache/gradsync/tidy, and is not checked again. The file's name is a digest
-of clang-tidy's version, its configuration, the flags, and every file that the batch includes, the system's too.
+A batch that passes leaves an empty file in ~/.cache/gradsync/tidy, and is not checked again. The file's name is a
+digest of clang-tidy's version, its configuration, the flags, and every file that the batch includes, the system's too.
 """
 
 import argparse
