@@ -70,7 +70,7 @@ summary({'MPI': has_mpi, 'CUDA': has_cuda, 'NCCL': has_nccl}, bool_yn: true, sec
 installs_library = not get_option('wheel')
 header_dir = get_option('includedir') / 'gradsync'
 # It changes whenever a C++ struct grows. The C interface stays compatible all the same.
-soversion = 1
+soversion = 2
 relative_paths = {}
 foreach to, from : {'libdir': 'bindir', 'includedir': 'libdir'}
   relative_paths += {to: run_command('realpath', '-m', '--relative-to', get_option('prefix') / get_option(from),

@@ -10,11 +10,13 @@ inline constexpr std::size_t kRunsPerThread = 4;
 inline constexpr std::size_t kRunsPerTile = kRunsPerThread * kBlockThreads;
 
 /// Calls `use(run, load(run))` for a thread's runs of a tile that are below `whole`. All loads are issued before the
-/// first use, to keep several in flight; but not of bytes, which take a register each and would spill.
+/// first use, to keep several in flight; but fewer of narrow integers, which take a register each and would spill.
 template <class Load, class Use>
 GRADSYNC_ANYWHERE void for_each_run(std::size_t tile, std::size_t thread, std::size_t whole, Load load, Use use) {
   using Lanes = decltype(load(0));
-  constexpr std::size_t kInFlight = sizeof(typename Lanes::value_type) == 1 ? 1 : kRunsPerThread;
+  using Element = typename Lanes::value_type;
+  constexpr bool kSpills = sizeof(Element) == 1 || std::is_same_v<Element, std::uint16_t>;
+  constexpr std::size_t kInFlight = kSpills ? sizeof(Element) : kRunsPerThread;
   GRADSYNC_NO_UNROLL
   for (std::size_t batch = 0; batch < kRunsPerThread; batch += kInFlight) {
     const std::size_t first_run = (tile * kRunsPerTile) + (batch * kBlockThreads) + thread;

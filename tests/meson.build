@@ -37,7 +37,7 @@ under_mpi = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
 gpu_check_programs = []
 
 support = static_library('test_support', 'reducer/backward.cpp', 'support/machine.cpp', 'support/numbers.cpp',
-  dependencies: headers)
+  'support/optimizer.cpp', dependencies: headers)
 alone = static_library('test_main', 'support/main.cpp', dependencies: headers, override_options: quick)
 
 units = executable('units', 'comm/diagnosis_test.cpp', 'comm/host_reduce_test.cpp',
@@ -59,10 +59,12 @@ if has_cuda
                   'NVCC': nvcc.full_path(), 'GPU_ARCHS': ','.join(get_option('gpu_archs'))})
 endif
 if has_nccl
-  nccl_tests = executable('nccl-sim', 'comm/nccl_costs_test.cpp', 'comm/nccl_test.cpp',
-    link_with: [alone, support], dependencies: devices['-sim'],
+  nccl_tests = executable('nccl-sim', 'comm/nccl_blocking_test.cpp', 'comm/nccl_costs_test.cpp', 'comm/nccl_test.cpp',
+    'reducer/lost_step_test.cpp', link_with: [alone, support], dependencies: devices['-sim'],
     override_options: quick)
   test('nccl-sim', nccl_tests, env: local, timeout: 300)
+  test('nccl symbols', python, args: [run_unittest, files('comm/test_nccl_symbols.py')], depends: libgradsync,
+    env: local + {'LIBRARY': libgradsync.full_path()})
 endif
 
 if has_mpi
@@ -81,7 +83,9 @@ if has_mpi
     'reducer/errors_suite.cpp',
     'reducer/hook_orders_suite.cpp',
     'reducer/observing_suite.cpp',
+    'reducer/packing_suite.cpp',
     'reducer/results_suite.cpp',
+    'reducer/shared_order_suite.cpp',
     'reducer/steps_suite.cpp',
     'reducer/streams_suite.cpp',
     'reducer/unused_suite.cpp',
@@ -122,7 +126,27 @@ endif
 
 subdir('faults')
 subdir('tools')
+if has_nccl
+  subdir('sim/real_nccl')
+  job_on_nccl = executable('job-real-nccl', 'faults/job.cpp', cpp_args: '-DGRADSYNC_SIMULATED', link_with: support,
+    dependencies: [on_real_nccl, headers], override_options: quick)
+  # A rank that is killed or asleep, once in each phase.
+  test('faults on NCCL', unless_stripped, suite: 'real-nccl', env: with_real_nccl, timeout: 900,
+    args: [real_nccl_command, python.full_path(), files('faults/campaign.py'), job_on_nccl, '--backends', 'nccl',
+           '--faults', 'killed', 'asleep', '--runs', '12', '--most-ranks', '3', '--timeout', '8', '--parallel', '4'])
+endif
 if has_mpi and has_nccl
+  suite_on_nccl = executable('suite-real-nccl', link_whole: suites, link_with: [harness, support],
+    dependencies: [on_real_nccl, headers, rapidcheck])
+  # The rest makes many communicators, which is slow.
+  part = ['Groups.*/nccl', 'Reductions.*/nccl', 'Results.*/nccl', 'Packing.*', 'SharedOrder.*', 'NcclGraphs.AWholeStep*',
+          'Failures.Mismatched*/nccl', 'Failures.AMessage*/nccl', 'Failures.AbortFrom*/nccl']
+  foreach hosts, ranks_per_host : {'one host': '8', 'two hosts': '2'}
+    test('suite on NCCL, ' + hosts, unless_stripped, suite: 'real-nccl', timeout: 900,
+      args: [real_nccl_command, mpirun.full_path(), '-n', '3', suite_on_nccl, '--gtest_filter=' + ':'.join(part)],
+      env: with_real_nccl + {'GRADSYNC_SIM_RANKS_PER_HOST': ranks_per_host})
+  endforeach
+  subdir('costs')
   subdir('gpu_check')
 endif
 
