@@ -35,7 +35,7 @@ Ticket Backend::submit(const Operation& operation) {
   const ProfilerRange range(operation.label);
   return context_.or_fail([&] {
     const std::lock_guard lock(turn());
-    const Signature signature = Signature::of(operation);
+    const Signature signature = sign(operation);
     const Label label = context_.recorder->note(context_.lane, operation.label, signature,
                                                 is_collective(operation.kind), shares_order());
     const Ticket ticket = enqueue(operation, label, signature);

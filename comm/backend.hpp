@@ -103,6 +103,8 @@ class Backend : public std::enable_shared_from_this<Backend> {
   virtual void require_running(const char* /*call*/) const {}
   /// Null if operations can be captured.
   [[nodiscard]] virtual const char* why_not_captured() const = 0;
+  /// Needs the turn.
+  [[nodiscard]] virtual Signature sign(const Operation& operation) const { return Signature::of(operation); }
   /// `label` takes the place of the operation's own.
   virtual Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) = 0;
   virtual std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) = 0;

@@ -26,6 +26,17 @@ std::vector<ParameterId> by_address(std::size_t parameter_count, GradientOf grad
   return ids;
 }
 
+/// Whether the promises of `Backend::Memory::arena` can be kept. With `staged`, 16-bit gradients that are summed in f32
+/// are gathered in the caller's memory on a rank that used them, and in the arena on one that did not.
+Backend::Memory memory_for_arena(const Model& model, const ReducerOptions& options) {
+  const auto breaks_promise = [&](const Parameter& parameter) {
+    const bool widened =
+        parameter.dtype == DType::f16 || (parameter.dtype == DType::bf16 && options.wire_dtype == DType::f32);
+    return parameter.dtype == DType::f64 || (widened && options.storage == Storage::staged);
+  };
+  return std::ranges::any_of(model.parameters(), breaks_promise) ? Backend::Memory::group : Backend::Memory::arena;
+}
+
 }  // namespace
 
 void Gradients::check(const char* call, const Model& model, ParameterId id, const Gradient& gradient, Device device) {
@@ -62,13 +73,14 @@ void Gradients::check(const Model& model, Storage storage, Device device) {
   }
 }
 
-Gradients::Gradients(Backend& backend, const Model& model, Storage storage) : homes_(model.size()) {
+Gradients::Gradients(Backend& backend, const Model& model, const ReducerOptions& options) : homes_(model.size()) {
+  const Storage storage = options.storage;
   if (storage == Storage::inplace) {
     for (ParameterId id = 0; id < model.size(); ++id) {
       homes_[id] = {model[id].gradient.value_or(Gradient{}), model.count(id)};
     }
   } else {
-    lay_out_arena(backend, model);
+    lay_out_arena(backend, model, memory_for_arena(model, options));
   }
   link_neighbours();
   if (storage == Storage::inplace && backend.context().size > 1) keep_common_links(backend);
@@ -83,7 +95,7 @@ Gradients::Gradients(Backend& backend, const Model& model, Storage storage) : ho
 
 // Type by type in reverse registration order, so that a bucket of the first plan is one range and a bucket of any
 // similar plan is few.
-void Gradients::lay_out_arena(Backend& backend, const Model& model) {
+void Gradients::lay_out_arena(Backend& backend, const Model& model, Backend::Memory memory) {
   std::vector<std::size_t> offsets(model.size());
   std::size_t size_bytes = 0;
   for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
@@ -93,9 +105,7 @@ void Gradients::lay_out_arena(Backend& backend, const Model& model) {
       size_bytes += round_up(model.size_bytes(id), kAlignmentBytes);
     }
   }
-  const bool has_f64 = std::ranges::count(model.parameters(), DType::f64, &Parameter::dtype) > 0;
-  arena_ = Access::allocation(backend.allocate(size_bytes, has_f64 ? Backend::Memory::group : Backend::Memory::arena),
-                              size_bytes, backend.context().device);
+  arena_ = Access::allocation(backend.allocate(size_bytes, memory), size_bytes, backend.context().device);
   for (ParameterId id = 0; id < model.size(); ++id) {
     const DType dtype = model[id].dtype;
     homes_[id] = {

@@ -32,7 +32,7 @@ class Gradients {
   static void check(const char* call, const Model& model, ParameterId id, const Gradient& gradient, Device device);
 
   /// Collective.
-  Gradients(Backend& backend, const Model& model, Storage storage);
+  Gradients(Backend& backend, const Model& model, const ReducerOptions& options);
 
   [[nodiscard]] const Gradient& home(ParameterId id) const { return homes_[id].gradient; }
 
@@ -54,7 +54,7 @@ class Gradients {
     std::optional<ParameterId> next{};
   };
 
-  void lay_out_arena(Backend& backend, const Model& model);
+  void lay_out_arena(Backend& backend, const Model& model, Backend::Memory memory);
   void link_neighbours();
   void keep_common_links(Backend& backend);
 

@@ -38,7 +38,7 @@ ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, Red
       options_(checked(std::move(options), model_, parent)),
       backend_(parent.duplicate()),
       same_model_(*backend_, model_, options_),
-      gradients_(*backend_, model_, options_.storage),
+      gradients_(*backend_, model_, options_),
       planner_(*backend_, model_, options_),
       norm_(options_.compute_norm ? std::make_optional<NormReduction>(*backend_, options_.deterministic)
                                   : std::nullopt),
@@ -101,13 +101,15 @@ void ReducerCore::prepare(Label label) {
 // A parameter that one rank does not use, or a step that it abandons, delays that rank's buckets until `finish`. Other
 // collectives in the same order would then overtake them on that rank alone. So such a Reducer overlaps only once a
 // step has shown that there are none.
-bool ReducerCore::may_overlap() const {
-  const bool ranks_may_differ = options_.find_unused_parameters || options_.step_agreement;
-  return options_.overlap && !(ranks_may_differ && backend_->shares_order() && interleaved_.value_or(true));
+bool ReducerCore::overlap_is_at_risk() const {
+  return (options_.find_unused_parameters || options_.step_agreement) && backend_->shares_order();
 }
 
 void ReducerCore::note_interleaving() {
   if (backend_->others_collectives() != pass_.others_collectives) {
+    if (interleaved_ != true && overlap_is_at_risk()) {
+      context().log.info("step {} had other collectives among its buckets, so later steps do not overlap", step_);
+    }
     interleaved_ = true;
   } else if (!interleaved_ && contribution().counts()) {
     interleaved_ = false;
@@ -159,7 +161,7 @@ void ReducerCore::start_pass(bool sync, std::optional<Stream> named, const StepA
            .began = Clock::now(),
            .collectives = backend_->collectives(),
            .others_collectives = backend_->others_collectives(),
-           .overlap = may_overlap(),
+           .overlap = options_.overlap && !(overlap_is_at_risk() && interleaved_.value_or(true)),
            .claim = claim,
            .outcome = {step_, sync ? static_cast<double>(context().size) : 0}};
   ++pass_number_;

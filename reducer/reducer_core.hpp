@@ -106,7 +106,7 @@ class ReducerCore {
 
   void adopt(Plan plan);
   void prepare(Label label);
-  [[nodiscard]] bool may_overlap() const;
+  [[nodiscard]] bool overlap_is_at_risk() const;
   void note_interleaving();
   void await_last_token();
   void check_options(const PassOptions& options) const;

@@ -139,7 +139,7 @@ if has_mpi and has_nccl
   suite_on_nccl = executable('suite-real-nccl', link_whole: suites, link_with: [harness, support],
     dependencies: [on_real_nccl, headers, rapidcheck])
   # The rest makes many communicators, which is slow.
-  part = ['Groups.*/nccl', 'Reductions.*/nccl', 'Results.*/nccl', 'Packing.*', 'SharedOrder.*', 'NcclGraphs.AWholeStep*',
+  part = ['Group.*/nccl', 'Reductions.*/nccl', 'Results.*/nccl', 'Packing.*', 'SharedOrder.*', 'NcclGraphs.AWholeStep*',
           'Failures.Mismatched*/nccl', 'Failures.AMessage*/nccl', 'Failures.AbortFrom*/nccl']
   foreach hosts, ranks_per_host : {'one host': '8', 'two hosts': '2'}
     test('suite on NCCL, ' + hosts, unless_stripped, suite: 'real-nccl', timeout: 900,

@@ -41,6 +41,7 @@ std::string Signature::text() const {
   text += fmt::format(" of {} {} elements", count, name_of(dtype));
   if (arithmetic.wire) text += fmt::format(" sent as {}", name_of(*arithmetic.wire));
   if (buffers > 1) text += fmt::format(" in {} buffers", buffers);
+  if (arena_offset) text += fmt::format(" at byte {} of a Reducer's arena", *arena_offset);
   if (kind == Kind::send) text += fmt::format(" to rank {}", peer);
   if (kind == Kind::recv || kind == Kind::broadcast) text += fmt::format(" from rank {}", peer);
   return text;

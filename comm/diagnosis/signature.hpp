@@ -30,6 +30,8 @@ struct Signature {
   std::size_t buffers = 0;
   int peer = 0;
   Arithmetic arithmetic{};
+  /// Where the first buffer that lies in a symmetric window begins in it.
+  std::optional<std::size_t> arena_offset{};
   /// Of all the above, and of each buffer's own type and count.
   std::uint64_t digest = 0;
 };

@@ -1,6 +1,7 @@
 #include "comm/nccl/checks.hpp"
 
 #include "comm/diagnosis/comparison.hpp"
+#include "comm/hash.hpp"
 
 namespace gradsync::detail::nccl {
 
@@ -25,10 +26,18 @@ void Checks::compare(const Signature& signature, const Label& label) {
               "the comparison kernel");
 }
 
-void Checks::compare_message(Kind kind, const Buffer& buffer, int peer, const Label& label) {
+void Checks::compare_message(const Operation& operation, const Label& label) {
+  const bool sends = operation.kind == Kind::send;
+  const int peer = operation.peer;
+  // A digest of the list, and for the error's message its total count with its first type in the low byte.
+  kernels::Words own{};
+  for (const Buffer& buffer : sends ? operation.inputs : operation.outputs) {
+    if (buffer.count == 0) continue;
+    own = {mix(own[0], buffer.dtype, buffer.count),
+           (own[1] == 0 ? static_cast<std::uint64_t>(buffer.dtype) : own[1]) + (buffer.count << 8)};
+  }
+  if (own[1] == 0) return;
   kernels::Words* words = &memory().words;
-  const kernels::Words own{buffer.count, static_cast<std::uint64_t>(buffer.dtype)};
-  const bool sends = kind == Kind::send;
   if (sends) cuda::check(kernels::write_words(words, own, native()), "the comparison kernel");
   stream_.add(
       {sends ? Call::Function::send : Call::Function::recv, words, words, own.size(), ncclUint64, ncclSum, peer});
@@ -62,10 +71,10 @@ Finding explain_mismatch(const Signature& signature, const kernels::Words& seen,
     return {fmt::format("rank {} has skipped it, because another rank has failed or {}", rank, kOrderRule)};
   }
   if (signature.kind != Kind::recv) return explain_comparison(signature, seen, rank, size);
-  const auto [count, dtype] = seen;
-  const std::string sent = dtype <= static_cast<std::uint64_t>(DType::u8)
-                               ? fmt::format("{} {} elements", count, name_of(static_cast<DType>(dtype)))
-                               : "something else";
+  const std::uint64_t count = seen[1] >> 8;
+  const auto dtype = static_cast<DType>(seen[1]);
+  std::string sent = dtype <= DType::u8 ? fmt::format("{} {} elements", count, name_of(dtype)) : "something else";
+  if (count == signature.count && dtype == signature.dtype) sent += " in other buffers";
   return {fmt::format("rank {} issued {}, but rank {} sent {}", rank, signature.text(), signature.peer, sent),
           {std::min(rank, signature.peer), std::max(rank, signature.peer)}};
 }

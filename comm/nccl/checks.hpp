@@ -22,8 +22,8 @@ class Checks {
 
   /// Collective. All ranks must bring the same signature.
   void compare(const Signature& signature, const Label& label);
-  /// Ahead of one buffer of a send or a recv, whose other end must have the same type and count.
-  void compare_message(Kind kind, const Buffer& buffer, int peer, const Label& label);
+  /// Ahead of a send or a recv, whose other end must have the same types and counts.
+  void compare_message(const Operation& operation, const Label& label);
 
   /// Collective. Ends a step by summing a token from each rank; see `Kind::token`. A rank's token is a hash of
   /// `history` and of a counter on the device, or a wrong one if the rank has failed. A rank records its failure before

@@ -163,12 +163,12 @@ void Communicator::launch(std::span<const Call> calls, cudaStream_t stream, bool
 }
 
 void Communicator::connect(std::span<const Call> calls, cudaStream_t stream, const Context& context, const Wait& wait) {
-  if (!blocking_ || !can_connect_ahead()) return;
+  if (!blocking_ || !can_connect_ahead() || std::ranges::all_of(calls, &Call::is_point_to_point)) return;
   // A key stands for a range of sizes, within which NCCL may change its algorithm, so a known one is not skipped.
   run_beside(context, wait, [this, stream, copy = std::vector(calls.begin(), calls.end())](const Wait& own_wait) {
     enter(own_wait, [&](ncclComm_t handle) { connect_group(copy, handle, stream); });
   });
-  connected_.insert(connection_key(calls));
+  if (std::ranges::none_of(calls, &Call::is_point_to_point)) connected_.insert(connection_key(calls));
 }
 
 std::shared_ptr<void> Communicator::open_window(std::size_t size_bytes, const Context& context, const Wait& wait) {
@@ -178,8 +178,9 @@ std::shared_ptr<void> Communicator::open_window(std::size_t size_bytes, const Co
     free_for_window(memory);
     return status;
   };
-  Window& window = windows_.emplace_back(
-      cuda::own(allocate_for_window(size_bytes), release, context.device, context.timeout), size_bytes);
+  Window& window =
+      windows_.emplace_back(cuda::own(allocate_for_window(size_bytes), release, context.device, context.timeout),
+                            size_bytes, windows_opened_++);
   run_beside(context, wait, [this, &window](const Wait& own_wait) {
     enter(own_wait,
           [&](ncclComm_t handle) { register_window(handle, window.memory.get(), window.size_bytes, &window.handle); });
@@ -198,11 +199,12 @@ void Communicator::close_window(const void* data, const Context& context, const 
   windows_.erase(window);
 }
 
-bool Communicator::in_window(const void* data) const {
-  return std::ranges::any_of(windows_, [&](const Window& window) {
-    return reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(window.memory.get()) <
-           window.size_bytes;
-  });
+std::optional<Communicator::Place> Communicator::place_in_window(const void* data) const {
+  for (const Window& window : windows_) {
+    const auto offset = reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(window.memory.get());
+    if (offset < window.size_bytes) return Place{window.number, offset};
+  }
+  return std::nullopt;
 }
 
 void Communicator::check_health() {

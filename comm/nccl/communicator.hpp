@@ -25,6 +25,12 @@ inline constexpr int kMostCtas = 64;
 /// NCCL_COMM_BLOCKING says so; a call then includes polling until NCCL has finished it.
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
+  struct Place {
+    /// Windows are numbered as they are opened.
+    std::size_t window = 0;
+    std::size_t offset = 0;
+  };
+
   /// Collective.
   static std::shared_ptr<Communicator> join(const ncclUniqueId& id, const Context& context,
                                             const NcclOptions& settings);
@@ -46,7 +52,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// on the calling thread.
   void launch(std::span<const Call> calls, cudaStream_t stream, bool may_block, const Context& context,
               const Wait& wait);
-  /// Collective. Connects for `calls` without launching them, where NCCL can do that.
+  /// Collective. Connects for the collectives among `calls` without launching them, where NCCL can do that.
   void connect(std::span<const Call> calls, cudaStream_t stream, const Context& context, const Wait& wait);
 
   /// Collective, while this communicator is idle. Memory for `ncclCommWindowRegister`, which is not zeroed. It is a
@@ -54,7 +60,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::shared_ptr<void> open_window(std::size_t size_bytes, const Context& context, const Wait& wait);
   /// While this communicator is idle.
   void close_window(const void* data, const Context& context, const Wait& wait);
-  [[nodiscard]] bool in_window(const void* data) const;
+  [[nodiscard]] std::optional<Place> place_in_window(const void* data) const;
 
   /// Throws if NCCL has an asynchronous error to report. It never waits for another thread.
   void check_health();
@@ -71,6 +77,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   struct Window {
     std::shared_ptr<void> memory;
     std::size_t size_bytes = 0;
+    std::size_t number = 0;
     /// An `ncclWindow_t`.
     void* handle = nullptr;
   };
@@ -102,6 +109,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// The `connection_key` of each launch that is known not to connect.
   std::unordered_set<std::uint64_t> connected_;
   std::list<Window> windows_;
+  std::size_t windows_opened_ = 0;
 };
 
 }  // namespace gradsync::detail::nccl

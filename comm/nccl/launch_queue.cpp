@@ -31,23 +31,17 @@ std::shared_ptr<Graphs> LaunchQueue::make_graphs() const {
   return std::make_shared<Graphs>(context_, communicator_, signals_, tuning_);
 }
 
-bool LaunchQueue::touches_window(const Operation& operation) const {
-  const auto inside = [&](const Buffer& buffer) { return communicator_->in_window(buffer.data); };
-  return std::ranges::any_of(operation.inputs, inside) || std::ranges::any_of(operation.outputs, inside);
-}
-
 Ticket LaunchQueue::launch(const Operation& operation, const Signature& signature, bool by_caller, Graphs* graphs,
-                           const Context& lane, const Label& label) {
+                           int lane, const Label& label) {
   std::uint64_t& history = histories_.at(operation.captured ? 1 : 0);
-  if (is_collective(operation.kind))
-    history = mix(history, lane.lane, label.index, signature.digest, operation.captured);
+  if (is_collective(operation.kind)) history = mix(history, lane, label.index, signature.digest, operation.captured);
   const bool compared = operation.kind == Kind::barrier || (by_caller && agreement.compares_collectives);
   const Launcher::Terms terms{
       .sums_only = agreement.sums_only,
       .compared = compared && context_.size > 1 ? &signature : nullptr,
       .history = operation.kind == Kind::token ? std::exchange(history, 0) : 0,
       // On a window, a collective that the symmetric kernels lack waits for the other ranks and ignores an abort.
-      .may_block = by_caller && touches_window(operation)};
+      .may_block = signature.arena_offset.has_value()};
   if (!operation.captured) return launch_now(operation, terms, label);
   graphs->launch(operation, terms, context_.wait(label));
   watchdog_.note_captured(operation.kind);

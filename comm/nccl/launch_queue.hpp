@@ -36,8 +36,8 @@ class LaunchQueue {
   Agreement agreement;
 
   /// `graphs` must be given if the operation is captured. `by_caller` says that no token will cover the operation.
-  Ticket launch(const Operation& operation, const Signature& signature, bool by_caller, Graphs* graphs,
-                const Context& lane, const Label& label);
+  Ticket launch(const Operation& operation, const Signature& signature, bool by_caller, Graphs* graphs, int lane,
+                const Label& label);
   [[nodiscard]] std::shared_ptr<Graphs> make_graphs() const;
 
   // Any thread may call these at any time. The first three throw the group's error unless the operation is known to
@@ -57,7 +57,6 @@ class LaunchQueue {
   };
 
   [[nodiscard]] kernels::Signals& signals() const { return *static_cast<kernels::Signals*>(signals_.get()); }
-  [[nodiscard]] bool touches_window(const Operation& operation) const;
   Ticket launch_now(const Operation& operation, const Launcher::Terms& terms, const Label& label);
   void record_end(Ticket ticket);
   void shut_down() const noexcept;

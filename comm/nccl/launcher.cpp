@@ -280,14 +280,12 @@ void Launcher::exchange_blocks(const Operation& operation) {
   stream_.launch();
 }
 
-// Buffers are compared one by one, because a list may be sent in one call and received in several.
 void Launcher::send_or_receive(const Operation& operation, bool compared, const Label& label) {
+  if (compared) checks_.compare_message(operation, label);
   const bool sends = operation.kind == Kind::send;
   for (const Buffer& buffer : sends ? operation.inputs : operation.outputs) {
-    if (compared && buffer.count > 0) checks_.compare_message(operation.kind, buffer, operation.peer, label);
     stream_.add({sends ? Function::send : Function::recv, buffer.data, buffer.data, buffer.count,
                  nccl_type(buffer.dtype), ncclSum, operation.peer});
-    if (compared) stream_.launch();
   }
   stream_.launch();
 }

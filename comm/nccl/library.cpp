@@ -102,7 +102,10 @@ void launch_group(std::span<const Call> calls, ncclComm_t handle, cudaStream_t s
 
 void connect_group(std::span<const Call> calls, ncclComm_t handle, cudaStream_t stream) {
   GroupScope group;
-  for (const Call& call : calls) make_call(call, handle, stream);
+  for (const Call& call : calls) {
+    // NCCL would note the peer of a send or recv as connected, and then never connect it.
+    if (!call.is_point_to_point()) make_call(call, handle, stream);
+  }
   group.end_without_launching();
 }
 

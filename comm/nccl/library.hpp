@@ -34,6 +34,8 @@ struct Call {
   ncclRedOp_t op = ncclSum;
   /// The root, or the other end.
   int peer = 0;
+
+  [[nodiscard]] bool is_point_to_point() const { return function == Function::send || function == Function::recv; }
 };
 
 /// Equal for lists of calls that NCCL serves by the same connections, as far as that can be told from outside: those
@@ -45,7 +47,7 @@ void launch_group(std::span<const Call> calls, ncclComm_t handle, cudaStream_t s
 
 /// Whether `connect_group` exists. Releases before 2.22 lack it, but connect for all collectives at start-up.
 bool can_connect_ahead();
-/// Makes NCCL pick its algorithms for `calls` and connect for them, and launches nothing.
+/// Makes NCCL pick its algorithms for the collectives among `calls` and connect for them, and launches nothing.
 void connect_group(std::span<const Call> calls, ncclComm_t handle, cudaStream_t stream);
 
 /// Whether the functions below exist, and kernels that work on a window can be aborted.

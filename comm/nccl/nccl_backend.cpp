@@ -145,6 +145,8 @@ class NcclBackend final : public Backend {
   // NCCL connects for an algorithm when it first picks it, and holds up the host until all ranks have come.
   void prepare(std::span<const Operation* const> operations, Label label) override {
     if (context().size == 1) return;
+    const auto sums_in_order = [](const Operation* operation) { return operation->arithmetic.deterministic; };
+    if (!peer_probe_ && std::ranges::any_of(operations, sums_in_order)) connect_to_peers(label);
     const std::lock_guard lock(turn());
     const FlightRecorder::Scope scope(*context().recorder, context().lane, label);
     on_device(
@@ -174,6 +176,18 @@ class NcclBackend final : public Backend {
         .sums_only = largest[0] == 0, .compares_collectives = largest[1] != 0, .one_host = largest[2] == ~largest[3]};
     context().log.info("NCCL {} group of {} ranks, on {}", loaded_version(), context().size,
                        describe(context().device));
+  }
+
+  /// Sends and receives cannot be rehearsed, so a byte really goes to each rank.
+  void connect_to_peers(Label label) {
+    const auto ranks = static_cast<std::size_t>(context().size);
+    peer_probe_ = allocate(2 * ranks, Memory::group);
+    const Buffer both{peer_probe_.get(), 2 * ranks, DType::u8, context().device};
+    synchronize(submit({.kind = Kind::alltoall,
+                        .label = label,
+                        .device = context().device,
+                        .inputs = {part_of(both, 0, ranks)},
+                        .outputs = {part_of(both, ranks, ranks)}}));
   }
 
   template <class Body>
@@ -206,10 +220,39 @@ class NcclBackend final : public Backend {
     return *graphs_;
   }
 
+  /// Whether the caller chose its buffers, so that neither the making of a Reducer nor a token vouches for it.
+  [[nodiscard]] bool by_caller(const Operation& operation) const {
+    return context().lane == 0 || operation.kind == Kind::gather_shards;
+  }
+
+  // NCCL picks the symmetric kernels by this rank's buffers alone, and they use this rank's offsets in every rank's
+  // window. So where a buffer lies in a window is part of what all ranks must agree on.
+  [[nodiscard]] Signature sign(const Operation& operation) const override {
+    Signature signature = Signature::of(operation);
+    if (!by_caller(operation) || !is_collective(operation.kind)) return signature;
+    const auto add = [&](const std::vector<Buffer>& buffers, const std::vector<Buffer>& paired) {
+      for (std::size_t i = 0; i < buffers.size(); ++i) {
+        const auto place = queue_->communicator().place_in_window(buffers[i].data);
+        if (!place || buffers[i].count == 0) continue;
+        // A rank's own block of an operation in place lies elsewhere on each rank, as NCCL expects.
+        const bool own_block = i < paired.size() && paired[i].count > buffers[i].count &&
+                               buffers[i].data == part_of(paired[i], self() * buffers[i].count, 0).data;
+        if (!own_block && !signature.arena_offset) signature.arena_offset = place->offset;
+        signature.digest = mix(signature.digest, &buffers == &operation.inputs, i, place->window,
+                               own_block ? ~std::size_t{0} : place->offset);
+      }
+    };
+    add(operation.inputs, operation.outputs);
+    add(operation.outputs, operation.inputs);
+    return signature;
+  }
+
+  [[nodiscard]] std::size_t self() const { return static_cast<std::size_t>(context().rank); }
+
   Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) override {
     const cuda::DeviceScope scope(context().device);
-    const bool by_caller = context().lane == 0 || operation.kind == Kind::gather_shards;
-    return queue_->launch(operation, signature, by_caller, operation.captured ? &graphs() : nullptr, context(), label);
+    return queue_->launch(operation, signature, by_caller(operation), operation.captured ? &graphs() : nullptr,
+                          context().lane, label);
   }
 
   std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) override {
@@ -226,7 +269,7 @@ class NcclBackend final : public Backend {
     return when_idle({"making a Reducer"}, [&](const Label& label) {
       Communicator& communicator = queue_->communicator();
       auto memory = communicator.open_window(size_bytes, context(), context().wait(label));
-      if (communicator.in_window(memory.get())) {
+      if (communicator.place_in_window(memory.get())) {
         window_ = memory.get();
         // For good, since ranks need not close their windows between the same two collectives.
         queue_->agreement.sums_only = true;
@@ -251,6 +294,7 @@ class NcclBackend final : public Backend {
   std::shared_ptr<LaunchQueue> queue_;
   /// Freeing waits for the whole device, so what start-up used is kept until shutdown.
   std::unique_ptr<HostExchange> exchange_;
+  std::shared_ptr<void> peer_probe_;
   /// The arena, if that is a symmetric window.
   const void* window_ = nullptr;
   /// Null until something is captured.

@@ -102,6 +102,38 @@ TEST_F(NcclCosts, NoHookConnectsInEitherPlan) {
   });
 }
 
+TEST_F(NcclCosts, NorDoesOneOfADeterministicReducer) {
+  on_both([&](int rank) {
+    Machine machine(Device::cuda(rank));
+    Backward backward(join(rank, kDefaultTimeout, kSize), machine, parameters_of({256}), {.deterministic = true});
+    const std::uint64_t before = sim::counts(rank).connections;
+    backward.pass(1).synchronize();
+    EXPECT_EQ(sim::counts(rank).connections, before);
+  });
+}
+
+TEST_F(NcclCosts, AListIsSentInOneLaunchAfterOneComparison) {
+  on_both([&](int rank) {
+    const ProcessGroup group = join(rank, kDefaultTimeout, kSize);
+    Machine machine(group.device());
+    std::vector<Buffer> buffers(50);
+    for (Buffer& buffer : buffers) buffer = machine.buffer({1.0 + rank});
+    const std::uint64_t before = sim::counts(rank).nccl_launches;
+    (rank == 0 ? group.send(buffers, 1) : group.recv(buffers, 0)).wait();
+    EXPECT_EQ(sim::counts(rank).nccl_launches - before, 2U);
+    EXPECT_EQ(machine.read(buffers[49]), Values{1});
+  });
+}
+
+// A rank that left a gradient unused would gather into the window, and so pick another kernel than the others.
+TEST_F(NcclCosts, AStagedArenaOfF16IsNoWindow) {
+  on_both([&](int rank) {
+    const std::uint64_t before = sim::counts(rank).windows;
+    const Reducer reducer(join(rank, kDefaultTimeout, kSize), {{"w", {8}, DType::f16}}, {.storage = Storage::staged});
+    EXPECT_EQ(sim::counts(rank).windows, before);
+  });
+}
+
 TEST_F(NcclCosts, AReduceScatterWithAMeanIsOneCollectiveAndTakesNoMemory) {
   on_each_rank([&](int rank) {
     const ProcessGroup group = join(rank);

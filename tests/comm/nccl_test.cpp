@@ -200,6 +200,25 @@ TEST_F(Nccl, MismatchedCollectivesThatHangAreNamedEvenWithoutTheComparison) {
   });
 }
 
+// The symmetric kernels would use each rank's own offset in all ranks' windows.
+TEST_F(Nccl, ACollectiveOnAWindowMustUseTheSamePartOfItOnAllRanks) {
+  for (const bool outside : {false, true}) {
+    store_ = memory_store();
+    on_each_rank([&](int rank) {
+      const ProcessGroup group = join(rank);
+      Machine machine(group.device());
+      const Reducer reducer(group, {{"w", {64}}});
+      const Buffer arena = reducer.arena().as(DType::f32);
+      machine.write(arena, Values(64, rank));
+      group.allgather(part(arena, static_cast<std::size_t>(rank), 1), part(arena, 0, kRanks)).wait();
+      EXPECT_EQ(machine.read(part(arena, 0, kRanks)), (Values{0, 1, 2}));
+      const Buffer odd = outside ? machine.buffer(Values(8)) : part(arena, 8, 8);
+      EXPECT_TRUE(blames({2}, [&] { group.allreduce(rank == 2 ? odd : part(arena, 0, 8)).synchronize(); },
+                         {"at byte 0 of a Reducer's arena"}));
+    });
+  }
+}
+
 TEST_F(Nccl, MismatchedCollectivesAreNamedWithoutASideChannel) {
   ncclUniqueId id{};
   ncclGetUniqueId(&id);

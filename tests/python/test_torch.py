@@ -11,7 +11,7 @@ import unittest
 import gradsync
 import torch
 import torch.distributed as dist
-from gradsync.torch import DistributedDataParallel
+from gradsync.torch import DistributedDataParallel, _lost_steps
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -224,6 +224,23 @@ class Torch(unittest.TestCase):
             scaler.update()
             self.assertEqual(torch.equal(before, model.module.a[0].weight), step == 1)
         self.assertEqual((scaler.get_scale(), model.compare_replicas()), (512, None))
+
+    def test_a_fused_optimiser_skips_a_lost_step_with_a_scaler_or_without(self):
+        model = DistributedDataParallel(nn.Linear(2, 1).to(DEVICE), process_group=GROUP)
+        # The wrapper does this only on a GPU, since only there can a step be lost after backward.
+        _lost_steps.heed(model.skip_flag)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.5, fused=True)
+        for scaler in (torch.amp.GradScaler(DEVICE.type, enabled=enabled) for enabled in (True, False)):
+            for lost in (False, True):
+                before = model.module.weight.detach().clone()
+                optimizer.zero_grad()
+                scaler.scale(model(torch.ones(2, device=DEVICE)).sum()).backward()
+                model.skip_flag.fill_(lost)
+                scaler.step(optimizer)
+                scaler.update()
+                self.assertEqual(torch.equal(model.module.weight, before), lost)
+                self.assertFalse(hasattr(optimizer, "found_inf"))
+        model.skip_flag.zero_()
 
     def test_a_gradient_penalty_and_two_forward_passes_for_one_backward(self):
         def play(model, step):

@@ -1,6 +1,6 @@
 // What an optimiser that is already on the stream sees when NCCL is aborted under it.
+#include <barrier>
 #include <latch>
-#include <thread>
 
 #include "tests/comm/nccl_fixture.hpp"
 #include "tests/reducer/backward.hpp"
@@ -77,12 +77,17 @@ TEST_F(LostStep, ALostRankLeavesTheWeightsOfTheLastWholeStep) {
 }
 
 TEST_F(LostStep, SoDoesAReplayOfAGraph) {
+  // While one thread captures, no other may synchronise.
+  std::barrier together(kRanks);
   std::latch all_done(kRanks);
   on_each_rank([&](int rank) {
     const ProcessGroup group = join(rank, 1s);
     Trainer trainer(group, {.op = ReduceOp::sum, .compute_norm = true});
     for (int step = 0; step < 2; ++step) trainer.step();
+    trainer.expect_steps(2, false);
+    together.arrive_and_wait();
     const CapturedGraph graph(current_stream(group.device()), [&] { trainer.step(); });
+    together.arrive_and_wait();
     // What an aborted kernel finds on the wire is then the token of an earlier replay.
     for (int replay = 0; replay < 2; ++replay) graph.launch();
     trainer.expect_steps(4, false);

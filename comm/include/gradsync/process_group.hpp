@@ -149,8 +149,8 @@ class GRADSYNC_API ProcessGroup final {
   /// output comes from it. They must not overlap.
   Work alltoall(BufferList inputs, BufferList outputs, const StreamOptions& options = {}) const;
 
-  /// A send may hold up this rank's later operations until `peer` reaches the matching `recv`. Of two ranks that
-  /// exchange data, one must therefore receive first.
+  /// A send may hold up this rank's later operations until `peer` reaches the matching `recv`, whose list has the
+  /// same counts and types. Of two ranks that exchange data, one must therefore receive first.
   Work send(BufferList buffers, int peer, const StreamOptions& options = {}) const;
   Work recv(BufferList buffers, int peer, const StreamOptions& options = {}) const;
 

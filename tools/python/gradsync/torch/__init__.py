@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from .._errors import UsageError
 from .._group import Group
 from .._start import init
-from . import _tensors
+from . import _lost_steps, _tensors
 from ._backward import Synchroniser, in_backward
 
 __all__ = ["DistributedDataParallel", "default_group"]
@@ -75,8 +75,10 @@ class DistributedDataParallel(torch.nn.Module):
         self.output_device = device.index if device_ids else None
         self.find_unused_parameters = find_unused_parameters
         self.require_backward_grad_sync = True
-        # For a fused optimiser's `found_inf`. It is 1 once a step has been lost after backward returned.
+        # It is 1 once a step has been lost after backward returned.
         self.skip_flag = torch.zeros((), dtype=torch.float32, device=device)
+        if device.type == "cuda" and self.process_group.size > 1:
+            _lost_steps.heed(self.skip_flag)
         self._ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         self._input_device = device if device_ids else None
         self._init_sync = init_sync
