@@ -65,11 +65,14 @@ bool write_stats(const char* path) {
 }  // namespace
 }  // namespace gradsync::cli
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   using namespace gradsync::cli;
   const bool as_threads = std::getenv("GRADSYNC_SIM_THREADS") != nullptr;
   const int status = as_threads ? run(argc, argv, run_as_threads) : run(argc, argv);
   const char* stats = std::getenv("GRADSYNC_SIM_STATS");
   if (stats == nullptr || !(as_threads || gradsync::sim::launched_rank() == 0)) return status;
   return write_stats(stats) || status != kAllRight ? status : kFailed;
+} catch (const std::exception& error) {
+  gradsync::cli::complain(error.what());
+  return gradsync::cli::kFailed;
 }

@@ -153,7 +153,7 @@ void unmap_physical(void* start, std::size_t size_bytes) {
   for (auto entry = first; entry != last; ++entry) release_physical(entry->second.mapping.physical);
   mappings().erase(first, last);
   // The addresses stay reserved.
-  mmap(start, size_bytes, PROT_NONE, kUnbacked | MAP_FIXED, -1, 0);
+  if (mmap(start, size_bytes, PROT_NONE, kUnbacked | MAP_FIXED, -1, 0) == MAP_FAILED) misuse("cannot unmap memory");
 }
 
 }  // namespace gradsync::sim::pretend

@@ -4,8 +4,8 @@ simulator_tests = static_library('simulator_tests', '../bare_nccl_test.cpp', '..
 test('simulator', executable('simulator', link_whole: simulator_tests, link_with: alone, dependencies: [on_sim, headers]),
   env: local, timeout: 120)
 
-# NCCL leaks, and so does Open MPI.
-with_real_nccl = under_mpi
+# NCCL leaks.
+with_real_nccl = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
 bare_nccl = executable('bare-real-nccl', link_whole: simulator_tests, link_with: alone,
   dependencies: [on_real_nccl, headers])
 test('bare calls on NCCL', bare_nccl, args: '--gtest_filter=Bare*', suite: 'real-nccl', env: with_real_nccl, timeout: 300)
