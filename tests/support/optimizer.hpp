@@ -28,9 +28,10 @@ class Optimizer {
 
   Gradient gradient_;
   Allocation skip_flag_;
-  /// The flag and then the gradient, in memory that the stream can copy to.
-  std::shared_ptr<float> copies_;
   std::vector<float> weights_;
+  /// The flag and then the gradient, in memory that the stream can copy to. Freeing it waits for the steps that are
+  /// still on the stream, so it goes first.
+  std::shared_ptr<float> copies_;
 };
 
 }  // namespace gradsync::test
