@@ -162,9 +162,7 @@ def run(program: str, scenario: Scenario) -> Outcome:
         finally:
             end(processes)
         log = Path(folder, "log").read_text(errors="replace")
-        crashed = scenario["backend"] == "nccl" and any(
-            processes[rank].returncode != 0 for rank in survivors
-        )
+        crashed = scenario["backend"] == "nccl" and any(processes[rank].returncode != 0 for rank in survivors)
         if crashed or "Process received signal" in log or "Sanitizer" in log:
             return Outcome(scenario, f"crashed:\n{log}")
         reports = [json.loads(path.read_text()) for path in paths]

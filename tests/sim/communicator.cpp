@@ -148,6 +148,12 @@ ncclResult_t ncclComm::launch(Operations operations, cudaStream_t stream) {
 
 ncclResult_t ncclComm::simulate(const Operations& operations, cudaStream_t stream, ncclSimInfo_t* info) {
   if (!blocking_) sim::misuse("ncclGroupSimulateEnd launches its group on a non-blocking communicator");
+  const auto has_peer = [](const sim::Operation& operation) {
+    return operation.kind == sim::Operation::Kind::send || operation.kind == sim::Operation::Kind::receive;
+  };
+  if (std::ranges::any_of(operations, has_peer)) {
+    sim::misuse("ncclGroupSimulateEnd notes the peer of a send or recv as connected, and never connects it");
+  }
   return start(Fault::none, [&] { return host_side_->simulate(operations, stream, info); }, [] { return true; });
 }
 

@@ -59,7 +59,9 @@ class Synchroniser:
     is marked by its hook only when that has been seen to fire once a pass, and until then at the end of the pass.
     """
 
-    def __init__(self, group: Group, named: Mapping[str, torch.nn.Parameter], skip_flag: torch.Tensor, **options: Any) -> None:
+    def __init__(
+        self, group: Group, named: Mapping[str, torch.nn.Parameter], skip_flag: torch.Tensor, **options: Any
+    ) -> None:
         self._group = group
         self._names = list(named)
         self._parameters = list(named.values())
