@@ -158,10 +158,10 @@ void ReducerCore::start_pass(bool sync, std::optional<Stream> named, const StepA
            .stream = stream,
            .captured = captured,
            .steady = planner_.is_final(),
+           .overlap = options_.overlap && !(overlap_is_at_risk() && interleaved_.value_or(true)),
            .began = Clock::now(),
            .collectives = backend_->collectives(),
            .others_collectives = backend_->others_collectives(),
-           .overlap = options_.overlap && !(overlap_is_at_risk() && interleaved_.value_or(true)),
            .claim = claim,
            .outcome = {step_, sync ? static_cast<double>(context().size) : 0}};
   ++pass_number_;

@@ -72,6 +72,8 @@ class ReducerCore {
     bool captured = false;
     /// Its plan is the final one.
     bool steady = false;
+    /// Whether a bucket is launched as soon as it is full.
+    bool overlap = false;
     Clock::time_point began{};
     /// The last operation submitted.
     Ticket ticket = 0;
@@ -79,8 +81,6 @@ class ReducerCore {
     std::uint64_t collectives = 0;
     /// `Backend::others_collectives` at `begin`.
     std::uint64_t others_collectives = 0;
-    /// Whether a bucket is launched as soon as it is full.
-    bool overlap = false;
     StepAgreement::Claim claim{};
     bool abandoned = false;
     /// This rank's guess, for as long as `undecided`.

@@ -73,9 +73,9 @@ void LaunchQueue::record_end(Ticket ticket) {
 void LaunchQueue::make_stream_wait(Stream stream, Ticket ticket) {
   if (watchdog_.succeeded(ticket)) return;
   const std::lock_guard lock(ends_mutex_);
-  const auto end = std::find_if(ends_.rbegin(), ends_.rend(), [&](const End& known) { return known.ticket == ticket; });
+  const auto end = std::ranges::find(ends_, ticket, &End::ticket);
   // Its event is reused only once it has succeeded.
-  if (end != ends_.rend()) end->event.hold_back(stream);
+  if (end != ends_.end()) end->event.hold_back(stream);
 }
 
 // Only CUDA can tell of a fault on the device, which would otherwise look like a hang.

@@ -212,7 +212,7 @@ void Watchdog::abort() {
   const auto stop_device = [=, communicator = communicator_, alarm = alarm_, device = context_.device,
                             idle = device_idle_] {
     communicator->abort(device, [&] { std::atomic_ref(alarm->signals().released).store(1); });
-    *at_rest = poll_until(deadline, idle);
+    *at_rest = poll_until(deadline, std::cref(idle));
   };
   if (!run_until(deadline, stop_device) || !*at_rest) context_.failure->mark_memory_at_risk();
 

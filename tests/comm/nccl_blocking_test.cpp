@@ -19,7 +19,7 @@ class NcclBlocking : public NcclFixture {
  protected:
   /// The last rank makes `prepare` and then sleeps. The others go on to `use`, which must time out and blame it.
   template <class Prepare, class Use>
-  void with_a_sleeper(Prepare prepare, Use use, NcclOptions options = {}) {
+  void with_a_sleeper(Prepare prepare, Use use, const NcclOptions& options = {}) {
     const Store store = memory_store();
     std::latch all_failed(kRanks);
     on_each_rank([&](int rank) {
@@ -27,7 +27,7 @@ class NcclBlocking : public NcclFixture {
       own.device = rank;
       own.timeout = 1s;
       const ProcessGroup group = make_nccl_group(store, rank, kRanks, own);
-      Machine machine(group.device());
+      Machine machine(group.device());  // NOLINT(misc-const-correctness): `prepare` changes it
       auto prepared = prepare(group, machine);
       if (rank != kRanks - 1) {
         EXPECT_TRUE(blames<TimeoutError>({kRanks - 1}, [&] { use(group, prepared); }));

@@ -179,7 +179,7 @@ TEST_F(NcclCosts, ANullWindowOrACardWithoutMulticastCostsNoScalingPass) {
 TEST_F(NcclCosts, TheCallersMeanOfAWindowIsSummedToo) {
   on_both([&](int rank) {
     const ProcessGroup group = join(rank, kDefaultTimeout, kSize);
-    Machine machine(group.device());
+    const Machine machine(group.device());
     const Reducer reducer(group, parameters_of({64}));
     const Buffer arena = reducer.arena().as(DType::f32);
     machine.write(arena, Values(64, rank));

@@ -122,7 +122,7 @@ class Costs {
   template <class Launches>
   void alone_first(Stream held, Launches launches) {
     quiet_barrier();
-    Gate gate(held);
+    const Gate gate(held);
     if (rank_ == 0) launches();
     quiet_barrier();
     if (rank_ != 0) launches();

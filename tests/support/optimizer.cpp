@@ -9,8 +9,8 @@
 
 namespace gradsync::test {
 
-Optimizer::Optimizer(const Gradient& gradient, const Allocation& skip_flag)
-    : gradient_(gradient), skip_flag_(skip_flag), weights_(gradient.count) {
+Optimizer::Optimizer(const Gradient& gradient, Allocation skip_flag)
+    : gradient_(gradient), skip_flag_(std::move(skip_flag)), weights_(gradient.count) {
   const std::size_t size_bytes = (gradient.count + 1) * sizeof(float);
   if (gradient.device.is_host()) copies_.reset(static_cast<float*>(std::malloc(size_bytes)), std::free);
 #if GRADSYNC_HAS_CUDA

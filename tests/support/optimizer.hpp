@@ -14,7 +14,7 @@ namespace gradsync::test {
 class Optimizer {
  public:
   /// `gradient` is f32. The optimiser does nothing while `skip_flag` is set.
-  Optimizer(const Gradient& gradient, const Allocation& skip_flag);
+  Optimizer(const Gradient& gradient, Allocation skip_flag);
 
   void step();
   /// Waits for the stream.
