@@ -35,7 +35,7 @@ struct Order {
 class Backend : public std::enable_shared_from_this<Backend> {
  public:
   /// `group` is what `ProcessGroup::allocate` gives. `control` is host memory that the device can reach too.
-  /// `arena` is like `group`, but all ranks promise to sum the same parts of it, as types of up to 32 bits.
+  /// `arena` is like `group`, but all ranks promise to allreduce the same parts of it, as f32 or bf16.
   enum class Memory : std::uint8_t { group, control, arena };
 
   virtual ~Backend();

@@ -26,15 +26,16 @@ std::vector<ParameterId> by_address(std::size_t parameter_count, GradientOf grad
   return ids;
 }
 
-/// Whether the promises of `Backend::Memory::arena` can be kept. With `staged`, 16-bit gradients that are summed in f32
-/// are gathered in the caller's memory on a rank that used them, and in the arena on one that did not.
+/// Only plain allreduces of the homes keep the promises of `Backend::Memory::arena`. The packed modes have little to
+/// gain from it, and may gather into the arena on one rank and into the caller's memory on another.
 Backend::Memory memory_for_arena(const Model& model, const ReducerOptions& options) {
-  const auto breaks_promise = [&](const Parameter& parameter) {
-    const bool widened =
-        parameter.dtype == DType::f16 || (parameter.dtype == DType::bf16 && options.wire_dtype == DType::f32);
-    return parameter.dtype == DType::f64 || (widened && options.storage == Storage::staged);
+  const auto is_plain = [&](const Parameter& parameter) {
+    const DType dtype = parameter.dtype;
+    return (dtype == DType::f32 || dtype == DType::bf16) &&
+           size_of(options.wire_dtype.value_or(dtype)) == size_of(dtype);
   };
-  return std::ranges::any_of(model.parameters(), breaks_promise) ? Backend::Memory::group : Backend::Memory::arena;
+  const bool plain = !options.sharded && !options.deterministic && std::ranges::all_of(model.parameters(), is_plain);
+  return plain ? Backend::Memory::arena : Backend::Memory::group;
 }
 
 }  // namespace

@@ -125,11 +125,15 @@ TEST_F(NcclCosts, AListIsSentInOneLaunchAfterOneComparison) {
   });
 }
 
-// A rank that left a gradient unused would gather into the window, and so pick another kernel than the others.
-TEST_F(NcclCosts, AStagedArenaOfF16IsNoWindow) {
+// With `staged`, a rank that left an f16 gradient unused would gather into the window, and so pick another kernel than
+// the others.
+TEST_F(NcclCosts, ThePackedModesHaveNoWindow) {
   on_both([&](int rank) {
+    const ProcessGroup group = join(rank, kDefaultTimeout, kSize);
     const std::uint64_t before = sim::counts(rank).windows;
-    const Reducer reducer(join(rank, kDefaultTimeout, kSize), {{"w", {8}, DType::f16}}, {.storage = Storage::staged});
+    const Reducer half(group, {{"w", {8}, DType::f16}}, {.storage = Storage::staged});
+    const Reducer widened(group, {{"w", {8}, DType::bf16}}, {.storage = Storage::staged, .wire_dtype = DType::f32});
+    const Reducer sharded(group, {{"w", {8}}}, {.sharded = true});
     EXPECT_EQ(sim::counts(rank).windows, before);
   });
 }

@@ -177,10 +177,17 @@ class Costs {
 
     const auto ours = static_cast<double>(settled.device_bytes + settled.nccl_device_bytes - at_first.device_bytes -
                                           at_first.nccl_device_bytes - reducer.arena().size_bytes());
-    const auto theirs = static_cast<double>(counts().nccl_device_bytes - settled.nccl_device_bytes);
-    show(
-        fmt::format("{}: device memory beyond the gradients and a bare communicator's {:.0f} MiB", name, theirs / kMiB),
-        (ours - theirs) / kMiB, " MiB", 16);
+    const auto show_memory = [&](std::string_view what) {
+      const auto theirs = static_cast<double>(counts().nccl_device_bytes - settled.nccl_device_bytes);
+      show(fmt::format("{}: device memory beyond the gradients and the {:.0f} MiB of a bare communicator {}", name,
+                       theirs / kMiB, what),
+           (ours - theirs) / kMiB, " MiB", 16);
+    };
+    show_memory("that has reduced only the buckets");
+    // NCCL may connect another algorithm for a small message, such as the token or a loss.
+    bare.allreduce(part(buckets[0], 0, 8 / size_of(dtype)));
+    machine_.wait(bare.stream());
+    show_memory("that has reduced 8 bytes too");
 
     const std::uint64_t before = counts().nccl_launches;
     step(reducer).synchronize();

@@ -26,7 +26,7 @@ struct NcclOptions {
   /// The most blocks of 256 threads that gradsync's own copying and summing may take. 0 is four for each processor.
   int max_kernel_blocks = 0;
   /// Takes a Reducer's arena from `ncclMemAlloc` and registers it as a symmetric window, if NCCL is 2.29.7 or later,
-  /// the ranks are on one host and no gradient is f64.
+  /// the ranks are on one host and the gradients are f32 or bf16 and are not packed.
   bool register_memory = true;
   /// A launch that may have to connect is made on a thread that can be left behind. This makes it on the caller's too,
   /// where NCCL before 2.22 can outlast the timeout if a rank is lost.
