@@ -52,9 +52,10 @@ struct TickKernel {
 struct WriteKernel {
   Words* to = nullptr;
   Words words{};
+  const Signals* signals = nullptr;
 
   GRADSYNC_ANYWHERE void operator()(Thread thread) const {
-    if (thread.index == 0) *to = words;
+    if (thread.index == 0) *to = load_signal(signals->failed) == 0 ? words : Words{~words[0], ~words[1]};
   }
 };
 

@@ -145,8 +145,8 @@ cudaError_t add_digests(std::span<const Segment> segments, std::size_t element_b
 
 cudaError_t tick(std::uint64_t* counter, cudaStream_t stream) { return launch(TickKernel{counter}, 1, {stream}); }
 
-cudaError_t write_words(Words* to, const Words& words, cudaStream_t stream) {
-  return launch(WriteKernel{to, words}, 1, {stream});
+cudaError_t write_words(Words* to, const Words& words, const Signals* signals, cudaStream_t stream) {
+  return launch(WriteKernel{to, words, signals}, 1, {stream});
 }
 
 cudaError_t hold_unless_equal(const Comparison& comparison, cudaStream_t stream) {

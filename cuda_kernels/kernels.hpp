@@ -79,7 +79,8 @@ cudaError_t add_digests(std::span<const Segment> segments, std::size_t element_b
 /// Adds 1 to a counter in pinned memory, so that the host can see how far a stream has come.
 cudaError_t tick(std::uint64_t* counter, cudaStream_t stream);
 
-cudaError_t write_words(Words* to, const Words& words, cudaStream_t stream);
+/// Writes other words if this rank has failed.
+cudaError_t write_words(Words* to, const Words& words, const Signals* signals, cudaStream_t stream);
 
 struct Comparison {
   const Words* seen = nullptr;

@@ -246,6 +246,8 @@ Monitor::Monitor(const Context& context, std::unique_ptr<SideChannel> channel)
 
 Monitor::~Monitor() { desk_->stop(); }
 
+bool Monitor::has_channel() const { return desk_->channel() != nullptr; }
+
 std::unique_ptr<SideChannel> Monitor::split_channel(int color, int rank, int size, const Wait& wait) const {
   return desk_->channel() == nullptr ? nullptr : desk_->channel()->split(color, rank, size, wait);
 }

@@ -17,6 +17,7 @@ class Monitor {
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
 
+  [[nodiscard]] bool has_channel() const;
   /// See `SideChannel::split`. Null too if there is no channel.
   [[nodiscard]] std::unique_ptr<SideChannel> split_channel(int color, int rank, int size, const Wait& wait) const;
 

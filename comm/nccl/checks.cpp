@@ -9,6 +9,8 @@ namespace gradsync::detail::nccl {
 struct Checks::Memory {
   kernels::Words words;
   kernels::StepToken token;
+  /// For the tokens that have no optimiser to stop.
+  float skip;
 };
 
 Checks::Checks(CommStream& stream, std::shared_ptr<void> signals)
@@ -19,7 +21,7 @@ Checks::Memory& Checks::memory() const { return *static_cast<Memory*>(memory_.ge
 void Checks::compare(const Signature& signature, const Label& label) {
   kernels::Words* words = &memory().words;
   const kernels::Words own = comparison_words(signature, stream_.context().rank);
-  cuda::check(kernels::write_words(words, own, native()), "the comparison kernel");
+  cuda::check(kernels::write_words(words, own, signals(), native()), "the comparison kernel");
   stream_.add({Call::Function::all_reduce, words, words, own.size(), ncclUint64, ncclMax});
   stream_.launch();
   cuda::check(kernels::hold_unless_equal({words, own, kComparedBits, label.record, signals()}, native()),
@@ -38,7 +40,7 @@ void Checks::compare_message(const Operation& operation, const Label& label) {
   }
   if (own[1] == 0) return;
   kernels::Words* words = &memory().words;
-  if (sends) cuda::check(kernels::write_words(words, own, native()), "the comparison kernel");
+  if (sends) cuda::check(kernels::write_words(words, own, signals(), native()), "the comparison kernel");
   stream_.add(
       {sends ? Call::Function::send : Call::Function::recv, words, words, own.size(), ncclUint64, ncclSum, peer});
   stream_.launch();
@@ -48,22 +50,27 @@ void Checks::compare_message(const Operation& operation, const Label& label) {
       "the comparison kernel");
 }
 
-void Checks::check_step(const Operation& operation, std::uint64_t history, const Label& label) {
+void Checks::sum_tokens(std::uint64_t history, float* skip, double* norm, const Label& label) {
   kernels::StepToken* token = &memory().token;
   const bool real = !stream_.rehearsal();
   if (real) cuda::check(kernels::make_token(token, history, signals(), native()), "the token kernel");
   stream_.add({Call::Function::all_reduce, &token->total, &token->total, 1, ncclUint64});
   stream_.launch();
   if (!real) return;
-  const kernels::TokenCheck check{
-      .token = token,
-      .ranks = stream_.ranks(),
-      .skip = static_cast<float*>(operation.outputs[0].data),
-      .norm = operation.outputs.size() > 1 ? static_cast<double*>(operation.outputs[1].data) : nullptr,
-      .id = label.record,
-      .signals = signals()};
-  cuda::check(kernels::check_token(check, native()), "the token kernel");
-  stream_.copy(operation.stores, DType::u8, {.only_if = check.skip});
+  cuda::check(kernels::check_token({token, stream_.ranks(), skip, norm, label.record, signals()}, native()),
+              "the token kernel");
+}
+
+void Checks::check_step(const Operation& operation, std::uint64_t history, const Label& label) {
+  auto* const skip = static_cast<float*>(operation.outputs[0].data);
+  auto* const norm = operation.outputs.size() > 1 ? static_cast<double*>(operation.outputs[1].data) : nullptr;
+  sum_tokens(history, skip, norm, label);
+  stream_.copy(operation.stores, DType::u8, {.only_if = skip});
+}
+
+// A message has no stale copy of its words to be mistaken for, so comparing them again is enough.
+void Checks::confirm(const Operation& operation, const Label& label) {
+  is_collective(operation.kind) ? sum_tokens(0, &memory().skip, nullptr, label) : compare_message(operation, label);
 }
 
 Finding explain_mismatch(const Signature& signature, const kernels::Words& seen, int rank, int size) {

@@ -30,9 +30,12 @@ class Checks {
   /// it aborts, so if any rank can have passed on garbage, or had another history, no rank finds the total that it
   /// expects.
   void check_step(const Operation& operation, std::uint64_t history, const Label& label);
+  /// After an operation of the caller's: fails unless the ranks that took part were still healthy at its end.
+  void confirm(const Operation& operation, const Label& label);
 
  private:
   struct Memory;
+  void sum_tokens(std::uint64_t history, float* skip, double* norm, const Label& label);
   [[nodiscard]] Memory& memory() const;
   [[nodiscard]] kernels::Signals* signals() const { return static_cast<kernels::Signals*>(signals_.get()); }
   [[nodiscard]] cudaStream_t native() const { return cuda::native(stream_.view()); }

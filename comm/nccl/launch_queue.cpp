@@ -39,6 +39,7 @@ Ticket LaunchQueue::launch(const Operation& operation, const Signature& signatur
   const Launcher::Terms terms{
       .sums_only = agreement.sums_only,
       .compared = compared && context_.size > 1 ? &signature : nullptr,
+      .confirmed = by_caller && agreement.lacks_side_channel && !is_local(operation.kind) && context_.size > 1,
       .history = operation.kind == Kind::token ? std::exchange(history, 0) : 0,
       // On a window, a collective that the symmetric kernels lack waits for the other ranks and ignores an abort.
       .may_block = signature.arena_offset.has_value()};

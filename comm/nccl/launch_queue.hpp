@@ -22,6 +22,8 @@ class LaunchQueue {
     bool sums_only = false;
     bool compares_collectives = false;
     bool one_host = false;
+    /// Whether a rank would not hear of an abort before the stale data of that reaches it.
+    bool lacks_side_channel = false;
   };
 
   LaunchQueue(Context context, std::shared_ptr<Communicator> communicator, const Tuning& tuning);

@@ -48,6 +48,7 @@ void Launcher::follow(Stream stream) {
 std::size_t Launcher::launch(const Operation& operation, const Terms& terms, const Wait& wait) {
   stream_.begin_operation({.wait = &wait, .may_block = terms.may_block});
   dispatch(operation, terms, wait.label());
+  if (terms.confirmed) checks_.confirm(operation, wait.label());
   return stream_.queue_entries();
 }
 

@@ -19,6 +19,8 @@ class Launcher {
     bool sums_only = false;
     /// If given, it is compared across the ranks first.
     const Signature* compared = nullptr;
+    /// See `Checks::confirm`.
+    bool confirmed = false;
     /// For `Kind::token`.
     std::uint64_t history = 0;
     /// See `Communicator::launch`.

@@ -165,15 +165,18 @@ class NcclBackend final : public Backend {
   void introduce() {
     const bool compares =
         queue_->communicator().settings().compare_collectives || context().diagnostics.check_operations;
-    exchange_ = std::make_unique<HostExchange>(*this, 4, DType::i64);
+    exchange_ = std::make_unique<HostExchange>(*this, 5, DType::i64);
     const auto largest = exchange_->values<std::int64_t>();
     largest[0] = switch_may_sum(context()) ? 0 : 1;
     largest[1] = compares ? 1 : 0;
     largest[2] = host_number();
     largest[3] = ~largest[2];
+    largest[4] = context().monitor->has_channel() ? 0 : 1;
     synchronize(exchange_->reduce({"start-up"}));
-    queue_->agreement = {
-        .sums_only = largest[0] == 0, .compares_collectives = largest[1] != 0, .one_host = largest[2] == ~largest[3]};
+    queue_->agreement = {.sums_only = largest[0] == 0,
+                         .compares_collectives = largest[1] != 0,
+                         .one_host = largest[2] == ~largest[3],
+                         .lacks_side_channel = largest[4] != 0};
     context().log.info("NCCL {} group of {} ranks, on {}", loaded_version(), context().size,
                        describe(context().device));
   }

@@ -202,8 +202,8 @@ void Watchdog::abort() {
   if (busy) {
     // The application may be blocked on a stream, and hear of the error only at its next call.
     context_.log.warn("aborting NCCL: {}", context_.failure->report().message);
-    // An aborted kernel may pass garbage on as it exits, and so let the others' kernels finish. No token covers the
-    // caller's own collectives, so the others should have heard of the failure by then.
+    // An aborted kernel may pass garbage on as it exits, and so let the others' kernels finish. Where there is a side
+    // channel no token follows the caller's own collectives, so the others should have heard of the failure by then.
     context_.failure->await_news_spread();
   }
 

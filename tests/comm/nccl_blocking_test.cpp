@@ -54,7 +54,7 @@ std::ptrdiff_t threads_inside_nccl() {
 TEST_F(NcclBlocking, AFullLaunchQueueDoesNotKeepTheDeadlineOut) {
   // The first is deeper than the launches in flight can be. The others fill up, each at another call.
   for (const int depth : {1024, 40, 43}) {
-    const Setting queue(sim::launch_queue_depth, depth);
+    const sim::Setting queue(sim::launch_queue_depth, depth);
     with_a_sleeper(connected_buffer, [](const ProcessGroup& group, const Buffer& data) {
       for (int i = 0; i < 2000; ++i) group.allreduce(data).wait();
     });
@@ -63,7 +63,7 @@ TEST_F(NcclBlocking, AFullLaunchQueueDoesNotKeepTheDeadlineOut) {
 
 // Such a release cannot be aborted while a launch is blocked inside it.
 TEST_F(NcclBlocking, TheLaunchesInFlightStayWithinCudasQueue) {
-  const Setting version(sim::nccl_version, 22105);
+  const sim::Setting version(sim::nccl_version, 22105);
   with_a_sleeper(connected_buffer, [](const ProcessGroup& group, const Buffer& data) {
     for (int i = 0; i < 2000; ++i) group.allreduce(data);
   });

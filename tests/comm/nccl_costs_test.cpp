@@ -170,10 +170,10 @@ TEST_F(NcclCosts, TheComparisonIsOffOnlyIfAllRanksTurnItOff) {
 }
 
 TEST_F(NcclCosts, ANullWindowOrACardWithoutMulticastCostsNoScalingPass) {
-  const Setting no_windows(sim::symmetric_memory, false);
+  const sim::Setting no_windows(sim::symmetric_memory, false);
   EXPECT_EQ(during(around_a_step({}), &Counts::nccl_averages), 2U);
   EXPECT_EQ(during(around_a_step({}, {}, 3), &Counts::nccl_averages), 0U) << "the switch sums";
-  const Setting no_switch(sim::multicast, false);
+  const sim::Setting no_switch(sim::multicast, false);
   const auto counts = around_a_step({}, {}, 3);
   EXPECT_EQ(during(counts, &Counts::nccl_averages), 2U);
   EXPECT_EQ(during(counts, &Counts::kernel_launches), kTokenKernels);
@@ -193,7 +193,7 @@ TEST_F(NcclCosts, TheCallersMeanOfAWindowIsSummedToo) {
 }
 
 TEST_F(NcclCosts, AnNcclThatCannotAbortItsSymmetricKernelsGetsNoWindow) {
-  const Setting version(sim::nccl_version, 22809);
+  const sim::Setting version(sim::nccl_version, 22809);
   const auto counts = around_a_step({});
   EXPECT_EQ(counts.second.windows, sim::counts(0).windows);
   EXPECT_EQ(during(counts, &Counts::nccl_averages), 2U);

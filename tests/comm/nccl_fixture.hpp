@@ -8,6 +8,7 @@
 
 #include <gradsync/nccl.hpp>
 
+#include "tests/sim/setting.hpp"
 #include "tests/sim/sim.hpp"
 #include "tests/support/memory_store.hpp"
 
@@ -21,20 +22,6 @@ void on_each_rank(Body body, int size = kRanks) {
   for (int rank = 0; auto& result : ranks) result = std::async(std::launch::async, body, rank++);
   for (auto& result : ranks) result.get();
 }
-
-/// Changes a setting of the simulation for a scope.
-template <class T>
-class Setting {
- public:
-  Setting(std::atomic<T>& setting, T value) : setting_(setting), usual_(setting.exchange(value)) {}
-  ~Setting() { setting_ = usual_; }
-  Setting(const Setting&) = delete;
-  Setting& operator=(const Setting&) = delete;
-
- private:
-  std::atomic<T>& setting_;
-  T usual_;
-};
 
 class NcclFixture : public testing::Test {
  protected:

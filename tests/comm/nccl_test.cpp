@@ -26,6 +26,24 @@ void expect_working(const ProcessGroup& group) {
   EXPECT_TRUE(same(machine.read(data), {6}));
 }
 
+/// Runs `body(group, machine)` on two ranks whose group comes from a communicator of their own.
+template <class Body>
+void on_two_borrowed(Body body) {
+  ncclUniqueId id{};
+  ncclGetUniqueId(&id);
+  const auto play = [&](int rank) {
+    cudaSetDevice(rank);
+    ncclComm_t own = nullptr;
+    ASSERT_EQ(ncclCommInitRankConfig(&own, 2, id, rank, nullptr), ncclSuccess);
+    {
+      Machine machine(Device::cuda(rank));  // NOLINT(misc-const-correctness): `body` changes it
+      body(make_nccl_group_from(own, {.device = rank, .timeout = 3s}), machine);
+    }
+    EXPECT_EQ(ncclCommDestroy(own), ncclSuccess);
+  };
+  on_each_rank(play, 2);
+}
+
 class Nccl : public NcclFixture {
  protected:
   void TearDown() override {
@@ -47,18 +65,18 @@ TEST_F(Nccl, WorksWhenTheEnvironmentForcesNonBlockingCalls) {
 }
 
 TEST_F(Nccl, WorksOnTheOldestReleaseAndRefusesAnOlderOne) {
-  const Setting oldest(sim::nccl_version, 21801);
+  const sim::Setting oldest(sim::nccl_version, 21801);
   on_each_rank([&](int rank) {
     const ProcessGroup group = join(rank);
     const Reducer reducer(group, {{"w", {4}}});
     expect_working(group);
   });
-  const Setting older(sim::nccl_version, 21701);
+  const sim::Setting older(sim::nccl_version, 21701);
   EXPECT_TRUE(throws<UsageError>([&] { return join(0); }, {"2.18.1 or later", "2.17.1"}));
 }
 
 TEST_F(Nccl, TwoRanksOnOneGpuGetNcclsOwnExplanation) {
-  const Setting strict(sim::reject_shared_gpus, true);
+  const sim::Setting strict(sim::reject_shared_gpus, true);
   const auto start = [&](int rank) {
     EXPECT_TRUE(throws<GroupError>([&] { make_nccl_group(store_, rank, 2, {.device = 0}); }, {"Duplicate GPU"}));
   };
@@ -220,24 +238,39 @@ TEST_F(Nccl, ACollectiveOnAWindowMustUseTheSamePartOfItOnAllRanks) {
 }
 
 TEST_F(Nccl, MismatchedCollectivesAreNamedWithoutASideChannel) {
-  ncclUniqueId id{};
-  ncclGetUniqueId(&id);
-  const auto mismatch = [&](int rank) {
-    cudaSetDevice(rank);
-    ncclComm_t own = nullptr;
-    ASSERT_EQ(ncclCommInitRankConfig(&own, 2, id, rank, nullptr), ncclSuccess);
-    {
-      const ProcessGroup group = make_nccl_group_from(own, {.device = rank});
-      Machine machine(group.device());
-      const Buffer data = machine.buffer({1});
+  on_two_borrowed([](const ProcessGroup& group, Machine& machine) {
+    const Buffer data = machine.buffer({1});
+    const bool sums = group.rank() == 0;
+    const auto issue = [&] { group.allreduce(data, {.op = sums ? ReduceOp::sum : ReduceOp::max}).synchronize(); };
+    EXPECT_TRUE(blames({0, 1}, issue, {"different operations", sums ? "allreduce (sum)" : "allreduce (max)"}));
+  });
+}
+
+// Rank 0's aborted kernels leave stale data that lets the late rank's kernels finish, and nothing tells that rank.
+TEST_F(Nccl, WithoutASideChannelAnAbortedPeersDataIsNeverAResult) {
+  for (const bool message : {false, true}) {
+    std::latch aborted(1);
+    on_two_borrowed([&](const ProcessGroup& group, Machine& machine) {
+      // More than the wire holds, so that a send has to wait for its receiver.
+      const Buffer data = machine.buffer(Values(message ? 200'000 : 4, 1));
+      const bool first = group.rank() == 0;
       const auto issue = [&] {
-        group.allreduce(data, {.op = rank == 0 ? ReduceOp::sum : ReduceOp::max}).synchronize();
+        if (!message) return group.allreduce(data);
+        return first ? group.send(data, 1) : group.recv(data, 0);
       };
-      EXPECT_TRUE(blames({0, 1}, issue, {"different operations", rank == 0 ? "allreduce (sum)" : "allreduce (max)"}));
-    }
-    EXPECT_EQ(ncclCommDestroy(own), ncclSuccess);
-  };
-  on_each_rank(mismatch, 2);
+      for (int round = 0; round < 3; ++round) issue().synchronize();
+      group.barrier();
+      if (!first) aborted.wait();
+      const Work work = issue();
+      if (first) {
+        work.wait();
+        group.abort("out of luck");
+        machine.wait(current_stream(group.device()));
+        aborted.count_down();
+      }
+      EXPECT_TRUE(throws<GroupError>([&] { work.synchronize(); }));
+    });
+  }
 }
 
 TEST_F(Nccl, AStoreThatBreaksLaterDoesNotFailTheGroup) {

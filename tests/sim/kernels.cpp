@@ -64,7 +64,10 @@ void check_pointers(const kernels::RootKernel& body) {
 
 void check_pointers(const kernels::TickKernel& body) { require_registered(body.counter, sizeof(std::uint64_t)); }
 
-void check_pointers(const kernels::WriteKernel& body) { require_registered(body.to, sizeof(kernels::Words)); }
+void check_pointers(const kernels::WriteKernel& body) {
+  require_registered(body.to, sizeof(kernels::Words));
+  require_registered(body.signals, sizeof(kernels::Signals));
+}
 
 void check_pointers(const kernels::CompareKernel& body) {
   require_registered(body.comparison.seen, sizeof(kernels::Words));

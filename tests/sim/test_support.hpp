@@ -4,9 +4,10 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <future>
+
+#include "tests/sim/setting.hpp"
 
 namespace gradsync::sim {
 
@@ -14,20 +15,6 @@ template <class Result>
 bool stays_blocked(const std::future<Result>& call) {
   return call.wait_for(std::chrono::milliseconds(200)) == std::future_status::timeout;
 }
-
-/// Changes one of the simulator's controls for a scope.
-template <class T>
-class Setting {
- public:
-  Setting(std::atomic<T>& control, T value) : control_(control), before_(control.exchange(value)) {}
-  ~Setting() { control_ = before_; }
-  Setting(const Setting&) = delete;
-  Setting& operator=(const Setting&) = delete;
-
- private:
-  std::atomic<T>& control_;
-  T before_;
-};
 
 /// On the current device, whose memory the host can touch.
 template <class T>

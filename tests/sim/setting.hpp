@@ -1,0 +1,21 @@
+#pragma once
+
+#include <atomic>
+
+namespace gradsync::sim {
+
+/// Changes one of the simulator's controls for a scope.
+template <class T>
+class Setting {
+ public:
+  Setting(std::atomic<T>& control, T value) : control_(control), before_(control.exchange(value)) {}
+  ~Setting() { control_ = before_; }
+  Setting(const Setting&) = delete;
+  Setting& operator=(const Setting&) = delete;
+
+ private:
+  std::atomic<T>& control_;
+  T before_;
+};
+
+}  // namespace gradsync::sim
