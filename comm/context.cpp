@@ -16,8 +16,13 @@ Context Context::make(int rank, int size, Device device, Timeout timeout, Diagno
 }
 
 Context Context::for_part(int part_rank, int part_size) const {
-  return {part_rank, part_size,   device,
-          timeout,   diagnostics, std::make_shared<Failure>(" [ranks as numbered in a split group]")};
+  return {part_rank,
+          part_size,
+          device,
+          timeout,
+          diagnostics,
+          std::make_shared<Failure>(" [ranks as numbered in a split group]", failure->extensions()),
+          FlightRecorder::make(recorder.get())};
 }
 
 Context Context::for_new_lane() const {

@@ -38,7 +38,7 @@ struct Context {
   Timeout timeout{};
   Diagnostics diagnostics{};
   std::shared_ptr<Failure> failure = std::make_shared<Failure>();
-  std::shared_ptr<FlightRecorder> recorder = std::make_shared<FlightRecorder>();
+  std::shared_ptr<FlightRecorder> recorder = FlightRecorder::make();
   int lane = 0;
   /// Null until the ranks have met.
   std::shared_ptr<Monitor> monitor{};

@@ -3,9 +3,9 @@
 #include <sys/prctl.h>
 
 #include <algorithm>
-#include <future>
 #include <thread>
 
+#include "comm/background_call.hpp"
 #include "comm/refuse.hpp"
 
 namespace gradsync::detail {
@@ -44,15 +44,9 @@ void ClosePacing::pause() {
 }
 
 bool run_until(Clock::time_point deadline, std::function<void()> call) {
-  std::packaged_task<void()> task(std::move(call));
-  std::future<void> result = task.get_future();
-  std::thread thread(std::move(task));
-  if (result.wait_until(deadline) != std::future_status::ready) {
-    thread.detach();
-    return false;
-  }
-  thread.join();
-  result.get();
+  BackgroundCall running(std::move(call));
+  if (!running.ends_by(deadline)) return false;
+  running.join();
   return true;
 }
 

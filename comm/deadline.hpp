@@ -4,14 +4,17 @@
 #include <functional>
 #include <utility>
 
+#include "comm/clock.hpp"
+
 namespace gradsync::detail {
 
-using Clock = std::chrono::steady_clock;
 using Timeout = std::chrono::milliseconds;
 
 /// How long cleaning up after a failure may take, and how long a thread may overrun its deadline before it is taken to
 /// be stuck in a vendor's library.
 inline constexpr std::chrono::seconds kGrace{3};
+/// How long asking the other ranks who is at fault may delay an error.
+inline constexpr std::chrono::seconds kLongestInquiry{10};
 
 inline double seconds(Timeout duration) { return std::chrono::duration<double>(duration).count(); }
 
@@ -57,8 +60,8 @@ class ClosePacing {
   int slack_ns_ = -1;
 };
 
-/// Runs a call that cannot be interrupted on a thread of its own, and returns whether it ended before `deadline`.
-/// If not, the thread is left behind, so `call` must own everything it uses. What `call` throws in time is rethrown.
+/// Runs `call` as a `BackgroundCall`, and returns whether it ended before `deadline`. What it throws in time is
+/// rethrown.
 [[nodiscard]] bool run_until(Clock::time_point deadline, std::function<void()> call);
 
 }  // namespace gradsync::detail

@@ -4,8 +4,11 @@
 
 #include <algorithm>
 #include <map>
+#include <system_error>
 
 #include <gradsync/error.hpp>
+
+#include "comm/background_call.hpp"
 
 namespace gradsync {
 
@@ -15,6 +18,16 @@ GroupError::GroupError(const std::string& message, std::vector<int> culprits)
 const std::vector<int>& GroupError::culprits() const noexcept { return culprits_; }
 
 namespace detail {
+
+Failure::Failure(std::string suffix, std::shared_ptr<Extensions> extensions)
+    : suffix_(std::move(suffix)), extensions_(std::move(extensions)) {
+  try {
+    clock_thread_ = watch_for_stops();
+    reserve_thread_ = keep_thread_in_reserve();
+  } catch (const std::system_error& error) {
+    throw GroupError(fmt::format("start-up failed: this process cannot start a thread: {}", error.what()), {});
+  }
+}
 
 void Failure::listen_to(const std::shared_ptr<Alarm>& alarm) {
   const std::lock_guard lock(mutex_);
@@ -55,18 +68,22 @@ void Failure::record_current_exception(int rank) {
     throw;
   } catch (const std::exception& error) {
     const bool from_peer = dynamic_cast<const PeerError*>(&error) != nullptr;
-    const auto finding = from_peer ? investigate({}, Occasion::error) : std::nullopt;
-    record(finding
-               ? Report{fmt::format("{}, and rank {} saw {}", finding->cause, rank, error.what()), finding->culprits}
-               : Report{fmt::format("rank {} failed: {}", rank, error.what()), {rank}});
+    const Investigation inquiry = from_peer ? investigate({}, Occasion::error) : Investigation{};
+    if (const auto& finding = inquiry.finding) {
+      record({fmt::format("{}, and rank {} saw {}", finding->cause, rank, error.what()), finding->culprits});
+    } else if (from_peer && !inquiry.all_answered) {
+      record({fmt::format("rank {} saw {}{}", rank, error.what(), kCulpritUnknown)});
+    } else {
+      record({fmt::format("rank {} failed: {}", rank, error.what()), {rank}});
+    }
   } catch (...) {
     record({fmt::format("rank {} failed with an unknown exception", rank), {rank}});
   }
 }
 
-std::optional<Finding> Failure::investigate(const Label& label, Occasion occasion) {
+Investigation Failure::investigate(const Label& label, Occasion occasion) {
   const auto assigned = investigator();
-  return assigned && !happened() ? assigned->investigate(label, occasion) : std::nullopt;
+  return assigned && !happened() ? assigned->investigate(label, occasion) : Investigation{};
 }
 
 void Failure::await_news_spread() const {
@@ -110,25 +127,42 @@ std::string Label::failed(std::string_view cause) const {
                   : fmt::format("step {} failed in {}: {}", step, text(), cause);
 }
 
+bool Wait::run(std::function<void()> call) const {
+  BackgroundCall running(std::move(call));
+  // The deadline can move both ways.
+  while (!running.ends_by(std::min(deadline(), Clock::now() + std::chrono::milliseconds(100)))) {
+    if (Clock::now() >= deadline()) return false;
+  }
+  running.join();
+  return true;
+}
+
 void Wait::time_out(std::string_view cause, std::vector<int> culprits) const {
-  Finding finding =
-      failure_.investigate(label_, Occasion::timeout).value_or(Finding{std::string(cause), std::move(culprits)});
-  const std::string after = fmt::format("timed out after {:g} s", seconds(timeout_));
+  time_out_with(failure_.investigate(label_, Occasion::timeout)
+                    .finding.value_or(Finding{std::string(cause), std::move(culprits)}));
+}
+
+void Wait::time_out_waiting_for(std::vector<int> ranks) const {
+  std::ranges::sort(ranks);
+  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+  const Investigation inquiry = failure_.investigate(label_, Occasion::timeout);
+  if (inquiry.finding) time_out_with(*inquiry.finding);
+  if (inquiry.asked) time_out_with({"it has not finished"});
+  time_out_with({"still waiting for " + name_ranks(ranks), ranks});
+}
+
+void Wait::time_out_with(Finding finding) const {
+  if (finding.culprits.empty()) finding.cause += kCulpritUnknown;
+  const std::string after =
+      fmt::format("timed out after {:g} s", seconds(std::chrono::round<Timeout>(deadline() - start_)));
   std::string message = label_.step < 0
                             ? fmt::format("{} {}: {}", label_.text(), after, finding.cause)
                             : fmt::format("step {} {} in {}: {}", label_.step, after, label_.text(), finding.cause);
   failure_.raise({std::move(message), std::move(finding.culprits), true});
 }
 
-void Wait::time_out_waiting_for(std::vector<int> ranks) const {
-  std::ranges::sort(ranks);
-  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
-  const std::string cause = "still waiting for " + name_ranks(ranks);
-  time_out(cause, std::move(ranks));
-}
-
 void Wait::fail_with_inquiry(std::string_view cause, std::vector<int> culprits) const {
-  if (const auto finding = failure_.investigate(label_, Occasion::error); finding && finding->hopeless)
+  if (const auto finding = failure_.investigate(label_, Occasion::error).finding; finding && finding->hopeless)
     fail(finding->cause, finding->culprits);
   fail(cause, std::move(culprits));
 }

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -13,6 +14,7 @@
 #include <vector>
 
 #include "comm/deadline.hpp"
+#include "comm/extensions.hpp"
 
 namespace gradsync::detail {
 
@@ -62,7 +64,7 @@ class Alarm {
 
 enum class Occasion : std::uint8_t { stall, timeout, error };
 
-/// What came of asking the other ranks.
+/// Who is at fault, and why.
 struct Finding {
   std::string cause{};
   std::vector<int> culprits{};
@@ -70,12 +72,21 @@ struct Finding {
   bool hopeless = false;
 };
 
-/// What a failure needs from the side channel. Each call returns within `kGrace`.
+/// What came of asking the other ranks.
+struct Investigation {
+  /// Nothing if there is no evidence against any rank.
+  std::optional<Finding> finding{};
+  /// Whether there was a side channel to ask on.
+  bool asked = false;
+  bool all_answered = false;
+};
+
+/// What a failure needs from the side channel.
 class Investigator {
  public:
   virtual ~Investigator() = default;
-  /// Call only if the group is about to fail.
-  virtual std::optional<Finding> investigate(const Label& label, Occasion occasion) = 0;
+  /// Call only if the group is about to fail. Returns within `kLongestInquiry`, and the other calls within `kGrace`.
+  virtual Investigation investigate(const Label& label, Occasion occasion) = 0;
   /// `here`, and not on a rank that has told this one.
   virtual void group_failed(bool here) noexcept = 0;
   /// After a failure: waits until the flight record is written, and the other ranks should have heard.
@@ -85,8 +96,11 @@ class Investigator {
 /// The first error of a group, shared with the private groups of its Reducers.
 class Failure {
  public:
-  /// `suffix` ends the message of a failure that is recorded on this rank.
-  explicit Failure(std::string suffix = {}) : suffix_(std::move(suffix)) {}
+  /// `suffix` ends the message of a failure that is recorded on this rank. Throws `GroupError` if the process cannot
+  /// start the threads that deadlines need.
+  explicit Failure(std::string suffix = {}, std::shared_ptr<Extensions> extensions = std::make_shared<Extensions>());
+
+  [[nodiscard]] const std::shared_ptr<Extensions>& extensions() const { return extensions_; }
 
   void listen_to(const std::shared_ptr<Alarm>& alarm);
   void assign(const std::shared_ptr<Investigator>& investigator);
@@ -112,8 +126,8 @@ class Failure {
   /// Valid once `happened()`.
   [[nodiscard]] const Report& report() const noexcept { return report_; }
 
-  /// Asks the other ranks who is to blame, for a group that is about to fail. Nothing if that cannot be told.
-  std::optional<Finding> investigate(const Label& label, Occasion occasion);
+  /// Asks the other ranks who is to blame, for a group that is about to fail.
+  Investigation investigate(const Label& label, Occasion occasion);
   /// After a failure: waits until the other ranks should have heard of it.
   void await_news_spread() const;
 
@@ -127,6 +141,9 @@ class Failure {
   [[noreturn]] void throw_first() const;
 
   std::string suffix_;
+  std::shared_ptr<Extensions> extensions_;
+  std::shared_ptr<const void> clock_thread_;
+  std::shared_ptr<const void> reserve_thread_;
   mutable std::mutex mutex_;
   mutable std::atomic<bool> news_spread_ = false;
   std::vector<std::weak_ptr<Alarm>> alarms_;
@@ -141,22 +158,34 @@ class Failure {
 class Wait {
  public:
   Wait(Failure& failure, Timeout timeout, Label label, Clock::time_point start = Clock::now())
-      : failure_(failure), timeout_(timeout), label_(label), deadline_(start + timeout) {}
+      : failure_(failure), timeout_(timeout), label_(label), start_(start) {}
 
   [[nodiscard]] Failure& failure() const { return failure_; }
   [[nodiscard]] const Label& label() const { return label_; }
-  [[nodiscard]] Clock::time_point deadline() const { return deadline_; }
+  /// A `TimeoutExtension` on any rank can move it.
+  [[nodiscard]] Clock::time_point deadline() const {
+    return std::max(start_ + timeout_, failure_.extensions()->not_before());
+  }
 
   /// Polls `ready()`, and returns false at the deadline. Throws if the group fails first.
   template <class Ready>
   [[nodiscard]] bool until(Ready ready) const {
-    return poll_until(deadline_, [&] { return ready() || (failure_.refresh_and_check(), false); });
+    for (const Backoff backoff;; backoff.pause()) {
+      if (ready()) return true;
+      failure_.refresh_and_check();
+      if (Clock::now() >= deadline()) return ready();
+    }
   }
+  /// `run_until` the deadline.
+  [[nodiscard]] bool run(std::function<void()> call) const;
 
   /// Fails the group because the deadline has passed. `cause` ends the message, unless asking the other ranks gives a
   /// better one.
   [[noreturn]] void time_out(std::string_view cause, std::vector<int> culprits = {}) const;
+  /// `ranks` may be waiting for others in turn, so they are the culprits only if there is no side channel to ask on.
   [[noreturn]] void time_out_waiting_for(std::vector<int> ranks) const;
+  /// Asks nobody.
+  [[noreturn]] void time_out_with(Finding finding) const;
   /// Fails the group for a cause that the other ranks may be able to explain better.
   [[noreturn]] void fail_with_inquiry(std::string_view cause, std::vector<int> culprits) const;
   /// Fails the group for any other cause.
@@ -166,8 +195,11 @@ class Wait {
   Failure& failure_;
   Timeout timeout_;
   Label label_;
-  Clock::time_point deadline_;
+  Clock::time_point start_;
 };
+
+/// Ends the message of an error that has no culprits.
+inline constexpr const char* kCulpritUnknown = "; it is not known which rank is at fault";
 
 /// "rank 1, rank 2 and 14 more".
 std::string name_ranks(std::span<const int> ranks);

@@ -259,6 +259,7 @@ void ReducerCore::reduce_the_rest() {
     if (!window_.settled(id)) settle(id);
   }
   launch_full_buckets();
+  // Otherwise each launch has followed the pass.
   if (on_device_ && buckets_.empty()) backend_->follow(pass_.stream, pass_.captured);
   const auto result_of = [&](ParameterId id) { return as_buffer(pass_.abandoned ? gradients_.home(id) : result(id)); };
   if (norm_) pass_.ticket = norm_->submit(model_.size(), result_of, step_, pass_.captured);
@@ -281,22 +282,17 @@ void ReducerCore::finish(const StreamOptions& options) {
 }
 
 void ReducerCore::order(Stream stream) {
-  // Nothing may have been submitted, and the pass's work still has to reach the stream.
-  if (on_device_ && pass_.ticket == 0) {
-    backend_->follow(pass_.stream, pass_.captured);
+  // If nothing has been submitted, an empty operation passes the streams that were followed on to `stream`.
+  if (on_device_ && pass_.ticket == 0)
     pass_.ticket = backend_->submit({.device = context().device, .captured = pass_.captured});
-  }
   backend_->order(pass_.ticket, stream);
 }
 
 void ReducerCore::end_accumulation(Stream stream) {
-  if (pass_.captured) {
-    // A capture may end here, and must not leave the group's stream hanging in it.
-    order(stream);
-  } else if (on_device_) {
-    // The pass that reduces these gradients may run on another stream.
-    backend_->follow(pass_.stream, false);
-  }
+  // The pass that reduces these gradients may run on another stream.
+  if (on_device_) backend_->follow(pass_.stream, pass_.captured);
+  // A capture may end here, and must not leave the group's stream hanging in it.
+  if (pass_.captured) order(stream);
   if (stopwatch_) context().or_fail([&] { stopwatch_->lap(pass_.stream); });
   if (recorder_) {
     recorder_->end_backward(pass_.stream, false);

@@ -59,7 +59,8 @@ if has_cuda
                   'NVCC': nvcc.full_path(), 'GPU_ARCHS': ','.join(get_option('gpu_archs'))})
 endif
 if has_nccl
-  nccl_tests = executable('nccl-sim', 'comm/nccl_blocking_test.cpp', 'comm/nccl_costs_test.cpp', 'comm/nccl_test.cpp',
+  nccl_tests = executable('nccl-sim', 'comm/blame_test.cpp', 'comm/nccl_blocking_test.cpp',
+    'comm/nccl_costs_test.cpp', 'comm/nccl_test.cpp', 'comm/process_limits_test.cpp',
     'reducer/lost_step_test.cpp', link_with: [alone, support], dependencies: devices['-sim'],
     override_options: quick)
   test('nccl-sim', nccl_tests, env: local, timeout: 300)

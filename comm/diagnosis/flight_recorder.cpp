@@ -36,6 +36,16 @@ FlightRecorder::Scope::~Scope() { recorder_.advance(label_, State::done); }
 
 FlightRecorder::FlightRecorder() : file_id_(std::random_device()()) {}
 
+std::shared_ptr<FlightRecorder> FlightRecorder::make(const FlightRecorder* parent) {
+  auto made = std::make_shared<FlightRecorder>();
+  if (parent != nullptr) made->family_ = parent->family_;
+  Family& family = *made->family_;
+  const std::lock_guard lock(family.mutex);
+  std::erase_if(family.members, [](const auto& member) { return member.expired(); });
+  family.members.push_back(made);
+  return made;
+}
+
 int FlightRecorder::open_lane() {
   const std::lock_guard lock(mutex_);
   lanes_[lanes_opened_] = 0;
@@ -44,7 +54,15 @@ int FlightRecorder::open_lane() {
 
 void FlightRecorder::close_lane(int lane) {
   const std::lock_guard lock(mutex_);
-  lanes_.erase(lane);
+  constexpr std::size_t kMostClosedLanes = 16;
+  closed_lanes_.insert(lanes_.extract(lane));
+  // The oldest Reducer's goes first. The group's is lane 0, and stays.
+  if (closed_lanes_.size() > kMostClosedLanes) closed_lanes_.erase(closed_lanes_.upper_bound(0));
+}
+
+bool FlightRecorder::all_lanes_closed() {
+  const std::lock_guard lock(mutex_);
+  return lanes_.empty();
 }
 
 void FlightRecorder::report_progress(int lane, std::function<Progress()> progress) {
@@ -74,6 +92,8 @@ Label FlightRecorder::note(int lane, Label label, const Signature& signature, bo
   if (slot.label.record != 0 && slot.state != State::done) overdue_.emplace(slot.label.record, slot);
   slot = {label, lane, collective ? ++lanes_[lane] : 0, signature, State::issued, std::chrono::system_clock::now()};
   if (collective && shared_order) slot.position = ++last_position_;
+  if (signature.kind == Kind::send) slot.message_number = ++messages_[signature.peer].sends;
+  if (signature.kind == Kind::recv) slot.message_number = ++messages_[signature.peer].receives;
   return label;
 }
 
@@ -145,6 +165,16 @@ std::string FlightRecorder::describe(const Record& record) const {
   return record.lane != 0 && lanes_opened_ > 2 ? fmt::format("{} of its Reducer {}", text, record.lane) : text;
 }
 
+std::string FlightRecorder::busy_elsewhere() {
+  const std::lock_guard lock(family_->mutex);
+  for (const auto& known : family_->members) {
+    const auto member = known.lock();
+    const auto record = member && member.get() != this ? member->oldest_unfinished() : std::nullopt;
+    if (record) return record->label.text_with_step() + " of another group";
+  }
+  return {};
+}
+
 Status FlightRecorder::status() {
   Status status;
   {
@@ -152,8 +182,11 @@ Status FlightRecorder::status() {
     status.lanes_opened = lanes_opened_;
     for (const auto& [lane, issued] : lanes_) status.lanes[lane] = {issued, nearby(lane)};
     if (const Record* record = oldest_unfinished_locked()) status.busy_with = describe(*record);
+    for (const auto& [lane, issued] : closed_lanes_) status.lanes[lane] = {.issued = issued, .closed = true};
     status.launches = launches();
+    status.messages = messages_;
   }
+  if (status.busy_with.empty()) status.busy_elsewhere = busy_elsewhere();
   const std::lock_guard lock(progress_mutex_);
   for (const auto& [lane, progress] : progress_) status.lanes[lane].progress = progress();
   return status;

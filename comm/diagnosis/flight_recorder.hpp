@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -32,6 +33,8 @@ class FlightRecorder {
     std::chrono::system_clock::time_point issued_at{};
     /// See `Launch`. 0 if it has none.
     std::uint64_t position = 0;
+    /// Which of this rank's sends to its peer, or receives from it, this is. Counted from 1.
+    std::uint64_t message_number = 0;
   };
 
   /// Records a blocking call for as long as it lasts.
@@ -51,9 +54,13 @@ class FlightRecorder {
 
   /// Lane 0 starts out open.
   FlightRecorder();
+  /// The recorders of a group and of those split from it know each other, because a rank that waits in one of them is
+  /// not to blame for being late in another.
+  static std::shared_ptr<FlightRecorder> make(const FlightRecorder* parent = nullptr);
 
   int open_lane();
   void close_lane(int lane);
+  bool all_lanes_closed();
   /// `progress` is called from another thread and must not wait long. Once it has been replaced it is not running.
   void report_progress(int lane, std::function<Progress()> progress);
 
@@ -70,6 +77,13 @@ class FlightRecorder {
   std::filesystem::path write(const std::filesystem::path& folder, int rank, int size, const Failure& failure);
 
  private:
+  struct Family {
+    std::mutex mutex;
+    std::vector<std::weak_ptr<FlightRecorder>> members;
+  };
+
+  /// The oldest unfinished operation of another member of the family, or nothing.
+  std::string busy_elsewhere();
   /// Null if it is no longer kept.
   Record* at(std::uint64_t number);
   [[nodiscard]] std::uint64_t oldest() const { return next_ > kCapacity ? next_ - kCapacity : 1; }
@@ -89,7 +103,11 @@ class FlightRecorder {
   std::uint64_t unfinished_ = 1;
   /// The last sequence of each open lane.
   std::map<int, std::uint64_t> lanes_{{0, 0}};
+  /// Likewise of the last few that were closed.
+  std::map<int, std::uint64_t> closed_lanes_;
   int lanes_opened_ = 1;
+  std::map<int, MessageCounts> messages_;
+  std::shared_ptr<Family> family_ = std::make_shared<Family>();
   std::uint64_t last_position_ = 0;
 
   std::mutex progress_mutex_;

@@ -7,13 +7,15 @@
 namespace gradsync::detail {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, message, culprits, timed_out)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Question, asker, final)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Question, asker, serial, final)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lease, milliseconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, step, in_pass, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LaneStatus::Collective, sequence, digest, text, started)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LaneStatus, issued, nearby, progress)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LaneStatus, issued, nearby, progress, closed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Launch, position, lane, text)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Status, lanes, lanes_opened, busy_with, launches)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Answer, rank, status)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MessageCounts, sends, receives)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Status, lanes, lanes_opened, busy_with, busy_elsewhere, launches, messages, departed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Answer, rank, question, status)
 
 namespace {
 
@@ -32,11 +34,16 @@ std::string encode(Report report) {
 
 std::string encode(const Question& question) { return dump(question); }
 
+std::string encode(const Lease& lease) { return dump(lease); }
+
 std::string encode(Answer answer) {
+  // The counts for a peer that is left out are taken to be 0, so all of them must fit.
+  constexpr std::size_t kMostPeers = 512;
+  if (answer.status.messages.size() > kMostPeers) answer.status.messages = {{MessageCounts::kNotKnown, {}}};
   // Only a rank with dozens of Reducers has too much to say.
   auto& lanes = answer.status.lanes;
   for (auto lane = lanes.rbegin(); lane != lanes.rend() && dump(answer).size() > SideChannel::kMostBytes; ++lane) {
-    lane->second = {.issued = lane->second.issued};
+    lane->second = {.issued = lane->second.issued, .closed = lane->second.closed};
   }
   return dump(answer);
 }
@@ -48,6 +55,7 @@ Message decode(const std::string& text) {
 
 template Report decode(const std::string&);
 template Question decode(const std::string&);
+template Lease decode(const std::string&);
 template Answer decode(const std::string&);
 
 }  // namespace gradsync::detail

@@ -7,8 +7,8 @@
 
 namespace gradsync::detail {
 
-/// A thread that attends to a group's side channel, whatever the rank's other threads are stuck in. It passes on
-/// failures, answers questions, asks who is holding things up, and warns of long waits.
+/// A thread that attends to a group's side channel, whatever the rank's other threads are stuck in. It connects
+/// those threads to the `SideProtocol`, which decides what to send.
 class Monitor {
  public:
   /// Without a channel there are still warnings and flight records, but no names.
@@ -20,12 +20,14 @@ class Monitor {
   [[nodiscard]] bool has_channel() const;
   /// See `SideChannel::split`. Null too if there is no channel.
   [[nodiscard]] std::unique_ptr<SideChannel> split_channel(int color, int rank, int size, const Wait& wait) const;
+  /// Tells the other ranks that this one has left, and ends the thread. For a program that ends with the group alive.
+  void sign_off() const;
 
  private:
-  class Desk;
+  class Thread;
 
   /// Shared with the thread, which is left behind if it is stuck in the caller's store.
-  std::shared_ptr<Desk> desk_;
+  std::shared_ptr<Thread> thread_;
 };
 
 }  // namespace gradsync::detail

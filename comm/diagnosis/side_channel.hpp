@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -11,11 +12,11 @@
 
 namespace gradsync::detail {
 
-/// A way between a group's ranks that does not depend on its collectives. Nothing is sent while all is well. One
-/// thread uses it, except for `split`.
+/// A way between a group's ranks that does not depend on its collectives. A healthy step sends nothing on it.
+/// One thread uses it, except for `split`.
 class SideChannel {
  public:
-  enum class Topic : std::uint8_t { failure, question, answer };
+  enum class Topic : std::uint8_t { failure, question, answer, lease, departure };
 
   struct Message {
     Topic topic;
@@ -30,8 +31,8 @@ class SideChannel {
   /// To all other ranks. Of several on one topic at about the same time, only the last need arrive.
   virtual void announce(const Message& message) = 0;
   virtual void answer(int asker, const std::string& text) = 0;
-  /// What has arrived. Answers need arrive only while they are `expected`, after a question from this rank.
-  virtual std::vector<Message> receive(bool expected) = 0;
+  /// What has arrived. Answers need arrive only from the `awaited` ranks, and may be to anybody's question.
+  virtual std::vector<Message> receive(std::span<const int> awaited) = 0;
   /// Whether what was sent would still arrive if this process ended now.
   virtual bool flushed() = 0;
   /// How often `receive` should be called.

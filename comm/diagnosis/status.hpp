@@ -31,6 +31,17 @@ struct LaneStatus {
   /// Those around the first that is unfinished, in order.
   std::vector<Collective> nearby{};
   Progress progress{};
+  /// Whether the group or the Reducer has been destroyed, so that `issued` is final.
+  bool closed = false;
+};
+
+/// How many sends and receives a rank has issued with one peer.
+struct MessageCounts {
+  /// In place of a peer, this says that there were too many peers to list.
+  static constexpr int kNotKnown = -1;
+
+  std::uint64_t sends = 0;
+  std::uint64_t receives = 0;
 };
 
 /// A collective's place where all lanes share one order, as on NCCL.
@@ -42,13 +53,26 @@ struct Launch {
 };
 
 struct Status {
-  /// The open ones.
+  /// The open ones, and the last few that were closed.
   std::map<int, LaneStatus> lanes{};
   int lanes_opened = 0;
   /// The oldest unfinished operation in any lane. Empty if there is none.
   std::string busy_with{};
+  /// Otherwise, one in a group that this one was split from or into.
+  std::string busy_elsewhere{};
   /// Those around the first that is unfinished, in order.
   std::vector<Launch> launches{};
+  /// By peer.
+  std::map<int, MessageCounts> messages{};
+  /// Whether the rank has left the group, and will issue nothing more.
+  bool departed = false;
+
+  /// Keeps only what the others need to know of a rank that has left.
+  void depart() {
+    departed = true;
+    launches.clear();
+    for (auto& [number, lane] : lanes) lane = {.issued = lane.issued, .closed = true};
+  }
 };
 
 }  // namespace gradsync::detail

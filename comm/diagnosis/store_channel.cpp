@@ -1,5 +1,6 @@
-// A store cannot notify, so each rank polls one key for failures and one for questions, and answers under a key of its
-// own. A value counts as a message when it has changed.
+// A store cannot notify, so ranks poll. Each topic has a key for its last message, and each rank one for its last
+// answer. A value counts as a message when it has changed. Whoever writes a topic's key then changes the `news` key
+// too, so a rank that has nothing to hear reads only that one.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -19,31 +20,34 @@ class StoreChannel final : public SideChannel {
       : store_(std::move(store)), prefix_(std::move(prefix)), rank_(rank), size_(size) {}
 
   void announce(const Message& message) override {
-    if (message.topic == Topic::question) {
-      unanswered_.clear();
-      for (int rank = 0; rank < size_; ++rank) {
-        if (rank != rank_) unanswered_[rank] = store_.get(answer_key(rank)).value_or("");
-      }
-    }
-    store_.set(key(message.topic), seen(message.topic) = stamped(message.text));
+    // Another rank's departure may overwrite this one, and an inquiry then still finds it.
+    if (message.topic == Topic::departure) answer(rank_, message.text);
+    const std::string key = topic_key(message.topic);
+    store_.set(key, seen_[key] = stamped(message.text));
+    store_.set(prefix_ + "-news", stamped(""));
   }
 
   void answer(int /*asker*/, const std::string& text) override { store_.set(answer_key(rank_), stamped(text)); }
 
-  std::vector<Message> receive(bool expected) override {
-    std::vector<Message> messages;
-    const auto take_if_changed = [&](Topic topic, const std::string& key, std::string& last) {
-      const std::string value = store_.get(key).value_or(last);
-      if (value == last) return false;
-      last = value;
-      messages.push_back({topic, value.substr(value.find(' ') + 1)});
-      return true;
+  std::vector<Message> receive(std::span<const int> awaited) override {
+    // Nothing counts as seen until all reads have worked.
+    std::map<std::string, std::string> changes;
+    const auto changed = [&](const std::string& key) {
+      const auto value = store_.get(key);
+      return value && *value != seen_[key] && changes.emplace(key, *value).second;
     };
-    for (const Topic topic : {Topic::failure, Topic::question}) take_if_changed(topic, key(topic), seen(topic));
-    for (auto entry = unanswered_.begin(); expected && entry != unanswered_.end();) {
-      const bool answered = take_if_changed(Topic::answer, answer_key(entry->first), entry->second);
-      entry = answered ? unanswered_.erase(entry) : std::next(entry);
+    std::vector<Message> messages;
+    const auto take = [&](Topic topic, const std::string& key) {
+      if (changed(key)) messages.push_back({topic, changes[key].substr(changes[key].find(' ') + 1)});
+    };
+    if (changed(prefix_ + "-news")) {
+      for (const Topic topic : {Topic::failure, Topic::question, Topic::lease, Topic::departure}) {
+        take(topic, topic_key(topic));
+        if (topic == Topic::failure && !messages.empty()) return messages;
+      }
     }
+    for (const int rank : awaited) take(Topic::answer, answer_key(rank));
+    for (auto& [key, value] : changes) seen_[key] = std::move(value);
     return messages;
   }
 
@@ -60,11 +64,11 @@ class StoreChannel final : public SideChannel {
   }
 
  private:
-  [[nodiscard]] std::string key(Topic topic) const {
-    return prefix_ + (topic == Topic::failure ? "-failure" : "-question");
+  [[nodiscard]] std::string topic_key(Topic topic) const {
+    static constexpr std::array kNames{"failure", "question", "answer", "lease", "departure"};
+    return fmt::format("{}-{}", prefix_, kNames.at(static_cast<std::size_t>(topic)));
   }
   [[nodiscard]] std::string answer_key(int rank) const { return fmt::format("{}-answer-{}", prefix_, rank); }
-  std::string& seen(Topic topic) { return seen_.at(static_cast<std::size_t>(topic)); }
   std::string stamped(const std::string& text) { return fmt::format("{}.{} {}", rank_, ++sent_, text); }
 
   Store store_;
@@ -73,9 +77,8 @@ class StoreChannel final : public SideChannel {
   int size_;
   std::uint64_t sent_ = 0;
   std::uint64_t splits_ = 0;
-  std::array<std::string, 2> seen_;
-  /// What each rank's key held when the question was put.
-  std::map<int, std::string> unanswered_;
+  /// The last value of each key that this rank has read.
+  std::map<std::string, std::string> seen_;
 };
 
 }  // namespace

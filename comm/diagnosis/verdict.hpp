@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -7,12 +9,26 @@
 
 namespace gradsync::detail {
 
-/// By rank, this one included. Nothing for a rank that did not answer.
-using Answers = std::vector<std::optional<Status>>;
+/// What an inquiry has learnt of one rank.
+struct Testimony {
+  /// To the last question. A `pending` rank has not answered, but may only be slow.
+  enum class Reply : std::uint8_t { answered, pending, silent };
 
-/// Who is holding up `subject`, an operation of rank `self`. After an error only ranks that differ or are silent are
-/// named, since lateness causes none.
-std::optional<Finding> judge(const FlightRecorder::Record& subject, int self, const Answers& answers,
+  /// Its last answer, which is to an earlier question unless it has `answered`.
+  std::optional<Status> status{};
+  Reply reply = Reply::answered;
+};
+
+/// By rank, this one included.
+using Testimonies = std::vector<Testimony>;
+
+/// Who is holding up `subject`, an operation of rank `self`; nothing if there is no evidence. After an error only ranks
+/// that differ, have left or are silent are named, since lateness causes none.
+std::optional<Finding> judge(const FlightRecorder::Record& subject, int self, const Testimonies& testimonies,
                              Occasion occasion);
+
+/// Those of the `departed` ranks that left without doing their part of `subject`.
+std::optional<Finding> judge_departures(const FlightRecorder::Record& subject, int self,
+                                        const std::map<int, Status>& departed);
 
 }  // namespace gradsync::detail

@@ -49,7 +49,7 @@ class MpiChannel final : public SideChannel {
     send(asker, Topic::answer, std::make_shared<const std::string>(text));
   }
 
-  std::vector<Message> receive(bool /*expected*/) override {
+  std::vector<Message> receive(std::span<const int> /*awaited*/) override {
     flushed();
     const std::lock_guard lock(mutex_);
     std::vector<Message> messages;

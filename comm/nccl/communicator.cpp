@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstdlib>
 #include <future>
-#include <thread>
 
+#include "comm/background_call.hpp"
 #include "comm/cuda/runtime.hpp"
 
 namespace gradsync::detail::nccl {
@@ -59,26 +59,22 @@ void Communicator::await_ready(ncclComm_t handle, const Wait& wait) {
 
 void Communicator::run_beside(const Context& context, const Wait& wait, std::function<void(const Wait&)> call) {
   // `wait` refers to the failure, so the thread holds a share of that.
-  std::packaged_task<void()> task([call = std::move(call), wait, failure = context.failure, device = context.device] {
-    cuda::adopt_thread(device);
-    call(wait);
-  });
-  std::future<void> result = task.get_future();
-  std::thread thread([task = std::move(task), self = shared_from_this()]() mutable {
+  const auto task = std::make_shared<std::packaged_task<void()>>(
+      [call = std::move(call), wait, failure = context.failure, device = context.device] {
+        cuda::adopt_thread(device);
+        call(wait);
+      });
+  std::future<void> result = task->get_future();
+  BackgroundCall running([task, self = shared_from_this()] {
     pthread_setname_np(pthread_self(), "gradsync-nccl");
-    task();
+    (*task)();
     // Up to 2.26, NCCL keeps a non-blocking call's job in the storage of the thread that made the call.
     self->job_abandoned_.wait(true);
   });
-  try {
-    const auto ended = [&] { return result.wait_for(std::chrono::seconds(0)) == std::future_status::ready; };
-    if (!wait.until(ended)) wait.time_out(kNotConnected);
-    result.get();
-  } catch (...) {
-    thread.detach();
-    throw;
-  }
-  job_abandoned_ ? thread.detach() : thread.join();
+  const auto ended = [&] { return result.wait_for(std::chrono::seconds(0)) == std::future_status::ready; };
+  if (!wait.until(ended)) wait.time_out(kNotConnected);
+  result.get();
+  if (!job_abandoned_) running.join();
 }
 
 void Communicator::start(const std::shared_ptr<Communicator>& made, const Context& context, Label label,

@@ -36,10 +36,11 @@ Ticket LaunchQueue::launch(const Operation& operation, const Signature& signatur
   std::uint64_t& history = histories_.at(operation.captured ? 1 : 0);
   if (is_collective(operation.kind)) history = mix(history, lane, label.index, signature.digest, operation.captured);
   const bool compared = operation.kind == Kind::barrier || (by_caller && agreement.compares_collectives);
+  const bool confirms = agreement.compares_collectives || agreement.lacks_side_channel;
   const Launcher::Terms terms{
       .sums_only = agreement.sums_only,
       .compared = compared && context_.size > 1 ? &signature : nullptr,
-      .confirmed = by_caller && agreement.lacks_side_channel && !is_local(operation.kind) && context_.size > 1,
+      .confirmed = by_caller && confirms && !is_local(operation.kind) && context_.size > 1,
       .history = operation.kind == Kind::token ? std::exchange(history, 0) : 0,
       // On a window, a collective that the symmetric kernels lack waits for the other ranks and ignores an abort.
       .may_block = signature.arena_offset.has_value()};

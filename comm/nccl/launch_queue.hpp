@@ -22,7 +22,7 @@ class LaunchQueue {
     bool sums_only = false;
     bool compares_collectives = false;
     bool one_host = false;
-    /// Whether a rank would not hear of an abort before the stale data of that reaches it.
+    /// Whether nothing but a token would tell a rank that a peer has aborted.
     bool lacks_side_channel = false;
   };
 

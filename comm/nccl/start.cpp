@@ -2,73 +2,39 @@
 #include <gradsync/nccl.hpp>
 
 #include <charconv>
-#include <numeric>
-#include <random>
 
 #include "comm/hash.hpp"
 #include "comm/nccl/nccl_backend.hpp"
 #include "comm/refuse.hpp"
+#include "comm/rendezvous.hpp"
 
 namespace gradsync {
 namespace detail::nccl {
 namespace {
 
-// A store may hold the keys of an earlier group, and joining with its id would hang. So rank r writes a fresh nonce to
-// `hello-r`; rank 0 answers in `id-r` with that nonce and the id; and rank r replaces its hello with that id.
-
-std::string hello_key(int rank) { return fmt::format("gradsync-hello-{}", rank); }
-std::string id_key(int rank) { return fmt::format("gradsync-id-{}", rank); }
-
-void hand_out_id(const Store& store, const ncclUniqueId& id, int size, const Wait& wait) {
+std::string to_hex(const ncclUniqueId& id) {
   std::string hex;
   for (const char byte : id.internal) hex += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-
-  std::vector<std::string> answered(static_cast<std::size_t>(size));
-  std::vector<int> missing(answered.size() - 1);
-  std::iota(missing.begin(), missing.end(), 1);
-  const bool in_time = wait.until([&] {
-    std::erase_if(missing, [&](int rank) {
-      const std::string hello = store.get(hello_key(rank)).value_or("");
-      std::string& last = answered[static_cast<std::size_t>(rank)];
-      // An id in place of a nonce is an old group's, unless it answers us.
-      if (hello != last && hello != hex) store.set(id_key(rank), (last = hello) + hex);
-      return hello == hex;
-    });
-    return missing.empty();
-  });
-  if (!in_time) wait.time_out_waiting_for(missing);
+  return hex;
 }
 
-ncclUniqueId ask_for_id(const Store& store, int rank, const Wait& wait) {
-  std::random_device random;
-  const std::string nonce = fmt::format("{:08x}{:08x}-", random(), random());
-  store.set(hello_key(rank), nonce);
+ncclUniqueId from_hex(const std::string& hex) {
   ncclUniqueId id{};
-  std::string answer;
-  const bool in_time = wait.until([&] {
-    answer = store.get(id_key(rank)).value_or("");
-    return answer.starts_with(nonce) && answer.size() == nonce.size() + (2 * sizeof(id.internal));
-  });
-  if (!in_time) wait.time_out_waiting_for({0});
-
-  const std::string hex = answer.substr(nonce.size());
+  if (hex.size() != 2 * sizeof(id.internal)) throw std::runtime_error("the store has changed the length of a value");
   for (std::size_t i = 0; i < sizeof(id.internal); ++i) {
     unsigned char byte = 0;
     std::from_chars(&hex[2 * i], &hex[(2 * i) + 2], byte, 16);
     id.internal[i] = static_cast<char>(byte);
   }
-  store.set(hello_key(rank), hex);
   return id;
 }
 
-/// The store's functions are the caller's, and may never return.
-void use_store(const Context& context, const std::function<void(const Wait&)>& call) {
+ncclUniqueId make_id(const Context& context) {
+  const auto id = std::make_shared<ncclUniqueId>();
   const Wait wait = context.wait({"start-up"});
-  const auto body = [call, failure = context.failure, timeout = context.timeout] {
-    call(Wait(*failure, timeout, {"start-up"}));
-  };
-  if (!context.or_fail([&] { return run_until(wait.deadline() + kGrace, body); }))
-    wait.time_out("a call to the store has not returned");
+  if (!wait.run([id] { check(ncclGetUniqueId(id.get()), "ncclGetUniqueId"); }))
+    wait.time_out("ncclGetUniqueId has not returned on rank 0", {0});
+  return *id;
 }
 
 }  // namespace
@@ -76,16 +42,13 @@ void use_store(const Context& context, const std::function<void(const Wait&)>& c
 ProcessGroup make_group(const Store& store, int rank, int size, const NcclOptions& options, const Tuning& tuning) {
   if (!store.set || !store.get) refuse("make_nccl_group: the store needs both `set` and `get`");
   const Context context = make_context("make_nccl_group", rank, size, options);
-  const auto id = std::make_shared<ncclUniqueId>();
-  use_store(context, [=](const Wait& wait) {
-    if (rank == 0) return check(ncclGetUniqueId(id.get()), "ncclGetUniqueId");
-    *id = ask_for_id(store, rank, wait);
-  });
-  // Rank 0 is on the side channel before it hands out the id, so that it can tell the others who never came.
-  const std::string prefix = fmt::format("gradsync-{:016x}", hash_text({id->internal, sizeof(id->internal)}));
+  const ncclUniqueId id =
+      context.or_fail([&] { return rank == 0 ? make_id(context) : from_hex(receive_id(store, context)); });
+  // A rank that has the id is on the side channel, and can be told who never came.
+  const std::string prefix = fmt::format("gradsync-{:016x}", hash_text({id.internal, sizeof(id.internal)}));
   const auto connect = [&](const Context& monitored) {
-    if (rank == 0) use_store(monitored, [=](const Wait& wait) { hand_out_id(store, *id, size, wait); });
-    return Communicator::join(*id, monitored, options);
+    wait_for_all_ranks(store, monitored, to_hex(id));
+    return Communicator::join(id, monitored, options);
   };
   return start_group(context, make_store_channel(store, prefix, rank, size), connect, tuning);
 }

@@ -153,7 +153,7 @@ void Watchdog::check_mismatch() {
   if (!record) context_.wait({"a CUDA graph"}).fail("another rank has failed, or the ranks replayed different graphs");
   const Finding own = explain_mismatch(record->signature, signals_.seen, context_.rank, context_.size);
   // An aborted peer's stale data looks like a mismatch too, so what the others say comes first.
-  const auto finding = context_.failure->investigate(record->label, Occasion::error);
+  const auto finding = context_.failure->investigate(record->label, Occasion::error).finding;
   const Finding& best = finding && (finding->hopeless || record->signature.kind == Kind::token) ? *finding : own;
   context_.wait(record->label).fail(best.cause, best.culprits);
 }
@@ -166,14 +166,12 @@ bool Watchdog::graph_running() {
 }
 
 void Watchdog::check_graphs() {
-  if (!graph_running() || Clock::now() < graph_progress_since_ + context_.timeout) return;
-  // No rank has a record of a replay, so only one that gives no answer can be blamed.
-  const Finding finding = context_.failure->investigate({}, Occasion::error)
-                              .value_or(Finding{fmt::format(
-                                  "a collective in it has not finished on the device of rank {}", context_.rank)});
-  context_.failure->raise(
-      {fmt::format("a CUDA graph timed out after {:g} s: {}", seconds(context_.timeout), finding.cause),
-       finding.culprits, true});
+  if (!graph_running()) return;
+  const Wait wait(*context_.failure, context_.timeout, {"a CUDA graph"}, graph_progress_since_);
+  if (Clock::now() < wait.deadline()) return;
+  // No rank has a record of a replay, so only one that has left or gives no answer can be blamed.
+  const Finding own{fmt::format("a collective in it has not finished on the device of rank {}", context_.rank)};
+  wait.time_out_with(context_.failure->investigate({}, Occasion::error).finding.value_or(own));
 }
 
 void Watchdog::run() {
@@ -202,8 +200,8 @@ void Watchdog::abort() {
   if (busy) {
     // The application may be blocked on a stream, and hear of the error only at its next call.
     context_.log.warn("aborting NCCL: {}", context_.failure->report().message);
-    // An aborted kernel may pass garbage on as it exits, and so let the others' kernels finish. Where there is a side
-    // channel no token follows the caller's own collectives, so the others should have heard of the failure by then.
+    // An aborted kernel may pass garbage on as it exits, and so let the others' kernels finish. Their tokens catch
+    // that, but only this rank's report tells them the cause, so it should arrive first.
     context_.failure->await_news_spread();
   }
 

@@ -72,6 +72,66 @@ TEST_P(Failures, AMessageThatNeverComesNamesItsSender) {
   own.abort("the test is over");
 }
 
+// The timeout is far away, and so is the inquiry that comes after a third of it.
+TEST_P(Failures, ARankThatHasLeftIsNamedWithoutATimeout) {
+  if (size_ == 1) GTEST_SKIP() << "needs another rank";
+  const Buffer data = machine().buffer(Values(10, 1));
+  for (const bool message : {false, true}) {
+    const ProcessGroup own = new_group(10min);
+    own.allreduce(data).synchronize();
+    // NCCL's launch would otherwise wait to connect.
+    if (rank_ == 0 || rank_ == last_) (rank_ == 0 ? own.recv(data, last_) : own.send(data, 0)).synchronize();
+    own.barrier();
+    if (rank_ == last_ || (message && rank_ != 0)) continue;
+    EXPECT_TRUE(blames({last_}, [&] { (message ? own.recv(data, last_) : own.allreduce(data)).synchronize(); },
+                       {"has left the group without issuing it"}));
+  }
+}
+
+TEST_P(Failures, ARankThatWaitsInASplitGroupIsNotBlamedInItsParent) {
+  if (size_ != 3) GTEST_SKIP() << "needs 3 ranks";
+  const ProcessGroup own = impatient_group();
+  const std::optional<ProcessGroup> pair = own.split(rank_ == 0 ? 0 : 1);
+  if (!pair) FAIL();
+  if (rank_ == 0) {
+    EXPECT_TRUE(blames<TimeoutError>({2}, [&] { own.barrier(); }));
+  } else if (rank_ == 1) {
+    // Its own timeout comes after rank 0 has asked.
+    std::this_thread::sleep_for(impatience() / 2);
+    EXPECT_TRUE(throws<GroupError>([&] { pair->barrier(); }));
+  }
+  world::barrier();
+  own.abort("the test is over");
+  pair->abort("the test is over");
+}
+
+TEST_P(Failures, AnExtensionOnTheSlowRankAloneKeepsAllRanksWaiting) {
+  if (size_ != 3) GTEST_SKIP() << "it takes seconds, so it runs at 3 ranks only";
+  const ProcessGroup own = impatient_group();
+  const std::optional<ProcessGroup> same = own.split(0);
+  if (!same) FAIL();
+  const Buffer data = machine().buffer({1});
+  if (rank_ == last_) {
+    const TimeoutExtension extension(own, 1h);
+    std::this_thread::sleep_for(impatience() * 5 / 2);
+  }
+  same->allreduce(data).wait();
+  EXPECT_EQ(machine().read(data), Values{3});
+}
+
+TEST_P(Failures, ABarrierWaitsForItsOwnLimitAndNoLonger) {
+  if (size_ != 2) GTEST_SKIP() << "it takes seconds, so it runs at 2 ranks only";
+  const ProcessGroup own = impatient_group();
+  EXPECT_TRUE(throws<UsageError>([&] { own.barrier(0s); }, {"positive"}));
+  if (rank_ == 1) std::this_thread::sleep_for(impatience() * 3 / 2);
+  rank_ == 0 ? own.barrier(1h) : own.barrier();
+  if (rank_ == 0) {
+    EXPECT_TRUE(blames<TimeoutError>({1}, [&] { own.barrier(impatience() * 3 / 2); }));
+  }
+  world::barrier();
+  own.abort("the test is over");
+}
+
 // It is a GroupError with the rank's own words, so it cannot have come from a timeout.
 TEST_P(Failures, AnErrorReachesAllRanksOfASplitGroupAndNoOthers) {
   const std::optional<ProcessGroup> reversed = group().split(0, -rank_);

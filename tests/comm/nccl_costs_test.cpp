@@ -112,7 +112,7 @@ TEST_F(NcclCosts, NorDoesOneOfADeterministicReducer) {
   });
 }
 
-TEST_F(NcclCosts, AListIsSentInOneLaunchAfterOneComparison) {
+TEST_F(NcclCosts, AListIsSentInOneLaunchBetweenItsTwoChecks) {
   on_both([&](int rank) {
     const ProcessGroup group = join(rank, kDefaultTimeout, kSize);
     Machine machine(group.device());
@@ -120,7 +120,7 @@ TEST_F(NcclCosts, AListIsSentInOneLaunchAfterOneComparison) {
     for (Buffer& buffer : buffers) buffer = machine.buffer({1.0 + rank});
     const std::uint64_t before = sim::counts(rank).nccl_launches;
     (rank == 0 ? group.send(buffers, 1) : group.recv(buffers, 0)).wait();
-    EXPECT_EQ(sim::counts(rank).nccl_launches - before, 2U);
+    EXPECT_EQ(sim::counts(rank).nccl_launches - before, 3U);
     EXPECT_EQ(machine.read(buffers[49]), Values{1});
   });
 }
@@ -147,8 +147,8 @@ TEST_F(NcclCosts, AReduceScatterWithAMeanIsOneCollectiveAndTakesNoMemory) {
     const Counts before = sim::counts(rank);
     group.reduce_scatter(input, output, {.op = ReduceOp::mean}).wait();
     const Counts after = sim::counts(rank);
-    // The other is the comparison.
-    EXPECT_EQ(after.nccl_calls - before.nccl_calls, 2U);
+    // The others are the comparison and the token.
+    EXPECT_EQ(after.nccl_calls - before.nccl_calls, 3U);
     EXPECT_EQ(after.device_bytes, before.device_bytes);
     EXPECT_EQ(after.nccl_device_bytes, before.nccl_device_bytes);
     EXPECT_EQ(machine.read(output), Values(100, 3));
@@ -164,7 +164,7 @@ TEST_F(NcclCosts, TheComparisonIsOffOnlyIfAllRanksTurnItOff) {
       Machine machine(group.device());
       const std::uint64_t before = sim::counts(rank).nccl_launches;
       group.allreduce(machine.buffer({1})).synchronize();
-      EXPECT_EQ(sim::counts(rank).nccl_launches - before, one_compares ? 2U : 1U);
+      EXPECT_EQ(sim::counts(rank).nccl_launches - before, one_compares ? 3U : 1U);
     });
   }
 }
@@ -264,7 +264,7 @@ TEST_F(NcclCosts, SmallBuffersAreBroadcastAsOne) {
     for (Buffer& buffer : buffers) buffer = machine.buffer({1.0 + rank});
     const std::uint64_t before = sim::counts(rank).nccl_calls;
     group.broadcast(buffers, 1).wait();
-    EXPECT_EQ(sim::counts(rank).nccl_calls - before, 2U) << "the other is the comparison";
+    EXPECT_EQ(sim::counts(rank).nccl_calls - before, 3U) << "the others are the comparison and the token";
     EXPECT_EQ(machine.read(buffers[49]), Values{2});
   });
 }

@@ -247,10 +247,10 @@ TEST_F(Nccl, MismatchedCollectivesAreNamedWithoutASideChannel) {
 }
 
 // Rank 0's aborted kernels leave stale data that lets the late rank's kernels finish, and nothing tells that rank.
-TEST_F(Nccl, WithoutASideChannelAnAbortedPeersDataIsNeverAResult) {
-  for (const bool message : {false, true}) {
+TEST_F(Nccl, AnAbortedPeersDataIsNeverAResult) {
+  for (const auto& [message, borrowed] : {std::pair{false, false}, {false, true}, {true, false}, {true, true}}) {
     std::latch aborted(1);
-    on_two_borrowed([&](const ProcessGroup& group, Machine& machine) {
+    const auto play = [&, message = message](const ProcessGroup& group, Machine& machine) {
       // More than the wire holds, so that a send has to wait for its receiver.
       const Buffer data = machine.buffer(Values(message ? 200'000 : 4, 1));
       const bool first = group.rank() == 0;
@@ -269,7 +269,22 @@ TEST_F(Nccl, WithoutASideChannelAnAbortedPeersDataIsNeverAResult) {
         aborted.count_down();
       }
       EXPECT_TRUE(throws<GroupError>([&] { work.synchronize(); }));
-    });
+    };
+    if (borrowed) {
+      on_two_borrowed(play);
+      continue;
+    }
+    // The side channel is as good as starved: no report ever arrives.
+    const Store store = memory_store();
+    const auto deaf = [store](const std::string& key) {
+      return key.ends_with("-news") ? std::nullopt : store.get(key);
+    };
+    on_each_rank(
+        [&](int rank) {
+          Machine machine(Device::cuda(rank));  // NOLINT(misc-const-correctness): `play` changes it
+          play(make_nccl_group({store.set, deaf}, rank, 2, {.device = rank, .timeout = 20s}), machine);
+        },
+        2);
   }
 }
 
@@ -297,6 +312,8 @@ TEST_F(Nccl, HealthyOperationsWriteNothingToTheStore) {
     for (int round = 0; round < 20; ++round) expect_working(group);
     std::this_thread::sleep_for(100ms);
     EXPECT_EQ(*writes, at_start);
+    // A rank that leaves says so.
+    group.barrier();
   });
 }
 

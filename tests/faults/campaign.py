@@ -2,8 +2,8 @@
 """Run small jobs in which one rank suffers one seeded fault, and judge how the others come out of it.
 
 A run fails if a survivor hangs, crashes, is handed a wrong result, is left with weights that no whole step gave, ends
-badly, blames an innocent rank, or does not blame the victim where that can be known.
-It prints a table in Markdown.
+badly, blames a healthy rank, or does not blame the victim where that can be known. On busy cores or over a slow store
+it may be that nobody is named, and the table says how often. It is printed in Markdown.
 """
 
 import argparse
@@ -17,13 +17,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 STEPS = 4
 PHASES = ["start-up", "construction", "in a bucket", "between steps", "full queue", "shutdown"]
-RANK_FAULTS = ["killed", "stopped", "slow", "asleep", "throwing", "leaving"]
+RANK_FAULTS = ["killed", "stopped", "slow", "asleep", "throwing", "leaving", "exiting", "job suspended"]
+# After these all ranks must finish.
+HARMLESS = ["slow", "job suspended"]
 NCCL_FAULTS = ["NCCL refusal", "NCCL error", "NCCL silence"]
 
 Scenario = dict[str, Any]
@@ -46,7 +49,8 @@ def draw_scenarios(args: argparse.Namespace) -> list[Scenario]:
     draw = random.Random(args.seed)
     draw.shuffle(kinds)
     scenarios = []
-    for backend, fault, phase in itertools.islice(itertools.cycle(kinds), args.runs):
+    for index, (backend, fault, phase) in enumerate(itertools.islice(itertools.cycle(kinds), args.runs)):
+        slow_store = backend == "nccl" and draw.random() < args.slow_store
         ranks = draw.randint(2, args.most_ranks)
         scenarios.append(
             {
@@ -59,6 +63,8 @@ def draw_scenarios(args: argparse.Namespace) -> list[Scenario]:
                 "hook": draw.randrange(2),
                 "delay_us": draw.choice([0, draw.randrange(1, 1500)]),
                 "timeout_ms": round(args.timeout * 1000),
+                "store_delay_ms": draw.choice([5, 15, 40]) if slow_store else 0,
+                "busy": index >= args.runs * (1 - args.busy),
                 "seed": draw.randrange(1 << 30),
             }
         )
@@ -106,14 +112,42 @@ def own_host(rank: int) -> dict[str, str]:
     return {"NCCL_HOSTID": f"{os.environ['NCCL_HOSTID']}-{rank}"} if "NCCL_HOSTID" in os.environ else {}
 
 
-def end(processes: list[subprocess.Popen[bytes]]) -> None:
+def children_of(process: subprocess.Popen[bytes]) -> list[int]:
+    with contextlib.suppress(OSError):
+        listings = Path(f"/proc/{process.pid}/task").glob("*/children")
+        return [int(child) for listing in listings for child in listing.read_text().split()]
+    return []
+
+
+def signal_all(processes: list[subprocess.Popen[bytes]], number: int) -> None:
     for process in (process for process in processes if process.poll() is None):
-        with contextlib.suppress(OSError):
-            for listing in Path(f"/proc/{process.pid}/task").glob("*/children"):
-                for child in listing.read_text().split():
-                    os.kill(int(child), signal.SIGKILL)
-        process.kill()
+        for pid in [*children_of(process), process.pid]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+
+def end(processes: list[subprocess.Popen[bytes]]) -> None:
+    signal_all(processes, signal.SIGKILL)
+    for process in processes:
         process.wait()
+
+
+def suspend(processes: list[subprocess.Popen[bytes]], seconds: float) -> None:
+    """As a scheduler does."""
+    signal_all(processes, signal.SIGSTOP)
+    time.sleep(seconds)
+    signal_all(processes, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def busy_cores() -> Iterator[None]:
+    """Three spinning processes for each core. They end by themselves if this one is killed."""
+    spin = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(100000))"
+    spinners = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(3 * len(os.sched_getaffinity(0)))]
+    try:
+        yield
+    finally:
+        end(spinners)
 
 
 def judge(scenario: Scenario, reports: list[dict[str, Any]]) -> str:
@@ -125,21 +159,21 @@ def judge(scenario: Scenario, reports: list[dict[str, Any]]) -> str:
             return "the weights are not those of a whole step"
         if not report["ended_well"]:
             return f"ended badly after {report['error']}"
-        if report["error"] and fault == "slow":
+        if report["error"] and fault in HARMLESS:
             return f"slowness was taken for failure: {report['error']}"
         if not report["error"] and report["steps"] != STEPS:
             return "ended early with no error"
     errors = [report for report in reports if report["error"]]
     if not errors:
         return "finished"
+    # In NCCL's silence every rank answers and has launched its kernel, so nothing tells them apart.
+    may_be_unknown = fault == "NCCL silence" or scenario["busy"] or scenario["store_delay_ms"]
     for report in errors:
-        if report["culprits"] == [victim] and f"rank {victim}" in report["error"]:
-            continue
-        # Every rank answers and has launched its kernel, so nothing tells them apart.
-        if fault == "NCCL silence" and not report["culprits"]:
-            return "unnamed"
-        return f"blamed {report['culprits']}: {report['error']}"
-    return "named"
+        named = report["culprits"] == [victim] and f"rank {victim}" in report["error"]
+        unknown = not report["culprits"] and "not known" in report["error"]
+        if not (named or (unknown and may_be_unknown)):
+            return f"blamed {report['culprits']}: {report['error']}"
+    return "named" if all(report["culprits"] for report in errors) else "unnamed"
 
 
 def run(program: str, scenario: Scenario) -> Outcome:
@@ -147,11 +181,14 @@ def run(program: str, scenario: Scenario) -> Outcome:
         survivors = [rank for rank in range(scenario["ranks"]) if rank != scenario["victim"]]
         paths = [Path(folder, f"report-{rank}") for rank in survivors]
         processes = start(program, scenario, folder)
-        deadline = time.monotonic() + 30 + 4 * scenario["timeout_ms"] / 1000
+        deadline = time.monotonic() + 45 + 6 * scenario["timeout_ms"] / 1000
         try:
             while not all(path.exists() and path.read_text().endswith("\n") for path in paths):
                 if time.monotonic() > deadline:
                     return Outcome(scenario, f"hung or crashed:\n{Path(folder, 'log').read_text(errors='replace')}")
+                if (request := Path(folder, "suspend")).exists():
+                    request.unlink()
+                    suspend(processes, 1.5 * scenario["timeout_ms"] / 1000)
                 time.sleep(0.05)
             time.sleep(0.1)
             # Under mpirun, only the launcher's end could be seen, and it waits for the victim.
@@ -172,10 +209,12 @@ def run(program: str, scenario: Scenario) -> Outcome:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", help="build/tests/faults/job-sim, or job for real GPUs")
-    parser.add_argument("--runs", type=int, default=630)
+    parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=2, help="of the ranks' group, in seconds")
     parser.add_argument("--parallel", type=int, default=6)
+    parser.add_argument("--busy", type=float, default=0, help="the share of runs on busy cores")
+    parser.add_argument("--slow-store", type=float, default=0, help="the share of NCCL's runs over a slow store")
     parser.add_argument("--most-ranks", type=int, default=4)
     for name, choices in (
         ("backends", ["mpi", "mpi-hosts", "nccl"]),
@@ -187,18 +226,24 @@ def main() -> int:
 
     good = ("finished", "named", "unnamed")
     outcomes = []
-    with ThreadPoolExecutor(args.parallel) as pool:
-        for outcome in pool.map(lambda scenario: run(args.program, scenario), draw_scenarios(args)):
-            outcomes.append(outcome)
-            if outcome.verdict not in good:
-                print(f"FAILED {json.dumps(outcome.scenario)}\n  {outcome.verdict}", flush=True)
+    scenarios = draw_scenarios(args)
+    for busy in sorted({scenario["busy"] for scenario in scenarios}):
+        with busy_cores() if busy else contextlib.nullcontext(), ThreadPoolExecutor(args.parallel) as pool:
+            own_scenarios = [scenario for scenario in scenarios if scenario["busy"] == busy]
+            for outcome in pool.map(lambda scenario: run(args.program, scenario), own_scenarios):
+                outcomes.append(outcome)
+                if outcome.verdict not in good:
+                    print(f"FAILED {json.dumps(outcome.scenario)}\n  {outcome.verdict}", flush=True)
 
+    rows = {fault: [outcome for outcome in outcomes if outcome.scenario["fault"] == fault] for fault in args.faults}
+    rows["all on busy cores"] = [outcome for outcome in outcomes if outcome.scenario["busy"]]
+    rows["all over a slow store"] = [outcome for outcome in outcomes if outcome.scenario["store_delay_ms"]]
     print("| fault | runs | survivors finished | victim named | error, no name | failed | longest survivor, s |")
     print("| --- " * 7 + "|")
-    for fault in args.faults:
-        if own := [outcome for outcome in outcomes if outcome.scenario["fault"] == fault]:
+    for name, own in rows.items():
+        if own:
             counts = [sum(outcome.verdict == verdict for outcome in own) for verdict in good]
-            cells = [fault, len(own), *counts, len(own) - sum(counts), f"{max(outcome.seconds for outcome in own):.1f}"]
+            cells = [name, len(own), *counts, len(own) - sum(counts), f"{max(outcome.seconds for outcome in own):.1f}"]
             print("|", " | ".join(map(str, cells)), "|")
     passed = sum(outcome.verdict in good for outcome in outcomes)
     print(f"{passed} passed, {len(outcomes) - passed} failed, 0 skipped")

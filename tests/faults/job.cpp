@@ -42,10 +42,12 @@ struct Scenario {
   /// How long a signal takes, while the victim goes on.
   int delay_us = 0;
   int timeout_ms = 0;
+  /// How long each call to the store takes.
+  int store_delay_ms = 0;
   std::string folder;
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scenario, backend, ranks, victim, fault, phase, step, hook, delay_us, timeout_ms,
-                                   folder)
+                                   store_delay_ms, folder)
 
 struct Report {
   int steps = 0;
@@ -91,6 +93,12 @@ class Rank {
       scenario_.delay_us == 0 ? signal.join() : signal.detach();
     }
     if (fault == "slow") std::this_thread::sleep_for(milliseconds(scenario_.timeout_ms / 2));
+    if (fault == "job suspended") {
+      // The campaign then stops all ranks, while the others are waiting for this one.
+      std::ofstream(scenario_.folder + "/suspend").flush();
+      std::this_thread::sleep_for(milliseconds(scenario_.timeout_ms / 4));
+    }
+    if (fault == "exiting") std::exit(0);  // NOLINT(concurrency-mt-unsafe): as a program would
     if (fault == "asleep") std::this_thread::sleep_for(std::chrono::hours(1));
     if (fault == "throwing") throw std::bad_alloc();
 #ifdef GRADSYNC_SIMULATED
@@ -107,7 +115,11 @@ class Rank {
     if (scenario_.backend == "mpi-hosts") setenv("GRADSYNC_HOST_ID", std::to_string(rank_ % 2).c_str(), 1);
     if (scenario_.backend != "nccl") return make_mpi_group(MPI_COMM_WORLD, {.timeout = timeout});
 #endif
-    return make_nccl_group(directory_store(scenario_.folder + "/store"), rank_, scenario_.ranks,
+    const Store files = directory_store(scenario_.folder + "/store");
+    const auto delay = [length = milliseconds(scenario_.store_delay_ms)] { std::this_thread::sleep_for(length); };
+    const Store store{[=](const std::string& key, const std::string& value) { delay(), files.set(key, value); },
+                      [=](const std::string& key) { return delay(), files.get(key); }};
+    return make_nccl_group(store, rank_, scenario_.ranks,
                            {.device = rank_ % std::max(device_count(), 1), .timeout = timeout});
   }
 

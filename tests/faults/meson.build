@@ -5,5 +5,8 @@ foreach name, device : devices
 endforeach
 
 backends = (has_mpi ? ['mpi', 'mpi-hosts'] : []) + (has_nccl ? ['nccl'] : [])
-test('faults', python, args: [files('campaign.py'), job, '--runs', '24', '--timeout', '3', '--backends', backends],
+test('faults', python, args: [files('campaign.py'), job, '--runs', '24', '--timeout', '3', '--slow-store', '0.3',
+  '--backends', backends],
   env: under_mpi, timeout: 900)
+test('suspended jobs', python, env: under_mpi, timeout: 900,
+  args: [files('campaign.py'), job, '--runs', '6', '--timeout', '3', '--faults', 'job suspended', '--backends', backends])

@@ -22,6 +22,8 @@ struct Devices {
 Devices devices;
 std::set<std::string> left_out;
 
+std::chrono::milliseconds last_impatience;
+
 std::map<std::string, ProcessGroup>& shared_groups() {
   static std::map<std::string, ProcessGroup> groups;
   return groups;
@@ -119,8 +121,11 @@ ProcessGroup OnEveryRank::impatient_group() {
   new_group().barrier();
   const auto took = std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);
   const std::string agreed = world::gather(std::to_string(took.count()))[0];
-  return new_group(std::chrono::milliseconds(500 + (6 * std::stoi(agreed))));
+  last_impatience = std::chrono::milliseconds(500 + (6 * std::stoi(agreed)));
+  return new_group(last_impatience);
 }
+
+std::chrono::milliseconds OnEveryRank::impatience() { return last_impatience; }
 
 std::vector<Values> OnEveryRank::terms(std::uint64_t seed, std::size_t count, DType dtype) {
   std::vector<Values> all(static_cast<std::size_t>(world::size()));

@@ -58,6 +58,8 @@ class OnEveryRank : public testing::TestWithParam<Setup> {
                                 const Diagnostics& diagnostics = {});
   /// With the shortest timeout that start-up can be relied on to meet.
   static ProcessGroup impatient_group();
+  /// The timeout of the last such group.
+  static std::chrono::milliseconds impatience();
   Machine& machine() { return *machine_; }
 
   /// Whether reductions must give the reference bits even without `deterministic`.

@@ -77,6 +77,27 @@ TEST_P(NcclGraphs, AccumulatingPassesAndOperationsAreCapturedToo) {
   EXPECT_EQ(machine().read(loss), Values{std::pow(size_, 3)});
 }
 
+// Ending a capture fails if a stream that joined it has not been joined back.
+TEST_P(NcclGraphs, ACaptureMayEndAfterAnAccumulatingPassOnAnotherStream) {
+  Backward backward(group(), machine(), parameters_of({8}));
+  warm_up(backward);
+  const Buffer fresh = machine().buffer(Values(8, 5));
+  const Buffer seen = machine().buffer(Values(8));
+  const Stream side = machine().new_stream();
+  detail::cuda::Event fork;
+  const CapturedGraph graph(stream(), [&] {
+    fork.record(stream());
+    fork.hold_back(side);
+    backward->begin({.sync = false, .stream = side});
+    machine().copy(backward.gradient(0), fresh, side);
+    backward.mark(0);
+    backward->finish();
+    machine().copy(seen, backward.gradient(0));
+  });
+  graph.launch();
+  EXPECT_EQ(machine().read(seen), Values(8, 5));
+}
+
 TEST_P(NcclGraphs, WhatNeedsTheHostIsRefusedByNameAndLeavesTheCaptureWhole) {
   const Buffer buffer = machine().buffer({1});
   Backward cold(group(), machine(), parameters_of({4}));

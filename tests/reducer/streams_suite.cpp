@@ -68,6 +68,23 @@ TEST_P(HookStreams, AnAccumulatingPassMayRunOnAnotherStream) {
   });
 }
 
+TEST_P(HookStreams, FinishFollowsThePassOfAReducerWithoutParameters) {
+  const Buffer fresh = machine().buffer({6});
+  const Stream side = machine().new_stream();
+  for (const bool compute_norm : {false, true}) {
+    const Buffer written = machine().buffer({0});
+    Reducer reducer(group(), {}, {.compute_norm = compute_norm});
+    reducer.begin({.stream = side});
+    const std::jthread opener([gate = Gate(side)]() mutable {
+      std::this_thread::sleep_for(std::chrono::milliseconds(60));
+      gate.open();
+    });
+    machine().copy(written, fresh, side);
+    reducer.finish();
+    EXPECT_EQ(machine().read(written), Values{6});
+  }
+}
+
 TEST_P(HookStreams, ThePerThreadStreamIsThatOfTheHooksThread) {
   const Stream per_thread(reinterpret_cast<void*>(2));  // NOLINT(performance-no-int-to-ptr): cudaStreamPerThread
   const Buffer fresh = machine().buffer(Values(100, 6));

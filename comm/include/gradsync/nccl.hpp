@@ -31,8 +31,9 @@ struct NcclOptions {
   /// A launch that may have to connect is made on a thread that can be left behind. This makes it on the caller's too,
   /// where NCCL before 2.22 can outlast the timeout if a rank is lost.
   bool blocking_launches = false;
-  /// Compares each of the caller's own operations across the ranks before it runs, on the device, at the price of a
-  /// collective of 16 bytes. It is off only if all ranks turn it off; mismatched operations may then give wrong data.
+  /// Compares each of the caller's own operations across the ranks before it runs, and confirms afterwards that no rank
+  /// aborted it. That takes two small collectives, and no wait on the host. It is off only if all ranks turn it off; a
+  /// mismatched or aborted operation may then seem to succeed, with wrong data.
   bool compare_collectives = true;
 };
 

@@ -105,6 +105,23 @@ class GRADSYNC_API Allocation {
   Device device_;
 };
 
+class ProcessGroup;
+
+/// Gives a stretch of code, such as writing a checkpoint, more time than the group's timeout. While it lives, and for
+/// at most `limit`, no wait of the group times out on any rank. That includes its Reducers and the groups split from it
+/// or with it. Copies share one extension.
+///
+/// It is enough that the slow rank makes one, since the side channel tells the others. If that rank dies, they still
+/// notice within about the usual timeout. In a group without a side channel, the ranks that wait must make one.
+class GRADSYNC_API TimeoutExtension {
+ public:
+  /// Throws `UsageError` unless `limit` is positive.
+  [[nodiscard]] TimeoutExtension(const ProcessGroup& group, std::chrono::milliseconds limit);
+
+ private:
+  std::shared_ptr<void> open_;
+};
+
 /// Ranks that communicate, made by a factory in <gradsync/mpi.hpp> or <gradsync/nccl.hpp>. Copies are handles to one
 /// group, which shuts down with the last of them and of its `Work`s; all ranks should let go of it at the same point.
 /// If an exception is what releases it, the group fails, so that no rank waits for this one.
@@ -157,6 +174,12 @@ class GRADSYNC_API ProcessGroup final {
   /// Blocks until all ranks have entered, and the group's earlier operations and the current stream's earlier work
   /// are done. Other streams may still be running.
   void barrier(const StreamOptions& options = {}) const;
+  /// A barrier that may wait for `limit`, if that is longer than the group's timeout.
+  template <class Rep, class Period>
+  void barrier(std::chrono::duration<Rep, Period> limit, const StreamOptions& options = {}) const {
+    const TimeoutExtension extension(*this, std::chrono::ceil<std::chrono::milliseconds>(limit));
+    barrier(options);
+  }
 
   /// Collective and blocking. Compares a 64-bit digest of each buffer across the ranks, and returns nothing if they all
   /// hold the same bits. All ranks get the same answer.

@@ -2,6 +2,7 @@
 
 #include "tools/cli/bench/rig.hpp"
 #include "tools/cli/figures.hpp"
+#include "tools/cli/status.hpp"
 
 namespace gradsync::cli {
 namespace {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "tools/cli/pictures/charts.hpp"
 #include "tools/cli/pictures/markup.hpp"

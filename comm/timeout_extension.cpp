@@ -1,0 +1,19 @@
+#include <unistd.h>
+
+#include <gradsync/process_group.hpp>
+
+#include "comm/backend.hpp"
+
+namespace gradsync {
+
+TimeoutExtension::TimeoutExtension(const ProcessGroup& group, std::chrono::milliseconds limit) {
+  const detail::Context& context = detail::Access::backend(group).context();
+  const auto end = detail::Clock::now() + detail::checked_timeout(limit);
+  const auto& extensions = context.failure->extensions();
+  extensions->open(end);
+  open_ = {nullptr, [extensions, end, timeout = context.timeout, pid = getpid()](void*) {
+             if (getpid() == pid) extensions->close(end, timeout);
+           }};
+}
+
+}  // namespace gradsync
