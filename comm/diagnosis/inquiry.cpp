@@ -71,7 +71,7 @@ std::vector<int> Inquiry::awaited() const {
 }
 
 Clock::duration Inquiry::silence_limit() const {
-  return kShortestSilence + std::max(kCallsToAnswer * longest_delay_, 2 * slowest_answer_);
+  return kShortestSilence + std::max(kCallsToAnswer * longest_delay_, slowest_answer_);
 }
 
 Testimony::Reply Inquiry::reply_of(const Rank& rank) const {

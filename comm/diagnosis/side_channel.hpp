@@ -37,6 +37,8 @@ class SideChannel {
   virtual bool flushed() = 0;
   /// How often `receive` should be called.
   [[nodiscard]] virtual Clock::duration period() const = 0;
+  /// The longest that the last `receive` waited for one reply from a server.
+  [[nodiscard]] virtual Clock::duration latency() const { return {}; }
 
   /// Collective. The channel of the part with this colour, in which this is `rank` of `size`. Null for a negative
   /// colour.

@@ -11,10 +11,15 @@ SideProtocol::SideProtocol(Context context, SideChannel* channel)
     : context_(std::move(context)),
       channel_(channel),
       period_(channel_ != nullptr ? channel_->period() : 100ms),
-      turn_(std::min<Clock::duration>(
-          700ms, period_ * static_cast<int>(std::bit_width(static_cast<unsigned>(context_.rank))))),
       patience_(std::min<Timeout>(context_.timeout / 3, 30s)),
       inquiry_(context_.rank, context_.size) {}
+
+// One turn is long enough for a question to be written and read.
+Clock::duration SideProtocol::turn() const {
+  const auto turns = static_cast<int>(std::bit_width(static_cast<unsigned>(context_.rank)));
+  const Clock::duration latency = channel_ != nullptr ? channel_->latency() : 0s;
+  return std::min<Clock::duration>(turns * period_, 700ms) + std::min<Clock::duration>(turns * 6 * latency, 3s);
+}
 
 // The group can do without its side channel, so trouble there is no reason to fail it.
 template <class Call>
@@ -54,7 +59,7 @@ void SideProtocol::listen() {
   const std::vector<int> awaited = inquiry_.awaited();
   const auto began = Clock::now();
   const auto messages = channel_->receive(awaited);
-  inquiry_.note_delay((Clock::now() - began) / (std::ssize(awaited) + 1));
+  inquiry_.note_delay(channel_->latency());
   for (const SideChannel::Message& message : messages) {
     switch (message.topic) {
       case Topic::failure: return context_.failure->adopt(decode<Report>(message.text));
@@ -111,10 +116,10 @@ void SideProtocol::renew_lease() {
   if (!extending_since_) extending_since_ = now;
   // A short extension sends nothing. Where many ranks have one, the first lease serves for all.
   const Clock::duration eighth = context_.timeout / 8;
-  const Clock::duration turn = std::min(turn_, eighth);
-  if (now < *extending_since_ + std::min<Clock::duration>(eighth, 1s) + turn) return;
+  const Clock::duration stagger = std::min(turn(), eighth);
+  if (now < *extending_since_ + std::min<Clock::duration>(eighth, 1s) + stagger) return;
   const auto end = std::min(*limit, now + context_.timeout);
-  if (lease_end_ >= std::min(*limit - period_, now + (6 * eighth) - turn)) return;
+  if (lease_end_ >= std::min(*limit - period_, now + (6 * eighth) - stagger)) return;
   channel_->announce({Topic::lease, encode(Lease{std::chrono::ceil<Timeout>(end - now).count()})});
   lease_end_ = end;
 }
@@ -131,7 +136,7 @@ void SideProtocol::watch(const std::optional<FlightRecorder::Record>& subject) {
   if (const auto finding = judge_departures(*subject, context_.rank, departed_))
     return context_.failure->record({subject->label.failed(finding->cause), finding->culprits});
 
-  if (stall_ == Stall::none && now >= watched_since_ + patience_ + turn_) {
+  if (stall_ == Stall::none && now >= watched_since_ + patience_ + turn()) {
     const auto recently = [&](const auto& when) { return when && now < *when + inquiry_.silence_limit(); };
     const bool leaves_it =
         (others_asked_at_ > watched_since_ && recently(others_asked_at_)) || recently(others_asked_finally_at_);
@@ -165,7 +170,7 @@ std::optional<Testimonies> SideProtocol::seek_verdict() {
   }
   const Clock::duration waited = now - *verdict_wanted_since_;
   const bool leaves_it = others_asked_finally_at_ && now < *others_asked_finally_at_ + inquiry_.silence_limit();
-  if (!inquiry_.is_final() && !leaves_it && (inquiry_.running() || waited >= turn_)) begin_inquiry(true);
+  if (!inquiry_.is_final() && !leaves_it && (inquiry_.running() || waited >= turn())) begin_inquiry(true);
 
   const bool gives_up = waited >= (channel_works_ ? kLongestInquiry - 1s : kGrace);
   if (!gives_up && !(inquiry_.is_final() && inquiry_.settled())) return std::nullopt;

@@ -34,6 +34,8 @@ class SideProtocol {
   void announce_departure();
 
  private:
+  /// How long this rank lets lower ones go first.
+  [[nodiscard]] Clock::duration turn() const;
   template <class Call>
   void attempt(Call call);
   void listen();
@@ -50,8 +52,6 @@ class SideProtocol {
   Context context_;
   SideChannel* channel_;
   Clock::duration period_;
-  /// How long this rank lets lower ones go first.
-  Clock::duration turn_;
   /// How long a wait may last before it is a stall.
   Clock::duration patience_;
   bool complained_ = false;

@@ -32,8 +32,11 @@ class StoreChannel final : public SideChannel {
   std::vector<Message> receive(std::span<const int> awaited) override {
     // Nothing counts as seen until all reads have worked.
     std::map<std::string, std::string> changes;
+    latency_ = {};
     const auto changed = [&](const std::string& key) {
+      const auto began = Clock::now();
       const auto value = store_.get(key);
+      latency_ = std::max(latency_, Clock::now() - began);
       return value && *value != seen_[key] && changes.emplace(key, *value).second;
     };
     std::vector<Message> messages;
@@ -58,6 +61,8 @@ class StoreChannel final : public SideChannel {
     return std::min<Clock::duration>(40ms + (size_ * 200us), 250ms);
   }
 
+  [[nodiscard]] Clock::duration latency() const override { return latency_; }
+
   std::unique_ptr<SideChannel> split(int color, int rank, int size, const Wait& /*wait*/) override {
     const std::string prefix = fmt::format("{}-{}.{}", prefix_, ++splits_, color);
     return color < 0 ? nullptr : make_store_channel(store_, prefix, rank, size);
@@ -75,6 +80,7 @@ class StoreChannel final : public SideChannel {
   std::string prefix_;
   int rank_;
   int size_;
+  Clock::duration latency_{};
   std::uint64_t sent_ = 0;
   std::uint64_t splits_ = 0;
   /// The last value of each key that this rank has read.

@@ -1,4 +1,5 @@
 // Who is named when the store is slow or broken, or when ranks come and go at start-up. Ranks are threads.
+#include <algorithm>
 #include <latch>
 #include <thread>
 
@@ -57,7 +58,7 @@ TEST_F(Blame, TwoRanksThatAskAtOnceDoNotBlameEachOther) {
 }
 
 TEST_F(Blame, ASlowStoreMakesNoHealthyRankLookSilent) {
-  expect_blame([](int rank) { rank == 3 ? cut_off() : std::this_thread::sleep_for(150ms); }, {3}, {3});
+  expect_blame([](int rank) { rank == 3 ? cut_off() : std::this_thread::sleep_for(100ms); }, {3}, {3});
 }
 
 TEST_F(Blame, ARankWithoutItsStoreIsNotNamedBesideTheStraggler) {

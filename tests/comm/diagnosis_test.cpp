@@ -147,8 +147,8 @@ TEST_F(Inquiries, ASlowStoreOrASlowAnswerGivesTheOthersMoreTime) {
   ask(true, 0s, 400ms);
   EXPECT_EQ(reply_at(4s, 2), Reply::pending);
   answer(1, 4s);
-  EXPECT_EQ(reply_at(9s, 2), Reply::pending);
-  EXPECT_EQ(reply_at(11s, 2), Reply::silent);
+  EXPECT_EQ(reply_at(5s, 2), Reply::pending);
+  EXPECT_EQ(reply_at(6s, 2), Reply::silent);
 }
 
 TEST_F(Inquiries, AnAnswerToAnotherRankDoesNotCount) {

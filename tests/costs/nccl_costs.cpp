@@ -235,10 +235,10 @@ class Costs {
     const Counts before = counts();
     group.reduce_scatter(input.as(DType::f32), output.as(DType::f32), {.op = ReduceOp::mean}).synchronize();
     const Counts after = counts();
-    // The comparison takes one kernel of NCCL's and two of ours.
-    show("reduce_scatter with a mean, of 256 MiB: kernels beside the comparison's 3",
+    // The comparison and the token each take one kernel of NCCL's and two of ours.
+    show("reduce_scatter with a mean, of 256 MiB: kernels beside the checks' 6",
          static_cast<double>(after.nccl_launches + after.kernel_launches - before.nccl_launches -
-                             before.kernel_launches - 3),
+                             before.kernel_launches - 6),
          "", 2);
     show("the same: device memory beyond a sum's",
          static_cast<double>(after.device_bytes + after.nccl_device_bytes - before.device_bytes -

@@ -37,5 +37,21 @@ TEST(Samples, StepAgreement) {
   EXPECT_EQ(optimizer.numbers, (std::vector<std::int64_t>{5, 7}));
 }
 
+TEST(Samples, TimeoutExtension) {
+  using namespace std::chrono_literals;
+  const ProcessGroup group = make_mpi_group(MPI_COMM_WORLD);
+  const Allocation checkpoints = group.allocate(sizeof(float));
+  auto* const count = static_cast<float*>(checkpoints.data());
+  const auto write_checkpoint = [&] { ++*count; };
+
+  if (group.rank() == 0) {
+    const gradsync::TimeoutExtension extension(group, 1h);
+    write_checkpoint();
+  }
+
+  group.allreduce(checkpoints.as(DType::f32)).wait();
+  EXPECT_EQ(*count, 1);
+}
+
 }  // namespace
 }  // namespace gradsync::test
