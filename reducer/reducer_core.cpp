@@ -231,7 +231,9 @@ void ReducerCore::launch_full_buckets() {
       open_agreement();
       if (on_device_) backend_->follow(pass_.stream, pass_.captured);
       if (!stamps_.empty()) stamps_[*index].launched = Clock::now();
-      pass_.ticket = std::max(pass_.ticket, buckets_[*index].launch(window_, contribution(), step_, pass_.captured));
+      const Ticket ticket = buckets_[*index].launch(window_, contribution(), step_, pass_.captured);
+      pass_.ticket = std::max(pass_.ticket, ticket);
+      pass_.last_bucket_submitted = ticket != 0;
       context().log.debug("step {}: bucket {} has left", step_, *index);
     }
   } catch (...) {
@@ -259,8 +261,7 @@ void ReducerCore::reduce_the_rest() {
     if (!window_.settled(id)) settle(id);
   }
   launch_full_buckets();
-  // Otherwise each launch has followed the pass.
-  if (on_device_ && buckets_.empty()) backend_->follow(pass_.stream, pass_.captured);
+  if (on_device_ && !pass_.last_bucket_submitted) submit_empty_operation();
   const auto result_of = [&](ParameterId id) { return as_buffer(pass_.abandoned ? gradients_.home(id) : result(id)); };
   if (norm_) pass_.ticket = norm_->submit(model_.size(), result_of, step_, pass_.captured);
   if (options_.storage == Storage::staged && backend_->shares_order()) guard_.protect(model_.size(), result_of);
@@ -281,18 +282,21 @@ void ReducerCore::finish(const StreamOptions& options) {
   pass_.sync ? end_step(stream) : end_accumulation(stream);
 }
 
-void ReducerCore::order(Stream stream) {
-  // If nothing has been submitted, an empty operation passes the streams that were followed on to `stream`.
-  if (on_device_ && pass_.ticket == 0)
-    pass_.ticket = backend_->submit({.device = context().device, .captured = pass_.captured});
-  backend_->order(pass_.ticket, stream);
+// Where a pass has sent nothing, this is what the stream of `finish` waits for, and so for the pass's own streams.
+void ReducerCore::submit_empty_operation() {
+  backend_->follow(pass_.stream, pass_.captured);
+  pass_.ticket = backend_->submit({.device = context().device, .captured = pass_.captured});
 }
 
 void ReducerCore::end_accumulation(Stream stream) {
-  // The pass that reduces these gradients may run on another stream.
-  if (on_device_) backend_->follow(pass_.stream, pass_.captured);
-  // A capture may end here, and must not leave the group's stream hanging in it.
-  if (pass_.captured) order(stream);
+  if (pass_.captured) {
+    // A capture may end here, and must not leave the group's stream hanging in it.
+    submit_empty_operation();
+    backend_->order(pass_.ticket, stream);
+  } else if (on_device_) {
+    // The pass that reduces these gradients may run on another stream.
+    backend_->follow(pass_.stream, false);
+  }
   if (stopwatch_) context().or_fail([&] { stopwatch_->lap(pass_.stream); });
   if (recorder_) {
     recorder_->end_backward(pass_.stream, false);
@@ -315,7 +319,7 @@ void ReducerCore::end_step(Stream stream) {
       pass_.ticket = guard_.submit(step_, pass_.captured);
       if (!pass_.captured) last_token_ = pass_.ticket;
     }
-    order(stream);
+    backend_->order(pass_.ticket, stream);
     if (stopwatch_) stopwatch_->lap(stream);
     if (recorder_) recorder_->end_pass(stream);
   } catch (...) {

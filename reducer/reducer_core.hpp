@@ -77,6 +77,8 @@ class ReducerCore {
     Clock::time_point began{};
     /// The last operation submitted.
     Ticket ticket = 0;
+    /// On one rank a bucket may have nothing to do.
+    bool last_bucket_submitted = false;
     /// The group's count at `begin`, and from `finish` on the difference.
     std::uint64_t collectives = 0;
     /// `Backend::others_collectives` at `begin`.
@@ -122,7 +124,7 @@ class ReducerCore {
   [[nodiscard]] Contribution contribution() const;
   void open_agreement();
   void reduce_the_rest();
-  void order(Stream stream);
+  void submit_empty_operation();
   void end_accumulation(Stream stream);
   void end_step(Stream stream);
   const StepAgreement::Outcome& outcome();

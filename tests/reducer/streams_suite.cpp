@@ -71,9 +71,9 @@ TEST_P(HookStreams, AnAccumulatingPassMayRunOnAnotherStream) {
 TEST_P(HookStreams, FinishFollowsThePassOfAReducerWithoutParameters) {
   const Buffer fresh = machine().buffer({6});
   const Stream side = machine().new_stream();
-  for (const bool compute_norm : {false, true}) {
+  for (const ReducerOptions& options : {ReducerOptions{}, {.step_agreement = true}, {.compute_norm = true}}) {
     const Buffer written = machine().buffer({0});
-    Reducer reducer(group(), {}, {.compute_norm = compute_norm});
+    Reducer reducer(group(), {}, options);
     reducer.begin({.stream = side});
     const std::jthread opener([gate = Gate(side)]() mutable {
       std::this_thread::sleep_for(std::chrono::milliseconds(60));

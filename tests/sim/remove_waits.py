@@ -30,7 +30,6 @@ PIPELINE = "comm/nccl/pipeline.cpp"
 BRIDGE = "comm/mpi/device_bridge.cpp"
 REDUCER = "reducer/reducer_core.cpp"
 SITE = "comm/rpc/cuda_site.cpp"
-FOLLOW_PASS = "backend_->follow(pass_.stream, pass_.captured);"
 WAITS = [
     Wait("NCCL's stream waits for the caller's", LAUNCHER, "followed_.hold_back(stream_.view());"),
     Wait("the caller's stream waits for NCCL's", QUEUE, "end->event.hold_back(stream)", "end->event.reached()"),
@@ -47,11 +46,16 @@ WAITS = [
     Wait("an operation follows its stream", "comm/issue.cpp", "backend->follow(followed, operation.captured);"),
     Wait("a hook's own stream is followed", REDUCER, "if (other_stream) backend_->follow(stream, pass_.captured);"),
     Wait("so is a per-thread stream", REDUCER, " || is_per_thread(stream)"),
-    Wait("a bucket follows the pass", REDUCER, f"      if (on_device_) {FOLLOW_PASS}"),
-    Wait("a step without buckets follows it", REDUCER, f"if (on_device_ && buckets_.empty()) {FOLLOW_PASS}"),
-    Wait("an accumulating pass is followed", REDUCER, f"\n  if (on_device_) {FOLLOW_PASS}", "\n"),
-    Wait("a captured one is joined back", REDUCER, "if (pass_.captured) order(stream);", "std::ignore = stream;"),
-    Wait("finish orders the stream", REDUCER, "backend_->order(pass_.ticket, stream);"),
+    Wait("a bucket follows the pass", REDUCER, "if (on_device_) backend_->follow(pass_.stream, pass_.captured);"),
+    Wait("so does a pass that sends nothing", REDUCER, "{\n  backend_->follow(pass_.stream, pass_.captured);", "{"),
+    Wait("an accumulating pass is followed", REDUCER, "backend_->follow(pass_.stream, false);"),
+    Wait(
+        "a captured one is joined back",
+        REDUCER,
+        "backend_->order(pass_.ticket, stream);\n  } else",
+        "std::ignore = stream;\n  } else",
+    ),
+    Wait("finish orders the stream", REDUCER, "backend_->order(pass_.ticket, stream);\n    if", "if"),
     Wait(
         "a stream waits for what arrives for it", SITE, "if (tensor.stream != stream) order(stream_of(tensor), stream);"
     ),
