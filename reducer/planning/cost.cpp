@@ -82,18 +82,19 @@ double Curve::operator()(double size_bytes) const {
 }
 
 void check_link(const Link& link) {
-  if (link.ranks < 2) refuse("a link needs at least 2 ranks, and this one has {}", link.ranks);
-  if (link.hosts < 1 || link.hosts > link.ranks) refuse("{} ranks cannot be on {} hosts", link.ranks, link.hosts);
+  if (link.ranks < 2) refuse(R"(a link needs at least 2 ranks, but "ranks" is {})", link.ranks);
+  if (link.hosts < 1 || link.hosts > link.ranks)
+    refuse(R"("hosts" is {}, but must be from 1 to the {} ranks)", link.hosts, link.ranks);
   if (link.times.size() < 2 || link.times.size() > kMostTimes) {
-    refuse("a link needs the times of 2 to {} sizes, and this one has {}", kMostTimes, link.times.size());
+    refuse(R"(a link needs 2 to {} sizes, but "times" has {})", kMostTimes, link.times.size());
   }
-  if (!within(link.noise, 0, 1e3)) refuse("a link's noise cannot be {}", link.noise);
+  if (!within(link.noise, 0, 1e3)) refuse(R"("noise" must be from 0 to 1000, not {})", link.noise);
   double least_bytes = 0;
   for (const auto& [size_bytes, time_us] : link.times) {
     if (!within(size_bytes, least_bytes, 0x1p48) || (size_bytes > 0 && size_bytes < 1)) {
-      refuse("a link's sizes must ascend from 0 to 2^48 bytes, but one is {}", size_bytes);
+      refuse(R"("size_bytes" must ascend from 0 to 2^48, but one is {})", size_bytes);
     }
-    if (!within(time_us, 0, 1e15)) refuse("an allreduce cannot take {} microseconds", time_us);
+    if (!within(time_us, 0, 1e15)) refuse(R"("time_us" cannot be {} microseconds)", time_us);
     least_bytes = size_bytes + 1;
   }
 }
@@ -117,11 +118,23 @@ Curve allreduce_curve(const CostModel& model, const Scenario& scenario) {
   return model.within_host && local > 1 ? slower_of(between, curve_for(*model.within_host, local)) : between;
 }
 
-Curve bucket_curve(const Curve& allreduce, const ReducerOptions& options, DType dtype) {
-  const DType wire = BucketAllreduce::arithmetic(options, dtype).wire.value_or(dtype);
-  std::vector<AllreduceTime> knots = allreduce.knots();
+DType wire_type(const CostModel& model, const Scenario& scenario, DType dtype) {
+  const DType asked = BucketAllreduce::arithmetic(scenario.options, dtype).wire.value_or(dtype);
+  if (size_of(dtype) > 2 || scenario.ranks == 1) return asked;
+  const std::optional<Link>& link = scenario.ranks > scenario.ranks_per_host ? model.between_hosts : model.within_host;
+  if (scenario.options.deterministic || (link && link->over_mpi)) return dtype;
+  return dtype == DType::f16 ? DType::f32 : asked;
+}
+
+Curve bucket_curve(const CostModel& model, const Scenario& scenario, DType dtype) {
+  const ReducerOptions& options = scenario.options;
+  double traffic =
+      static_cast<double>(size_of(wire_type(model, scenario, dtype))) / static_cast<double>(size_of(dtype));
+  // Only the reduce-scatter is widened. The allgather that follows it has the gradients' own type.
+  if (traffic > 1 && !options.sharded) traffic = (traffic + 1) / 2;
+  std::vector<AllreduceTime> knots = allreduce_curve(model, scenario).knots();
   for (AllreduceTime& knot : knots) {
-    knot.size_bytes *= static_cast<double>(size_of(dtype)) / static_cast<double>(size_of(wire));
+    knot.size_bytes /= traffic;
     // An allreduce is a reduce-scatter and an allgather, which cost alike.
     if (options.sharded) knot.time_us /= 2;
   }

@@ -26,7 +26,9 @@ void check_link(const Link& link);
 
 /// What an allreduce takes in the scenario, by the bytes on the wire.
 Curve allreduce_curve(const CostModel& model, const Scenario& scenario);
+/// The type in which gradients of `dtype` travel to be summed.
+DType wire_type(const CostModel& model, const Scenario& scenario, DType dtype);
 /// What a bucket of this type takes, by its own bytes.
-Curve bucket_curve(const Curve& allreduce, const ReducerOptions& options, DType dtype);
+Curve bucket_curve(const CostModel& model, const Scenario& scenario, DType dtype);
 
 }  // namespace gradsync::detail

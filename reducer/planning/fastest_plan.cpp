@@ -122,7 +122,6 @@ std::vector<double> typical_ready_us(const std::vector<PlayedStep>& steps, std::
 Plan fastest_plan(const Trace& trace, const CostModel& model, const Scenario& scenario) {
   using namespace detail;
   const Model parameters(trace.parameters);
-  const Curve allreduce = allreduce_curve(model, scenario);
   const std::vector<PlayedStep> steps = played_steps(trace, parameters, scenario);
   const std::vector<double> ready_us = typical_ready_us(steps, parameters.size(), scenario.options.overlap);
   std::vector<ParameterId> order = steps[0][0].order;
@@ -141,7 +140,7 @@ Plan fastest_plan(const Trace& trace, const CostModel& model, const Scenario& sc
       times_us.push_back(ready_us[id]);
       before_bytes.push_back(before_bytes.back() + static_cast<double>(parameters.size_bytes(id)));
     }
-    const Cutter cutter(std::move(times_us), std::move(before_bytes), bucket_curve(allreduce, scenario.options, dtype));
+    const Cutter cutter(std::move(times_us), std::move(before_bytes), bucket_curve(model, scenario, dtype));
     for (const std::size_t cut : cutter.cuts(static_cast<double>(scenario.options.bucket_bytes))) {
       plan.buckets.push_back({{row.begin() + static_cast<std::ptrdiff_t>(cut), row.end()}});
       row.resize(cut);

@@ -24,23 +24,36 @@ std::map<std::string_view, ParameterId> ids_by_name(const std::vector<Parameter>
   return ids;
 }
 
+struct PlannedParameter {
+  std::string name;
+  std::size_t elements = 0;
+  std::string dtype;
+};
+
+std::vector<PlannedParameter> planned_bucket(const json::Value& bucket) {
+  return json::read_entries(bucket, "parameters", [](const json::Value& entry) {
+    return PlannedParameter{json::text(entry, "name"),
+                            static_cast<std::size_t>(json::integer(entry, "elements", 0, json::kLargestInteger)),
+                            json::text(entry, "dtype")};
+  });
+}
+
 Plan parse_plan(std::string_view text, const Model& model, const std::map<std::string_view, ParameterId>& ids) {
   if (text.substr(0, 100).find("gradsync-trace") != std::string_view::npos) refuse("it is a trace, and not a plan");
-  const nlohmann::json document = parse_document(text);
+  const json::Value document = json::parse(text);
   check_format(document, kPlanFormat);
   Plan plan;
   std::vector<bool> placed(model.size());
-  for (const nlohmann::json& bucket : document.at("buckets")) {
+  for (const auto& bucket : json::read_entries(document, "buckets", planned_bucket)) {
     std::vector<ParameterId>& members = plan.buckets.emplace_back().parameters;
-    for (const nlohmann::json& entry : bucket.at("parameters")) {
-      const auto name = entry.at("name").get<std::string>();
+    for (const auto& [name, elements, dtype] : bucket) {
       const auto found = ids.find(name);
       if (found == ids.end()) refuse("the plan is for another model: this one has no {:?}", name);
       const ParameterId id = members.emplace_back(found->second);
       placed[id] = true;
-      if (entry.at("elements") != model.count(id) || entry.at("dtype") != name_of(model[id].dtype)) {
-        refuse("the plan is for another model: its {:?} has {} elements of {}, and not {} of \"{}\"", name,
-               entry.at("elements").dump(), entry.at("dtype").dump(), model.count(id), name_of(model[id].dtype));
+      if (elements != model.count(id) || dtype != name_of(model[id].dtype)) {
+        refuse("the plan is for another model: its {:?} has {} elements of {:?}, and not {} of \"{}\"", name, elements,
+               dtype, model.count(id), name_of(model[id].dtype));
       }
     }
   }

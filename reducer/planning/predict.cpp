@@ -1,6 +1,6 @@
 #include <algorithm>
+#include <map>
 
-#include "reducer/bucket_allreduce.hpp"
 #include "reducer/bucket_queue.hpp"
 #include "reducer/plan.hpp"
 #include "reducer/planning/cost.hpp"
@@ -11,15 +11,16 @@ namespace detail {
 namespace {
 
 /// A plan's buckets with their sizes, and with what each costs as its `done_us`.
-StepStatistics priced(const Plan& plan, const Model& model, const Curve& allreduce, const ReducerOptions& options) {
+StepStatistics priced(const Plan& plan, const Model& model, const CostModel& costs, const Scenario& scenario) {
   StepStatistics all;
+  std::map<DType, Curve> curves;
   for (const Bucket& bucket : plan.buckets) {
     const DType dtype = model[bucket.parameters[0]].dtype;
     BucketTiming& timing = all.buckets.emplace_back();
     for (const ParameterId id : bucket.parameters) timing.size_bytes += model.size_bytes(id);
-    timing.wire_bytes =
-        timing.size_bytes / size_of(dtype) * size_of(BucketAllreduce::arithmetic(options, dtype).wire.value_or(dtype));
-    timing.done_us = bucket_curve(allreduce, options, dtype)(static_cast<double>(timing.size_bytes));
+    timing.wire_bytes = timing.size_bytes / size_of(dtype) * size_of(wire_type(costs, scenario, dtype));
+    if (!curves.contains(dtype)) curves.emplace(dtype, bucket_curve(costs, scenario, dtype));
+    timing.done_us = curves.at(dtype)(static_cast<double>(timing.size_bytes));
     all.communication_us += timing.done_us;
     all.gradient_bytes += timing.size_bytes;
     all.wire_bytes += timing.wire_bytes;
@@ -94,7 +95,7 @@ Prediction predict(const Trace& trace, const CostModel& model, const Scenario& s
                         ? *options.plan
                         : make_plan(parameters, played[0][0].order, {options.first_bucket_bytes, options.bucket_bytes}),
                     parameters.size());
-  const StepStatistics prices = priced(queue.plan(), parameters, allreduce, options);
+  const StepStatistics prices = priced(queue.plan(), parameters, model, scenario);
   const double gather_us = options.sharded ? allreduce(static_cast<double>(prices.gradient_bytes)) / 2 : 0;
 
   std::vector<Prediction> steps;

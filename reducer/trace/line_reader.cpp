@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <system_error>
+#include <utility>
 
 #include <gradsync/error.hpp>
 
@@ -19,7 +20,7 @@ LineReader::LineReader(std::string path, std::size_t& budget_bytes)
   if (!file_) throw FileError(fmt::format("{}: {}", path_, std::generic_category().message(errno)));
 }
 
-std::string LineReader::place() const { return fmt::format("{}:{}", path_, number_); }
+std::string LineReader::place() const { return number_ == 0 ? path_ : fmt::format("{}:{}", path_, number_); }
 
 bool LineReader::refill() {
   const int size = gzread(file_.get(), block_.data(), static_cast<unsigned>(block_.size()));
@@ -36,6 +37,17 @@ bool LineReader::refill() {
   }
   budget_bytes_ -= unread_.size();
   return size > 0;
+}
+
+std::string LineReader::rest() {
+  std::string bytes;
+  while (!unread_.empty() || refill()) {
+    bytes += std::exchange(unread_, {});
+    if (bytes.size() > limits::kLineBytes) {
+      throw FileError(fmt::format("{}: it is longer than the limit of {} MiB", path_, limits::kLineBytes >> 20));
+    }
+  }
+  return bytes;
 }
 
 bool LineReader::next() {

@@ -18,6 +18,8 @@ class LineReader {
 
   /// Moves to the next line that is not blank, and returns false at the end.
   bool next();
+  /// All that has not been read yet, as it is. The limit is that of one line.
+  std::string rest();
 
   [[nodiscard]] std::string_view line() const { return line_; }
   /// Whether the file ended before this line did.

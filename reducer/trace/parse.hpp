@@ -7,12 +7,6 @@
 
 namespace gradsync::detail {
 
-/// The line is not JSON at all, as a line that was cut short is not.
-class NotJson : public Error {
- public:
-  using Error::Error;
-};
-
 struct Header {
   /// Without passes.
   Trace trace;

@@ -9,6 +9,7 @@
 
 #include "comm/refuse.hpp"
 #include "reducer/trace/align.hpp"
+#include "reducer/trace/json.hpp"
 #include "reducer/trace/limits.hpp"
 #include "reducer/trace/line_reader.hpp"
 #include "reducer/trace/parse.hpp"
@@ -37,10 +38,9 @@ void read_passes(detail::LineReader& reader, Trace& trace) {
     }
     try {
       trace.passes.push_back(detail::parse_pass(reader.line(), trace.parameters.size()));
-    } catch (const detail::NotJson& error) {
+    } catch (const detail::json::CutShort&) {
       if (!reader.unterminated()) throw;
-      trace.warnings.push_back(
-          fmt::format("{}: the last line is cut short, and was left out ({})", reader.place(), error.what()));
+      trace.warnings.push_back(reader.place() + ": the last line is cut short, and was left out");
       return;
     }
     trace.passes.back().origin = reader.place();

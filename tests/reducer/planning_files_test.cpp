@@ -18,6 +18,10 @@ constexpr const char* kPlanFile = R"({"format": "gradsync-plan", "version": 1, "
 constexpr const char* kModelFile = R"({"format": "gradsync-cost-model", "version": 1, "between_hosts": {
   "source": "s", "ranks": 16, "hosts": 2, "noise": 0.5,
   "times": [{"size_bytes": 8, "time_us": 20}, {"size_bytes": 1e6, "time_us": 90.5}]}})";
+constexpr const char* kBenchFile =
+    R"({"format":"gradsync-bench","version":1,"backend":"mpi","ranks":4.0,"hosts":1,"rows":[)"
+    R"({"what":"allreduce","size_bytes":8,"time_us":2,"spread":0.1},)"
+    R"({"what":"allreduce","size_bytes":1e8,"time_us":9e3,"spread":0.2}]})";
 
 std::vector<Parameter> two_parameters() { return {{"w", {2, 3}, DType::bf16}, {"b \"é\"", {}}}; }
 
@@ -49,10 +53,49 @@ TEST(PlanFiles, OfAnotherModelOrVersionAreRefusedByName) {
   EXPECT_TRUE(refused(replaced(kPlanFile, "bf16", "f16"), two_parameters(), "of \"f16\""));
   EXPECT_TRUE(refused(replaced(kPlanFile, "version\": 1", "version\": 2"), two_parameters(), "version 2"));
   EXPECT_TRUE(refused(kModelFile, two_parameters(), "gradsync-plan"));
-  EXPECT_TRUE(refused(std::string(kPlanFile).substr(0, 100), two_parameters(), "parse error"));
+  EXPECT_TRUE(refused(std::string(kPlanFile).substr(0, 100), two_parameters(), "cut short"));
   EXPECT_TRUE(refused(std::string(100'000, '['), two_parameters(), "nested"));
   EXPECT_TRUE(refused("", two_parameters(), "empty"));
   EXPECT_TRUE(throws<UsageError>([] { format_plan({{{{0, 1}}}}, {{"x", {1}}, {"x", {1}}}); }, {"two parameters"}));
+}
+
+TEST(JsonFiles, TakeAWholeNumberHoweverItIsSpelt) {
+  Files files;
+  const std::string model = replaced(replaced(kModelFile, ": 16", ": 16.0"), "\": 1,", "\": 1.0,");
+  EXPECT_EQ(read_cost_model(files.add("```json\n" + model + "\n```\n")).between_hosts.value_or(Link()).ranks, 16);
+  EXPECT_EQ(read_plan(files.add(replaced(kPlanFile, ": 6", ": 0.6e1")), two_parameters()).buckets.size(), 2U);
+  const Link bench = read_cost_model(files.add(kBenchFile)).within_host.value_or(Link());
+  EXPECT_EQ(std::tie(bench.ranks, bench.over_mpi), std::tuple(4, true));
+}
+
+TEST(JsonFiles, NameTheKeyOfWhatIsWrong) {
+  Files files;
+  for (const auto& [text, pattern, with, words] : {
+           std::tuple{kModelFile, "16", "16.5", R"(between_hosts: "ranks" must be a whole number)"},
+           {kModelFile, "90.5", R"("90.5")", R"(between_hosts: times[1]: "time_us" must be a number)"},
+           {kModelFile, "\"hosts", "\"nodes", R"(between_hosts: "hosts" is missing)"},
+           {kModelFile, "0.5,", "true,", R"("noise" must be a number)"},
+           {kModelFile, "\"s\"", "7", R"("source" must be a string)"},
+           {kModelFile, "\"times\": \\[", "\n\n\"times\" [", R"(line 5, column 9, after the key "times")"},
+           {kBenchFile, "\"spread\":0.2", "\"spread\":[]", R"(rows[1]: "spread" must be a number)"},
+           {kBenchFile, "\"backend", "\"other", R"("backend" is missing)"},
+       }) {
+    const std::string path = files.add(replaced(text, pattern, with));
+    EXPECT_TRUE(throws<FileError>([&] { read_cost_model(path); }, {path, words}));
+  }
+  const std::string path = files.add(replaced(kPlanFile, ": 6", ": \"6\""));
+  EXPECT_TRUE(throws<FileError>([&] { read_plan(path, two_parameters()); },
+                                {R"(buckets[1]: parameters[0]: "elements" must be a whole number)"}));
+}
+
+TEST(BenchFiles, WithSeveralReportsNeedOneToBeChosen) {
+  Files files;
+  const std::string path =
+      files.add(fmt::format("0: {}\nNCCL INFO\n{}\n", kBenchFile, replaced(kBenchFile, "4\\.0", "8")));
+  EXPECT_TRUE(throws<FileError>([&] { read_cost_model(path); }, {"--model-run", "2: 8 ranks on 1 host"}));
+  const CostModel saved = read_cost_model(files.add(format_cost_model(read_cost_model(path, {.run = 2}))));
+  const Link link = saved.within_host.value_or(Link());
+  EXPECT_EQ(std::tie(link.ranks, link.over_mpi), std::tuple(8, true));
 }
 
 TEST(ModelFiles, KeepEveryFigure) {

@@ -88,6 +88,22 @@ TEST(Predictions, ScaleWithRanksHostsWireTypeAndSharding) {
   EXPECT_NEAR(sharded.gather_us, 550, 1e-6);
 }
 
+TEST(Predictions, PriceASumInF32AsAWideReduceScatterAndANarrowAllgather) {
+  const auto sending_us = [](DType dtype, const ReducerOptions& options, bool over_mpi = false) {
+    const Trace trace{.parameters = {{"w", {500'000}, dtype}}, .passes = {{.ready = {{0, 0}}}}};
+    Link link = link_of(0, 1);
+    link.over_mpi = over_mpi;
+    return predict(trace, {link}, {.options = options}).communication_us;
+  };
+  EXPECT_NEAR(sending_us(DType::bf16, {}), 1000, 1e-6);
+  EXPECT_NEAR(sending_us(DType::f16, {}), 1500, 1e-6);
+  EXPECT_NEAR(sending_us(DType::bf16, {.wire_dtype = DType::f32}), 1500, 1e-6);
+  EXPECT_NEAR(sending_us(DType::f16, {.sharded = true}), 1000, 1e-6);
+  EXPECT_NEAR(sending_us(DType::f16, {.deterministic = true}), 1000, 1e-6);
+  EXPECT_NEAR(sending_us(DType::f16, {}, true), 1000, 1e-6);
+  EXPECT_NEAR(sending_us(DType::bf16, {.wire_dtype = DType::f32}, true), 1000, 1e-6);
+}
+
 TEST(Predictions, RefuseWhatMakesNoSense) {
   const Trace trace = trace_of({{1, 0}});
   EXPECT_TRUE(throws<UsageError>([&] { predict(trace, one_host(), {.ranks = 16}); }, {"no link between hosts"}));

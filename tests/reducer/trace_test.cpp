@@ -99,6 +99,8 @@ TEST_F(Traces, AreRefusedWithFileLineAndCause) {
   EXPECT_TRUE(refused(header + "\n" + R"({"step": 0, "ready": [[2, 1]]})", {":3", "ready[0]", "from 0 to 1"}));
   EXPECT_TRUE(refused(header + R"({"step": 0, "ready": [[0, -1]]})", {":2", "microseconds"}));
   EXPECT_TRUE(refused(header + R"({"ready": []})", {":2", "\"step\" is missing"}));
+  EXPECT_TRUE(refused(header + R"({"step": 0 "ready": []})", {":2", "column", "after the key \"step\""}));
+  EXPECT_TRUE(refused(header_with("\"name\": \"n\"", "\"numbering\": \"by_rank\""), {":1", "\"numbering\""}));
   EXPECT_TRUE(refused(header + first_line + first_line, {":3", "already", ":2"}));
   EXPECT_TRUE(refused(header + first_line + header, {":3", "second header"}));
   EXPECT_TRUE(throws<FileError>([] { read_trace({"/nonexistent/trace"}); }, {"/nonexistent/trace", "No such file"}));

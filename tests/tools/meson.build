@@ -10,8 +10,9 @@ if has_mpi
   test('replay', python, args: [run_unittest, files('test_replay.py', 'test_endings.py')], depends: gradsync_command,
     suite: 'command', priority: 1, env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
 
-  test('planning', python, args: [run_unittest, files('test_import.py', 'test_planning.py')], depends: gradsync_command,
-    suite: 'command', env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
+  test('planning', python, args: [run_unittest, files('test_import.py', 'test_nccl_logs.py', 'test_planning.py')],
+    depends: gradsync_command, suite: 'command',
+    env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
   test('pictures', python, args: [run_unittest, files('test_pictures.py')], depends: gradsync_command, suite: 'pictures',
     env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
 

@@ -28,6 +28,8 @@ struct Link {
   double noise = 0;
   /// Where the figures are from, for a reader.
   std::string source{};
+  /// MPI sends 16-bit gradients as they are. NCCL reduce-scatters those that are summed in f32 as f32.
+  bool over_mpi = false;
 };
 
 struct CostModel {
@@ -38,9 +40,19 @@ struct CostModel {
 /// Two ranks whose allreduce takes `latency_us` plus its size over the bus bandwidth. Throws `UsageError`.
 GRADSYNC_API Link link_of(double latency_us, double gigabytes_per_second);
 
-/// From a model file, from what `gradsync bench --json` printed, or from a log of nccl-tests' `all_reduce_perf`. Throws
-/// `FileError`.
-GRADSYNC_API CostModel read_cost_model(const std::string& path);
+/// Settles what a benchmark's output leaves open. Errors call these by the command's flags: `--model-ranks`,
+/// `--model-hosts` and `--model-run`.
+struct BenchmarkOptions {
+  /// How many ranks and hosts a log of nccl-tests was measured on. The ranks must agree with its rows.
+  std::optional<int> ranks{};
+  std::optional<int> hosts{};
+  /// Which of the file's allreduce runs to take, counting from 1.
+  std::optional<int> run{};
+};
+
+/// From a model file, from what `gradsync bench --json` printed, or from the log or the JSON of nccl-tests'
+/// `all_reduce_perf`. Throws `FileError`, also if the file has several readings and `options` do not choose one.
+GRADSYNC_API CostModel read_cost_model(const std::string& path, const BenchmarkOptions& options = {});
 /// The text of a model file.
 GRADSYNC_API std::string format_cost_model(const CostModel& model);
 
@@ -49,7 +61,8 @@ struct Scenario {
   int ranks_per_host = 8;
   /// Multiplies the trace's times.
   double time_scale = 1;
-  /// What counts is the buckets' limits, `plan`, `plan_file`, `overlap`, `wire_dtype` and `sharded`.
+  /// What counts is the buckets' limits, `plan`, `plan_file`, `overlap`, `deterministic`, `wire_dtype` and
+  /// `sharded`.
   ReducerOptions options{};
 };
 

@@ -36,6 +36,16 @@ void take_link(std::optional<Link>& link, std::optional<Link> given, bool& taken
   link = std::move(given);
 }
 
+/// A run that was cut short, or asked for little, has not reached the link's bandwidth.
+void warn_of_small_sizes(const CostModel& model, const std::string& path) {
+  constexpr double kEnoughBytes = 16 << 20;
+  for (const std::optional<Link>& link : {model.within_host, model.between_hosts}) {
+    if (!link || link->times.back().size_bytes >= kEnoughBytes) continue;
+    complain(fmt::format("warning: {} stops at {}, so larger buckets get that size's bandwidth; measure with -e 256M",
+                         path, format_bytes(link->times.back().size_bytes)));
+  }
+}
+
 std::optional<Link> link_from(const LinkOptions& figures) {
   if (!figures.gigabytes_per_second) return std::nullopt;
   return link_of(figures.latency_us.value_or(0), *figures.gigabytes_per_second);
@@ -49,8 +59,9 @@ Cluster::Cluster(const PlanningOptions& options, const Trace& trace, CostModel k
   bool between = false;
   take_link(known_.within_host, link_from(options.within_host), within, "--bandwidth");
   take_link(known_.between_hosts, link_from(options.between_hosts), between, "--net-bandwidth");
-  for (const std::string& path : options.models) {
-    CostModel model = read_cost_model(path);
+  for (const auto& [path, settings] : options.models) {
+    CostModel model = read_cost_model(path, settings);
+    warn_of_small_sizes(model, path);
     take_link(known_.within_host, std::move(model.within_host), within, path);
     take_link(known_.between_hosts, std::move(model.between_hosts), between, path);
   }

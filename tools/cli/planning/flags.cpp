@@ -13,6 +13,28 @@ void add_link(CLI::App& app, const std::string& prefix, LinkOptions& link, const
       ->needs(bandwidth);
 }
 
+/// Each `--model-...` flag belongs to the `--model` before it, or to the first one if there is none before it.
+void add_models(CLI::App& command, std::vector<ModelFile>& models) {
+  const auto add_path = [&](const std::string& path) {
+    if (path.empty()) throw CLI::ValidationError("--model", "the file's name is empty");
+    if (models.empty() || !models.back().path.empty()) models.emplace_back();
+    models.back().path = path;
+  };
+  auto* model = command.add_option_function<std::string>(
+      "--model", add_path, "A cost model, `bench --json` output or an nccl-tests log; one for each link");
+  model->type_name("FILE")->trigger_on_parse();
+  const auto add_setting = [&](const char* flag, std::optional<int> BenchmarkOptions::* setting, const char* help) {
+    const auto set = [&models, setting](int value) {
+      if (models.empty()) models.emplace_back();
+      models.back().options.*setting = value;
+    };
+    add_number(command, flag, 1, 1 << 20, help, set)->trigger_on_parse()->needs(model);
+  };
+  add_setting("--model-ranks", &BenchmarkOptions::ranks, "How many ranks the preceding log ran on [as it shows]");
+  add_setting("--model-hosts", &BenchmarkOptions::hosts, "How many hosts the preceding log ran on [as it shows]");
+  add_setting("--model-run", &BenchmarkOptions::run, "Which of the preceding log's runs to take, if they differ");
+}
+
 CLI::App& add_question(CLI::App& app, Question question, PlanningOptions& options, const char* name, const char* help) {
   CLI::App& command = *app.add_subcommand(name, help);
   command.callback([question, &options] {
@@ -35,11 +57,7 @@ void add_cluster(CLI::App& command, PlanningOptions& options) {
              [&](int value) { options.hosts = value; });
   add_number(command, "--ranks-per-host", 1, kMostPredictedRanks, "How many ranks a host has [8, or as measured]",
              [&](int value) { options.ranks_per_host = value; });
-  command
-      .add_option("--model", options.models,
-                  "A cost model, `bench --json` output or an nccl-tests log; one for each link")
-      ->allow_extra_args(false)
-      ->type_name("FILE");
+  add_models(command, options.models);
   add_link(command, "--", options.within_host, "within a host");
   add_link(command, "--net-", options.between_hosts, "between hosts");
   add_time_scale(command, options.time_scale);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <gradsync/buffer.hpp>
+#include <gradsync/planning.hpp>
 
 namespace gradsync::cli {
 
@@ -18,12 +19,17 @@ struct LinkOptions {
   std::optional<double> gigabytes_per_second;
 };
 
+struct ModelFile {
+  std::string path;
+  BenchmarkOptions options;
+};
+
 /// Of the commands that answer from a trace and a cost model, with no ranks of their own.
 struct PlanningOptions {
   Question question = Question::inspect;
   std::vector<std::string> traces;
 
-  std::vector<std::string> models;
+  std::vector<ModelFile> models;
   LinkOptions within_host;
   LinkOptions between_hosts;
 
@@ -43,7 +49,7 @@ struct PlanningOptions {
 
   [[nodiscard]] std::vector<std::string> inputs() const {
     std::vector<std::string> all = traces;
-    all.insert(all.end(), models.begin(), models.end());
+    for (const ModelFile& model : models) all.push_back(model.path);
     all.push_back(plan);
     return all;
   }
