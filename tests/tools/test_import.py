@@ -1,10 +1,11 @@
 import gzip
 import json
 import random
+import re
 import resource
 
 from command import CommandTest, gradsync
-from profiles import HOOK, SHAPES, event, execution_trace, hook, kineto, step
+from profiles import HOOK, SHAPES, event, execution_trace, hook, kernel, kineto, step
 
 
 class Import(CommandTest):
@@ -53,6 +54,7 @@ class Import(CommandTest):
             gzip.compress(text),
             b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"),
             text.replace(b'"tid": 7', b'"tid": "7"'),
+            re.sub(rb"(?m)( \d+)(,?)$", rb"\1.0\2", text),
             json.dumps(events + noise, ensure_ascii=False).encode(errors="surrogateescape"),
             json.dumps(kineto(events), sort_keys=True).encode(),
         ]:
@@ -95,6 +97,61 @@ class Import(CommandTest):
         at, tensor = 1.7e15 + 1150, {"Input Dims": [[4]], "Input type": ["float"]}
         inside = [event("CheckpointFunctionBackward", at, 200), event("aten::detach", at + 1, 1, **tensor)]
         self.assertEqual(self.load(self.save(kineto(step(0) + inside)))[0], [[10], [10, 4], [4, 4], []])
+
+    def test_every_input_of_a_checkpoint_is_left_out_but_not_a_weight_that_the_model_detaches(self):
+        at, sequence = 1.7e15 + 1050, {"Sequence number": 8}
+        inputs = {"Input Dims": [[4], [3], [10, 4]], "Input type": ["float", "long int", "float"]}
+        events = [event("CheckpointFunction", at - 500, 9, **inputs, **sequence)]
+        events.append(event("CheckpointFunctionBackward", at, 300, **sequence))
+        for i, shape in enumerate([[4], [10, 4], [4, 4]]):
+            events.append(event("aten::detach", at + 1 + i, 1, **{"Input Dims": [shape], "Input type": ["float"]}))
+        self.assertEqual(self.load(self.save(kineto(step(0) + events)))[0], [[10], [4, 4], []])
+
+    def test_the_inputs_of_a_checkpoint_in_an_execution_trace(self):
+        def node(name, *shapes):
+            inputs = {"shapes": shapes, "types": ["Tensor(float)"] * len(shapes)}
+            return {
+                "name": name,
+                "inputs": inputs,
+                "attrs": [{"name": "seq_id", "value": 8}, {"name": "tid", "value": 1}],
+            }
+
+        nodes = [node("CheckpointFunction", [2], [3]), node("CheckpointFunctionBackward")]
+        nodes += [node("aten::detach", shape) for shape in ([2], [3], [4])]
+        nodes += [node(HOOK, shape) for shape in ([4], [3], [2], [5])]
+        shapes, _ = self.load(self.save({"nodes": [one | {"id": i} for i, one in enumerate(nodes)]}))
+        self.assertEqual(shapes, [[4], [5]])
+
+    def forward_us(self, *earlier):
+        """Of a step whose forward kernel is launched at once, but runs from 50 ms to 60 ms."""
+        launch, work = kernel(90, 60_000, 20)
+        events = [event("ProfilerStep#5", 0, 5000), launch, work | {"ts": 50_000, "dur": 10_000}]
+        events += [*hook(2000, [4]), *kernel(2002, 80_000, 21), *earlier]
+        return self.load(self.save(kineto(events)))[1][0]["forward_us"]
+
+    def test_the_devices_backlog_is_no_part_of_the_first_forward(self):
+        for stream in ("stream 7", "stream 8"):
+            self.assertEqual(self.forward_us(event("warm_up", 100, 49_900, "kernel", stream, correlation=3)), 10_000)
+        self.assertEqual(self.forward_us(), 10_000)
+        launch, copy = kernel(50, 50_000, 19)
+        self.assertEqual(self.forward_us(launch, copy | {"ts": 60, "dur": 49_940, "tid": "stream 8"}), 60_000)
+
+    def test_a_broadcast_is_known_whatever_its_kernel_is_called(self):
+        def forward_us(name, *around, **labels):
+            nccl = event(name, 60, 49_940, "kernel", "stream 8", correlation=19, **labels)
+            return self.forward_us(kernel(50, 0, 19)[0], nccl, *around)
+
+        generic, annotation = "ncclDevKernel_Generic(ncclDevKernelArgs4K)", event("nccl:broadcast", 40, 20)
+        self.assertEqual(forward_us("ncclDevKernel_Broadcast_RING_LL"), 10_060)
+        self.assertEqual(forward_us(generic, **{"Collective name": "broadcast"}), 10_060)
+        self.assertEqual(forward_us(generic, annotation), 10_060)
+        self.assertEqual(forward_us("ncclKernel_SendRecv_RING_SIMPLE_Sum_int8_t", annotation), 10_060)
+        self.assertEqual(forward_us(generic, event("nccl:all_to_all", 40, 20)), 60_000)
+
+    def test_a_profile_of_fsdp_is_called_that(self):
+        for name in ("FullyShardedDataParallel.forward", "FSDP::post_backward_reduce (0)", "nccl:_reduce_scatter_base"):
+            self.load(self.save(kineto([*step(0), event(name, 1.7e15 + 1205, 3)])))
+            self.assertIn("profile of FSDP", self.notices)
 
     def test_accumulating_passes_need_not_have_all_the_same_gradients(self):
         again = [event("DistributedDataParallel.forward", 1.7e15 + 5000, 9)]
@@ -142,7 +199,10 @@ class Import(CommandTest):
         self.refuses(b"[" * 100_000, "limit of 32")
         self.refuses(gzip.compress(b'["' + b"x" * (70 << 20), 1), "limit of 64 MiB")
         self.refuses(kineto(hook(0, [1 << 30, 1 << 30])), "2^44")
-        self.refuses(kineto(hook(0, [-1])), "shape")
+        self.refuses(kineto(hook(0, [-1])), "shape", '"Input Dims"')
+        self.refuses(kineto([one | {"dur": "long"} for one in step(0)]), '"dur"')
+        self.refuses(kineto(step(0), rank=1.5), '"rank"')
+        self.refuses(text.decode().encode("utf-16"), "UTF-16")
 
     def test_a_profile_in_place_of_a_trace_points_to_import(self):
         profile = self.save(kineto(step(0)))

@@ -7,7 +7,6 @@
 #include <zlib.h>
 
 #include <array>
-#include <charconv>
 #include <filesystem>
 #include <memory>
 #include <system_error>
@@ -37,6 +36,9 @@ class Input {
     file_bytes_ = static_cast<double>(std::filesystem::file_size(path, unknown));
     refill();
     if (std::string_view(next_, end_).starts_with("\xEF\xBB\xBF")) Take(), Take(), Take();
+    if (const std::string_view start(next_, end_); start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF")) {
+      throw BadInput("the file is UTF-16; save it as UTF-8");
+    }
   }
 
   [[nodiscard]] char Peek() const { return *next_; }
@@ -87,6 +89,17 @@ class Input {
   std::size_t line_ = 1;
 };
 
+/// Nothing for null, or for the -1 of a process that is in no job.
+std::optional<int> job_figure(std::string_view key, std::string_view text) {
+  const std::optional<std::int64_t> number = whole_number_in(text);
+  if (text.empty() || number == -1) return std::nullopt;
+  if (!number || *number < 0 || *number > 1 << 20) {
+    throw BadInput(fmt::format(R"(distributedInfo: "{}" must be a whole number from 0 to 2^20, not {:?})", key,
+                               text.substr(0, 40)));
+  }
+  return static_cast<int>(*number);
+}
+
 class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
  public:
   enum class Until : std::uint8_t { end, recognised };
@@ -112,6 +125,7 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
   bool StartArray() { return open(true); }
   bool EndObject(rapidjson::SizeType /*members*/) {
     const bool is_record = levels_[depth_].place == Place::record;
+    if (levels_[depth_].place == Place::attribute && attribute_name_ == "seq_id") record_.sequence = attribute_value_;
     // A bare list is a profile only if it has events.
     events_.is_profile = events_.is_profile || (is_record && !record_.phase.empty());
     if (is_record && keep(record_, events_, kinds_) && ++kept_ > kMostKept) {
@@ -135,6 +149,8 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
     records,
     record,
     details,
+    attributes,
+    attribute,
     text,
     shapes,
     shape,
@@ -160,12 +176,18 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
     }
     if (parent == Place::job && key == "rank") return Place::rank;
     if (parent == Place::job && key == "world_size") return Place::world_size;
-    if (parent == Place::details) {
-      if (key == "Input Dims" || key == "Input dims" || key == "shapes") return Place::shapes;
-      if (key == "Input type" || key == "types") return Place::types;
-      if (key == "correlation") return text_field(record_.correlation);
-    }
+    if (parent == Place::details) return place_in_details(key);
+    if (parent == Place::attribute && key == "name") return text_field(attribute_name_);
+    if (parent == Place::attribute && key == "value") return text_field(attribute_value_);
     return parent == Place::record ? place_in_record(key) : Place::other;
+  }
+
+  Place place_in_details(std::string_view key) {
+    if (key == "Input Dims" || key == "Input dims" || key == "shapes") return Place::shapes;
+    if (key == "Input type" || key == "types") return Place::types;
+    if (key == "correlation") return text_field(record_.correlation);
+    if (key == "Collective name") return text_field(record_.collective);
+    return key == "Sequence number" ? text_field(record_.sequence) : Place::other;
   }
 
   Place place_in_record(std::string_view key) {
@@ -176,16 +198,17 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
     if (key == "dur") return text_field(record_.duration);
     if (key == "tid") return text_field(record_.thread);
     if (key == "args" || key == "inputs") return Place::details;
+    if (key == "seq_id") return text_field(record_.sequence);
+    if (key == "attrs") return Place::attributes;
     if (key == "input_shapes") return Place::shapes;
     return key == "input_types" ? Place::types : Place::other;
   }
 
-  /// Of the lists of shapes and of types, only the first entry counts.
+  /// Of a list of shapes, only the first entry counts.
   Place take_place() {
     input_.note_value();
     Level& level = levels_[depth_];
-    const bool only_first = level.place == Place::shapes || level.place == Place::types;
-    return only_first ? std::exchange(level.next, Place::other) : level.next;
+    return level.place == Place::shapes ? std::exchange(level.next, Place::other) : level.next;
   }
 
   bool open(bool is_array) {
@@ -196,6 +219,7 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
     if (is_array && place == Place::records) next = Place::record;
     if (is_array && (place == Place::shapes || place == Place::shape)) next = Place::shape;
     if (is_array && place == Place::types) next = Place::type;
+    if (is_array && place == Place::attributes) next = Place::attribute;
     events_.is_profile = events_.is_profile || (next == Place::record && depth_ > 0);
     if (place == Place::record) record_.clear();
     record_.has_shape = record_.has_shape || place == Place::shape;
@@ -204,19 +228,13 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
   }
 
   bool value(std::string_view text) {
-    const auto whole_number = [&] {
-      std::int64_t number = -1;
-      return std::from_chars(text.data(), text.data() + text.size(), number).ptr == text.data() + text.size() ? number
-                                                                                                              : -1;
-    };
     const Place place = take_place();
     if (place == Place::text) *field_ = text;
-    if (place == Place::shape && record_.shape.size() < kMostDimensions) record_.shape.push_back(whole_number());
-    if (place == Place::type) record_.type = text;
-    record_.has_type = record_.has_type || place == Place::type;
-    if ((place == Place::rank || place == Place::world_size) && whole_number() >= 0 && whole_number() <= 1 << 20) {
-      (place == Place::rank ? events_.rank : events_.world_size) = static_cast<int>(whole_number());
-    }
+    if (place == Place::shape && record_.shape.size() < kMostDimensions)
+      record_.shape.push_back(whole_number_in(text).value_or(-1));
+    if (place == Place::type) record_.add_type(text);
+    if (place == Place::rank) events_.rank = job_figure("rank", text);
+    if (place == Place::world_size) events_.world_size = job_figure("world_size", text);
     return true;
   }
 
@@ -227,6 +245,8 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
   std::array<Level, kMostNesting + 1> levels_{Level{Place::other, Place::root}};
   std::size_t depth_ = 0;
   Record record_;
+  std::string attribute_name_;
+  std::string attribute_value_;
   std::string* field_ = nullptr;
   std::size_t kept_ = 0;
 };

@@ -40,15 +40,34 @@ struct Events {
   };
   struct Launch {
     double at = 0;
-    /// Until `DeviceWork` has been looked up, 0.
-    double device_end = 0;
+    float duration = 0;
     /// The low half of it, which is enough to tell a profile's launches apart.
     std::uint32_t correlation = 0;
     std::uint32_t thread = 0;
   };
+  enum class Collective : std::uint8_t { other, broadcast, allreduce, reduce_scatter };
+  /// A kernel or a copy.
   struct DeviceWork {
+    double begin = 0;
     double end = 0;
     std::uint32_t correlation = 0;
+    std::uint32_t stream = 0;
+  };
+  struct NcclKernel {
+    DeviceWork work{};
+    Collective collective = Collective::other;
+    /// False if the collective is only a guess from the kernel's name.
+    bool is_labelled = false;
+  };
+  /// PyTorch's annotation around its call of NCCL.
+  struct NcclCall {
+    Span span{};
+    Collective collective = Collective::other;
+  };
+  struct Checkpoint {
+    Span span{};
+    /// Autograd's number, which the forward pass has too.
+    std::optional<std::int64_t> sequence{};
   };
   struct Allreduce {
     double at = 0;
@@ -60,6 +79,7 @@ struct Events {
   /// False for JSON of any other kind.
   bool is_profile = false;
   bool is_execution_trace = false;
+  bool is_fsdp = false;
   std::optional<int> rank{};
   std::optional<int> world_size{};
 
@@ -72,12 +92,16 @@ struct Events {
   /// Forward passes of DDP, and the ones that `backward()` makes to start from.
   std::deque<double> pass_marks{};
   std::deque<Allreduce> allreduces{};
-  /// Where a rank waits for the others: gloo's operations, and NCCL's kernels.
+  std::deque<NcclCall> nccl_calls{};
+  std::deque<NcclKernel> nccl_kernels{};
+  /// Where a rank waits for the others. These are gloo's operations, until the `DeviceClock` adds NCCL's kernels.
   std::deque<Span> broadcast_waits{};
   std::deque<double> allreduce_ends{};
   /// The backward passes of reentrant checkpoints, and the tensors that are detached anywhere.
-  std::deque<Span> checkpoints{};
+  std::deque<Checkpoint> checkpoints{};
   std::deque<Span> detached{};
+  /// How many floating-point tensors each checkpoint's forward pass was given, by autograd's number.
+  std::map<std::int64_t, std::size_t> checkpoint_inputs{};
   std::deque<Launch> launches{};
   /// Kernels and copies other than NCCL's.
   std::deque<DeviceWork> device_work{};

@@ -1,9 +1,11 @@
 #include "tools/cli/import/passes.hpp"
 
 #include <algorithm>
-#include <limits>
 #include <ranges>
 
+#include "tools/cli/import/checkpoints.hpp"
+#include "tools/cli/import/device_clock.hpp"
+#include "tools/cli/import/timeline.hpp"
 #include "tools/cli/status.hpp"
 
 namespace gradsync::cli {
@@ -12,71 +14,23 @@ namespace {
 using Span = Events::Span;
 using HookSpans = std::ranges::subrange<std::deque<Span>::const_iterator>;
 
-constexpr double kNever = std::numeric_limits<double>::infinity();
-/// How far to look among the events of other threads.
-constexpr std::size_t kMostLooks = 256;
-
-/// The events whose `time` is in [begin, end), of a list sorted by that.
-template <class List, class Time>
-auto between(const List& list, double begin, double end, Time time) {
-  const auto first = std::ranges::lower_bound(list, begin, {}, time);
-  return std::ranges::subrange(first, std::ranges::lower_bound(first, list.end(), end, {}, time));
-}
-
-/// The host runs ahead of the device, so its times say little. This finds the device's.
-class DeviceClock {
- public:
-  DeviceClock(std::deque<Events::Launch> launches, std::deque<Events::DeviceWork> work)
-      : launches_(std::move(launches)) {
-    std::ranges::sort(work, {}, [](const auto& one) { return std::pair(one.correlation, -one.end); });
-    for (Events::Launch& launch : launches_) {
-      const auto found = std::ranges::lower_bound(work, launch.correlation, {}, &Events::DeviceWork::correlation);
-      launch.device_end = found != work.end() && found->correlation == launch.correlation ? found->end : -kNever;
-    }
-    work.clear();
-    std::erase_if(launches_, [](const Events::Launch& launch) { return launch.device_end == -kNever; });
-    std::ranges::sort(launches_, {}, &Events::Launch::at);
-    for (const Events::Launch& launch : launches_) {
-      busy_until_.push_back(std::max(launch.device_end, busy_until_.empty() ? -kNever : busy_until_.back()));
-    }
-  }
-
-  [[nodiscard]] bool ticks() const { return !launches_.empty(); }
-
-  /// When the device has done all that the host launched before `at`, or `at` if that is later.
-  [[nodiscard]] double caught_up(double at) const {
-    const std::size_t before = between(launches_, -kNever, at, &Events::Launch::at).size();
-    return before == 0 ? at : std::max(at, busy_until_[before - 1]);
-  }
-
-  /// When the last work that `span` launched has ended. If it launched none, its input comes from the work before it.
-  [[nodiscard]] double end_of(const Span& span) const {
-    double end = -kNever;
-    for (const auto& launch :
-         between(launches_, span.begin, span.end, &Events::Launch::at) | std::views::take(kMostLooks)) {
-      if (launch.thread == span.thread) end = std::max(end, launch.device_end);
-    }
-    return end > -kNever ? end : caught_up(span.end);
-  }
-
- private:
-  std::deque<Events::Launch> launches_;
-  std::deque<double> busy_until_;
-};
-
 class PassFinder {
  public:
-  PassFinder(Events events, Notices& notices)
-      : events_(std::move(events)),
-        notices_(notices),
-        clock_(std::move(events_.launches), std::move(events_.device_work)) {
+  PassFinder(Events events, Notices& notices) : events_(std::move(events)), notices_(notices), clock_(events_) {
     std::ranges::stable_sort(events_.hooks, {}, &Span::begin);
     std::ranges::sort(events_.nodes, {}, &Span::begin);
     std::ranges::sort(events_.allreduces, {}, &Events::Allreduce::at);
     std::ranges::sort(events_.pass_marks);
     std::ranges::sort(events_.broadcast_waits, {}, &Span::begin);
     std::ranges::sort(events_.allreduce_ends);
-    drop_checkpoint_inputs();
+    for (const Events::NcclCall& call : events_.nccl_calls) {
+      if (call.collective == Events::Collective::reduce_scatter) reduce_scatters_.push_back(call.span.begin);
+    }
+    drop_checkpoint_inputs(events_);
+    if (!events_.checkpoints.empty()) {
+      notices_.insert(
+          "the inputs of reentrant checkpoints get gradients too; they were found by their shapes and left out");
+    }
     // Checkpointing runs forward passes inside backward.
     auto node = events_.nodes.begin();
     double backward_until = -kNever;
@@ -106,31 +60,22 @@ class PassFinder {
     }
     if (placed < events_.hooks.size()) notices_.insert("gradients outside every ProfilerStep were left out");
     choose_sync(profile);
+    note_sharding(profile);
     return profile;
   }
 
  private:
-  /// A reentrant checkpoint begins its backward by detaching its input, which then gets a gradient as a parameter does.
-  void drop_checkpoint_inputs() {
-    if (events_.checkpoints.empty()) return;
-    notices_.insert(
-        "reentrant checkpointing makes activations look like parameters; only each checkpoint's first input can be "
-        "told "
-        "apart, and only in a Kineto profile. To be sure, record with use_reentrant=False");
-    std::ranges::sort(events_.detached, {}, &Span::begin);
-    std::set<const Span*> inputs;
-    for (const Span& checkpoint : events_.checkpoints) {
-      const auto detached = between(events_.detached, checkpoint.begin, checkpoint.end, &Span::begin);
-      if (detached.empty()) continue;
-      auto last = between(events_.hooks, checkpoint.begin, checkpoint.end, &Span::begin) | std::views::reverse |
-                  std::views::take(kMostLooks);
-      if (const auto hook = std::ranges::find(last, detached.front().kind, &Span::kind); hook != last.end())
-        inputs.insert(&*hook);
+  void note_sharding(const Profile& profile) {
+    auto passes = profile.steps | std::views::values | std::views::join;
+    if (events_.is_fsdp) {
+      notices_.insert(
+          "this is a profile of FSDP, and not of DDP: its times include waiting for the parameters' allgathers, and "
+          "FSDP1 has one flat gradient for each wrapped module. --sharded comes nearest to its communication");
+    } else if (std::ranges::any_of(passes, &ProfiledPass::scatters)) {
+      notices_.insert(
+          "backward launches reduce-scatters, so this is a profile of FSDP, ZeRO or tensor parallelism, and not of "
+          "plain DDP; its times include waiting for their collectives");
     }
-    std::deque<Span> kept;
-    std::ranges::copy_if(events_.hooks, std::back_inserter(kept),
-                         [&](const Span& hook) { return !inputs.contains(&hook); });
-    events_.hooks = std::move(kept);
   }
 
   /// In order, and not overlapping.
@@ -218,8 +163,9 @@ class PassFinder {
       pass.backward_us = std::max(pass.backward_us, clock_.caught_up(host_end) - origin);
       pass.forward_us = begin > -kNever ? origin - clock_.caught_up(begin) : 0;
       // DDP broadcasts its buffers first, so that is where the punctual ranks wait for a late one.
-      for (const Span& wait : between(events_.broadcast_waits, clock_.caught_up(begin), origin, &Span::begin)) {
-        pass.forward_us = std::max(0.0, pass.forward_us - (wait.end - wait.begin));
+      for (const Span& wait : between(events_.broadcast_waits, begin, origin, &Span::begin)) {
+        const double waited_us = std::min(wait.end, origin) - std::max(wait.begin, clock_.caught_up(begin));
+        pass.forward_us = std::max(0.0, pass.forward_us - std::max(0.0, waited_us));
       }
       const double done = clock_.caught_up(end);
       if (const auto ends = between(events_.allreduce_ends, origin, done, std::identity());
@@ -233,10 +179,13 @@ class PassFinder {
       (is_map ? pass.mapped_parameters : pass.reduced_elements) += allreduce.elements;
     }
     pass.sync = !allreduces.empty() && (events_.is_execution_trace || allreduces.front().at <= host_end);
+    pass.scatters = !between(reduce_scatters_, hooks.front().begin, end, std::identity()).empty();
+    pass.sync = pass.sync || (events_.is_fsdp && pass.scatters);
     return pass;
   }
 
-  /// A pass is synchronised if an allreduce was launched during it. Where none ever was, the last of each step is.
+  /// A pass is synchronised if an allreduce, or FSDP's reduce-scatter, was launched during it. Where none ever was, the
+  /// last of each step is.
   void choose_sync(Profile& profile) {
     auto passes = profile.steps | std::views::values | std::views::join;
     if (std::ranges::none_of(passes, &ProfiledPass::sync)) {
@@ -250,18 +199,21 @@ class PassFinder {
   Events events_;
   Notices& notices_;
   DeviceClock clock_;
+  /// When the host launched each.
+  std::deque<double> reduce_scatters_;
 };
 
 }  // namespace
 
 Profile find_passes(const std::string& path, Events events, Notices& notices) {
+  const char* kind = events.is_fsdp ? ": this is a profile of FSDP" : "";
   if (events.hooks_without_shape > 0) {
     throw BadInput(
-        path +
+        path + kind +
         ": its gradients have no shapes or types. Record it again with torch.profiler.profile(record_shapes=True)");
   }
   if (events.hooks.empty()) {
-    throw BadInput(path +
+    throw BadInput(path + kind +
                    ": it has no gradient events (torch::autograd::AccumulateGrad). Record whole training steps with "
                    "torch.profiler.profile(activities=[CPU, CUDA], record_shapes=True), and do not thin the file out");
   }

@@ -24,6 +24,8 @@ struct ProfiledPass {
   double forward_us = 0;
   double backward_us = 0;
   bool sync = true;
+  /// Whether a reduce-scatter follows its first gradient.
+  bool scatters = false;
   /// Of the allreduces that the profile has from this pass's first gradient on.
   double reduced_elements = 0;
   /// The length of DDP's map of used parameters, which it reduces only with `find_unused_parameters`; or else 0.
