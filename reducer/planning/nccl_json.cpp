@@ -17,7 +17,10 @@ json::Value parse_unfinished(std::string_view text) {
   std::string key;
   const auto keep = [&](int depth, Event event, json::Value& parsed) {
     if (depth == 1 && event == Event::key) key = parsed.get<std::string>();
-    if (key == "results" && depth == 2 && event == Event::object_end) whole[key].push_back(parsed);
+    if (key == "results" && depth == 2 && event == Event::object_end) {
+      whole[key].push_back(parsed);
+      return false;
+    }
     if (key != "results" && depth == 1 && (event == Event::object_end || event == Event::array_end))
       whole[key] = parsed;
     return true;

@@ -47,9 +47,9 @@ void Placement::keep_one_job() {
     std::erase_if(ranks_, [host = ranks_.back().host](const ListedRank& one) { return one.host != host; });
     return;
   }
-  const auto descends = [](const ListedRank& later, const ListedRank& earlier) { return earlier.rank > later.rank; };
-  const auto before_last_list = std::adjacent_find(ranks_.rbegin(), ranks_.rend(), descends);
-  if (before_last_list != ranks_.rend()) ranks_.erase(ranks_.begin(), before_last_list.base() - 1);
+  std::size_t last_list = ranks_.size() - 1;
+  while (last_list > 0 && ranks_[last_list - 1].rank <= ranks_[last_list].rank) --last_list;
+  ranks_.erase(ranks_.begin(), ranks_.begin() + static_cast<std::ptrdiff_t>(last_list));
 }
 
 // The rows are those of the first group's communicator. A shortened list does not show how large that is.

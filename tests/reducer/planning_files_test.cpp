@@ -107,7 +107,7 @@ TEST(ModelFiles, KeepEveryFigure) {
   ASSERT_EQ(link.times.size(), 2U);
   EXPECT_EQ(std::tie(link.times[1].size_bytes, link.times[1].time_us), std::tuple(1e6, 90.5));
   for (const auto& [pattern, with, words] : {std::tuple{"1e6", "4", "ascend"},
-                                             {"90.5", "-1", "-1 microseconds"},
+                                             {"90.5", "-1", "0 or more, not -1"},
                                              {"16", "1", "at least 2 ranks"},
                                              {"between", "other", "neither"}}) {
     const std::string path = files.add(replaced(kModelFile, pattern, with));
