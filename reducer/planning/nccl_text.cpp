@@ -118,9 +118,9 @@ class TextReader {
     const auto on = std::ranges::find(near, "on");
     if (!rank || on == near.end() || (words[2] != "Group" && words[2] != "Pid" && words[2] != "on")) return false;
     const Words tail(on + 1, words.end());
+    // In a line that was wrapped or interrupted, the host's name may be only a part of it.
     const bool has_device = tail.size() > 2 && tail[1] == "device";
-    // Without either, it is more likely a sentence in some other program's output.
-    if (!has_device && words[2] == "on") return false;
+    if (!has_device && (tail.size() < 2 || !tail[1].starts_with("..."))) return false;
     ListedRank listed{
         .rank = *rank, .group = words[2] == "Group" ? index_in(words[3]).value_or(0) : 0, .host = tail[0]};
     if (has_device) {

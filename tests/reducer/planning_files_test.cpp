@@ -76,7 +76,7 @@ TEST(JsonFiles, NameTheKeyOfWhatIsWrong) {
            {kModelFile, "\"hosts", "\"nodes", R"(between_hosts: "hosts" is missing)"},
            {kModelFile, "0.5,", "true,", R"("noise" must be a number)"},
            {kModelFile, "\"s\"", "7", R"("source" must be a string)"},
-           {kModelFile, "\"times\": \\[", "\n\n\"times\" [", R"(line 5, column 9, after the key "times")"},
+           {kModelFile, R"("times": \[)", "\n\n\"times\" [", R"(line 5, column 9, after the key "times")"},
            {kBenchFile, "\"spread\":0.2", "\"spread\":[]", R"(rows[1]: "spread" must be a number)"},
            {kBenchFile, "\"backend", "\"other", R"("backend" is missing)"},
        }) {

@@ -105,6 +105,8 @@ class NcclLogs(CommandTest):
                 [*lines[: run.ranks // 2 + 1], "…"],
             ):
                 self.assert_reads_as(run.text(listed), run)
+        self.assert_reads_as(Run().text().replace("node1 device  3", f"no{INFO}\nde1 device  3"), Run())
+        self.assert_reads_as(re.sub(r"device .*", "...", Run().text()), Run())
         self.assert_reads_as(re.sub(r"node\d", "masked", Run().text()), Run())
 
     def test_what_the_log_does_not_show_is_asked_for(self):
