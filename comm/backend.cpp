@@ -6,6 +6,29 @@
 #include "comm/replica_check.hpp"
 
 namespace gradsync::detail {
+namespace {
+
+/// Memory that is released only after the operations that may be using it.
+class GroupMemory : public Inheritable {
+ public:
+  GroupMemory(std::shared_ptr<void> memory, Backend& group)
+      : memory_(std::move(memory)), group_(group.weak_from_this()), failure_(group.context().failure) {}
+  ~GroupMemory() {
+    if (const auto alive = group_.lock()) alive->quiesce();
+    if (failure_->memory_at_risk()) keep_forever(memory_);
+  }
+  GroupMemory(const GroupMemory&) = delete;
+  GroupMemory& operator=(const GroupMemory&) = delete;
+
+  [[nodiscard]] void* data() const { return memory_.get(); }
+
+ private:
+  std::shared_ptr<void> memory_;
+  std::weak_ptr<Backend> group_;
+  std::shared_ptr<Failure> failure_;
+};
+
+}  // namespace
 
 Backend::Backend(Context context, std::shared_ptr<Order> order)
     : context_(std::move(context)), order_(std::move(order)) {}
@@ -66,19 +89,24 @@ std::shared_ptr<void> Backend::allocate(std::size_t size_bytes, Memory memory) {
   require_running("allocate");
   context_.failure->refresh_and_check();
   auto owner = context_.or_fail([&] { return obtain(std::max<std::size_t>(size_bytes, 1), memory); });
-  void* data = owner.get();
-  return {data, [owner = std::move(owner), group = weak_from_this(), failure = context_.failure](void*) mutable {
-            if (const auto alive = group.lock()) alive->quiesce();
-            if (failure->memory_at_risk()) keep_forever(owner);
-            owner.reset();
-          }};
+  const auto held = std::make_shared<GroupMemory>(std::move(owner), *this);
+  Inheritable::track(held);
+  return {held, held->data()};
 }
 
-ProcessGroup Access::group(std::shared_ptr<Backend> backend) { return ProcessGroup(std::move(backend)); }
+void Access::track(const std::shared_ptr<Backend>& backend) {
+  std::call_once(backend->tracked_, [&] { Inheritable::track(backend); });
+}
+
+ProcessGroup Access::group(std::shared_ptr<Backend> backend) {
+  track(backend);
+  return ProcessGroup(std::move(backend));
+}
 
 Backend& Access::backend(const ProcessGroup& group) { return *group.backend_; }
 
 Work Access::work(std::shared_ptr<Backend> backend, Ticket ticket) {
+  track(backend);
   Work work;
   work.backend_ = std::move(backend);
   work.ticket_ = ticket;

@@ -12,6 +12,7 @@
 #include <gradsync/process_group.hpp>
 
 #include "comm/context.hpp"
+#include "comm/fork.hpp"
 #include "comm/operation.hpp"
 
 namespace gradsync::detail {
@@ -32,7 +33,7 @@ struct Order {
 };
 
 /// What a backend implements. All of it is thread-safe.
-class Backend : public std::enable_shared_from_this<Backend> {
+class Backend : public Inheritable, public std::enable_shared_from_this<Backend> {
  public:
   /// `group` is what `ProcessGroup::allocate` gives. `control` is host memory that the device can reach too.
   /// `arena` is like `group`, but all ranks promise to allreduce the same parts of it, as f32 or bf16.
@@ -99,6 +100,8 @@ class Backend : public std::enable_shared_from_this<Backend> {
   [[nodiscard]] std::mutex& turn() const { return order_->turn; }
 
  private:
+  friend Access;
+
   /// Refuses `call` if the library underneath has been shut down.
   virtual void require_running(const char* /*call*/) const {}
   /// Null if operations can be captured.
@@ -113,6 +116,7 @@ class Backend : public std::enable_shared_from_this<Backend> {
   std::shared_ptr<Order> order_;
   std::atomic<std::uint64_t> collectives_ = 0;
   int exceptions_at_start_ = std::uncaught_exceptions();
+  std::once_flag tracked_;
   std::mutex replica_mutex_;
   /// Made when first needed and then kept, because releasing device memory waits for the whole device.
   std::unique_ptr<ReplicaCheck> replica_check_;
@@ -124,6 +128,10 @@ struct Access {
   static Backend& backend(const ProcessGroup& group);
   static Work work(std::shared_ptr<Backend> backend, Ticket ticket);
   static Allocation allocation(std::shared_ptr<void> memory, std::size_t size_bytes, Device device);
+
+ private:
+  /// A handle can be a backend's last owner, and a forked child may destroy the handle.
+  static void track(const std::shared_ptr<Backend>& backend);
 };
 
 inline Stream stream_or_current(const std::optional<Stream>& named, Device device) {

@@ -19,6 +19,7 @@ void check_apart(const char* call, std::vector<Buffer> written) {
 
 Operation make_operation(const Backend& backend, Kind kind, BufferList inputs, BufferList outputs, const char* call) {
   if (call == nullptr) call = name_of(kind);
+  backend.require_own(call);
   Operation operation{.kind = kind,
                       .label = {call},
                       .device = backend.context().device,

@@ -76,14 +76,22 @@ void set_arithmetic(Operation& operation, const ReduceOptions& options) {
 }  // namespace
 
 void Work::wait(const StreamOptions& options) const {
-  if (backend_) backend_->order(ticket_, detail::stream_or_current(options.stream, backend_->context().device));
+  if (!backend_) return;
+  backend_->require_own("wait");
+  backend_->order(ticket_, detail::stream_or_current(options.stream, backend_->context().device));
 }
 
 void Work::synchronize() const {
-  if (backend_) backend_->synchronize(ticket_);
+  if (!backend_) return;
+  backend_->require_own("synchronize");
+  backend_->synchronize(ticket_);
 }
 
-bool Work::done() const { return !backend_ || backend_->done(ticket_); }
+bool Work::done() const {
+  if (!backend_) return true;
+  backend_->require_own("done");
+  return backend_->done(ticket_);
+}
 
 Buffer Allocation::as(DType dtype) const { return {data(), size_bytes() / size_of(dtype), dtype, device_}; }
 
@@ -142,6 +150,7 @@ Work ProcessGroup::recv(BufferList buffers, int peer, const StreamOptions& optio
 }
 
 void ProcessGroup::barrier(const StreamOptions& options) const {
+  backend_->require_own("barrier");
   const Stream stream = detail::stream_or_current(options.stream, device());
   backend_->forbid_capture("barrier", stream);
   backend_->barrier(stream);
@@ -159,24 +168,31 @@ std::optional<Divergence> ProcessGroup::compare_replicas(BufferList buffers, con
 }
 
 std::optional<ProcessGroup> ProcessGroup::split(int color, int key) const {
+  backend_->require_own("split");
   backend_->forbid_capture("split", current_stream(device()));
   auto part = backend_->split(color, key);
-  return part ? std::optional(ProcessGroup(std::move(part))) : std::nullopt;
+  return part ? std::optional(detail::Access::group(std::move(part))) : std::nullopt;
 }
 
 Allocation ProcessGroup::allocate(std::size_t size_bytes) const {
+  backend_->require_own("allocate");
   if (size_bytes > std::size_t{1} << 48) refuse("allocate: {} bytes are more than any memory holds", size_bytes);
   backend_->forbid_capture("allocate", current_stream(device()));
   return detail::Access::allocation(backend_->allocate(size_bytes, Backend::Memory::group), size_bytes, device());
 }
 
 void ProcessGroup::abort(std::string_view reason) const {
+  backend_->require_own("abort");
   backend_->context().failure->record({fmt::format("rank {} aborted the group: {}", rank(), reason), {rank()}});
 }
 
-void ProcessGroup::check() const { backend_->context().failure->refresh_and_check(); }
+void ProcessGroup::check() const {
+  backend_->require_own("check");
+  backend_->context().failure->refresh_and_check();
+}
 
 std::string ProcessGroup::write_flight_record(const std::string& folder) const {
+  backend_->require_own("write_flight_record");
   if (folder.empty()) refuse("write_flight_record: the folder is empty");
   const detail::Context& context = backend_->context();
   return context.recorder->write(folder, context.rank, context.size, *context.failure);

@@ -1,6 +1,7 @@
 // The public handles. They only lock and forward.
 #include <gradsync/reducer.hpp>
 
+#include "comm/fork.hpp"
 #include "comm/refuse.hpp"
 #include "reducer/reducer_core.hpp"
 
@@ -18,10 +19,23 @@ class Locked {
   detail::ReducerCore* core_;
 };
 
+/// What a Reducer's `core_` points to. The mark of a fork lies just ahead of the mutex, which every hook touches
+/// anyway.
+struct TrackedCore final : detail::Inheritable, detail::ReducerCore {
+  using ReducerCore::ReducerCore;
+
+  static const TrackedCore& of(const ReducerCore& core) { return static_cast<const TrackedCore&>(core); }
+};
+
 }  // namespace
 
-Reducer::Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options)
-    : core_(std::make_shared<detail::ReducerCore>(detail::Access::backend(group), std::move(parameters), options)) {}
+Reducer::Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options) {
+  detail::Backend& parent = detail::Access::backend(group);
+  parent.require_own("Reducer");
+  const auto core = std::make_shared<TrackedCore>(parent, std::move(parameters), options);
+  detail::Inheritable::track(core);
+  core_ = core;
+}
 
 Reducer::~Reducer() = default;
 Reducer::Reducer(Reducer&& other) noexcept = default;
@@ -29,6 +43,7 @@ Reducer& Reducer::operator=(Reducer&& other) noexcept = default;
 
 [[gnu::hot]] detail::ReducerCore& Reducer::core() const {
   if (!core_) detail::refuse("this Reducer has been moved from");
+  TrackedCore::of(*core_).require_own("Reducer");
   return *core_;
 }
 
@@ -73,6 +88,7 @@ Step::Step(std::weak_ptr<detail::ReducerCore> core, std::uint64_t pass) : core_(
 
 std::shared_ptr<detail::ReducerCore> Step::core(const char* call) const {
   auto core = core_.lock();
+  if (core) TrackedCore::of(*core).require_own("Step");
   if (!core || Locked(*core)->pass_number() != pass_) {
     detail::refuse("Step::{}: this step is over; its Reducer has begun another pass, or is gone", call);
   }

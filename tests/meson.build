@@ -122,6 +122,7 @@ if has_mpi
 
   subdir('autograd')
   subdir('install')
+  subdir('life')
   subdir('python')
 endif
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdio>
@@ -8,6 +9,16 @@
 #include <string>
 
 namespace gradsync::tools {
+
+/// Whether `future` became ready within `limit`. It counts short waits and does not read the clock, so the time for
+/// which the process is stopped does not count.
+inline bool wait_while_running(const std::future<void>& future, std::chrono::milliseconds limit) {
+  constexpr std::chrono::milliseconds kSlice{250};
+  for (auto left = limit; left.count() > 0; left -= kSlice) {
+    if (future.wait_for(std::min(left, kSlice)) == std::future_status::ready) return true;
+  }
+  return false;
+}
 
 /// Ends the process with `message` if it makes no progress for `limit`, for calls of MPI and NCCL that cannot time out
 /// by themselves. The launcher then ends the other ranks.
@@ -25,7 +36,7 @@ class Watch {
 
  private:
   void watch(const std::future<void>& ended) {
-    while (ended.wait_for(limit_) != std::future_status::ready) {
+    while (!wait_while_running(ended, limit_)) {
       if (progressed_.exchange(false)) continue;
       (void)std::fputs(line_.c_str(), stderr);
       std::_Exit(EXIT_FAILURE);

@@ -18,6 +18,15 @@ inline void check(int status, const char* call) {
   throw std::runtime_error(fmt::format("{}: {}", call, text.data()));
 }
 
+inline bool is_complete(MPI_Request& request, MPI_Status* status = MPI_STATUS_IGNORE) {
+  int finished = 0;
+  check(MPI_Test(&request, &finished, status), "MPI_Test");
+  return finished != 0;
+}
+
+/// Whether this process was forked after MPI_Init. Its MPI is then the parent's, and must be left alone.
+bool is_inherited();
+
 inline bool is_running() {
   int initialized = 0;
   int finalized = 0;
@@ -40,17 +49,8 @@ struct Place {
   int size = 0;
 };
 
-/// This rank's place in the caller's communicator, which is refused if a group cannot be made from it.
-inline Place place_in(MPI_Comm communicator, std::string_view call) {
-  if (!is_running()) refuse("{}: MPI is not running; call MPI_Init_thread first", call);
-  if (communicator == MPI_COMM_NULL) refuse("{}: the communicator is MPI_COMM_NULL", call);
-  int is_inter = 0;
-  MPI_Comm_test_inter(communicator, &is_inter);
-  if (is_inter != 0) refuse("{}: an inter-communicator cannot be used", call);
-  Place place;
-  MPI_Comm_rank(communicator, &place.rank);
-  MPI_Comm_size(communicator, &place.size);
-  return place;
-}
+/// This rank's place in the caller's communicator, which is refused if a group cannot be made from it, or if the
+/// launcher started other ranks that MPI does not know of.
+Place place_in(MPI_Comm communicator, std::string_view call);
 
 }  // namespace gradsync::detail::mpi

@@ -11,10 +11,25 @@
 namespace gradsync::detail::mpi {
 namespace {
 
+constexpr const char* kSharingAdvice =
+    "Check the free memory and `ulimit -f`. Ranks in separate containers need room in one /dev/shm (in Docker: --ipc "
+    "and "
+    "--shm-size).";
+
 std::shared_ptr<HostTeam> make_team(const Context& context, Transport& transport, const Tuning& tuning) {
   if (transport.hosts().members.size() == static_cast<std::size_t>(context.size)) return nullptr;
-  auto team = std::make_shared<HostTeam>(transport, Allreduce::stage_bytes(transport.hosts(), tuning),
-                                         context.wait({"start-up"}));
+  std::error_code error;
+  auto team =
+      HostTeam::make(transport, Allreduce::stage_bytes(transport.hosts(), tuning), context.wait({"start-up"}), error);
+  if (!team) {
+    if (context.rank == 0) {
+      context.log.warn(
+          "the ranks of a host cannot share memory ({}), so they exchange MPI messages, which is slower. {}",
+          error.message(), kSharingAdvice);
+    }
+    transport.separate_hosts();
+    return nullptr;
+  }
   context.failure->listen_to(team);
   return team;
 }
@@ -208,14 +223,12 @@ std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait)
   if (smallest != largest) wait.fail(fmt::format("ranks asked for sizes from {} to {} bytes", smallest, largest));
 
   std::error_code error;
-  const auto memory = SharedMemory::map(*transport_, size_bytes, wait, error);
+  const auto memory = SharedMemory::map(*transport_, size_bytes, SharedMemory::Use::caller, wait, error);
   if (!memory) {
     if (context_.rank == 0) {
       context_.log.warn(
-          "/dev/shm cannot hold {} MiB for each of {} ranks ({}), so this memory is reduced in chunks, which is "
-          "slower. "
-          "Enlarge /dev/shm (in Docker: --shm-size).",
-          ceil_div(size_bytes, std::size_t{1} << 20), context_.size, error.message());
+          "the ranks of a host cannot share {} MiB each ({}), so this memory is reduced in chunks, which is slower. {}",
+          ceil_div(size_bytes, std::size_t{1} << 20), error.message(), kSharingAdvice);
     }
     return host::allocate(size_bytes);
   }

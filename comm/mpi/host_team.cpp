@@ -55,18 +55,15 @@ struct HostTeam::Common {
   std::array<char, 4096> message;
 };
 
-HostTeam::HostTeam(Transport& transport, std::size_t stage_bytes, const Wait& wait)
-    : ranks_(transport.hosts().here()), self_(transport.hosts().member) {
+std::shared_ptr<HostTeam> HostTeam::make(Transport& transport, std::size_t stage_bytes, const Wait& wait,
+                                         std::error_code& error) {
   static_assert(sizeof(Member) <= kCommonOffset && kCommonOffset + sizeof(Common) <= kStageOffset);
-  std::error_code error;
-  memory_ = SharedMemory::map(transport, kStageOffset + stage_bytes, wait, error);
-  if (!memory_) {
-    wait.fail(
-        fmt::format("the ranks of a host cannot share {} KiB each in /dev/shm ({}). Make room there, or give each "
-                    "rank its own GRADSYNC_HOST_ID to do without shared memory",
-                    (kStageOffset + stage_bytes) >> 10, error.message()));
-  }
+  auto memory = SharedMemory::map(transport, kStageOffset + stage_bytes, SharedMemory::Use::library, wait, error);
+  return std::shared_ptr<HostTeam>(memory ? new HostTeam(transport.hosts(), std::move(memory)) : nullptr);
 }
+
+HostTeam::HostTeam(const Hosts& hosts, std::shared_ptr<SharedMemory> memory)
+    : ranks_(hosts.here()), self_(hosts.member), memory_(std::move(memory)) {}
 
 HostTeam::Common& HostTeam::common() const { return *reinterpret_cast<Common*>(memory_->part(0) + kCommonOffset); }
 HostTeam::Member& HostTeam::member(std::size_t index) const { return *reinterpret_cast<Member*>(memory_->part(index)); }

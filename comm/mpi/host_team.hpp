@@ -22,8 +22,9 @@ struct Intent {
 /// The ranks of one host ("members"), who meet in shared memory. Each has a staging area there that all can read.
 class HostTeam final : public Alarm {
  public:
-  /// Collective over the whole group.
-  HostTeam(Transport& transport, std::size_t stage_bytes, const Wait& wait);
+  /// Collective over the whole group. If any host cannot share the memory, all ranks get null and the cause in `error`.
+  static std::shared_ptr<HostTeam> make(Transport& transport, std::size_t stage_bytes, const Wait& wait,
+                                        std::error_code& error);
 
   [[nodiscard]] std::size_t size() const { return ranks_.size(); }
   [[nodiscard]] std::size_t self() const { return self_; }
@@ -42,6 +43,8 @@ class HostTeam final : public Alarm {
  private:
   struct Common;
   struct Member;
+
+  HostTeam(const Hosts& hosts, std::shared_ptr<SharedMemory> memory);
 
   [[nodiscard]] Common& common() const;
   [[nodiscard]] Member& member(std::size_t index) const;

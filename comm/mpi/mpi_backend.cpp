@@ -67,7 +67,7 @@ class MpiBackend final : public Backend {
     });
     if (!transport) return nullptr;
     Context part = context().for_part(transport->rank(), transport->size());
-    part.monitor = std::make_shared<Monitor>(part, std::move(channel));
+    part.monitor = part.or_fail([&] { return std::make_shared<Monitor>(part, std::move(channel)); });
     return start(part, [&] { return std::move(transport); }, std::make_shared<SharedAllocations>(), tuning_);
   }
 
@@ -134,9 +134,10 @@ ProcessGroup make_group(MPI_Comm communicator, const MpiOptions& options, const 
   const Place place = place_in(communicator, "make_mpi_group");
   require_thread_multiple("make_mpi_group");
   Context context = Context::make(place.rank, place.size, device_for(options), options.timeout, options.diagnostics);
-  const Wait wait = context.wait({"start-up"});
-  context.monitor =
-      std::make_shared<Monitor>(context, context.or_fail([&] { return make_side_channel(communicator, wait); }));
+  context.monitor = context.or_fail([&] {
+    rendezvous(communicator, context.wait({"start-up"}));
+    return std::make_shared<Monitor>(context, make_side_channel(communicator, context.wait({"start-up"})));
+  });
   const auto make_transport = [&] {
     return Transport::split(communicator, 0, 0, tuning.host_id, context.wait({"start-up"}));
   };

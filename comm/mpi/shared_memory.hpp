@@ -4,19 +4,24 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <system_error>
 #include <vector>
 
+#include "comm/mpi/fork_guard.hpp"
 #include "comm/mpi/transport.hpp"
 
 namespace gradsync::detail::mpi {
 
 /// One zeroed part for each rank of a host, mapped by all of them. It has no name by the time it has any pages, so
-/// the system reclaims it however the processes end.
+/// the system reclaims it however the processes end. Forked children do not share it.
 class SharedMemory {
  public:
+  /// Whether a rank's own part is for the library or is handed to the caller.
+  enum class Use : std::uint8_t { library, caller };
+
   /// Collective over the whole group. If any rank fails, all get null and the cause in `error`.
-  static std::shared_ptr<SharedMemory> map(Transport& transport, std::size_t part_bytes, const Wait& wait,
+  static std::shared_ptr<SharedMemory> map(Transport& transport, std::size_t part_bytes, Use use, const Wait& wait,
                                            std::error_code& error);
   ~SharedMemory();
   SharedMemory(const SharedMemory&) = delete;
@@ -34,6 +39,7 @@ class SharedMemory {
   std::byte* base_ = nullptr;
   std::size_t part_bytes_ = 0;
   std::size_t parts_ = 0;
+  std::optional<ForkGuard> fork_guard_;
 };
 
 /// The live allocations of a group, so that a buffer can be recognised as lying in one.

@@ -5,14 +5,16 @@
 #include <map>
 
 #include "comm/mpi/checks.hpp"
+#include "comm/mpi/rendezvous.hpp"
 #include "comm/mpi/retire.hpp"
 
 namespace gradsync::detail::mpi {
 
 std::unique_ptr<Transport> Transport::split(MPI_Comm parent, int color, int key, const std::string& host_id,
                                             const Wait& wait) {
+  const auto patience = std::max<Clock::duration>(wait.deadline() - Clock::now(), kGrace);
   const auto result = std::make_shared<std::unique_ptr<Transport>>();
-  const bool in_time = run_until(wait.deadline(), [=] {
+  const bool in_time = run_collective_until(parent, wait.deadline(), [=] {
     std::unique_ptr<Transport> made(new Transport);
     check(MPI_Comm_split(parent, color < 0 ? MPI_UNDEFINED : color, key, &made->communicator_), "MPI_Comm_split");
     if (color < 0) return;
@@ -27,11 +29,26 @@ std::unique_ptr<Transport> Transport::split(MPI_Comm parent, int color, int key,
     *result = std::move(made);
   });
   if (!in_time) wait.time_out("not every rank of the communicator has made the call");
+  if (Transport* made = result->get()) {
+    made->ending_.emplace([made, patience] {
+      retire(made->communicator_, {.patience = patience,
+                                   .balance = made->balance_,
+                                   .in_use = made->abandoned_ || !made->released_,
+                                   .failed = made->abandoned_});
+    });
+  }
   return std::move(*result);
 }
 
 Transport::~Transport() {
-  if (communicator_ != MPI_COMM_NULL && !abandoned_ && is_running()) retire(communicator_);
+  // Start-up has failed in the middle of an exchange.
+  if (!requests_.empty()) abandon();
+  released_ = true;
+}
+
+void Transport::separate_hosts() {
+  hosts_ = {.members = {}, .host = static_cast<std::size_t>(rank_)};
+  for (int rank = 0; rank < size_; ++rank) hosts_.members.push_back({rank});
 }
 
 void Transport::find_hosts(const std::string& host_id) {
@@ -64,6 +81,7 @@ void Transport::send(const void* data, std::size_t size_bytes, int peer) {
   check(MPI_Isend(data, message.size_bytes, MPI_BYTE, peer, tag(), communicator_,
                   &requests_.emplace_back(MPI_REQUEST_NULL)),
         "MPI_Isend");
+  ++balance_;
 }
 
 void Transport::recv(void* data, std::size_t size_bytes, int peer) {
@@ -71,6 +89,7 @@ void Transport::recv(void* data, std::size_t size_bytes, int peer) {
   check(MPI_Irecv(data, message.size_bytes, MPI_BYTE, peer, tag(), communicator_,
                   &requests_.emplace_back(MPI_REQUEST_NULL)),
         "MPI_Irecv");
+  --balance_;
 }
 // NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
 
@@ -128,13 +147,26 @@ std::uint64_t Transport::agree_on_max(std::uint64_t value, const Wait& wait) {
   return own_value_;
 }
 
+std::uint64_t Transport::broadcast_on_host(std::uint64_t value, const Wait& wait) {
+  const std::vector<int>& here = hosts_.here();
+  own_value_ = value;
+  if (hosts_.member == 0) {
+    for (const int peer : std::span(here).subspan(1)) send(&own_value_, sizeof(value), peer);
+  } else {
+    recv(&own_value_, sizeof(value), here[0]);
+  }
+  complete(wait);
+  return own_value_;
+}
+
 bool Transport::abandon() noexcept {
   abandoned_ = true;
   bool all_withdrawn = true;
-  for (MPI_Request& request : requests_) {
+  for (std::size_t i = 0; i < requests_.size() && is_running(); ++i) {
+    MPI_Request& request = requests_[i];
     if (request == MPI_REQUEST_NULL) continue;
     int finished = 0;
-    MPI_Cancel(&request);
+    if (messages_[i].incoming) MPI_Cancel(&request);
     MPI_Test(&request, &finished, MPI_STATUS_IGNORE);
     if (finished == 0) MPI_Request_free(&request);
     all_withdrawn = all_withdrawn && finished != 0;

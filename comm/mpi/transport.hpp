@@ -5,9 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "comm/mpi/before_finalize.hpp"
 #include "comm/operation.hpp"
 
 namespace gradsync::detail::mpi {
@@ -40,6 +42,8 @@ class Transport {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] const Hosts& hosts() const { return hosts_; }
+  /// Treats every rank as a host of its own from now on. All ranks do so together.
+  void separate_hosts();
 
   /// Says what the messages from now on belong to. They pair only with messages of the same digest, so that unlike
   /// operations never exchange data.
@@ -55,8 +59,10 @@ class Transport {
 
   /// The largest `value` of all ranks. It is a barrier too.
   std::uint64_t agree_on_max(std::uint64_t value, const Wait& wait);
+  /// The `value` of the first rank of this host.
+  std::uint64_t broadcast_on_host(std::uint64_t value, const Wait& wait);
 
-  /// After a failure: withdraws what messages it can, and returns whether none is left that may touch memory.
+  /// After a failure: cancels the receives, and returns whether no message is left that may touch memory.
   bool abandon() noexcept;
 
  private:
@@ -79,12 +85,17 @@ class Transport {
   std::uint64_t purpose_ = 0;
   std::uint64_t tags_ = 0;
   bool abandoned_ = false;
+  bool released_ = false;
+  /// Messages sent, less messages received.
+  std::int64_t balance_ = 0;
   std::vector<Message> messages_;
   std::vector<MPI_Request> requests_;
   std::vector<MPI_Status> statuses_;
   // Members, because MPI may touch them after a failed wait has returned.
   std::uint64_t own_value_ = 0;
   std::uint64_t other_value_ = 0;
+  /// Retires the communicator.
+  std::optional<BeforeFinalize> ending_;
 };
 
 }  // namespace gradsync::detail::mpi

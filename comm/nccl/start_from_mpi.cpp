@@ -1,6 +1,9 @@
 #include "comm/nccl/start_from_mpi.hpp"
 
+#include <bit>
+
 #include "comm/mpi/checks.hpp"
+#include "comm/mpi/rendezvous.hpp"
 #include "comm/mpi/side_channel.hpp"
 #include "comm/nccl/nccl_backend.hpp"
 
@@ -8,28 +11,12 @@ namespace gradsync {
 namespace detail::nccl {
 namespace {
 
-/// Uses MPI on this thread alone, since the caller may have asked for no more. So the calls are the non-blocking
-/// ones, which can be given up on; what they write to is then never released.
+/// Uses MPI on this thread alone, since the caller may have asked for no more.
 ncclUniqueId share_id(MPI_Comm communicator, const Context& context) {
-  const auto id = std::make_shared<ncclUniqueId>();
-  if (context.rank == 0) check(ncclGetUniqueId(id.get()), "ncclGetUniqueId");
-  // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): the request is completed by MPI_Test
-  MPI_Request request = MPI_REQUEST_NULL;
-  // Not a broadcast, which some ranks could leave while one has not come.
-  mpi::check(MPI_Iallreduce(MPI_IN_PLACE, id.get(), sizeof(ncclUniqueId), MPI_BYTE, MPI_BOR, communicator, &request),
-             "MPI_Iallreduce");
-  const Wait wait = context.wait({"start-up"});
-  const bool in_time = wait.until([&] {
-    int finished = 0;
-    mpi::check(MPI_Test(&request, &finished, MPI_STATUS_IGNORE), "MPI_Test");
-    return finished != 0;
-  });
-  if (!in_time) {
-    keep_forever(id);
-    mpi::time_out_with_roll_call(communicator, wait);
-  }
-  return *id;
-  // NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
+  ncclUniqueId id{};
+  if (context.rank == 0) check(ncclGetUniqueId(&id), "ncclGetUniqueId");
+  return std::bit_cast<ncclUniqueId>(
+      mpi::rendezvous(communicator, context.wait({"start-up"}), std::bit_cast<mpi::RendezvousPayload>(id)));
 }
 
 }  // namespace

@@ -18,6 +18,8 @@ struct gradsync_reducer {  // NOLINT(readability-identifier-naming): C's name
     last_step = step;
   }
   gradsync::Step step() {
+    // This refuses a forked child, in which the mutex may be held for good.
+    std::ignore = reducer.skip_flag();
     const std::lock_guard lock(mutex);
     if (!last_step) gradsync::detail::refuse("there is no step to ask about; call gradsync_finish first");
     return *last_step;

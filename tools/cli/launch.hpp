@@ -9,7 +9,8 @@ namespace gradsync::cli {
 
 /// Runs this program again as `ranks` local ranks, and returns the job's exit status. MPI's ranks are started by
 /// mpirun; NCCL's directly, meeting through a temporary directory. None of them outlives this process.
-/// Their standard output goes to the descriptor `output`.
+/// Their standard output goes to the descriptor `output`. Throws `UsageError` if this process is itself one of
+/// several that a launcher started.
 int launch_ranks(int ranks, Backend backend, const std::vector<std::string>& arguments, int output = 1);
 
 }  // namespace gradsync::cli

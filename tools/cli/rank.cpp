@@ -9,6 +9,7 @@
 #include <gradsync/mpi.hpp>
 #endif
 
+#include "comm/launch_environment.hpp"
 #include "tools/cli/memory.hpp"
 #include "tools/cli/status.hpp"
 #include "tools/cli/watch.hpp"
@@ -52,11 +53,13 @@ struct Placement {
 };
 
 Placement start_mpi(const JobOptions& options) {
+  if (detail::mpi_world_will_be_one()) detail::refuse_to_run_alone({});
   const auto watch = watch_over("MPI's start-up", options.timeout);
   int provided = 0;
   int size = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
+  if (size == 1) detail::refuse_to_run_alone({});
   if (options.ranks.value_or(size) != size) {
     throw BadInput(fmt::format("this asks for {} ranks, but the launcher started {}", options.ranks.value_or(0), size));
   }

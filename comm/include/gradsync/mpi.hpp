@@ -26,8 +26,12 @@ struct MpiOptions {
   Diagnostics diagnostics{};
 };
 
-// Both factories are collective and blocking. They throw `UsageError` if MPI is not running, the build lacks what was
-// asked for or there is no such device, and `GroupError` if start-up fails.
+// Both factories are collective and blocking. They throw `UsageError` if MPI is not running or belongs to the parent of
+// a forked process, the build lacks what was asked for or there is no such device. They also do if MPI's world has one
+// rank although a launcher's variables say that there are more, unless the communicator is `MPI_COMM_SELF`.
+//
+// They throw `GroupError` if start-up fails. After a timeout they can be called again, and until that has succeeded the
+// communicator must not be used for other collectives.
 
 /// A group that communicates through shared memory and MPI. It needs `MPI_THREAD_MULTIPLE`.
 GRADSYNC_API ProcessGroup make_mpi_group(MPI_Comm communicator, const MpiOptions& options = {});

@@ -1,11 +1,12 @@
-#include <cstdlib>
 #include <gradsync/nccl.hpp>
 #if GRADSYNC_HAS_MPI
 #include <gradsync/mpi.hpp>
+
+#include "tools/python/binding/mpi_lifetime.hpp"
 #endif
 
+#include "comm/launch_environment.hpp"
 #include "tools/python/binding/dlpack.hpp"
-#include "tools/watch.hpp"
 
 namespace gradsync::python {
 
@@ -52,37 +53,35 @@ NcclOptions on_device(NcclOptions options, int device) {
 /// `handle` is Fortran's, as mpi4py's `py2f` gives it.
 MPI_Comm communicator_of(std::optional<int> handle) { return handle ? MPI_Comm_f2c(*handle) : MPI_COMM_WORLD; }
 
-/// Only `on_exit` knows the status of `sys.exit`. If that is not 0, the launcher should end the other ranks.
-void finalize_mpi_at_exit(std::optional<std::int64_t> limit_ms) {
-  static std::optional<std::int64_t> kept_limit_ms;
-  kept_limit_ms = limit_ms;
-  on_exit(
-      [](int status, void*) {
-        int ended = 0;
-        MPI_Finalized(&ended);
-        if (status != 0 || ended != 0) return;
-        std::optional<tools::Watch> watch;
-        if (kept_limit_ms) {
-          watch.emplace(std::chrono::milliseconds(*kept_limit_ms),
-                        "MPI_Finalize has not returned: a group has failed, and a rank is not exiting");
-        }
-        MPI_Finalize();
-      },
-      nullptr);
+/// `framework` says that a framework knows of other ranks, if one does.
+void start_mpi(std::optional<int> communicator, const std::optional<std::string>& framework, std::int64_t limit_ms) {
+  const auto evidence = framework ? framework : detail::evidence_of_other_ranks();
+  int running = 0;
+  MPI_Initialized(&running);
+  // This comes first where it can, because MPI_Init aborts the process under some launchers.
+  if (running == 0 && detail::mpi_world_will_be_one()) detail::refuse_to_run_alone({}, evidence);
+  if (!communicator) MpiLifetime::get().start(std::chrono::milliseconds(limit_ms));
+
+  int ended = 0;
+  MPI_Initialized(&running);
+  MPI_Finalized(&ended);
+  if (running == 0 || ended != 0) return;
+  int world_size = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &world_size);
+  if (world_size == 1 && communicator_of(communicator) != MPI_COMM_SELF) detail::refuse_to_run_alone({}, evidence);
 }
 
 void add_mpi_functions(std::vector<PyMethodDef>& functions) {
   functions.insert(
       functions.end(),
-      {define("mpi_start",
-              [] {
-                int started = 0;
-                int provided = 0;
-                MPI_Initialized(&started);
-                if (started == 0) MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
-                return started == 0;
+      {define("mpi_start", [](std::optional<int> communicator, const std::optional<std::string>& framework,
+                              std::int64_t limit_ms) { start_mpi(communicator, framework, limit_ms); }),
+       define("mpi_end",
+              [](bool finalize, std::int64_t quiet_ms, std::optional<std::int64_t> limit_ms) {
+                using std::chrono::milliseconds;
+                MpiLifetime::get().end_at_exit({finalize, milliseconds(quiet_ms),
+                                                limit_ms ? std::optional(milliseconds(*limit_ms)) : std::nullopt});
               }),
-       define("mpi_end", [](std::optional<std::int64_t> limit_ms) { finalize_mpi_at_exit(limit_ms); }),
        define("mpi_group",
               [](std::optional<int> communicator, std::optional<int> device, const NcclOptions& options) {
                 return make_mpi_group(communicator_of(communicator), {device, options.timeout, options.diagnostics});
@@ -97,6 +96,7 @@ void add_mpi_functions(std::vector<PyMethodDef>& functions) {
 
 std::vector<PyMethodDef> group_functions() {
   std::vector<PyMethodDef> functions{
+      define("evidence_of_other_ranks", [] { return detail::evidence_of_other_ranks(); }),
       define("nccl_group_from_store",
              [](const Callback& set, const Callback& get, int rank, int size, int device, const NcclOptions& options) {
                return make_nccl_group({set, get}, rank, size, on_device(options, device));

@@ -57,17 +57,14 @@ struct Convert;
 struct Box {
   std::shared_ptr<void> value;
   const std::type_info* type;
-  pid_t owner = getpid();
 
   static constexpr const char* kName = "gradsync handle";
 
   static Box& of(PyObject* capsule) { return *checked_value(static_cast<Box*>(PyCapsule_GetPointer(capsule, kName))); }
 
   void close() {
-    auto last = std::make_unique<std::shared_ptr<void>>(std::move(value));
-    // A forked child has none of the threads that a destructor would wait for.
-    if (owner != getpid()) std::ignore = last.release();
-    const Unlocked unlocked;  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks): in that child, on purpose
+    std::shared_ptr<void> last = std::move(value);
+    const Unlocked unlocked;
     last.reset();
   }
 };

@@ -151,7 +151,7 @@ class Group(_lifetime.Resource):
         except GroupError:
             _lifetime.note_failure()
         except Error:
-            return  # closed already
+            return  # It is closed already, or it belongs to the parent of this forked child.
         super().close()
 
     def _leave_with(self, error: BaseException) -> None:

@@ -1,22 +1,26 @@
 """Closes what is still open when Python exits, in the same order on all ranks, and then ends MPI if we began it."""
 
 import atexit
+import contextlib
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 from types import TracebackType
 from typing import TypeVar
 
 from . import _core
+from ._errors import GroupError
 
 Self = TypeVar("Self", bound="Resource")
 
 _open: "weakref.WeakKeyDictionary[Resource, None]" = weakref.WeakKeyDictionary()
-_pid = os.getpid()
-_finalize_mpi = False
+# The least time that the other ranks get to start or to exit. Python alone can take seconds to do either.
+LEAST_PATIENCE_MS = 10_000
+
 _failed = False
-# How long to wait for the other ranks to exit, after a failure. Python alone can take seconds to end.
-_patience_ms = 10_000
+_start_failed = False
+_longest_timeout_ms = 0
 
 
 class Resource:
@@ -51,15 +55,17 @@ class Resource:
             self.close()
 
 
-def start_mpi() -> None:
-    global _finalize_mpi
-    if _core.mpi_start():
-        _finalize_mpi = True
-
-
-def note_timeout(timeout_ms: int) -> None:
-    global _patience_ms
-    _patience_ms = max(_patience_ms, timeout_ms)
+@contextlib.contextmanager
+def starting(timeout_ms: int) -> Iterator[None]:
+    """Surrounds the start of a group. A failure is forgotten once another attempt has succeeded."""
+    global _longest_timeout_ms, _start_failed
+    _longest_timeout_ms = max(_longest_timeout_ms, timeout_ms)
+    try:
+        yield
+    except GroupError:
+        _start_failed = True
+        raise
+    _start_failed = False
 
 
 def note_failure() -> None:
@@ -69,8 +75,6 @@ def note_failure() -> None:
 
 @atexit.register
 def _close_all() -> None:
-    if os.getpid() != _pid:
-        return
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     resources = list(_open)[::-1]
     if uncaught is not None:
@@ -79,7 +83,11 @@ def _close_all() -> None:
     for resource in resources:
         resource.close()
     _core.stop_callbacks()
-    # MPI_Finalize waits for all ranks with no deadline. Without it, the launcher ends them and reports a failure.
-    if not _finalize_mpi or uncaught is not None:
-        return
-    _core.mpi_end(_patience_ms if _failed else None)
+    if _core.build()[1]:
+        quiet_ms = min(max(_longest_timeout_ms // 3, 1000), 30_000)
+        limit_ms = max(_longest_timeout_ms, LEAST_PATIENCE_MS) if _failed or _start_failed else None
+        _core.mpi_end(uncaught is None, quiet_ms, limit_ms)
+
+
+# What a forked child has inherited is its parent's to close.
+os.register_at_fork(after_in_child=_open.clear)

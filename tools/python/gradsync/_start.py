@@ -1,20 +1,23 @@
 """Starting a group."""
 
+import operator
 import os
+import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, Literal, Protocol, get_args
 
 from . import _core, _lifetime
 from ._arrays import number_of
-from ._errors import UsageError
+from ._errors import GroupError, GroupTimeoutError, UsageError
 from ._group import Group
 
 LogLevel = Literal["debug", "info", "warn", "off"]
 
 _MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK")
-_OTHER_SIZES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE")
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
@@ -44,6 +47,16 @@ class Store(Protocol):
         """None at once if there is no value yet."""
 
 
+class _NamedDevice(Protocol):
+    """Such as a `torch.device`."""
+
+    @property
+    def type(self) -> str: ...
+
+
+Device = int | str | _NamedDevice | None
+
+
 class _TorchStore:
     def __init__(self, store: Any) -> None:
         self._store = store
@@ -58,7 +71,6 @@ class _TorchStore:
 def _for_core(options: GroupOptions | None) -> SimpleNamespace:
     options = options or GroupOptions()
     fields = SimpleNamespace(**vars(options), timeout_ms=round(min(options.timeout, 1e9) * 1e3))
-    _lifetime.note_timeout(fields.timeout_ms)
     fields.flight_record_folder = os.fspath(options.flight_record_folder)
     if options.log_level is not None:
         fields.log_level = number_of(options.log_level, LogLevel)
@@ -67,26 +79,68 @@ def _for_core(options: GroupOptions | None) -> SimpleNamespace:
     return fields
 
 
-def _under_mpi_launcher() -> bool:
-    return any(name in os.environ for name in _MPI_RANKS)
+def _cuda_index(device: Device) -> int | None:
+    """None for the host."""
+    if device is None or hasattr(device, "__index__"):
+        return None if device is None else operator.index(device)  # type: ignore[arg-type]
+    kind, _, index = str(device).partition(":")
+    if kind == "cpu":
+        return None
+    if kind != "cuda" or not (index.isdecimal() or index == ""):
+        raise UsageError(f"the device is {device!r}, but gradsync works on the CPU and CUDA")
+    if index:
+        return int(index)
+    torch = sys.modules.get("torch")
+    return torch.cuda.current_device() if torch is not None and torch.cuda.is_available() else local_rank()
 
 
-def _start_mpi(communicator: Any) -> int | None:
+def _required_cuda_index(device: Device) -> int:
+    if (index := _cuda_index(device)) is None:
+        raise UsageError(f"the device is {device!r}, but NCCL needs a CUDA device")
+    return index
+
+
+def _evidence_from_torch() -> str | None:
+    """Words that say so, if torch.distributed has several ranks. `mp.spawn` sets no variable that tells."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+        return None
+    size = distributed.get_world_size()
+    return f"torch.distributed has {size} ranks" if size > 1 else None
+
+
+def _start_mpi(communicator: Any, timeout_ms: int) -> int | None:
     if not _core.build()[1]:
         raise UsageError("this gradsync was built without MPI")
-    if communicator is not None:
-        return communicator.py2f()
-    if not _under_mpi_launcher():
-        # Each process would be a group of one, and train on alone.
-        for name in _OTHER_SIZES:
-            if os.environ.get(name, "1") != "1":
-                raise UsageError(
-                    f"{name} is {os.environ[name]}, but MPI's launcher did not start this process. "
-                    "Use mpirun; torchrun works only with a GPU for each rank"
-                )
+    handle = None if communicator is None else communicator.py2f()
+    if handle is None and not any(name in os.environ for name in _MPI_RANKS):
         os.environ.setdefault("OMPI_MCA_ess_singleton_isolated", "1")
-    _lifetime.start_mpi()
-    return None
+    _core.mpi_start(handle, _evidence_from_torch(), max(timeout_ms, _lifetime.LEAST_PATIENCE_MS))
+    return handle
+
+
+def _torch_variables_describe_the_job() -> bool:
+    """A platform may set them around another launcher, to count its own containers."""
+    size = os.environ.get("WORLD_SIZE", "")
+    if "MASTER_ADDR" not in os.environ or "RANK" not in os.environ or not size.isdecimal():
+        return False
+    if int(size) == 1:
+        return not (_core.evidence_of_other_ranks() or _evidence_from_torch())
+    return int(size) >= int(os.environ.get("OMPI_COMM_WORLD_SIZE", "1"))
+
+
+def _torch_rendezvous(timeout_ms: int) -> tuple[Store, int, int]:
+    import torch.distributed
+
+    limit = timedelta(milliseconds=max(timeout_ms, _lifetime.LEAST_PATIENCE_MS))
+    began = time.monotonic()
+    try:
+        store, rank, size = next(torch.distributed.rendezvous("env://", timeout=limit))
+    except RuntimeError as error:
+        if time.monotonic() - began < limit.total_seconds():
+            raise GroupError(f"start-up failed in PyTorch's store: {error}") from error
+        raise GroupTimeoutError(f"start-up timed out in PyTorch's store: {error}") from error
+    return _TorchStore(store), rank, size
 
 
 def local_rank() -> int:
@@ -94,35 +148,41 @@ def local_rank() -> int:
     return next((int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ), 0)
 
 
-def mpi_group(device: int | None = None, options: GroupOptions | None = None, *, communicator: Any = None) -> Group:
+def mpi_group(device: Device = None, options: GroupOptions | None = None, *, communicator: Any = None) -> Group:
     """Over shared memory and MPI. `communicator` is mpi4py's; by default MPI is started, and all ranks take part."""
-    return Group(_core.mpi_group(_start_mpi(communicator), device, _for_core(options)))
+    index, fields = _cuda_index(device), _for_core(options)
+    with _lifetime.starting(fields.timeout_ms):
+        return Group(_core.mpi_group(_start_mpi(communicator, fields.timeout_ms), index, fields))
 
 
-def nccl_group(device: int, options: GroupOptions | None = None, *, communicator: Any = None) -> Group:
+def nccl_group(device: Device, options: GroupOptions | None = None, *, communicator: Any = None) -> Group:
     """Over NCCL, meeting through MPI as `mpi_group` does."""
-    return Group(_core.nccl_group_from_mpi(_start_mpi(communicator), device, _for_core(options)))
+    index, fields = _required_cuda_index(device), _for_core(options)
+    with _lifetime.starting(fields.timeout_ms):
+        return Group(_core.nccl_group_from_mpi(_start_mpi(communicator, fields.timeout_ms), index, fields))
 
 
 def nccl_group_from_store(
-    store: Store | str | os.PathLike[str], rank: int, size: int, device: int, options: GroupOptions | None = None
+    store: Store | str | os.PathLike[str], rank: int, size: int, device: Device, options: GroupOptions | None = None
 ) -> Group:
     """Over NCCL, meeting through `store` or through a directory that all ranks share."""
-    if isinstance(store, str | os.PathLike):
-        return Group(_core.nccl_group_from_directory(os.fspath(store), rank, size, device, _for_core(options)))
-    return Group(_core.nccl_group_from_store(store.set, store.get, rank, size, device, _for_core(options)))
+    index, fields = _required_cuda_index(device), _for_core(options)
+    with _lifetime.starting(fields.timeout_ms):
+        if isinstance(store, str | os.PathLike):
+            return Group(_core.nccl_group_from_directory(os.fspath(store), rank, size, index, fields))
+        return Group(_core.nccl_group_from_store(store.set, store.get, rank, size, index, fields))
 
 
-def init(device: int | None = None, options: GroupOptions | None = None) -> Group:
+def init(device: Device = None, options: GroupOptions | None = None) -> Group:
     """A group of all ranks that mpirun or torchrun started: over NCCL with a CUDA `device`, and else over MPI.
 
-    A process that no launcher started is a group of one.
+    `device` is a CUDA device's number, a `torch.device` or its name. A process that no launcher started is a group of
+    one. If a launcher or torch.distributed knows of other ranks that cannot be reached, this raises `UsageError`.
     """
-    if device is None:
+    index = _cuda_index(device)
+    if index is None:
         return mpi_group(None, options)
-    if "MASTER_ADDR" not in os.environ or "RANK" not in os.environ:
-        return nccl_group(device, options)
-    import torch.distributed
-
-    store, rank, size = next(torch.distributed.rendezvous("env://"))
-    return nccl_group_from_store(_TorchStore(store), rank, size, device, options)
+    if not _torch_variables_describe_the_job():
+        return nccl_group(index, options)
+    store, rank, size = _torch_rendezvous(_for_core(options).timeout_ms)
+    return nccl_group_from_store(store, rank, size, index, options)

@@ -1,0 +1,51 @@
+// What a launcher's variables say about the job. A process that MPI's own launcher did not start gets a world of one
+// from MPI_Init, and would train alone without noticing. This is the one rule against that. It is all inline, so that
+// the command and the Python package can apply it before they start MPI.
+#pragma once
+
+#include <cstdlib>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include <gradsync/error.hpp>
+
+namespace gradsync::detail {
+
+/// 0 if the variable is not set or is no number.
+inline long number_in_environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? 0 : std::strtol(value, nullptr, 10);
+}
+
+/// Words such as "WORLD_SIZE is 2", if a launcher has started this process as one of several.
+inline std::optional<std::string> evidence_of_other_ranks() {
+  const auto first_above = [](long most, std::initializer_list<const char*> names) -> std::optional<std::string> {
+    for (const char* name : names) {
+      if (const long value = number_in_environment(name); value > most) return name + (" is " + std::to_string(value));
+    }
+    return std::nullopt;
+  };
+  // Not SLURM_NTASKS, which a batch script has too. Not RANK alone, which has other meanings.
+  const auto size = first_above(1, {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE",
+                                    "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"});
+  return size ? size : first_above(0, {"SLURM_PROCID", "PMIX_RANK", "PMI_RANK", "PMI_ID"});
+}
+
+/// Before MPI_Init: whether it is certain that MPI's world will have one rank.
+inline bool mpi_world_will_be_one() {
+  if (const long size = number_in_environment("OMPI_COMM_WORLD_SIZE"); size > 0) return size == 1;
+  return std::getenv("PMIX_RANK") == nullptr && std::getenv("PMI_RANK") == nullptr && std::getenv("PMI_ID") == nullptr;
+}
+
+/// For a process that is alone in MPI's world. Throws `UsageError` if there is evidence that it should not be.
+inline void refuse_to_run_alone(std::string_view call,
+                                const std::optional<std::string>& evidence = evidence_of_other_ranks()) {
+  if (!evidence) return;
+  throw UsageError(std::string(call) + (call.empty() ? "" : ": ") + *evidence +
+                   ", but MPI's world has one rank, so each process would run alone. Start the ranks with the mpirun "
+                   "of the MPI that gradsync was built with");
+}
+
+}  // namespace gradsync::detail
