@@ -60,8 +60,7 @@ RendezvousPayload rendezvous(MPI_Comm communicator, const Wait& wait, const Rend
     });
   };
   if (!await([&] { return state.left_behind.expired(); }))
-    wait.time_out(
-        "an earlier start-up on this communicator is still inside MPI, and it is not known whom it waits for");
+    wait.time_out("an earlier start-up on this communicator is still inside MPI");
 
   bool just_came = true;
   do {
@@ -74,7 +73,7 @@ RendezvousPayload rendezvous(MPI_Comm communicator, const Wait& wait, const Rend
     if (!await([&] { return is_complete(state.request); })) {
       std::vector<int> silent = state.roll_call.find_silent();
       if (!silent.empty()) wait.time_out_waiting_for(std::move(silent));
-      wait.time_out("every rank has made the call, but not at the same time; it is not known which was late");
+      wait.time_out("every rank has made the call, but not at the same time");
     }
     // If the last rank came just before the deadline, the next round gets the time to finish.
     deadline = std::max(deadline, Clock::now() + std::chrono::seconds(1));
@@ -87,10 +86,10 @@ RendezvousPayload rendezvous(MPI_Comm communicator, const Wait& wait, const Rend
   return state.round->payload;
 }
 
-bool run_collective_until(MPI_Comm communicator, Clock::time_point deadline, std::function<void()> call) {
+bool run_collective(MPI_Comm communicator, const Wait& wait, std::function<void()> call) {
   auto inside = std::make_shared<bool>();
   const std::weak_ptr<void> observer = inside;
-  const bool in_time = run_until(deadline, [call = std::move(call), inside = std::move(inside)]() mutable {
+  const bool in_time = wait.run([call = std::move(call), inside = std::move(inside)]() mutable {
     const auto until_return = std::move(inside);
     call();
   });
@@ -101,7 +100,7 @@ bool run_collective_until(MPI_Comm communicator, Clock::time_point deadline, std
 void time_out_with_roll_call(MPI_Comm communicator, const Wait& wait) {
   std::vector<int> silent = StartUpState::of(communicator).roll_call.find_silent();
   if (silent.size() == 1) wait.time_out_waiting_for(std::move(silent));
-  wait.time_out("MPI has not connected the ranks, and it is not known which is missing");
+  wait.time_out("MPI has not connected the ranks");
 }
 
 }  // namespace gradsync::detail::mpi

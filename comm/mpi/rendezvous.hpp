@@ -23,9 +23,9 @@ using RendezvousPayload = std::array<std::byte, 128>;
 /// and names the ranks that do not answer a roll call. It uses MPI on this thread only.
 RendezvousPayload rendezvous(MPI_Comm communicator, const Wait& wait, const RendezvousPayload& payload = {});
 
-/// `run_until` for blocking collectives on `communicator`. If the thread is left behind, the next rendezvous on that
+/// `Wait::run` for blocking collectives on `communicator`. If the thread is left behind, the next rendezvous on that
 /// communicator waits for it.
-[[nodiscard]] bool run_collective_until(MPI_Comm communicator, Clock::time_point deadline, std::function<void()> call);
+[[nodiscard]] bool run_collective(MPI_Comm communicator, const Wait& wait, std::function<void()> call);
 
 /// Fails start-up, which has timed out in a blocking collective. Ranks cannot answer a roll call from inside one, so a
 /// rank is named only if all the others have timed out too.

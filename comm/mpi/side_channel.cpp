@@ -89,7 +89,7 @@ class MpiChannel final : public SideChannel {
 std::unique_ptr<SideChannel> split_channel(MPI_Comm parent, int color, int key, const Wait& wait) {
   const auto patience = std::max<Clock::duration>(wait.deadline() - Clock::now(), kGrace);
   const auto own = std::make_shared<MPI_Comm>(MPI_COMM_NULL);
-  const bool in_time = run_collective_until(parent, wait.deadline(), [=] {
+  const bool in_time = run_collective(parent, wait, [=] {
     check(MPI_Comm_split(parent, color < 0 ? MPI_UNDEFINED : color, key, own.get()), "MPI_Comm_split");
     if (color >= 0) check(MPI_Comm_set_errhandler(*own, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
   });

@@ -14,7 +14,7 @@ std::unique_ptr<Transport> Transport::split(MPI_Comm parent, int color, int key,
                                             const Wait& wait) {
   const auto patience = std::max<Clock::duration>(wait.deadline() - Clock::now(), kGrace);
   const auto result = std::make_shared<std::unique_ptr<Transport>>();
-  const bool in_time = run_collective_until(parent, wait.deadline(), [=] {
+  const bool in_time = run_collective(parent, wait, [=] {
     std::unique_ptr<Transport> made(new Transport);
     check(MPI_Comm_split(parent, color < 0 ? MPI_UNDEFINED : color, key, &made->communicator_), "MPI_Comm_split");
     if (color < 0) return;

@@ -148,10 +148,15 @@ bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
   Queue& queue = *queue_;
   const Context& context = queue.context;
   if (queue.ended < ticket && queue.napping) queue.has_work.notify_one();
+  const auto entered = queue.ended < ticket ? Clock::now() : Clock::time_point();
   while (queue.ended < ticket && !queue.stuck) {
-    const Ticket running = queue.ended;
-    const auto limit = std::max(queue.since + context.timeout, Clock::now()) + (2 * kGrace);
-    if (queue.has_ended.wait_until(lock, limit, [&] { return queue.ended > running; })) continue;
+    // The deadline moves with each operation, and both ways with a `TimeoutExtension`.
+    const auto deadline = Wait(*context.failure, context.timeout, {}, queue.since).deadline();
+    const auto limit = std::max(deadline, entered) + kLongestInquiry + kGrace;
+    if (const auto now = Clock::now(); now < limit) {
+      queue.has_ended.wait_until(lock, std::min(limit, now + kGrace));
+      continue;
+    }
     queue.stuck = true;
     context.failure->mark_memory_at_risk();
     context.failure->record({fmt::format("{} timed out: rank {} is stuck inside MPI or CUDA",

@@ -8,6 +8,8 @@
 #include <csignal>
 #include <cstdlib>
 #include <optional>
+#include <tuple>
+#include <utility>
 
 #include "comm/mpi/fork_guard.hpp"
 #include "tests/life/scenario.hpp"

@@ -58,8 +58,87 @@ class Launching(unittest.TestCase):
         self.assert_prints(run([sys.executable], EXAMPLES / "train_numpy.py"), "y = 3.000 x -1.000")
 
     def test_processes_that_mpi_did_not_start_do_not_train_alone(self):
-        result = run([sys.executable], "gradsync.init()", WORLD_SIZE="2")
-        self.assertIn("UsageError: WORLD_SIZE is 2", result.stderr)
+        program = """
+            try:
+                gradsync.init()
+            except gradsync.UsageError as error:
+                say(error)
+        """
+        slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0", "SLURM_JOBID": "1", "SLURM_NODELIST": "localhost"}
+        for env in ({"WORLD_SIZE": "2"}, slurm, {"PMI_SIZE": "2", "PMI_RANK": "0"}):
+            with self.subTest(env):
+                self.assert_prints(run([sys.executable], program, **env), f"{next(iter(env))} is 2")
+
+    def test_processes_that_only_torch_distributed_knows_of_do_not_train_alone(self):
+        program = """
+            import torch, torch.distributed as dist
+            def work(rank):
+                dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+                try:
+                    gradsync.init(torch.device("cpu"))
+                except gradsync.UsageError as error:
+                    say(error)
+                dist.barrier()
+                dist.destroy_process_group()
+            if __name__ == "__main__":
+                torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+        """
+        result = run([sys.executable], program, GLOO_SOCKET_IFNAME="lo")
+        self.assertEqual(result.stdout.count("torch.distributed has 2 ranks"), 2, result.stderr)
+
+    def test_a_platforms_variables_around_mpirun_do_not_split_the_job(self):
+        platform = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+        self.assert_prints(run(MPIRUN, "say('size', gradsync.init().size)", **platform), "size 2")
+        if "SIMULATED" in os.environ:
+            program = "say('size', gradsync.init(f'cuda:{gradsync.local_rank()}').size)"
+            self.assert_prints(run(MPIRUN, program, PYTHONPATH=os.environ["SIMULATED"], **platform), "size 2")
+
+    def test_init_does_not_wait_for_a_rank_that_never_comes(self):
+        program = """
+            if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+                time.sleep(150)
+                say("still here")
+            gradsync.init(options=gradsync.GroupOptions(timeout=1))
+        """
+        result = run(MPIRUN, program)
+        self.assertEqual((result.returncode, result.stdout), (1, ""), result.stderr)
+        self.assertRegex(result.stderr, "GroupTimeoutError: start-up timed out .* not known")
+
+    def test_init_can_be_tried_again_when_the_rank_has_come(self):
+        program = """
+            if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
+                try:
+                    gradsync.init(options=gradsync.GroupOptions(timeout=1))
+                except gradsync.GroupTimeoutError as error:
+                    say("blamed", error.culprits)
+                finally:
+                    open("timed out", "w").close()
+            while not os.path.exists("timed out"):
+                time.sleep(0.05)
+            say("size", gradsync.init().size)
+        """
+        self.assert_prints(run(MPIRUN, program), "blamed []\nsize 2\nsize 2")
+
+    def test_a_rank_that_exits_first_says_that_it_waits_and_lets_the_other_finish(self):
+        program = """
+            gradsync.init().barrier()
+            gradsync._lifetime._longest_timeout_ms = gradsync._lifetime.LEAST_PATIENCE_MS = 1000
+            if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
+                while "rank 1 has ended, and has waited 2 s" not in open("errors").read():
+                    time.sleep(0.05)
+                say("saved")
+        """
+        with_errors_in_a_file = [
+            *MPIRUN[:-1],
+            "--timeout",
+            "150",
+            "sh",
+            "-c",
+            'exec "$@" 2>>errors',
+            "sh",
+            sys.executable,
+        ]
+        self.assert_prints(run(with_errors_in_a_file, program), "saved")
 
     def test_an_exception_on_one_rank_reaches_the_other_long_before_the_timeout(self):
         # The news may reach rank 0 while it is still finishing `init`.
@@ -117,16 +196,65 @@ class Launching(unittest.TestCase):
 
     def test_a_forked_child_leaves_the_group_alone(self):
         program = """
-            group = gradsync.init()
-            reducer = gradsync.Reducer(group, [gradsync.Parameter("w", (1,))])
-            gradient = np.from_dlpack(reducer.gradient(0))
-            if os.fork() == 0:
-                del gradient, reducer, group
-                sys.exit(0)
-            say("child", os.wait()[1])
-            group.barrier()
+            with gradsync.init() as group, gradsync.Reducer(group, [gradsync.Parameter("w", (1,))]) as reducer:
+                gradient = np.from_dlpack(reducer.gradient(0))
+                for status in (0, 1):
+                    reducer.begin()
+                    gradient[:] = 1 + 2 * group.rank
+                    if os.fork() == 0:
+                        gradient[:] = 0
+                        try:
+                            reducer.mark_ready(0)
+                        except gradsync.UsageError:
+                            del gradient
+                            sys.exit(status)
+                        os._exit(2)
+                    assert os.waitstatus_to_exitcode(os.wait()[1]) == status
+                    reducer.mark_ready(0)
+                    reducer.finish()
+                    say("mean", gradient[0])
         """
-        self.assert_prints(run(MPIRUN, program), "child 0")
+        self.assert_prints(run(MPIRUN, program), "mean 2.0\n" * 4)
+
+    def test_a_data_loaders_workers_can_collect_a_model_whose_gradients_were_too_large_to_copy(self):
+        program = """
+            import gc, torch
+            from gradsync.torch import DistributedDataParallel, default_group
+            class Samples(torch.utils.data.Dataset):
+                def __len__(self):
+                    return 2
+                def __getitem__(self, index):
+                    global model
+                    model = None
+                    gc.collect()
+                    return torch.full((2100,), 1.0 + 2 * default_group().rank)
+            model = DistributedDataParallel(torch.nn.Linear(2100, 2100, bias=False))
+            for epoch in range(2):
+                for batch in torch.utils.data.DataLoader(Samples(), num_workers=2, multiprocessing_context="fork"):
+                    model.zero_grad(set_to_none=False)
+                    model(batch).sum().backward()
+                    say("mean", model.module.weight.grad.unique().tolist())
+        """
+        self.assert_prints(run(MPIRUN, program), "mean [2.0]\n" * 8)
+
+    @unittest.skipUnless("SIMULATED" in os.environ, "needs NCCL")
+    def test_under_torchrun_a_survivor_can_save_if_it_handles_sigterm(self):
+        program = """
+            import signal
+            signal.signal(signal.SIGTERM, lambda *_: say("told to end"))
+            group = gradsync.init(gradsync.local_rank(), gradsync.GroupOptions(timeout=10))
+            group.barrier()
+            if group.rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            try:
+                group.barrier()
+            except gradsync.GroupError:
+                say("saved")
+            time.sleep(2)
+        """
+        result = run(TORCHRUN, program, PYTHONPATH=os.environ["SIMULATED"])
+        self.assertNotEqual(result.returncode, 0)
+        self.assertCountEqual(result.stdout.splitlines(), ["told to end", "saved"], result.stderr)
 
     @unittest.skipUnless("SIMULATED" in os.environ, "needs NCCL")
     def test_torchrun_starts_nccl_on_the_simulated_device(self):

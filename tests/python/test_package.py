@@ -43,6 +43,14 @@ class Package(unittest.TestCase):
             self.assert_all(share, 0)
         group.barrier()
 
+    def test_a_device_by_name(self):
+        with gradsync.init("cpu", OPTIONS) as group:
+            self.assertEqual((group.size, group.device), (self.size, None))
+        with self.assertRaisesRegex(UsageError, "works on the CPU and CUDA"):
+            gradsync.init("mps")
+        with self.assertRaisesRegex(UsageError, "NCCL needs a CUDA device"):
+            gradsync.nccl_group("cpu")
+
     def test_a_plan_file(self):
         buckets = [{"parameters": [{"name": name, "elements": 2, "dtype": "f32"}]} for name in "ab"]
         with tempfile.TemporaryDirectory() as folder:

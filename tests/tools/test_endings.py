@@ -76,6 +76,12 @@ class Endings(CommandTest):
         self.assertNotEqual(result.returncode, 0)
         self.assertIn("stopped or missing", result.stderr)
 
+    def test_another_launchers_processes_do_not_each_run_alone(self):
+        for env in ({"WORLD_SIZE": "2"}, {"SLURM_STEP_NUM_TASKS": "2"}, {"PMI_SIZE": "2", "PMI_RANK": "0"}):
+            with self.subTest(env):
+                result = gradsync("replay", self.trace(), env=env | {"OMPI_MCA_ess_singleton_isolated": "1"})
+                self.assert_refused(result, f"{next(iter(env))} is 2", "alone")
+
     def test_a_killed_rank(self):
         job, ranks = self.start("gradsync")
         os.kill(ranks[1], signal.SIGKILL)
@@ -90,7 +96,7 @@ class Endings(CommandTest):
 
     def test_shared_memory_that_cannot_be_had_means_chunks_and_one_warning(self):
         words = [PROGRAM, "replay", str(TRACES / "densenet121.jsonl"), "--backend", "mpi", "--compute", "none"]
-        limited = ["bash", "-c", 'trap "" XFSZ; ulimit -f 20000; exec "$@"', "-", *words]
+        limited = ["bash", "-c", 'ulimit -f 20000; exec "$@"', "-", *words]
         command = ["mpirun", "-n", "2", *limited]
         result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
         self.assertEqual(result.returncode, 0, result.stderr)

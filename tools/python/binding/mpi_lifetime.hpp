@@ -54,7 +54,7 @@ class MpiLifetime {
     }
     if (tools::wait_while_running(initialized_, limit)) return;
     throw TimeoutError("start-up timed out after " + in_seconds(limit) +
-                       ": MPI_Init is still waiting for a rank, and it is not known which");
+                       ": MPI_Init is still waiting for a rank; it is not known which rank is at fault");
   }
 
   /// Arranges the end of an MPI that `start` began. Only `on_exit` knows the status of `sys.exit`.
