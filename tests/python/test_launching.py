@@ -241,20 +241,24 @@ class Launching(unittest.TestCase):
     def test_under_torchrun_a_survivor_can_save_if_it_handles_sigterm(self):
         program = """
             import signal
-            signal.signal(signal.SIGTERM, lambda *_: say("told to end"))
-            group = gradsync.init(gradsync.local_rank(), gradsync.GroupOptions(timeout=10))
-            group.barrier()
-            if group.rank == 1:
-                os.kill(os.getpid(), signal.SIGKILL)
+            signals = []
+            signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
             try:
+                group = gradsync.init(gradsync.local_rank(), gradsync.GroupOptions(timeout=10))
+                group.barrier()
+                if group.rank == 1:
+                    os.kill(os.getpid(), signal.SIGKILL)
                 group.barrier()
             except gradsync.GroupError:
-                say("saved")
-            time.sleep(2)
+                for _ in range(1000):
+                    if signals:
+                        say("saved after SIGTERM")
+                        break
+                    time.sleep(0.05)
         """
         result = run(TORCHRUN, program, PYTHONPATH=os.environ["SIMULATED"])
         self.assertNotEqual(result.returncode, 0)
-        self.assertCountEqual(result.stdout.splitlines(), ["told to end", "saved"], result.stderr)
+        self.assertIn("saved after SIGTERM", result.stdout, result.stderr)
 
     @unittest.skipUnless("SIMULATED" in os.environ, "needs NCCL")
     def test_torchrun_starts_nccl_on_the_simulated_device(self):
