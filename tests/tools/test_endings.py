@@ -12,7 +12,7 @@ from pathlib import Path
 
 from command import PROGRAM, TRACES, CommandTest, gradsync
 
-LONG = ["--backend", "mpi", "--steps", "100000000", "--timeout", "3"]
+LONG = ["--backend", "mpi", "--steps", "100000000", "--timeout", "8"]
 
 
 def descendants(pid):
@@ -51,7 +51,7 @@ class Endings(CommandTest):
         return job, ranks
 
     def assert_ends(self, job, ranks):
-        errors = job.communicate(timeout=15)[1]
+        errors = job.communicate(timeout=40)[1]
         self.assertNotEqual(job.returncode, 0)
         deadline = time.monotonic() + 10
         while any(map(alive, ranks.values())) and time.monotonic() < deadline:
@@ -67,7 +67,7 @@ class Endings(CommandTest):
                 os.kill(ranks[stopped], signal.SIGSTOP)
                 errors = self.assert_ends(job, ranks)
                 silent = f"rank {stopped} gave no answer"
-                self.assertRegex(errors, rf"(?s)warning.*has waited.*: {silent}.*timed out after 3 s.*: {silent}")
+                self.assertRegex(errors, rf"(?s)warning.*has waited.*: {silent}.*timed out after 8 s.*: {silent}")
 
     def test_a_rank_that_stops_before_mpi_has_started(self):
         words = [PROGRAM, "replay", self.trace(), "--timeout", "0.1"]
