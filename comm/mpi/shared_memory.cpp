@@ -65,9 +65,9 @@ std::shared_ptr<SharedMemory> SharedMemory::map(Transport& transport, std::size_
   memory->parts_ = hosts.here().size();
   const std::size_t size_bytes = memory->parts_ * memory->part_bytes_;
 
-  std::optional<SharedFile> file;
+  std::unique_ptr<SharedFile> file;
   for (const auto route : {SharedFile::Route::descriptor, SharedFile::Route::name}) {
-    file.emplace(route, fmt::format("gradsync-{:016x}-{}", memory->id_, hosts.host));
+    file = std::make_unique<SharedFile>(route, fmt::format("gradsync-{:016x}-{}", memory->id_, hosts.host));
     int status = hosts.member == 0 ? file->create() : 0;
     const std::uint64_t address = transport.broadcast_on_host(file->address(), wait);
     if (hosts.member != 0) status = file->open(address);

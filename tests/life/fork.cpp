@@ -18,7 +18,7 @@ namespace gradsync::test::life {
 namespace {
 
 /// The child runs `body` after the parent has run `meanwhile`, and ends through `exit`. Returns its status.
-int in_child(const std::function<void()>& body, const std::function<void()>& meanwhile = [] {}) {
+int in_child(const std::function<void()>& body, const std::function<void()>& meanwhile = {}) {
   std::array<int, 2> ends{};
   expect(pipe(ends.data()) == 0, "a pipe");
   const pid_t child = fork();
@@ -32,7 +32,7 @@ int in_child(const std::function<void()>& body, const std::function<void()>& mea
     body();
     std::exit(0);
   }
-  meanwhile();
+  if (meanwhile) meanwhile();
   int status = 0;
   expect(write(ends[1], &go, 1) == 1 && waitpid(child, &status, 0) == child, "the child's end");
   for (const int end : ends) close(end);

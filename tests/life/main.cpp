@@ -26,7 +26,7 @@ void check_step(const ProcessGroup& group, Reducer& reducer, const std::function
   const std::span values(static_cast<float*>(reducer.gradient(0).data), reducer.gradient(0).count);
   reducer.begin();
   std::ranges::fill(values, static_cast<float>(group.rank() + 1));
-  between();
+  if (between) between();
   reducer.mark_ready(0);
   reducer.finish().synchronize();
   expect(std::ranges::count(values, static_cast<float>(group.size() + 1) / 2) == std::ssize(values), "the mean");

@@ -27,7 +27,7 @@ struct Job {
 void expect(bool condition, std::string_view what, std::source_location place = std::source_location::current());
 
 /// Averages `rank + 1` in parameter 0 and checks the result. `between` runs once the gradient is written.
-void check_step(const ProcessGroup& group, Reducer& reducer, const std::function<void()>& between = [] {});
+void check_step(const ProcessGroup& group, Reducer& reducer, const std::function<void()>& between = {});
 
 // fork.cpp
 void child_writes_and_reads(const Job& job);
