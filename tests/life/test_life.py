@@ -133,7 +133,9 @@ class SharedMemory(LifeTest):
 @unittest.skipUnless(namespaces_are_allowed(), "needs mount and PID namespaces")
 class Containers(LifeTest):
     def test_a_small_dev_shm_does_not_matter(self):
-        self.assert_says(run("train_and_split", 2, argument=8192, around=own_shm("12m")), "first memfd, second memfd", 2)
+        self.assert_says(
+            run("train_and_split", 2, argument=8192, around=own_shm("12m")), "first memfd, second memfd", 2
+        )
 
     def test_separate_dev_shms_do_not_matter(self):
         result = run("train_and_split", 2, argument=4, each=own_shm("64m"), **OVER_LOOPBACK)
