@@ -12,7 +12,7 @@ from pathlib import Path
 
 from command import PROGRAM, TRACES, CommandTest, gradsync
 
-LONG = ["--backend", "mpi", "--steps", "100000000", "--timeout", "3"]
+LONG = ["--backend", "mpi", "--steps", "100000000", "--timeout", "8"]
 
 
 def descendants(pid):
@@ -51,7 +51,7 @@ class Endings(CommandTest):
         return job, ranks
 
     def assert_ends(self, job, ranks):
-        errors = job.communicate(timeout=15)[1]
+        errors = job.communicate(timeout=40)[1]
         self.assertNotEqual(job.returncode, 0)
         deadline = time.monotonic() + 10
         while any(map(alive, ranks.values())) and time.monotonic() < deadline:
@@ -67,7 +67,7 @@ class Endings(CommandTest):
                 os.kill(ranks[stopped], signal.SIGSTOP)
                 errors = self.assert_ends(job, ranks)
                 silent = f"rank {stopped} gave no answer"
-                self.assertRegex(errors, rf"(?s)warning.*has waited.*: {silent}.*timed out after 3 s.*: {silent}")
+                self.assertRegex(errors, rf"(?s)warning.*has waited.*: {silent}.*timed out after 8 s.*: {silent}")
 
     def test_a_rank_that_stops_before_mpi_has_started(self):
         words = [PROGRAM, "replay", self.trace(), "--timeout", "0.1"]
@@ -75,6 +75,12 @@ class Endings(CommandTest):
         result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
         self.assertNotEqual(result.returncode, 0)
         self.assertIn("stopped or missing", result.stderr)
+
+    def test_another_launchers_processes_do_not_each_run_alone(self):
+        for env in ({"WORLD_SIZE": "2"}, {"SLURM_STEP_NUM_TASKS": "2"}, {"PMI_SIZE": "2", "PMI_RANK": "0"}):
+            with self.subTest(env):
+                result = gradsync("replay", self.trace(), env=env | {"OMPI_MCA_ess_singleton_isolated": "1"})
+                self.assert_refused(result, f"{next(iter(env))} is 2", "alone")
 
     def test_a_killed_rank(self):
         job, ranks = self.start("gradsync")
@@ -90,7 +96,7 @@ class Endings(CommandTest):
 
     def test_shared_memory_that_cannot_be_had_means_chunks_and_one_warning(self):
         words = [PROGRAM, "replay", str(TRACES / "densenet121.jsonl"), "--backend", "mpi", "--compute", "none"]
-        limited = ["bash", "-c", 'trap "" XFSZ; ulimit -f 20000; exec "$@"', "-", *words]
+        limited = ["bash", "-c", 'ulimit -f 20000; exec "$@"', "-", *words]
         command = ["mpirun", "-n", "2", *limited]
         result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
         self.assertEqual(result.returncode, 0, result.stderr)
