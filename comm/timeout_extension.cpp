@@ -7,7 +7,9 @@
 namespace gradsync {
 
 TimeoutExtension::TimeoutExtension(const ProcessGroup& group, std::chrono::milliseconds limit) {
-  const detail::Context& context = detail::Access::backend(group).context();
+  const detail::Backend& backend = detail::Access::backend(group);
+  backend.require_own("TimeoutExtension");
+  const detail::Context& context = backend.context();
   const auto end = detail::Clock::now() + detail::checked_timeout(limit);
   const auto& extensions = context.failure->extensions();
   extensions->open(end);

@@ -74,11 +74,11 @@ class ReducerCore {
     bool steady = false;
     /// Whether a bucket is launched as soon as it is full.
     bool overlap = false;
+    /// On one rank a bucket may have nothing to submit.
+    bool last_bucket_submitted = false;
     Clock::time_point began{};
     /// The last operation submitted.
     Ticket ticket = 0;
-    /// On one rank a bucket may have nothing to do.
-    bool last_bucket_submitted = false;
     /// The group's count at `begin`, and from `finish` on the difference.
     std::uint64_t collectives = 0;
     /// `Backend::others_collectives` at `begin`.

@@ -91,8 +91,11 @@ class Monitor::Thread final : public Investigator, public std::enable_shared_fro
     std::vector<std::weak_ptr<Thread>> threads;
   };
 
-  // A program may call `exit`, or return from `main`, with a group that it never released.
+  // A program may call `exit` or `MPI_Finalize`, or return from `main`, with a group that it never released.
   void sign_off_at_exit() {
+    channel_->before_closing([self = weak_from_this()] {
+      if (const auto alive = self.lock()) alive->sign_off();
+    });
     [[maybe_unused]] static const int registered = std::atexit([] {
       const auto roster = PerProcess<Roster>::get();
       if (!roster) return;
@@ -173,7 +176,5 @@ bool Monitor::has_channel() const { return thread_->channel() != nullptr; }
 std::unique_ptr<SideChannel> Monitor::split_channel(int color, int rank, int size, const Wait& wait) const {
   return thread_->channel() == nullptr ? nullptr : thread_->channel()->split(color, rank, size, wait);
 }
-
-void Monitor::sign_off() const { thread_->sign_off(); }
 
 }  // namespace gradsync::detail

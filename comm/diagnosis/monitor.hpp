@@ -20,8 +20,6 @@ class Monitor {
   [[nodiscard]] bool has_channel() const;
   /// See `SideChannel::split`. Null too if there is no channel.
   [[nodiscard]] std::unique_ptr<SideChannel> split_channel(int color, int rank, int size, const Wait& wait) const;
-  /// Tells the other ranks that this one has left, and ends the thread. For a program that ends with the group alive.
-  void sign_off() const;
 
  private:
   class Thread;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -28,7 +29,8 @@ class SideChannel {
 
   virtual ~SideChannel() = default;
 
-  /// To all other ranks. Of several on one topic at about the same time, only the last need arrive.
+  /// To all other ranks. Of several on one topic at about the same time, only the last need arrive. A departure need
+  /// reach only the nearest ranks, and any that asks a question later.
   virtual void announce(const Message& message) = 0;
   virtual void answer(int asker, const std::string& text) = 0;
   /// What has arrived. Answers need arrive only from the `awaited` ranks, and may be to anybody's question.
@@ -39,6 +41,10 @@ class SideChannel {
   [[nodiscard]] virtual Clock::duration period() const = 0;
   /// The longest that the last `receive` waited for one reply from a server.
   [[nodiscard]] virtual Clock::duration latency() const { return {}; }
+
+  /// `action` is called, on any thread, if the channel is about to stop working while it is still in use.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): an override keeps it
+  virtual void before_closing(std::function<void()> /*action*/) {}
 
   /// Collective. The channel of the part with this colour, in which this is `rank` of `size`. Null for a negative
   /// colour.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <mutex>
 
 #include "comm/mpi/before_finalize.hpp"
@@ -13,6 +14,9 @@ namespace gradsync::detail::mpi {
 namespace {
 
 using namespace std::chrono_literals;
+
+/// Every rank of a healthy job departs, and that must not cost a message between every two of them.
+constexpr int kDepartureReach = 16;
 
 std::unique_ptr<SideChannel> split_channel(MPI_Comm parent, int color, int key, const Wait& wait);
 
@@ -28,18 +32,27 @@ class MpiChannel final : public SideChannel {
     const auto text = std::make_shared<const std::string>(message.text);
     const std::lock_guard lock(mutex_);
     for (int peer = 0; mailbox_ && peer < size_; ++peer) {
-      if (peer != rank_) mailbox_->send(peer, message.topic, text);
+      const int distance = std::min(std::abs(peer - rank_), size_ - std::abs(peer - rank_));
+      const bool in_reach = message.topic != Topic::departure || distance <= kDepartureReach;
+      if (peer != rank_ && in_reach) mailbox_->send(peer, message.topic, text);
     }
   }
 
   void answer(int asker, const std::string& text) override {
     const std::lock_guard lock(mutex_);
-    if (mailbox_) mailbox_->send(asker, Topic::answer, std::make_shared<const std::string>(text));
+    if (!mailbox_) return;
+    // The asker may be too far from the ranks that have left to have heard them.
+    for (const auto& departure : departures_) mailbox_->send(asker, Topic::answer, departure);
+    mailbox_->send(asker, Topic::answer, std::make_shared<const std::string>(text));
   }
 
   std::vector<Message> receive(std::span<const int> /*awaited*/) override {
     const std::lock_guard lock(mutex_);
-    return mailbox_ ? mailbox_->receive() : std::vector<Message>();
+    auto messages = mailbox_ ? mailbox_->receive() : std::vector<Message>();
+    for (const Message& message : messages) {
+      if (message.topic == Topic::departure) departures_.push_back(std::make_shared<const std::string>(message.text));
+    }
+    return messages;
   }
 
   bool flushed() override {
@@ -48,6 +61,8 @@ class MpiChannel final : public SideChannel {
   }
 
   [[nodiscard]] Clock::duration period() const override { return 20ms; }
+
+  void before_closing(std::function<void()> action) override { before_closing_ = std::move(action); }
 
   std::unique_ptr<SideChannel> split(int color, int rank, int /*size*/, const Wait& wait) override {
     auto part = split_channel(communicator_, color, rank, wait);
@@ -58,6 +73,7 @@ class MpiChannel final : public SideChannel {
 
  private:
   void close() noexcept {
+    if (before_closing_) before_closing_();
     const std::lock_guard lock(mutex_);
     bool failed = split_unfinished_;
     try {
@@ -81,6 +97,8 @@ class MpiChannel final : public SideChannel {
   int size_ = 0;
   /// Null once the channel is closed.
   std::shared_ptr<Mailbox> mailbox_;
+  std::vector<std::shared_ptr<const std::string>> departures_;
+  std::function<void()> before_closing_;
   std::atomic<bool> split_unfinished_ = false;
   BeforeFinalize finalizing_{[this] { close(); }};
 };

@@ -19,6 +19,9 @@
 struct gradsync_group {
   gradsync::ProcessGroup group;
 };
+struct gradsync_timeout_extension {
+  gradsync::TimeoutExtension extension;
+};
 struct gradsync_work {
   gradsync::Work work;
 };

@@ -130,6 +130,16 @@ gradsync_status gradsync_group_abort(gradsync_group* group, const char* reason) 
   return guarded([&] { given(group, "group").group.abort(text_or_empty(reason)); });
 }
 
+gradsync_status gradsync_timeout_extension_begin(gradsync_group* group, int64_t limit_ms,
+                                                 gradsync_timeout_extension** extension) {
+  return guarded([&] {
+    gradsync_timeout_extension*& made = given(extension, "extension");
+    made = new gradsync_timeout_extension{{given(group, "group").group, std::chrono::milliseconds(limit_ms)}};
+  });
+}
+
+void gradsync_timeout_extension_end(gradsync_timeout_extension* extension) { delete extension; }
+
 gradsync_status gradsync_group_check(gradsync_group* group) {
   return guarded([&] { given(group, "group").group.check(); });
 }

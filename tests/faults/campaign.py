@@ -173,6 +173,9 @@ def judge(scenario: Scenario, reports: list[dict[str, Any]]) -> str:
         unknown = not report["culprits"] and "not known" in report["error"]
         if not (named or (unknown and may_be_unknown)):
             return f"blamed {report['culprits']}: {report['error']}"
+        has_departed = fault in ("leaving", "exiting") and scenario["phase"] not in ("start-up", "in a bucket")
+        if has_departed and "timed out" in report["error"] and not may_be_unknown:
+            return f"waited for the timeout: {report['error']}"
     return "named" if all(report["culprits"] for report in errors) else "unnamed"
 
 

@@ -98,7 +98,7 @@ class Rank {
       std::ofstream(scenario_.folder + "/suspend").flush();
       std::this_thread::sleep_for(milliseconds(scenario_.timeout_ms / 4));
     }
-    if (fault == "exiting") std::exit(0);  // NOLINT(concurrency-mt-unsafe): as a program would
+    if (fault == "exiting") exit_with_the_group_alive();
     if (fault == "asleep") std::this_thread::sleep_for(std::chrono::hours(1));
     if (fault == "throwing") throw std::bad_alloc();
 #ifdef GRADSYNC_SIMULATED
@@ -107,6 +107,13 @@ class Rank {
     if (fault == "NCCL silence") sim::inject(rank_, sim::Fault::silence);
 #endif
     return fault == "leaving";
+  }
+
+  [[noreturn]] void exit_with_the_group_alive() const {
+#if GRADSYNC_HAS_MPI
+    if (scenario_.backend == "mpi") MPI_Finalize();
+#endif
+    std::exit(0);
   }
 
   [[nodiscard]] ProcessGroup make_group() const {

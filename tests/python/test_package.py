@@ -3,6 +3,7 @@
 import gc
 import json
 import tempfile
+import time
 import unittest
 from pathlib import Path
 
@@ -42,6 +43,17 @@ class Package(unittest.TestCase):
             (group.send if self.rank == 0 else group.recv)(share, 1 - self.rank)
             self.assert_all(share, 0)
         group.barrier()
+
+    def test_a_longer_limit_for_a_stretch_or_a_barrier(self):
+        with gradsync.init(options=GroupOptions(timeout=3)) as group:
+            if self.rank == 0:
+                with group.extended_timeout(3600):
+                    time.sleep(4)
+            group.barrier()
+            time.sleep(4 * (self.rank == 0))
+            group.barrier(timeout=3600)
+            with self.assertRaisesRegex(UsageError, "positive"):
+                group.barrier(timeout=0)
 
     def test_a_device_by_name(self):
         with gradsync.init("cpu", OPTIONS) as group:

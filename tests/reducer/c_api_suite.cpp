@@ -67,6 +67,24 @@ class FromC : public OnEveryRank {
   void* stream_ = nullptr;
 };
 
+TEST_P(FromC, AnExtensionOutlastsTheTimeout) {
+  if (size_ != 2) GTEST_SKIP() << "it takes seconds, so it runs at 2 ranks only";
+  impatient_group();
+  gradsync_group_options options{};
+  options.size = sizeof(options);
+  options.timeout_ms = impatience().count();
+  gradsync_group* own = start(&options);
+  gradsync_timeout_extension* extension = nullptr;
+  EXPECT_NE(gradsync_timeout_extension_begin(own, 0, &extension), GRADSYNC_OK);
+  if (rank_ == 0) {
+    EXPECT_EQ(gradsync_timeout_extension_begin(own, 3'600'000, &extension), GRADSYNC_OK);
+    std::this_thread::sleep_for(impatience() * 3 / 2);
+  }
+  gradsync_timeout_extension_end(extension);
+  EXPECT_EQ(gradsync_barrier(own, stream_), GRADSYNC_OK) << gradsync_error_message();
+  gradsync_group_destroy(own);
+}
+
 TEST_P(FromC, OperationsMoveAndReduce) {
   EXPECT_EQ(gradsync_group_rank(group_), rank_);
   EXPECT_EQ(gradsync_group_size(group_), size_);

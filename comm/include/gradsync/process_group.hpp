@@ -135,7 +135,8 @@ class GRADSYNC_API TimeoutExtension {
 /// must not overlap each other. They must stay alive and untouched until the `Work` has been waited for. On a device,
 /// an operation starts after the work that the current stream had been given when it was issued.
 ///
-/// Calls throw `UsageError` for bad arguments and `GroupError` once the group has failed.
+/// Calls throw `UsageError` for bad arguments and `GroupError` once the group has failed. In a forked child, calls that
+/// would communicate throw `UsageError`, and destructors do nothing.
 class GRADSYNC_API ProcessGroup final {
  public:
   // Moving copies, so that no handle is ever empty.
@@ -190,7 +191,8 @@ class GRADSYNC_API ProcessGroup final {
   [[nodiscard]] std::optional<ProcessGroup> split(int color, int key = 0) const;
 
   /// Collective and blocking, with the same size on all ranks. Returns zeroed memory on the group's device, aligned to
-  /// 256 bytes, of the kind that the backend reduces fastest when all ranks pass the same part of it.
+  /// 256 bytes, of the kind that the backend reduces fastest when all ranks pass the same part of it. A forked
+  /// child gets a private copy of up to 16 MiB of shared host memory, and cannot access more.
   [[nodiscard]] Allocation allocate(std::size_t size_bytes) const;
 
   /// Fails the group with `reason`, and so ends every wait on it, on all ranks. Any thread may call it at any time.

@@ -24,6 +24,7 @@ extern "C" {
 typedef struct gradsync_group gradsync_group;
 typedef struct gradsync_work gradsync_work;
 typedef struct gradsync_allocation gradsync_allocation;
+typedef struct gradsync_timeout_extension gradsync_timeout_extension;
 typedef struct gradsync_reducer gradsync_reducer;
 struct ncclComm;
 
@@ -125,6 +126,11 @@ GRADSYNC_API const char* gradsync_group_backend(const gradsync_group* group);
 GRADSYNC_API gradsync_status gradsync_group_abort(gradsync_group* group, const char* reason);
 GRADSYNC_API gradsync_status gradsync_group_check(gradsync_group* group);
 GRADSYNC_API gradsync_status gradsync_group_write_flight_record(gradsync_group* group, const char* folder);
+
+/// Until the extension is ended, and for at most `limit_ms`, no wait of the group times out on any rank.
+GRADSYNC_API gradsync_status gradsync_timeout_extension_begin(gradsync_group* group, int64_t limit_ms,
+                                                              gradsync_timeout_extension** extension);
+GRADSYNC_API void gradsync_timeout_extension_end(gradsync_timeout_extension* extension);
 
 /// `data` stays valid until the allocation is destroyed.
 GRADSYNC_API gradsync_status gradsync_allocate(gradsync_group* group, size_t size_bytes,

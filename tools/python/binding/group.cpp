@@ -136,6 +136,10 @@ std::vector<PyMethodDef> group_functions() {
       define("split", [](Group group, int color, int key) { return group->split(color, key); }),
       define("allocate", [](Group group, std::size_t size_bytes) { return group->allocate(size_bytes); }),
       define("abort", [](Group group, const std::string& reason) { group->abort(reason); }),
+      define("extend_timeout",
+             [](Group group, std::int64_t limit_ms) {
+               return TimeoutExtension(*group, std::chrono::milliseconds(limit_ms));
+             }),
       define("check", [](Group group) { group->check(); }),
       define("write_flight_record",
              [](Group group, const std::string& folder) { return group->write_flight_record(folder); }),

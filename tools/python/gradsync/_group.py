@@ -1,6 +1,6 @@
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from . import _core, _lifetime
@@ -116,8 +116,22 @@ class Group(_lifetime.Resource):
         held = capsules_of(tensors, stream)
         return Work(_core.recv(self._handle, held, peer, stream), held, stream, wait)
 
-    def barrier(self, *, stream: int | None = None) -> None:
-        _core.barrier(self._handle, stream)
+    def barrier(self, *, stream: int | None = None, timeout: float | None = None) -> None:
+        """It may wait for `timeout` seconds, if that is longer than the group's timeout."""
+        with contextlib.nullcontext() if timeout is None else self.extended_timeout(timeout):
+            _core.barrier(self._handle, stream)
+
+    @contextlib.contextmanager
+    def extended_timeout(self, seconds: float) -> Iterator[None]:
+        """Within the block, and for at most `seconds`, no wait of the group times out on any rank.
+
+        It is enough that the slow rank enters the block, such as the one that writes a checkpoint.
+        """
+        extension = _core.extend_timeout(self._handle, round(min(seconds, 1e9) * 1e3))
+        try:
+            yield
+        finally:
+            _core.close(extension)
 
     def compare_replicas(self, tensors: Tensors, *, stream: int | None = None) -> Divergence | None:
         """Blocking. None if all ranks hold the same bits."""
