@@ -2,6 +2,7 @@
 #include <gradsync/gradsync_mpi.h>
 
 #include <atomic>
+#include <thread>
 
 #include "tests/harness/setups.hpp"
 
