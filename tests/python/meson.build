@@ -6,7 +6,8 @@ endif
 
 # `tools/test --all` makes this environment, with PyTorch in it.
 with_torch = meson.project_build_root() / 'python/bin/python'
-foreach name, ranks : {'package': '3', 'torch': '2', 'launching': '', 'profiles': ''}
+foreach name, ranks : {'package': '3', 'torch': '2', 'torch_cases': '2', 'torch_random': '2', 'launching': '',
+                       'profiles': ''}
   launcher = ranks == '' ? [] : [mpirun.full_path(), '-n', ranks]
   test('python, ' + name, python, suite: 'python', timeout: 900, priority: 1, depends: gradsync_command,
     env: under_mpi + {'GRADSYNC': gradsync_command.full_path()},

@@ -7,11 +7,12 @@ import importlib
 import os
 import tempfile
 import unittest
+from unittest import mock
 
 import gradsync
 import torch
 import torch.distributed as dist
-from gradsync.torch import DistributedDataParallel, _lost_steps
+from gradsync.torch import DistributedDataParallel, _optimizers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -35,13 +36,17 @@ def setUpModule():
 
 
 def optional(name):
-    """A GPU host may have only PyTorch itself."""
+    """A GPU host, or an environment for the oldest PyTorch, may have only PyTorch itself."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError:
-        if ON_GPU:
+        if ON_GPU or torch.__version__ < "2.2":
             raise unittest.SkipTest(f"needs {name}") from None
         raise
+
+
+def needs_torch(version, what):
+    return unittest.skipIf(torch.__version__ < version, f"{what} came with PyTorch {version}")
 
 
 def data(*shape):
@@ -183,7 +188,7 @@ class Torch(unittest.TestCase):
 
     def test_a_forgotten_parameter_is_an_error_by_name(self):
         with GROUP.split(0) as group, self.assertRaisesRegex(gradsync.GroupError, 'no gradient for "b.0.weight"'):
-            backward(wrap(Blocks(lambda self, x: self.a(x)).to(DEVICE), process_group=group), 0)
+            self.train(wrap(Blocks(lambda self, x: self.a(x)).to(DEVICE), process_group=group), backward, 2, True)
 
     def test_frozen_parameters_are_broadcast_and_left_alone(self):
         module = Blocks()
@@ -210,6 +215,7 @@ class Torch(unittest.TestCase):
         self.train(model, play, 5, True)
         self.assertIsNone(model.compare_replicas())
 
+    @needs_torch("2.3", "GradScaler on the CPU")
     def test_grad_scaler_skips_a_step_on_all_ranks_if_one_overflows(self):
         model = wrap(Blocks().to(DEVICE), wire_dtype=torch.float16)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -225,10 +231,16 @@ class Torch(unittest.TestCase):
             self.assertEqual(torch.equal(before, model.module.a[0].weight), step == 1)
         self.assertEqual((scaler.get_scale(), model.compare_replicas()), (512, None))
 
-    def test_a_fused_optimiser_skips_a_lost_step_with_a_scaler_or_without(self):
-        model = DistributedDataParallel(nn.Linear(2, 1).to(DEVICE), process_group=GROUP)
+    def losing_steps(self):
+        model = wrap(nn.Linear(2, 1).to(DEVICE))
         # The wrapper does this only on a GPU, since only there can a step be lost after backward.
-        _lost_steps.heed(model.skip_flag)
+        model._heeded_flag = _optimizers.SkipFlag(model.skip_flag, GROUP)
+        self.addCleanup(model.close)
+        return model
+
+    @needs_torch("2.4", "fused optimisers on the CPU")
+    def test_a_fused_optimiser_skips_a_lost_step_with_a_scaler_or_without(self):
+        model = self.losing_steps()
         optimizer = torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.5, fused=True)
         for scaler in (torch.amp.GradScaler(DEVICE.type, enabled=enabled) for enabled in (True, False)):
             for lost in (False, True):
@@ -240,7 +252,40 @@ class Torch(unittest.TestCase):
                 scaler.update()
                 self.assertEqual(torch.equal(model.module.weight, before), lost)
                 self.assertFalse(hasattr(optimizer, "found_inf"))
-        model.skip_flag.zero_()
+
+    def test_any_other_optimiser_raises_before_a_lost_step_even_one_lost_in_its_closure(self):
+        model = self.losing_steps()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.5)
+
+        def closure():
+            optimizer.zero_grad()
+            model(torch.ones(2, device=DEVICE)).sum().backward()
+            model.skip_flag.fill_(lost)
+
+        for step in (
+            lambda: (closure(), optimizer.step()),
+            lambda: optimizer.step(closure),
+            lambda: optimizer.step(closure=closure),
+        ):
+            for lost in (False, True):
+                model.skip_flag.zero_()
+                before = model.module.weight.detach().clone()
+                with self.assertRaises(gradsync.Error) if lost else contextlib.nullcontext():
+                    step()
+                self.assertEqual(torch.equal(model.module.weight, before), lost)
+
+    def test_a_lost_step_is_undone_where_the_host_cannot_wait(self):
+        model = self.losing_steps()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.5)
+        model(torch.ones(2, device=DEVICE)).sum().backward()
+        optimizer.step()
+        tensors = [model.module.weight, optimizer.state[model.module.weight]["momentum_buffer"]]
+        for lost in (False, True):
+            model.skip_flag.fill_(lost)
+            before = [tensor.detach().clone() for tensor in tensors]
+            with mock.patch.object(_optimizers, "_is_capturing", return_value=True):
+                optimizer.step()
+            self.assertEqual(list(map(torch.equal, tensors, before)), [lost, lost])
 
     def test_a_gradient_penalty_and_two_forward_passes_for_one_backward(self):
         def play(model, step):

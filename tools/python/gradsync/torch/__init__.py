@@ -4,16 +4,25 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from .._errors import UsageError
 from .._group import Group
 from .._start import init
-from . import _lost_steps, _tensors
-from ._backward import Synchroniser, in_backward
+from . import _optimizers, _tensors
+from ._backward import Synchroniser
+from ._forward_log import ForwardLog
+from ._internals import (
+    has_backward_hooks,
+    has_post_accumulate_hooks,
+    in_backward,
+    map_tensors,
+    not_compiled,
+    own_parameters,
+)
+from ._replica import Replica, in_functional_call
 
 __all__ = ["DistributedDataParallel", "default_group"]
 
@@ -31,11 +40,21 @@ def default_group(device: torch.device | str | int = "cpu") -> Group:
     return _default_group(torch.cuda.current_device() if device.index is None else device.index)
 
 
+def _or_true(option: bool | None) -> bool:
+    return option is None or bool(option)
+
+
+class _Forward(NamedTuple):
+    log_before: tuple[bool | None, bool]
+    synchronised: bool
+    any_trained: bool
+
+
 class DistributedDataParallel(torch.nn.Module):
     """Gives all ranks rank 0's parameters and buffers, and from then on averages the gradients during each backward.
 
     The arguments up to `static_graph` mean what they do in PyTorch, but `process_group` is a `gradsync.Group`. The
-    rest are the Reducer's. Every `.grad` is a view of memory that the next backward pass writes to again.
+    rest are the Reducer's. None stands for an argument's default.
     """
 
     def __init__(
@@ -44,22 +63,24 @@ class DistributedDataParallel(torch.nn.Module):
         device_ids: Sequence[int | torch.device] | None = None,
         output_device: int | torch.device | None = None,
         *,
-        broadcast_buffers: bool = True,
-        init_sync: bool = True,
+        broadcast_buffers: bool | None = None,
+        forward_sync_buffers: bool | None = None,
+        init_sync: bool | None = True,
         process_group: Group | None = None,
         bucket_cap_mb: float | None = None,
-        find_unused_parameters: bool = False,
-        gradient_as_bucket_view: bool = True,
-        static_graph: bool = False,
-        deterministic: bool = False,
-        overlap: bool = True,
+        find_unused_parameters: bool | None = False,
+        gradient_as_bucket_view: bool | None = None,
+        static_graph: bool | None = False,
+        deterministic: bool | None = False,
+        overlap: bool | None = True,
         wire_dtype: torch.dtype | None = None,
-        trace_folder: str | os.PathLike[str] = "",
-        plan_file: str | os.PathLike[str] = "",
+        trace_folder: str | os.PathLike[str] | None = "",
+        plan_file: str | os.PathLike[str] | None = "",
     ) -> None:
         super().__init__()
+        self._replica = Replica(module)
         named = [torch.device(device) for device in [*(device_ids or []), output_device] if device is not None]
-        device = _tensors.check_module(module) or (named[0] if named else torch.device("cpu"))
+        device = self._replica.check() or (named[0] if named else torch.device("cpu"))
         if any(other.type != device.type or other.index not in (None, device.index) for other in named):
             raise UsageError(f"the module is on {device}, so device_ids and output_device can name only that")
         if wire_dtype is not None and wire_dtype not in _tensors.DTYPES:
@@ -68,64 +89,50 @@ class DistributedDataParallel(torch.nn.Module):
             raise UsageError("process_group must be a gradsync.Group, such as one from gradsync.init or Group.split")
 
         self.module = module
-        self.process_group = process_group or default_group(device)
-        self.broadcast_buffers = broadcast_buffers
+        self.process_group = group = process_group or default_group(device)
+        self.broadcast_buffers = _or_true(broadcast_buffers if forward_sync_buffers is None else forward_sync_buffers)
         self.device = device
         self.device_ids = [device.index] if device_ids else None
         self.output_device = device.index if device_ids else None
-        self.find_unused_parameters = find_unused_parameters
+        self.find_unused_parameters = bool(find_unused_parameters)
         self.require_backward_grad_sync = True
         # It is 1 once a step has been lost after backward returned.
         self.skip_flag = torch.zeros((), dtype=torch.float32, device=device)
-        if device.type == "cuda" and self.process_group.size > 1:
-            _lost_steps.heed(self.skip_flag)
-        self._ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        can_lose_steps = device.type == "cuda" and group.size > 1
+        self._heeded_flag = _optimizers.SkipFlag(self.skip_flag, group) if can_lose_steps else None
         self._input_device = device if device_ids else None
-        self._init_sync = init_sync
+        self._init_sync = _or_true(init_sync)
         self._buffers_are_due = True
         self._options: dict[str, Any] = {
-            "find_unused_parameters": find_unused_parameters or static_graph,
-            "deterministic": deterministic,
-            "overlap": overlap,
+            "as_view": None if gradient_as_bucket_view is None else bool(gradient_as_bucket_view),
+            "find_unused_parameters": bool(find_unused_parameters or static_graph),
+            "deterministic": bool(deterministic),
+            "overlap": _or_true(overlap),
             "wire_dtype": None if wire_dtype is None else _tensors.DTYPES[wire_dtype],
-            "trace_folder": trace_folder,
-            "plan_file": plan_file,
+            "trace_folder": trace_folder or "",
+            "plan_file": plan_file or "",
         }
         if bucket_cap_mb is not None:
             self._options["first_bucket_bytes"] = self._options["bucket_bytes"] = int(bucket_cap_mb * 2**20)
+        self._log = ForwardLog()
         self._synchroniser: Synchroniser | None = None
-        if self.process_group.size > 1 or trace_folder or os.environ.get("GRADSYNC_TRACES"):
+        if group.size > 1 or trace_folder or os.environ.get("GRADSYNC_TRACES"):
             self._attach()
+            if self._init_sync and (self.broadcast_buffers or forward_sync_buffers is not None):
+                self._replica.sync_first_buffers(group)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (device := self._input_device) is not None:
-            args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
-        if self._synchroniser is None:
+            args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+        begun = None if self._synchroniser is None else self._begin_forward(self._synchroniser)
+        if begun is None:
             return self.module(*args, **kwargs)
-        # Checkpointing may run this again during backward, and the reentrant kind only then records it.
-        if in_backward():
-            self._synchroniser.expect(self.require_backward_grad_sync)
-            return self.module(*args, **kwargs)
-
-        self._synchroniser.drop_broken_pass()
-        trains = torch.is_grad_enabled()
-        parts = list(self.module.modules())
-        trained = (p for part in parts for p in part._parameters.values() if p is not None and p.requires_grad)
-        ignored = self._ignored_ids()
-        if trains and not all(self._synchroniser.covers(p) or id(p) in ignored for p in trained):
-            _tensors.check_module(self.module)
-            self._attach()
-        if self.broadcast_buffers and self._buffers_are_due and self.process_group.size > 1:
-            buffers = {
-                id(b): b for part in parts for b in part._buffers.values() if b is not None and id(b) not in ignored
-            }
-            if buffers:
-                _tensors.broadcast(self.process_group, list(buffers.values()))
-        self._buffers_are_due = trains and self.require_backward_grad_sync
-
-        output = self.module(*args, **kwargs)
-        if trains:
-            self._synchroniser.watch(output, self.require_backward_grad_sync)
+        try:
+            output = self.module(*args, **kwargs)
+        except BaseException:
+            self._end_forward(begun, None, failed=True)
+            raise
+        self._end_forward(begun, output, failed=False)
         return output
 
     @contextlib.contextmanager
@@ -139,7 +146,7 @@ class DistributedDataParallel(torch.nn.Module):
 
     def compare_replicas(self) -> tuple[str, list[int]] | None:
         """Collective. The first parameter whose bits differ between ranks, with the ranks outvoted on it, or None."""
-        named = self._shared_parameters()
+        named = self._replica.parameters()
         found = _tensors.compare(self.process_group, list(named.values()))
         return None if found is None else (list(named)[found.tensor], found.ranks)
 
@@ -147,34 +154,71 @@ class DistributedDataParallel(torch.nn.Module):
         """Collective. Takes the hooks off the module, which trains on alone. Its gradients stay valid."""
         if self._synchroniser is not None:
             self._synchroniser.close()
-        self._synchroniser = None
+        self._synchroniser = self._heeded_flag = None
 
     def __getstate__(self) -> dict[str, Any]:
         raise UsageError("the wrapper cannot be copied or pickled; use its `.module`, or its state_dict()")
 
-    def _ignored_ids(self) -> set[int]:
-        """Of the parameters and buffers that each rank keeps for itself."""
-        if not self._ignored:
-            return set()
-        named = [
-            *self.module.named_parameters(remove_duplicate=False),
-            *self.module.named_buffers(remove_duplicate=False),
-        ]
-        return {id(tensor) for name, tensor in named if name in self._ignored}
+    @not_compiled
+    def _begin_forward(self, synchroniser: Synchroniser) -> _Forward | None:
+        sync = self.require_backward_grad_sync
+        # Checkpointing may run the forward pass again during backward, and the reentrant kind only then records it.
+        if in_backward():
+            synchroniser.expect(sync)
+            return None
+        synchroniser.drop_broken_pass()
+        trains = torch.is_grad_enabled()
+        parts = list(self.module.modules())
+        any_trained = False
+        if trains:
+            trained = [parameter for parameter in own_parameters(parts) if parameter.requires_grad]
+            synchroniser.require_all_used(trained)
+            synchroniser = self._follow_module(synchroniser, trained)
+            any_trained = any(map(synchroniser.covers, trained))
+            if has_backward_hooks([self, *parts]) or any(map(has_post_accumulate_hooks, trained)):
+                synchroniser.separate_gradients()
+        if self.broadcast_buffers and self._buffers_are_due and self.process_group.size > 1:
+            self._replica.sync_buffers(self.process_group, parts)
+        self._buffers_are_due = trains and sync
+        return _Forward(self._log.begin_forward(sync), trains and sync, any_trained)
 
-    def _shared_parameters(self) -> dict[str, torch.nn.Parameter]:
-        ignored = self._ignored_ids()
-        return {name: p for name, p in self.module.named_parameters() if id(p) not in ignored}
+    @not_compiled
+    def _end_forward(self, forward: _Forward, output: object, failed: bool) -> None:
+        self._log.end_forward(forward.log_before, failed)
+        if forward.synchronised and self._synchroniser is not None:
+            self._synchroniser.watch(_tensors.tensors_in(output), forward.any_trained)
 
-    def _attach(self) -> None:
-        """Collective. Starts over with the parameters that are trained now."""
-        before = self._synchroniser
-        self.close()
-        shared, ignored = self._shared_parameters(), self._ignored_ids()
-        named = {name: p for name, p in shared.items() if p.requires_grad}
-        self._synchroniser = Synchroniser(self.process_group, named, self.skip_flag, **self._options)
-        buffers = self.module.buffers() if self.broadcast_buffers and before is None else []
-        state = [*shared.values(), *(buffer for buffer in buffers if id(buffer) not in ignored)]
-        # Comparing first also refuses ranks whose frozen parameters or buffers differ in shape.
-        if self._init_sync and _tensors.compare(self.process_group, state):
-            _tensors.broadcast(self.process_group, state)
+    def _follow_module(self, synchroniser: Synchroniser, trained: list[torch.Tensor]) -> Synchroniser:
+        """Attaches anew if parameters have been unfrozen, added, replaced or converted."""
+        if synchroniser.follow_parameters():
+            if all(map(synchroniser.covers, trained)) or in_functional_call():
+                return synchroniser
+            if all(map(synchroniser.covers, self._trained_parameters().values())):
+                return synchroniser
+        elif in_functional_call():
+            raise UsageError("the parameters have been converted; call the wrapper once outside functional_call first")
+        if (device := self._replica.check()) not in (None, self.device):
+            raise UsageError(f"the module has moved from {self.device} to {device}; wrap it after moving it")
+        return self._attach()
+
+    def _trained_parameters(self) -> dict[str, torch.Tensor]:
+        # Any other tensor in a parameter's place is only lent to the module.
+        named = self._replica.parameters().items()
+        return {name: p for name, p in named if p.requires_grad and isinstance(p, torch.nn.Parameter)}
+
+    def _attach(self) -> Synchroniser:
+        """Collective. Starts over with the parameters that are trained now. If it raises, nothing is taken down."""
+        group, before = self.process_group, self._synchroniser
+        new = Synchroniser(group, self._trained_parameters(), self._log, self.skip_flag, **self._options)
+        try:
+            if self._init_sync:
+                self._replica.sync_new_parameters(group)
+        except BaseException:
+            new.close()
+            raise
+        if before is not None:
+            new.continue_from(before)
+            before.close()
+        _optimizers.protect(new)
+        self._synchroniser = new
+        return new

@@ -2,212 +2,310 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .._errors import UsageError
 from .._group import Group
-from .._reducer import Reducer
-from ._tensors import current_stream, declare, gradient_strides
+from .._reducer import Reducer, Step
+from ._forward_log import ForwardLog
+from ._internals import accumulates_everywhere, after_backward, graph_task, in_backward
+from ._slot import Slot
+from ._tensors import current_stream, declare, device_of
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def _call_if_alive(own: "weakref.ref[Synchroniser]", method: Callable[..., None], *args: Any) -> None:
+    if (alive := own()) is not None and not alive.closed:
+        method(alive, *args)
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """From a hook: calls `callback` when the outermost backward pass has ended."""
+class _Pass:
+    """A backward pass that counts. Only autograd holds its callback, so an exception in backward drops that."""
 
-    def at_end() -> None:
-        # Reentrant checkpointing runs a pass of its own inside a node. Its successors belong to the pass around it.
-        node = torch._C._current_autograd_node()
-        successors = (
-            [] if node is None else [following for following, _ in node.next_functions if following is not None]
-        )
-        if not successors:
-            callback()
-            return
-
-        def in_outer_pass(_gradients: object) -> None:
-            for handle in handles:
-                handle.remove()
-            after_backward(callback)
-
-        handles = [following.register_prehook(in_outer_pass) for following in successors]
-
-    torch.autograd.Variable._execution_engine.queue_callback(at_end)
-
-
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
-    elif hasattr(value, "__dataclass_fields__"):
-        yield from tensors_in([getattr(value, name) for name in value.__dataclass_fields__])
+    def __init__(self, sync: bool, extra: bool, callback: Callable[[], None]) -> None:
+        self.sync = sync
+        # Whether another pass has been averaged since the last forward pass.
+        self.extra = extra
+        self.firings: dict[int, int] = {}
+        self.marked: set[int] = set()
+        self.callback = weakref.ref(callback)
 
 
 class Synchroniser:
-    """Each `.grad` is a view of the Reducer's arena. One that lies elsewhere is copied there by its hook.
+    """Each synchronised backward pass ends with every `.grad` averaged.
 
-    A backward pass counts only if it follows a forward pass of the wrapper, or goes through the output of one.
+    A gradient that the pass did not reach is sent as it stands. The mean of what has been averaged before is itself,
+    so any number of passes may follow one forward pass, each over any of the parameters.
 
     Autograd accumulates a gradient once in a pass, but reentrant checkpointing does so once for each use. So a gradient
     is marked by its hook only when that has been seen to fire once a pass, and until then at the end of the pass.
     """
 
     def __init__(
-        self, group: Group, named: Mapping[str, torch.nn.Parameter], skip_flag: torch.Tensor, **options: Any
+        self,
+        group: Group,
+        named: Mapping[str, torch.Tensor],
+        log: ForwardLog,
+        skip_flag: torch.Tensor,
+        as_view: bool | None,
+        **options: Any,
     ) -> None:
+        self.closed = False
+        self._slots: list[Slot] = []
         self._group = group
-        self._names = list(named)
-        self._parameters = list(named.values())
+        self._log = log
         self._finds_unused: bool = options["find_unused_parameters"]
         self._overlaps: bool = options["overlap"]
-        # An unused `.grad` may hold what earlier passes have left in it.
         self._reducer = Reducer(group, [declare(*item) for item in named.items()], send_unused_contents=True, **options)
         self._skip_flag = skip_flag
         self._own_skip_flag = torch.from_dlpack(self._reducer.skip_flag())
-        self._places: list[tuple[int, tuple[int, ...]]] = []
-        self._views = [self._make_view(id) for id in range(len(named))]
-        self._places = [(view.data_ptr(), view.stride()) for view in self._views]
-        self._known = {id(parameter) for parameter in self._parameters}
+        self._ids = {id(parameter): index for index, parameter in enumerate(named.values())}
         self._most_firings = [0] * len(named)
-
-        # Whether the next pass is to be synchronised, or None if none is expected.
-        self._expected: bool | None = None
-        self._in_pass = False
-        self._sync = True
-        self._firings: dict[int, int] = {}
+        self._pass: _Pass | None = None
+        # The last graph task that has been averaged, or that has been found to go round the wrapper.
+        self._settled_task = -1
+        # The parameters that have had a gradient since the last reduction, and those of them from a pass that raised.
+        self._used: set[int] = set()
+        self._unaveraged: set[int] = set()
+        # The parameters that no pass has given a gradient, although find_unused_parameters is off.
+        self._missing: set[int] = set()
 
         # Weak, so that the parameters do not keep a wrapper alive that its user has dropped.
-        own = weakref.proxy(self)
-        self._hooks = [
-            p.register_post_accumulate_grad_hook(functools.partial(Synchroniser._on_gradient, own, id))
-            for id, p in enumerate(self._parameters)
-        ]
+        self._weakly = functools.partial(functools.partial, _call_if_alive, weakref.ref(self))
+        for index, (name, parameter) in enumerate(named.items()):
+            hook, on_touch = (self._weakly(m, index) for m in (Synchroniser._on_gradient, Synchroniser._on_touch))
+            self._slots.append(Slot(name, parameter, self._reducer.gradient(index), as_view, hook, on_touch))
 
-    def covers(self, parameter: torch.nn.Parameter) -> bool:
-        return id(parameter) in self._known
+    def covers(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) in self._ids
+
+    def follow_parameters(self) -> bool:
+        """Before a forward pass. Returns false if a parameter has changed its type, shape or device."""
+        return [slot.follow_parameter() for slot in self._slots].count(False) == 0
+
+    def continue_from(self, other: "Synchroniser") -> None:
+        """Takes over the gradients that have been accumulated in `no_sync`."""
+        used = (other._slots[index].parameter for index in other._used)
+        self._used = {self._ids[id(parameter)] for parameter in used if self.covers(parameter)}
+
+    def separate_gradients(self) -> None:
+        """From now on no `.grad` is averaged in place, so hooks may do with it what they like."""
+        for slot in self._slots:
+            slot.separate = True
 
     def drop_broken_pass(self) -> None:
         """Outside backward, a pass is still open only if an exception ended it."""
-        if self._in_pass:
-            self._in_pass = False
-            self._reducer.cancel()
+        if (broken := self._pass) is None:
+            return
+        self._pass = None
+        self._reducer.cancel()
+        for slot in self._slots:
+            slot.end_pass()
+        if broken.sync:
+            self._unaveraged.update(broken.firings)
+
+    def require_all_used(self, present: Iterable[torch.Tensor]) -> None:
+        """Before a forward pass, when no more backward passes are expected for the one before it."""
+        if self._unaveraged:
             self._group.check()
+        if not self._missing:
+            return
+        missing = sorted(self._missing & {self._ids.get(id(parameter)) for parameter in present})
+        self._missing.clear()
+        if missing:
+            more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+            self._fail(
+                f'the last step had no gradient for "{self._slots[missing[0]].name}"{more}. '
+                "If a step may leave parameters out, set find_unused_parameters"
+            )
+
+    def require_averaged(self, optimizer: torch.optim.Optimizer) -> None:
+        """Before an optimiser's step, which must not apply what is still this rank's own."""
+        if not in_backward() and self._running_pass() is None and not self._unaveraged:
+            return
+        held = (self._ids.get(id(parameter)) for group in optimizer.param_groups for parameter in group["params"])
+        for index in (index for index in held if index is not None):
+            slot = self._slots[index]
+            if not in_backward():
+                self.drop_broken_pass()
+            elif self._pass is not None or self._sync_of_backward() is not None:
+                raise UsageError(
+                    f"an optimiser steps {slot.name!r} inside backward, before its gradient has been averaged. "
+                    "Call `step` after backward has returned"
+                )
+            if index in self._unaveraged and slot.parameter.grad is not None and slot.parameter.grad.any():
+                self._group.check()
+                raise UsageError(f"the gradient of {slot.name!r} has not been averaged, since its backward pass raised")
 
     def expect(self, sync: bool) -> None:
-        """From inside a backward pass, for which no forward pass may be waiting."""
-        if self._expected is None and not self._in_pass:
-            self._expected = sync
+        """From a forward pass that checkpointing runs inside a backward pass."""
+        if self._pass is None:
+            self._log.expect_unless_waiting(sync)
 
-    def watch(self, output: object, sync: bool) -> None:
-        """Makes the next backward pass count, and every one through `output`, even if it reaches no parameter here."""
-        self._expected = sync or bool(self._expected)
-        own = weakref.ref(self)
-
-        def on_output(_gradient: torch.Tensor) -> None:
-            # Not in `torch.autograd.grad`, which accumulates nothing.
-            if (alive := own()) is not None and alive._hooks and torch.autograd._is_checkpoint_valid():
-                alive.expect(sync)
-                if alive._finds_unused:
-                    alive._begin()
-
-        for tensor in tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(on_output)
+    def watch(self, outputs: Iterable[torch.Tensor], any_trained: bool) -> None:
+        """Makes every backward pass through `outputs` take part in a reduction, even if it reaches no parameter."""
+        if any_trained or self._finds_unused:
+            hook = self._weakly(Synchroniser._on_output)
+            for node in {tensor.grad_fn for tensor in outputs} - {None}:
+                node.register_prehook(hook)
 
     def close(self) -> None:
-        self.__del__()
+        self._let_go()
         self._reducer.close()
 
     def __del__(self) -> None:
-        while getattr(self, "_hooks", None):
-            self._hooks.pop().remove()
+        self._let_go()
 
-    def _begin(self) -> None:
-        if self._in_pass:
+    def _let_go(self) -> None:
+        self.closed = True
+        while self._slots:
+            self._slots.pop().close()
+
+    def _fail(self, reason: str) -> None:
+        self._group.abort(reason)
+        self._group.check()
+
+    def _running_pass(self) -> _Pass | None:
+        if self._pass is not None and self._pass.callback() is None:
+            self.drop_broken_pass()
+        return self._pass
+
+    def _sync_of_backward(self) -> bool | None:
+        sync = self._log.sync_of_backward(search=graph_task() != self._settled_task)
+        if sync is None:
+            self._settled_task = graph_task()
+        return sync
+
+    def _begin(self, sync: bool) -> _Pass:
+        self._log.begin_backward()
+        extra = sync and self._log.averaged
+        if extra:
+            # If one rank alone makes such a pass, it must not be paired with the others' next step.
+            self._used_anywhere(())
+        self._reducer.begin(sync=sync, stream=current_stream(self._group.device))
+        callback = self._weakly(Synchroniser._finish)
+        self._pass = _Pass(sync, extra, callback)
+        after_backward(callback)
+        # Another wrapper may write its mean into a shared gradient before this pass ends.
+        for slot in self._slots if sync else ():
+            if slot.has_other_hooks():
+                slot.load(slot.parameter.grad)
+        return self._pass
+
+    def _on_output(self, _gradients: object) -> None:
+        if accumulates_everywhere() and self._running_pass() is None:
+            self._begin(sync=True)
+
+    def _on_touch(self, index: int) -> None:
+        running = self._running_pass()
+        if running is not None:
+            self.separate_gradients()
+            if index not in running.marked:
+                self._slots[index].move_out()
+
+    def _on_gradient(self, index: int, _outgoing: object, incoming: Sequence[torch.Tensor | None]) -> None:
+        slot = self._slots[index]
+        running = self._running_pass()
+        if running is None:
+            if (sync := self._sync_of_backward()) is None:
+                # A later reduction would change this gradient even if no rank uses the parameter in it.
+                slot.move_out()
+                self._unaveraged.discard(index)
+                return
+            running = self._begin(sync)
+        gradient = slot.parameter.grad
+        if gradient is None:
+            if incoming[0] is not None and slot.parameter.requires_grad:
+                raise UsageError(f"a hook has taken the gradient of {slot.name!r} away before it was averaged")
             return
-        self._sync, self._expected = bool(self._expected), None
-        self._reducer.begin(sync=self._sync, stream=current_stream(self._group.device))
-        self._in_pass = True
-        self._firings = {}
-        after_backward(self._finish)
-
-    def _make_view(self, id: int) -> torch.Tensor:
-        parameter = self._parameters[id]
-        strides = self._places[id][1] if self._places else gradient_strides(parameter)
-        return torch.from_dlpack(self._reducer.gradient(id)).as_strided(parameter.shape, strides)
-
-    def _lies_in_arena(self, id: int, tensor: torch.Tensor) -> bool:
-        """Assigning to `.data`, `Module.to` and `share_memory` move a tensor, and leave it the same object."""
-        return tensor.layout == torch.strided and (tensor.data_ptr(), tensor.stride()) == self._places[id]
-
-    def _view(self, id: int) -> torch.Tensor:
-        if not self._lies_in_arena(id, self._views[id]):
-            self._views[id] = self._make_view(id)
-        return self._views[id]
-
-    def _adopt(self, id: int, gradient: torch.Tensor) -> None:
-        if gradient.layout != torch.strided:
-            raise UsageError(f"{self._names[id]!r} has a sparse gradient, which gradsync does not take")
-        if gradient.requires_grad:
-            raise UsageError(
-                f"the gradient of {self._names[id]!r} has a graph; use torch.autograd.grad with create_graph"
-            )
-        self._parameters[id].grad = self._view(id).copy_(gradient)
-
-    def _marks_early(self, id: int) -> bool:
-        return self._overlaps and self._most_firings[id] == 1
-
-    def _on_gradient(self, id: int, parameter: torch.Tensor) -> None:
-        gradient = parameter.grad
-        if gradient is None or (self._expected is None and not self._in_pass):
+        self._used.add(index)
+        firings = running.firings[index] = running.firings.get(index, 0) + 1
+        if not running.sync:
+            slot.adopt(gradient, incoming[0])
+            if firings == 1:
+                self._mark(running, index)
             return
-        self._begin()
-        if gradient.requires_grad or not self._lies_in_arena(id, gradient):
-            self._adopt(id, gradient)
-        firings = self._firings[id] = self._firings.get(id, 0) + 1
-        if not self._marks_early(id):
-            return
-        if firings == 1:
-            self._reducer.mark_ready(id, stream=current_stream(self._group.device))
-        elif self._sync:
-            self._group.abort(
-                f"the gradient of {self._names[id]!r} grew after it had been sent, as it had not in earlier passes. "
+        if index in running.marked:
+            self._fail(
+                f"the gradient of {slot.name!r} grew after it had been sent, as it had not in earlier passes. "
                 "Checkpoint with use_reentrant=False, or set overlap=False"
             )
-            self._group.check()
+        slot.unguard()
+        if slot.load(gradient, incoming[0]) and self._overlaps and self._most_firings[index] == 1:
+            self._mark(running, index)
+
+    def _mark(self, running: _Pass, index: int) -> None:
+        running.marked.add(index)
+        self._reducer.mark_ready(index, stream=current_stream(self._group.device))
 
     def _finish(self) -> None:
-        stream = current_stream(self._group.device)
+        if (running := self._pass) is None:
+            return
+        for index, firings in running.firings.items():
+            self._most_firings[index] = max(self._most_firings[index], firings)
+        if running.sync:
+            try:
+                self._average(running)
+            except BaseException:
+                self.drop_broken_pass()
+                raise
+        else:
+            self._reducer.finish(stream=current_stream(self._group.device))
+        self._pass = None
+        self._settled_task = graph_task()
+
+    def _average(self, running: _Pass) -> None:
+        slots = self._slots
         # The Reducer plans from this order, so those that will always be late come last.
-        for id, firings in sorted(self._firings.items(), key=lambda item: item[1] > 1):
-            if not self._marks_early(id):
-                self._reducer.mark_ready(id, stream=stream)
-            self._most_firings[id] = max(self._most_firings[id], firings)
-
-        idle = [id for id in range(len(self._views)) if id not in self._firings] if self._sync else []
-        for id in idle:
-            self._prepare_idle(id, stream)
-        step = self._reducer.finish(stream=stream)
-        self._in_pass = False
+        late = [index for index in running.firings if index not in running.marked]
+        late.sort(key=lambda index: running.firings[index] > 1)
+        idle = [index for index in range(len(slots)) if index not in running.firings]
+        for index in idle:
+            if not slots[index].loaded:
+                slots[index].load(slots[index].parameter.grad)
+        for index in (*late, *idle):
+            slots[index].borrow()
+            if index in self._used or not self._finds_unused:
+                self._mark(running, index)
+        step = self._reducer.finish(stream=current_stream(self._group.device))
         # The wrapper's flag outlives this Reducer. On the host a step that is lost has raised by now.
-        if self._sync and self._group.device is not None:
+        if self._group.device is not None:
             self._skip_flag.copy_(self._own_skip_flag)
-        for id in idle:
-            if self._parameters[id].requires_grad and step.used(id):
-                self._parameters[id].grad = self._view(id)
 
-    def _prepare_idle(self, id: int, stream: int | None) -> None:
-        parameter = self._parameters[id]
-        if parameter.grad is None:
-            self._view(id).zero_()
-        elif not self._lies_in_arena(id, parameter.grad):
-            self._adopt(id, parameter.grad)
-        if not parameter.requires_grad and not self._finds_unused:
-            self._reducer.mark_ready(id, stream=stream)
+        for index in (*late, *idle):
+            slots[index].give_back()
+        unused = self._find_unused(running, step, [index for index in idle if index not in self._used])
+        for index, slot in enumerate(slots):
+            if index not in unused:
+                slot.deliver()
+            slot.end_pass()
+        self._used.clear()
+        self._unaveraged.clear()
+        self._log.averaged = True
+
+    def _find_unused(self, running: _Pass, step: Step, unused_here: list[int]) -> set[int]:
+        """Those of `unused_here` whose `.grad` stays as it is, because no other rank has used them either."""
+        if self._finds_unused:
+            return {index for index in unused_here if not step.used(index)}
+        slots = self._slots
+        unset = [index for index in unused_here if slots[index].parameter.grad is None]
+        if running.extra:
+            used = self._used_anywhere(unused_here)
+            unused = set(unset) - set(used.nonzero().flatten().tolist()) if unset else set()
+            self._missing &= unused
+            return unused
+        # Ranks that reached all parameters join no further collective. A mean of zeros leaves it open whether one of
+        # them has a `.grad` where this rank has None, so the next forward pass fails unless a later pass settles that.
+        nonzero = torch.stack([slots[index].mean().any() for index in unset]).tolist() if unset else []
+        unused = {index for index, is_nonzero in zip(unset, nonzero, strict=True) if not is_nonzero}
+        self._missing = {index for index in unused if self._used and slots[index].parameter.requires_grad}
+        return unused
+
+    def _used_anywhere(self, unused_here: Sequence[int]) -> torch.Tensor:
+        used = torch.ones(len(self._slots), dtype=torch.uint8, device=device_of(self._group))
+        if unused_here:
+            used[list(unused_here)] = 0
+        self._group.allreduce(used, "max", stream=current_stream(self._group.device))
+        return used

@@ -1,6 +1,6 @@
 """PyTorch's tensors in the library's terms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -17,35 +17,11 @@ DTYPES: dict[torch.dtype, DType] = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
 }
+_PLAIN = frozenset({*DTYPES, torch.int64, torch.int32, torch.uint8})
 
 
 def current_stream(device: int | None) -> int | None:
     return None if device is None else torch.cuda.current_stream(device).cuda_stream
-
-
-def check_module(module: torch.nn.Module) -> torch.device | None:
-    """Refuses what cannot be synchronised. Returns the one device of all parameters and buffers, if there are any."""
-    for name, part in module.named_modules():
-        if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag) and part.sparse and part.weight.requires_grad:
-            raise UsageError(
-                f"{f'{name}.weight'.lstrip('.')!r} has sparse gradients, which gradsync does not take; set sparse=False"
-            )
-    first: tuple[str, torch.device] | None = None
-    for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
-        if torch.nn.parameter.is_lazy(tensor):
-            raise UsageError(f"{name!r} is not initialised yet; run a forward pass before wrapping a lazy module")
-        if tensor.layout != torch.strided:
-            raise UsageError(f"{name!r} is {tensor.layout}, but gradsync takes dense tensors and not sparse ones")
-        if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad and tensor.dtype not in DTYPES:
-            raise UsageError(f"{name!r} is {tensor.dtype}, but gradsync takes float64, float32, float16 and bfloat16")
-        if tensor.device.type not in ("cpu", "cuda"):
-            raise UsageError(f"{name!r} is on {tensor.device}, but gradsync works on the CPU and CUDA")
-        first = first or (name, tensor.device)
-        if tensor.device != first[1]:
-            raise UsageError(
-                f"{first[0]!r} is on {first[1]} and {name!r} on {tensor.device}, but a rank has one device"
-            )
-    return None if first is None else first[1]
 
 
 def gradient_strides(parameter: torch.Tensor) -> tuple[int, ...]:
@@ -53,25 +29,76 @@ def gradient_strides(parameter: torch.Tensor) -> tuple[int, ...]:
     return parameter.stride() if parameter.is_contiguous() else torch.empty_like(parameter, device="meta").stride()
 
 
+def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
 def declare(name: str, parameter: torch.Tensor) -> Parameter:
     # Ranks compare names, and would add up unrelated elements if they laid a gradient out differently.
     layout = "" if parameter.is_contiguous() else f" (strides {', '.join(map(str, gradient_strides(parameter)))})"
-    return Parameter(name + layout, tuple(parameter.shape), DTYPES[parameter.dtype])
+    return Parameter(name + layout, tuple(parameter.shape), DTYPES[gradient_dtype(parameter)])
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in _PLAIN and tensor.is_contiguous() and not tensor.is_neg()
+
+
+def _row_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of the values in row-major order. DLPack knows no lazy conjugate, and not every type."""
+    row = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device)
+    row.view(tensor.shape).copy_(tensor.detach())
+    return row if tensor.dtype in _PLAIN else row.view(torch.uint8)
+
+
+def _overwrite(tensor: torch.Tensor, row: torch.Tensor) -> None:
+    target, values = tensor.data, row.view(tensor.dtype).view(tensor.shape)
+    for axis, stride in enumerate(target.stride()):
+        # An expanded tensor cannot be written to.
+        if stride == 0:
+            target, values = target.narrow(axis, 0, 1), values.narrow(axis, 0, 1)
+    target.copy_(values)
 
 
 def broadcast(group: Group, tensors: Sequence[torch.Tensor]) -> None:
     """From rank 0. Autograd does not count it as a change, so an earlier forward pass can still be differentiated."""
-    rows = [tensor if tensor.is_contiguous() else tensor.detach().contiguous() for tensor in tensors]
-    # This runs before every forward pass, and `Tensor.__dlpack__` is several times slower.
-    capsules = [to_dlpack(row) for row in rows]
     stream = current_stream(group.device)
-    _core.work_wait(_core.broadcast(group._handle, capsules, 0, stream), stream)
+
+    def start(rows: list[torch.Tensor]) -> "_core.Handle":
+        # This runs before every forward pass, and `Tensor.__dlpack__` is several times slower.
+        return _core.broadcast(group._handle, [to_dlpack(row) for row in rows], 0, stream)
+
+    tensors = [tensor for tensor in tensors if tensor.numel()]
+    rows = [tensor if _is_plain(tensor) else _row_of(tensor) for tensor in tensors]
+    try:
+        work = start(rows)
+    except UsageError:
+        # The library rejects tensors that overlap, before it has sent anything.
+        rows = [_row_of(tensor) for tensor in tensors]
+        work = start(rows)
+    _core.work_wait(work, stream)
     for tensor, row in zip(tensors, rows, strict=True):
         if row is not tensor and group.rank != 0:
-            tensor.data.copy_(row)
+            _overwrite(tensor, row)
 
 
 def compare(group: Group, tensors: Sequence[torch.Tensor]) -> Divergence | None:
-    capsules = [to_dlpack(tensor.detach().contiguous()) for tensor in tensors]
+    capsules = [to_dlpack(tensor.detach() if _is_plain(tensor) else _row_of(tensor)) for tensor in tensors]
     found = _core.compare_replicas(group._handle, capsules, current_stream(group.device))
     return None if found is None else Divergence(*found)
+
+
+def device_of(group: Group) -> torch.device:
+    return torch.device("cpu") if group.device is None else torch.device("cuda", group.device)
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """Looks into containers and dataclasses, and at the attributes of any other object."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+    elif hasattr(value, "__dataclass_fields__"):
+        yield from tensors_in([getattr(value, name, None) for name in value.__dataclass_fields__])
+    else:
+        yield from (item for item in getattr(value, "__dict__", {}).values() if isinstance(item, torch.Tensor))

@@ -1,0 +1,471 @@
+"""Seeded programs, each run with the wrapper and with a reference. Every rank runs this, under mpirun.
+
+A seed chooses a model, hooks, the calls of each step and the options. The reference is PyTorch's DDP on Gloo. For calls
+that DDP rejects or leaves local, it is the bare module with an allreduce after each backward pass.
+
+SEEDS=FIRST:END runs other seeds.
+"""
+
+import contextlib
+import dataclasses
+import os
+import random
+import types
+import unittest
+import warnings
+
+import torch
+import torch.distributed as dist
+from test_torch import GROUP, RANK, setUpModule, wrap  # noqa: F401
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+WIDTH, STEPS = 8, 5
+
+
+class Convolution(nn.Conv2d):
+    def __init__(self):
+        super().__init__(2, 2, 3, padding=1)
+
+    def forward(self, x):
+        return super().forward(x.reshape(-1, 2, 2, 2)).flatten(1)
+
+
+class Table(nn.Embedding):
+    def __init__(self):
+        super().__init__(5, WIDTH)
+
+    def forward(self, x):
+        return x + super().forward(torch.randint(5, (len(x),)))
+
+
+class Odd(nn.Module):
+    """A scalar, a transposed weight, an f32 weight among f64 ones, and buffers that are replaced or are not numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.scalar = nn.Parameter(torch.randn(()))
+        self.transposed = nn.Parameter(torch.randn(WIDTH, WIDTH).t())
+        self.narrow = nn.Parameter(torch.randn(WIDTH, dtype=torch.float32))
+        self.register_buffer("mask", torch.rand(WIDTH) < 0.8)
+        self.register_buffer("total", torch.randn(()))
+
+    def forward(self, x):
+        self.total = self.total + x.detach().mean()
+        return (x @ self.transposed * self.scalar + self.narrow.to(x.dtype)) * self.mask.clone()
+
+
+LAYERS = {
+    "linear": lambda: nn.Linear(WIDTH, WIDTH),
+    "convolution": Convolution,
+    "batch norm": lambda: nn.BatchNorm1d(WIDTH),
+    "layer norm": lambda: nn.LayerNorm(WIDTH),
+    "table": Table,
+    "odd": Odd,
+}
+
+
+@dataclasses.dataclass
+class Record:
+    heads: tuple
+
+
+class Slotted:
+    __slots__ = ("heads",)
+
+    def __init__(self, heads):
+        self.heads = heads
+
+
+# How the module packs its two outputs, and how the caller unpacks them. DDP can look only into the first three.
+OUTPUTS = {
+    "tuple": (tuple, tuple),
+    "dict": (lambda heads: {"heads": list(heads)}, lambda output: output["heads"]),
+    "dataclass": (Record, lambda output: output.heads),
+    "object": (lambda heads: types.SimpleNamespace(heads=heads), lambda output: output.heads),
+    "slots": (Slotted, lambda output: output.heads),
+    "closure": (lambda heads: lambda: heads, lambda output: output()),
+}
+
+
+class Model(nn.Module):
+    def __init__(self, plan):
+        super().__init__()
+        self.plan = plan
+        self.first = nn.Linear(WIDTH, WIDTH)
+        self.layers = nn.ModuleList(LAYERS[kind]() for kind in plan.layers)
+        self.heads = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+        if plan.tied:
+            self.heads[0].weight = self.first.weight
+        if plan.frozen:
+            self.layers[0].requires_grad_(False)
+        if plan.ignored:
+            self._ddp_params_and_buffers_to_ignore = ["heads.1.bias"]
+
+    def forward(self, x, skipped=(), between=None, inside=None):
+        x = self.first(x)
+        for index, layer in enumerate(self.layers):
+            if index not in skipped:
+                recomputed = index == 1 and self.plan.reentrant is not None and torch.is_grad_enabled()
+                x = (checkpoint(layer, x, use_reentrant=self.plan.reentrant) if recomputed else layer(x)).tanh()
+        x = between(x) if between else x
+        heads = tuple(head(x).square().mean() for head in self.heads)
+        return inside(heads) if inside else OUTPUTS[self.plan.output][0](heads)
+
+
+class ByHand(nn.Module):
+    """The reference where DDP is none."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module, self.sync, self.buffers_are_due = module, True, True
+        self.shared = [
+            p for name, p in module.named_parameters() if not (module.plan.ignored and name == "heads.1.bias")
+        ]
+        for tensor in [*self.shared, *module.buffers()]:
+            self.take_from_rank_0(tensor)
+
+    @staticmethod
+    def take_from_rank_0(tensor):
+        values = tensor.detach().to(torch.float64).contiguous().clone()
+        dist.broadcast(values, 0)
+        tensor.data.copy_(values)
+
+    def forward(self, *args, **kwargs):
+        for buffer in self.module.buffers() if self.buffers_are_due else ():
+            self.take_from_rank_0(buffer)
+        self.buffers_are_due = self.sync and torch.is_grad_enabled()
+        return self.module(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def no_sync(self):
+        self.sync = False
+        yield
+        self.sync = True
+
+    def average(self):
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.shared]
+        used = torch.tensor([p.grad is not None for p in self.shared])
+        flat = torch.cat([used, *(gradient.flatten() for gradient in gradients)]) / GROUP.size
+        dist.all_reduce(flat)
+        used, *means = flat.split([len(used), *(p.numel() for p in self.shared)])
+        for p, gradient, is_used, mean in zip(self.shared, gradients, used, means, strict=True):
+            if is_used:
+                p.grad = gradient.copy_(mean.view(p.shape))
+
+
+class Run:
+    """One program on one wrapper. `seen` collects everything that the program looks at."""
+
+    def __init__(self, plan, make_wrapper):
+        torch.manual_seed(1000 * plan.seed + RANK)
+        self.plan, self.own_random = plan, random.Random(1000 * plan.seed + RANK)
+        self.seen, self.kept, self.nodes = [], [], []
+        self.module = Model(plan)
+        self.on_activation = None
+        self.add_hooks("before wrapping")
+        self.model = make_wrapper(self.module)
+        self.add_hooks("after wrapping")
+        self.optimizer = torch.optim.SGD(self.module.parameters(), lr=0.02, momentum=0.9, weight_decay=0.01)
+        self.flat = None
+        for step, calls in enumerate(plan.calls):
+            self.add_hooks(step)
+            if plan.change and plan.change[0] == step:
+                getattr(self, plan.change[1])()
+            getattr(self, plan.zeroing[step])()
+            getattr(self, calls)()
+            self.look([p.grad for p in self.module.parameters()], self.kept, self.flat)
+            self.optimizer.step()
+        self.look(list(self.module.state_dict().values()))
+
+    def look(self, *groups):
+        for group in groups:
+            tensors = group if isinstance(group, list) else [group]
+            self.seen += [None if tensor is None else tensor.detach().clone() for tensor in tensors]
+
+    def trained(self):
+        return [p for p in self.module.parameters() if p.requires_grad]
+
+    def forward(self, model=None, **options):
+        may_skip = self.plan.options.get("find_unused_parameters")
+        skipped = [index for index in range(len(self.plan.layers)) if may_skip and self.own_random.random() < 0.4]
+        options.setdefault("between", self.on_activation)
+        output = (model or self.model)(torch.randn(4, WIDTH), skipped, **options)
+        return None if "inside" in options else OUTPUTS[self.plan.output][1](output)
+
+    def backward(self, loss, **options):
+        loss.backward(**options)
+        if isinstance(self.model, ByHand) and self.model.sync:
+            self.model.average()
+
+    # Hooks
+
+    def add_hooks(self, moment):
+        for kind, when, choice in self.plan.hooks:
+            if when == moment:
+                trained = self.trained()
+                getattr(self, kind)(trained[choice % len(trained)])
+
+    def scale_incoming(self, parameter):
+        parameter.register_hook(lambda gradient: None if gradient is None else gradient * (RANK + 2))
+
+    def scale_accumulated(self, parameter):
+        def hook(p):
+            p.grad.mul_(0.5)
+
+        parameter.register_post_accumulate_grad_hook(hook)
+
+    def replace_accumulated(self, parameter):
+        parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad / 2))
+
+    def keep_accumulated(self, parameter):
+        parameter.register_post_accumulate_grad_hook(lambda p: self.kept.append(p.grad.detach()))
+
+    def read_all_when_accumulated(self, parameter):
+        parameter.register_post_accumulate_grad_hook(lambda _: self.look([p.grad for p in self.trained()]))
+
+    def clamp_on_node(self, parameter):
+        def hook(*_):
+            self.look(parameter.grad)
+            parameter.grad.data.clamp_(-0.01, 0.01)
+
+        self.nodes.append(parameter.view_as(parameter).grad_fn.next_functions[0][0])
+        self.nodes[-1].register_hook(hook)
+
+    def read_in_module_hook(self, _parameter):
+        self.module.layers[-1].register_full_backward_hook(lambda *_: self.look(self.module.heads[1].weight.grad))
+
+    def scale_in_activation_hook(self, _parameter):
+        def hook(_gradient):
+            if (gradient := self.module.heads[1].weight.grad) is not None:
+                gradient.data.mul_(3)
+
+        self.on_activation = lambda x: (x.requires_grad and x.register_hook(hook), x)[1]
+
+    # Ways to begin a step
+
+    def set_to_none(self):
+        self.optimizer.zero_grad()
+
+    def set_to_zero(self):
+        self.optimizer.zero_grad(set_to_none=False)
+
+    def leave_gradients(self):
+        """The step adds to the last one's mean."""
+
+    def keep_gradients(self):
+        forms = [lambda g: g, lambda g: g.detach(), lambda g: g[None], lambda g: torch.from_numpy(g.numpy())]
+        # Ranks keep different gradients, and for different times.
+        del self.kept[: self.own_random.randint(0, len(self.kept))]
+        gradients = [p.grad for p in self.trained() if p.grad is not None and self.own_random.random() < 0.6]
+        self.kept += [self.own_random.choice(forms)(gradient) for gradient in gradients]
+        self.optimizer.zero_grad()
+
+    def assign_flat_buffer(self):
+        chosen = [p for p in self.trained() if p.dtype == torch.float64 and p.is_contiguous()]
+        self.optimizer.zero_grad()
+        self.flat = torch.zeros(sum(p.numel() for p in chosen))
+        for p, part in zip(chosen, self.flat.split([p.numel() for p in chosen]), strict=True):
+            p.grad = part.view(p.shape)
+
+    # Changes to the module in mid-run
+
+    def to_channels_last(self):
+        self.module.to(memory_format=torch.channels_last)
+
+    def convert_and_back(self):
+        for p in self.module.parameters():
+            dtype = p.dtype
+            p.data = p.data.to(torch.bfloat16)
+            p.data = p.data.to(dtype)
+
+    def swap_tensors(self):
+        for p in self.module.parameters():
+            torch.utils.swap_tensors(p, nn.Parameter(0.9 * p.detach(), p.requires_grad))
+
+    def unfreeze(self):
+        self.module.requires_grad_(True)
+
+    # Calls that DDP takes
+
+    def plain(self):
+        self.backward(sum(self.forward()))
+
+    def accumulate(self):
+        with self.model.no_sync():
+            self.plain()
+            self.plain()
+        self.look([p.grad for p in self.module.parameters()])
+        self.plain()
+
+    def two_steps_in_one(self):
+        self.plain()
+        self.plain()
+
+    def two_forward_passes(self):
+        self.backward(sum(self.forward()) + sum(self.forward()))
+
+    def evaluate_first(self):
+        with torch.no_grad():
+            self.look(list(self.forward()))
+        self.plain()
+
+    def go_round_on_one_rank(self):
+        self.plain()
+        if RANK == 0:
+            self.look(list(self.forward(self.module)))
+            sum(self.forward(self.module)).backward()
+            self.look([p.grad for p in self.module.parameters()])
+        self.optimizer.zero_grad()
+        self.plain()
+
+    def add_a_penalty(self):
+        self.backward(sum(self.forward()) + sum(p.square().sum() for p in self.module.first.parameters()))
+
+    def cut_after_the_output(self):
+        loss = sum(self.forward())
+        cut = loss.detach().requires_grad_()
+        cut.square().backward()
+        self.backward(loss, gradient=cut.grad)
+
+    def raise_in_a_micro_batch(self):
+        def break_here(x):
+            x.register_hook(lambda _: 1 / 0)
+            return x
+
+        with self.model.no_sync():
+            self.plain()
+            with contextlib.suppress(ZeroDivisionError):
+                sum(self.forward(between=break_here if RANK == 0 else None)).backward()
+        self.plain()
+
+    def half_the_parameters_at_a_time(self):
+        loss, trained = sum(self.forward()), self.trained()
+        halves = [trained[::2], trained[1::2]]
+        # DDP takes the halves in any order on each rank.
+        for half in halves[:: -1 if RANK and not self.plan.by_hand else 1]:
+            self.backward(loss, inputs=half, retain_graph=True)
+
+    # Calls that DDP rejects or leaves local
+
+    def a_pass_for_each_head(self):
+        for loss in self.forward():
+            self.backward(loss, retain_graph=True)
+
+    def the_same_graph_twice(self):
+        loss = sum(self.forward())
+        self.backward(loss, retain_graph=True)
+        self.optimizer.zero_grad()
+        self.backward(loss)
+
+    def all_forward_passes_first(self):
+        for loss in [sum(self.forward()) for _ in range(3)]:
+            self.backward(loss)
+
+    def backward_inside_forward(self):
+        self.forward(inside=lambda heads: self.backward(sum(heads)))
+
+    def cut_inside_the_module(self):
+        def cut(x):
+            ends.extend([x, x.detach().requires_grad_()])
+            return ends[1]
+
+        ends = []
+        self.backward(sum(self.forward(between=cut)))
+        self.backward(ends[0], gradient=ends[1].grad)
+
+    def an_old_graph_after_no_sync(self):
+        old = sum(self.forward())
+        self.plain()
+        with self.model.no_sync():
+            self.plain()
+        self.backward(old)
+
+
+DDP_CALLS = [
+    *("plain", "accumulate", "two_steps_in_one", "two_forward_passes", "evaluate_first", "go_round_on_one_rank"),
+    *("add_a_penalty", "cut_after_the_output", "raise_in_a_micro_batch", "half_the_parameters_at_a_time"),
+]
+OTHER_CALLS = [
+    *("a_pass_for_each_head", "the_same_graph_twice", "all_forward_passes_first", "backward_inside_forward"),
+    *("cut_inside_the_module", "an_old_graph_after_no_sync"),
+]
+EARLY_HOOKS = ["scale_incoming", "scale_accumulated", "replace_accumulated"]
+# These see gradients that have been handed to the wrapper.
+LATE_HOOKS = [
+    *("keep_accumulated", "read_all_when_accumulated", "clamp_on_node", "read_in_module_hook"),
+    "scale_in_activation_hook",
+]
+
+
+def make_plan(seed):
+    """The same on all ranks."""
+    r = random.Random(seed)
+    plan = types.SimpleNamespace(seed=seed, by_hand=r.random() < 0.35)
+    plan.layers = r.choices(list(LAYERS), k=r.randint(2, 4))
+    plan.tied, plan.frozen, plan.ignored = (r.random() < 0.25 for _ in range(3))
+    finds_unused, view = r.random() < 0.35, r.choice([None, None, None, False, True])
+    plan.options = {"find_unused_parameters": finds_unused, "bucket_cap_mb": r.choice([25, 1e-3, 1e-5])}
+    plan.options |= {} if view is None else {"gradient_as_bucket_view": view}
+    plan.options |= {"broadcast_buffers": False} if not plan.by_hand and r.random() < 0.2 else {}
+    plan.own_options = {"overlap": r.random() < 0.9, "deterministic": r.random() < 0.2}
+    plan.output = r.choice(list(OUTPUTS)[: 2 if finds_unused and not plan.by_hand else None])
+    plan.reentrant = r.choice([None, None, False, True])
+    if plan.reentrant and finds_unused and not plan.by_hand:
+        plan.reentrant = False
+
+    hooks = EARLY_HOOKS + ([] if plan.by_hand or view else LATE_HOOKS)
+    moments = ["before wrapping", "after wrapping", 1, 3]
+    plan.hooks = [(r.choice(hooks), r.choice(moments), r.randrange(100)) for _ in range(r.choice([0, 0, 1, 2, 3]))]
+
+    calls = DDP_CALLS + (2 * OTHER_CALLS if plan.by_hand else [])
+    if plan.reentrant:
+        # Neither takes a layer that is recomputed more often than before, and PyTorch takes no `inputs`.
+        calls = [name for name in calls if name not in ("two_forward_passes", "half_the_parameters_at_a_time")]
+    if not plan.by_hand and (finds_unused or any(kind in LATE_HOOKS for kind, _, _ in plan.hooks)):
+        calls = [name for name in calls if name != "half_the_parameters_at_a_time"]
+    if not plan.by_hand and finds_unused:
+        # DDP looks for unused parameters only in the last forward pass, and takes a local pass for a use.
+        calls = [name for name in calls if name not in ("two_forward_passes", "go_round_on_one_rank")]
+    plan.calls = r.choices(calls, k=STEPS)
+
+    zeroing = ["set_to_none", "set_to_none", "set_to_zero", "leave_gradients"]
+    zeroing += [] if view else ["keep_gradients", "assign_flat_buffer"]
+    plan.zeroing = r.choices(r.sample(zeroing, r.randint(1, 3)), k=STEPS)
+
+    # DDP follows none of these. After a change of layout it even permutes the gradient's elements.
+    changes = ["to_channels_last", "convert_and_back", "unfreeze"]
+    changes += ["swap_tensors"] if hasattr(torch.utils, "swap_tensors") and not plan.hooks else []
+    plan.change = (r.randrange(STEPS), r.choice(changes)) if plan.by_hand and r.random() < 0.6 else None
+    return plan
+
+
+def difference(plan):
+    reference = ByHand if plan.by_hand else lambda module: nn.parallel.DistributedDataParallel(module, **plan.options)
+    theirs = Run(plan, reference)
+    ours = Run(plan, lambda module: wrap(module, **plan.options, **plan.own_options))
+    drift = ours.model.compare_replicas()
+    ours.model.close()
+    try:
+        torch.testing.assert_close(ours.seen, theirs.seen, rtol=1e-5, atol=1e-6)
+    except AssertionError as error:
+        return str(error)
+    return drift and f"the replicas differ in {drift}"
+
+
+class RandomPrograms(unittest.TestCase):
+    def test_each_gives_what_the_reference_does(self):
+        torch.set_default_dtype(torch.float64)
+        self.addCleanup(torch.set_default_dtype, torch.float32)
+        failures = []
+        for seed in range(*map(int, os.environ.get("SEEDS", "0:200").split(":"))):
+            plan = make_plan(seed)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                try:
+                    if found := difference(plan):
+                        failures.append(f"{plan}\n{found}")
+                except Exception as error:
+                    GROUP.abort(f"seed {seed} raised")
+                    raise AssertionError("\n\n".join([*failures, f"{plan} raised"])) from error
+        self.assertFalse(failures, "\n\n".join(failures))

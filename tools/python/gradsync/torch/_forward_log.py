@@ -1,0 +1,129 @@
+"""Tells whether a backward pass follows from a forward pass of the wrapper."""
+
+import bisect
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+
+from ._internals import Node, leaves, next_node_number, node_number
+
+# Older forward passes are still recognised by the hooks on their outputs.
+_REMEMBERED_PASSES = 4096
+_RUNNING = sys.maxsize
+
+
+def _roots(frame: FrameType | None) -> Iterator[Node]:
+    """Autograd does not tell a hook where its pass started, so this reads the argument of the call to `backward`."""
+    code = inspect.unwrap(torch.autograd.backward).__code__
+    while frame is not None:
+        if frame.f_code is code:
+            for root in leaves(frame.f_locals.get("tensors")):
+                node = root if isinstance(root, Node) else getattr(root, "grad_fn", None)
+                if node is not None:
+                    yield node
+        frame = frame.f_back
+
+
+class _Spans:
+    """Autograd numbers the nodes of each thread in order, so the nodes of a forward pass have a span of numbers."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._ends_and_syncs: list[tuple[int, bool]] = []
+
+    def open(self, sync: bool) -> None:
+        if len(self._starts) == 2 * _REMEMBERED_PASSES:
+            del self._starts[:_REMEMBERED_PASSES], self._ends_and_syncs[:_REMEMBERED_PASSES]
+        start = next_node_number()
+        # A thread that has ended may pass its identifier on, and the new one numbers its nodes from 0.
+        if self._starts and start < self._starts[-1]:
+            del self._starts[:], self._ends_and_syncs[:]
+        self._starts.append(start)
+        self._ends_and_syncs.append((_RUNNING, sync))
+
+    def close(self) -> None:
+        end, (_, sync) = next_node_number(), self._ends_and_syncs.pop()
+        if end == self._starts[-1]:
+            self._starts.pop()
+        else:
+            self._ends_and_syncs.append((end, sync))
+
+    def sync_of(self, node: Node) -> bool | None:
+        """None if no forward pass made the node."""
+        number = node_number(node)
+        index = bisect.bisect_right(self._starts, number) - 1
+        if index < 0:
+            return None
+        end, sync = self._ends_and_syncs[index]
+        return sync if number < end else None
+
+
+class ForwardLog:
+    """The wrapper's forward passes. Each is synchronised, or else was made in `no_sync`.
+
+    As under DDP, the first backward pass after a forward pass counts, whatever its graph. Any other counts if its graph
+    has a node that a forward pass made. That holds however the graph's tensors got out of the module.
+    """
+
+    def __init__(self) -> None:
+        # Whether the next backward pass is to be synchronised, or None if no forward pass is waiting for one.
+        self._expected: bool | None = None
+        # Whether gradients have been averaged since the last synchronised forward pass.
+        self.averaged = False
+        self._spans: dict[int, _Spans] = {}
+
+    def expect(self, sync: bool) -> None:
+        self._expected = sync or bool(self._expected)
+        self.averaged = self.averaged and not sync
+
+    def expect_unless_waiting(self, sync: bool) -> None:
+        if self._expected is None:
+            self.expect(sync)
+
+    def begin_forward(self, sync: bool) -> tuple[bool | None, bool]:
+        """Returns what `end_forward` needs. Backward may run before that, inside the forward pass."""
+        before = self._expected, self.averaged
+        if torch.is_grad_enabled():
+            self.expect(sync)
+        thread = threading.get_ident()
+        if thread not in self._spans:
+            alive = sys._current_frames().keys()
+            self._spans = {other: spans for other, spans in self._spans.items() if other in alive}
+            self._spans[thread] = _Spans()
+        self._spans[thread].open(sync)
+        return before
+
+    def end_forward(self, before: tuple[bool | None, bool], failed: bool) -> None:
+        self._spans[threading.get_ident()].close()
+        if failed and self._expected is not None:
+            self._expected, self.averaged = before
+
+    def begin_backward(self) -> None:
+        self._expected = None
+
+    def sync_of_backward(self, search: bool = True) -> bool | None:
+        """From a hook: whether the running pass is to be synchronised, or None if it goes round the wrapper."""
+        if self._expected or not search:
+            return self._expected
+        found = self._expected
+        # On a GPU the hook runs on a thread of autograd's, while the thread that called `backward` waits.
+        for thread, spans in self._spans.items():
+            waiting = list(_roots(sys._current_frames().get(thread)))
+            seen = set(waiting)
+            while waiting:
+                node = waiting.pop()
+                sync = spans.sync_of(node)
+                if sync:
+                    return True
+                if sync is not None:
+                    found = False
+                    continue
+                for following, _ in node.next_functions:
+                    if following is not None and following not in seen:
+                        seen.add(following)
+                        waiting.append(following)
+        return found

@@ -1,0 +1,56 @@
+"""Notices when a `.grad` is touched while its memory belongs to the Reducer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._errors import UsageError
+from ._internals import leaves
+
+_METADATA = frozenset(
+    {
+        *("shape", "size", "ndim", "dim", "numel", "nelement", "stride", "is_contiguous", "element_size", "dtype"),
+        *("device", "is_cuda", "layout", "is_sparse", "is_floating_point", "requires_grad", "grad_fn", "__hash__"),
+    }
+)
+
+# By the tensor's id: its parameter's name, and a function that makes it an ordinary tensor again, if that can be done.
+_guards: dict[int, tuple[str, Callable[[], None]]] = {}
+
+
+class InFlight(torch.Tensor):
+    """The class of such a `.grad`, from its hook to the end of the backward pass."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name == "__get__":
+            name = function.__self__.__name__
+        for tensor in [] if name in _METADATA else leaves((args, kwargs)):
+            if type(tensor) is not InFlight:
+                continue
+            parameter_name, rescue = _guards[id(tensor)]
+            rescue()
+            if type(tensor) is not InFlight:
+                continue
+            # DDP overwrites such a change with the mean, so leaving it out gives the same result.
+            changes = name.endswith("_") and not name.endswith("__")
+            if args and tensor is args[0] and (changes or name in ("data", "detach")):
+                return tensor
+            raise UsageError(
+                f"the gradient of {parameter_name!r} was read while it was being averaged in place, as it had not been "
+                "in earlier passes. Set gradient_as_bucket_view=False"
+            )
+        return torch.Tensor.__torch_function__(function, (torch.Tensor,), args, kwargs)
+
+
+def guard(tensor: torch.Tensor, guardian: tuple[str, Callable[[], None]]) -> None:
+    """The caller keeps `tensor` alive until `release`."""
+    _guards[id(tensor)] = guardian
+    tensor.__class__ = InFlight
+
+
+def release(tensor: torch.Tensor) -> None:
+    tensor.__class__ = torch.Tensor
+    del _guards[id(tensor)]

@@ -1,0 +1,95 @@
+"""Every use of a name that PyTorch keeps private."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+Node = torch.autograd.graph.Node
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The number of the backward pass that this thread is running, or -1.
+graph_task = torch._C._current_graph_task_id
+# The number of the next autograd node that this thread makes.
+next_node_number = torch.autograd._get_sequence_nr
+# False in `torch.autograd.grad` and in `backward(inputs=...)`.
+accumulates_everywhere = torch.autograd._is_checkpoint_valid
+
+
+def in_backward() -> bool:
+    return graph_task() != -1
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: calls `callback` when the outermost backward pass has ended. An exception drops it instead."""
+
+    def at_end() -> None:
+        # Reentrant checkpointing runs a pass of its own inside a node. Its successors belong to the pass around it.
+        node = torch._C._current_autograd_node()
+        successors = (
+            [] if node is None else [following for following, _ in node.next_functions if following is not None]
+        )
+        if not successors:
+            callback()
+            return
+
+        def in_outer_pass(_gradients: object) -> None:
+            while handles:
+                handles.pop().remove()
+            after_backward(callback)
+
+        handles = [following.register_prehook(in_outer_pass) for following in successors]
+
+    torch.autograd.Variable._execution_engine.queue_callback(at_end)
+
+
+def storage_holders(storage: torch.UntypedStorage) -> int:
+    """The number of tensors over `storage`."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def has_post_accumulate_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
+def has_backward_hooks(modules: Iterable[torch.nn.Module]) -> bool:
+    for_all = torch.nn.modules.module
+    return bool(for_all._global_backward_hooks or for_all._global_backward_pre_hooks) or any(
+        module._backward_hooks or module._backward_pre_hooks for module in modules
+    )
+
+
+def own_parameters(modules: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
+    """Several times faster than `Module.parameters`. A tied one is listed for each module that has it."""
+    return [tensor for module in modules for tensor in module._parameters.values() if tensor is not None]
+
+
+def own_buffers(modules: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
+    return [tensor for module in modules for tensor in module._buffers.values() if tensor is not None]
+
+
+def ignored_names(module: torch.nn.Module) -> set[str]:
+    # DDP spells the root module's own parameters with a leading dot in one place, and without it in another.
+    return {name.lstrip(".") for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())}
+
+
+def heeds_found_inf(optimizer: torch.optim.Optimizer) -> bool:
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def not_compiled(function: Function) -> Function:
+    """Keeps `torch.compile` out of `function`. The public decorator would import the compiler along with gradsync."""
+    return torch._disable_dynamo(function)
+
+
+def leaves(tree: object) -> list[Any]:
+    return tree_flatten(tree)[0]
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, function, tree)

@@ -1,0 +1,133 @@
+"""Keeps optimisers from applying a gradient that has not been averaged, or a step that was lost.
+
+On a GPU a step can be lost after backward has returned. Its gradients are then zeros, but momentum and weight decay
+would still move the weights. So while a skip flag is 1:
+
+- A fused optimiser's kernels do nothing, as the flag is merged into its `found_inf`. GradScaler sets and deletes that
+  attribute around each step, so the merge lasts only for the step.
+- Any other optimiser raises before its step, for which the host waits for the flag.
+- A CUDA graph cannot wait on the host, so there the step is made and then undone.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from .._errors import UsageError
+from .._group import Group
+from ._backward import Synchroniser
+from ._internals import heeds_found_inf, not_compiled
+
+
+class SkipFlag:
+    """Optimisers on its device heed `tensor` for as long as this lives."""
+
+    def __init__(self, tensor: torch.Tensor, group: Group) -> None:
+        self.tensor = tensor
+        self.group = group
+        _install_hooks()
+        _flags.add(self)
+
+
+_flags: weakref.WeakSet[SkipFlag] = weakref.WeakSet()
+_synchronisers: weakref.WeakSet[Synchroniser] = weakref.WeakSet()
+# What is left to do after an optimiser's step. Each function takes the optimiser.
+_after_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+
+
+def protect(synchroniser: Synchroniser) -> None:
+    _install_hooks()
+    _synchronisers.add(synchroniser)
+
+
+@functools.cache
+def _install_hooks() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_end_step)
+
+
+@not_compiled
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        _guard_step(optimizer)
+        return None
+
+    def guarded_closure(*arguments: Any, **keywords: Any) -> Any:
+        loss = closure(*arguments, **keywords)
+        _guard_step(optimizer)
+        return loss
+
+    if "closure" in kwargs:
+        return args, kwargs | {"closure": guarded_closure}
+    return (args[0], guarded_closure, *args[2:]), kwargs
+
+
+@not_compiled
+def _end_step(optimizer: Any, _args: Any = None, _kwargs: Any = None) -> None:
+    if (finish := _after_step.pop(optimizer, None)) is not None:
+        finish(optimizer)
+
+
+def _is_capturing(flag: torch.Tensor) -> bool:
+    return flag.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _guard_step(optimizer: Any) -> None:
+    for synchroniser in list(_synchronisers):
+        if not synchroniser.closed:
+            synchroniser.require_averaged(optimizer)
+    if not _flags:
+        return
+    groups = optimizer.param_groups
+    devices = {group["params"][0].device for group in groups if group["params"]}
+    flags = [flag for flag in _flags if flag.tensor.device in devices]
+    if not flags:
+        return
+    _end_step(optimizer)
+    if heeds_found_inf(optimizer) and all(group.get("fused") for group in groups):
+        _merge_into_found_inf(optimizer, [flag.tensor for flag in flags])
+    elif _is_capturing(flags[0].tensor):
+        _undo_if_lost(optimizer, _any_of([flag.tensor for flag in flags]))
+    else:
+        for flag in flags:
+            if flag.tensor.item():
+                flag.group.check()
+                raise UsageError("the optimiser cannot step, because the wrapper's skip_flag is set")
+
+
+def _any_of(flags: list[torch.Tensor]) -> torch.Tensor:
+    return functools.reduce(lambda merged, flag: merged.maximum(flag.to(merged.device)), flags)
+
+
+def _merge_into_found_inf(optimizer: Any, flags: list[torch.Tensor]) -> None:
+    found_inf = getattr(optimizer, "found_inf", None)
+    optimizer.found_inf = merged = _any_of(flags if found_inf is None else [found_inf, *flags])
+
+    def restore(optimizer: Any) -> None:
+        # After a step that raised, GradScaler may have set it anew.
+        if getattr(optimizer, "found_inf", None) is not merged:
+            return
+        optimizer.found_inf = found_inf
+        if found_inf is None:
+            del optimizer.found_inf
+
+    _after_step[optimizer] = restore
+
+
+def _undo_if_lost(optimizer: Any, flag: torch.Tensor) -> None:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state = [value for entry in optimizer.state.values() for value in entry.values()]
+    tensors = [t.detach() for t in (*parameters, *state) if isinstance(t, torch.Tensor) and t.device == flag.device]
+    saved = [tensor.clone() for tensor in tensors]
+
+    def undo(_optimizer: Any) -> None:
+        lost = flag != 0
+        for tensor, before in zip(tensors, saved, strict=True):
+            torch.where(lost, before, tensor, out=tensor)
+
+    _after_step[optimizer] = undo

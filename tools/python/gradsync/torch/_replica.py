@@ -1,0 +1,133 @@
+"""The parameters and buffers that a module has in common with the other ranks."""
+
+import hashlib
+import inspect
+import itertools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+
+from .._errors import UsageError
+from .._group import Group
+from . import _tensors
+from ._internals import ignored_names, own_buffers
+
+Named = dict[str, torch.Tensor]
+
+
+def in_functional_call() -> bool:
+    """`torch.func.functional_call` puts its caller's tensors in the module for a while, and leaves no other sign."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "functional_call":
+        frame = frame.f_back
+    return frame is not None
+
+
+def _in_name_order(named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+    return sorted(named, key=operator.itemgetter(0))
+
+
+def _distinct(named: Iterable[tuple[str, torch.Tensor]]) -> Named:
+    """A tied tensor has its first name."""
+    first: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, tensor in named:
+        first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())
+
+
+class Replica:
+    """Ranks pair their tensors by name. A tensor is the rank's own if all its names are on DDP's ignore list."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._ignored = ignored_names(module)
+        # The parameters that have been made equal on all ranks. Holding them keeps their ids from being reused.
+        self._synced: dict[int, torch.Tensor] = {}
+        self._seen_buffers: list[torch.Tensor] = []
+        self._buffers: Named = {}
+
+    def parameters(self) -> Named:
+        return _distinct(self._shared(self._module.named_parameters(remove_duplicate=False)))
+
+    def check(self) -> torch.device | None:
+        """Rejects what cannot be synchronised. Returns the one device of all tensors, if there are any."""
+        named = self.parameters() | self._find_buffers()
+        for name, part in self._module.named_modules():
+            weight = f"{name}.weight".lstrip(".")
+            is_table = isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag)
+            if is_table and part.sparse and weight in named and part.weight.requires_grad:
+                raise UsageError(f"{weight!r} has sparse gradients, which gradsync does not take; set sparse=False")
+        first: tuple[str, torch.device] | None = None
+        for name, tensor in named.items():
+            _check_tensor(name, tensor)
+            first = first or (name, tensor.device)
+            if tensor.device != first[1]:
+                raise UsageError(
+                    f"{first[0]!r} is on {first[1]} and {name!r} on {tensor.device}, but a rank has one device"
+                )
+        return None if first is None else first[1]
+
+    def sync_new_parameters(self, group: Group) -> None:
+        """Collective. A parameter gets rank 0's values once, when it is first seen."""
+        named = _distinct(_in_name_order(self._shared(self._module.named_parameters(remove_duplicate=False))))
+        new = {name: parameter for name, parameter in named.items() if id(parameter) not in self._synced}
+        _require_same(group, new, "parameters")
+        if _tensors.compare(group, list(new.values())):
+            _tensors.broadcast(group, list(new.values()))
+        self._synced = {id(parameter): parameter for parameter in named.values()}
+
+    def sync_buffers(self, group: Group, parts: Sequence[torch.nn.Module]) -> None:
+        """Collective. `parts` are the module and all modules in it."""
+        seen = own_buffers(parts)
+        changed = len(seen) != len(self._seen_buffers) or not all(map(operator.is_, seen, self._seen_buffers))
+        if changed and not in_functional_call():
+            buffers = self._find_buffers()
+            if list(buffers) != list(self._buffers):
+                _require_same(group, buffers, "buffers")
+            self._seen_buffers, self._buffers = seen, buffers
+        if self._buffers:
+            _tensors.broadcast(group, list(self._buffers.values()))
+
+    def sync_first_buffers(self, group: Group) -> None:
+        """Collective, even for a rank that has none."""
+        self._seen_buffers, self._buffers = own_buffers(self._module.modules()), self._find_buffers()
+        _require_same(group, self._buffers, "buffers")
+        if self._buffers:
+            _tensors.broadcast(group, list(self._buffers.values()))
+
+    def _shared(self, named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+        return [(name, tensor) for name, tensor in named if name not in self._ignored]
+
+    def _find_buffers(self) -> Named:
+        return _distinct(_in_name_order(self._shared(self._module.named_buffers(remove_duplicate=False))))
+
+
+def _check_tensor(name: str, tensor: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        raise UsageError(f"{name!r} is not initialised yet; run a forward pass before wrapping a lazy module")
+    if tensor.layout != torch.strided:
+        raise UsageError(f"{name!r} is {tensor.layout}, but gradsync takes dense tensors and not sparse ones")
+    if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad and tensor.dtype not in _tensors.DTYPES:
+        raise UsageError(f"{name!r} is {tensor.dtype}, but gradsync takes float64, float32, float16 and bfloat16")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise UsageError(f"{name!r} is on {tensor.device}, but gradsync works on the CPU and CUDA")
+
+
+def _require_same(group: Group, named: Mapping[str, torch.Tensor], what: str) -> None:
+    """Collective. All ranks raise unless they have the same names, shapes and types."""
+    device, stream = _tensors.device_of(group), _tensors.current_stream(group.device)
+    lines = [f"{name!r} ({tensor.dtype}, {list(tensor.shape)})" for name, tensor in named.items()]
+    text = "\n".join(lines).encode()
+    if _tensors.compare(group, [torch.tensor(list(hashlib.sha256(text).digest()), device=device)]) is None:
+        return
+    size = torch.tensor([len(text)], device=device)
+    group.allreduce(size, "max", stream=stream)
+    own = torch.tensor(list(text.ljust(int(size))), dtype=torch.uint8, device=device)
+    texts = own.new_empty(group.size, len(own))
+    group.allgather(own, texts, stream=stream)
+    tables = [set(bytes(row).decode().rstrip().splitlines()) for row in texts.tolist()]
+    rank, other = next((a, b) for a, b in itertools.permutations(range(group.size), 2) if tables[a] - tables[b])
+    raise UsageError(
+        f"the ranks' {what} differ: rank {rank} has {min(tables[rank] - tables[other])}, and rank {other} has not"
+    )
