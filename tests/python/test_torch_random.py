@@ -342,8 +342,8 @@ class Run:
     def half_the_parameters_at_a_time(self):
         loss, trained = sum(self.forward()), self.trained()
         halves = [trained[::2], trained[1::2]]
-        # DDP takes the halves in any order on each rank.
-        for half in halves[:: -1 if RANK and not self.plan.by_hand else 1]:
+        # Each rank may have its own order. A hook would then also scale the other rank's share from the first pass.
+        for half in halves[:: -1 if RANK and not self.plan.hooks else 1]:
             self.backward(loss, inputs=half, retain_graph=True)
 
     # Calls that DDP rejects or leaves local
@@ -468,4 +468,5 @@ class RandomPrograms(unittest.TestCase):
                 except Exception as error:
                     GROUP.abort(f"seed {seed} raised")
                     raise AssertionError("\n\n".join([*failures, f"{plan} raised"])) from error
-        self.assertFalse(failures, "\n\n".join(failures))
+        if failures:
+            self.fail("\n\n".join(failures))

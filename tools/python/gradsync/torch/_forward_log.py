@@ -91,7 +91,7 @@ class ForwardLog:
             self.expect(sync)
         thread = threading.get_ident()
         if thread not in self._spans:
-            alive = sys._current_frames().keys()
+            alive = set(sys._current_frames())
             self._spans = {other: spans for other, spans in self._spans.items() if other in alive}
             self._spans[thread] = _Spans()
         self._spans[thread].open(sync)
