@@ -15,12 +15,13 @@ from . import _optimizers, _tensors
 from ._backward import Synchroniser
 from ._forward_log import ForwardLog
 from ._internals import (
+    all_modules,
     has_backward_hooks,
-    has_post_accumulate_hooks,
     in_backward,
     map_tensors,
     not_compiled,
     own_parameters,
+    post_accumulate_hooks,
 )
 from ._replica import Replica, in_functional_call
 
@@ -168,14 +169,14 @@ class DistributedDataParallel(torch.nn.Module):
             return None
         synchroniser.drop_broken_pass()
         trains = torch.is_grad_enabled()
-        parts = list(self.module.modules())
+        parts = all_modules(self.module)
         any_trained = False
         if trains:
             trained = [parameter for parameter in own_parameters(parts) if parameter.requires_grad]
             synchroniser.require_all_used(trained)
             synchroniser = self._follow_module(synchroniser, trained)
             any_trained = any(map(synchroniser.covers, trained))
-            if has_backward_hooks([self, *parts]) or any(map(has_post_accumulate_hooks, trained)):
+            if has_backward_hooks([self, *parts]) or any(map(post_accumulate_hooks, trained)):
                 synchroniser.separate_gradients()
         if self.broadcast_buffers and self._buffers_are_due and self.process_group.size > 1:
             self._replica.sync_buffers(self.process_group, parts)
@@ -191,9 +192,9 @@ class DistributedDataParallel(torch.nn.Module):
     def _follow_module(self, synchroniser: Synchroniser, trained: list[torch.Tensor]) -> Synchroniser:
         """Attaches anew if parameters have been unfrozen, added, replaced or converted."""
         if synchroniser.follow_parameters():
-            if all(map(synchroniser.covers, trained)) or in_functional_call():
+            if synchroniser.covers_all(trained) or in_functional_call():
                 return synchroniser
-            if all(map(synchroniser.covers, self._trained_parameters().values())):
+            if synchroniser.covers_all(self._trained_parameters().values()):
                 return synchroniser
         elif in_functional_call():
             raise UsageError("the parameters have been converted; call the wrapper once outside functional_call first")

@@ -11,7 +11,7 @@ from .._errors import UsageError
 from .._group import Group
 from .._reducer import Reducer, Step
 from ._forward_log import ForwardLog
-from ._internals import accumulates_everywhere, after_backward, graph_task, in_backward
+from ._internals import accumulates_everywhere, accumulators, after_backward, graph_task, in_backward
 from ._slot import Slot
 from ._tensors import current_stream, declare, device_of
 
@@ -77,13 +77,27 @@ class Synchroniser:
         for index, (name, parameter) in enumerate(named.items()):
             hook, on_touch = (self._weakly(m, index) for m in (Synchroniser._on_gradient, Synchroniser._on_touch))
             self._slots.append(Slot(name, parameter, self._reducer.gradient(index), as_view, hook, on_touch))
+        self._parameters = list(named.values())
+        # The parameters' nodes and shapes when the slots last followed them.
+        self._followed: object = None
+        with torch.enable_grad():
+            self.follow_parameters()
 
     def covers(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._ids
 
+    def covers_all(self, parameters: Iterable[torch.Tensor]) -> bool:
+        return all(map(self._ids.__contains__, map(id, parameters)))
+
     def follow_parameters(self) -> bool:
-        """Before a forward pass. Returns false if a parameter has changed its type, shape or device."""
-        return [slot.follow_parameter() for slot in self._slots].count(False) == 0
+        """Finds nodes that `swap_tensors` or a conversion has replaced. False if a slot no longer fits."""
+        edges = accumulators(self._parameters)
+        now = edges, [parameter.shape for parameter in self._parameters]
+        if edges is None or now == self._followed:
+            return True
+        fits = [slot.follow(node) for slot, (node, _) in zip(self._slots, edges, strict=True)]
+        self._followed = now if all(fits) else None
+        return all(fits)
 
     def continue_from(self, other: "Synchroniser") -> None:
         """Takes over the gradients that have been accumulated in `no_sync`."""
@@ -160,6 +174,7 @@ class Synchroniser:
 
     def _let_go(self) -> None:
         self.closed = True
+        self._followed = None
         while self._slots:
             self._slots.pop().close()
 
@@ -190,7 +205,7 @@ class Synchroniser:
         after_backward(callback)
         # Another wrapper may write its mean into a shared gradient before this pass ends.
         for slot in self._slots if sync else ():
-            if slot.has_other_hooks():
+            if len(slot.node_hooks) > 1:
                 slot.load(slot.parameter.grad)
         return self._pass
 
@@ -207,8 +222,9 @@ class Synchroniser:
 
     def _on_gradient(self, index: int, _outgoing: object, incoming: Sequence[torch.Tensor | None]) -> None:
         slot = self._slots[index]
-        running = self._running_pass()
-        if running is None:
+        running = self._pass
+        if running is None or running.callback() is None:
+            self.drop_broken_pass()
             if (sync := self._sync_of_backward()) is None:
                 # A later reduction would change this gradient even if no rank uses the parameter in it.
                 slot.move_out()
@@ -232,19 +248,20 @@ class Synchroniser:
                 f"the gradient of {slot.name!r} grew after it had been sent, as it had not in earlier passes. "
                 "Checkpoint with use_reentrant=False, or set overlap=False"
             )
-        slot.unguard()
         if slot.load(gradient, incoming[0]) and self._overlaps and self._most_firings[index] == 1:
             self._mark(running, index)
 
     def _mark(self, running: _Pass, index: int) -> None:
         running.marked.add(index)
-        self._reducer.mark_ready(index, stream=current_stream(self._group.device))
+        device = self._group.device
+        self._reducer.mark_ready(index, stream=None if device is None else current_stream(device))
 
     def _finish(self) -> None:
         if (running := self._pass) is None:
             return
         for index, firings in running.firings.items():
-            self._most_firings[index] = max(self._most_firings[index], firings)
+            if firings > self._most_firings[index]:
+                self._most_firings[index] = firings
         if running.sync:
             try:
                 self._average(running)
@@ -278,9 +295,7 @@ class Synchroniser:
             slots[index].give_back()
         unused = self._find_unused(running, step, [index for index in idle if index not in self._used])
         for index, slot in enumerate(slots):
-            if index not in unused:
-                slot.deliver()
-            slot.end_pass()
+            slot.end_pass() if index in unused else slot.deliver()
         self._used.clear()
         self._unaveraged.clear()
         self._log.averaged = True

@@ -1,6 +1,7 @@
 """Every use of a name that PyTorch keeps private."""
 
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +24,23 @@ def in_backward() -> bool:
 
 def node_number(node: Node) -> int:
     return node._sequence_nr()
+
+
+class _Probe(torch.autograd.Function):
+    @staticmethod
+    def forward(_context: Any, *_parameters: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def accumulators(parameters: Sequence[torch.Tensor]) -> tuple[tuple[Node | None, int], ...] | None:
+    """The edge to each parameter's AccumulateGrad node; a frozen one has no node. None inside `torch.func`.
+
+    One node over all parameters is much cheaper than a view of each.
+    """
+    if torch._C._are_functorch_transforms_active():
+        return None
+    probe = _Probe.apply(*parameters)
+    return ((None, 0),) * len(parameters) if probe.grad_fn is None else probe.grad_fn.next_functions
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -53,8 +71,19 @@ def storage_holders(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
-def has_post_accumulate_hooks(parameter: torch.Tensor) -> bool:
-    return bool(parameter._post_accumulate_grad_hooks)
+# Takes a parameter, and returns something true if it has such hooks.
+post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+
+
+def all_modules(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """Several times faster than `Module.modules`, and in another order."""
+    modules, seen = [root], {id(root), id(None)}
+    for module in modules:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
 
 
 def has_backward_hooks(modules: Iterable[torch.nn.Module]) -> bool:

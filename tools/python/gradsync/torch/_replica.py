@@ -11,7 +11,7 @@ import torch
 from .._errors import UsageError
 from .._group import Group
 from . import _tensors
-from ._internals import ignored_names, own_buffers
+from ._internals import all_modules, ignored_names, own_buffers
 
 Named = dict[str, torch.Tensor]
 
@@ -91,7 +91,7 @@ class Replica:
 
     def sync_first_buffers(self, group: Group) -> None:
         """Collective, even for a rank that has none."""
-        self._seen_buffers, self._buffers = own_buffers(self._module.modules()), self._find_buffers()
+        self._seen_buffers, self._buffers = own_buffers(all_modules(self._module)), self._find_buffers()
         _require_same(group, self._buffers, "buffers")
         if self._buffers:
             _tensors.broadcast(group, list(self._buffers.values()))

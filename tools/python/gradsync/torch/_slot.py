@@ -7,7 +7,7 @@ import torch
 
 from .._errors import UsageError
 from . import _in_flight
-from ._internals import Node, has_post_accumulate_hooks, storage_holders
+from ._internals import Node, post_accumulate_hooks, storage_holders
 from ._tensors import gradient_strides
 
 
@@ -51,34 +51,27 @@ class Slot:
         self._mean: torch.Tensor | None = None
         self._node: Node | None = None
         self._handle: torch.utils.hooks.RemovableHandle | None = None
-        self._node_hooks: dict[int, object] = {}
-        with torch.enable_grad():
-            self.follow_parameter()
+        # All hooks on the node. Any but this slot's is the user's or another wrapper's.
+        self.node_hooks: dict[int, object] = {}
 
-    def follow_parameter(self) -> bool:
-        """Hooks the parameter's AccumulateGrad node, which `swap_tensors` or a conversion may have replaced.
+    def follow(self, node: Node | None) -> bool:
+        """Hooks the parameter's AccumulateGrad node, whose hooks run after all those of the tensor.
 
-        The node's hooks run after all hooks of the tensor. Returns false if the parameter no longer fits the slot.
+        Returns false if the parameter no longer fits the slot.
         """
         parameter = self.parameter
         if (parameter.dtype, parameter.shape, parameter.device) != self._kind:
             # The node insists on the old shape for as long as it lives.
             self._node = None
             return False
-        # A frozen parameter has no node, nor has any inside a transform of `torch.func`.
-        view = parameter.view_as(parameter).grad_fn
-        node = None if view is None else view.next_functions[0][0]
         if node is not None and node is not self._node:
+            # A replaced node keeps its hook, since an earlier graph may still lead to it.
             if self._handle is not None and self._node is None:
                 self._handle.remove()
             self._node = node
             self._handle = node.register_hook(self._hook)
-            self._node_hooks = self._handle.hooks_dict_ref()
+            self.node_hooks = self._handle.hooks_dict_ref()
         return True
-
-    def has_other_hooks(self) -> bool:
-        """Whether the user or another wrapper has hooked the node too."""
-        return len(self._node_hooks) > 1
 
     def close(self) -> None:
         self.end_pass()
@@ -100,7 +93,7 @@ class Slot:
             return True
         if self._is_kept() or gradient.dtype != self._view.dtype:
             return False
-        if not self._always_view and (has_post_accumulate_hooks(self.parameter) or _is_shared(gradient, incoming)):
+        if not self._always_view and (post_accumulate_hooks(self.parameter) or _is_shared(gradient, incoming)):
             return False
         gradient.data = self._view.copy_(gradient)
         return True
@@ -108,6 +101,8 @@ class Slot:
     def load(self, gradient: torch.Tensor | None, incoming: torch.Tensor | None = None) -> bool:
         """Takes what this rank contributes; None stands for zeros. Returns false if that must wait for `borrow`."""
         self.loaded = True
+        if self._guarded is not None:
+            self._unguard()
         if gradient is not None and self.adopt(gradient, incoming):
             self._guarded = gradient
             _in_flight.guard(gradient, self._guardian)
@@ -136,23 +131,29 @@ class Slot:
         return self._view if self._mean is None else self._mean
 
     def deliver(self) -> None:
+        """Gives `.grad` the mean, and ends the pass."""
         parameter = self.parameter
         gradient = parameter.grad
-        if gradient is not None:
-            if gradient is not self._guarded:
-                gradient.copy_(self.mean())
-        elif self._may_alias() and self._mean is None:
-            parameter.grad = self._view.data
+        if gradient is None:
+            if self._may_alias() and self._mean is None:
+                parameter.grad = self._view.data
+            else:
+                parameter.grad = torch.empty_like(parameter, dtype=self._view.dtype).copy_(self.mean())
+        elif gradient is self._guarded:
+            _in_flight.release(gradient)
+            self._guarded, self.loaded = None, False
+            return
         else:
-            parameter.grad = torch.empty_like(parameter, dtype=self._view.dtype).copy_(self.mean())
+            gradient.copy_(self.mean())
+        self.end_pass()
 
-    def unguard(self) -> None:
+    def _unguard(self) -> None:
         if self._guarded is not None:
             _in_flight.release(self._guarded)
             self._guarded = None
 
     def end_pass(self) -> None:
-        self.unguard()
+        self._unguard()
         self.give_back()
         self.loaded = False
         self._waiting = self._mean = None
@@ -160,7 +161,7 @@ class Slot:
     def move_out(self) -> None:
         """Gives `.grad` memory of its own, if it is an alias."""
         gradient = self._guarded if self._guarded is not None else self.parameter.grad
-        self.unguard()
+        self._unguard()
         if type(gradient) is torch.Tensor and gradient.layout == torch.strided and self._is_alias(gradient):
             gradient.data = gradient.clone()
 
@@ -170,7 +171,7 @@ class Slot:
         self._address = self._view.data_ptr()
 
     def _may_alias(self) -> bool:
-        return not self.separate and len(self._node_hooks) < 2 and self.parameter.stride() == self._parameter_strides
+        return not self.separate and len(self.node_hooks) < 2 and self.parameter.stride() == self._parameter_strides
 
     def _is_alias(self, gradient: torch.Tensor) -> bool:
         return gradient.data_ptr() == self._address and gradient.stride() == self._strides
