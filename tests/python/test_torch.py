@@ -20,6 +20,7 @@ ON_GPU = "TORCHELASTIC_RUN_ID" in os.environ
 DEVICE = torch.device("cuda", gradsync.local_rank() % torch.cuda.device_count()) if ON_GPU else torch.device("cpu")
 GROUP = gradsync.init(DEVICE.index, gradsync.GroupOptions(timeout=60))
 RANK = GROUP.rank
+OLDEST_TORCH = torch.__version__ < "2.4"
 
 
 def setUpModule():
@@ -40,13 +41,13 @@ def optional(name):
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError:
-        if ON_GPU or torch.__version__ < "2.2":
+        if ON_GPU or OLDEST_TORCH:
             raise unittest.SkipTest(f"needs {name}") from None
         raise
 
 
-def needs_torch(version, what):
-    return unittest.skipIf(torch.__version__ < version, f"{what} came with PyTorch {version}")
+def needs_recent_torch(reason):
+    return unittest.skipIf(OLDEST_TORCH, f"in PyTorch 2.3 {reason}")
 
 
 def data(*shape):
@@ -132,6 +133,7 @@ class Torch(unittest.TestCase):
         for set_to_none in (True, False):
             self.assert_like_ddp(Blocks(), play, set_to_none=set_to_none, bucket_cap_mb=1e-4)
 
+    @needs_recent_torch("DDP does not average what only a micro-batch has used")
     def test_unused_parameters_on_some_ranks_on_all_and_in_some_passes(self):
         def path(self, x, names):
             for name in names:
@@ -215,7 +217,6 @@ class Torch(unittest.TestCase):
         self.train(model, play, 5, True)
         self.assertIsNone(model.compare_replicas())
 
-    @needs_torch("2.3", "GradScaler on the CPU")
     def test_grad_scaler_skips_a_step_on_all_ranks_if_one_overflows(self):
         model = wrap(Blocks().to(DEVICE), wire_dtype=torch.float16)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -238,7 +239,7 @@ class Torch(unittest.TestCase):
         self.addCleanup(model.close)
         return model
 
-    @needs_torch("2.4", "fused optimisers on the CPU")
+    @needs_recent_torch("no optimiser is fused on the CPU")
     def test_a_fused_optimiser_skips_a_lost_step_with_a_scaler_or_without(self):
         model = self.losing_steps()
         optimizer = torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.5, fused=True)
@@ -287,6 +288,7 @@ class Torch(unittest.TestCase):
                 optimizer.step()
             self.assertEqual(list(map(torch.equal, tensors, before)), [lost, lost])
 
+    @needs_recent_torch("DDP's second forward pass invalidates the buffers of the first")
     def test_a_gradient_penalty_and_two_forward_passes_for_one_backward(self):
         def play(model, step):
             x = data(4, 8).requires_grad_()

@@ -8,7 +8,7 @@ import unittest
 
 import gradsync
 import torch
-from test_torch import GROUP, RANK, needs_torch, setUpModule, wrap  # noqa: F401
+from test_torch import GROUP, RANK, needs_recent_torch, setUpModule, wrap  # noqa: F401
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -253,6 +253,21 @@ class ChangedModules(Case):
         model(lambda self: self.c * X).backward()
         self.assertEqual((net.b.item(), net.c.item(), net.gradients()), (RANK, 1, [1.5, None, 1.5]))
 
+    def test_unfreezing_counts_inside_the_forward_pass_and_in_a_checkpointed_wrapper(self):
+        def inside():
+            model(lambda self: (self.a + self.b.requires_grad_()) * X).backward()
+
+        def checkpointed():
+            net.b.requires_grad_()
+            x = X.clone().requires_grad_()
+            checkpoint(lambda x: model(lambda self: (self.a + self.b) * x), x, use_reentrant=True).backward()
+
+        for step in (inside, checkpointed):
+            net = Weights("ab")
+            net.b.requires_grad_(False)
+            model = wrap(net)
+            self.assert_steps(net, step, [1.5, 1.5])
+
     def test_a_parameter_may_change_its_type_and_its_shape(self):
         net, model = wrapped()
         self.assert_steps(net, lambda: model().backward(), [1.5])
@@ -263,7 +278,7 @@ class ChangedModules(Case):
         model().sum().backward()
         self.assertEqual(net.a.grad.tolist(), [1.5] * 3)
 
-    @needs_torch("2.3", "swap_tensors on a parameter with a graph")
+    @needs_recent_torch("swap_tensors rejects a parameter whose node is held")
     def test_a_parameter_whose_tensor_was_swapped(self):
         net, model = wrapped()
         self.assert_steps(net, lambda: model().backward(), [1.5])

@@ -16,7 +16,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
-from test_torch import GROUP, RANK, setUpModule, wrap  # noqa: F401
+from test_torch import GROUP, OLDEST_TORCH, RANK, setUpModule, wrap  # noqa: F401
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -427,6 +427,10 @@ def make_plan(seed):
     if not plan.by_hand and finds_unused:
         # DDP looks for unused parameters only in the last forward pass, and takes a local pass for a use.
         calls = [name for name in calls if name not in ("two_forward_passes", "go_round_on_one_rank")]
+    if not plan.by_hand and OLDEST_TORCH:
+        # That DDP overwrites saved buffers, and does not average what only a micro-batch has used.
+        failing = ["two_forward_passes", *(("accumulate", "raise_in_a_micro_batch") if finds_unused else ())]
+        calls = [name for name in calls if name not in failing]
     plan.calls = r.choices(calls, k=STEPS)
 
     zeroing = ["set_to_none", "set_to_none", "set_to_zero", "leave_gradients"]
@@ -435,7 +439,7 @@ def make_plan(seed):
 
     # DDP follows none of these. After a change of layout it even permutes the gradient's elements.
     changes = ["to_channels_last", "convert_and_back", "unfreeze"]
-    changes += ["swap_tensors"] if hasattr(torch.utils, "swap_tensors") and not plan.hooks else []
+    changes += ["swap_tensors"] if not OLDEST_TORCH and not plan.hooks else []
     plan.change = (r.randrange(STEPS), r.choice(changes)) if plan.by_hand and r.random() < 0.6 else None
     return plan
 

@@ -7,7 +7,7 @@ from gradsync.torch import DistributedDataParallel
 device = torch.device("cuda", gradsync.local_rank()) if torch.cuda.is_available() else torch.device("cpu")
 model = DistributedDataParallel(torch.nn.Linear(4, 1).to(device))
 group = model.process_group
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)  # a fused one skips a step that is lost
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=device.type == "cuda")  # fused: no wait on the host
 
 torch.manual_seed(group.rank)  # each rank has data of its own
 for _ in range(100):

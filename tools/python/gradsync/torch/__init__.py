@@ -18,12 +18,13 @@ from ._internals import (
     all_modules,
     has_backward_hooks,
     in_backward,
+    in_functional_call,
     map_tensors,
     not_compiled,
     own_parameters,
     post_accumulate_hooks,
 )
-from ._replica import Replica, in_functional_call
+from ._replica import Replica
 
 __all__ = ["DistributedDataParallel", "default_group"]
 
@@ -46,9 +47,12 @@ def _or_true(option: bool | None) -> bool:
 
 
 class _Forward(NamedTuple):
+    """What the end of a forward pass needs to know of its beginning."""
+
     log_before: tuple[bool | None, bool]
     synchronised: bool
-    any_trained: bool
+    trained: list[torch.Tensor]
+    frozen: list[torch.Tensor]
 
 
 class DistributedDataParallel(torch.nn.Module):
@@ -162,42 +166,56 @@ class DistributedDataParallel(torch.nn.Module):
 
     @not_compiled
     def _begin_forward(self, synchroniser: Synchroniser) -> _Forward | None:
-        sync = self.require_backward_grad_sync
-        # Checkpointing may run the forward pass again during backward, and the reentrant kind only then records it.
-        if in_backward():
-            synchroniser.expect(sync)
-            return None
-        synchroniser.drop_broken_pass()
-        trains = torch.is_grad_enabled()
+        sync, trains = self.require_backward_grad_sync, torch.is_grad_enabled()
         parts = all_modules(self.module)
-        any_trained = False
+        parameters = own_parameters(parts) if trains else []
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        # Checkpointing may run the forward pass again during backward, and the reentrant kind only then records it.
+        recomputes = in_backward()
+        if not recomputes:
+            synchroniser.drop_broken_pass()
         if trains:
-            trained = [parameter for parameter in own_parameters(parts) if parameter.requires_grad]
-            synchroniser.require_all_used(trained)
+            if not recomputes:
+                synchroniser.require_all_used(trained)
             synchroniser = self._follow_module(synchroniser, trained)
-            any_trained = any(map(synchroniser.covers, trained))
             if has_backward_hooks([self, *parts]) or any(map(post_accumulate_hooks, trained)):
                 synchroniser.separate_gradients()
+        if recomputes:
+            if not synchroniser.in_pass():
+                self._log.expect_unless_waiting(sync)
+            return None
         if self.broadcast_buffers and self._buffers_are_due and self.process_group.size > 1:
             self._replica.sync_buffers(self.process_group, parts)
         self._buffers_are_due = trains and sync
-        return _Forward(self._log.begin_forward(sync), trains and sync, any_trained)
+        frozen = [p for p in parameters if not p.requires_grad] if len(trained) < len(parameters) else []
+        return _Forward(self._log.begin_forward(sync), trains and sync, trained, frozen)
 
     @not_compiled
     def _end_forward(self, forward: _Forward, output: object, failed: bool) -> None:
         self._log.end_forward(forward.log_before, failed)
-        if forward.synchronised and self._synchroniser is not None:
-            self._synchroniser.watch(_tensors.tensors_in(output), forward.any_trained)
+        if failed or (synchroniser := self._synchroniser) is None:
+            return
+        if unfrozen := [parameter for parameter in forward.frozen if parameter.requires_grad]:
+            synchroniser = self._follow_module(synchroniser, unfrozen)
+        if forward.synchronised:
+            any_trained = any(map(synchroniser.covers, forward.trained or unfrozen))
+            synchroniser.watch(_tensors.tensors_in(output), any_trained)
 
     def _follow_module(self, synchroniser: Synchroniser, trained: list[torch.Tensor]) -> Synchroniser:
         """Attaches anew if parameters have been unfrozen, added, replaced or converted."""
-        if synchroniser.follow_parameters():
-            if synchroniser.covers_all(trained) or in_functional_call():
-                return synchroniser
-            if synchroniser.covers_all(self._trained_parameters().values()):
-                return synchroniser
-        elif in_functional_call():
-            raise UsageError("the parameters have been converted; call the wrapper once outside functional_call first")
+        fits = synchroniser.follow_parameters()
+        if fits and synchroniser.covers_all(trained):
+            return synchroniser
+        # What `functional_call` has put in the module is the rank's own.
+        is_lent = in_functional_call()
+        shared = filter(self._replica.knows, trained) if is_lent else self._trained_parameters().values()
+        if fits and synchroniser.covers_all(shared):
+            return synchroniser
+        if is_lent or synchroniser.in_pass():
+            raise UsageError(
+                "the trained parameters have changed, which cannot take effect inside "
+                f"{'functional_call' if is_lent else 'a backward pass'}; call the wrapper once outside it first"
+            )
         if (device := self._replica.check()) not in (None, self.device):
             raise UsageError(f"the module has moved from {self.device} to {device}; wrap it after moving it")
         return self._attach()
@@ -212,8 +230,7 @@ class DistributedDataParallel(torch.nn.Module):
         group, before = self.process_group, self._synchroniser
         new = Synchroniser(group, self._trained_parameters(), self._log, self.skip_flag, **self._options)
         try:
-            if self._init_sync:
-                self._replica.sync_new_parameters(group)
+            self._replica.take_in_parameters(group, self._init_sync)
         except BaseException:
             new.close()
             raise

@@ -153,10 +153,8 @@ class Synchroniser:
                 self._group.check()
                 raise UsageError(f"the gradient of {slot.name!r} has not been averaged, since its backward pass raised")
 
-    def expect(self, sync: bool) -> None:
-        """From a forward pass that checkpointing runs inside a backward pass."""
-        if self._pass is None:
-            self._log.expect_unless_waiting(sync)
+    def in_pass(self) -> bool:
+        return self._running_pass() is not None
 
     def watch(self, outputs: Iterable[torch.Tensor], any_trained: bool) -> None:
         """Makes every backward pass through `outputs` take part in a reduction, even if it reaches no parameter."""

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from types import FrameType
 
 import torch
+from torch.autograd.graph import Node
 
-from ._internals import Node, leaves, next_node_number, node_number
+from ._internals import leaves, next_node_number, node_number
 
 # Older forward passes are still recognised by the hooks on their outputs.
 _REMEMBERED_PASSES = 4096

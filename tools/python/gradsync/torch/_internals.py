@@ -1,13 +1,14 @@
 """Every use of a name that PyTorch keeps private."""
 
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd.graph import Node
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-Node = torch.autograd.graph.Node
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The number of the backward pass that this thread is running, or -1.
@@ -105,6 +106,14 @@ def own_buffers(modules: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
 def ignored_names(module: torch.nn.Module) -> set[str]:
     # DDP spells the root module's own parameters with a leading dot in one place, and without it in another.
     return {name.lstrip(".") for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())}
+
+
+def in_functional_call() -> bool:
+    """`torch.func.functional_call` puts its caller's tensors in the module for a while, and leaves no other sign."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") != "torch.nn.utils.stateless":
+        frame = frame.f_back
+    return frame is not None
 
 
 def heeds_found_inf(optimizer: torch.optim.Optimizer) -> bool:

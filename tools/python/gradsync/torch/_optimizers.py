@@ -52,9 +52,9 @@ def _install_hooks() -> None:
 
 @not_compiled
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    _guard_step(optimizer)
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if not callable(closure):
-        _guard_step(optimizer)
         return None
 
     def guarded_closure(*arguments: Any, **keywords: Any) -> Any:

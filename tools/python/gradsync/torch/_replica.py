@@ -1,7 +1,6 @@
 """The parameters and buffers that a module has in common with the other ranks."""
 
 import hashlib
-import inspect
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,17 +10,9 @@ import torch
 from .._errors import UsageError
 from .._group import Group
 from . import _tensors
-from ._internals import all_modules, ignored_names, own_buffers
+from ._internals import all_modules, ignored_names, in_functional_call, own_buffers
 
 Named = dict[str, torch.Tensor]
-
-
-def in_functional_call() -> bool:
-    """`torch.func.functional_call` puts its caller's tensors in the module for a while, and leaves no other sign."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "functional_call":
-        frame = frame.f_back
-    return frame is not None
 
 
 def _in_name_order(named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
@@ -42,8 +33,8 @@ class Replica:
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._ignored = ignored_names(module)
-        # The parameters that have been made equal on all ranks. Holding them keeps their ids from being reused.
-        self._synced: dict[int, torch.Tensor] = {}
+        # The parameters that have been taken in. Holding them keeps their ids from being reused.
+        self._known: dict[int, torch.Tensor] = {}
         self._seen_buffers: list[torch.Tensor] = []
         self._buffers: Named = {}
 
@@ -68,14 +59,18 @@ class Replica:
                 )
         return None if first is None else first[1]
 
-    def sync_new_parameters(self, group: Group) -> None:
-        """Collective. A parameter gets rank 0's values once, when it is first seen."""
+    def knows(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) in self._known
+
+    def take_in_parameters(self, group: Group, sync: bool) -> None:
+        """Collective with `sync`, which gives rank 0's values to each parameter that is seen for the first time."""
         named = _distinct(_in_name_order(self._shared(self._module.named_parameters(remove_duplicate=False))))
-        new = {name: parameter for name, parameter in named.items() if id(parameter) not in self._synced}
-        _require_same(group, new, "parameters")
-        if _tensors.compare(group, list(new.values())):
-            _tensors.broadcast(group, list(new.values()))
-        self._synced = {id(parameter): parameter for parameter in named.values()}
+        if sync:
+            new = {name: parameter for name, parameter in named.items() if not self.knows(parameter)}
+            _require_same(group, new, "parameters")
+            if _tensors.compare(group, list(new.values())):
+                _tensors.broadcast(group, list(new.values()))
+        self._known = {id(parameter): parameter for parameter in named.values()}
 
     def sync_buffers(self, group: Group, parts: Sequence[torch.nn.Module]) -> None:
         """Collective. `parts` are the module and all modules in it."""

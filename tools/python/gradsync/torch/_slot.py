@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 
 from .._errors import UsageError
 from . import _in_flight
-from ._internals import Node, post_accumulate_hooks, storage_holders
+from ._internals import post_accumulate_hooks, storage_holders
 from ._tensors import gradient_strides
 
 
@@ -188,5 +189,5 @@ def _is_shared(gradient: torch.Tensor, incoming: torch.Tensor | None) -> bool:
     if incoming is not None and incoming.layout == torch.strided and incoming.data_ptr() == gradient.data_ptr():
         return False
     storage = gradient.untyped_storage()
-    # Only memory from PyTorch's allocator is resizable, which the oldest versions do not tell.
+    # Only memory from PyTorch's allocator is resizable, which versions before 2.3 may not tell.
     return storage_holders(storage) > 1 or not (hasattr(storage, "resizable") and storage.resizable())
