@@ -320,6 +320,15 @@ class Options(Case):
                 kept.append(net.a.grad if keeps else None)
                 self.assertEqual((type(net.a.grad), net.a.grad.data_ptr()), (torch.Tensor, arena.data_ptr()))
 
+    def test_a_view_of_the_current_gradient_stays_one_when_a_hook_is_added(self):
+        net, model = wrapped()
+        model().backward()
+        view = net.a.grad.view(-1)
+        net.a.register_post_accumulate_grad_hook(lambda p: None)
+        for right in (3.0, 4.5):
+            model().backward()
+            self.assertEqual((view.item(), net.gradients()), (right, [right]))
+
     def test_an_assigned_gradient_receives_the_mean(self):
         for view in (None, False):
             net, model = wrapped(gradient_as_bucket_view=view)

@@ -3,7 +3,7 @@
 A seed chooses a model, hooks, the calls of each step and the options. The reference is PyTorch's DDP on Gloo. For calls
 that DDP rejects or leaves local, it is the bare module with an allreduce after each backward pass.
 
-SEEDS=FIRST:END runs other seeds.
+SEEDS=FIRST:END,FIRST:END runs other seeds.
 """
 
 import contextlib
@@ -462,7 +462,8 @@ class RandomPrograms(unittest.TestCase):
         torch.set_default_dtype(torch.float64)
         self.addCleanup(torch.set_default_dtype, torch.float32)
         failures = []
-        for seed in range(*map(int, os.environ.get("SEEDS", "0:200").split(":"))):
+        ranges = [span.split(":") for span in os.environ.get("SEEDS", "0:200").split(",")]
+        for seed in (seed for first, end in ranges for seed in range(int(first), int(end))):
             plan = make_plan(seed)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")

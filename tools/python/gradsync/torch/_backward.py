@@ -216,7 +216,7 @@ class Synchroniser:
         if running is not None:
             self.separate_gradients()
             if index not in running.marked:
-                self._slots[index].move_out()
+                self._slots[index].rescue()
 
     def _on_gradient(self, index: int, _outgoing: object, incoming: Sequence[torch.Tensor | None]) -> None:
         slot = self._slots[index]

@@ -159,12 +159,20 @@ class Slot:
         self.loaded = False
         self._waiting = self._mean = None
 
-    def move_out(self) -> None:
-        """Gives `.grad` memory of its own, if it is an alias."""
+    def move_out(self) -> bool:
+        """Gives `.grad` memory of its own if it is an alias. Returns false if views of it hold it where it is."""
         gradient = self._guarded if self._guarded is not None else self.parameter.grad
         self._unguard()
         if type(gradient) is torch.Tensor and gradient.layout == torch.strided and self._is_alias(gradient):
+            if not self._always_view and storage_holders(self._storage) > 2:
+                return False
             gradient.data = gradient.clone()
+        return True
+
+    def rescue(self) -> None:
+        """Hands a loaded alias back to the user before it is sent. What is sent stays as it was loaded."""
+        if not self.move_out():
+            self._waiting = self._view.clone()
 
     def _make_view(self) -> None:
         self._view = torch.from_dlpack(self._memory).as_strided(self._kind[1], self._strides).data
