@@ -35,6 +35,15 @@ def wrapped(names="a", **options):
     return net, wrap(net, **options)
 
 
+def as_hook(function):
+    """Drops the result, which PyTorch would reject or take for a gradient."""
+
+    def hook(tensor):
+        function(tensor)
+
+    return hook
+
+
 def raising(tensor):
     """Backward raises when it has gone through everything that uses the result."""
     result = tensor.clone().requires_grad_() * 1
@@ -93,6 +102,15 @@ class TouchedGradients(Case):
                     model().backward()
                 self.assertEqual(net.a.item(), 1)
 
+    def test_a_hook_may_change_its_weight_but_not_by_the_ranks_own_gradient(self):
+        net, model = wrapped()
+        hook = net.a.register_post_accumulate_grad_hook(as_hook(lambda p: p.clamp_(max=1)))
+        self.assert_steps(net, lambda: model().backward(), [1.5])
+        hook.remove()
+        net.a.register_post_accumulate_grad_hook(as_hook(lambda p: p.sub_(p.grad)))
+        with self.assertRaisesRegex(gradsync.UsageError, "changed 'a' inside backward"):
+            model().backward()
+
     def test_a_hook_that_takes_the_gradient_away_is_rejected(self):
         net, model = wrapped()
         net.a.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
@@ -102,7 +120,7 @@ class TouchedGradients(Case):
     def test_an_activation_hook_that_starts_late_cannot_read_a_half_averaged_gradient(self):
         def step(model, hook):
             x = X.clone().requires_grad_() * 1
-            x.register_hook(lambda _: hook(model.module.a.grad) and None)
+            x.register_hook(as_hook(lambda _: hook(model.module.a.grad)))
             model.zero_grad()
             model(lambda self: self.a * x).backward()
 

@@ -11,9 +11,17 @@ from .._errors import UsageError
 from .._group import Group
 from .._reducer import Reducer, Step
 from ._forward_log import ForwardLog
-from ._internals import accumulates_everywhere, accumulators, after_backward, graph_task, in_backward
+from ._internals import (
+    accumulates_everywhere,
+    accumulators,
+    after_backward,
+    graph_task,
+    in_backward,
+    post_accumulate_hooks,
+    version,
+)
 from ._slot import Slot
-from ._tensors import current_stream, declare, device_of
+from ._tensors import compare, current_stream, declare, device_of
 
 
 def _call_if_alive(own: "weakref.ref[Synchroniser]", method: Callable[..., None], *args: Any) -> None:
@@ -30,6 +38,8 @@ class _Pass:
         self.extra = extra
         self.firings: dict[int, int] = {}
         self.marked: set[int] = set()
+        # Of the parameters that have other hooks, when the pass began.
+        self.versions: dict[int, int] = {}
         self.callback = weakref.ref(callback)
 
 
@@ -201,10 +211,13 @@ class Synchroniser:
         callback = self._weakly(Synchroniser._finish)
         self._pass = _Pass(sync, extra, callback)
         after_backward(callback)
-        # Another wrapper may write its mean into a shared gradient before this pass ends.
-        for slot in self._slots if sync else ():
+        for index, slot in enumerate(self._slots if sync else ()):
             if len(slot.node_hooks) > 1:
+                # Another wrapper may write its mean into a shared gradient before this pass ends.
                 slot.load(slot.parameter.grad)
+            elif not (slot.separate and post_accumulate_hooks(slot.parameter)):
+                continue
+            self._pass.versions[index] = version(slot.parameter)
         return self._pass
 
     def _on_output(self, _gradients: object) -> None:
@@ -212,8 +225,9 @@ class Synchroniser:
             self._begin(sync=True)
 
     def _on_touch(self, index: int) -> None:
-        running = self._running_pass()
-        if running is not None:
+        if not in_backward() and self._log.knows_this_thread():
+            self.drop_broken_pass()
+        if (running := self._running_pass()) is not None:
             self.separate_gradients()
             if index not in running.marked:
                 self._slots[index].rescue()
@@ -270,6 +284,17 @@ class Synchroniser:
             self._reducer.finish(stream=current_stream(self._group.device))
         self._pass = None
         self._settled_task = graph_task()
+        self._require_same_weights(running)
+
+    def _require_same_weights(self, running: _Pass) -> None:
+        """A hook may change its parameter, but not by this rank's own gradient as a hand-written optimiser would."""
+        slots = self._slots
+        changed = [slots[i] for i, before in running.versions.items() if version(slots[i].parameter) != before]
+        if changed and (found := compare(self._group, [slot.parameter for slot in changed])):
+            raise UsageError(
+                f"a hook has changed {changed[found.tensor].name!r} inside backward, so that it differs between ranks. "
+                "Update the weights after backward has returned"
+            )
 
     def _average(self, running: _Pass) -> None:
         slots = self._slots

@@ -103,6 +103,9 @@ class ForwardLog:
         if failed and self._expected is not None:
             self._expected, self.averaged = before
 
+    def knows_this_thread(self) -> bool:
+        return threading.get_ident() in self._spans
+
     def begin_backward(self) -> None:
         self._expected = None
 

@@ -76,6 +76,11 @@ def storage_holders(storage: torch.UntypedStorage) -> int:
 post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
+def version(tensor: torch.Tensor) -> int:
+    """It grows with each change in place that does not go through `.data`."""
+    return tensor._version
+
+
 def all_modules(root: torch.nn.Module) -> list[torch.nn.Module]:
     """Several times faster than `Module.modules`, and in another order."""
     modules, seen = [root], {id(root), id(None)}
