@@ -5,6 +5,7 @@ Rank r's input is r + 1, so the mean gradient of a weight that multiplies it is 
 
 import contextlib
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 
 import gradsync
 import torch
@@ -181,6 +182,17 @@ class BackwardPasses(Case):
         net, model = wrapped("ab")
         self.assert_steps(net, step, [1.5, 1.5])
 
+    def test_on_another_thread_than_the_forward_pass(self):
+        def step():
+            hidden = []
+            model(lambda self: hidden.extend([self.a * X, self.b * X]))
+            for loss in hidden:
+                other.submit(loss.backward).result()
+
+        net, model = wrapped("ab")
+        with ThreadPoolExecutor(1) as other:
+            self.assert_steps(net, step, [1.5, 1.5])
+
     def test_a_rank_that_reaches_no_parameter_takes_part(self):
         net, model = wrapped()
         x = X.clone().requires_grad_()
@@ -301,6 +313,21 @@ class ChangedModules(Case):
         net, model = wrapped()
         self.assert_steps(net, lambda: model().backward(), [1.5])
         torch.utils.swap_tensors(net.a, nn.Parameter(torch.ones(1)))
+        self.assert_steps(net, lambda: model().backward(), [1.5])
+
+    def test_a_forward_pass_may_convert_its_parameters_and_back(self):
+        def path(self):
+            for dtype in (torch.float64, torch.float32):
+                self.a.data = self.a.data.to(dtype)
+            return self.a * X
+
+        net, model = wrapped(find_unused_parameters=True, gradient_as_bucket_view=False)
+        self.assert_steps(net, lambda: model(path).backward(), [1.5])
+
+    def test_wrapping_in_inference_mode(self):
+        net = Weights()
+        with torch.inference_mode():
+            model = wrap(net)
         self.assert_steps(net, lambda: model().backward(), [1.5])
 
     def test_gradients_follow_a_change_of_layout(self):

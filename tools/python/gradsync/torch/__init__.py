@@ -102,7 +102,8 @@ class DistributedDataParallel(torch.nn.Module):
         self.find_unused_parameters = bool(find_unused_parameters)
         self.require_backward_grad_sync = True
         # It is 1 once a step has been lost after backward returned.
-        self.skip_flag = torch.zeros((), dtype=torch.float32, device=device)
+        with torch.inference_mode(False):
+            self.skip_flag = torch.zeros((), dtype=torch.float32, device=device)
         can_lose_steps = device.type == "cuda" and group.size > 1
         self._heeded_flag = _optimizers.SkipFlag(self.skip_flag, group) if can_lose_steps else None
         self._input_device = device if device_ids else None
@@ -195,7 +196,8 @@ class DistributedDataParallel(torch.nn.Module):
         self._log.end_forward(forward.log_before, failed)
         if failed or (synchroniser := self._synchroniser) is None:
             return
-        if unfrozen := [parameter for parameter in forward.frozen if parameter.requires_grad]:
+        unfrozen = [parameter for parameter in forward.frozen if parameter.requires_grad]
+        if unfrozen or (forward.trained and synchroniser.nodes_may_change()):
             synchroniser = self._follow_module(synchroniser, unfrozen)
         if forward.synchronised:
             any_trained = any(map(synchroniser.covers, forward.trained or unfrozen))
@@ -228,7 +230,8 @@ class DistributedDataParallel(torch.nn.Module):
     def _attach(self) -> Synchroniser:
         """Collective. Starts over with the parameters that are trained now. If it raises, nothing is taken down."""
         group, before = self.process_group, self._synchroniser
-        new = Synchroniser(group, self._trained_parameters(), self._log, self.skip_flag, **self._options)
+        with torch.inference_mode(False):
+            new = Synchroniser(group, self._trained_parameters(), self._log, self.skip_flag, **self._options)
         try:
             self._replica.take_in_parameters(group, self._init_sync)
         except BaseException:

@@ -90,6 +90,7 @@ class Synchroniser:
         self._parameters = list(named.values())
         # The parameters' nodes and shapes when the slots last followed them.
         self._followed: object = None
+        self._nodes_have_changed = False
         with torch.enable_grad():
             self.follow_parameters()
 
@@ -105,9 +106,14 @@ class Synchroniser:
         now = edges, [parameter.shape for parameter in self._parameters]
         if edges is None or now == self._followed:
             return True
+        self._nodes_have_changed = self._followed is not None
         fits = [slot.follow(node) for slot, (node, _) in zip(self._slots, edges, strict=True)]
         self._followed = now if all(fits) else None
         return all(fits)
+
+    def nodes_may_change(self) -> bool:
+        """Whether to look again after a forward pass, which may itself convert or offload its parameters."""
+        return self._nodes_have_changed or self._settled_task == -1
 
     def continue_from(self, other: "Synchroniser") -> None:
         """Takes over the gradients that have been accumulated in `no_sync`."""

@@ -115,8 +115,11 @@ class ForwardLog:
             return self._expected
         found = self._expected
         # On a GPU the hook runs on a thread of autograd's, while the thread that called `backward` waits.
+        roots = {thread: list(_roots(sys._current_frames().get(thread))) for thread in list(sys._current_frames())}
+        # If it is none of the threads that make forward passes, the graph may be from any of them.
+        is_foreign = not any(roots.get(thread) for thread in self._spans)
         for thread, spans in self._spans.items():
-            waiting = list(_roots(sys._current_frames().get(thread)))
+            waiting = [root for some in roots.values() for root in some] if is_foreign else roots.get(thread, [])
             seen = set(waiting)
             while waiting:
                 node = waiting.pop()
