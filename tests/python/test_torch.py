@@ -7,11 +7,12 @@ import importlib
 import os
 import tempfile
 import unittest
+from unittest import mock
 
 import gradsync
 import torch
 import torch.distributed as dist
-from gradsync.torch import DistributedDataParallel, _lost_steps
+from gradsync.torch import DistributedDataParallel, _optimizers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -19,6 +20,7 @@ ON_GPU = "TORCHELASTIC_RUN_ID" in os.environ
 DEVICE = torch.device("cuda", gradsync.local_rank() % torch.cuda.device_count()) if ON_GPU else torch.device("cpu")
 GROUP = gradsync.init(DEVICE.index, gradsync.GroupOptions(timeout=60))
 RANK = GROUP.rank
+OLDEST_TORCH = torch.__version__ < "2.4"
 
 
 def setUpModule():
@@ -35,13 +37,17 @@ def setUpModule():
 
 
 def optional(name):
-    """A GPU host may have only PyTorch itself."""
+    """A GPU host, or an environment for the oldest PyTorch, may have only PyTorch itself."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError:
-        if ON_GPU:
+        if ON_GPU or OLDEST_TORCH:
             raise unittest.SkipTest(f"needs {name}") from None
         raise
+
+
+def needs_recent_torch(reason):
+    return unittest.skipIf(OLDEST_TORCH, f"in PyTorch 2.3 {reason}")
 
 
 def data(*shape):
@@ -127,6 +133,7 @@ class Torch(unittest.TestCase):
         for set_to_none in (True, False):
             self.assert_like_ddp(Blocks(), play, set_to_none=set_to_none, bucket_cap_mb=1e-4)
 
+    @needs_recent_torch("DDP does not average what only a micro-batch has used")
     def test_unused_parameters_on_some_ranks_on_all_and_in_some_passes(self):
         def path(self, x, names):
             for name in names:
@@ -183,7 +190,7 @@ class Torch(unittest.TestCase):
 
     def test_a_forgotten_parameter_is_an_error_by_name(self):
         with GROUP.split(0) as group, self.assertRaisesRegex(gradsync.GroupError, 'no gradient for "b.0.weight"'):
-            backward(wrap(Blocks(lambda self, x: self.a(x)).to(DEVICE), process_group=group), 0)
+            self.train(wrap(Blocks(lambda self, x: self.a(x)).to(DEVICE), process_group=group), backward, 2, True)
 
     def test_frozen_parameters_are_broadcast_and_left_alone(self):
         module = Blocks()
@@ -225,10 +232,16 @@ class Torch(unittest.TestCase):
             self.assertEqual(torch.equal(before, model.module.a[0].weight), step == 1)
         self.assertEqual((scaler.get_scale(), model.compare_replicas()), (512, None))
 
-    def test_a_fused_optimiser_skips_a_lost_step_with_a_scaler_or_without(self):
-        model = DistributedDataParallel(nn.Linear(2, 1).to(DEVICE), process_group=GROUP)
+    def losing_steps(self):
+        model = wrap(nn.Linear(2, 1).to(DEVICE))
         # The wrapper does this only on a GPU, since only there can a step be lost after backward.
-        _lost_steps.heed(model.skip_flag)
+        model._heeded_flag = _optimizers.SkipFlag(model.skip_flag, GROUP)
+        self.addCleanup(model.close)
+        return model
+
+    @needs_recent_torch("no optimiser is fused on the CPU")
+    def test_a_fused_optimiser_skips_a_lost_step_with_a_scaler_or_without(self):
+        model = self.losing_steps()
         optimizer = torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.5, fused=True)
         for scaler in (torch.amp.GradScaler(DEVICE.type, enabled=enabled) for enabled in (True, False)):
             for lost in (False, True):
@@ -240,8 +253,42 @@ class Torch(unittest.TestCase):
                 scaler.update()
                 self.assertEqual(torch.equal(model.module.weight, before), lost)
                 self.assertFalse(hasattr(optimizer, "found_inf"))
-        model.skip_flag.zero_()
 
+    def test_any_other_optimiser_raises_before_a_lost_step_even_one_lost_in_its_closure(self):
+        model = self.losing_steps()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.5)
+
+        def closure():
+            optimizer.zero_grad()
+            model(torch.ones(2, device=DEVICE)).sum().backward()
+            model.skip_flag.fill_(lost)
+
+        for step in (
+            lambda: (closure(), optimizer.step()),
+            lambda: optimizer.step(closure),
+            lambda: optimizer.step(closure=closure),
+        ):
+            for lost in (False, True):
+                model.skip_flag.zero_()
+                before = model.module.weight.detach().clone()
+                with self.assertRaises(gradsync.Error) if lost else contextlib.nullcontext():
+                    step()
+                self.assertEqual(torch.equal(model.module.weight, before), lost)
+
+    def test_a_lost_step_is_undone_where_the_host_cannot_wait(self):
+        model = self.losing_steps()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.5)
+        model(torch.ones(2, device=DEVICE)).sum().backward()
+        optimizer.step()
+        tensors = [model.module.weight, optimizer.state[model.module.weight]["momentum_buffer"]]
+        for lost in (False, True):
+            model.skip_flag.fill_(lost)
+            before = [tensor.detach().clone() for tensor in tensors]
+            with mock.patch.object(_optimizers, "_is_capturing", return_value=True):
+                optimizer.step()
+            self.assertEqual(list(map(torch.equal, tensors, before)), [lost, lost])
+
+    @needs_recent_torch("DDP's second forward pass invalidates the buffers of the first")
     def test_a_gradient_penalty_and_two_forward_passes_for_one_backward(self):
         def play(model, step):
             x = data(4, 8).requires_grad_()
