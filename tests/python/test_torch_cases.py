@@ -384,6 +384,16 @@ class Options(Case):
                 (scale * model()).backward()
                 self.assertEqual((flat.tolist(), net.gradients()), ([0, 1.5 * scale], [1.5 * scale]))
 
+    def test_the_default_group_has_the_timeout_of_init(self):
+        GROUP.barrier()
+        gradsync.init(torch.device("cpu"), gradsync.GroupOptions(timeout=4, log_level="off")).close()
+        _, model = wrapped(process_group=None)
+        with contextlib.closing(model.process_group), contextlib.closing(model):
+            if RANK == 0:
+                with self.assertRaisesRegex(gradsync.GroupTimeoutError, "after 4 s"):
+                    model().backward()
+            GROUP.barrier()
+
     def test_when_buffers_are_broadcast(self):
         names = ("broadcast_buffers", "forward_sync_buffers", "init_sync", "overlap", "trace_folder", "plan_file")
         for options, at_first, later in [

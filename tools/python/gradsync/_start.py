@@ -39,6 +39,10 @@ class GroupOptions:
     compare_collectives: bool = True
 
 
+# What `init` was last given for each device. The PyTorch wrapper's default group takes it over.
+options_of_init: dict[int | None, GroupOptions] = {}
+
+
 class Store(Protocol):
     """Text by key, for all ranks. It is called from the library's threads for as long as the group lives."""
 
@@ -180,6 +184,8 @@ def init(device: Device = None, options: GroupOptions | None = None) -> Group:
     one. If a launcher or torch.distributed knows of other ranks that cannot be reached, this raises `UsageError`.
     """
     index = _cuda_index(device)
+    if options is not None:
+        options_of_init[index] = options
     if index is None:
         return mpi_group(None, options)
     if not _torch_variables_describe_the_job():

@@ -1,7 +1,6 @@
 """`DistributedDataParallel`, in place of PyTorch's."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import torch
 
 from .._errors import UsageError
 from .._group import Group
-from .._start import init
+from .._start import init, options_of_init
 from . import _optimizers, _tensors
 from ._backward import Synchroniser
 from ._forward_log import ForwardLog
@@ -29,13 +28,23 @@ from ._replica import Replica
 __all__ = ["DistributedDataParallel", "default_group"]
 
 
-@functools.cache
+_default_groups: dict[tuple[int | None, float | None], Group] = {}
+
+
 def _default_group(device: int | None) -> Group:
-    return init(device)
+    options = options_of_init.get(device)
+    # Only the timeout calls for a new group, since options such as `log_sink` may differ between ranks.
+    key = device, None if options is None else options.timeout
+    if key not in _default_groups:
+        _default_groups[key] = init(device, options)
+    return _default_groups[key]
 
 
 def default_group(device: torch.device | str | int = "cpu") -> Group:
-    """All ranks that the launcher started, for tensors on `device`. The first call for a device is collective."""
+    """All ranks that the launcher started, for tensors on `device`. The first call for a device is collective.
+
+    The group has the options that `gradsync.init` was last given for that device.
+    """
     device = torch.device(device)
     if device.type != "cuda":
         return _default_group(None)
