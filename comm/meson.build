@@ -63,20 +63,24 @@ if has_mpi
     'mpi/worker.cpp',
     'mpi/zero_loads.cpp',
     'rpc/agent.cpp',
+    'rpc/client.cpp',
     'rpc/core.cpp',
-    'rpc/core_calling.cpp',
-    'rpc/core_ending.cpp',
-    'rpc/core_serving.cpp',
+    'rpc/device_context.cpp',
     'rpc/device_map.cpp',
     'rpc/envelope.cpp',
+    'rpc/flow_control.cpp',
     'rpc/handler_threads.cpp',
-    'rpc/host_site.cpp',
+    'rpc/host_context.cpp',
+    'rpc/marshaller.cpp',
+    'rpc/mpi_agent.cpp',
     'rpc/mpi_wire.cpp',
+    'rpc/outbox.cpp',
     'rpc/pool.cpp',
-    'rpc/site.cpp',
+    'rpc/server.cpp',
+    'rpc/termination.cpp',
   )
   if has_cuda
-    comm_sources += files('mpi/device_bridge.cpp', 'rpc/cuda_site.cpp')
+    comm_sources += files('mpi/device_bridge.cpp', 'rpc/cuda_context.cpp')
   endif
 endif
 if has_nccl

@@ -45,6 +45,7 @@ if has_mpi
     'autograd/contexts.cpp',
     'autograd/engine.cpp',
     'autograd/nodes.cpp',
+    'autograd/ordered_sum.cpp',
     'autograd/pass.cpp',
     'autograd/record.cpp',
   )

@@ -30,6 +30,7 @@ void fields(auto& archive, Envelope& envelope) {
   archive(envelope.handler, envelope.internal, envelope.depth, envelope.left_us, envelope.map);
   archive(envelope.scope.id, envelope.scope.ended);
   archive(envelope.fault.text, envelope.fault.worker, envelope.fault.timed_out);
+  archive(envelope.detached_bytes, envelope.has_trailer);
 }
 
 namespace {
@@ -68,10 +69,16 @@ Fault Fault::caught(int worker) {
   }
 }
 
+std::size_t Envelope::size_bytes() const {
+  std::size_t total = bytes.size();
+  for (const Description& tensor : tensors) total += tensor.size_bytes();
+  return total;
+}
+
 void validate(const Envelope& envelope) {
   if (envelope.kind > Envelope::Kind::gone) refuse("{} is no kind of message", static_cast<int>(envelope.kind));
   require_at_most(rpc::kMostNameBytes, envelope.handler.size(), "bytes in a handler's name");
-  require_at_most(rpc::kMostBytes, envelope.bytes.size(), "bytes in a message");
+  require_at_most(rpc::kMostBytes, std::max(envelope.bytes.size(), envelope.detached_bytes), "bytes in a message");
   require_at_most(rpc::kMostTensors, envelope.tensors.size(), "tensors in a message");
   require_at_most(rpc::kMostDepth, static_cast<std::size_t>(envelope.depth) + 1, "nested calls");
   require_reversible(envelope.map);

@@ -2,11 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include <gradsync/rpc.hpp>
+
+#include "comm/deadline.hpp"
 
 namespace gradsync::detail::remote {
 
@@ -15,8 +19,10 @@ using rpc::Message;
 using rpc::Tensor;
 
 /// Workers compare it at start-up. It changes with anything here, or in the messages of reducer/autograd/.
-inline constexpr int kProtocol = 1;
-inline constexpr std::size_t kMostEnvelopeBytes = rpc::kMostBytes + (std::size_t{1} << 20);
+inline constexpr int kProtocol = 2;
+/// Up to this size, copying is cheaper than what it saves.
+inline constexpr std::size_t kMostInlineBytes = std::size_t{64} << 10;
+inline constexpr std::size_t kMostEnvelopeBytes = std::size_t{1} << 20;
 
 /// Why a call has failed.
 struct Fault {
@@ -52,9 +58,21 @@ struct Description {
 };
 
 struct Envelope {
-  /// The last four are for the `Farewell`. They say that a worker is at work; that it has nothing in flight, with or
-  /// without having made calls since it last said so; and that it has closed.
-  enum class Kind : std::uint8_t { request, reply, fault, at_work, quiet_again, quiet_still, gone };
+  enum class Kind : std::uint8_t {
+    request,
+    reply,
+    fault,
+    /// The call's handler has run for long, so the request leaves its window.
+    running,
+    /// The sender is still at work.
+    heartbeat,
+    /// The sender has nothing in flight, and has made calls since it last said so.
+    quiet_again,
+    /// The sender has nothing in flight, and has made no calls since it last said so.
+    quiet_still,
+    /// The sender has closed.
+    gone,
+  };
 
   Kind kind = Kind::request;
   /// The caller's number for the call.
@@ -73,6 +91,14 @@ struct Envelope {
   Scope scope{};
 
   Fault fault{};
+
+  /// The wire sets this if it sends `bytes` after the envelope, and not in it.
+  std::size_t detached_bytes = 0;
+  /// The wire sets this if it sends a trailer.
+  bool has_trailer = false;
+
+  /// The size of the bytes and the tensors together.
+  [[nodiscard]] std::size_t size_bytes() const;
 };
 
 /// A tensor's elements in host memory.
@@ -80,14 +106,35 @@ struct Part {
   void* data = nullptr;
   std::size_t size_bytes = 0;
   std::shared_ptr<void> owner{};
-  /// Expires when the elements are there.
-  std::weak_ptr<void> filling{};
+  /// Whether this is the user's own memory, and not a copy.
+  bool borrowed = false;
+};
+
+/// Calls `action`, which must not throw, when its last owner lets go of it.
+struct OnRelease {
+  explicit OnRelease(std::function<void()> given = {}) : action(std::move(given)) {}
+  ~OnRelease() {
+    if (action) action();
+  }
+  OnRelease(const OnRelease&) = delete;
+  OnRelease& operator=(const OnRelease&) = delete;
+
+  std::function<void()> action;
 };
 
 struct Packet {
   int peer = 0;
   Envelope envelope{};
   std::vector<Part> parts{};
+
+  /// A request's deadline, on the caller.
+  Clock::time_point deadline{};
+  /// Each copy from a device into a part holds this until it is done. Null if there are none.
+  std::shared_ptr<OnRelease> on_copied{};
+  /// The wire holds this until the packet has left.
+  std::shared_ptr<OnRelease> on_sent{};
+  /// Why only the envelope could be received.
+  std::exception_ptr discarded{};
 };
 
 /// Refuses an envelope that is past a limit or contradicts itself. Both ends call it.

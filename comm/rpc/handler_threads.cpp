@@ -6,21 +6,28 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace gradsync::detail::remote {
 
-struct HandlerThreads::Shared {
+struct HandlerThreads::Shared : std::enable_shared_from_this<Shared> {
   struct Task {
-    int lane = 0;
+    int queue = 0;
     std::function<void()> work;
   };
-  struct Lane {
+  struct Queue {
     /// Running, or in `ready`.
     int admitted = 0;
     std::deque<Task> waiting;
   };
+
+  void start_thread() {
+    threads.emplace_back([self = shared_from_this()] { self->serve(); });
+    ++idle;
+  }
 
   void serve() {
     pthread_setname_np(pthread_self(), "gradsync-serve");
@@ -34,22 +41,22 @@ struct HandlerThreads::Shared {
       lock.unlock();
       std::exchange(task.work, {})();
       lock.lock();
-      if (Lane& lane = lanes[task.lane]; lane.waiting.empty()) {
-        --lane.admitted;
+      if (Queue& queue = queues[task.queue]; queue.waiting.empty()) {
+        --queue.admitted;
       } else {
-        ready.push_back(std::move(lane.waiting.front()));
-        lane.waiting.pop_front();
+        ready.push_back(std::move(queue.waiting.front()));
+        queue.waiting.pop_front();
       }
     }
     ++ended;
     one_ended.notify_all();
   }
 
-  int most_per_lane = 0;
+  int most_per_queue = 0;
   std::mutex mutex;
   std::condition_variable wanted;
   std::condition_variable one_ended;
-  std::map<int, Lane> lanes;
+  std::map<int, Queue> queues;
   std::deque<Task> ready;
   std::vector<std::thread> threads;
   std::size_t idle = 0;
@@ -57,25 +64,32 @@ struct HandlerThreads::Shared {
   bool closed = false;
 };
 
-HandlerThreads::HandlerThreads(int most_per_lane) : shared_(std::make_shared<Shared>()) {
-  shared_->most_per_lane = most_per_lane;
+HandlerThreads::HandlerThreads(int most_per_queue) : shared_(std::make_shared<Shared>()) {
+  shared_->most_per_queue = most_per_queue;
 }
 
-void HandlerThreads::run(int lane, std::function<void()> task) {
+void HandlerThreads::open() {
+  const std::lock_guard lock(shared_->mutex);
+  shared_->start_thread();
+}
+
+void HandlerThreads::run(int number, std::function<void()> task) {
   Shared& shared = *shared_;
   std::unique_lock lock(shared.mutex);
   if (shared.closed) return;
-  Shared::Lane& its_lane = shared.lanes[lane];
-  if (lane != kWideLane && its_lane.admitted >= shared.most_per_lane) {
-    its_lane.waiting.push_back({lane, std::move(task)});
-    return;
+  Shared::Queue& queue = shared.queues[number];
+  const bool limited = number != kUnlimitedQueue;
+  bool waits = limited && queue.admitted >= shared.most_per_queue;
+  try {
+    if (!waits && shared.ready.size() >= shared.idle) shared.start_thread();
+  } catch (const std::system_error& error) {
+    waits = limited && queue.admitted > 0;
+    // Every busy thread may be in a handler that waits for this very task.
+    if (!waits && number >= kUnlimitedQueue) throw std::system_error(error.code(), "no thread could be started for it");
   }
-  if (shared.ready.size() >= shared.idle) {
-    shared.threads.emplace_back([own = shared_] { own->serve(); });
-    ++shared.idle;
-  }
-  ++its_lane.admitted;
-  shared.ready.push_back({lane, std::move(task)});
+  if (waits) return queue.waiting.push_back({number, std::move(task)});
+  shared.ready.push_back({number, std::move(task)});
+  ++queue.admitted;
   lock.unlock();
   shared.wanted.notify_one();
 }
@@ -84,7 +98,7 @@ void HandlerThreads::close(Clock::time_point deadline) {
   Shared& shared = *shared_;
   std::unique_lock lock(shared.mutex);
   shared.closed = true;
-  const auto dropped = std::pair(std::exchange(shared.lanes, {}), std::exchange(shared.ready, {}));
+  const auto dropped = std::pair(std::exchange(shared.queues, {}), std::exchange(shared.ready, {}));
   shared.wanted.notify_all();
   std::vector<std::thread> threads = std::exchange(shared.threads, {});
   const bool all = shared.one_ended.wait_until(lock, deadline, [&] { return shared.ended >= threads.size(); });

@@ -1,146 +1,223 @@
-// An envelope is one MPI message, and each part one or more under a second tag. MPI keeps a sender's messages in order,
-// so the receiver matches parts to envelopes by opening each peer's envelopes in turn. Peers have separate queues, so
-// that one which stops in mid-message holds up no other.
+// An envelope is one MPI message, and what follows it is cut into *pieces* under a second tag. MPI keeps a sender's
+// messages in order, so the receiver matches pieces to envelopes by opening each peer's envelopes in turn. Peers have
+// separate queues, so that one which stops in mid-message holds up no other.
+//
+// A send cannot be taken back. If the receiver has no memory for a packet, it receives the pieces one by one into a
+// scratch buffer that it has reserved at start-up, and the packets behind it are unharmed.
+//
+// A request may be read from the caller's own memory, which the caller is free to change once the call has timed out.
+// A *trailer* of one byte follows such a request, and says whether it was read in time.
+//
+// An empty message *ends* one direction of a pair, and is answered in kind, as TCP's FIN is. A worker that has seen all
+// its peers' ends has no request pending and nothing on its way to it, so it can free the communicator.
+#include "comm/rpc/mpi_wire.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
 #include <algorithm>
-#include <array>
 #include <atomic>
-#include <deque>
+#include <list>
 #include <map>
 #include <mutex>
+#include <tuple>
 
-#include <gradsync/rpc_mpi.hpp>
-
-#include "comm/context.hpp"
+#include "comm/failure.hpp"
+#include "comm/host/memory.hpp"
 #include "comm/mpi/before_finalize.hpp"
 #include "comm/mpi/checks.hpp"
-#include "comm/mpi/retire.hpp"
-#include "comm/mpi/side_channel.hpp"
-#include "comm/rpc/core.hpp"
+#include "comm/operation.hpp"
 
 // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests are completed by MPI_Test, or given up on
 
-namespace gradsync {
-namespace detail::remote {
+namespace gradsync::detail::remote {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr int kEnvelopeTag = 0;
-constexpr int kPartTag = 1;
+constexpr int kPieceTag = 1;
+constexpr int kTrailerTag = 2;
+constexpr std::size_t kPieceBytes = std::size_t{16} << 20;
+/// To one peer. Later packets wait here, since MPI's time for each message grows with the number that it holds.
+constexpr std::size_t kMostPostedSends = 128;
 
-/// A packet on its way. It lies on the heap, so that what MPI points to never moves.
+/// A packet on its way. It lies in a list, so that what MPI points to never moves.
 struct Transfer {
   Packet packet;
+  /// The envelope, or nothing for an end.
   std::string sealed;
+  /// A message's bytes, if they are too many for the envelope.
+  std::string detached;
   std::vector<MPI_Request> requests;
+  std::size_t completed = 0;
+  std::size_t pieces_to_discard = 0;
+  bool trailer_due = false;
+  std::uint8_t in_time = 1;
+
+  MPI_Request* next_request() { return &requests.emplace_back(MPI_REQUEST_NULL); }
 
   bool complete() {
-    for (; !requests.empty(); requests.pop_back()) {
+    for (; completed < requests.size(); ++completed) {
       int finished = 0;
-      mpi::check(MPI_Test(&requests.back(), &finished, MPI_STATUS_IGNORE), "MPI_Test");
+      mpi::check(MPI_Test(&requests[completed], &finished, MPI_STATUS_IGNORE), "MPI_Test");
       if (finished == 0) return false;
     }
     return true;
   }
+
+  template <class Post>
+  void for_each_piece(const Post& post) {
+    const auto cut = [&](void* data, std::size_t size_bytes) {
+      for (std::size_t at = 0; at < size_bytes; at += kPieceBytes) {
+        post(static_cast<std::byte*>(data) + at, static_cast<int>(std::min(kPieceBytes, size_bytes - at)));
+      }
+    };
+    cut(detached.data(), detached.size());
+    for (const Part& part : packet.parts) cut(part.data, part.size_bytes);
+  }
 };
 
-/// By peer, oldest first.
-using Queues = std::map<int, std::deque<std::shared_ptr<Transfer>>>;
+/// Oldest first.
+using Transfers = std::list<Transfer>;
 
-std::vector<std::shared_ptr<Transfer>> take_complete(Queues& queues) {
-  std::vector<std::shared_ptr<Transfer>> complete;
-  for (auto peer = queues.begin(); peer != queues.end();) {
-    auto& queue = peer->second;
-    for (; !queue.empty() && queue.front()->complete(); queue.pop_front()) complete.push_back(queue.front());
-    peer = queue.empty() ? queues.erase(peer) : std::next(peer);
-  }
-  return complete;
-}
-
-/// MPI cannot take back a transfer, so its memory has to stay.
-bool abandon(Queues& queues) {
-  for (auto& [peer, queue] : queues) {
-    for (const auto& transfer : queue) {
-      for (MPI_Request& request : transfer->requests) {
-        if (request != MPI_REQUEST_NULL) MPI_Request_free(&request);
-      }
-      keep_forever(transfer);
-    }
-  }
-  return !std::exchange(queues, {}).empty();
-}
+void move_first(Transfers& from, Transfers& to) { to.splice(to.end(), from, from.begin()); }
 
 class MpiWire final : public Wire {
  public:
-  explicit MpiWire(MPI_Comm own) : communicator_(own) {}
+  MpiWire(MPI_Comm communicator, int size, std::function<void()> before_finalize)
+      : communicator_(communicator),
+        ended_(static_cast<std::size_t>(size)),
+        finalizing_([this, first = std::move(before_finalize), process = getpid()] {
+          if (getpid() != process) return;
+          first();
+          close();
+        }) {}
 
-  void serve(std::weak_ptr<Core> core) { core_ = std::move(core); }
+  // Throughout, a list that takes finished transfers is declared before the lock, since dropping a packet may send one.
 
   void send(Packet packet) override {
-    const auto transfer = std::make_shared<Transfer>(std::move(packet));
-    transfer->sealed = seal(transfer->packet.envelope);
-    const int peer = transfer->packet.peer;
+    Transfers one(1);
+    Transfer& transfer = one.front();
+    transfer.packet = std::move(packet);
+    Envelope& envelope = transfer.packet.envelope;
+    if (envelope.bytes.size() > kMostInlineBytes) transfer.detached = std::exchange(envelope.bytes, {});
+    envelope.detached_bytes = transfer.detached.size();
+    envelope.has_trailer =
+        envelope.kind == Envelope::Kind::request && std::ranges::any_of(transfer.packet.parts, &Part::borrowed);
+    transfer.trailer_due = envelope.has_trailer;
+    transfer.sealed = seal(envelope);
     const std::lock_guard lock(send_mutex_);
-    require_open();
-    outgoing_[peer].push_back(transfer);
-    const auto post = [&](void* data, int size_bytes, int tag) {
-      MPI_Request& request = transfer->requests.emplace_back(MPI_REQUEST_NULL);
-      mpi::check(MPI_Isend(data, size_bytes, MPI_BYTE, peer, tag, communicator_, &request), "MPI_Isend");
-    };
-    post(transfer->sealed.data(), static_cast<int>(transfer->sealed.size()), kEnvelopeTag);
-    expect(transfer->sealed.size());
-    for (const Part& part : transfer->packet.parts) post_in_pieces(part, post);
+    enqueue(one);
   }
 
-  std::vector<Packet> poll(const Landing& landing) override {
-    // Dropped outside the locks, since the owners may be the caller's.
-    std::vector<std::shared_ptr<Transfer>> sent;
-    const std::lock_guard lock(receive_mutex_);
-    require_open();
-    for (int taken = 0; taken < 64 && take_envelope();) ++taken;
-    for (const auto& transfer : take_complete(envelopes_)) open(transfer, landing);
+  std::vector<Packet> poll(const Allocate& allocate) override {
+    Transfers sent;
     std::vector<Packet> arrived;
-    for (const auto& transfer : take_complete(filling_)) arrived.push_back(std::move(transfer->packet));
+    const std::lock_guard receiving(receive_mutex_);
+    if (closed_) return arrived;
+    for (int taken = 0; taken < 64 && take_envelope();) ++taken;
+    for (auto next = sources_.begin(); next != sources_.end();) {
+      next = advance(next->second, allocate, arrived) ? sources_.erase(next) : std::next(next);
+    }
     const std::lock_guard sending(send_mutex_);
-    sent = take_complete(outgoing_);
-    if (outgoing_.empty() && envelopes_.empty() && filling_.empty()) busy_until_ = Clock::time_point();
+    for (auto next = targets_.begin(); next != targets_.end();) {
+      next = advance(next->second, sent) ? targets_.erase(next) : std::next(next);
+    }
+    if (targets_.empty() && sources_.empty()) busy_until_ = Clock::time_point();
     return arrived;
   }
 
   bool busy() override { return Clock::now() < busy_until_.load(); }
 
-  bool flushed() override {
-    const std::lock_guard lock(send_mutex_);
-    return outgoing_.empty();
-  }
-
-  void close(bool clean) override {
+  void close() noexcept override {
+    bool drained = false;
+    try {
+      for (int peer = 0; peer < std::ssize(ended_); ++peer) end(peer);
+      drained = poll_until(Clock::now() + kGrace, [&] {
+        poll([](const Description&) -> std::shared_ptr<void> { throw std::runtime_error("the agent is closing"); });
+        const std::scoped_lock lock(receive_mutex_, send_mutex_);
+        return closed_ || (ends_received_ == ended_.size() && targets_.empty());
+      });
+    } catch (const std::exception&) {
+      drained = false;
+    }
+    Transfers unsent;
     const std::scoped_lock lock(receive_mutex_, send_mutex_);
     if (std::exchange(closed_, true)) return;
-    for (Queues* queues : {&outgoing_, &envelopes_, &filling_}) clean = !abandon(*queues) && clean;
-    if (clean) mpi::retire(communicator_);
+    if (drained) MPI_Comm_free(&communicator_);
+    for (auto& [peer, target] : targets_) {
+      unsent.splice(unsent.end(), target.waiting);
+      abandon(target.posted, false);
+    }
+    for (auto& [peer, source] : sources_) {
+      abandon(source.envelopes, false);
+      abandon(source.filling, true);
+    }
   }
 
  private:
-  void require_open() const {
-    if (closed_) throw std::runtime_error("MPI has been finalised, or the agent is closed");
+  struct Target {
+    Transfers waiting;
+    Transfers posted;
+    std::size_t posted_sends = 0;
+  };
+
+  struct Source {
+    Transfers envelopes;
+    /// Their envelopes are open, and their pieces are being received.
+    Transfers filling;
+  };
+
+  // Sending. All but `end` need the send lock.
+
+  void end(int peer) {
+    Transfers one(1);
+    one.front().packet.peer = peer;
+    const std::lock_guard lock(send_mutex_);
+    enqueue(one);
+    ended_[static_cast<std::size_t>(peer)] = true;
   }
 
-  /// Allows for a link of 100 MB/s. A transfer that takes longer is waiting for its peer, and is not worth a core.
-  void expect(std::size_t size_bytes) {
-    busy_until_ = std::max(busy_until_.load(), Clock::now()) + (static_cast<std::int64_t>(size_bytes) * 10ns);
+  void enqueue(Transfers& one) {
+    const int peer = one.front().packet.peer;
+    if (closed_ || ended_[static_cast<std::size_t>(peer)]) return;
+    Target& target = targets_[peer];
+    move_first(one, target.waiting);
+    post_waiting(target);
   }
 
-  /// MPI counts in `int`.
-  template <class Post>
-  void post_in_pieces(const Part& part, const Post& post) {
-    constexpr std::size_t kPieceBytes = std::size_t{1} << 30;
-    for (std::size_t at = 0; at < part.size_bytes; at += kPieceBytes) {
-      post(static_cast<std::byte*>(part.data) + at, static_cast<int>(std::min(kPieceBytes, part.size_bytes - at)),
-           kPartTag);
+  void post_waiting(Target& target) {
+    while (!target.waiting.empty() && target.posted_sends < kMostPostedSends) {
+      move_first(target.waiting, target.posted);
+      Transfer& transfer = target.posted.back();
+      post_send(target, transfer, transfer.sealed.data(), static_cast<int>(transfer.sealed.size()), kEnvelopeTag);
+      transfer.for_each_piece([&](void* data, int length) { post_send(target, transfer, data, length, kPieceTag); });
     }
-    expect(part.size_bytes);
   }
+
+  void post_send(Target& target, Transfer& transfer, const void* data, int length, int tag) {
+    mpi::check(MPI_Isend(data, length, MPI_BYTE, transfer.packet.peer, tag, communicator_, transfer.next_request()),
+               "MPI_Isend");
+    ++target.posted_sends;
+    expect(static_cast<std::size_t>(length));
+  }
+
+  /// Returns whether nothing is left to send.
+  bool advance(Target& target, Transfers& sent) {
+    while (!target.posted.empty() && target.posted.front().complete()) {
+      Transfer& transfer = target.posted.front();
+      if (std::exchange(transfer.trailer_due, false)) {
+        transfer.in_time = Clock::now() < transfer.packet.deadline ? 1 : 0;
+        post_send(target, transfer, &transfer.in_time, 1, kTrailerTag);
+      } else {
+        target.posted_sends -= transfer.requests.size();
+        move_first(target.posted, sent);
+      }
+    }
+    post_waiting(target);
+    return target.posted.empty();
+  }
+
+  // Receiving. These need the receive lock.
 
   bool take_envelope() {
     int found = 0;
@@ -152,120 +229,141 @@ class MpiWire final : public Wire {
     MPI_Get_count(&status, MPI_BYTE, &length);
     const auto size_bytes = static_cast<std::size_t>(length);
     if (size_bytes > kMostEnvelopeBytes) reject(status.MPI_SOURCE, "it is too long");
-    Transfer& transfer = *envelopes_[status.MPI_SOURCE].emplace_back(std::make_shared<Transfer>());
+    Transfer& transfer = sources_[status.MPI_SOURCE].envelopes.emplace_back();
     transfer.packet.peer = status.MPI_SOURCE;
     transfer.sealed.resize(size_bytes);
-    MPI_Request& request = transfer.requests.emplace_back(MPI_REQUEST_NULL);
-    mpi::check(MPI_Imrecv(transfer.sealed.data(), length, MPI_BYTE, &message, &request), "MPI_Imrecv");
+    mpi::check(MPI_Imrecv(transfer.sealed.data(), length, MPI_BYTE, &message, transfer.next_request()), "MPI_Imrecv");
     expect(size_bytes);
     return true;
   }
 
-  void open(const std::shared_ptr<Transfer>& transfer, const Landing& landing) {
-    Packet& packet = transfer->packet;
-    try {
-      packet.envelope = unseal(transfer->sealed);
-    } catch (const std::exception& error) {
-      reject(packet.peer, error.what());
+  /// Returns whether nothing is left to receive.
+  bool advance(Source& source, const Allocate& allocate, std::vector<Packet>& arrived) {
+    // The receives of a later packet would match the pieces that are still to be discarded.
+    const auto discarding = [&] { return !source.filling.empty() && source.filling.back().pieces_to_discard > 0; };
+    while (!source.envelopes.empty() && !discarding() && source.envelopes.front().complete()) {
+      move_first(source.envelopes, source.filling);
+      if (!source.filling.back().sealed.empty()) open(source.filling.back(), allocate);
     }
-    filling_[packet.peer].push_back(transfer);
-    for (const Description& tensor : packet.envelope.tensors) {
-      const std::shared_ptr<void> memory = landing(tensor);
-      post_in_pieces(packet.parts.emplace_back(memory.get(), tensor.size_bytes(), memory),
-                     [&](void* data, int size_bytes, int tag) {
-                       MPI_Request& request = transfer->requests.emplace_back(MPI_REQUEST_NULL);
-                       mpi::check(MPI_Irecv(data, size_bytes, MPI_BYTE, packet.peer, tag, communicator_, &request),
-                                  "MPI_Irecv");
-                     });
+    for (; !source.filling.empty() && receive_rest(source.filling.front()); source.filling.pop_front()) {
+      Transfer& transfer = source.filling.front();
+      Packet& packet = transfer.packet;
+      if (transfer.sealed.empty()) {
+        ++ends_received_;
+        end(packet.peer);
+        continue;
+      }
+      if (!transfer.detached.empty()) packet.envelope.bytes = std::move(transfer.detached);
+      if (transfer.in_time == 0) packet.discarded = std::make_exception_ptr(std::runtime_error("it has timed out"));
+      arrived.push_back(std::move(packet));
     }
+    return source.envelopes.empty() && source.filling.empty();
   }
 
-  /// Nothing after a bad envelope can be matched to its parts, so there is no going on.
+  void open(Transfer& transfer, const Allocate& allocate) {
+    Packet& packet = transfer.packet;
+    try {
+      packet.envelope = unseal(transfer.sealed);
+    } catch (const std::runtime_error& error) {
+      reject(packet.peer, error.what());
+    }
+    const Envelope& envelope = packet.envelope;
+    try {
+      transfer.detached.resize(envelope.detached_bytes);
+      for (const Description& tensor : envelope.tensors) {
+        const std::shared_ptr<void> memory = allocate(tensor);
+        packet.parts.push_back({memory.get(), tensor.size_bytes(), memory});
+      }
+    } catch (const std::exception&) {
+      packet.discarded = std::current_exception();
+      packet.parts.clear();
+      std::string().swap(transfer.detached);
+      transfer.pieces_to_discard = ceil_div(envelope.detached_bytes, kPieceBytes);
+      for (const Description& tensor : envelope.tensors) {
+        transfer.pieces_to_discard += ceil_div(tensor.size_bytes(), kPieceBytes);
+      }
+    }
+    transfer.for_each_piece([&](void* data, int length) { post_receive(transfer, data, length, kPieceTag); });
+    transfer.trailer_due = envelope.has_trailer;
+    if (transfer.pieces_to_discard == 0) post_trailer_receive(transfer);
+    expect(envelope.size_bytes() + envelope.detached_bytes);
+  }
+
+  void post_receive(Transfer& transfer, void* data, int length, int tag) {
+    mpi::check(MPI_Irecv(data, length, MPI_BYTE, transfer.packet.peer, tag, communicator_, transfer.next_request()),
+               "MPI_Irecv");
+  }
+
+  void post_trailer_receive(Transfer& transfer) {
+    if (std::exchange(transfer.trailer_due, false)) post_receive(transfer, &transfer.in_time, 1, kTrailerTag);
+  }
+
+  /// Returns whether all of the packet has been received.
+  bool receive_rest(Transfer& transfer) {
+    while (transfer.complete()) {
+      if (scratch_user_ == &transfer) {
+        scratch_user_ = nullptr;
+        if (--transfer.pieces_to_discard == 0) post_trailer_receive(transfer);
+      } else if (transfer.pieces_to_discard > 0 && scratch_user_ == nullptr) {
+        scratch_user_ = &transfer;
+        post_receive(transfer, scratch_.get(), kPieceBytes, kPieceTag);
+      } else {
+        return transfer.pieces_to_discard == 0;
+      }
+    }
+    return false;
+  }
+
+  /// Nothing after a bad envelope can be matched to its pieces, so there is no going on.
   [[noreturn]] static void reject(int peer, std::string_view cause) {
     throw std::runtime_error(fmt::format("rank {} sent a malformed message: {}", peer, cause));
   }
 
-  MPI_Comm communicator_;
-  std::mutex receive_mutex_;
-  std::mutex send_mutex_;
-  /// Written under both.
-  bool closed_ = false;
-  Queues outgoing_;
-  Queues envelopes_;
-  Queues filling_;
-  std::atomic<Clock::time_point> busy_until_{};
-  std::weak_ptr<Core> core_;
-  mpi::BeforeFinalize finalizing_{[this] {
-    if (const auto core = core_.lock()) core->shut_down_quietly();
-    close(false);
-  }};
-};
-
-/// What the workers tell each other at start-up.
-struct Greeting {
-  int protocol = kProtocol;
-  std::array<char, rpc::kMostNameBytes + 1> name{};
-};
-
-struct Meeting {
-  MPI_Comm communicator = MPI_COMM_NULL;
-  std::vector<Greeting> greetings;
-};
-
-std::shared_ptr<Meeting> meet(MPI_Comm parent, const Context& context, const std::string& name) {
-  Greeting own;
-  std::ranges::copy(name, own.name.begin());
-  auto meeting = std::make_shared<Meeting>();
-  meeting->greetings.resize(static_cast<std::size_t>(context.size));
-  const Wait wait = context.wait({"start-up"});
-  const bool in_time = run_until(wait.deadline(), [=] {
-    mpi::check(MPI_Comm_split(parent, 0, 0, &meeting->communicator), "MPI_Comm_split");
-    mpi::check(MPI_Comm_set_errhandler(meeting->communicator, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
-    mpi::check(MPI_Allgather(&own, sizeof own, MPI_BYTE, meeting->greetings.data(), sizeof own, MPI_BYTE,
-                             meeting->communicator),
-               "MPI_Allgather");
-  });
-  if (!in_time) mpi::time_out_with_roll_call(parent, wait);
-  return meeting;
-}
-
-std::vector<std::string> names_from(const std::vector<Greeting>& greetings) {
-  std::vector<std::string> names;
-  std::map<std::string, int> bearers;
-  for (int rank = 0; const Greeting& greeting : greetings) {
-    if (greeting.protocol != greetings[0].protocol) {
-      throw GroupError(fmt::format("rank {} runs another version of gradsync than rank 0", rank), {rank});
-    }
-    const std::string& name = names.emplace_back(greeting.name.data());
-    if (const auto [first, fresh] = bearers.emplace(name, rank); !fresh && !name.empty()) {
-      throw GroupError(fmt::format("rank {} and rank {} are both named {:?}", first->second, rank, name),
-                       {first->second, rank});
-    }
-    ++rank;
+  /// Allows for a link of 100 MB/s. A transfer that takes longer is waiting for its peer, and is not worth a core.
+  void expect(std::size_t size_bytes) {
+    const std::chrono::nanoseconds length(static_cast<std::int64_t>(size_bytes) * 10);
+    busy_until_ = std::max(busy_until_.load(), Clock::now()) + length;
   }
-  return names;
-}
+
+  /// Gives up on transfers whose peer does not answer. MPI may still touch their memory, so that has to stay.
+  void abandon(Transfers& transfers, bool cancel_receives) {
+    if (transfers.empty()) return;
+    for (Transfer& transfer : transfers) {
+      for (MPI_Request& request : transfer.requests) {
+        if (request == MPI_REQUEST_NULL) continue;
+        if (cancel_receives) MPI_Cancel(&request);
+        MPI_Request_free(&request);
+      }
+    }
+    keep_forever(std::make_shared<std::pair<Transfers, std::shared_ptr<void>>>(std::move(transfers), scratch_));
+  }
+
+  MPI_Comm communicator_;
+  std::atomic<Clock::time_point> busy_until_{};
+  /// Written under both locks.
+  bool closed_ = false;
+
+  std::mutex receive_mutex_;
+  std::map<int, Source> sources_;
+  std::size_t ends_received_ = 0;
+  /// It takes no physical memory until it is used.
+  std::shared_ptr<void> scratch_ = host::allocate(kPieceBytes);
+  const Transfer* scratch_user_ = nullptr;
+
+  std::mutex send_mutex_;
+  std::map<int, Target> targets_;
+  /// Whether each peer has been sent the end.
+  std::vector<bool> ended_;
+
+  mpi::BeforeFinalize finalizing_;
+};
 
 }  // namespace
-}  // namespace detail::remote
 
-rpc::Agent rpc::make_agent(MPI_Comm communicator, const AgentOptions& options) {
-  using namespace detail;
-  const mpi::Place place = mpi::place_in(communicator, "make_agent");
-  mpi::require_thread_multiple("make_agent");
-  if (options.threads < 1) refuse("make_agent: `threads` must be at least 1, not {}", options.threads);
-  if (options.name.size() > kMostNameBytes) refuse("make_agent: the name is longer than {} bytes", kMostNameBytes);
-  const Context context = Context::make(place.rank, place.size, Device::host(), options.timeout, {});
-  const auto meeting = context.or_fail([&] { return remote::meet(communicator, context, options.name); });
-  std::vector<std::string> names = remote::names_from(meeting->greetings);
-  auto wire = std::make_unique<remote::MpiWire>(meeting->communicator);
-  remote::MpiWire& own = *wire;
-  const auto core =
-      remote::Core::open(std::move(wire), {place.rank, std::move(names), context.timeout, options.threads});
-  own.serve(core);
-  return remote::Access::agent(core);
+std::unique_ptr<Wire> make_mpi_wire(MPI_Comm communicator, int size, std::function<void()> before_finalize) {
+  return std::make_unique<MpiWire>(communicator, size, std::move(before_finalize));
 }
 
-}  // namespace gradsync
+}  // namespace gradsync::detail::remote
 
 // NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)

@@ -26,8 +26,7 @@ std::vector<Origin> explore_from_sends(Contexts& contexts, const About& about) {
   std::vector<Edge> sends;
   sends.reserve(about.origins.size());
   for (const std::uint64_t origin : about.origins) sends.push_back(record->send(origin));
-  return record->add_pass(about.pass, std::make_shared<Pass>(contexts.core(), record, about))
-      ->explore(std::move(sends));
+  return record->add_pass(about.pass, std::make_shared<Pass>(contexts.core(), record, about))->explore(sends);
 }
 
 /// Each is null once it has ended on this worker.
@@ -45,18 +44,21 @@ Message on_run(Contexts& contexts, const About& about, Message& /*request*/) {
   if (!pass) throw std::runtime_error("its context has ended");
   const std::shared_ptr<Record> dropping(record.get(), [&](Record* held) { held->drop_pass(about.pass); });
   const std::shared_ptr<void> in_context = contexts.enter({about.context});
-  const Clock::time_point deadline = contexts.core().deadline_for({});
-  if (!pass->run(deadline, deadline)) {
+  const Clock::time_point deadline = contexts.core().client().deadline_for({});
+  try {
+    if (pass->run(deadline, deadline)) return {};
     const int rank = contexts.core().rank();
     throw rpc::CallTimeout(fmt::format("backward timed out on {}", contexts.core().name(rank)), rank);
+  } catch (...) {
+    record->mark_incomplete();
+    throw;
   }
-  return {};
 }
 
 Message on_gradient(Contexts& contexts, const About& about, Message& request) {
   // If the pass has failed here, the leader should hear why from this worker, and not an echo from the sender.
   if (const auto [record, pass] = find_pass(contexts, about); pass) {
-    pass->deliver(record->send(about.origins.at(0)),
+    pass->deliver(record->send(about.origins.at(0)), about.term,
                   request.tensors.empty() ? std::nullopt : std::optional(request.tensors[0]));
   }
   return {};
@@ -89,8 +91,8 @@ class Leader {
   Leader(const Leader&) = delete;
   Leader& operator=(const Leader&) = delete;
 
-  void plan(std::vector<Edge> roots) {
-    for (std::vector<Origin> reached = pass_->explore(std::move(roots)); !reached.empty();) {
+  void explore(const std::vector<Edge>& roots) {
+    for (std::vector<Origin> reached = pass_->explore(roots); !reached.empty();) {
       std::map<int, About> questions;
       for (const Origin& origin : std::exchange(reached, {})) {
         questions.emplace(origin.worker, about_).first->second.origins.push_back(origin.number);
@@ -99,11 +101,11 @@ class Leader {
       std::vector<std::shared_ptr<Call>> calls;
       for (const auto& [worker, question] : questions) {
         followers_.insert(worker);
-        calls.push_back(core_.call({worker, kExplore, {to_bytes(question)}, deadline_}));
+        calls.push_back(core_.client().call({worker, kExplore, {to_bytes(question)}, deadline_}));
       }
       if (own) reached = explore_from_sends(contexts_, own.mapped());
       for (const auto& call : calls) {
-        const auto further = from_bytes<std::vector<Origin>>(core_.accept(core_.wait(*call), {}).bytes);
+        const auto further = from_bytes<std::vector<Origin>>(core_.client().get(*call).bytes);
         reached.insert(reached.end(), further.begin(), further.end());
       }
     }
@@ -112,48 +114,60 @@ class Leader {
   void run(std::vector<autograd::Root> roots) {
     // The pass's own calls outlast it, since which of them expires first says nothing about who is late.
     const Clock::time_point later = deadline_ + std::chrono::seconds(1);
-    for (const int worker : followers_) pass_->await({worker, kRun, {to_bytes(about_)}, later});
-    for (autograd::Root& root : roots) pass_->deliver(root.tensor.edge, std::move(root.gradient));
+    running_ = true;
+    Calls runs;
+    for (const int worker : followers_) runs[worker] = pass_->await({worker, kRun, {to_bytes(about_)}, later});
+    std::map<std::pair<const Node*, std::size_t>, std::size_t> terms;
+    for (autograd::Root& root : roots) {
+      const Edge& edge = root.tensor.edge;
+      pass_->deliver(edge, terms[{edge.node.get(), edge.output}]++, std::move(root.gradient));
+    }
     if (pass_->run(deadline_ - margin_, later)) return;
     // Asked a little early, so that the answers are in at the deadline.
-    Questions questions;
-    for (const int worker : followers_)
-      questions[worker] = core_.call({worker, kAsk, {to_bytes(about_)}, Clock::now() + margin_});
+    Calls questions;
+    for (const auto& [worker, run] : runs) {
+      if (!run->done())
+        questions[worker] = core_.client().call({worker, kAsk, {to_bytes(about_)}, Clock::now() + margin_});
+    }
     if (!pass_->run(deadline_, later)) time_out(questions);
   }
 
   /// So that, as far as can be helped, no node still runs when the caller hears of the failure.
   void give_up() {
-    for (const int worker : followers_) core_.call({worker, kGiveUp, {to_bytes(about_)}, core_.default_deadline()});
+    if (running_) record_->mark_incomplete();
+    for (const int worker : followers_)
+      core_.client().call({worker, kGiveUp, {to_bytes(about_)}, core_.client().default_deadline()});
     pass_->drain(std::min(Clock::now() + kGrace, deadline_));
   }
 
  private:
-  using Questions = std::map<int, std::shared_ptr<Call>>;
+  using Calls = std::map<int, std::shared_ptr<Call>>;
 
-  [[noreturn]] void time_out(const Questions& questions) {
+  [[noreturn]] void time_out(const Calls& questions) {
     int late = core_.rank();
     Activity worst = pass_->activity();
-    // Waiting is no fault of the leader's if any other worker is unfinished.
-    if (worst.kind == Activity::Kind::waiting) worst = {};
     for (const auto& [worker, question] : questions) {
-      const Delivery& answer = core_.wait(*question);
+      const Delivery& answer = core_.client().wait(*question);
       const Activity activity =
           answer.fault ? Activity{Activity::Kind::silent} : from_bytes<Activity>(answer.message.bytes);
       if (activity.kind > worst.kind) std::tie(late, worst) = std::tie(worker, activity);
     }
+    // A worker that only waits for another is not to blame.
+    if (worst.kind <= Activity::Kind::waiting) late = -1;
     throw rpc::CallTimeout(
-        fmt::format("backward timed out after {:.3g} s: {} {}",
-                    std::chrono::duration<double>(deadline_ - began_).count(), core_.name(late), describe(worst)),
+        fmt::format("backward timed out after {:.3g} s: {}", std::chrono::duration<double>(deadline_ - began_).count(),
+                    describe(late, worst)),
         late);
   }
 
-  static std::string describe(const Activity& activity) {
+  [[nodiscard]] std::string describe(int worker, const Activity& activity) const {
     switch (activity.kind) {
-      case Activity::Kind::silent: return "does not answer";
-      case Activity::Kind::computing: return fmt::format("is in the backward of {:?}", activity.node);
-      case Activity::Kind::sending: return "has a gradient that has not arrived; its stream may still be busy";
-      default: return "has not finished";
+      case Activity::Kind::silent: return core_.name(worker) + " does not answer";
+      case Activity::Kind::computing:
+        return fmt::format("{} is in the backward of {:?}", core_.name(worker), activity.node);
+      case Activity::Kind::sending:
+        return core_.name(worker) + " has a gradient that has not arrived; its stream may still be busy";
+      default: return "it is not known which worker is late";
     }
   }
 
@@ -166,14 +180,15 @@ class Leader {
   Clock::time_point deadline_;
   Clock::duration margin_;
   std::set<int> followers_;
+  bool running_ = false;
 };
 
 }  // namespace
 
 void serve_autograd(Contexts& contexts) {
-  Core& core = contexts.core();
-  const auto serve = [&](const char* name, int lane, Message (*handler)(Contexts&, const About&, Message&)) {
-    core.handle_internal(name, lane, [&contexts, handler](rpc::Request request) {
+  Server& server = contexts.core().server();
+  const auto serve = [&](const char* name, int queue, Message (*handler)(Contexts&, const About&, Message&)) {
+    server.handle_internal(name, queue, [&contexts, handler](rpc::Request request) {
       try {
         return handler(contexts, from_bytes<About>(request.bytes), request);
       } catch (...) {
@@ -181,13 +196,13 @@ void serve_autograd(Contexts& contexts) {
       }
     });
   };
-  serve(kExplore, Core::kQuickLane, on_explore);
-  serve(kRun, HandlerThreads::kWideLane, on_run);
-  serve(kGradient, Core::kQuickLane, on_gradient);
-  serve(kAsk, Core::kQuickLane, on_ask);
-  serve(kGiveUp, Core::kQuickLane, on_give_up);
-  core.handle_internal(kRelease, Core::kQuickLane, [&contexts](const rpc::Request& request) {
-    contexts.settle(from_bytes<Ledger>(request.bytes));
+  serve(kExplore, HandlerThreads::kQuickQueue, on_explore);
+  serve(kRun, HandlerThreads::kUnlimitedQueue, on_run);
+  serve(kGradient, HandlerThreads::kQuickQueue, on_gradient);
+  serve(kAsk, HandlerThreads::kQuickQueue, on_ask);
+  serve(kGiveUp, HandlerThreads::kQuickQueue, on_give_up);
+  server.handle_internal(kRelease, HandlerThreads::kQuickQueue, [&contexts](const rpc::Request& request) {
+    contexts.release_ended(from_bytes<Ledger>(request.bytes));
     return Message();
   });
 }
@@ -200,7 +215,7 @@ void lead_backward(Contexts& contexts, ContextId context, std::vector<autograd::
   edges.reserve(roots.size());
   for (const autograd::Root& root : roots) edges.push_back(root.tensor.edge);
   try {
-    leader.plan(std::move(edges));
+    leader.explore(edges);
     leader.run(std::move(roots));
   } catch (...) {
     leader.give_up();

@@ -1,6 +1,6 @@
 // A backward pass across workers. The worker that starts it *leads* it, in two phases.
 //
-// Planning: the leader follows the graph from the roots, and asks the owner of each send node that it meets to go on
+// Exploring: the leader follows the graph from the roots, and asks the owner of each send node that it meets to go on
 // from there. Afterwards every node knows how many gradients it will get, so a result that the loss never used is not
 // waited for, and a parameter's hook can fire the moment that its gradient is whole.
 //

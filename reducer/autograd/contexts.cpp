@@ -41,6 +41,7 @@ Contexts::Contexts(Core& core) : core_(core), last_pass_(first_id(core.rank())) 
 }
 
 ContextId Contexts::begin() {
+  core_.settings().require_own_process();
   const std::lock_guard lock(mutex_);
   if (closed_) refuse("Context: the agent has been shut down");
   Ledger& own = ledgers_[core_.rank()];
@@ -55,7 +56,7 @@ void Contexts::end(ContextId id) {
   std::erase(own.open, id);
   const Ledger ledger = own;
   lock.unlock();
-  settle(ledger);
+  release_ended(ledger);
 }
 
 PassId Contexts::next_pass() {
@@ -63,7 +64,7 @@ PassId Contexts::next_pass() {
   return ++last_pass_;
 }
 
-void Contexts::settle(const Ledger& ledger) {
+void Contexts::release_ended(const Ledger& ledger) {
   const int owner = owner_of(ledger.next);
   std::vector<std::shared_ptr<Record>> ended;
   std::set<int> reached;
@@ -81,7 +82,7 @@ void Contexts::settle(const Ledger& ledger) {
   for (const auto& record : ended) record->end();
   for (const int worker : reached) {
     if (worker != owner && worker != core_.rank())
-      core_.call({worker, kRelease, {to_bytes(ledger)}, core_.default_deadline()});
+      core_.client().call({worker, kRelease, {to_bytes(ledger)}, core_.client().default_deadline()});
   }
 }
 
@@ -92,6 +93,7 @@ std::shared_ptr<Record> Contexts::find(ContextId id) const {
 }
 
 std::shared_ptr<Record> Contexts::require(ContextId id) const {
+  core_.settings().require_own_process();
   auto record = find(id);
   if (!record) refuse("context {} has ended, or has never reached {}", id, core_.name(core_.rank()));
   return record;

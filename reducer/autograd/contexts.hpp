@@ -42,7 +42,7 @@ class Contexts final : public Tracker {
   std::size_t size() const;
 
   /// Ends the contexts that the ledger shows to have ended, here and on the workers that they have reached from here.
-  void settle(const Ledger& ledger);
+  void release_ended(const Ledger& ledger);
 
   Scope contact(int callee) override;
   std::shared_ptr<void> enter(Scope scope) override;

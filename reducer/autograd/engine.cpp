@@ -1,6 +1,7 @@
 // The public handles.
 #include <fmt/format.h>
 
+#include "comm/failure.hpp"
 #include "comm/host/reduce.hpp"
 #include "comm/log.hpp"
 #include "comm/operation.hpp"
@@ -12,31 +13,31 @@ namespace gradsync::autograd {
 
 using detail::refuse;
 using detail::remote::Contexts;
-using detail::remote::Sites;
+using detail::remote::DeviceContexts;
 
 namespace {
 
 /// The gradient of a loss with respect to itself.
-rpc::Tensor one_like(const rpc::Tensor& loss, Sites& sites) {
+rpc::Tensor one_like(const rpc::Tensor& loss, DeviceContexts& devices) {
   const Buffer& like = loss.buffer;
-  detail::remote::Site& site = sites.of(like.device);
-  const std::shared_ptr<void> memory = site.landing(size_of(like.dtype));
+  detail::remote::DeviceContext& device = devices.of(like.device);
+  const std::shared_ptr<void> memory = device.host_buffer(size_of(like.dtype));
   double wide = 1;
   float narrow = 1;
   detail::host::convert(like.dtype == DType::f64 ? Buffer{&wide, 1, DType::f64} : Buffer{&narrow, 1}, memory.get(),
                         like.dtype);
-  return site.take_in({1, like.dtype, like.device, loss.shape}, {memory.get(), size_of(like.dtype), memory});
+  return device.unstage({1, like.dtype, like.device, loss.shape}, {memory.get(), size_of(like.dtype), memory});
 }
 
-void complete(Root& root, const std::string& what, Sites& sites) {
+void complete(Root& root, const std::string& what, DeviceContexts& devices) {
   const Buffer& buffer = root.tensor.buffer;
   if (!root.tensor.edge.node) refuse("{} has no edge, so nothing that needs a gradient led to it", what);
   if (!detail::is_floating(buffer.dtype)) refuse("{} has the type {}", what, name_of(buffer.dtype));
   if (!root.gradient) {
     if (buffer.count != 1) refuse("{} has {} elements, so its gradient must be given", what, buffer.count);
-    root.gradient = one_like(root.tensor, sites);
+    root.gradient = one_like(root.tensor, devices);
   }
-  detail::remote::admit_gradient(what + "'s gradient", *root.gradient, sites);
+  detail::remote::admit_gradient(what + "'s gradient", *root.gradient, devices);
   detail::remote::require_like(buffer, root.gradient->buffer, *root.tensor.edge.node);
 }
 
@@ -46,7 +47,7 @@ Engine::Engine(rpc::Agent& agent) {
   const std::shared_ptr<detail::remote::Core> core = detail::remote::Access::core(agent);
   auto contexts = std::make_unique<Contexts>(*core);
   contexts_ = {core, contexts.get()};
-  core->attach(std::move(contexts));
+  core->marshaller().attach(std::move(contexts));
   serve_autograd(*contexts_);
 }
 
@@ -59,7 +60,7 @@ std::optional<rpc::Tensor> Engine::gradient(ContextId context, const Edge& leaf)
            leaf.node ? fmt::format("{:?}", leaf.node->name()) : "an empty edge");
   }
   std::optional<rpc::Tensor> gradient = contexts_->require(context)->gradient(leaf.node);
-  if (gradient) contexts_->core().sites().to_current_stream(*gradient);
+  if (gradient) contexts_->core().devices().to_current_stream(*gradient);
   return gradient;
 }
 
@@ -72,6 +73,10 @@ Context::Context(const Engine& engine, ContextId id) : contexts_(engine.contexts
 }
 
 Context::~Context() {
+  if (contexts_->core().settings().in_forked_child()) {
+    detail::keep_forever(std::move(entered_));
+    return;
+  }
   try {
     if (owns_) contexts_->end(id_);
   } catch (const std::exception& error) {
@@ -81,10 +86,11 @@ Context::~Context() {
 
 void backward(const Context& context, std::vector<Root> roots, const BackwardOptions& options) {
   detail::remote::Core& core = context.contexts_->core();
-  const auto deadline = core.deadline_for(options.timeout);
+  core.settings().require_own_process();
+  const auto deadline = core.client().deadline_for(options.timeout);
   if (roots.empty()) refuse("backward: there are no roots");
   for (std::size_t index = 0; Root & root : roots)
-    complete(root, fmt::format("backward: root {}", index++), core.sites());
+    complete(root, fmt::format("backward: root {}", index++), core.devices());
   lead_backward(*context.contexts_, context.id_, std::move(roots), deadline);
 }
 

@@ -16,7 +16,7 @@ inline constexpr const char* kRelease = "releasing a context";
 // These take an `About`.
 
 /// Returns the `Origin`s that are reached from the send nodes.
-inline constexpr const char* kExplore = "planning backward";
+inline constexpr const char* kExplore = "exploring the graph";
 /// Returns when the worker has finished.
 inline constexpr const char* kRun = "backward";
 /// For one send node, with one tensor or none.
@@ -30,6 +30,8 @@ struct About {
   PassId pass = 0;
   /// Send nodes of the callee.
   std::vector<std::uint64_t> origins{};
+  /// Which term of its send node's sum a gradient is.
+  std::size_t term = 0;
 };
 
 struct Origin {
@@ -46,7 +48,7 @@ struct Activity {
 };
 
 void fields(auto& archive, Ledger& ledger) { archive(ledger.next, ledger.open); }
-void fields(auto& archive, About& about) { archive(about.context, about.pass, about.origins); }
+void fields(auto& archive, About& about) { archive(about.context, about.pass, about.origins, about.term); }
 void fields(auto& archive, Origin& origin) { archive(origin.worker, origin.number); }
 void fields(auto& archive, Activity& activity) { archive(activity.kind, activity.node); }
 

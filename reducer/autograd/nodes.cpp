@@ -55,12 +55,12 @@ ReducerNode::ReducerNode(std::weak_ptr<ReducerCore> reducer, ParameterId id, con
       id_(id),
       sum_{held.data, held.count, held.dtype, held.device} {}
 
-void ReducerNode::add_and_mark(const Tensor& gradient, Sites& sites) {
+void ReducerNode::add_and_mark(const Tensor& gradient, DeviceContexts& devices) {
   const std::shared_ptr<ReducerCore> reducer = reducer_.lock();
   if (!reducer) refuse("it has reached {}, but that Reducer has been destroyed", name());
   require_like(sum_, gradient.buffer, *this);
   const std::lock_guard lock(mutex_);
-  sites.of(device()).add(sum_, gradient.buffer, sum_.data, stream());
+  devices.of(device()).add(sum_, gradient.buffer, sum_.data, stream());
   const std::lock_guard marking(reducer->mutex);
   reducer->mark_ready(id_, {.stream = stream()});
 }
@@ -73,17 +73,17 @@ void require_like(const Buffer& like, const Buffer& gradient, const Node& node) 
   refuse("a gradient for {:?} has {}, where {} are needed", node.name(), text(gradient), text(like));
 }
 
-void accumulate(std::optional<Tensor>& sum, Tensor term, const Node& node, Sites& sites) {
-  sites.to_current_stream(term);
+void accumulate(std::optional<Tensor>& sum, Tensor term, const Node& node, DeviceContexts& devices) {
+  devices.to_current_stream(term);
   if (!sum) {
     sum = std::move(term);
     return;
   }
   const Buffer& like = sum->buffer;
   require_like(like, term.buffer, node);
-  sites.to_current_stream(*sum);
-  Tensor total = sites.allocate(like.count, like.dtype, like.device);
-  sites.of(like.device).add(like, term.buffer, total.buffer.data, stream_of(total));
+  devices.to_current_stream(*sum);
+  Tensor total = devices.allocate(like.count, like.dtype, like.device);
+  devices.of(like.device).add(like, term.buffer, total.buffer.data, stream_of(total));
   total.shape = std::move(term.shape);
   sum = std::move(total);
 }

@@ -6,7 +6,7 @@
 
 #include <gradsync/autograd.hpp>
 
-#include "comm/rpc/site.hpp"
+#include "comm/rpc/device_context.hpp"
 #include "comm/rpc/tracker.hpp"
 
 namespace gradsync::detail::remote {
@@ -55,7 +55,7 @@ struct LeafNode final : EndNode {
 class ReducerNode final : public EndNode {
  public:
   ReducerNode(std::weak_ptr<ReducerCore> reducer, ParameterId id, const Gradient& held);
-  void add_and_mark(const Tensor& gradient, Sites& sites);
+  void add_and_mark(const Tensor& gradient, DeviceContexts& devices);
 
  private:
   std::weak_ptr<ReducerCore> reducer_;
@@ -69,6 +69,6 @@ class ReducerNode final : public EndNode {
 void require_like(const Buffer& like, const Buffer& gradient, const Node& node);
 
 /// Adds `term` to `sum`, which may be absent and is never written to, on the current stream.
-void accumulate(std::optional<Tensor>& sum, Tensor term, const Node& node, Sites& sites);
+void accumulate(std::optional<Tensor>& sum, Tensor term, const Node& node, DeviceContexts& devices);
 
 }  // namespace gradsync::detail::remote

@@ -10,31 +10,41 @@
 
 namespace gradsync::detail::remote {
 
-void admit_gradient(std::string_view what, Tensor& gradient, Sites& sites) {
+void admit_gradient(std::string_view what, Tensor& gradient, DeviceContexts& devices) {
   if (!is_floating(gradient.buffer.dtype)) refuse("{} has the type {}", what, name_of(gradient.buffer.dtype));
   if (!has_owner(gradient)) refuse("{} has no owner to keep it alive", what);
-  sites.admit(what, gradient);
+  devices.admit(what, gradient);
   gradient.edge = {};
 }
 
-std::vector<Origin> Pass::explore(std::vector<Edge> edges) {
+std::vector<Origin> Pass::explore(const std::vector<Edge>& edges) {
   std::vector<Origin> reached;
-  while (!edges.empty()) {
-    const Edge edge = std::move(edges.back());
-    edges.pop_back();
-    if (!edge.node) continue;
-    const Node& node = *edge.node;
-    if (edge.output >= node.outputs())
-      refuse("{:?} has no output {}, only {} in all", node.name(), edge.output, node.outputs());
-    Task& task = tasks_[&node];
-    ++task.missing;
-    if (task.node) continue;
-    task.node = edge.node;
-    task.gradients.resize(node.outputs());
-    edges.insert(edges.end(), node.inputs().begin(), node.inputs().end());
-    if (const auto* receive = dynamic_cast<const ReceiveNode*>(&node)) reached.push_back(origin_of(*receive));
+  std::vector<Task*> unexplored;
+  for (const Edge& edge : edges) expect(edge, unexplored);
+  while (!unexplored.empty()) {
+    Task& task = *unexplored.back();
+    unexplored.pop_back();
+    for (const Edge& input : task.node->inputs()) task.terms.push_back(input.node ? expect(input, unexplored) : 0);
+    if (const auto* receive = dynamic_cast<const ReceiveNode*>(task.node.get())) {
+      const Origin& origin = reached.emplace_back(origin_of(*receive));
+      task.terms.push_back(receivers_[{origin.worker, origin.number}]++);
+    }
   }
   return reached;
+}
+
+std::size_t Pass::expect(const Edge& edge, std::vector<Task*>& unexplored) {
+  const Node& node = *edge.node;
+  if (edge.output >= node.outputs())
+    refuse("{:?} has no output {}, only {} in all", node.name(), edge.output, node.outputs());
+  Task& task = tasks_[&node];
+  if (!task.node) {
+    task.node = edge.node;
+    task.sums.resize(node.outputs());
+    unexplored.push_back(&task);
+  }
+  ++task.missing;
+  return task.sums[edge.output].expect();
 }
 
 Origin Pass::origin_of(const ReceiveNode& node) const {
@@ -45,16 +55,16 @@ Origin Pass::origin_of(const ReceiveNode& node) const {
   return {node.route.peer, node.origin};
 }
 
-void Pass::deliver(Edge edge, std::optional<Tensor> gradient) {
+void Pass::deliver(Edge edge, std::size_t term, std::optional<Tensor> gradient) {
   {
     const std::lock_guard lock(mutex_);
-    inbox_.push_back({std::move(edge), std::move(gradient)});
+    inbox_.push_back({std::move(edge), term, std::move(gradient)});
   }
   changed_.notify_all();
 }
 
-void Pass::await(Order order) {
-  const std::size_t gradients = order.handler == kGradient ? 1 : 0;
+std::shared_ptr<Call> Pass::await(CallSpec call) {
+  const std::size_t gradients = call.handler == kGradient ? 1 : 0;
   const auto close = [self = this, alive = Disposal::foreign(shared_from_this()), gradients](const Delivery& reply) {
     if (reply.fault) self->fail(*reply.fault);
     const std::lock_guard lock(self->mutex_);
@@ -62,14 +72,14 @@ void Pass::await(Order order) {
     self->open_gradients_ -= gradients;
     self->changed_.notify_all();
   };
-  order.on_done = close;
+  call.on_done = close;
   {
     const std::lock_guard lock(mutex_);
     ++open_calls_;
     open_gradients_ += gradients;
   }
   try {
-    core_.call(std::move(order));
+    return core_.client().call(std::move(call));
   } catch (...) {
     close({});
     throw;
@@ -101,18 +111,15 @@ bool Pass::collect(Clock::time_point until) {
   if (finished()) return false;
   std::vector<Arrival> arrivals = std::exchange(inbox_, {});
   lock.unlock();
-  for (Arrival& arrival : arrivals) give(arrival.edge, std::move(arrival.gradient));
+  for (Arrival& arrival : arrivals) give(arrival.edge, arrival.term, std::move(arrival.gradient));
   return true;
 }
 
-void Pass::give(const Edge& edge, std::optional<Tensor> gradient) {
+void Pass::give(const Edge& edge, std::size_t term, std::optional<Tensor> gradient) {
   Task& task = tasks_.at(edge.node.get());
   const Node& node = *task.node;
-  if (gradient) {
-    // This is where the node's stream is made to wait for the gradient's.
-    const StreamGuard forward_stream(node.device(), node.stream());
-    accumulate(task.gradients[edge.output], std::move(*gradient), node, core_.sites());
-  }
+  const StreamGuard forward_stream(node.device(), node.stream());
+  task.sums[edge.output].add(term, std::move(gradient), node, core_.devices());
   if (--task.missing > 0) return;
   node.inputs().empty() ? ready_ends_.push_back(&node) : ready_.push_back(&node);
 }
@@ -124,32 +131,34 @@ void Pass::execute(Task& task, Clock::time_point deadline) {
   lock.unlock();
 
   const StreamGuard forward_stream(node.device(), node.stream());
-  std::optional<Tensor>& first = task.gradients.front();
+  Gradients gradients;
+  for (OrderedSum& sum : task.sums) gradients.push_back(sum.take());
+  std::optional<Tensor>& first = gradients.front();
   if (const auto* receive = dynamic_cast<const ReceiveNode*>(&node)) {
-    send_back(*receive, std::move(first), deadline);
+    send_back(*receive, task.terms.front(), std::move(first), deadline);
   } else if (auto* parameter = dynamic_cast<ReducerNode*>(&node)) {
-    if (first) parameter->add_and_mark(*first, core_.sites());
+    if (first) parameter->add_and_mark(*first, core_.devices());
   } else if (dynamic_cast<const LeafNode*>(&node) != nullptr) {
     if (const auto record = record_.lock(); record && first)
-      record->add_gradient(task.node, std::move(*first), core_.sites());
+      record->add_gradient(task.node, std::move(*first), core_.devices());
   } else {
-    differentiate(task);
+    differentiate(task, std::move(gradients));
   }
 }
 
-void Pass::differentiate(Task& task) {
+void Pass::differentiate(const Task& task, Gradients gradients) {
   Node& node = *task.node;
   const std::vector<Edge>& inputs = node.inputs();
   Gradients results(inputs.size());
   try {
-    if (std::ranges::any_of(task.gradients, &std::optional<Tensor>::has_value)) {
-      core_.sites().of(node.device()).visit([&] { results = node.backward(std::move(task.gradients)); });
+    if (std::ranges::any_of(gradients, &std::optional<Tensor>::has_value)) {
+      core_.devices().of(node.device()).visit([&] { results = node.backward(std::move(gradients)); });
     }
     if (results.size() != inputs.size())
       refuse("it returned {} gradients for {} inputs", results.size(), inputs.size());
     for (std::size_t index = 0; std::optional<Tensor> & result : results) {
       if (result && inputs[index].node)
-        admit_gradient(fmt::format("the gradient of input {}", index), *result, core_.sites());
+        admit_gradient(fmt::format("the gradient of input {}", index), *result, core_.devices());
       ++index;
     }
   } catch (...) {
@@ -158,12 +167,13 @@ void Pass::differentiate(Task& task) {
     fault.raise();
   }
   for (std::size_t index = 0; index < inputs.size(); ++index) {
-    if (inputs[index].node) give(inputs[index], std::move(results[index]));
+    if (inputs[index].node) give(inputs[index], task.terms[index], std::move(results[index]));
   }
 }
 
-void Pass::send_back(const ReceiveNode& node, std::optional<Tensor> gradient, Clock::time_point deadline) {
-  Message message{to_bytes(About{about_.context, about_.pass, {node.origin}})};
+void Pass::send_back(const ReceiveNode& node, std::size_t term, std::optional<Tensor> gradient,
+                     Clock::time_point deadline) {
+  Message message{to_bytes(About{about_.context, about_.pass, {node.origin}, term})};
   if (gradient) {
     require_like(node.like, gradient->buffer, node);
     message.tensors.push_back(std::move(*gradient));

@@ -6,21 +6,26 @@
 #include <unordered_map>
 
 #include "reducer/autograd/messages.hpp"
+#include "reducer/autograd/ordered_sum.hpp"
 
 namespace gradsync::detail::remote {
 
 /// One worker's part of one backward pass. First `explore` counts how many gradients each node will get; then `run`
 /// runs each node when the last of them is in. Those two are called by one thread at a time, and the rest by any.
+///
+/// A node's gradients are numbered as `explore` meets their edges, and summed by those numbers. That order follows from
+/// the shape of the graph alone, and not from when its calls were made or its gradients arrive.
 class Pass : public std::enable_shared_from_this<Pass> {
  public:
   Pass(Core& core, const std::shared_ptr<Record>& record, About about)
       : core_(core), record_(record), about_(std::move(about)) {}
 
   /// Expects one more gradient at each edge. Returns the other workers' send nodes that it reaches for the first time.
-  std::vector<Origin> explore(std::vector<Edge> edges);
-  void deliver(Edge edge, std::optional<Tensor> gradient);
+  std::vector<Origin> explore(const std::vector<Edge>& edges);
+  /// `term` counts the times that `explore` was given this edge before.
+  void deliver(Edge edge, std::size_t term, std::optional<Tensor> gradient);
   /// Makes a call that the pass waits for, and fails with.
-  void await(Order order);
+  std::shared_ptr<Call> await(CallSpec call);
   /// Returns true when all nodes have run and all calls are answered, or false at `until`. Throws `CallError`.
   bool run(Clock::time_point until, Clock::time_point deadline);
 
@@ -33,21 +38,27 @@ class Pass : public std::enable_shared_from_this<Pass> {
   struct Task {
     std::shared_ptr<Node> node;
     std::size_t missing = 0;
-    Gradients gradients;
+    /// One for each output.
+    std::vector<OrderedSum> sums;
+    /// The number of each gradient that the node gives: one for each input, or the one that a receive node sends back.
+    std::vector<std::size_t> terms;
   };
 
   struct Arrival {
     Edge edge;
+    std::size_t term = 0;
     std::optional<Tensor> gradient;
   };
 
+  /// Returns the number of one more gradient at `edge`. A node that is met for the first time joins `unexplored`.
+  std::size_t expect(const Edge& edge, std::vector<Task*>& unexplored);
   Origin origin_of(const ReceiveNode& node) const;
   /// Takes in what has been delivered, and waits for it if no node is ready. Returns whether anything is left to do.
   bool collect(Clock::time_point until);
-  void give(const Edge& edge, std::optional<Tensor> gradient);
+  void give(const Edge& edge, std::size_t term, std::optional<Tensor> gradient);
   void execute(Task& task, Clock::time_point deadline);
-  void differentiate(Task& task);
-  void send_back(const ReceiveNode& node, std::optional<Tensor> gradient, Clock::time_point deadline);
+  void differentiate(const Task& task, Gradients gradients);
+  void send_back(const ReceiveNode& node, std::size_t term, std::optional<Tensor> gradient, Clock::time_point deadline);
   void fail(const Fault& fault);
 
   Core& core_;
@@ -55,6 +66,8 @@ class Pass : public std::enable_shared_from_this<Pass> {
   const About about_;
 
   std::unordered_map<const Node*, Task> tasks_;
+  /// How many receive nodes lead to each send node, by its worker and number. Each `Future::get` makes one.
+  std::map<std::pair<int, std::uint64_t>, std::size_t> receivers_;
   /// Nodes without inputs go first, since a hook or another worker waits for them. The rest go depth first.
   std::deque<const Node*> ready_ends_;
   std::vector<const Node*> ready_;
@@ -69,6 +82,6 @@ class Pass : public std::enable_shared_from_this<Pass> {
 };
 
 /// Refuses what cannot be a gradient, and prepares it for `Pass::deliver`. `what` begins the message.
-void admit_gradient(std::string_view what, Tensor& gradient, Sites& sites);
+void admit_gradient(std::string_view what, Tensor& gradient, DeviceContexts& devices);
 
 }  // namespace gradsync::detail::remote

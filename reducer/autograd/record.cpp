@@ -18,12 +18,13 @@ Edge Record::send(std::uint64_t origin) const {
   return {sends_[origin - 1]};
 }
 
-void Record::add_gradient(const std::shared_ptr<Node>& leaf, Tensor gradient, Sites& sites) {
+void Record::add_gradient(const std::shared_ptr<Node>& leaf, Tensor gradient, DeviceContexts& devices) {
   const std::lock_guard lock(gradients_mutex_);
-  accumulate(gradients_[leaf], std::move(gradient), *leaf, sites);
+  accumulate(gradients_[leaf], std::move(gradient), *leaf, devices);
 }
 
 std::optional<Tensor> Record::gradient(const std::shared_ptr<Node>& leaf) const {
+  if (incomplete_) refuse("gradient: a backward pass has failed in this context, so its gradients are incomplete");
   const std::lock_guard lock(gradients_mutex_);
   const auto found = gradients_.find(leaf);
   return found == gradients_.end() ? std::nullopt : found->second;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -19,8 +20,11 @@ class Record {
   std::uint64_t add_send(const Tensor& tensor);
   Edge send(std::uint64_t origin) const;
 
-  void add_gradient(const std::shared_ptr<Node>& leaf, Tensor gradient, Sites& sites);
+  void add_gradient(const std::shared_ptr<Node>& leaf, Tensor gradient, DeviceContexts& devices);
+  /// Throws after `mark_incomplete`.
   std::optional<Tensor> gradient(const std::shared_ptr<Node>& leaf) const;
+  /// Notes that a pass has failed before all its nodes on this worker had run.
+  void mark_incomplete() { incomplete_ = true; }
 
   /// Returns the pass with that id, which is `fresh` unless there is one. Refused after `end`.
   std::shared_ptr<Pass> add_pass(PassId id, const std::shared_ptr<Pass>& fresh);
@@ -35,6 +39,7 @@ class Record {
   std::vector<std::shared_ptr<Node>> sends_;
   std::map<PassId, std::shared_ptr<Pass>> passes_;
   bool ended_ = false;
+  std::atomic<bool> incomplete_ = false;
   /// Of its own, since adding takes long.
   mutable std::mutex gradients_mutex_;
   std::map<std::shared_ptr<Node>, std::optional<Tensor>> gradients_;

@@ -1,6 +1,10 @@
+#include <algorithm>
+#include <array>
 #include <random>
+#include <set>
 #include <thread>
 
+#include "reducer/autograd/ordered_sum.hpp"
 #include "tests/autograd/workers.hpp"
 
 namespace gradsync::test {
@@ -88,6 +92,63 @@ TEST_P(Backward, AgreesWithTheForwardPassOnRandomProgramsOfSeveralThreadsAndWork
   check((100 * static_cast<unsigned>(rank_)) + 50);
   other.join();
   agent().shutdown();
+}
+
+TEST_P(Backward, GivesTheSameSumInWhateverOrderTheGradientsArrive) {
+  // In f32, these sum to 1 if the first two meet first, and otherwise to 0.
+  const Values factors{1e8, -1e8, 1};
+  agent().handle("late", [&](const Request& request) {
+    const auto delay = 15ms * std::stoi(request.bytes);
+    const double factor = factors[static_cast<std::size_t>(rank_)];
+    return Message{.tensors = {scale(request.tensors[0], factor, [delay] { std::this_thread::sleep_for(delay); })}};
+  });
+  drive([&] {
+    const Tensor x = parameter({1});
+    // The terms meet at the leaf, or on the worker whose one reply was read three times.
+    for (const bool at_leaf : {true, false}) {
+      std::set<Values> sums;
+      for (std::array<int, 3> places{0, 1, 2}; std::ranges::next_permutation(places).found;) {
+        const Context context(engine());
+        const rpc::Future shared = agent().call_async(1, "echo", {.tensors = {x}});
+        std::vector<autograd::Root> roots;
+        for (int worker = 0; const int place : places) {
+          const Tensor input = at_leaf ? x : shared.get().tensors.at(0);
+          roots.push_back({agent().call(worker++, "late", {std::to_string(place), {input}}).tensors.at(0)});
+        }
+        autograd::backward(context, roots);
+        sums.insert(gradient_of(x));
+      }
+      EXPECT_EQ(sums.size(), 1);
+    }
+  });
+}
+
+TEST(OrderedSums, HaveEveryTermOnceAndTheSameBitsInEveryOrder) {
+  detail::remote::DeviceContexts devices(1s);
+  const autograd::Edge leaf = autograd::leaf("x");
+  const auto sum_of = [&](const std::vector<float>& values, const std::vector<std::size_t>& order) {
+    detail::remote::OrderedSum sum;
+    for (std::size_t i = 0; i < values.size(); ++i) sum.expect();
+    for (const std::size_t number : order) {
+      const auto value = std::make_shared<float>(values[number]);
+      sum.add(number, number == 2 ? std::nullopt : std::optional(Tensor{{value.get(), 1}, value}), *leaf.node, devices);
+    }
+    return *static_cast<const float*>(sum.take().value_or(Tensor()).buffer.data);
+  };
+  std::mt19937 random(1);
+  std::vector<float> bits;
+  std::vector<float> reals;
+  for (std::vector<std::size_t> order; order.size() < 20;) {
+    bits.push_back(static_cast<float>(1 << order.size()));
+    reals.push_back(std::normal_distribution<float>()(random));
+    order.push_back(order.size());
+    const float expected = sum_of(reals, order);
+    for (int trial = 0; trial < 20; ++trial) {
+      std::ranges::shuffle(order, random);
+      EXPECT_EQ(sum_of(reals, order), expected);
+      EXPECT_EQ(sum_of(bits, order), static_cast<float>(((1 << order.size()) - 1) & ~4));
+    }
+  }
 }
 
 TEST_P(Backward, CarriesAnAbsentGradientAcrossACall) {

@@ -1,3 +1,6 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <numeric>
 #include <random>
 #include <thread>
@@ -139,6 +142,43 @@ TEST_P(HostCalls, RequestsWaitForTheStartAndATensorWithNoOwnerIsCopied) {
     std::ranges::fill(mine, 2);
     world::barrier();
     EXPECT_TRUE(same(read(future.get().tensors.at(0)), Values(mine.size(), 1)));
+  });
+}
+
+TEST_P(HostCalls, WithOneThreadTheNextHandlerMayChangeWhatTheLastReturned) {
+  open({.threads = 1});
+  const Tensor weight = tensor(Values(1 << 19, 0));
+  agent().handle("step", [&](const Request&) {
+    for (float& value : std::span(static_cast<float*>(weight.buffer.data), weight.buffer.count)) ++value;
+    return Message{.tensors = {weight}};
+  });
+  drive([&] {
+    const std::array futures{agent().call_async(1, "step"), agent().call_async(1, "step"),
+                             agent().call_async(1, "step")};
+    for (double steps = 0; const rpc::Future& future : futures) {
+      EXPECT_TRUE(same(read(future.get().tensors.at(0)), Values(1 << 19, ++steps)));
+    }
+  });
+}
+
+TEST_P(HostCalls, AForkedChildCannotUseTheAgentAndEndsNothingOfItsParents) {
+  agent().handle("relay", [&](const Request&) { return agent().call(2, "echo"); });
+  agent().handle("contexts", [&](const Request&) { return Message{std::to_string(engine().contexts())}; });
+  drive([&] {
+    auto context = std::make_unique<Context>(engine());
+    agent().call(1, "relay");
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(20);
+      const bool rejected = throws<UsageError>([&] { agent().call(1, "echo"); }, {"forked child"});
+      context.reset();
+      std::ignore = rpc::Agent(std::move(agent()));
+      _exit(rejected ? 0 : 1);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+    EXPECT_EQ(agent().call(1, "contexts").bytes, "1");
   });
 }
 

@@ -82,7 +82,7 @@ class CallStreams : public Workers {
   /// Where tensors arrive on this worker's device.
   Stream inbound() {
     const auto core = detail::remote::Access::core(agent());
-    return detail::remote::stream_of(core->sites().of(device_).take_in({.device = device_}, {}));
+    return detail::remote::stream_of(core->devices().of(device_).unstage({.device = device_}, {}));
   }
 
   /// Time for whatever has not been made to wait to run too early.

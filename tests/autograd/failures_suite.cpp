@@ -55,6 +55,17 @@ TEST_P(BrokenBackward, NamesAWorkerThatThrows) {
   }
 }
 
+TEST_P(BrokenBackward, LeavesNoPartialGradientToBeRead) {
+  prepare(1, [] { throw std::runtime_error("out of memory"); });
+  drive([&] {
+    const Tensor x = parameter({1});
+    const Context context(engine());
+    backward(context, x);
+    EXPECT_TRUE(fails_on(1, [&] { backward(context, remote(1, "layer", x)); }));
+    EXPECT_TRUE(throws<UsageError>([&] { gradient_of(x); }, {"its gradients are incomplete"}));
+  });
+}
+
 TEST_P(BrokenBackward, NamesAWorkerThatIsStuckInANode) {
   for (const int victim : {0, 2}) {
     open({});
@@ -73,7 +84,7 @@ TEST_P(BrokenBackward, IsNotOneThatEndsJustInTime) {
 }
 
 TEST_P(BrokenBackward, NamesAWorkerThatStops) {
-  const pid_t victim = std::stoi(world::gather(std::to_string(getpid()))[2]);
+  const pid_t victim = process_of(2);
   prepare(2, [] { raise(SIGSTOP); });
   drive([&] {
     EXPECT_TRUE(fails_on<CallTimeout>(2, [&] { run_pass(); }, {"worker \"w2\" (rank 2) does not answer"}));

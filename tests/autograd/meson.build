@@ -1,5 +1,6 @@
 autograd_suites = static_library('autograd_suites', 'backward_suite.cpp', 'calls_suite.cpp', 'contexts_suite.cpp',
-  'devices_suite.cpp', 'failures_suite.cpp', 'workers.cpp', dependencies: headers, override_options: quick)
+  'devices_suite.cpp', 'failures_suite.cpp', 'flow_control_suite.cpp', 'mpi_requests_suite.cpp', 'workers.cpp',
+  dependencies: headers, override_options: quick)
 foreach name, device : devices
   program = executable('autograd' + name, name == '' ? [] : 'quiet_device_suite.cpp', link_whole: autograd_suites,
     link_with: [harness, support], dependencies: device, override_options: quick)

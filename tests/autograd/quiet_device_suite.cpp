@@ -1,4 +1,5 @@
 // What only the simulated device can count.
+#include "tests/autograd/scarcity.hpp"
 #include "tests/autograd/workers.hpp"
 #include "tests/sim/sim.hpp"
 
@@ -23,6 +24,31 @@ TEST_P(QuietCalls, NeverSynchroniseTheDeviceAndReuseTheirMemory) {
   // Without reuse it would be over 2000.
   EXPECT_LT(after.allocations - before.allocations, 100);
   agent().shutdown();
+}
+
+TEST_P(QuietCalls, ATensorThatDoesNotFitTheDeviceFailsItsCallAlone) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "the simulated device's memory is the sanitizer's, which ends the process when it runs out";
+#endif
+  open({.threads = 1});
+  agent().map_devices(1, {{Device::host(), device_of(1)}});
+  const auto exchange = [&] { return read(remote(1, "echo", tensor({4}, Device::host()))); };
+  if (rank_ == 1) agent().start();
+  if (rank_ == 0) {
+    EXPECT_EQ(exchange(), Values{4});
+  }
+  world::barrier();
+  std::optional<MemoryLimit> limit;
+  if (rank_ == 1) limit.emplace();
+  world::barrier();
+  drive([&] {
+    // The first does not fit in pinned memory. The second does, but not on the device as well.
+    for (const std::size_t size_bytes : {MemoryLimit::kTooManyBytes, MemoryLimit::kTooManyBytes / 2}) {
+      const Tensor huge = agent().allocate(size_bytes, DType::u8);
+      EXPECT_TRUE(fails_on(1, [&] { remote(1, "echo", huge); }, {"could not receive", "out of memory"}));
+      EXPECT_EQ(exchange(), Values{4});
+    }
+  });
 }
 
 GRADSYNC_RUN_WITH_WORKERS(QuietCalls, true);

@@ -1,6 +1,10 @@
 #include "tests/autograd/workers.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <filesystem>
+#include <fstream>
 
 #include "comm/rpc/core.hpp"
 #include "tests/harness/setups.hpp"
@@ -42,6 +46,19 @@ bool soon(const std::function<bool()>& ready) {
 }
 
 Message echo(const Request& request) { return {request.bytes, request.tensors}; }
+
+pid_t process_of(int rank) {
+  return std::stoi(world::gather(std::to_string(getpid())).at(static_cast<std::size_t>(rank)));
+}
+
+bool is_stopped(pid_t process) {
+  const std::filesystem::directory_iterator threads("/proc/" + std::to_string(process) + "/task");
+  return std::all_of(begin(threads), end(threads), [](const std::filesystem::directory_entry& thread) {
+    std::string status;
+    std::getline(std::ifstream(thread.path() / "stat"), status);
+    return status.find(") T ") != std::string::npos;
+  });
+}
 
 std::vector<bool> runnable_placements(std::initializer_list<bool> on_device) {
   std::vector<bool> usable;

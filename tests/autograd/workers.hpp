@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gtest/gtest.h>
+#include <sys/types.h>
 
 #include <atomic>
 #include <chrono>
@@ -31,6 +32,11 @@ using rpc::Tensor;
 bool soon(const std::function<bool()>& ready);
 
 Message echo(const Request& request);
+
+/// Collective.
+pid_t process_of(int rank);
+/// Whether a signal has stopped all its threads.
+bool is_stopped(pid_t process);
 
 /// Those of the values for `Workers`' parameter that can run: true needs a GPU.
 std::vector<bool> runnable_placements(std::initializer_list<bool> on_device);

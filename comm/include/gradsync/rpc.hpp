@@ -75,7 +75,8 @@ struct Request : Message {
 };
 
 /// Runs on a thread of the agent's, possibly beside other calls of itself. What it throws goes back to the caller.
-/// The reply's tensors are read after it has returned, so it must return a copy of what another call may change.
+/// The reply's tensors are read after the return, and so outside any lock of the handler's: it returns a copy of what
+/// other threads write to. With `AgentOptions::threads` of 1, the agent copies those whose owner is shared.
 using Handler = std::function<Message(Request)>;
 
 /// A tensor on the caller's `from` arrives on the callee's `to`, and the other way round in the reply and in backward.
@@ -92,7 +93,7 @@ class GRADSYNC_API CallError : public Error {
  public:
   CallError(const std::string& message, int worker);
 
-  /// Where it began: the worker that threw or did not answer, however many calls away.
+  /// Where it began: the worker that threw or did not answer, however many calls away. It is -1 if that is not known.
   [[nodiscard]] int worker() const noexcept;
 
  private:
@@ -113,6 +114,10 @@ struct AgentOptions {
   /// How many handlers run at once at each depth of nesting, so that those which wait never starve a call back.
   /// Threads are started as they are needed.
   int threads = 16;
+  /// A call waits while this many bytes of requests to the same worker, at the same depth of nesting, are unanswered.
+  /// Each counts for at least 4 KiB, and stops counting once its handler has run for half a second. A caller's next
+  /// handlers likewise wait while this many bytes of replies to it have yet to leave. A larger message still goes.
+  std::size_t max_in_flight_bytes = std::size_t{64} << 20;
 };
 
 struct CallOptions {
@@ -147,7 +152,8 @@ class GRADSYNC_API Future {
 };
 
 /// This process's end of the calls between workers, which are numbered as the ranks of the communicator. Every method
-/// is thread-safe, and throws `UsageError` for a bad argument. Calls are not ordered among each other.
+/// is thread-safe, and throws `UsageError` for a bad argument. Calls are not ordered among each other. In a forked
+/// child every method throws `UsageError`, and the destructor does nothing.
 ///
 /// Handlers run until the agent has ended. So declare what they refer to, streams included, before the agent, and let
 /// them capture by value what can only come after it, such as its tensors and its `autograd::Engine`.
@@ -174,6 +180,8 @@ class GRADSYNC_API Agent final {
 
   /// Blocks for the reply, or throws `CallError`. A worker may call itself.
   Message call(int worker, std::string_view handler, Message request = {}, const CallOptions& options = {}) const;
+  /// Blocks only while `max_in_flight_bytes` are in flight to that worker. That wait counts towards the timeout, and
+  /// the future reports it if it runs out.
   Future call_async(int worker, std::string_view handler, Message request = {}, const CallOptions& options = {}) const;
 
   /// Memory from the agent's pool, not zeroed, for use on the current stream. It goes back once its last owner is gone

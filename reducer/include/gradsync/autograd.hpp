@@ -87,7 +87,8 @@ class GRADSYNC_API Engine final {
   /// That of this thread's latest `Context`, or in a handler that of its call.
   [[nodiscard]] std::optional<ContextId> current() const;
   /// The sum of what the context's passes gave to a leaf on this worker, ready on the current stream, or nothing if
-  /// they gave it none. Throws `UsageError` if the context has ended or has not been here.
+  /// they gave it none. Throws `UsageError` if the context has ended or has not been here, or if a
+  /// failed pass has left its gradients incomplete.
   [[nodiscard]] std::optional<rpc::Tensor> gradient(ContextId context, const Edge& leaf) const;
   /// How many contexts this worker holds.
   [[nodiscard]] std::size_t contexts() const;
@@ -134,9 +135,10 @@ class GRADSYNC_API Context final {
 
 /// Runs every node that the roots depend on, on all workers, and returns when all have finished (on a device: have put
 /// their work on its streams). This worker's nodes run on this thread. It may be called again in the same context.
+/// The gradients of a tensor that is used several times are summed in an order that depends on the graph alone.
 ///
-/// Throws `UsageError` for a bad root, and `rpc::CallError` for whatever fails later, on any worker. The pass's
-/// gradients are then incomplete, so end the context, and cancel the window of any Reducer that it feeds.
+/// Throws `UsageError` for a bad root, and `rpc::CallError` for whatever fails later, on any worker. The
+/// context's gradients can then no longer be read, so end it, and cancel the window of any Reducer that it feeds.
 GRADSYNC_API void backward(const Context& context, std::vector<Root> roots, const BackwardOptions& options = {});
 
 }  // namespace autograd

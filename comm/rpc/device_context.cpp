@@ -1,4 +1,4 @@
-#include "comm/rpc/site.hpp"
+#include "comm/rpc/device_context.hpp"
 
 #include "comm/backend.hpp"
 #include "comm/device_checks.hpp"
@@ -7,34 +7,34 @@
 namespace gradsync::detail::remote {
 
 #if !GRADSYNC_HAS_CUDA
-std::shared_ptr<Site> make_cuda_site(Device device, Timeout /*timeout*/) {
+std::shared_ptr<DeviceContext> make_cuda_context(Device device, Timeout /*timeout*/) {
   refuse("{} cannot be used: this gradsync was built without CUDA", describe(device));
 }
 #endif
 
-Site& Sites::of(Device device) {
+DeviceContext& DeviceContexts::of(Device device) {
   if (device.is_host()) return *host_;
   const auto index = static_cast<std::size_t>(device.index());
   std::unique_lock lock(mutex_);
   if (index < devices_.size() && devices_[index]) return *devices_[index];
   // Starting a device takes long, and the others must be swept meanwhile.
   lock.unlock();
-  const std::shared_ptr<Site> made = make_cuda_site(device, timeout_);
+  const std::shared_ptr<DeviceContext> made = make_cuda_context(device, timeout_);
   lock.lock();
   if (index >= devices_.size()) devices_.resize(index + 1);
   if (!devices_[index]) devices_[index] = made;
   return *devices_[index];
 }
 
-Tensor Sites::allocate(std::size_t count, DType dtype, Device device) {
-  Site& site = of(device);
+Tensor DeviceContexts::allocate(std::size_t count, DType dtype, Device device) {
+  DeviceContext& context = of(device);
   const Stream stream = current_stream(device);
   require_plain_stream("allocate", device, stream);
-  const std::shared_ptr<void> memory = site.allocate(count * size_of(dtype), stream);
+  const std::shared_ptr<void> memory = context.allocate(count * size_of(dtype), stream);
   return {.buffer = {memory.get(), count, dtype, device}, .owner = memory, .stream = stream};
 }
 
-void Sites::admit(std::string_view what, Tensor& tensor) {
+void DeviceContexts::admit(std::string_view what, Tensor& tensor) {
   const Device device = tensor.buffer.device;
   check_buffer(what, tensor.buffer);
   of(device);
@@ -43,19 +43,19 @@ void Sites::admit(std::string_view what, Tensor& tensor) {
   require_plain_stream(what, device, *tensor.stream);
 }
 
-void Sites::to_current_stream(Tensor& tensor) {
+void DeviceContexts::to_current_stream(Tensor& tensor) {
   const Device device = tensor.buffer.device;
   const Stream stream = current_stream(device);
   require_plain_stream("receiving a tensor", device, stream);
   of(device).hand_over(tensor, stream);
 }
 
-bool Sites::sweep() {
+bool DeviceContexts::sweep() {
   std::unique_lock lock(mutex_);
-  const std::vector<std::shared_ptr<Site>> devices = devices_;
+  const std::vector<std::shared_ptr<DeviceContext>> devices = devices_;
   lock.unlock();
   bool all = true;
-  for (const auto& site : devices) all = (!site || site->sweep()) && all;
+  for (const auto& context : devices) all = (!context || context->sweep()) && all;
   return all;
 }
 

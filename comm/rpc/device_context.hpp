@@ -1,4 +1,5 @@
-// A *site* is the host or one device, as a place where tensors lie. Every tensor in here has its `stream` set.
+// A *device context* holds the memory pools and the streams of the host or of one device. Every tensor in here has its
+// `stream` set.
 #pragma once
 
 #include <functional>
@@ -12,9 +13,9 @@
 namespace gradsync::detail::remote {
 
 /// Thread-safe. No method waits for a device.
-class Site {
+class DeviceContext {
  public:
-  virtual ~Site() = default;
+  virtual ~DeviceContext() = default;
 
   /// For use on `stream`.
   virtual std::shared_ptr<void> allocate(std::size_t size_bytes, Stream stream) = 0;
@@ -25,27 +26,28 @@ class Site {
   /// Calls `work` with this as CUDA's current device.
   virtual void visit(const std::function<void()>& work) = 0;
 
-  /// Starts to bring the elements to where MPI can read them.
-  virtual Part send_off(const Tensor& tensor) = 0;
-  /// Where MPI should put elements that are bound for this site.
-  virtual std::shared_ptr<void> landing(std::size_t size_bytes) = 0;
-  /// Starts to bring them here from there, on a stream of the site's own.
-  virtual Tensor take_in(const Description& description, const Part& landed) = 0;
+  /// Adds a part to `packet`, and starts to bring the elements to where MPI can read them. If the tensor `may_change`,
+  /// they are read before whatever is done next on this thread, or on the tensor's stream.
+  virtual void stage(const Tensor& tensor, bool may_change, Packet& packet) = 0;
+  /// Where MPI should put elements that are bound for this device.
+  virtual std::shared_ptr<void> host_buffer(std::size_t size_bytes) = 0;
+  /// Starts to bring them here from there, on a stream of this context's own.
+  virtual Tensor unstage(const Description& description, const Part& received) = 0;
 
   /// Lets go of the memory that streams are done with, and returns whether that was all.
   virtual bool sweep() = 0;
 };
 
-std::shared_ptr<Site> make_host_site();
-std::shared_ptr<Site> make_cuda_site(Device device, Timeout timeout);
+std::shared_ptr<DeviceContext> make_host_context();
+std::shared_ptr<DeviceContext> make_cuda_context(Device device, Timeout timeout);
 
-/// An agent's sites, each made when it is first needed.
-class Sites {
+/// An agent's device contexts, each made when it is first needed.
+class DeviceContexts {
  public:
-  explicit Sites(Timeout timeout) : timeout_(timeout) {}
+  explicit DeviceContexts(Timeout timeout) : timeout_(timeout) {}
 
   /// Refuses a device that does not exist.
-  Site& of(Device device);
+  DeviceContext& of(Device device);
   Tensor allocate(std::size_t count, DType dtype, Device device);
   /// Refuses a tensor that cannot be what it claims, and else fills in its stream. `what` begins the message.
   void admit(std::string_view what, Tensor& tensor);
@@ -54,9 +56,9 @@ class Sites {
 
  private:
   Timeout timeout_;
-  std::shared_ptr<Site> host_ = make_host_site();
+  std::shared_ptr<DeviceContext> host_ = make_host_context();
   std::mutex mutex_;
-  std::vector<std::shared_ptr<Site>> devices_;
+  std::vector<std::shared_ptr<DeviceContext>> devices_;
 };
 
 /// Refuses a stream that other threads cannot use later.

@@ -4,28 +4,27 @@
 #include <deque>
 #include <limits>
 #include <map>
-#include <tuple>
 
 #include "comm/cuda/kernel_calls.hpp"
 #include "comm/refuse.hpp"
+#include "comm/rpc/device_context.hpp"
 #include "comm/rpc/disposal.hpp"
 #include "comm/rpc/pool.hpp"
-#include "comm/rpc/site.hpp"
 
 namespace gradsync::detail::remote {
 namespace {
 
-class CudaSite final : public Site, public std::enable_shared_from_this<CudaSite> {
+class CudaContext final : public DeviceContext, public std::enable_shared_from_this<CudaContext> {
  public:
   /// On the current device.
-  CudaSite(Device device, Timeout timeout)
+  CudaContext(Device device, Timeout timeout)
       : device_(device),
         memory_(pool_of(cuda::allocate_device, timeout)),
         pinned_(pool_of(cuda::allocate_pinned, timeout)) {
     cuda::check(kernels::load_kernels(), "loading the kernels");
   }
 
-  ~CudaSite() override {
+  ~CudaContext() override {
     // What a stream has not passed by now cannot be freed safely.
     for (auto& [stream, kept] : kept_) {
       for (Kept& one : kept) {
@@ -33,8 +32,8 @@ class CudaSite final : public Site, public std::enable_shared_from_this<CudaSite
       }
     }
   }
-  CudaSite(const CudaSite&) = delete;
-  CudaSite& operator=(const CudaSite&) = delete;
+  CudaContext(const CudaContext&) = delete;
+  CudaContext& operator=(const CudaContext&) = delete;
 
   std::shared_ptr<void> allocate(std::size_t size_bytes, Stream stream) override {
     const cuda::DeviceScope scope(device_);
@@ -63,34 +62,33 @@ class CudaSite final : public Site, public std::enable_shared_from_this<CudaSite
     work();
   }
 
-  Part send_off(const Tensor& tensor) override {
+  void stage(const Tensor& tensor, bool may_change, Packet& packet) override {
     const cuda::DeviceScope scope(device_);
     const std::size_t length = size_bytes(tensor.buffer);
-    const std::shared_ptr<void> staged = landing(length);
+    const std::shared_ptr<void> staged = host_buffer(length);
     const Stream producer = stream_of(tensor);
     const std::shared_ptr<Exit> exit = exit_for(producer);
     const Stream outbound = exit->stream.view();
     order(producer, outbound);
     copy(staged.get(), tensor.buffer.data, length, outbound);
-    if (!has_owner(tensor)) order(outbound, producer);
-    const std::shared_ptr<void> copying =
-        std::make_shared<std::tuple<std::shared_ptr<void>, std::shared_ptr<void>, std::shared_ptr<Exit>>>(tensor.owner,
-                                                                                                          staged, exit);
-    keep_until_passed(outbound, copying);
-    return {staged.get(), length, staged, copying};
+    if (may_change) order(outbound, producer);
+    if (!packet.on_copied) packet.on_copied = std::make_shared<OnRelease>();
+    keep_until_passed(outbound, std::make_shared<std::vector<std::shared_ptr<void>>>(
+                                    std::vector<std::shared_ptr<void>>{tensor.owner, staged, exit, packet.on_copied}));
+    packet.parts.push_back({staged.get(), length, staged});
   }
 
-  std::shared_ptr<void> landing(std::size_t size_bytes) override {
+  std::shared_ptr<void> host_buffer(std::size_t size_bytes) override {
     const cuda::DeviceScope scope(device_);
     return pinned_->take(size_bytes);
   }
 
-  Tensor take_in(const Description& description, const Part& landed) override {
+  Tensor unstage(const Description& description, const Part& received) override {
     const cuda::DeviceScope scope(device_);
     const Stream inbound = inbound_.view();
-    const std::shared_ptr<void> memory = allocate(landed.size_bytes, inbound);
-    copy(memory.get(), landed.data, landed.size_bytes, inbound);
-    keep_until_passed(inbound, landed.owner);
+    const std::shared_ptr<void> memory = allocate(received.size_bytes, inbound);
+    copy(memory.get(), received.data, received.size_bytes, inbound);
+    keep_until_passed(inbound, received.owner);
     return {{memory.get(), description.count, description.dtype, device_}, memory, description.shape, inbound};
   }
 
@@ -123,13 +121,13 @@ class CudaSite final : public Site, public std::enable_shared_from_this<CudaSite
 
   /// A deleter that holds on to an owner for the work that the stream has by then.
   struct InUse {
-    std::weak_ptr<CudaSite> site;
+    std::weak_ptr<CudaContext> context;
     Stream stream;
     std::shared_ptr<void> held;
 
     void operator()(void* /*data*/) {
       const std::shared_ptr<void> released = std::move(held);
-      if (const auto alive = site.lock()) alive->keep_until_passed(stream, released);
+      if (const auto alive = context.lock()) alive->keep_until_passed(stream, released);
     }
   };
 
@@ -200,11 +198,11 @@ class CudaSite final : public Site, public std::enable_shared_from_this<CudaSite
 
 }  // namespace
 
-std::shared_ptr<Site> make_cuda_site(Device device, Timeout timeout) {
+std::shared_ptr<DeviceContext> make_cuda_context(Device device, Timeout timeout) {
   if (device.index() < 0) refuse("there is no {}", describe(device));
   cuda::require_device(describe(device), device.index());
   const cuda::DeviceScope scope(device);
-  return std::make_shared<CudaSite>(device, timeout);
+  return std::make_shared<CudaContext>(device, timeout);
 }
 
 }  // namespace gradsync::detail::remote

@@ -4,8 +4,8 @@
 
 #include "comm/host/memory.hpp"
 #include "comm/host/reduce.hpp"
+#include "comm/rpc/device_context.hpp"
 #include "comm/rpc/pool.hpp"
-#include "comm/rpc/site.hpp"
 
 namespace gradsync::detail::remote {
 namespace {
@@ -17,9 +17,9 @@ std::shared_ptr<void> allocate_host_block(std::size_t size_bytes) {
   return {::operator new(size_bytes, kAlignment), [](void* block) { ::operator delete(block, kAlignment); }};
 }
 
-class HostSite final : public Site {
+class HostContext final : public DeviceContext {
  public:
-  std::shared_ptr<void> allocate(std::size_t size_bytes, Stream /*stream*/) override { return landing(size_bytes); }
+  std::shared_ptr<void> allocate(std::size_t size_bytes, Stream /*stream*/) override { return host_buffer(size_bytes); }
   void hand_over(Tensor& tensor, Stream stream) override { tensor.stream = stream; }
 
   void add(const Buffer& a, const Buffer& b, void* sum, Stream /*stream*/) override {
@@ -29,18 +29,20 @@ class HostSite final : public Site {
 
   void visit(const std::function<void()>& work) override { work(); }
 
-  Part send_off(const Tensor& tensor) override {
+  void stage(const Tensor& tensor, bool may_change, Packet& packet) override {
     const std::size_t length = size_bytes(tensor.buffer);
-    if (has_owner(tensor) || length == 0) return {tensor.buffer.data, length, tensor.owner};
-    const std::shared_ptr<void> copy = landing(length);
-    std::memcpy(copy.get(), tensor.buffer.data, length);
-    return {copy.get(), length, copy};
+    if (!may_change && length > kMostInlineBytes) {
+      return packet.parts.push_back({tensor.buffer.data, length, tensor.owner, true});
+    }
+    const std::shared_ptr<void> copy = host_buffer(length);
+    if (length > 0) std::memcpy(copy.get(), tensor.buffer.data, length);
+    packet.parts.push_back({copy.get(), length, copy});
   }
 
-  std::shared_ptr<void> landing(std::size_t size_bytes) override { return pool_->take(size_bytes); }
+  std::shared_ptr<void> host_buffer(std::size_t size_bytes) override { return pool_->take(size_bytes); }
 
-  Tensor take_in(const Description& description, const Part& landed) override {
-    return {{landed.data, description.count, description.dtype}, landed.owner, description.shape, Stream()};
+  Tensor unstage(const Description& description, const Part& received) override {
+    return {{received.data, description.count, description.dtype}, received.owner, description.shape, Stream()};
   }
 
   bool sweep() override { return true; }
@@ -51,6 +53,6 @@ class HostSite final : public Site {
 
 }  // namespace
 
-std::shared_ptr<Site> make_host_site() { return std::make_shared<HostSite>(); }
+std::shared_ptr<DeviceContext> make_host_context() { return std::make_shared<HostContext>(); }
 
 }  // namespace gradsync::detail::remote

@@ -1,0 +1,58 @@
+// Flow control for a caller's requests. Those to one callee at one depth of nesting share a *window* of so many bytes.
+// A request enters while its window is not yet full, whatever its own size, and otherwise its thread waits in line.
+// It leaves the window when the callee answers it. A timeout does not do, since the callee still holds the request.
+//
+// This adds no deadlock. A handler's calls use the next depth's window, so a full window waits only for deeper ones.
+// Replies, notices and the library's own calls have no window. A handler may also wait for a later call at its own
+// depth, so the callee reports each one that has run for a while, which then leaves the window too. The callee has
+// only so many threads, which bounds those.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <list>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "comm/deadline.hpp"
+
+namespace gradsync::detail::remote {
+
+/// What a request counts for at least, which covers its bookkeeping at both ends.
+inline constexpr std::size_t kLeastRequestBytes = 4096;
+
+/// Thread-safe.
+class FlowControl {
+ public:
+  explicit FlowControl(std::size_t window_bytes) : window_bytes_(window_bytes) {}
+
+  /// Waits for room. Returns false at the deadline, or once the callee is closed.
+  bool enter(std::uint64_t call, int callee, int depth, std::size_t size_bytes, Clock::time_point deadline);
+  /// Does nothing unless the call is in a window.
+  void leave(std::uint64_t call);
+  void close(int callee);
+
+ private:
+  struct Window {
+    std::size_t used_bytes = 0;
+    /// The threads that wait, oldest first.
+    std::list<std::condition_variable> line;
+  };
+
+  struct Entry {
+    Window* window;
+    std::size_t size_bytes;
+  };
+
+  void wake_first(Window& window) const;
+
+  const std::size_t window_bytes_;
+  std::mutex mutex_;
+  /// By callee and depth.
+  std::map<std::pair<int, int>, Window> windows_;
+  std::map<std::uint64_t, Entry> entries_;
+  std::set<int> closed_;
+};
+
+}  // namespace gradsync::detail::remote

@@ -1,0 +1,87 @@
+// Starts an agent from an MPI communicator.
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include <gradsync/rpc_mpi.hpp>
+
+#include "comm/context.hpp"
+#include "comm/mpi/checks.hpp"
+#include "comm/mpi/side_channel.hpp"
+#include "comm/rpc/core.hpp"
+#include "comm/rpc/mpi_wire.hpp"
+
+namespace gradsync {
+namespace detail::remote {
+namespace {
+
+/// What the workers tell each other at start-up.
+struct Greeting {
+  int protocol = kProtocol;
+  std::array<char, rpc::kMostNameBytes + 1> name{};
+};
+
+struct Rendezvous {
+  MPI_Comm communicator = MPI_COMM_NULL;
+  std::vector<Greeting> greetings;
+};
+
+std::shared_ptr<Rendezvous> exchange_greetings(MPI_Comm parent, const Context& context, const std::string& name) {
+  Greeting own;
+  std::ranges::copy(name, own.name.begin());
+  auto rendezvous = std::make_shared<Rendezvous>();
+  rendezvous->greetings.resize(static_cast<std::size_t>(context.size));
+  const Wait wait = context.wait({"start-up"});
+  const bool in_time = run_until(wait.deadline(), [=] {
+    mpi::check(MPI_Comm_split(parent, 0, 0, &rendezvous->communicator), "MPI_Comm_split");
+    mpi::check(MPI_Comm_set_errhandler(rendezvous->communicator, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+    mpi::check(MPI_Allgather(&own, sizeof own, MPI_BYTE, rendezvous->greetings.data(), sizeof own, MPI_BYTE,
+                             rendezvous->communicator),
+               "MPI_Allgather");
+  });
+  if (!in_time) mpi::time_out_with_roll_call(parent, wait);
+  return rendezvous;
+}
+
+std::vector<std::string> names_from(const std::vector<Greeting>& greetings) {
+  std::vector<std::string> names;
+  std::map<std::string, int> bearers;
+  for (int rank = 0; const Greeting& greeting : greetings) {
+    if (greeting.protocol != greetings[0].protocol) {
+      throw GroupError(fmt::format("rank {} runs another version of gradsync than rank 0", rank), {rank});
+    }
+    const std::string& name = names.emplace_back(greeting.name.data());
+    if (const auto [first, fresh] = bearers.emplace(name, rank); !fresh && !name.empty()) {
+      throw GroupError(fmt::format("rank {} and rank {} are both named {:?}", first->second, rank, name),
+                       {first->second, rank});
+    }
+    ++rank;
+  }
+  return names;
+}
+
+}  // namespace
+}  // namespace detail::remote
+
+rpc::Agent rpc::make_agent(MPI_Comm communicator, const AgentOptions& options) {
+  using namespace detail;
+  const mpi::Place place = mpi::place_in(communicator, "make_agent");
+  mpi::require_thread_multiple("make_agent");
+  if (options.threads < 1) refuse("make_agent: `threads` must be at least 1, not {}", options.threads);
+  if (options.name.size() > kMostNameBytes) refuse("make_agent: the name is longer than {} bytes", kMostNameBytes);
+  if (options.max_in_flight_bytes == 0) refuse("make_agent: `max_in_flight_bytes` must be at least 1");
+  const Context context = Context::make(place.rank, place.size, Device::host(), options.timeout, {});
+  const auto rendezvous =
+      context.or_fail([&] { return remote::exchange_greetings(communicator, context, options.name); });
+  std::vector<std::string> names = remote::names_from(rendezvous->greetings);
+  const auto opened = std::make_shared<std::weak_ptr<remote::Core>>();
+  auto wire = remote::make_mpi_wire(rendezvous->communicator, place.size, [opened] {
+    if (const auto core = opened->lock()) core->shut_down_quietly();
+  });
+  const auto core = remote::Core::open(
+      std::move(wire), {place.rank, std::move(names), context.timeout, options.threads, options.max_in_flight_bytes});
+  *opened = core;
+  return remote::Access::agent(core);
+}
+
+}  // namespace gradsync

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <memory>
+
+#include "comm/rpc/wire.hpp"
+
+namespace gradsync::detail::remote {
+
+/// The wire owns `communicator`, which has `size` ranks. As MPI_Finalize begins, it calls `before_finalize` and closes.
+std::unique_ptr<Wire> make_mpi_wire(MPI_Comm communicator, int size, std::function<void()> before_finalize);
+
+}  // namespace gradsync::detail::remote

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "comm/rpc/handler_threads.hpp"
+#include "comm/rpc/marshaller.hpp"
+#include "comm/rpc/outbox.hpp"
+#include "comm/streams.hpp"
+
+namespace gradsync::detail::remote {
+
+/// The serving side of an agent: it runs each request's handler, and answers every request exactly once. Thread-safe.
+///
+/// A small request may have a large reply, which the caller's window knows nothing of. So a caller's requests stay in
+/// its *backlog*, where they take no thread, while `max_in_flight_bytes` of replies to it have yet to leave.
+class Server {
+ public:
+  /// The request that a thread is serving.
+  struct Serving {
+    const Server* server = nullptr;
+    Clock::time_point deadline{};
+    int depth = 0;
+  };
+
+  struct Status {
+    /// The latest deadline of the requests that are not yet answered.
+    std::optional<Clock::time_point> last_due{};
+    /// When a request last came.
+    Clock::time_point last_active{};
+  };
+
+  Server(const Settings& settings, DeviceContexts& devices, Marshaller& marshaller, Outbox& outbox)
+      : settings_(settings), devices_(devices), marshaller_(marshaller), outbox_(outbox) {}
+
+  /// Starts the first thread. Every running handler holds `agent`, which owns this server.
+  void open(const std::shared_ptr<void>& agent);
+  void handle(std::string name, rpc::Handler handler);
+  /// The handler runs in `queue` of the `HandlerThreads`, and gets its tensors as they are in a `Delivery`.
+  void handle_internal(std::string name, int queue, rpc::Handler handler);
+  void start();
+  /// Null unless this thread is in one of this server's handlers.
+  [[nodiscard]] const Serving* serving() const;
+
+  void receive(Packet packet);
+  /// Tells the callers of handlers that have run for long, which makes room in their windows.
+  void report_long_handlers();
+  /// Destroys `owners` on a handler's thread.
+  void dispose_of(std::vector<std::shared_ptr<void>> owners);
+  /// Drops the handlers and the requests that have not started, and waits briefly for those that have.
+  void close();
+
+  [[nodiscard]] Status status() const;
+  /// Says what keeps a request from being answered, and whose doing that is.
+  [[nodiscard]] std::optional<Fault> obstacle() const;
+
+ private:
+  struct Service {
+    rpc::Handler handler;
+    CurrentStreams streams{};
+    Device device{};
+    int queue = 0;
+  };
+
+  /// A request, from its arrival until it is answered.
+  struct Incoming {
+    int caller = 0;
+    Envelope envelope{};
+    Delivery delivery{};
+    Clock::time_point deadline{};
+    std::shared_ptr<const Service> service{};
+  };
+
+  struct Running {
+    const Incoming* request = nullptr;
+    Clock::time_point since{};
+    bool reported = false;
+  };
+
+  struct Backlog {
+    std::list<std::shared_ptr<Incoming>> requests;
+    /// How many have been given to the threads and are not yet answered.
+    int dispatched = 0;
+  };
+
+  struct Caller {
+    /// By depth, and -1 for the internal requests.
+    std::map<int, Backlog> backlogs;
+    std::size_t unsent_reply_bytes = 0;
+  };
+
+  static Serving& this_thread();
+  static int backlog_of(const Envelope& request) { return request.internal ? -1 : request.depth; }
+
+  void add_service(bool internal, std::string name, Service service);
+  /// Gives the threads as many of the caller's requests as may start.
+  void dispatch(int caller);
+  /// Null if none may start.
+  std::shared_ptr<Incoming> take_next(int caller);
+  void serve(Incoming& request);
+  Packet run_handler(Incoming& request);
+  /// The reply for the exception that is being handled.
+  [[nodiscard]] Packet fault_for(const Incoming& request) const;
+  void answer(const Incoming& request, Packet reply);
+
+  const Settings& settings_;
+  DeviceContexts& devices_;
+  Marshaller& marshaller_;
+  Outbox& outbox_;
+  HandlerThreads threads_{settings_.threads};
+  std::weak_ptr<void> agent_;
+  std::atomic<bool> started_ = false;
+
+  mutable std::mutex mutex_;
+  /// By whether they are internal, and by name.
+  std::map<std::pair<bool, std::string>, std::shared_ptr<const Service>> services_;
+  std::map<int, Caller> callers_;
+  /// Oldest first.
+  std::list<Running> running_;
+  /// The deadlines of all requests that are not yet answered.
+  std::multiset<Clock::time_point> deadlines_;
+  Clock::time_point last_active_{};
+  bool closed_ = false;
+};
+
+}  // namespace gradsync::detail::remote

@@ -1,0 +1,146 @@
+#include "comm/rpc/termination.hpp"
+
+#include <algorithm>
+
+namespace gradsync::detail::remote {
+
+void TerminationDetector::wait_for_all(Timeout timeout) {
+  const auto restart_timeout = [&](bool quiet) {
+    const std::lock_guard lock(mutex_);
+    last_heard_ = Clock::now();
+    said_quiet_ = quiet;
+  };
+  restart_timeout(false);
+  std::optional<std::uint64_t> calls_told;
+  for (bool anyone_made_calls = true; anyone_made_calls;) {
+    std::optional<std::uint64_t> calls_made;
+    wait_until([&] { return (calls_made = calls_made_if_quiet()).has_value(); }, timeout);
+    const bool made_calls = std::exchange(calls_told, calls_made) != calls_made;
+    restart_timeout(true);
+    announce({.kind = made_calls ? Envelope::Kind::quiet_again : Envelope::Kind::quiet_still,
+              .left_us = std::chrono::microseconds(timeout).count()});
+    wait_until([&] { return unheard().empty(); }, timeout);
+    anyone_made_calls = end_round(made_calls);
+  }
+}
+
+// The client has been idle throughout if its count has not changed, so it was idle at the moment when the server was.
+std::optional<std::uint64_t> TerminationDetector::calls_made_if_quiet() const {
+  const Client::Status before = client_.status();
+  if (before.last_due || server_.status().last_due || client_.status().calls_made != before.calls_made) return {};
+  return before.calls_made;
+}
+
+bool TerminationDetector::end_round(bool made_calls) {
+  const std::lock_guard lock(mutex_);
+  for (Peer& peer : peers_) {
+    if (peer.rounds.empty()) continue;
+    made_calls = made_calls || peer.rounds.front();
+    peer.rounds.pop_front();
+  }
+  said_quiet_ = !made_calls;
+  return made_calls;
+}
+
+TerminationDetector::Load TerminationDetector::load() const {
+  const Client::Status calls = client_.status();
+  const Server::Status requests = server_.status();
+  Load load{std::max(calls.last_active, requests.last_active), requests.last_due.value_or(Clock::time_point())};
+  // The extra second lets the progress thread notice that the call is overdue.
+  if (calls.last_due) load.busy_until = std::max(load.busy_until, calls.last_due->deadline + std::chrono::seconds(1));
+  return load;
+}
+
+void TerminationDetector::wait_until(const std::function<bool()>& ready, Timeout timeout) {
+  for (const Backoff backoff; !ready(); backoff.pause()) {
+    if (const auto failure = client_.status().failure) throw GroupError(failure->text, {settings_.rank});
+    const Clock::time_point now = Clock::now();
+    const Load own = load();
+    std::unique_lock lock(mutex_);
+    const bool overdue = now >= std::max(own.last_active, last_heard_) + timeout && now >= own.busy_until;
+    lock.unlock();
+    if (overdue) blame(timeout);
+  }
+}
+
+void TerminationDetector::blame(Timeout timeout) const {
+  const auto error = [&](const std::string& cause, std::vector<int> culprits) {
+    return TimeoutError(fmt::format("shutdown timed out after {:g} s: {}", seconds(timeout), cause),
+                        std::move(culprits));
+  };
+  // The progress thread ends every call at its deadline, so this one says nothing about its callee.
+  if (const auto call = client_.status().last_due) {
+    throw error(fmt::format("the progress thread of {} is stuck, in the call of {:?}", settings_.name(settings_.rank),
+                            call->handler),
+                {settings_.rank});
+  }
+  if (const auto obstacle = server_.obstacle()) throw error(obstacle->text, {obstacle->worker});
+  const std::vector<int> late = unheard();
+  if (late.empty()) return;
+  const std::string more = late.size() > 1 ? fmt::format(" and {} more", late.size() - 1) : "";
+  throw error(fmt::format("still waiting for {}{}", settings_.name(late[0]), more), late);
+}
+
+void TerminationDetector::require_nobody_gone() const {
+  const std::vector<int> gone = others_where([](const Peer& peer) { return peer.loss.has_value(); });
+  const std::lock_guard lock(mutex_);
+  for (const Peer& peer : peers_) {
+    if (peer.loss && !gone.empty()) throw GroupError("shutdown failed: " + peer.loss->text, gone);
+  }
+}
+
+void TerminationDetector::leave(const std::string& reason) {
+  announce({.kind = Envelope::Kind::gone, .bytes = reason});
+}
+
+void TerminationDetector::announce(const Envelope& notice) {
+  for (int peer = 0; peer < settings_.size(); ++peer) {
+    if (peer != settings_.rank) outbox_.send({peer, notice});
+  }
+}
+
+void TerminationDetector::receive(int peer, const Envelope& notice) {
+  std::unique_lock lock(mutex_);
+  Peer& sender = peers_[static_cast<std::size_t>(peer)];
+  if (notice.kind == Envelope::Kind::gone) {
+    const Fault loss{fmt::format("{} is gone: {}", settings_.name(peer), notice.bytes), peer};
+    sender.loss = loss;
+    lock.unlock();
+    return client_.lose(loss);
+  }
+  last_heard_ = Clock::now();
+  if (notice.kind == Envelope::Kind::heartbeat) return;
+  sender.rounds.push_back(notice.kind == Envelope::Kind::quiet_again);
+  const Timeout its_timeout(notice.left_us / 1000);
+  shortest_timeout_ = std::min(shortest_timeout_.value_or(its_timeout), its_timeout);
+}
+
+void TerminationDetector::send_heartbeats() {
+  const Clock::time_point now = Clock::now();
+  const Load own = load();
+  {
+    const std::lock_guard lock(mutex_);
+    if (said_quiet_ || !shortest_timeout_ || now < last_heartbeat_ + (*shortest_timeout_ / 4)) return;
+    if (own.last_active < last_heartbeat_ && own.busy_until < now) return;
+    last_heartbeat_ = now;
+  }
+  for (const int waiting : others_where([](const Peer& peer) { return !peer.loss && !peer.rounds.empty(); })) {
+    outbox_.send({waiting, {.kind = Envelope::Kind::heartbeat}});
+  }
+}
+
+std::vector<int> TerminationDetector::unheard() const {
+  return others_where([](const Peer& peer) { return !peer.loss && peer.rounds.empty(); });
+}
+
+std::vector<int> TerminationDetector::others_where(bool (*chosen)(const Peer&)) const {
+  std::vector<int> workers;
+  const std::lock_guard lock(mutex_);
+  for (int worker = 0; const Peer& peer : peers_) {
+    if (worker != settings_.rank && chosen(peer)) workers.push_back(worker);
+    ++worker;
+  }
+  return workers;
+}
+
+}  // namespace gradsync::detail::remote
