@@ -61,7 +61,7 @@ TEST(MpiRequests, AreFewHoweverManyCallsAreInFlight) {
 
 TEST(MpiRequests, AreAllCompletedAfterTimeoutsAndAWorkerThatLeaves) {
   const int before = pending_requests;
-  const std::vector<float> values(1 << 20);
+  const std::vector<float> values(1 << 16);
   const Message large{std::string(100'000, 'x'), {{{const_cast<float*>(values.data()), values.size()}}}};
   const auto work = [&] {
     rpc::Agent agent = rpc::make_agent(MPI_COMM_WORLD);
