@@ -10,6 +10,7 @@ namespace gradsync::detail::remote {
 std::shared_ptr<Core> Core::open(std::unique_ptr<Wire> wire, Settings settings) {
   auto core = std::make_shared<Core>(std::move(wire), std::move(settings));
   try {
+    core->stop_watcher_ = watch_for_stops();
     core->server_.open(core);
     core->progress_ = std::thread([core] { core->make_progress(); });
   } catch (const std::exception& error) {
@@ -101,6 +102,7 @@ void Core::close() {
   // The wire takes `kGrace` at most to close, unless the thread is stuck in a vendor's library.
   const bool stopped = has_stopped_.wait_until(Clock::now() + (2 * kGrace)) == std::future_status::ready;
   stopped ? progress_.join() : progress_.detach();
+  stop_watcher_.reset();
 }
 
 }  // namespace gradsync::detail::remote

@@ -44,6 +44,8 @@ class Core : public std::enable_shared_from_this<Core> {
   Client client_{settings_, marshaller_, *outbox_, server_};
   TerminationDetector termination_{settings_, *outbox_, client_, server_};
 
+  /// Held until the agent is closed, so that its deadlines leave out the time for which the process is stopped.
+  std::shared_ptr<const void> stop_watcher_;
   std::atomic<bool> ending_ = false;
   std::atomic<bool> stopping_ = false;
   std::promise<void> stopped_;

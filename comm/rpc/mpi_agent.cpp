@@ -21,26 +21,26 @@ struct Greeting {
   std::array<char, rpc::kMostNameBytes + 1> name{};
 };
 
-struct Rendezvous {
+struct GreetingExchange {
   MPI_Comm communicator = MPI_COMM_NULL;
   std::vector<Greeting> greetings;
 };
 
-std::shared_ptr<Rendezvous> exchange_greetings(MPI_Comm parent, const Context& context, const std::string& name) {
+std::shared_ptr<GreetingExchange> exchange_greetings(MPI_Comm parent, const Context& context, const std::string& name) {
   Greeting own;
   std::ranges::copy(name, own.name.begin());
-  auto rendezvous = std::make_shared<Rendezvous>();
-  rendezvous->greetings.resize(static_cast<std::size_t>(context.size));
+  auto exchange = std::make_shared<GreetingExchange>();
+  exchange->greetings.resize(static_cast<std::size_t>(context.size));
   const Wait wait = context.wait({"start-up"});
   const bool in_time = run_until(wait.deadline(), [=] {
-    mpi::check(MPI_Comm_split(parent, 0, 0, &rendezvous->communicator), "MPI_Comm_split");
-    mpi::check(MPI_Comm_set_errhandler(rendezvous->communicator, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
-    mpi::check(MPI_Allgather(&own, sizeof own, MPI_BYTE, rendezvous->greetings.data(), sizeof own, MPI_BYTE,
-                             rendezvous->communicator),
+    mpi::check(MPI_Comm_split(parent, 0, 0, &exchange->communicator), "MPI_Comm_split");
+    mpi::check(MPI_Comm_set_errhandler(exchange->communicator, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+    mpi::check(MPI_Allgather(&own, sizeof own, MPI_BYTE, exchange->greetings.data(), sizeof own, MPI_BYTE,
+                             exchange->communicator),
                "MPI_Allgather");
   });
   if (!in_time) mpi::time_out_with_roll_call(parent, wait);
-  return rendezvous;
+  return exchange;
 }
 
 std::vector<std::string> names_from(const std::vector<Greeting>& greetings) {
@@ -71,11 +71,11 @@ rpc::Agent rpc::make_agent(MPI_Comm communicator, const AgentOptions& options) {
   if (options.name.size() > kMostNameBytes) refuse("make_agent: the name is longer than {} bytes", kMostNameBytes);
   if (options.max_in_flight_bytes == 0) refuse("make_agent: `max_in_flight_bytes` must be at least 1");
   const Context context = Context::make(place.rank, place.size, Device::host(), options.timeout, {});
-  const auto rendezvous =
+  const auto exchange =
       context.or_fail([&] { return remote::exchange_greetings(communicator, context, options.name); });
-  std::vector<std::string> names = remote::names_from(rendezvous->greetings);
+  std::vector<std::string> names = remote::names_from(exchange->greetings);
   const auto opened = std::make_shared<std::weak_ptr<remote::Core>>();
-  auto wire = remote::make_mpi_wire(rendezvous->communicator, place.size, [opened] {
+  auto wire = remote::make_mpi_wire(exchange->communicator, place.size, [opened] {
     if (const auto core = opened->lock()) core->shut_down_quietly();
   });
   const auto core = remote::Core::open(

@@ -1,6 +1,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
+#include <csignal>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -98,6 +101,24 @@ TEST_P(HostCalls, ADeadlineNamesTheInnermostWorkerAndTheAgentGoesOn) {
     EXPECT_EQ(agent().call(2, "echo", {"mine"}).bytes, "mine");
     EXPECT_TRUE(fails_on<CallTimeout>(2, [&] { direct.get(); }, {"timed out after 0.2 s"}));
   });
+}
+
+TEST_P(HostCalls, TimeSpentSuspendedDoesNotCount) {
+  const std::array suspended{process_of(0), process_of(1)};
+  agent().handle("suspend", [&](const Request&) {
+    kill(suspended[0], SIGSTOP);
+    EXPECT_TRUE(soon([&] { return is_stopped(suspended[0]); }));
+    raise(SIGSTOP);
+    // The caller's deadline would pass meanwhile if it had counted the pause.
+    std::this_thread::sleep_for(100ms);
+    return Message{"resumed"};
+  });
+  if (rank_ == 2) {
+    EXPECT_TRUE(soon([&] { return std::ranges::all_of(suspended, is_stopped); }));
+    std::this_thread::sleep_for(2500ms);
+    for (const pid_t process : suspended) kill(process, SIGCONT);
+  }
+  drive([&] { EXPECT_EQ(agent().call(1, "suspend", {}, {.timeout = 2500ms}).bytes, "resumed"); });
 }
 
 TEST_P(HostCalls, WhatIsPastALimitIsRefusedBeforeAnythingIsSent) {
