@@ -1,3 +1,9 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -97,6 +103,24 @@ TEST_P(HostCalls, ADeadlineNamesTheInnermostWorkerAndTheAgentGoesOn) {
   });
 }
 
+TEST_P(HostCalls, TimeSpentSuspendedDoesNotCount) {
+  const std::array suspended{process_of(0), process_of(1)};
+  agent().handle("suspend", [&](const Request&) {
+    kill(suspended[0], SIGSTOP);
+    EXPECT_TRUE(soon([&] { return is_stopped(suspended[0]); }));
+    raise(SIGSTOP);
+    // The caller's deadline would pass meanwhile if it had counted the pause.
+    std::this_thread::sleep_for(100ms);
+    return Message{"resumed"};
+  });
+  if (rank_ == 2) {
+    EXPECT_TRUE(soon([&] { return std::ranges::all_of(suspended, is_stopped); }));
+    std::this_thread::sleep_for(2500ms);
+    for (const pid_t process : suspended) kill(process, SIGCONT);
+  }
+  drive([&] { EXPECT_EQ(agent().call(1, "suspend", {}, {.timeout = 2500ms}).bytes, "resumed"); });
+}
+
 TEST_P(HostCalls, WhatIsPastALimitIsRefusedBeforeAnythingIsSent) {
   agent().handle("too much", [](const Request&) { return Message{std::string(rpc::kMostBytes + 1, 'x')}; });
   drive([&] {
@@ -139,6 +163,43 @@ TEST_P(HostCalls, RequestsWaitForTheStartAndATensorWithNoOwnerIsCopied) {
     std::ranges::fill(mine, 2);
     world::barrier();
     EXPECT_TRUE(same(read(future.get().tensors.at(0)), Values(mine.size(), 1)));
+  });
+}
+
+TEST_P(HostCalls, WithOneThreadTheNextHandlerMayChangeWhatTheLastReturned) {
+  open({.threads = 1});
+  const Tensor weight = tensor(Values(1 << 19, 0));
+  agent().handle("step", [&](const Request&) {
+    for (float& value : std::span(static_cast<float*>(weight.buffer.data), weight.buffer.count)) ++value;
+    return Message{.tensors = {weight}};
+  });
+  drive([&] {
+    const std::array futures{agent().call_async(1, "step"), agent().call_async(1, "step"),
+                             agent().call_async(1, "step")};
+    for (double steps = 0; const rpc::Future& future : futures) {
+      EXPECT_TRUE(same(read(future.get().tensors.at(0)), Values(1 << 19, ++steps)));
+    }
+  });
+}
+
+TEST_P(HostCalls, AForkedChildCannotUseTheAgentAndEndsNothingOfItsParents) {
+  agent().handle("relay", [&](const Request&) { return agent().call(2, "echo"); });
+  agent().handle("contexts", [&](const Request&) { return Message{std::to_string(engine().contexts())}; });
+  drive([&] {
+    auto context = std::make_unique<Context>(engine());
+    agent().call(1, "relay");
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(20);
+      const bool rejected = throws<UsageError>([&] { agent().call(1, "echo"); }, {"forked child"});
+      context.reset();
+      std::ignore = rpc::Agent(std::move(agent()));
+      _exit(rejected ? 0 : 1);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+    EXPECT_EQ(agent().call(1, "contexts").bytes, "1");
   });
 }
 
