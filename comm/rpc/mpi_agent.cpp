@@ -7,7 +7,7 @@
 
 #include "comm/context.hpp"
 #include "comm/mpi/checks.hpp"
-#include "comm/mpi/side_channel.hpp"
+#include "comm/mpi/rendezvous.hpp"
 #include "comm/rpc/core.hpp"
 #include "comm/rpc/mpi_wire.hpp"
 
@@ -31,8 +31,9 @@ std::shared_ptr<GreetingExchange> exchange_greetings(MPI_Comm parent, const Cont
   std::ranges::copy(name, own.name.begin());
   auto exchange = std::make_shared<GreetingExchange>();
   exchange->greetings.resize(static_cast<std::size_t>(context.size));
+  mpi::rendezvous(parent, context.wait({"start-up"}));
   const Wait wait = context.wait({"start-up"});
-  const bool in_time = run_until(wait.deadline(), [=] {
+  const bool in_time = mpi::run_collective(parent, wait, [=] {
     mpi::check(MPI_Comm_split(parent, 0, 0, &exchange->communicator), "MPI_Comm_split");
     mpi::check(MPI_Comm_set_errhandler(exchange->communicator, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
     mpi::check(MPI_Allgather(&own, sizeof own, MPI_BYTE, exchange->greetings.data(), sizeof own, MPI_BYTE,

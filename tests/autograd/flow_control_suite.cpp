@@ -6,8 +6,8 @@
 #include <thread>
 
 #include "comm/rpc/pool.hpp"
-#include "tests/autograd/scarcity.hpp"
 #include "tests/autograd/workers.hpp"
+#include "tests/support/scarcity.hpp"
 
 namespace gradsync::test {
 namespace {

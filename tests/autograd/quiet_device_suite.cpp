@@ -1,7 +1,7 @@
 // What only the simulated device can count.
-#include "tests/autograd/scarcity.hpp"
 #include "tests/autograd/workers.hpp"
 #include "tests/sim/sim.hpp"
+#include "tests/support/scarcity.hpp"
 
 namespace gradsync::test {
 namespace {

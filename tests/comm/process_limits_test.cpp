@@ -1,43 +1,18 @@
 // A process that has run out of threads or of file descriptors.
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/resource.h>
 
 #include <barrier>
 #include <filesystem>
-#include <system_error>
-#include <thread>
 
 #include "tests/comm/nccl_fixture.hpp"
 #include "tests/reducer/backward.hpp"
+#include "tests/support/scarcity.hpp"
 
 namespace gradsync::test {
 namespace {
 
 using namespace std::chrono_literals;
-
-/// While it lives, starting a thread fails, because no stack of the default size can be mapped.
-class NoMoreThreads {
- public:
-  NoMoreThreads() {
-    pthread_getattr_default_np(&usual_);
-    pthread_attr_t impossible;
-    pthread_attr_init(&impossible);
-    pthread_attr_setstacksize(&impossible, std::size_t{1} << 60);
-    pthread_setattr_default_np(&impossible);
-    pthread_attr_destroy(&impossible);
-    EXPECT_TRUE(throws<std::system_error>([] { std::jthread([] {}); }));
-  }
-  ~NoMoreThreads() {
-    pthread_setattr_default_np(&usual_);
-    pthread_attr_destroy(&usual_);
-  }
-  NoMoreThreads(const NoMoreThreads&) = delete;
-  NoMoreThreads& operator=(const NoMoreThreads&) = delete;
-
- private:
-  pthread_attr_t usual_{};
-};
 
 class ProcessLimits : public NcclFixture {};
 

@@ -29,7 +29,7 @@ QUEUE = "comm/nccl/launch_queue.cpp"
 PIPELINE = "comm/nccl/pipeline.cpp"
 BRIDGE = "comm/mpi/device_bridge.cpp"
 REDUCER = "reducer/reducer_core.cpp"
-SITE = "comm/rpc/cuda_site.cpp"
+RPC = "comm/rpc/cuda_context.cpp"
 WAITS = [
     Wait("NCCL's stream waits for the caller's", LAUNCHER, "followed_.hold_back(stream_.view());"),
     Wait("the caller's stream waits for NCCL's", QUEUE, "end->event.hold_back(stream)", "end->event.reached()"),
@@ -57,13 +57,13 @@ WAITS = [
     ),
     Wait("finish orders the stream", REDUCER, "backend_->order(pass_.ticket, stream);\n    if", "if"),
     Wait(
-        "a stream waits for what arrives for it", SITE, "if (tensor.stream != stream) order(stream_of(tensor), stream);"
+        "a stream waits for what arrives for it", RPC, "if (tensor.stream != stream) order(stream_of(tensor), stream);"
     ),
-    Wait("a tensor leaves after its producer", SITE, "order(producer, outbound);"),
-    Wait("and, with no owner, before it is overwritten", SITE, "if (!has_owner(tensor)) order(outbound, producer);"),
+    Wait("a tensor leaves after its producer", RPC, "order(producer, outbound);"),
+    Wait("and, with no owner, before it is overwritten", RPC, "if (may_change) order(outbound, producer);"),
     Wait(
         "memory is kept for the stream that reads it",
-        SITE,
+        RPC,
         "in_use_on(stream, guard != nullptr ? tensor.owner : Disposal::foreign(tensor.owner))",
         "tensor.owner",
     ),
@@ -101,7 +101,7 @@ def main() -> int:
             if original.count(wait.code) != 1:
                 sys.exit(f"{wait.file} must have {wait.code!r} exactly once")
             (copy / wait.file).write_text(original.replace(wait.code, wait.without))
-            failed = failing_tests(copy, "autograd-sim" if wait.file == SITE else "suite-sim, 2 ranks")
+            failed = failing_tests(copy, "autograd-sim" if wait.file == RPC else "suite-sim, 2 ranks")
             (copy / wait.file).write_text(original)
             unnoticed += not failed
             print(

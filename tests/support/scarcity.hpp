@@ -7,6 +7,8 @@
 #include <unistd.h>
 
 #include <fstream>
+#include <system_error>
+#include <thread>
 
 namespace gradsync::test {
 
@@ -39,6 +41,7 @@ class NoMoreThreads {
     pthread_getattr_default_np(&attributes_);
     pthread_attr_getstacksize(&attributes_, &stack_bytes_);
     set_stack(std::size_t{1} << 60);
+    EXPECT_THROW(std::jthread([] {}), std::system_error);
   }
   ~NoMoreThreads() {
     set_stack(stack_bytes_);
