@@ -31,6 +31,11 @@ int MPI_Imrecv(void* data, int count, MPI_Datatype type, MPI_Message* message, M
   return count_start(PMPI_Imrecv(data, count, type, message, request));
 }
 
+int MPI_Iallreduce(const void* input, void* output, int count, MPI_Datatype type, MPI_Op op, MPI_Comm group,
+                   MPI_Request* request) {
+  return count_start(PMPI_Iallreduce(input, output, count, type, op, group, request));
+}
+
 int MPI_Ibarrier(MPI_Comm group, MPI_Request* request) { return count_start(PMPI_Ibarrier(group, request)); }
 
 int MPI_Test(MPI_Request* request, int* finished, MPI_Status* status) {
