@@ -237,6 +237,22 @@ class Launching(unittest.TestCase):
         """
         self.assert_prints(run(MPIRUN, program), "mean [2.0]\n" * 8)
 
+    def test_a_child_can_run_the_model_and_exit_when_its_gradients_were_too_large_to_copy(self):
+        program = """
+            import torch
+            from gradsync.torch import DistributedDataParallel
+            model = DistributedDataParallel(torch.nn.Linear(2100, 2100))
+            model.module.register_buffer("count", torch.zeros(1))
+            model(torch.ones(2100)).sum().backward()
+            if os.fork() == 0:
+                model(torch.ones(2100))
+                sys.exit(0)
+            say("status", os.wait()[1])
+        """
+        result = run(MPIRUN, program, OMP_NUM_THREADS="1")
+        self.assert_prints(result, "status 0\n" * 2)
+        self.assertNotIn("Exception ignored", result.stderr)
+
     @unittest.skipUnless("SIMULATED" in os.environ, "needs NCCL")
     def test_under_torchrun_a_survivor_can_save_if_it_handles_sigterm(self):
         program = """

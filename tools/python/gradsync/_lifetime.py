@@ -89,5 +89,11 @@ def _close_all() -> None:
         _core.mpi_end(uncaught is None, quiet_ms, limit_ms)
 
 
-# What a forked child has inherited is its parent's to close.
-os.register_at_fork(after_in_child=_open.clear)
+def _forget_inherited() -> None:
+    """What a forked child has inherited is its parent's to close."""
+    for resource in list(_open):
+        resource._closed = True
+    _open.clear()
+
+
+os.register_at_fork(after_in_child=_forget_inherited)

@@ -139,7 +139,8 @@ class DistributedDataParallel(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (device := self._input_device) is not None:
             args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
-        begun = None if self._synchroniser is None else self._begin_forward(self._synchroniser)
+        synchroniser = self._synchroniser
+        begun = None if synchroniser is None or synchroniser.closed else self._begin_forward(synchroniser)
         if begun is None:
             return self.module(*args, **kwargs)
         try:
@@ -249,6 +250,6 @@ class DistributedDataParallel(torch.nn.Module):
         if before is not None:
             new.continue_from(before)
             before.close()
-        _optimizers.protect(new)
+        _optimizers.install_hooks()
         self._synchroniser = new
         return new

@@ -1,6 +1,7 @@
 """Drives a Reducer from autograd's hooks."""
 
 import functools
+import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -93,6 +94,7 @@ class Synchroniser:
         self._nodes_have_changed = False
         with torch.enable_grad():
             self.follow_parameters()
+        synchronisers.add(self)
 
     def covers(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._ids
@@ -187,6 +189,8 @@ class Synchroniser:
         self._let_go()
 
     def _let_go(self) -> None:
+        if self.closed:
+            return
         self.closed = True
         self._followed = None
         while self._slots:
@@ -353,3 +357,15 @@ class Synchroniser:
             used[list(unused_here)] = 0
         self._group.allreduce(used, "max", stream=current_stream(self._group.device))
         return used
+
+
+synchronisers: weakref.WeakSet[Synchroniser] = weakref.WeakSet()
+
+
+def _forget_inherited() -> None:
+    """A forked child may be unable to read the gradients, so it leaves them where they are."""
+    for synchroniser in list(synchronisers):
+        synchroniser.closed = True
+
+
+os.register_at_fork(after_in_child=_forget_inherited)

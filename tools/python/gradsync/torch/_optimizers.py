@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .._errors import UsageError
 from .._group import Group
-from ._backward import Synchroniser
+from ._backward import synchronisers
 from ._internals import heeds_found_inf, not_compiled
 
 
@@ -29,23 +29,17 @@ class SkipFlag:
     def __init__(self, tensor: torch.Tensor, group: Group) -> None:
         self.tensor = tensor
         self.group = group
-        _install_hooks()
+        install_hooks()
         _flags.add(self)
 
 
 _flags: weakref.WeakSet[SkipFlag] = weakref.WeakSet()
-_synchronisers: weakref.WeakSet[Synchroniser] = weakref.WeakSet()
 # What is left to do after an optimiser's step. Each function takes the optimiser.
 _after_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 
 
-def protect(synchroniser: Synchroniser) -> None:
-    _install_hooks()
-    _synchronisers.add(synchroniser)
-
-
 @functools.cache
-def _install_hooks() -> None:
+def install_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_end_step)
 
@@ -78,7 +72,7 @@ def _is_capturing(flag: torch.Tensor) -> bool:
 
 
 def _guard_step(optimizer: Any) -> None:
-    for synchroniser in list(_synchronisers):
+    for synchroniser in list(synchronisers):
         if not synchroniser.closed:
             synchroniser.require_averaged(optimizer)
     if not _flags:
