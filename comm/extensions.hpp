@@ -1,8 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
-#include <optional>
 #include <set>
 
 #include "comm/clock.hpp"
@@ -15,10 +15,10 @@ class Extensions {
  public:
   /// No wait times out before this.
   [[nodiscard]] Clock::time_point not_before() const { return not_before_; }
-  /// The latest limit of this rank's open extensions.
-  [[nodiscard]] std::optional<Clock::time_point> own_limit() const {
+  /// Until when this rank's own extensions postpone the deadlines.
+  [[nodiscard]] Clock::time_point own_end() const {
     const std::lock_guard lock(mutex_);
-    return open_.empty() ? std::nullopt : std::optional(*open_.rbegin());
+    return own_end_locked();
   }
 
   void open(Clock::time_point limit) {
@@ -28,8 +28,8 @@ class Extensions {
   }
   /// Waits that are under way get up to `timeout` more.
   void close(Clock::time_point limit, Clock::duration timeout) {
-    grant(std::min(limit, Clock::now() + timeout));
     const std::lock_guard lock(mutex_);
+    closed_end_ = std::max(closed_end_, std::min(limit, Clock::now() + timeout));
     open_.erase(open_.find(limit));
     update();
   }
@@ -40,10 +40,14 @@ class Extensions {
   }
 
  private:
-  void update() { not_before_ = open_.empty() ? granted_ : std::max(granted_, *open_.rbegin()); }
+  [[nodiscard]] Clock::time_point own_end_locked() const {
+    return open_.empty() ? closed_end_ : std::max(closed_end_, *open_.rbegin());
+  }
+  void update() { not_before_ = std::max(granted_, own_end_locked()); }
 
   mutable std::mutex mutex_;
   std::multiset<Clock::time_point> open_;
+  Clock::time_point closed_end_;
   Clock::time_point granted_;
   std::atomic<Clock::time_point> not_before_;
 };

@@ -12,6 +12,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::string_view kGaveUp = "gave-up";
+constexpr const char* kAllHere = " all here";
 constexpr char kNonceEnd = '-';
 
 std::string hello_key(int rank) { return fmt::format("gradsync-hello-{}", rank); }
@@ -24,6 +25,7 @@ class Rendezvous {
       : store_(std::move(store)),
         rank_(context.rank),
         size_(context.size),
+        timeout_(context.timeout),
         failure_(context.failure),
         wait_(context.wait({"start-up"})) {}
 
@@ -35,9 +37,9 @@ class Rendezvous {
     store_.set(hello_key(rank_), nonce);
     std::string answer;
     if (!poll([&] { return (answer = store_.get(id_key(rank_)).value_or("")).starts_with(nonce); })) {
-      const bool gave_up = hello(0) == kGaveUp;
+      const Finding finding = judge_rank_0();
       give_up();
-      wait_.time_out_with(gave_up ? not_known({0}) : Finding{"still waiting for rank 0", {0}});
+      wait_.time_out_with(finding);
     }
     std::string id = answer.substr(nonce.size());
     store_.set(hello_key(rank_), id);
@@ -45,7 +47,7 @@ class Rendezvous {
   }
 
   void wait_for_all_ranks(const std::string& id) const {
-    const std::string all_here = id + " all here";
+    const std::string all_here = id + kAllHere;
     try {
       const bool in_time = rank_ == 0 ? hand_out(id) : poll([&] { return hello(0) == all_here; });
       if (!in_time) time_out(id);
@@ -94,6 +96,18 @@ class Rendezvous {
                         name_ranks(gave_up))};
   }
 
+  /// For a rank that has got no id.
+  [[nodiscard]] Finding judge_rank_0() const {
+    const auto began = Clock::now();
+    const std::string theirs = hello(0);
+    if (theirs == kGaveUp) return not_known({0});
+    // Rank 0 makes two calls for each rank in a round, and may have just missed this rank in the one before.
+    const bool may_be_busy =
+        !theirs.empty() && !theirs.ends_with(kAllHere) && (Clock::now() - began) * 8 * size_ > timeout_;
+    if (may_be_busy) return {"the store is too slow for rank 0 to have reached this rank"};
+    return {"still waiting for rank 0", {0}};
+  }
+
   [[noreturn]] void time_out(const std::string& id) const {
     // Lower ranks go first, so that not all of them read every key.
     std::this_thread::sleep_for(100ms * static_cast<int>(std::bit_width(static_cast<unsigned>(rank_))));
@@ -120,6 +134,7 @@ class Rendezvous {
   Store store_;
   int rank_;
   int size_;
+  Timeout timeout_;
   std::shared_ptr<Failure> failure_;
   Wait wait_;
 };
@@ -128,7 +143,7 @@ class Rendezvous {
 void use_store(const Context& context, const Wait& wait, std::function<void()> call) {
   const auto deadline = wait.deadline() + kGrace + (context.monitor ? kLongestInquiry : 0s);
   if (!context.or_fail([&] { return run_until(deadline, std::move(call)); }))
-    wait.time_out_with({fmt::format("a call to the store has not returned on rank {}", context.rank), {context.rank}});
+    wait.time_out_with({"a call to the store has not returned"});
 }
 
 }  // namespace

@@ -110,16 +110,17 @@ void SideProtocol::ask() {
 }
 
 void SideProtocol::renew_lease() {
-  const auto limit = context_.failure->extensions()->own_limit();
+  const auto limit = context_.failure->extensions()->own_end();
   const auto now = Clock::now();
-  if (!limit || *limit <= now) return extending_since_.reset();
+  if (limit <= now) return extending_since_.reset();
   if (!extending_since_) extending_since_ = now;
-  // A short extension sends nothing. Where many ranks have one, the first lease serves for all.
+  // Where many ranks have an extension, the first lease serves for all. So they take turns, unless one has long waited.
   const Clock::duration eighth = context_.timeout / 8;
   const Clock::duration stagger = std::min(turn(), eighth);
-  if (now < *extending_since_ + std::min<Clock::duration>(eighth, 1s) + stagger) return;
-  const auto end = std::min(*limit, now + context_.timeout);
-  if (lease_end_ >= std::min(*limit - period_, now + (6 * eighth) - stagger)) return;
+  const bool urgent = others_asked_at_ > now - context_.timeout;
+  if (!urgent && now < *extending_since_ + stagger) return;
+  const auto end = std::min(limit, now + context_.timeout);
+  if (lease_end_ >= std::min(limit - period_, now + (6 * eighth) - stagger)) return;
   channel_->announce({Topic::lease, encode(Lease{std::chrono::ceil<Timeout>(end - now).count()})});
   lease_end_ = end;
 }

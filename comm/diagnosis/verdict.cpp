@@ -67,7 +67,7 @@ std::optional<Finding> find_crossing(const Record& subject, int self, const Test
 enum class Blame : std::uint8_t {
   /// It has left the group or destroyed its Reducer, and so will never do its part.
   left,
-  /// It says itself that it has not done its part, and that it waits for nobody.
+  /// It says itself that it has not done its part, and that it waits in no operation.
   absent,
   /// It has not answered since this rank began to wait.
   silent,
@@ -186,14 +186,14 @@ Finding word(const std::map<std::string, std::vector<int>>& ranks_by_complaint, 
 
 std::optional<Finding> find_stragglers(const Record& subject, int self, const Testimonies& answers, Occasion occasion) {
   std::map<Blame, std::map<std::string, std::vector<int>>> by_blame;
-  std::size_t unanswered = 0;
+  std::vector<int> unanswered;
   bool any_pending = false;
   for (int rank = 0; rank < std::ssize(answers); ++rank) {
     if (is_message(subject) && rank != subject.signature.peer) continue;
     const Testimony& answer = answers[static_cast<std::size_t>(rank)];
     const Complaint complaint = complain(answer, subject, self, occasion);
     by_blame[complaint.blame][complaint.text].push_back(rank);
-    if (answer.reply != Testimony::Reply::answered && complaint.blame > Blame::absent) ++unanswered;
+    if (answer.reply != Testimony::Reply::answered && complaint.blame > Blame::absent) unanswered.push_back(rank);
     any_pending = any_pending || answer.reply == Testimony::Reply::pending;
   }
   const auto& [blame, complaints] = *by_blame.begin();
@@ -201,8 +201,10 @@ std::optional<Finding> find_stragglers(const Record& subject, int self, const Te
   if (blame == Blame::none || (blame >= Blame::elsewhere && any_pending)) return std::nullopt;
   Finding finding = word(complaints, blame, subject, self);
   if (finding.culprits.size() == answers.size()) return std::nullopt;
-  if (blame == Blame::absent && unanswered > 0)
-    finding.cause += fmt::format("; {} more {} not answered", unanswered, unanswered == 1 ? "rank has" : "ranks have");
+  // A straggler may be waiting for a dead rank in a collective of the caller's own. Or else the straggler is at fault,
+  // and the other rank has only lost its side channel. Nothing tells these apart.
+  if (blame == Blame::absent && !unanswered.empty())
+    return Finding{fmt::format("{} {}, and {}", name_ranks(unanswered), kSilence, finding.cause)};
   return finding;
 }
 

@@ -113,14 +113,18 @@ bool Placement::numbers_devices() const {
 }
 
 // Two ranks cannot share a GPU. A name under which a GPU is listed twice stands for two hosts, as it does when
-// containers have one hostname or the names were masked. Lists that number no device say nothing of that.
+// containers have one hostname or the names were masked. Lists that tell no GPUs apart say nothing of that.
 int Placement::listed_hosts() const {
-  const bool numbered = numbers_devices();
+  const auto on_another_bus = [&](const ListedRank& one) { return one.bus != ranks_[0].bus; };
+  const bool numbered = numbers_devices() || std::ranges::any_of(ranks_, on_another_bus);
   std::map<std::tuple<std::string_view, int, std::string_view>, int> uses;
   std::map<std::string_view, int> hosts_by_name;
   for (const ListedRank& one : ranks_) {
-    const int use = numbered ? ++uses[{one.host, one.device, one.bus}] : 1;
-    hosts_by_name[one.host] = std::max(hosts_by_name[one.host], use);
+    const int use = ++uses[{one.host, one.device, one.bus}];
+    if (use > 1 && !numbered && !one.bus.empty()) {
+      refuse("its \"Using devices\" list has the same host and GPU for several ranks; give --model-hosts");
+    }
+    hosts_by_name[one.host] = std::max(hosts_by_name[one.host], numbered ? use : 1);
   }
   int total = 0;
   for (const auto& [name, count] : hosts_by_name) total += count;

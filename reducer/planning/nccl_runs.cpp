@@ -77,9 +77,13 @@ std::vector<Run> allreduce_runs(const std::vector<Table>& tables) {
   std::vector<Run> runs;
   auto placement = std::make_shared<const Placement>();
   BusFactor factor_of_list;
+  std::size_t runs_before_list = 0;
   for (const Table& table : tables) {
-    if (!table.borrows_devices) {
-      placement = std::make_shared<const Placement>(table.devices);
+    // A table without a device list may follow another collective's, but a second allreduce may be from other hosts.
+    if (!table.borrows_devices || runs.size() > runs_before_list) {
+      placement = table.borrows_devices ? std::make_shared<const Placement>()
+                                        : std::make_shared<const Placement>(table.devices);
+      runs_before_list = runs.size();
       factor_of_list = {};
     }
     std::vector<Rows> divided = divide(table);

@@ -22,20 +22,23 @@ std::string placement_of(const Sweep& sweep) {
   return fmt::format("{} ranks on {} host{}", sweep.ranks, sweep.hosts, sweep.hosts == 1 ? "" : "s");
 }
 
-/// Large sizes repeat closely. Small ones are noisy, so only the median of several says anything.
+/// Large sizes repeat closely. Small ones are noisy, so only the median of several says anything. Runs that have too
+/// few sizes in common to be compared are no repeats, except those of a script that makes one run for each size.
 bool is_repeat(const Sweep& first, const Sweep& second) {
   constexpr double kLargestMayDiffer = 0.05;
   constexpr double kMedianMayDiffer = 0.15;
   if (first.ranks != second.ranks || first.hosts != second.hosts || first.over_mpi != second.over_mpi) return false;
   std::vector<double> differences;
-  double at_largest = 0;
+  std::optional<double> at_largest;
   for (const auto& [size_bytes, time_us] : second.times_us) {
     const auto same = first.times_us.find(size_bytes);
     if (same == first.times_us.end()) continue;
     differences.push_back(std::abs((time_us / same->second) - 1));
     if (size_bytes >= kLeastSweptBytes) at_largest = differences.back();
   }
-  return at_largest <= kLargestMayDiffer && (differences.size() < 3 || upper_median(differences) <= kMedianMayDiffer);
+  const bool several = differences.size() >= 3;
+  if (at_largest > kLargestMayDiffer || (several && upper_median(differences) > kMedianMayDiffer)) return false;
+  return several || at_largest.has_value() || second.times_us.size() == 1;
 }
 
 [[noreturn]] void refuse_several(const std::vector<Sweep>& sweeps) {
@@ -81,8 +84,8 @@ CostModel fit(const std::vector<Sweep>& sweeps) {
   std::optional<Sweep> between_hosts;
   for (const Sweep& sweep : sweeps) {
     std::optional<Sweep>& kept = sweep.hosts > 1 ? between_hosts : within_host;
+    if (kept && !is_repeat(*kept, sweep)) refuse_several(sweeps);
     if (!kept) kept = sweep;
-    if (!is_repeat(*kept, sweep)) refuse_several(sweeps);
     kept->times_us.insert(sweep.times_us.begin(), sweep.times_us.end());
   }
   CostModel model;

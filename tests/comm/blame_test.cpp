@@ -61,8 +61,8 @@ TEST_F(Blame, ASlowStoreMakesNoHealthyRankLookSilent) {
   expect_blame([](int rank) { rank == 3 ? cut_off() : std::this_thread::sleep_for(100ms); }, {3}, {3});
 }
 
-TEST_F(Blame, ARankWithoutItsStoreIsNotNamedBesideTheStraggler) {
-  expect_blame([](int rank) { rank == 0 ? cut_off() : void(); }, {2}, {2}, {"1 more rank has not answered"});
+TEST_F(Blame, ARankWithoutItsStoreIsNotBlamedForAStraggler) {
+  expect_blame([](int rank) { rank == 0 ? cut_off() : void(); }, {2}, {}, {"rank 2 has not issued it", "not known"});
 }
 
 TEST_F(Blame, ALatecomerHearsOfAnotherRanksErrorAtStartUp) {
@@ -80,6 +80,14 @@ TEST_F(Blame, ALatecomerDoesNotBlameTheRanksThatGaveUpOnIt) {
     EXPECT_TRUE(blames<TimeoutError>({}, [&] { return join(late, 200ms, 2); }, {"gave up", "not known"}));
     on_each_rank([&](int rank) { join(rank, 20s, 2).barrier(); }, 2);
   }
+}
+
+TEST_F(Blame, AStoreThatHangsOrCrawlsAtStartUpIsNoRanksFault) {
+  store_.set("gradsync-hello-0", std::string(256, 'f'));
+  store_.get = [get = store_.get](const std::string& key) { return std::this_thread::sleep_for(100ms), get(key); };
+  EXPECT_TRUE(blames<TimeoutError>({}, [&] { return join(1, 300ms); }, {"not known"}));
+  store_.get = [](const std::string&) { return std::this_thread::sleep_for(4s), std::optional<std::string>(); };
+  EXPECT_TRUE(blames<TimeoutError>({}, [&] { return join(1, 100ms); }, {"has not returned", "not known"}));
 }
 
 TEST_F(Blame, AnExtensionDoesNotKeepTheOthersWaitingForARankThatIsLost) {

@@ -46,13 +46,13 @@ TEST_F(Verdict, NamesASilentRankButNotThoseThatWaitForIt) {
   EXPECT_EQ(finding().culprits, std::vector{1});
 }
 
-// The silent one may only have lost its side channel.
-TEST_F(Verdict, PrefersARankThatSaysItIsLateToASilentOne) {
+// The straggler may be waiting for the silent rank outside gradsync, or that one may only have lost its side channel.
+TEST_F(Verdict, BlamesNeitherOfAStragglerAndASilentRank) {
   add({"a", "b"});
   add({"a"}, State::done);
   add_unanswered(Reply::silent);
-  EXPECT_EQ(finding().cause, "rank 1 has not issued it; 1 more rank has not answered");
-  EXPECT_EQ(finding().culprits, std::vector{1});
+  EXPECT_EQ(finding().cause, "rank 2 gave no answer (it is stopped, killed or cut off), and rank 1 has not issued it");
+  EXPECT_TRUE(finding().culprits.empty());
   EXPECT_EQ(finding(Occasion::error).culprits, std::vector{2});
 }
 

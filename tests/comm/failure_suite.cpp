@@ -119,6 +119,17 @@ TEST_P(Failures, AnExtensionOnTheSlowRankAloneKeepsAllRanksWaiting) {
   EXPECT_EQ(machine().read(data), Values{3});
 }
 
+TEST_P(Failures, ManyShortExtensionsServeAsOneLongOne) {
+  if (size_ != 2) GTEST_SKIP() << "it takes seconds, so it runs at 2 ranks only";
+  const ProcessGroup own = impatient_group();
+  const auto until = std::chrono::steady_clock::now() + (impatience() * 3 / 2);
+  while (rank_ == 1 && std::chrono::steady_clock::now() < until) {
+    std::ignore = TimeoutExtension(own, 1h);
+    std::this_thread::sleep_for(50ms);
+  }
+  EXPECT_NO_THROW(own.barrier());
+}
+
 TEST_P(Failures, ABarrierWaitsForItsOwnLimitAndNoLonger) {
   if (size_ != 2) GTEST_SKIP() << "it takes seconds, so it runs at 2 ranks only";
   const ProcessGroup own = impatient_group();

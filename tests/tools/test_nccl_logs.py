@@ -109,6 +109,12 @@ class NcclLogs(CommandTest):
         self.assert_reads_as(re.sub(r"device .*", "...", Run().text()), Run())
         self.assert_reads_as(re.sub(r"node\d", "masked", Run().text()), Run())
 
+    def test_masked_hosts_whose_ranks_each_see_one_gpu(self):
+        masked = re.sub(r"node\d device +\d", "masked device 0", Run().text())
+        self.assertNotIn("node", masked)
+        self.assert_reads_as(masked, Run())
+        self.refuses(re.sub(r"device 0 \[.*?\]", "device 0 [0x07]", masked), "same host and GPU", "--model-hosts")
+
     def test_what_the_log_does_not_show_is_asked_for(self):
         self.refuses(Run().text([]), "missing", "the 16 ranks", "--model-hosts")
         self.refuses(Run().text(Run().devices()[:8]), "incomplete", "--model-hosts")
@@ -147,6 +153,9 @@ class NcclLogs(CommandTest):
             )
             self.assert_reads_as(Run().text() + second.text(), second, "--model-run", 2)
         self.refuses("\n".join(Run().lines() + Run(32, 4).rows()), "run 2 of 2", "32 ranks")
+        self.refuses(Run(sizes=SIZES[:8]).text() + Run(sizes=SIZES[8:]).text(), "--model-run")
+        unlisted = "\n".join(Run().lines() + Run().header() + Run(slowdown=20).rows())
+        self.refuses(unlisted, "--model-hosts", flags=("--model-run", 2))
         self.refuses(Run().text(), "from 1 to 1", flags=("--model-run", 2))
         self.assertEqual([link["hosts"] for link in self.links(Run().text() + Run(8, 1).text())], [1, 2])
 

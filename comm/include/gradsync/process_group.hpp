@@ -108,8 +108,8 @@ class GRADSYNC_API Allocation {
 class ProcessGroup;
 
 /// Gives a stretch of code, such as writing a checkpoint, more time than the group's timeout. While it lives, and for
-/// at most `limit`, no wait of the group times out on any rank. That includes its Reducers and the groups split from it
-/// or with it. Copies share one extension.
+/// at most `limit`, no operation of the group times out on any rank. That includes its Reducers and the groups split
+/// from it or with it. Copies share one extension.
 ///
 /// It is enough that the slow rank makes one, since the side channel tells the others. If that rank dies, they still
 /// notice within about the usual timeout. In a group without a side channel, the ranks that wait must make one.

@@ -127,7 +127,7 @@ GRADSYNC_API gradsync_status gradsync_group_abort(gradsync_group* group, const c
 GRADSYNC_API gradsync_status gradsync_group_check(gradsync_group* group);
 GRADSYNC_API gradsync_status gradsync_group_write_flight_record(gradsync_group* group, const char* folder);
 
-/// Until the extension is ended, and for at most `limit_ms`, no wait of the group times out on any rank.
+/// Until the extension is ended, and for at most `limit_ms`, no operation of the group times out on any rank.
 GRADSYNC_API gradsync_status gradsync_timeout_extension_begin(gradsync_group* group, int64_t limit_ms,
                                                               gradsync_timeout_extension** extension);
 GRADSYNC_API void gradsync_timeout_extension_end(gradsync_timeout_extension* extension);
