@@ -123,15 +123,19 @@ class Group(_lifetime.Resource):
 
     @contextlib.contextmanager
     def extended_timeout(self, seconds: float) -> Iterator[None]:
-        """Within the block, and for at most `seconds`, no wait of the group times out on any rank.
+        """Within the block, and for at most `seconds`, no wait times out on any rank of this process's open groups.
 
-        It is enough that the slow rank enters the block, such as the one that writes a checkpoint.
+        It is enough that the slow rank enters the block, such as the one that writes a checkpoint. That rank is late
+        in all its groups, such as the one that the PyTorch wrapper makes for itself.
         """
-        extension = _core.extend_timeout(self._handle, round(min(seconds, 1e9) * 1e3))
-        try:
+        limit_ms = round(min(seconds, 1e9) * 1e3)
+        with contextlib.ExitStack() as extensions:
+            extensions.callback(_core.close, _core.extend_timeout(self._handle, limit_ms))
+            for other in _lifetime.still_open(Group):
+                if other is not self:
+                    with contextlib.suppress(Error):  # a group that has failed raises in its own next call
+                        extensions.callback(_core.close, _core.extend_timeout(other._handle, limit_ms))
             yield
-        finally:
-            _core.close(extension)
 
     def compare_replicas(self, tensors: Tensors, *, stream: int | None = None) -> Divergence | None:
         """Blocking. None if all ranks hold the same bits."""

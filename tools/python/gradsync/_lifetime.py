@@ -55,6 +55,10 @@ class Resource:
             self.close()
 
 
+def still_open(kind: type[Self]) -> list[Self]:
+    return [resource for resource in list(_open) if isinstance(resource, kind)]
+
+
 @contextlib.contextmanager
 def starting(timeout_ms: int) -> Iterator[None]:
     """Surrounds the start of a group. A failure is forgotten once another attempt has succeeded."""
