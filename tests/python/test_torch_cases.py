@@ -4,6 +4,8 @@ Rank r's input is r + 1, so the mean gradient of a weight that multiplies it is 
 """
 
 import contextlib
+import copy
+import time
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 
@@ -112,6 +114,41 @@ class TouchedGradients(Case):
         with self.assertRaisesRegex(gradsync.UsageError, "changed 'a' inside backward"):
             model().backward()
 
+    def test_a_hand_written_optimiser_is_rejected_in_any_hook_that_appears_late(self):
+        def through_data(a):
+            a.register_post_accumulate_grad_hook(as_hook(lambda p: p.data.sub_(p.grad)))
+
+        def on_tensor(a):
+            a.register_hook(as_hook(a.detach().sub_))
+
+        def on_tensor_through_data(a):
+            a.register_hook(as_hook(a.data.sub_))
+
+        for add_hook in (through_data, on_tensor, on_tensor_through_data):
+            net, model = wrapped()
+            net.a.register_hook(lambda _: None)
+            for _ in range(5):
+                model().backward()
+                torch.optim.SGD(net.parameters(), lr=0).step()
+            add_hook(net.a)
+            with self.assertRaisesRegex(gradsync.UsageError, "changed 'a' inside backward"):
+                model().backward()
+
+    def test_a_hand_written_optimiser_in_a_hook_is_rejected_after_a_warm_up(self):
+        net, model = wrapped()
+        rates = iter([0] * 5 + [1])
+        net.a.register_post_accumulate_grad_hook(as_hook(lambda p: p.data.sub_(next(rates) * p.grad)))
+        self.assert_steps(net, lambda: model().backward(), [1.5])
+        with self.assertRaisesRegex(gradsync.UsageError, "changed 'a' inside backward"):
+            model().backward()
+
+    def test_one_rank_alone_may_have_hooks(self):
+        net, model = wrapped()
+        if RANK == 0:
+            net.a.register_hook(lambda _: None)
+            net.a.register_post_accumulate_grad_hook(lambda _: None)
+        self.assert_steps(net, lambda: model().backward(), [1.5])
+
     def test_a_hook_that_takes_the_gradient_away_is_rejected(self):
         net, model = wrapped()
         net.a.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
@@ -192,6 +229,86 @@ class BackwardPasses(Case):
         net, model = wrapped("ab")
         with ThreadPoolExecutor(1) as other:
             self.assert_steps(net, step, [1.5, 1.5])
+
+    def test_for_the_inputs_of_a_head_that_another_thread_made(self):
+        def step():
+            a, b = model(lambda self: (self.a * X, other.submit(lambda: self.b * X).result()))
+            a.sum().backward(inputs=[net.a])
+            b.sum().backward(inputs=[net.b])
+
+        net, model = wrapped("ab", find_unused_parameters=True)
+        with ThreadPoolExecutor(1) as other:
+            self.assert_steps(net, step, [1.5, 1.5])
+
+    def test_for_a_parameter_that_the_first_pass_left_out(self):
+        def step(returns):
+            y = model(lambda self: (self.a * X, self.b) if returns else (self.a * X,))[0]
+            y.backward()
+            (net.b * y.detach()).backward()
+
+        for returns, finds_unused in ((False, False), (True, False), (True, True)):
+            net, model = wrapped("ab", find_unused_parameters=finds_unused)
+            self.assert_steps(net, lambda returns=returns: step(returns), [1.5, 1.5])
+
+    def test_a_local_pass_on_top_of_the_mean_cannot_be_applied(self):
+        def returned_parameter(net, model):
+            y, a = model(lambda self: (self.a * X, self.a))
+            y.backward()
+            (a * y.detach()).backward()
+
+        def gradient_penalty(net, model):
+            x = X.clone().requires_grad_()
+            y = model(lambda self: self.a * x)
+            (slope,) = torch.autograd.grad(y, x, create_graph=True)
+            y.backward(retain_graph=True)
+            (slope * X).backward()
+
+        def unused_probe(net, model):
+            y = model()
+            y.backward()
+            (net.b * y.detach()).backward()
+
+        for passes in (returned_parameter, gradient_penalty, unused_probe):
+            net, model = wrapped("ab", find_unused_parameters=True)
+            passes(net, model)
+            with self.assertRaisesRegex(gradsync.UsageError, "update of '[ab]' differs between ranks"):
+                torch.optim.SGD(net.parameters(), lr=1).step()
+            self.assertEqual((net.a.item(), net.b.item()), (1, 1))
+            for parameter in net.parameters():
+                parameter.data -= 0 if parameter.grad is None else parameter.grad
+            with self.assertRaisesRegex(gradsync.UsageError, "update of '[ab]' differs between ranks"):
+                model()
+
+    def test_a_penalty_on_the_weights_may_have_a_pass_of_its_own(self):
+        net, model = wrapped()
+        optimizer = torch.optim.SGD(net.parameters(), lr=1)
+        for right in (-1.5, -4.0, -6.5):
+            optimizer.zero_grad()
+            model().backward()
+            net.a.sum().backward()
+            optimizer.step()
+            self.assertEqual(net.a.item(), right)
+
+    def test_one_rank_may_train_the_module_once_the_means_are_applied_or_zeroed(self):
+        for between, right in (("step", -3.0), ("none", 0.0), ("zeros", 0.0)):
+            net, model = wrapped()
+            optimizer = torch.optim.SGD(net.parameters(), lr=1)
+            model().backward()
+            optimizer.step() if between == "step" else optimizer.zero_grad(between == "none")
+            if RANK == 0:
+                net().backward()
+                optimizer.step()
+                self.assertEqual(net.a.item(), right)
+            model().backward()
+
+    def test_an_optimiser_is_stopped_if_a_gradient_is_none_here_and_may_be_zero_elsewhere(self):
+        with GROUP.split(0) as group:
+            net, model = wrapped("ab", process_group=group)
+            model(lambda self: self.a * X + (0 if RANK else 0 * self.b)).backward()
+            GROUP.barrier()
+            with self.assertRaisesRegex(gradsync.GroupError, 'no gradient for "b"'):
+                torch.optim.SGD(net.parameters(), lr=1).step() if RANK else group.barrier()
+            self.assertEqual(net.a.item(), 1)
 
     def test_a_rank_that_reaches_no_parameter_takes_part(self):
         net, model = wrapped()
@@ -282,6 +399,50 @@ class ChangedModules(Case):
         net.c = nn.Parameter(X.clone())
         model(lambda self: self.c * X).backward()
         self.assertEqual((net.b.item(), net.c.item(), net.gradients()), (RANK, 1, [1.5, None, 1.5]))
+
+    def test_a_parameter_that_is_frozen_when_another_is_unfrozen_keeps_its_pending_gradient(self):
+        def train_only(name):
+            for other, parameter in net.named_parameters():
+                parameter.requires_grad_(other == name)
+            return model(lambda self: getattr(self, name) * X)
+
+        def micro_batch():
+            with model.no_sync():
+                train_only("a").backward()
+            train_only("b").backward()
+            synchronisers.add(model._synchroniser)
+
+        def one_loss():
+            loss = train_only("a") + train_only("b")
+            net.a.requires_grad_()
+            loss.backward()
+            synchronisers.add(model._synchroniser)
+
+        for step in (micro_batch, one_loss):
+            net, synchronisers = Weights("ab"), set()
+            net.b.requires_grad_(False)
+            model = wrap(net, find_unused_parameters=True)
+            self.assert_steps(net, step, [1.5, 1.5])
+            self.assertEqual(len(synchronisers), 1)
+
+    def test_another_module_may_be_put_in_the_wrapper(self):
+        _, model = wrapped()
+        model().backward()
+        model.module = net = Weights()
+        net.a.data.copy_(X)
+        net.register_buffer("count", X.clone())
+        self.assert_steps(net, lambda: model().backward(), [1.5])
+        self.assertEqual((net.a.item(), net.count.item()), (1, 1))
+
+    def test_a_deep_copy_needs_no_other_rank_until_it_is_trained(self):
+        net, model = wrapped()
+        model().backward()
+        if RANK == 0:
+            with torch.no_grad():
+                self.assertEqual(torch.optim.swa_utils.AveragedModel(model)().item(), 1)
+        twin = copy.deepcopy(model)
+        self.assert_steps(twin.module, lambda: (2 * twin()).backward(), [3.0])
+        self.assertEqual(net.gradients(), [1.5])
 
     def test_unfreezing_counts_inside_the_forward_pass_and_in_a_checkpointed_wrapper(self):
         def inside():
@@ -393,6 +554,33 @@ class Options(Case):
                 with self.assertRaisesRegex(gradsync.GroupTimeoutError, "after 4 s"):
                     model().backward()
             GROUP.barrier()
+
+    def test_an_extended_timeout_covers_the_ranks_other_groups(self):
+        GROUP.barrier()
+        with gradsync.init(None, gradsync.GroupOptions(timeout=4, log_level="off")) as group:
+            net, model = wrapped(process_group=group)
+            with GROUP.split(0) as failed:
+                GROUP.barrier()
+                failed.abort("enough")
+                with GROUP.extended_timeout(60) if RANK == 0 else contextlib.nullcontext():
+                    failed.close()
+                    time.sleep(0 if RANK else 6)
+            model().backward()
+            self.assertEqual(net.gradients(), [1.5])
+
+    def test_dim_is_accepted(self):
+        net, model = wrapped(dim=0)
+        self.assert_steps(net, lambda: model().backward(), [1.5])
+
+    def test_buffers_are_broadcast_when_the_wrapper_is_checkpointed(self):
+        net = Weights()
+        net.register_buffer("count", X.clone())
+        model = wrap(net)
+        for _ in range(3):
+            net.count.copy_(X)
+            x = X.clone().requires_grad_()
+            checkpoint(lambda x: model(lambda self: self.a * x), x, use_reentrant=True).backward()
+            self.assertEqual(net.count.item(), 1)
 
     def test_when_buffers_are_broadcast(self):
         names = ("broadcast_buffers", "forward_sync_buffers", "init_sync", "overlap", "trace_folder", "plan_file")

@@ -1,6 +1,7 @@
 """`DistributedDataParallel`, in place of PyTorch's."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,16 +14,7 @@ from .._start import init, options_of_init
 from . import _optimizers, _tensors
 from ._backward import Synchroniser
 from ._forward_log import ForwardLog
-from ._internals import (
-    all_modules,
-    has_backward_hooks,
-    in_backward,
-    in_functional_call,
-    map_tensors,
-    not_compiled,
-    own_parameters,
-    post_accumulate_hooks,
-)
+from ._internals import contents, in_backward, in_functional_call, map_tensors, not_compiled, post_accumulate_hooks
 from ._replica import Replica
 
 __all__ = ["DistributedDataParallel", "default_group"]
@@ -76,6 +68,7 @@ class DistributedDataParallel(torch.nn.Module):
         module: torch.nn.Module,
         device_ids: Sequence[int | torch.device] | None = None,
         output_device: int | torch.device | None = None,
+        dim: int | None = 0,
         *,
         broadcast_buffers: bool | None = None,
         forward_sync_buffers: bool | None = None,
@@ -106,6 +99,8 @@ class DistributedDataParallel(torch.nn.Module):
         self.process_group = group = process_group or default_group(device)
         self.broadcast_buffers = _or_true(broadcast_buffers if forward_sync_buffers is None else forward_sync_buffers)
         self.device = device
+        # As in PyTorch it has no effect, since inputs are never split among devices.
+        self.dim = dim or 0
         self.device_ids = [device.index] if device_ids else None
         self.output_device = device.index if device_ids else None
         self.find_unused_parameters = bool(find_unused_parameters)
@@ -131,6 +126,8 @@ class DistributedDataParallel(torch.nn.Module):
             self._options["first_bucket_bytes"] = self._options["bucket_bytes"] = int(bucket_cap_mb * 2**20)
         self._log = ForwardLog()
         self._synchroniser: Synchroniser | None = None
+        # A copy may never be trained, or be made on one rank alone, so it attaches only when it is first trained.
+        self._attaches_later = False
         if group.size > 1 or trace_folder or os.environ.get("GRADSYNC_TRACES"):
             self._attach()
             if self._init_sync and (self.broadcast_buffers or forward_sync_buffers is not None):
@@ -139,6 +136,8 @@ class DistributedDataParallel(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (device := self._input_device) is not None:
             args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+        if self._attaches_later:
+            self._begin_forward_of_copy()
         synchroniser = self._synchroniser
         begun = None if synchroniser is None or synchroniser.closed else self._begin_forward(synchroniser)
         if begun is None:
@@ -162,6 +161,7 @@ class DistributedDataParallel(torch.nn.Module):
 
     def compare_replicas(self) -> tuple[str, list[int]] | None:
         """Collective. The first parameter whose bits differ between ranks, with the ranks outvoted on it, or None."""
+        self._replica.follow(self.module)
         named = self._replica.parameters()
         found = _tensors.compare(self.process_group, list(named.values()))
         return None if found is None else (list(named)[found.tensor], found.ranks)
@@ -171,15 +171,47 @@ class DistributedDataParallel(torch.nn.Module):
         if self._synchroniser is not None:
             self._synchroniser.close()
         self._synchroniser = self._heeded_flag = None
+        self._attaches_later = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedDataParallel":
+        """Wraps a copy of the module, in the same group."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        memo[id(self.process_group)] = self.process_group
+        unattached = dict.fromkeys(("_synchroniser", "_heeded_flag", "_replica", "_log"))
+        twin.__dict__.update(copy.deepcopy(vars(self) | unattached, memo))
+        twin._replica, twin._log = Replica(twin.module), ForwardLog()
+        twin._attaches_later = self._attaches_later or self._synchroniser is not None
+        if self._heeded_flag is not None:
+            twin._heeded_flag = _optimizers.SkipFlag(twin.skip_flag, twin.process_group)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        raise UsageError("the wrapper cannot be copied or pickled; use its `.module`, or its state_dict()")
+        raise UsageError("the wrapper cannot be pickled or copied shallowly; use its `.module`, or its state_dict()")
+
+    @not_compiled
+    def _begin_forward_of_copy(self) -> None:
+        self._replica.follow(self.module)
+        if not (torch.is_grad_enabled() and self._trained_parameters()):
+            self._sync_buffers(contents(self).buffers, due_next=False)
+            return
+        if in_functional_call():
+            raise UsageError("a copy of the wrapper cannot start inside functional_call; call it once outside it first")
+        self._attach()
+        self._attaches_later = False
+
+    def _sync_buffers(self, buffers: list[torch.Tensor], due_next: bool) -> None:
+        if self.broadcast_buffers and self._buffers_are_due and self.process_group.size > 1:
+            self._replica.sync_buffers(self.process_group, buffers)
+        # Setting an attribute of a module is slow.
+        if self._buffers_are_due != due_next:
+            self._buffers_are_due = due_next
 
     @not_compiled
     def _begin_forward(self, synchroniser: Synchroniser) -> _Forward | None:
         sync, trains = self.require_backward_grad_sync, torch.is_grad_enabled()
-        parts = all_modules(self.module)
-        parameters = own_parameters(parts) if trains else []
+        self._replica.follow(self.module)
+        inside = contents(self)
+        parameters = inside.parameters if trains else []
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         # Checkpointing may run the forward pass again during backward, and the reentrant kind only then records it.
         recomputes = in_backward()
@@ -187,17 +219,16 @@ class DistributedDataParallel(torch.nn.Module):
             synchroniser.drop_broken_pass()
         if trains:
             if not recomputes:
-                synchroniser.require_all_used(trained)
+                synchroniser.end_step(trained)
             synchroniser = self._follow_module(synchroniser, trained)
-            if has_backward_hooks([self, *parts]) or any(map(post_accumulate_hooks, trained)):
+            if inside.has_backward_hooks or any(map(post_accumulate_hooks, trained)):
                 synchroniser.separate_gradients()
         if recomputes:
             if not synchroniser.in_pass():
                 self._log.expect_unless_waiting(sync)
+            self._buffers_are_due |= trains and sync
             return None
-        if self.broadcast_buffers and self._buffers_are_due and self.process_group.size > 1:
-            self._replica.sync_buffers(self.process_group, parts)
-        self._buffers_are_due = trains and sync
+        self._sync_buffers(inside.buffers, due_next=trains and sync)
         frozen = [p for p in parameters if not p.requires_grad] if len(trained) < len(parameters) else []
         return _Forward(self._log.begin_forward(sync), trains and sync, trained, frozen)
 
@@ -234,11 +265,13 @@ class DistributedDataParallel(torch.nn.Module):
 
     def _trained_parameters(self) -> dict[str, torch.Tensor]:
         # Any other tensor in a parameter's place is only lent to the module.
-        named = self._replica.parameters().items()
-        return {name: p for name, p in named if p.requires_grad and isinstance(p, torch.nn.Parameter)}
+        named = {name: p for name, p in self._replica.parameters().items() if isinstance(p, torch.nn.Parameter)}
+        # One that has been frozen may still have a gradient to average, or be unfrozen in the next step.
+        covers = self._synchroniser.covers if self._synchroniser is not None else lambda _: False
+        return {name: p for name, p in named.items() if p.requires_grad or (covers(p) and p.dtype in _tensors.DTYPES)}
 
     def _attach(self) -> Synchroniser:
-        """Collective. Starts over with the parameters that are trained now. If it raises, nothing is taken down."""
+        """Collective. Starts over with the parameters that are or were trained. If it raises, nothing is taken down."""
         group, before = self.process_group, self._synchroniser
         with torch.inference_mode(False):
             new = Synchroniser(group, self._trained_parameters(), self._log, self.skip_flag, **self._options)

@@ -1,16 +1,19 @@
 """Drives a Reducer from autograd's hooks."""
 
 import functools
+import operator
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from .. import _core
 from .._errors import UsageError
 from .._group import Group
 from .._reducer import Reducer, Step
+from ._drift import HookedWeights, MixedGradients
 from ._forward_log import ForwardLog
 from ._internals import (
     accumulates_everywhere,
@@ -19,10 +22,13 @@ from ._internals import (
     graph_task,
     in_backward,
     post_accumulate_hooks,
-    version,
+    tensor_hooks,
 )
 from ._slot import Slot
-from ._tensors import compare, current_stream, declare, device_of
+from ._tensors import current_stream, declare, device_of
+
+_shape = operator.attrgetter("shape")
+_node_hooks = operator.attrgetter("node_hooks")
 
 
 def _call_if_alive(own: "weakref.ref[Synchroniser]", method: Callable[..., None], *args: Any) -> None:
@@ -39,8 +45,6 @@ class _Pass:
         self.extra = extra
         self.firings: dict[int, int] = {}
         self.marked: set[int] = set()
-        # Of the parameters that have other hooks, when the pass began.
-        self.versions: dict[int, int] = {}
         self.callback = weakref.ref(callback)
 
 
@@ -74,19 +78,30 @@ class Synchroniser:
         self._own_skip_flag = torch.from_dlpack(self._reducer.skip_flag())
         self._ids = {id(parameter): index for index, parameter in enumerate(named.values())}
         self._most_firings = [0] * len(named)
+        # The parameters that their hooks may mark.
+        self._early: set[int] = set()
         self._pass: _Pass | None = None
         # The last graph task that has been averaged, or that has been found to go round the wrapper.
         self._settled_task = -1
+        # The last graph task that has gone through an output, but accumulates only for its `inputs`, if at all.
+        self._task_through_output = -1
         # The parameters that have had a gradient since the last reduction, and those of them from a pass that raised.
         self._used: set[int] = set()
         self._unaveraged: set[int] = set()
         # The parameters that no pass has given a gradient, although find_unused_parameters is off.
         self._missing: set[int] = set()
+        # The parameters that DDP would still wait for. Any pass that reaches one counts, whatever its graph.
+        self._awaited: set[int] = set()
+        # The parameters that have themselves been outputs since the last reduction.
+        self._returned: set[int] = set()
+        self._hooked = HookedWeights(group)
+        self._local = MixedGradients(group, self._slots)
 
         # Weak, so that the parameters do not keep a wrapper alive that its user has dropped.
-        self._weakly = functools.partial(functools.partial, _call_if_alive, weakref.ref(self))
+        own = weakref.ref(self)
+        self._weakly = functools.partial(functools.partial, _call_if_alive, own)
         for index, (name, parameter) in enumerate(named.items()):
-            hook, on_touch = (self._weakly(m, index) for m in (Synchroniser._on_gradient, Synchroniser._on_touch))
+            hook, on_touch = functools.partial(self._hook, own, index), self._weakly(Synchroniser._on_touch, index)
             self._slots.append(Slot(name, parameter, self._reducer.gradient(index), as_view, hook, on_touch))
         self._parameters = list(named.values())
         # The parameters' nodes and shapes when the slots last followed them.
@@ -105,7 +120,7 @@ class Synchroniser:
     def follow_parameters(self) -> bool:
         """Finds nodes that `swap_tensors` or a conversion has replaced. False if a slot no longer fits."""
         edges = accumulators(self._parameters)
-        now = edges, [parameter.shape for parameter in self._parameters]
+        now = edges, list(map(_shape, self._parameters))
         if edges is None or now == self._followed:
             return True
         self._nodes_have_changed = self._followed is not None
@@ -118,9 +133,12 @@ class Synchroniser:
         return self._nodes_have_changed or self._settled_task == -1
 
     def continue_from(self, other: "Synchroniser") -> None:
-        """Takes over the gradients that have been accumulated in `no_sync`."""
-        used = (other._slots[index].parameter for index in other._used)
-        self._used = {self._ids[id(parameter)] for parameter in used if self.covers(parameter)}
+        """Takes over the gradients that have been accumulated in `no_sync`, and those that are yet to come."""
+        for old_index, old in enumerate(other._slots):
+            if (index := self._ids.get(id(old.parameter))) is not None:
+                self._slots[index].continue_from(old)
+                if old_index in other._used:
+                    self._used.add(index)
 
     def separate_gradients(self) -> None:
         """From now on no `.grad` is averaged in place, so hooks may do with it what they like."""
@@ -138,15 +156,21 @@ class Synchroniser:
         if broken.sync:
             self._unaveraged.update(broken.firings)
 
-    def require_all_used(self, present: Iterable[torch.Tensor]) -> None:
+    def end_step(self, present: Iterable[torch.Tensor]) -> None:
         """Before a forward pass, when no more backward passes are expected for the one before it."""
         if self._unaveraged:
             self._group.check()
-        if not self._missing:
-            return
-        missing = sorted(self._missing & {self._ids.get(id(parameter)) for parameter in present})
-        self._missing.clear()
-        if missing:
+        self._awaited.clear()
+        if self._missing:
+            self._require_used(self._indices(present))
+            self._missing.clear()
+        self._local.before_forward()
+
+    def _indices(self, parameters: Iterable[torch.Tensor]) -> Iterator[int]:
+        return (index for index in map(self._ids.get, map(id, parameters)) if index is not None)
+
+    def _require_used(self, indices: Iterable[int]) -> None:
+        if missing := sorted(self._missing.intersection(indices)):
             more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
             self._fail(
                 f'the last step had no gradient for "{self._slots[missing[0]].name}"{more}. '
@@ -155,10 +179,22 @@ class Synchroniser:
 
     def require_averaged(self, optimizer: torch.optim.Optimizer) -> None:
         """Before an optimiser's step, which must not apply what is still this rank's own."""
-        if not in_backward() and self._running_pass() is None and not self._unaveraged:
+        indices = self._indices(parameter for group in optimizer.param_groups for parameter in group["params"])
+        if (first := next(indices, None)) is None:
             return
-        held = (self._ids.get(id(parameter)) for group in optimizer.param_groups for parameter in group["params"])
-        for index in (index for index in held if index is not None):
+        local, unstepped = self._local, self._hooked.unstepped
+        is_unfinished = in_backward() or self._running_pass() or self._unaveraged
+        if is_unfinished or self._awaited or self._missing or local.mixed or unstepped:
+            held = [first, *indices]
+            self._require_finished(held)
+            self._require_used(held)
+            local.before_step(held)
+            self._awaited.difference_update(held)
+            unstepped.difference_update(self._slots[index] for index in held)
+        local.means_are_waiting = False
+
+    def _require_finished(self, held: Iterable[int]) -> None:
+        for index in held:
             slot = self._slots[index]
             if not in_backward():
                 self.drop_broken_pass()
@@ -178,8 +214,11 @@ class Synchroniser:
         """Makes every backward pass through `outputs` take part in a reduction, even if it reaches no parameter."""
         if any_trained or self._finds_unused:
             hook = self._weakly(Synchroniser._on_output)
-            for node in {tensor.grad_fn for tensor in outputs} - {None}:
+            tensors = list(outputs)
+            for node in {tensor.grad_fn for tensor in tensors} - {None}:
                 node.register_prehook(hook)
+            if self._finds_unused:
+                self._returned.update(self._indices(tensors))
 
     def close(self) -> None:
         self._let_go()
@@ -206,6 +245,8 @@ class Synchroniser:
         return self._pass
 
     def _sync_of_backward(self) -> bool | None:
+        if graph_task() == self._task_through_output:
+            return True
         sync = self._log.sync_of_backward(search=graph_task() != self._settled_task)
         if sync is None:
             self._settled_task = graph_task()
@@ -221,17 +262,27 @@ class Synchroniser:
         callback = self._weakly(Synchroniser._finish)
         self._pass = _Pass(sync, extra, callback)
         after_backward(callback)
-        for index, slot in enumerate(self._slots if sync else ()):
+        if not sync:
+            return self._pass
+        slots = self._slots if self._has_other_hooks() else ()
+        self._hooked.begin_pass(slots)
+        for slot in slots:
             if len(slot.node_hooks) > 1:
                 # Another wrapper may write its mean into a shared gradient before this pass ends.
                 slot.load(slot.parameter.grad)
-            elif not (slot.separate and post_accumulate_hooks(slot.parameter)):
-                continue
-            self._pass.versions[index] = version(slot.parameter)
         return self._pass
 
+    def _has_other_hooks(self) -> bool:
+        return (
+            any(map(post_accumulate_hooks, self._parameters))
+            or any(map(tensor_hooks, self._parameters))
+            or max(map(len, map(_node_hooks, self._slots)), default=0) > 1
+        )
+
     def _on_output(self, _gradients: object) -> None:
-        if accumulates_everywhere() and self._running_pass() is None:
+        if not accumulates_everywhere():
+            self._task_through_output = graph_task()
+        elif self._running_pass() is None:
             self._begin(sync=True)
 
     def _on_touch(self, index: int) -> None:
@@ -242,26 +293,50 @@ class Synchroniser:
             if index not in running.marked:
                 self._slots[index].rescue()
 
-    def _on_gradient(self, index: int, _outgoing: object, incoming: Sequence[torch.Tensor | None]) -> None:
+    @staticmethod
+    def _hook(
+        own: "weakref.ref[Synchroniser]", index: int, _outgoing: object, incoming: Sequence[torch.Tensor | None]
+    ) -> None:
+        """It runs for each parameter in each pass, so it does the usual case of `_on_gradient` with few calls."""
+        if (self := own()) is None or self.closed:
+            return
+        running = self._pass
+        if (
+            running is not None
+            and running.sync
+            and index in self._early
+            and running.callback() is not None
+            and self._slots[index].load_in_place(incoming[0])
+        ):
+            self._used.add(index)
+            running.firings[index] = 1
+            running.marked.add(index)
+            device = self._group.device
+            _core.mark_ready(self._reducer._handle, index, None, None if device is None else current_stream(device))
+        else:
+            self._on_gradient(index, incoming[0])
+
+    def _on_gradient(self, index: int, incoming: torch.Tensor | None) -> None:
         slot = self._slots[index]
         running = self._pass
         if running is None or running.callback() is None:
             self.drop_broken_pass()
-            if (sync := self._sync_of_backward()) is None:
+            if (sync := index in self._awaited or self._sync_of_backward()) is None:
                 # A later reduction would change this gradient even if no rank uses the parameter in it.
                 slot.move_out()
                 self._unaveraged.discard(index)
+                self._local.note_local(index, incoming)
                 return
             running = self._begin(sync)
         gradient = slot.parameter.grad
         if gradient is None:
-            if incoming[0] is not None and slot.parameter.requires_grad:
+            if incoming is not None and slot.parameter.requires_grad:
                 raise UsageError(f"a hook has taken the gradient of {slot.name!r} away before it was averaged")
             return
         self._used.add(index)
         firings = running.firings[index] = running.firings.get(index, 0) + 1
         if not running.sync:
-            slot.adopt(gradient, incoming[0])
+            slot.adopt(gradient, incoming)
             if firings == 1:
                 self._mark(running, index)
             return
@@ -270,7 +345,7 @@ class Synchroniser:
                 f"the gradient of {slot.name!r} grew after it had been sent, as it had not in earlier passes. "
                 "Checkpoint with use_reentrant=False, or set overlap=False"
             )
-        if slot.load(gradient, incoming[0]) and self._overlaps and self._most_firings[index] == 1:
+        if slot.load(gradient, incoming) and index in self._early:
             self._mark(running, index)
 
     def _mark(self, running: _Pass, index: int) -> None:
@@ -281,12 +356,17 @@ class Synchroniser:
     def _finish(self) -> None:
         if (running := self._pass) is None:
             return
-        for index, firings in running.firings.items():
+        # In a steady step the hooks have marked every gradient, and there is nothing to learn.
+        is_steady = running.sync and len(running.marked) == len(self._slots)
+        for index, firings in () if is_steady else running.firings.items():
             if firings > self._most_firings[index]:
                 self._most_firings[index] = firings
+                self._early.discard(index)
+                if firings == 1 and self._overlaps:
+                    self._early.add(index)
         if running.sync:
             try:
-                self._average(running)
+                self._average(running, is_steady)
             except BaseException:
                 self.drop_broken_pass()
                 raise
@@ -294,24 +374,15 @@ class Synchroniser:
             self._reducer.finish(stream=current_stream(self._group.device))
         self._pass = None
         self._settled_task = graph_task()
-        self._require_same_weights(running)
+        if running.sync:
+            self._hooked.end_pass()
 
-    def _require_same_weights(self, running: _Pass) -> None:
-        """A hook may change its parameter, but not by this rank's own gradient as a hand-written optimiser would."""
-        slots = self._slots
-        changed = [slots[i] for i, before in running.versions.items() if version(slots[i].parameter) != before]
-        if changed and (found := compare(self._group, [slot.parameter for slot in changed])):
-            raise UsageError(
-                f"a hook has changed {changed[found.tensor].name!r} inside backward, so that it differs between ranks. "
-                "Update the weights after backward has returned"
-            )
-
-    def _average(self, running: _Pass) -> None:
+    def _average(self, running: _Pass, is_steady: bool) -> None:
         slots = self._slots
         # The Reducer plans from this order, so those that will always be late come last.
-        late = [index for index in running.firings if index not in running.marked]
+        late = [] if is_steady else [index for index in running.firings if index not in running.marked]
         late.sort(key=lambda index: running.firings[index] > 1)
-        idle = [index for index in range(len(slots)) if index not in running.firings]
+        idle = [] if is_steady else [index for index in range(len(slots)) if index not in running.firings]
         for index in idle:
             if not slots[index].loaded:
                 slots[index].load(slots[index].parameter.grad)
@@ -327,8 +398,18 @@ class Synchroniser:
         for index in (*late, *idle):
             slots[index].give_back()
         unused = self._find_unused(running, step, [index for index in idle if index not in self._used])
-        for index, slot in enumerate(slots):
-            slot.end_pass() if index in unused else slot.deliver()
+        for index in unused:
+            slots[index].end_pass()
+        for slot in [slot for index, slot in enumerate(slots) if index not in unused] if unused else slots:
+            slot.deliver()
+        if running.extra:
+            self._awaited.intersection_update(idle)
+        elif self._finds_unused:
+            self._awaited = unused & self._returned
+        else:
+            self._awaited = {index for index in idle if slots[index].parameter.requires_grad}
+        self._returned.clear()
+        self._local.note_averaged(unused)
         self._used.clear()
         self._unaveraged.clear()
         self._log.averaged = True

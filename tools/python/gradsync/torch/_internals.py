@@ -2,8 +2,10 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.autograd.graph import Node
@@ -72,8 +74,9 @@ def storage_holders(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
-# Takes a parameter, and returns something true if it has such hooks.
+# Each takes a parameter, and returns a collection of its hooks or None.
 post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+tensor_hooks = operator.attrgetter("_backward_hooks")
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -81,31 +84,34 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def all_modules(root: torch.nn.Module) -> list[torch.nn.Module]:
-    """Several times faster than `Module.modules`, and in another order."""
+class Contents(NamedTuple):
+    """Of a module and all modules in it. A tied tensor is listed for each module that has it."""
+
+    parameters: list[torch.Tensor]
+    buffers: list[torch.Tensor]
+    has_backward_hooks: bool
+
+
+def contents(root: torch.nn.Module) -> Contents:
+    """One walk, which is several times faster than `Module.parameters` and in another order."""
+    for_all = torch.nn.modules.module
+    hooked = bool(for_all._global_backward_hooks or for_all._global_backward_pre_hooks)
+    parameters: list[torch.Tensor | None] = []
+    buffers: list[torch.Tensor | None] = []
     modules, seen = [root], {id(root), id(None)}
     for module in modules:
-        for child in module._modules.values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                modules.append(child)
-    return modules
-
-
-def has_backward_hooks(modules: Iterable[torch.nn.Module]) -> bool:
-    for_all = torch.nn.modules.module
-    return bool(for_all._global_backward_hooks or for_all._global_backward_pre_hooks) or any(
-        module._backward_hooks or module._backward_pre_hooks for module in modules
-    )
-
-
-def own_parameters(modules: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
-    """Several times faster than `Module.parameters`. A tied one is listed for each module that has it."""
-    return [tensor for module in modules for tensor in module._parameters.values() if tensor is not None]
-
-
-def own_buffers(modules: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
-    return [tensor for module in modules for tensor in module._buffers.values() if tensor is not None]
+        if own := module._parameters:
+            parameters += own.values()
+        if own := module._buffers:
+            buffers += own.values()
+        if module._backward_hooks or module._backward_pre_hooks:
+            hooked = True
+        if children := module._modules:
+            for child in children.values():
+                if (key := id(child)) not in seen:
+                    seen.add(key)
+                    modules.append(child)
+    return Contents([p for p in parameters if p is not None], [b for b in buffers if b is not None], hooked)
 
 
 def ignored_names(module: torch.nn.Module) -> set[str]:
@@ -119,6 +125,16 @@ def in_functional_call() -> bool:
     while frame is not None and frame.f_globals.get("__name__") != "torch.nn.utils.stateless":
         frame = frame.f_back
     return frame is not None
+
+
+def spawn_index() -> int | None:
+    """The number that `torch.multiprocessing.spawn` has given this process, which only its call stack holds."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None:
+        if frame.f_code.co_name == "_wrap" and frame.f_globals.get("__name__") == "torch.multiprocessing.spawn":
+            return frame.f_locals.get("i")
+        frame = frame.f_back
+    return None
 
 
 def heeds_found_inf(optimizer: torch.optim.Optimizer) -> bool:

@@ -3,14 +3,14 @@
 import hashlib
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 
 from .._errors import UsageError
 from .._group import Group
 from . import _tensors
-from ._internals import all_modules, ignored_names, in_functional_call, own_buffers
+from ._internals import contents, ignored_names, in_functional_call
 
 Named = dict[str, torch.Tensor]
 
@@ -37,6 +37,11 @@ class Replica:
         self._known: dict[int, torch.Tensor] = {}
         self._seen_buffers: list[torch.Tensor] = []
         self._buffers: Named = {}
+
+    def follow(self, module: torch.nn.Module) -> None:
+        """The user may have put another module in the wrapper."""
+        if module is not self._module:
+            self._module, self._ignored = module, ignored_names(module)
 
     def parameters(self) -> Named:
         return _distinct(self._shared(self._module.named_parameters(remove_duplicate=False)))
@@ -72,9 +77,8 @@ class Replica:
                 _tensors.broadcast(group, list(new.values()))
         self._known = {id(parameter): parameter for parameter in named.values()}
 
-    def sync_buffers(self, group: Group, parts: Sequence[torch.nn.Module]) -> None:
-        """Collective. `parts` are the module and all modules in it."""
-        seen = own_buffers(parts)
+    def sync_buffers(self, group: Group, seen: list[torch.Tensor]) -> None:
+        """Collective. `seen` are the buffers from the module's `contents`."""
         changed = len(seen) != len(self._seen_buffers) or not all(map(operator.is_, seen, self._seen_buffers))
         if changed and not in_functional_call():
             buffers = self._find_buffers()
@@ -86,7 +90,7 @@ class Replica:
 
     def sync_first_buffers(self, group: Group) -> None:
         """Collective, even for a rank that has none."""
-        self._seen_buffers, self._buffers = own_buffers(all_modules(self._module)), self._find_buffers()
+        self._seen_buffers, self._buffers = contents(self._module).buffers, self._find_buffers()
         _require_same(group, self._buffers, "buffers")
         if self._buffers:
             _tensors.broadcast(group, list(self._buffers.values()))

@@ -74,6 +74,11 @@ class Slot:
             self.node_hooks = self._handle.hooks_dict_ref()
         return True
 
+    def continue_from(self, other: "Slot") -> None:
+        """A parameter that is frozen for now shows no node, but an earlier graph may still lead to the one it had."""
+        if self._node is None and self._kind == other._kind:
+            self.follow(other._node)
+
     def close(self) -> None:
         self.end_pass()
         if self._handle is not None:
@@ -115,6 +120,42 @@ class Slot:
             target, self._waiting = self._view, None
         target.zero_() if gradient is None else target.copy_(gradient)
         return self._waiting is None
+
+    def load_in_place(self, incoming: torch.Tensor | None) -> bool:
+        """The usual cases of `load`, with few calls: `.grad` is an alias already, or autograd has just made it.
+
+        Returns false, having done nothing, in any other case.
+        """
+        parameter = self.parameter
+        gradient = parameter.grad
+        if (
+            self.separate
+            or self.loaded
+            or type(gradient) is not torch.Tensor
+            or gradient.layout is not torch.strided
+            or gradient.requires_grad
+            or len(self.node_hooks) > 1
+            or parameter.stride() != self._parameter_strides
+        ):
+            return False
+        address = gradient.data_ptr()
+        if address == self._address:
+            if gradient.stride() != self._strides:
+                return False
+        elif (
+            incoming is None
+            or incoming.layout is not torch.strided
+            or incoming.data_ptr() != address
+            or gradient.dtype is not self._view.dtype
+            or post_accumulate_hooks(parameter)
+            or self._is_kept()
+        ):
+            return False
+        else:
+            gradient.data = self._view.copy_(gradient)
+        self.loaded, self._guarded = True, gradient
+        _in_flight.guard(gradient, self._guardian)
+        return True
 
     def borrow(self) -> None:
         if self._waiting is not None:
