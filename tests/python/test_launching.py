@@ -86,6 +86,19 @@ class Launching(unittest.TestCase):
         result = run([sys.executable], program, GLOO_SOCKET_IFNAME="lo")
         self.assertEqual(result.stdout.count("torch.distributed has 2 ranks"), 2, result.stderr)
 
+    def test_processes_that_torch_spawned_do_not_train_alone_even_without_torch_distributed(self):
+        program = """
+            import torch
+            def work(rank):
+                if rank == 1:
+                    gradsync.init()
+            if __name__ == "__main__":
+                torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+        """
+        result = run([sys.executable], program)
+        self.assertNotEqual(result.returncode, 0)
+        self.assertRegex(result.stderr, "UsageError: .*torch.multiprocessing started this as process 1")
+
     def test_a_platforms_variables_around_mpirun_do_not_split_the_job(self):
         platform = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
         self.assert_prints(run(MPIRUN, "say('size', gradsync.init().size)", **platform), "size 2")

@@ -105,12 +105,17 @@ def _required_cuda_index(device: Device) -> int:
 
 
 def _evidence_from_torch() -> str | None:
-    """Words that say so, if torch.distributed has several ranks. `mp.spawn` sets no variable that tells."""
+    """Words that say so, if PyTorch knows of several ranks. `mp.spawn` sets no variable that tells."""
     distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        size = distributed.get_world_size()
+        return f"torch.distributed has {size} ranks" if size > 1 else None
+    if "torch.multiprocessing.spawn" not in sys.modules:
         return None
-    size = distributed.get_world_size()
-    return f"torch.distributed has {size} ranks" if size > 1 else None
+    from .torch._internals import spawn_index
+
+    index = spawn_index()
+    return f"torch.multiprocessing started this as process {index}" if index else None
 
 
 def _start_mpi(communicator: Any, timeout_ms: int) -> int | None:
