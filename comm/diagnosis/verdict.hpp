@@ -24,7 +24,7 @@ using Testimonies = std::vector<Testimony>;
 
 /// Who is holding up `subject`, an operation of rank `self`; nothing if there is no evidence. After an error only ranks
 /// that differ, have left or are silent are named, since lateness causes none.
-std::optional<Finding> judge(const FlightRecorder::Record& subject, int self, const Testimonies& testimonies,
+std::optional<Finding> judge(const FlightRecorder::Record& subject, int self, const Testimonies& answers,
                              Occasion occasion);
 
 /// Those of the `departed` ranks that left without doing their part of `subject`.

@@ -40,7 +40,7 @@ void Collectives::run(const Operation& operation, const Round& round, const Wait
     default:
       exchange(round.read, round.written, round.block_bytes(), wait);
       if (round.count > 0) {
-        std::memmove(round.written.at(self), round.read.at(self % round.read.number), round.block_bytes());
+        std::memmove(round.written.at(self), round.read.for_rank(self), round.block_bytes());
       }
   }
 }
@@ -66,7 +66,7 @@ void Collectives::exchange(const Blocks& outgoing, const Blocks& incoming, std::
   for (int distance = 1; distance < transport_.size(); ++distance) {
     const int peer = (transport_.rank() + distance) % transport_.size();
     const auto index = static_cast<std::size_t>(peer);
-    transport_.send(outgoing.at(index % outgoing.number), block_bytes, peer);
+    transport_.send(outgoing.for_rank(index), block_bytes, peer);
     transport_.recv(incoming.at(index), block_bytes, peer);
   }
   transport_.complete(wait);

@@ -14,6 +14,8 @@ struct Blocks {
   std::size_t stride_bytes = 0;
 
   [[nodiscard]] std::byte* at(std::size_t index) const { return first + (index * stride_bytes); }
+  /// That rank's block, or the only one.
+  [[nodiscard]] std::byte* for_rank(std::size_t rank) const { return at(number == 1 ? 0 : rank); }
 };
 
 /// The part of an operation that one round of messages carries: `count` elements of each block.

@@ -31,7 +31,13 @@ class Verdict : public testing::Test {
   }
 
   void add_unanswered(Reply reply) { answers_.push_back({.reply = reply}); }
-  Status& last_status() { return answers_.back().status ? *answers_.back().status : answers_.back().status.emplace(); }
+  /// The last rank leaves the group.
+  Status depart() {
+    Status status = answers_.back().status.value_or(Status{});
+    status.depart();
+    answers_.back().status = status;
+    return status;
+  }
 
   Testimonies answers_;
   FlightRecorder::Record subject_;
@@ -75,13 +81,13 @@ TEST_F(Verdict, NamesNeitherASlowRankNorOneThatMayBeWaitingForIt) {
 TEST_F(Verdict, NamesARankThatHasLeftOnlyIfItLeftTooEarly) {
   add({"a", "b"});
   add({"a", "b"}, State::done);
-  last_status().depart();
+  const Status finished = depart();
   EXPECT_EQ(finding().cause, "none");
-  EXPECT_FALSE(judge_departures(subject_, 0, {{1, last_status()}}));
+  EXPECT_FALSE(judge_departures(subject_, 0, {{1, finished}}));
   add({"a"}, State::done);
-  last_status().depart();
+  const Status early = depart();
   EXPECT_EQ(finding().cause, "rank 2 has left the group without issuing it");
-  EXPECT_EQ(judge_departures(subject_, 0, {{2, last_status()}}).value_or(Finding{}).culprits, std::vector{2});
+  EXPECT_EQ(judge_departures(subject_, 0, {{2, early}}).value_or(Finding{}).culprits, std::vector{2});
 }
 
 TEST_F(Verdict, SeesADeadlockBetweenLanes) {
