@@ -44,6 +44,18 @@ void on_two_borrowed(Body body) {
   on_each_rank(play, 2);
 }
 
+/// Likewise on two ranks whose side channel is as good as starved: no report ever arrives.
+template <class Body>
+void on_two_that_hear_nothing(Body body) {
+  const Store store = memory_store();
+  const auto deaf = [store](const std::string& key) { return key.ends_with("-news") ? std::nullopt : store.get(key); };
+  const auto play = [&](int rank) {
+    Machine machine(Device::cuda(rank));  // NOLINT(misc-const-correctness): `body` changes it
+    body(make_nccl_group({store.set, deaf}, rank, 2, {.device = rank, .timeout = 20s}), machine);
+  };
+  on_each_rank(play, 2);
+}
+
 class Nccl : public NcclFixture {
  protected:
   void TearDown() override {
@@ -270,21 +282,7 @@ TEST_F(Nccl, AnAbortedPeersDataIsNeverAResult) {
       }
       EXPECT_TRUE(throws<GroupError>([&] { work.synchronize(); }));
     };
-    if (borrowed) {
-      on_two_borrowed(play);
-      continue;
-    }
-    // The side channel is as good as starved: no report ever arrives.
-    const Store store = memory_store();
-    const auto deaf = [store](const std::string& key) {
-      return key.ends_with("-news") ? std::nullopt : store.get(key);
-    };
-    on_each_rank(
-        [&](int rank) {
-          Machine machine(Device::cuda(rank));  // NOLINT(misc-const-correctness): `play` changes it
-          play(make_nccl_group({store.set, deaf}, rank, 2, {.device = rank, .timeout = 20s}), machine);
-        },
-        2);
+    borrowed ? on_two_borrowed(play) : on_two_that_hear_nothing(play);
   }
 }
 
