@@ -3,6 +3,7 @@ autograd_suites = static_library('autograd_suites', 'backward_suite.cpp', 'calls
   dependencies: headers, override_options: quick)
 foreach name, device : devices
   program = executable('autograd' + name, name == '' ? [] : 'quiet_device_suite.cpp', link_whole: autograd_suites,
+    cpp_args: get_option('b_sanitize') == 'none' ? [] : '-DGRADSYNC_SANITIZED',
     link_with: [harness, support], dependencies: device, override_options: quick)
   gpu_check_programs += program
   test('autograd' + name, mpirun, args: ['-n', '3', program, name == '' ? [] : '--gtest_filter=*/device'],

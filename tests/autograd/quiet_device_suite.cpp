@@ -27,7 +27,7 @@ TEST_P(QuietCalls, NeverSynchroniseTheDeviceAndReuseTheirMemory) {
 }
 
 TEST_P(QuietCalls, ATensorThatDoesNotFitTheDeviceFailsItsCallAlone) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#ifdef GRADSYNC_SANITIZED
   GTEST_SKIP() << "the simulated device's memory is the sanitizer's, which ends the process when it runs out";
 #endif
   open({.threads = 1});
