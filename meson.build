@@ -85,7 +85,8 @@ subdir('comm')
 subdir('reducer')
 
 library_deps = [threads, fmt, json, zlib, mpi, comm_deps]
-objects = static_library('gradsync_objects', comm_sources, reducer_sources,
+# The Reducer's files come first, so that all that a hook calls is in one unity file and can be inlined.
+objects = static_library('gradsync_objects', reducer_sources, comm_sources,
   include_directories: [root_include, public_include], dependencies: [library_deps, gpu_headers],
   link_whole: host_kernels, gnu_symbol_visibility: 'inlineshidden', pic: true)
 exports = meson.current_source_dir() / 'tools/install/exports.map'
