@@ -27,6 +27,14 @@ struct TrackedCore final : detail::Inheritable, detail::ReducerCore {
   static const TrackedCore& of(const ReducerCore& core) { return static_cast<const TrackedCore&>(core); }
 };
 
+/// A hook calls this directly, because a call of the exported `Reducer::core` cannot be inlined.
+[[gnu::always_inline]] inline detail::ReducerCore& usable(const std::shared_ptr<detail::ReducerCore>& core) {
+  if (!core) [[unlikely]]
+    detail::refuse("this Reducer has been moved from");
+  TrackedCore::of(*core).require_own("Reducer");
+  return *core;
+}
+
 }  // namespace
 
 Reducer::Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options) {
@@ -41,11 +49,7 @@ Reducer::~Reducer() = default;
 Reducer::Reducer(Reducer&& other) noexcept = default;
 Reducer& Reducer::operator=(Reducer&& other) noexcept = default;
 
-[[gnu::hot]] detail::ReducerCore& Reducer::core() const {
-  if (!core_) detail::refuse("this Reducer has been moved from");
-  TrackedCore::of(*core_).require_own("Reducer");
-  return *core_;
-}
+detail::ReducerCore& Reducer::core() const { return usable(core_); }
 
 // These never change, so they take no lock and never wait behind a launch.
 Gradient Reducer::gradient(ParameterId id) const { return core().gradient(id); }
@@ -57,7 +61,7 @@ Allocation Reducer::skip_flag() const { return core().skip_flag(); }
 void Reducer::zero_gradients(const StreamOptions& options) { Locked(core())->zero_gradients(options); }
 void Reducer::begin(const PassOptions& options) { Locked(core())->begin(options); }
 [[gnu::hot]] void Reducer::mark_ready(ParameterId id, const HookOptions& options) {
-  Locked(core())->mark_ready(id, options);
+  Locked(usable(core_))->mark_ready(id, options);
 }
 void Reducer::mark_unused(ParameterId id) { Locked(core())->mark_unused(id); }
 void Reducer::cancel() { Locked(core())->cancel(); }
