@@ -30,12 +30,22 @@ Clock::duration steady_time() { return std::chrono::steady_clock::now().time_sin
 
 void lift_ceiling() { clock_state.ceiling = Clock::time_point::max(); }
 
+void tick() {
+  const Clock::duration steady = steady_time();
+  const auto now = std::min(Clock::time_point(steady - clock_state.left_out.load()), clock_state.ceiling.load());
+  clock_state.left_out = steady - now.time_since_epoch();
+  clock_state.ceiling = now + kLongestGap;
+}
+
 class Ticker {
  public:
   Ticker() {
     // A forked child has no ticker.
     [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, lift_ceiling);
+    const std::lock_guard lock(mutex_);
     thread_ = std::thread([this] { run(); });
+    // The process may be stopped before the thread first runs.
+    tick();
   }
   ~Ticker() {
     {
@@ -52,12 +62,7 @@ class Ticker {
   void run() {
     pthread_setname_np(pthread_self(), "gradsync-clock");
     std::unique_lock lock(mutex_);
-    do {
-      const Clock::duration steady = steady_time();
-      const auto now = std::min(Clock::time_point(steady - clock_state.left_out.load()), clock_state.ceiling.load());
-      clock_state.left_out = steady - now.time_since_epoch();
-      clock_state.ceiling = now + kLongestGap;
-    } while (!changed_.wait_for(lock, kTickPeriod, [&] { return stopping_; }));
+    while (!changed_.wait_for(lock, kTickPeriod, [&] { return stopping_; })) tick();
     lift_ceiling();
   }
 

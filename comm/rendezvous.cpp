@@ -118,16 +118,16 @@ class Rendezvous {
       failure_->refresh_and_check();
       const std::string theirs = hello(rank);
       if (theirs.ends_with(kNonceEnd)) {
-        unanswered = true;
+        unanswered = unanswered || !store_.get(id_key(rank)).value_or("").starts_with(theirs);
       } else if (theirs != id) {
         (theirs == kGaveUp ? gave_up : never_came).push_back(rank);
       }
     }
     if (!never_came.empty()) wait_.time_out_with({"still waiting for " + name_ranks(never_came), never_came});
     if (!gave_up.empty()) wait_.time_out_with(not_known(gave_up));
-    // A rank that lacks the id cannot answer an inquiry. Only rank 0 knows whether it has been given one.
+    // A rank that has not been given the id cannot answer an inquiry, however healthy it is.
     const std::string cause = "not all ranks have finished the rendezvous";
-    if (unanswered && rank_ != 0) wait_.time_out_with({cause});
+    if (unanswered) wait_.time_out_with({cause});
     wait_.time_out(cause);
   }
 

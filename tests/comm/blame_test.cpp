@@ -82,6 +82,14 @@ TEST_F(Blame, ALatecomerDoesNotBlameTheRanksThatGaveUpOnIt) {
   }
 }
 
+TEST_F(Blame, ARankThatDiesInTheRendezvousIsNamedByWhicheverRankTimesOutFirst) {
+  store_.set("gradsync-hello-2", "0123456789abcdef-");
+  const auto play = [&](int rank) {
+    EXPECT_TRUE(blames<TimeoutError>({2}, [&] { return join(rank, rank == 0 ? 60s : 2s); }));
+  };
+  on_each_rank(play, 2);
+}
+
 TEST_F(Blame, AStoreThatHangsOrCrawlsAtStartUpIsNoRanksFault) {
   store_.set("gradsync-hello-0", std::string(256, 'f'));
   store_.get = [get = store_.get](const std::string& key) { return std::this_thread::sleep_for(100ms), get(key); };
