@@ -1,9 +1,9 @@
 // The public handles. They only lock and forward.
 #include <gradsync/reducer.hpp>
 
-#include "comm/fork.hpp"
-#include "comm/refuse.hpp"
-#include "reducer/reducer_core.hpp"
+#include "comm/base/fork.hpp"
+#include "comm/base/reject.hpp"
+#include "reducer/step/step_runner.hpp"
 
 namespace gradsync {
 namespace {

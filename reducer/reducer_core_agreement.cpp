@@ -1,8 +1,8 @@
 // What `step_agreement` adds to the course of a pass.
 #include <cmath>
 
-#include "comm/refuse.hpp"
-#include "reducer/reducer_core.hpp"
+#include "comm/base/reject.hpp"
+#include "reducer/step/step_runner.hpp"
 
 namespace gradsync::detail {
 

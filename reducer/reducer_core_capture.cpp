@@ -1,6 +1,6 @@
 // Which passes can be captured in a CUDA graph: those in which the host decides nothing that a replay would need.
-#include "comm/refuse.hpp"
-#include "reducer/reducer_core.hpp"
+#include "comm/base/reject.hpp"
+#include "reducer/step/step_runner.hpp"
 
 namespace gradsync::detail {
 

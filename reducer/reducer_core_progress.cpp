@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "reducer/reducer_core.hpp"
+#include "reducer/step/step_runner.hpp"
 
 namespace gradsync::detail {
 

@@ -1,6 +1,6 @@
 // Where a pass's results are, and what a `Step` can be asked.
-#include "comm/refuse.hpp"
-#include "reducer/reducer_core.hpp"
+#include "comm/base/reject.hpp"
+#include "reducer/step/step_runner.hpp"
 
 namespace gradsync::detail {
 

@@ -1,9 +1,9 @@
 // What `sharded` adds between passes.
 #include <bit>
 
-#include "comm/issue.hpp"
-#include "comm/refuse.hpp"
-#include "reducer/reducer_core.hpp"
+#include "comm/base/reject.hpp"
+#include "comm/group/submit.hpp"
+#include "reducer/step/step_runner.hpp"
 
 namespace gradsync::detail {
 

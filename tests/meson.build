@@ -36,13 +36,13 @@ under_mpi = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
 # The test programs that tools/gpu-check takes to a GPU host.
 gpu_check_programs = []
 
-support = static_library('test_support', 'reducer/backward.cpp', 'support/machine.cpp', 'support/numbers.cpp',
+support = static_library('test_support', 'support/backward.cpp', 'support/machine.cpp', 'support/numbers.cpp',
   'support/optimizer.cpp', dependencies: headers)
 alone = static_library('test_main', 'support/main.cpp', dependencies: headers, override_options: quick)
 
-units = executable('units', 'comm/diagnosis_test.cpp', 'comm/host_reduce_test.cpp',
-  'reducer/plan_test.cpp', 'reducer/planning_files_test.cpp', 'reducer/planning_test.cpp', 'reducer/trace_test.cpp',
-  'tools/checker_test.cpp', link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
+units = executable('units', 'comm/health/diagnosis_test.cpp', 'comm/device/host_reduce_test.cpp',
+  'reducer/buckets/bucketing_test.cpp', 'reducer/tuning/tuning_files_test.cpp', 'reducer/tuning/tuning_test.cpp', 'reducer/trace/trace_test.cpp',
+  'tools/cli/checker_test.cpp', link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
 test('units', units, env: local, timeout: 300)
 
 if has_cuda
@@ -59,12 +59,12 @@ if has_cuda
                   'NVCC': nvcc.full_path(), 'GPU_ARCHS': ','.join(get_option('gpu_archs'))})
 endif
 if has_nccl
-  nccl_tests = executable('nccl-sim', 'comm/blame_test.cpp', 'comm/nccl_blocking_test.cpp',
-    'comm/nccl_costs_test.cpp', 'comm/nccl_test.cpp', 'comm/process_limits_test.cpp',
-    'reducer/lost_step_test.cpp', link_with: [alone, support], dependencies: devices['-sim'],
+  nccl_tests = executable('nccl-sim', 'comm/health/blame_test.cpp', 'comm/nccl/nccl_blocking_test.cpp',
+    'comm/nccl/nccl_costs_test.cpp', 'comm/nccl/nccl_test.cpp', 'comm/base/process_limits_test.cpp',
+    'reducer/step/lost_step_test.cpp', link_with: [alone, support], dependencies: devices['-sim'],
     override_options: quick)
   test('nccl-sim', nccl_tests, env: local, timeout: 300)
-  test('nccl symbols', python, args: [run_unittest, files('comm/test_nccl_symbols.py')], depends: libgradsync,
+  test('nccl symbols', python, args: [run_unittest, files('comm/nccl/test_nccl_symbols.py')], depends: libgradsync,
     env: local + {'LIBRARY': libgradsync.full_path()})
 endif
 
@@ -73,27 +73,27 @@ if has_mpi
   harness = static_library('harness', 'harness/main.cpp', 'harness/setups.cpp', 'harness/world.cpp',
     dependencies: headers, override_options: quick)
   suites = static_library('suites',
-    'comm/failure_suite.cpp',
-    'comm/group_suite.cpp',
-    'comm/reductions_suite.cpp',
-    'comm/replicas_suite.cpp',
-    'comm/streams_suite.cpp',
+    'comm/health/failure_suite.cpp',
+    'comm/group/group_suite.cpp',
+    'comm/group/reductions_suite.cpp',
+    'comm/group/replicas_suite.cpp',
+    'comm/group/streams_suite.cpp',
     'docs/samples_suite.cpp',
-    'reducer/agreement_suite.cpp',
-    'reducer/c_api_suite.cpp',
-    'reducer/errors_suite.cpp',
-    'reducer/hook_orders_suite.cpp',
-    'reducer/observing_suite.cpp',
-    'reducer/packing_suite.cpp',
-    'reducer/results_suite.cpp',
-    'reducer/shared_order_suite.cpp',
-    'reducer/steps_suite.cpp',
-    'reducer/streams_suite.cpp',
-    'reducer/unused_suite.cpp',
-    has_cuda ? 'reducer/graphs_suite.cpp' : [],
+    'reducer/step/agreement_suite.cpp',
+    'reducer/c_api/c_api_suite.cpp',
+    'reducer/step/errors_suite.cpp',
+    'reducer/step/hook_orders_suite.cpp',
+    'reducer/observe/observing_suite.cpp',
+    'comm/nccl/packing_suite.cpp',
+    'reducer/reduction/results_suite.cpp',
+    'reducer/step/shared_order_suite.cpp',
+    'reducer/step/steps_suite.cpp',
+    'reducer/step/streams_suite.cpp',
+    'reducer/step/unused_suite.cpp',
+    has_cuda ? 'reducer/step/graphs_suite.cpp' : [],
     dependencies: headers, override_options: quick)
   foreach name, device : devices
-    suite = executable('suite' + name, name == '' ? [] : 'reducer/quiet_device_suite.cpp',
+    suite = executable('suite' + name, name == '' ? [] : 'reducer/step/quiet_device_suite.cpp',
       link_whole: suites, link_with: [harness, support], dependencies: [device, rapidcheck], override_options: quick)
     gpu_check_programs += suite
     # The setups without a device have nothing to gain from a simulated one. A sanitizer's build runs only suite-sim.
@@ -103,7 +103,7 @@ if has_mpi
         env: under_mpi + {'GRADSYNC_SIM_SEED': ranks}, timeout: 900, priority: ranks == '1' ? 0 : 1)
     endforeach
   endforeach
-  no_allocation = executable('no-allocation', 'reducer/no_allocation.cpp', link_with: [harness, support],
+  no_allocation = executable('no-allocation', 'reducer/step/no_allocation.cpp', link_with: [harness, support],
     dependencies: devices[''], override_options: quick)
   test('no allocation', mpirun, args: ['-n', '3', no_allocation], env: under_mpi, timeout: 300)
   on_purpose = executable('on-purpose', 'harness/on_purpose.cpp', link_with: [harness, support],
@@ -120,14 +120,15 @@ if has_mpi
     endif
   endforeach
 
-  subdir('autograd')
-  subdir('install')
+  subdir('reducer/autograd')
+  subdir('tools/install')
   subdir('life')
-  subdir('python')
+  subdir('tools/python')
 endif
 
 subdir('faults')
-subdir('tools')
+subdir('tools/cli')
+test('docs', python, args: [run_unittest, files('docs/test_docs.py')], env: local)
 if has_nccl
   subdir('sim/real_nccl')
   job_on_nccl = executable('job-real-nccl', 'faults/job.cpp', cpp_args: '-DGRADSYNC_SIMULATED', link_with: support,
@@ -149,12 +150,12 @@ if has_mpi and has_nccl
       env: with_real_nccl + {'GRADSYNC_SIM_RANKS_PER_HOST': ranks_per_host})
   endforeach
   subdir('costs')
-  subdir('gpu_check')
+  subdir('tools/gpu')
 endif
 
 # Only compiled here; ./fuzz runs them.
-static_library('trace_fuzz', 'reducer/trace_fuzz.cpp', dependencies: headers, override_options: quick)
-static_library('import_fuzz', 'tools/import_fuzz.cpp', dependencies: headers, override_options: quick)
+static_library('trace_fuzz', 'reducer/trace/trace_fuzz.cpp', dependencies: headers, override_options: quick)
+static_library('import_fuzz', 'tools/cli/import_fuzz.cpp', dependencies: headers, override_options: quick)
 static_library('public_headers_cpp17', 'support/public_headers.cpp', include_directories: public_include,
   dependencies: mpi, override_options: ['cpp_std=c++17'])
 if has_cuda

@@ -2,8 +2,8 @@
 
 #include <mutex>
 
-#include "comm/cuda/runtime.hpp"
-#include "comm/operation.hpp"
+#include "comm/device/cuda/runtime.hpp"
+#include "comm/group/operation.hpp"
 
 namespace gradsync::detail::nccl {
 

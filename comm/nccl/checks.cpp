@@ -1,7 +1,7 @@
 #include "comm/nccl/checks.hpp"
 
-#include "comm/diagnosis/comparison.hpp"
-#include "comm/hash.hpp"
+#include "comm/base/hash.hpp"
+#include "comm/health/comparison.hpp"
 
 namespace gradsync::detail::nccl {
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "comm/diagnosis/signature.hpp"
+#include "comm/health/signature.hpp"
 #include "comm/nccl/comm_stream.hpp"
 
 namespace gradsync::detail::nccl {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/cuda/kernel_calls.hpp"
+#include "comm/device/cuda/kernel_calls.hpp"
 #include "comm/nccl/communicator.hpp"
 
 namespace gradsync::detail::nccl {

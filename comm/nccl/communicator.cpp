@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <future>
 
-#include "comm/background_call.hpp"
-#include "comm/cuda/runtime.hpp"
+#include "comm/base/background_call.hpp"
+#include "comm/device/cuda/runtime.hpp"
 
 namespace gradsync::detail::nccl {
 namespace {

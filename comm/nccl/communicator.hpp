@@ -10,7 +10,7 @@
 
 #include <gradsync/nccl.hpp>
 
-#include "comm/context.hpp"
+#include "comm/health/context.hpp"
 #include "comm/nccl/library.hpp"
 
 namespace gradsync::detail::nccl {

@@ -1,6 +1,6 @@
 #include "comm/nccl/launch_queue.hpp"
 
-#include "comm/hash.hpp"
+#include "comm/base/hash.hpp"
 #include "comm/nccl/bucket_timer.hpp"
 
 namespace gradsync::detail::nccl {

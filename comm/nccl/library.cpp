@@ -4,10 +4,10 @@
 #include <bit>
 #include <stdexcept>
 
-#include "comm/failure.hpp"
-#include "comm/hash.hpp"
-#include "comm/operation.hpp"
-#include "comm/refuse.hpp"
+#include "comm/base/hash.hpp"
+#include "comm/base/reject.hpp"
+#include "comm/group/operation.hpp"
+#include "comm/health/failure.hpp"
 
 // Functions that are newer than the oldest supported release are weak symbols. The loader leaves them null in a library
 // that lacks them, where it would otherwise fail to load gradsync.

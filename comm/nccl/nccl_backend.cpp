@@ -5,13 +5,13 @@
 #include <array>
 #include <cstdlib>
 
-#include "comm/device_checks.hpp"
-#include "comm/diagnosis/monitor.hpp"
-#include "comm/hash.hpp"
-#include "comm/host_exchange.hpp"
+#include "comm/base/hash.hpp"
+#include "comm/base/reject.hpp"
+#include "comm/device/device_checks.hpp"
+#include "comm/group/host_exchange.hpp"
+#include "comm/health/monitor.hpp"
 #include "comm/nccl/bucket_timer.hpp"
 #include "comm/nccl/launch_queue.hpp"
-#include "comm/refuse.hpp"
 
 namespace gradsync::detail::nccl {
 namespace {

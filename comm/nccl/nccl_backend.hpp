@@ -6,7 +6,7 @@
 
 #include <gradsync/nccl.hpp>
 
-#include "comm/diagnosis/side_channel.hpp"
+#include "comm/health/side_channel.hpp"
 #include "comm/nccl/communicator.hpp"
 #include "comm/nccl/tuning.hpp"
 

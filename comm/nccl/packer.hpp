@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
+#include "comm/base/shards.hpp"
 #include "comm/nccl/pipeline.hpp"
-#include "comm/shards.hpp"
 
 namespace gradsync::detail::nccl {
 

@@ -3,10 +3,10 @@
 
 #include <charconv>
 
-#include "comm/hash.hpp"
+#include "comm/base/hash.hpp"
+#include "comm/base/reject.hpp"
+#include "comm/bootstrap/store_rendezvous.hpp"
 #include "comm/nccl/nccl_backend.hpp"
-#include "comm/refuse.hpp"
-#include "comm/rendezvous.hpp"
 
 namespace gradsync {
 namespace detail::nccl {

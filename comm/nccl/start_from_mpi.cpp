@@ -2,9 +2,9 @@
 
 #include <bit>
 
-#include "comm/mpi/checks.hpp"
-#include "comm/mpi/rendezvous.hpp"
-#include "comm/mpi/side_channel.hpp"
+#include "comm/bootstrap/mpi/checks.hpp"
+#include "comm/bootstrap/mpi/rendezvous.hpp"
+#include "comm/bootstrap/mpi/side_channel.hpp"
 #include "comm/nccl/nccl_backend.hpp"
 
 namespace gradsync {

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <thread>
 
-#include "comm/backend.hpp"
+#include "comm/group/backend.hpp"
 #include "comm/nccl/communicator.hpp"
 #include "cuda_kernels/signals.hpp"
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "comm/failure.hpp"
-#include "comm/refuse.hpp"
+#include "comm/base/reject.hpp"
+#include "comm/health/failure.hpp"
 #include "comm/rpc/core.hpp"
 
 namespace gradsync::rpc {

@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-#include "comm/log.hpp"
+#include "comm/base/log.hpp"
 #include "comm/rpc/disposal.hpp"
 
 namespace gradsync::detail::remote {

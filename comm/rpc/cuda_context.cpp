@@ -5,8 +5,8 @@
 #include <limits>
 #include <map>
 
-#include "comm/cuda/kernel_calls.hpp"
-#include "comm/refuse.hpp"
+#include "comm/base/reject.hpp"
+#include "comm/device/cuda/kernel_calls.hpp"
 #include "comm/rpc/device_context.hpp"
 #include "comm/rpc/disposal.hpp"
 #include "comm/rpc/pool.hpp"

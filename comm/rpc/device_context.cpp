@@ -1,8 +1,8 @@
 #include "comm/rpc/device_context.hpp"
 
-#include "comm/backend.hpp"
-#include "comm/device_checks.hpp"
-#include "comm/refuse.hpp"
+#include "comm/base/reject.hpp"
+#include "comm/device/device_checks.hpp"
+#include "comm/group/backend.hpp"
 
 namespace gradsync::detail::remote {
 

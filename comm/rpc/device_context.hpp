@@ -7,7 +7,7 @@
 #include <mutex>
 #include <vector>
 
-#include "comm/deadline.hpp"
+#include "comm/base/deadline.hpp"
 #include "comm/rpc/envelope.hpp"
 
 namespace gradsync::detail::remote {

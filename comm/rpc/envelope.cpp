@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "comm/refuse.hpp"
+#include "comm/base/reject.hpp"
 #include "comm/rpc/codec.hpp"
 #include "comm/rpc/device_map.hpp"
 

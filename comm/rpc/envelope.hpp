@@ -10,7 +10,7 @@
 
 #include <gradsync/rpc.hpp>
 
-#include "comm/deadline.hpp"
+#include "comm/base/deadline.hpp"
 
 namespace gradsync::detail::remote {
 

@@ -15,7 +15,7 @@
 #include <mutex>
 #include <set>
 
-#include "comm/deadline.hpp"
+#include "comm/base/deadline.hpp"
 
 namespace gradsync::detail::remote {
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "comm/deadline.hpp"
+#include "comm/base/deadline.hpp"
 
 namespace gradsync::detail::remote {
 

@@ -2,8 +2,8 @@
 #include <cstring>
 #include <new>
 
-#include "comm/host/memory.hpp"
-#include "comm/host/reduce.hpp"
+#include "comm/device/host/memory.hpp"
+#include "comm/device/host/reduce.hpp"
 #include "comm/rpc/device_context.hpp"
 #include "comm/rpc/pool.hpp"
 

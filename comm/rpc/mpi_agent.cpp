@@ -5,9 +5,9 @@
 
 #include <gradsync/rpc_mpi.hpp>
 
-#include "comm/context.hpp"
-#include "comm/mpi/checks.hpp"
-#include "comm/mpi/rendezvous.hpp"
+#include "comm/bootstrap/mpi/checks.hpp"
+#include "comm/bootstrap/mpi/rendezvous.hpp"
+#include "comm/health/context.hpp"
 #include "comm/rpc/core.hpp"
 #include "comm/rpc/mpi_wire.hpp"
 

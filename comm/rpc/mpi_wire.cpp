@@ -22,11 +22,11 @@
 #include <mutex>
 #include <tuple>
 
-#include "comm/failure.hpp"
-#include "comm/host/memory.hpp"
-#include "comm/mpi/before_finalize.hpp"
-#include "comm/mpi/checks.hpp"
-#include "comm/operation.hpp"
+#include "comm/bootstrap/mpi/before_finalize.hpp"
+#include "comm/bootstrap/mpi/checks.hpp"
+#include "comm/device/host/memory.hpp"
+#include "comm/group/operation.hpp"
+#include "comm/health/failure.hpp"
 
 // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests are completed by MPI_Test, or given up on
 

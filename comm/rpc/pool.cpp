@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "comm/operation.hpp"
+#include "comm/group/operation.hpp"
 #include "comm/rpc/disposal.hpp"
 
 namespace gradsync::detail::remote {

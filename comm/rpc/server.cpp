@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "comm/device_checks.hpp"
+#include "comm/device/device_checks.hpp"
 #include "comm/rpc/device_map.hpp"
 #include "comm/rpc/flow_control.hpp"
 

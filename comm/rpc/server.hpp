@@ -5,10 +5,10 @@
 #include <mutex>
 #include <set>
 
+#include "comm/device/current_stream.hpp"
 #include "comm/rpc/handler_threads.hpp"
 #include "comm/rpc/marshaller.hpp"
 #include "comm/rpc/outbox.hpp"
-#include "comm/streams.hpp"
 
 namespace gradsync::detail::remote {
 

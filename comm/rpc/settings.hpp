@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "comm/deadline.hpp"
-#include "comm/refuse.hpp"
+#include "comm/base/deadline.hpp"
+#include "comm/base/reject.hpp"
 
 namespace gradsync::detail::remote {
 

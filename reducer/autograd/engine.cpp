@@ -1,11 +1,11 @@
 // The public handles.
 #include <fmt/format.h>
 
-#include "comm/failure.hpp"
-#include "comm/host/reduce.hpp"
-#include "comm/log.hpp"
-#include "comm/operation.hpp"
-#include "comm/refuse.hpp"
+#include "comm/base/log.hpp"
+#include "comm/base/reject.hpp"
+#include "comm/device/host/reduce.hpp"
+#include "comm/group/operation.hpp"
+#include "comm/health/failure.hpp"
 #include "reducer/autograd/backward.hpp"
 #include "reducer/autograd/pass.hpp"
 

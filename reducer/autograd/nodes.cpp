@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
-#include "comm/operation.hpp"
-#include "comm/refuse.hpp"
-#include "reducer/reducer_core.hpp"
+#include "comm/base/reject.hpp"
+#include "comm/group/operation.hpp"
+#include "reducer/step/step_runner.hpp"
 
 namespace gradsync {
 namespace autograd {

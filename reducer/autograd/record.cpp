@@ -1,6 +1,6 @@
 #include "reducer/autograd/record.hpp"
 
-#include "comm/refuse.hpp"
+#include "comm/base/reject.hpp"
 #include "reducer/autograd/pass.hpp"
 
 namespace gradsync::detail::remote {

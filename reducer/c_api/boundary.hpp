@@ -13,7 +13,7 @@
 
 #include <gradsync/process_group.hpp>
 
-#include "comm/refuse.hpp"
+#include "comm/base/reject.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming): C's names
 struct gradsync_group {

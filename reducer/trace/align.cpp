@@ -6,7 +6,7 @@
 #include <deque>
 #include <map>
 
-#include "reducer/trace/limits.hpp"
+#include "reducer/files/limits.hpp"
 
 namespace gradsync::detail {
 namespace {

@@ -5,9 +5,9 @@
 #include <limits>
 #include <unordered_set>
 
-#include "comm/refuse.hpp"
-#include "reducer/trace/json.hpp"
-#include "reducer/trace/limits.hpp"
+#include "comm/base/reject.hpp"
+#include "reducer/files/json.hpp"
+#include "reducer/files/limits.hpp"
 
 namespace gradsync::detail {
 namespace {

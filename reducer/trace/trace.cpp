@@ -7,11 +7,11 @@
 #include <new>
 #include <tuple>
 
-#include "comm/refuse.hpp"
+#include "comm/base/reject.hpp"
+#include "reducer/files/json.hpp"
+#include "reducer/files/limits.hpp"
+#include "reducer/files/line_reader.hpp"
 #include "reducer/trace/align.hpp"
-#include "reducer/trace/json.hpp"
-#include "reducer/trace/limits.hpp"
-#include "reducer/trace/line_reader.hpp"
 #include "reducer/trace/parse.hpp"
 
 namespace gradsync {

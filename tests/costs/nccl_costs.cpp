@@ -14,7 +14,7 @@
 #include <gradsync/reducer.hpp>
 #include <gradsync/trace.hpp>
 
-#include "comm/cuda/runtime.hpp"
+#include "comm/device/cuda/runtime.hpp"
 #include "comm/nccl/library.hpp"
 #include "tests/sim/sim.hpp"
 #include "tests/support/machine.hpp"

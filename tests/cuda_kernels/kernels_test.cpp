@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "comm/cuda/kernel_calls.hpp"
-#include "comm/host/memory.hpp"
+#include "comm/device/cuda/kernel_calls.hpp"
+#include "comm/device/host/memory.hpp"
 #include "tests/support/machine.hpp"
 
 namespace gradsync::test {

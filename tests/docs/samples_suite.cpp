@@ -1,7 +1,7 @@
 // The manual's C++ samples that are in no example. test_docs.py holds the pages to this text.
 #include <gradsync/mpi.hpp>
 
-#include "tests/reducer/backward.hpp"
+#include "tests/support/backward.hpp"
 
 namespace gradsync::test {
 namespace {

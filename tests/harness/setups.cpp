@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "comm/mpi/tuning.hpp"
+#include "comm/host/tuning.hpp"
 #if GRADSYNC_HAS_NCCL
 #include "comm/nccl/start_from_mpi.hpp"
 #endif

@@ -11,7 +11,7 @@
 #include <tuple>
 #include <utility>
 
-#include "comm/mpi/fork_guard.hpp"
+#include "comm/host/shm/fork_guard.hpp"
 #include "tests/life/scenario.hpp"
 
 namespace gradsync::test::life {

@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "comm/mpi/side_channel.hpp"
+#include "comm/bootstrap/mpi/side_channel.hpp"
 #include "tests/life/scenario.hpp"
 
 namespace {

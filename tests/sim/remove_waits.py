@@ -27,8 +27,8 @@ NCCL = "comm/nccl/nccl_backend.cpp"
 LAUNCHER = "comm/nccl/launcher.cpp"
 QUEUE = "comm/nccl/launch_queue.cpp"
 PIPELINE = "comm/nccl/pipeline.cpp"
-BRIDGE = "comm/mpi/device_bridge.cpp"
-REDUCER = "reducer/reducer_core.cpp"
+BRIDGE = "comm/host/device_bridge.cpp"
+REDUCER = "reducer/step/step_runner.cpp"
 RPC = "comm/rpc/cuda_context.cpp"
 WAITS = [
     Wait("NCCL's stream waits for the caller's", LAUNCHER, "followed_.hold_back(stream_.view());"),
@@ -42,8 +42,8 @@ WAITS = [
     Wait("NCCL's barrier waits on the host", NCCL, "    synchronize(ticket);", "std::ignore = ticket;"),
     Wait("MPI's gate waits for the caller's stream", BRIDGE, "followed_.hold_back(gate_.view());"),
     Wait("MPI's worker waits for the gate", BRIDGE, "if (!marks_.front().reached()) return false;"),
-    Wait("MPI's barrier follows the stream", "comm/mpi/mpi_backend.cpp", "    follow(stream, false);"),
-    Wait("an operation follows its stream", "comm/issue.cpp", "backend->follow(followed, operation.captured);"),
+    Wait("MPI's barrier follows the stream", "comm/host/host_backend.cpp", "    follow(stream, false);"),
+    Wait("an operation follows its stream", "comm/group/submit.cpp", "backend->follow(followed, operation.captured);"),
     Wait("a hook's own stream is followed", REDUCER, "if (other_stream) backend_->follow(stream, pass_.captured);"),
     Wait("so is a per-thread stream", REDUCER, " || is_per_thread(stream)"),
     Wait("a bucket follows the pass", REDUCER, "if (on_device_) backend_->follow(pass_.stream, pass_.captured);"),
@@ -70,7 +70,7 @@ WAITS = [
 ]
 
 
-SUITES = {"suite-sim, 2 ranks": "tests/suite-sim", "autograd-sim": "tests/autograd/autograd-sim"}
+SUITES = {"suite-sim, 2 ranks": "tests/suite-sim", "autograd-sim": "tests/reducer/autograd/autograd-sim"}
 
 
 def failing_tests(copy: Path, suite: str) -> list[str]:

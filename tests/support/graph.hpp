@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "comm/cuda/runtime.hpp"
+#include "comm/device/cuda/runtime.hpp"
 
 namespace gradsync::test {
 

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #if GRADSYNC_HAS_CUDA
-#include "comm/cuda/runtime.hpp"
+#include "comm/device/cuda/runtime.hpp"
 #endif
 
 namespace gradsync::test {

@@ -12,7 +12,7 @@
 #include <optional>
 #include <system_error>
 
-#include "comm/launch_environment.hpp"
+#include "comm/bootstrap/launch_environment.hpp"
 #include "tools/cli/progress.hpp"
 #include "tools/cli/rank.hpp"
 #include "tools/cli/status.hpp"

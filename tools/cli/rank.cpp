@@ -9,7 +9,7 @@
 #include <gradsync/mpi.hpp>
 #endif
 
-#include "comm/launch_environment.hpp"
+#include "comm/bootstrap/launch_environment.hpp"
 #include "tools/cli/memory.hpp"
 #include "tools/cli/status.hpp"
 #include "tools/cli/watch.hpp"

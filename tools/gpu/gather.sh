@@ -8,7 +8,7 @@ build=$1 out=$2
 
 sim='' command=tools/gradsync examples=tools/examples module=tools/python/_core.abi3.so
 if [[ ${3-} == --simulated ]]; then
-  sim=-sim command=tests/sim/gradsync-sim examples=tests module=tests/python/_core_simulated.so
+  sim=-sim command=tests/sim/gradsync-sim examples=tests module=tests/tools/python/_core_simulated.so
 fi
 if [[ -e $out && ! -e $out/gpu-check.packed && -n $(ls -A "$out") ]]; then
   say "$out has other things in it; name an empty folder"
@@ -29,8 +29,8 @@ install "$root/tools/gpu/as-own-host" "$out/bin/"
 ldd "$build/$command" "$build/tests/suite$sim" | awk '/=> \//{print $3}' | sort -u |
   grep -vE '/lib(c|m|dl|pthread|rt|util|gcc_s|stdc\+\+|nccl|cuda)\.so' | xargs -I{} cp -L {} "$out/lib/"
 
-cp -r "$root/tools/python/gradsync" "$root/tests/python/test_torch.py" "$root/tests/support/run_unittest.py" "$out/python/"
+cp -r "$root/tools/python/gradsync" "$root/tests/tools/python/test_torch.py" "$root/tests/support/run_unittest.py" "$out/python/"
 install -s "$build/$module" "$out/python/gradsync/_core.abi3.so"
 cp -r "$root"/tools/gpu/{run,checks.sh} "$root"/tools/{traces,peers} "$root/tests/cases" \
-  "$root"/tests/tools/{check_cases,reference}.py "$root/tests/faults/campaign.py" "$out/"
+  "$root"/tests/tools/cli/{check_cases,reference}.py "$root/tests/faults/campaign.py" "$out/"
 say "packed $(du -sm "$out" | cut -f1) MB into $out; on the GPU host, run its ./run"

@@ -5,7 +5,7 @@
 #include "tools/python/binding/mpi_lifetime.hpp"
 #endif
 
-#include "comm/launch_environment.hpp"
+#include "comm/bootstrap/launch_environment.hpp"
 #include "tools/python/binding/dlpack.hpp"
 
 namespace gradsync::python {

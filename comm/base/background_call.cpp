@@ -1,0 +1,108 @@
+#include "comm/base/background_call.hpp"
+
+#include <pthread.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <system_error>
+#include <utility>
+
+#include "comm/base/per_process.hpp"
+
+namespace gradsync::detail {
+namespace {
+
+struct BackgroundJob {
+  std::function<void()> call;
+  std::promise<void> result{};
+
+  void run() {
+    try {
+      std::exchange(call, {})();
+      result.set_value();
+    } catch (...) {
+      result.set_exception(std::current_exception());
+    }
+  }
+};
+
+class ReserveThread {
+ public:
+  ReserveThread() : thread_([queue = queue_] { serve(*queue); }) {}
+  ~ReserveThread() {
+    std::unique_lock lock(queue_->mutex);
+    const bool idle = queue_->jobs.empty();
+    queue_->stopping = true;
+    lock.unlock();
+    queue_->changed.notify_one();
+    idle ? thread_.join() : thread_.detach();
+  }
+  ReserveThread(const ReserveThread&) = delete;
+  ReserveThread& operator=(const ReserveThread&) = delete;
+
+  void add(std::shared_ptr<BackgroundJob> job) {
+    const std::lock_guard lock(queue_->mutex);
+    queue_->jobs.push_back(std::move(job));
+    queue_->changed.notify_one();
+  }
+
+ private:
+  struct Queue {
+    std::mutex mutex;
+    std::condition_variable changed;
+    /// The first is the one running.
+    std::deque<std::shared_ptr<BackgroundJob>> jobs;
+    bool stopping = false;
+  };
+
+  static void serve(Queue& queue) {
+    pthread_setname_np(pthread_self(), "gradsync-spare");
+    std::unique_lock lock(queue.mutex);
+    while (true) {
+      queue.changed.wait(lock, [&] { return queue.stopping || !queue.jobs.empty(); });
+      if (queue.jobs.empty()) return;
+      const auto job = queue.jobs.front();
+      lock.unlock();
+      job->run();
+      lock.lock();
+      queue.jobs.pop_front();
+    }
+  }
+
+  std::shared_ptr<Queue> queue_ = std::make_shared<Queue>();
+  std::thread thread_;
+};
+
+}  // namespace
+
+BackgroundCall::BackgroundCall(std::function<void()> call) {
+  const auto job = std::make_shared<BackgroundJob>(std::move(call));
+  result_ = job->result.get_future();
+  try {
+    thread_ = std::thread([job] { job->run(); });
+  } catch (const std::system_error&) {
+    if (const auto reserve = PerProcess<ReserveThread>::get()) {
+      reserve->add(job);
+    } else {
+      result_ = {};
+    }
+  }
+}
+
+BackgroundCall::~BackgroundCall() {
+  if (thread_.joinable()) thread_.detach();
+}
+
+bool BackgroundCall::ends_by(Clock::time_point deadline) const {
+  return result_.valid() && result_.wait_until(deadline) == std::future_status::ready;
+}
+
+void BackgroundCall::join() {
+  if (thread_.joinable()) thread_.join();
+  result_.get();
+}
+
+std::shared_ptr<const void> keep_thread_in_reserve() { return PerProcess<ReserveThread>::get_or_make(); }
+
+}  // namespace gradsync::detail

@@ -1,0 +1,86 @@
+// A process is not told that it was stopped: a library cannot take SIGCONT, and a frozen cgroup gets no signal at all.
+// So a thread ticks, and the clock may run only a little past the last tick. When the process is resumed, every thread
+// sees the clock at that ceiling, whichever of them runs first. The next tick adds the rest of the gap to the time that
+// is left out. A process that is starved of CPU time for as long looks the same, and its deadlines move too.
+#include "comm/base/clock.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "comm/base/per_process.hpp"
+
+namespace gradsync::detail {
+namespace {
+
+constexpr std::chrono::milliseconds kTickPeriod{100};
+constexpr std::chrono::milliseconds kLongestGap{300};
+
+struct alignas(64) ClockState {
+  std::atomic<Clock::duration> left_out{};
+  std::atomic<Clock::time_point> ceiling = Clock::time_point::max();
+};
+constinit ClockState clock_state;
+
+Clock::duration steady_time() { return std::chrono::steady_clock::now().time_since_epoch(); }
+
+void lift_ceiling() { clock_state.ceiling = Clock::time_point::max(); }
+
+void tick() {
+  const Clock::duration steady = steady_time();
+  const auto now = std::min(Clock::time_point(steady - clock_state.left_out.load()), clock_state.ceiling.load());
+  clock_state.left_out = steady - now.time_since_epoch();
+  clock_state.ceiling = now + kLongestGap;
+}
+
+class Ticker {
+ public:
+  Ticker() {
+    // A forked child has no ticker.
+    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, lift_ceiling);
+    const std::lock_guard lock(mutex_);
+    thread_ = std::thread([this] { run(); });
+    // The process may be stopped before the thread first runs.
+    tick();
+  }
+  ~Ticker() {
+    {
+      const std::lock_guard lock(mutex_);
+      stopping_ = true;
+    }
+    changed_.notify_one();
+    thread_.join();
+  }
+  Ticker(const Ticker&) = delete;
+  Ticker& operator=(const Ticker&) = delete;
+
+ private:
+  void run() {
+    pthread_setname_np(pthread_self(), "gradsync-clock");
+    std::unique_lock lock(mutex_);
+    while (!changed_.wait_for(lock, kTickPeriod, [&] { return stopping_; })) tick();
+    lift_ceiling();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace
+
+// The order of the three reads keeps the result right if the process is stopped between any two of them.
+Clock::time_point Clock::now() noexcept {
+  const time_point ceiling = clock_state.ceiling;
+  const duration left_out = clock_state.left_out;
+  return std::min(time_point(steady_time() - left_out), ceiling);
+}
+
+std::shared_ptr<const void> watch_for_stops() { return PerProcess<Ticker>::get_or_make(); }
+
+}  // namespace gradsync::detail

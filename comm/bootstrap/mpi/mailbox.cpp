@@ -1,0 +1,75 @@
+#include "comm/bootstrap/mpi/mailbox.hpp"
+
+#include <algorithm>
+
+#include "comm/bootstrap/mpi/checks.hpp"
+
+// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests are completed by MPI_Test, or given up on
+
+namespace gradsync::detail::mpi {
+
+Mailbox::Mailbox(MPI_Comm communicator) : communicator_(communicator) {
+  int size = 0;
+  MPI_Comm_size(communicator, &size);
+  sent_.resize(static_cast<std::size_t>(size));
+  expect_message();
+}
+
+Mailbox::~Mailbox() {
+  const auto let_go = [](MPI_Request& request, const std::shared_ptr<const std::string>& buffer) {
+    int finished = 0;
+    MPI_Test(&request, &finished, MPI_STATUS_IGNORE);
+    if (finished != 0 || request == MPI_REQUEST_NULL) return;
+    MPI_Request_free(&request);
+    keep_forever(buffer);
+  };
+  if (incoming_ != MPI_REQUEST_NULL) MPI_Cancel(&incoming_);
+  let_go(incoming_, inbox_);
+  for (Outgoing& message : outgoing_) let_go(message.request, message.text);
+}
+
+void Mailbox::expect_message() {
+  check(MPI_Irecv(inbox_->data(), SideChannel::kMostBytes, MPI_CHAR, MPI_ANY_SOURCE, MPI_ANY_TAG, communicator_,
+                  &incoming_),
+        "MPI_Irecv");
+}
+
+void Mailbox::send(int peer, SideChannel::Topic topic, const std::shared_ptr<const std::string>& text) {
+  carried_failure_ = carried_failure_ || topic == SideChannel::Topic::failure;
+  const auto size_bytes = static_cast<int>(std::min(text->size(), SideChannel::kMostBytes));
+  check(MPI_Isend(text->data(), size_bytes, MPI_CHAR, peer, static_cast<int>(topic), communicator_,
+                  &outgoing_.emplace_back(text).request),
+        "MPI_Isend");
+  ++sent_[static_cast<std::size_t>(peer)];
+}
+
+std::vector<SideChannel::Message> Mailbox::receive() {
+  flushed();
+  std::vector<SideChannel::Message> messages;
+  // Open MPI may need one call to take a message off the wire, and another to say so.
+  for (int idle_calls = 0; idle_calls < 2;) {
+    // A receive that has failed leaves no request behind.
+    if (incoming_ == MPI_REQUEST_NULL) expect_message();
+    MPI_Status status{};
+    if (!is_complete(incoming_, &status)) {
+      ++idle_calls;
+      continue;
+    }
+    ++received_;
+    int size_bytes = 0;
+    MPI_Get_count(&status, MPI_CHAR, &size_bytes);
+    const auto topic = static_cast<SideChannel::Topic>(status.MPI_TAG);
+    carried_failure_ = carried_failure_ || topic == SideChannel::Topic::failure;
+    messages.push_back({topic, inbox_->substr(0, static_cast<std::size_t>(size_bytes))});
+  }
+  return messages;
+}
+
+bool Mailbox::flushed() {
+  outgoing_.remove_if([](Outgoing& message) { return is_complete(message.request); });
+  return outgoing_.empty();
+}
+
+}  // namespace gradsync::detail::mpi
+
+// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)

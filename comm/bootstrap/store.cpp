@@ -1,0 +1,87 @@
+#include <gradsync/store.hpp>
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <mutex>
+#include <random>
+#include <sstream>
+#include <system_error>
+
+#include "comm/base/reject.hpp"
+
+namespace gradsync {
+namespace {
+
+/// A rank that has run out of file descriptors must still be able to answer the others, or they would take it for dead.
+/// So the store keeps one descriptor in reserve.
+class DirectoryStore {
+ public:
+  explicit DirectoryStore(const std::string& path) : directory_(std::filesystem::absolute(path)) {}
+  ~DirectoryStore() { close(reserve_); }
+  DirectoryStore(const DirectoryStore&) = delete;
+  DirectoryStore& operator=(const DirectoryStore&) = delete;
+
+  void set(const std::string& key, const std::string& value) {
+    std::filesystem::create_directories(directory_);
+    // Renamed into place, so that a reader never sees half a value.
+    const auto draft = directory_ / fmt::format(".{}.{:x}", key, std::random_device()());
+    const int error = with_descriptor([&] {
+      std::ofstream file(draft, std::ios::binary);
+      file << value;
+      file.close();
+      return file ? 0 : errno;
+    });
+    if (error != 0) throw std::system_error(error, std::generic_category(), "cannot write " + draft.string());
+    std::filesystem::rename(draft, directory_ / key);
+  }
+
+  std::optional<std::string> get(const std::string& key) {
+    std::ostringstream value;
+    const int error = with_descriptor([&] {
+      const std::ifstream file(directory_ / key, std::ios::binary);
+      if (!file) return errno;
+      value << file.rdbuf();
+      return 0;
+    });
+    // NFS reports a file that has just been replaced as stale.
+    if (error == ENOENT || error == ESTALE) return std::nullopt;
+    if (error != 0)
+      throw std::system_error(error, std::generic_category(), "cannot read " + (directory_ / key).string());
+    return value.str();
+  }
+
+ private:
+  static int open_reserve() { return open("/", O_PATH | O_CLOEXEC); }
+
+  /// `use` opens and closes one file, and returns 0 or the `errno`.
+  template <class Use>
+  int with_descriptor(Use use) {
+    int error = use();
+    if (error != EMFILE && error != ENFILE) return error;
+    const std::lock_guard lock(mutex_);
+    close(reserve_);
+    error = use();
+    reserve_ = open_reserve();
+    return error;
+  }
+
+  std::filesystem::path directory_;
+  std::mutex mutex_;
+  int reserve_ = open_reserve();
+};
+
+}  // namespace
+
+Store directory_store(const std::string& path) {
+  if (path.empty()) detail::refuse("directory_store: the path is empty");
+  const auto store = std::make_shared<DirectoryStore>(path);
+  return {.set = [store](const std::string& key, const std::string& value) { store->set(key, value); },
+          .get = [store](const std::string& key) { return store->get(key); }};
+}
+
+}  // namespace gradsync

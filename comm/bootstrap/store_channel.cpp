@@ -1,0 +1,96 @@
+// A store cannot notify, so ranks poll. Each topic has a key for its last message, and each rank one for its last
+// answer. A value counts as a message when it has changed. Whoever writes a topic's key then changes the `news` key
+// too, so a rank that has nothing to hear reads only that one.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "comm/health/side_channel.hpp"
+
+namespace gradsync::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+class StoreChannel final : public SideChannel {
+ public:
+  StoreChannel(Store store, std::string prefix, int rank, int size)
+      : store_(std::move(store)), prefix_(std::move(prefix)), rank_(rank), size_(size) {}
+
+  void announce(const Message& message) override {
+    // Another rank's departure may overwrite this one, and an inquiry then still finds it.
+    if (message.topic == Topic::departure) answer(rank_, message.text);
+    const std::string key = topic_key(message.topic);
+    store_.set(key, seen_[key] = stamped(message.text));
+    store_.set(prefix_ + "-news", stamped(""));
+  }
+
+  void answer(int /*asker*/, const std::string& text) override { store_.set(answer_key(rank_), stamped(text)); }
+
+  std::vector<Message> receive(std::span<const int> awaited) override {
+    // Nothing counts as seen until all reads have worked.
+    std::map<std::string, std::string> changes;
+    latency_ = {};
+    const auto changed = [&](const std::string& key) {
+      const auto began = Clock::now();
+      const auto value = store_.get(key);
+      latency_ = std::max(latency_, Clock::now() - began);
+      return value && *value != seen_[key] && changes.emplace(key, *value).second;
+    };
+    std::vector<Message> messages;
+    const auto take = [&](Topic topic, const std::string& key) {
+      if (changed(key)) messages.push_back({topic, changes[key].substr(changes[key].find(' ') + 1)});
+    };
+    if (changed(prefix_ + "-news")) {
+      for (const Topic topic : {Topic::failure, Topic::question, Topic::lease, Topic::departure}) {
+        take(topic, topic_key(topic));
+        if (topic == Topic::failure && !messages.empty()) return messages;
+      }
+    }
+    for (const int rank : awaited) take(Topic::answer, answer_key(rank));
+    for (auto& [key, value] : changes) seen_[key] = std::move(value);
+    return messages;
+  }
+
+  bool flushed() override { return true; }
+
+  // Slower in a large group, for the sake of the store.
+  [[nodiscard]] Clock::duration period() const override {
+    return std::min<Clock::duration>(40ms + (size_ * 200us), 250ms);
+  }
+
+  [[nodiscard]] Clock::duration latency() const override { return latency_; }
+
+  std::unique_ptr<SideChannel> split(int color, int rank, int size, const Wait& /*wait*/) override {
+    const std::string prefix = fmt::format("{}-{}.{}", prefix_, ++splits_, color);
+    return color < 0 ? nullptr : make_store_channel(store_, prefix, rank, size);
+  }
+
+ private:
+  [[nodiscard]] std::string topic_key(Topic topic) const {
+    static constexpr std::array kNames{"failure", "question", "answer", "lease", "departure"};
+    return fmt::format("{}-{}", prefix_, kNames.at(static_cast<std::size_t>(topic)));
+  }
+  [[nodiscard]] std::string answer_key(int rank) const { return fmt::format("{}-answer-{}", prefix_, rank); }
+  std::string stamped(const std::string& text) { return fmt::format("{}.{} {}", rank_, ++sent_, text); }
+
+  Store store_;
+  std::string prefix_;
+  int rank_;
+  int size_;
+  Clock::duration latency_{};
+  std::uint64_t sent_ = 0;
+  std::uint64_t splits_ = 0;
+  /// The last value of each key that this rank has read.
+  std::map<std::string, std::string> seen_;
+};
+
+}  // namespace
+
+std::unique_ptr<SideChannel> make_store_channel(Store store, std::string prefix, int rank, int size) {
+  return std::make_unique<StoreChannel>(std::move(store), std::move(prefix), rank, size);
+}
+
+}  // namespace gradsync::detail

@@ -1,0 +1,115 @@
+#include "comm/device/cuda/kernel_calls.hpp"
+
+#include <array>
+
+namespace gradsync::detail::cuda {
+namespace {
+
+constexpr std::size_t kCachedEntries = 24576;
+constexpr std::size_t kTableBytes = kCachedEntries * sizeof(kernels::Entry);
+
+void launch_copy(std::span<const Segment> segments, DType from, DType to, kernels::Transform transform,
+                 const kernels::Queue& queue) {
+  // An unscaled copy moves bits verbatim, so an integer can travel as the floating-point type of its width.
+  if (from == DType::i64) from = to = DType::f64;
+  if (from == DType::i32) from = to = DType::f32;
+  transform.from = kernel_type(from);
+  transform.to = kernel_type(to);
+  check(kernels::copy_segments(segments, transform, queue), "the copy kernel");
+}
+
+}  // namespace
+
+kernels::Type kernel_type(DType dtype) {
+  switch (dtype) {
+    case DType::f64: return kernels::Type::f64;
+    case DType::f32: return kernels::Type::f32;
+    case DType::f16: return kernels::Type::f16;
+    case DType::bf16: return kernels::Type::bf16;
+    default: return kernels::Type::byte;
+  }
+}
+
+Copier::Copier(const Context& context, Stream stream, int most_blocks, bool captured)
+    : device_tables_(allocate_device(kTableBytes, context.device, context.timeout)),
+      pinned_tables_(allocate_pinned(kTableBytes, context.device, context.timeout)),
+      tables_(std::make_unique<kernels::TableCache>(static_cast<kernels::Entry*>(device_tables_.get()),
+                                                    static_cast<kernels::Entry*>(pinned_tables_.get()), kCachedEntries,
+                                                    !captured)) {
+  check(kernels::load_kernels(), "loading the kernels");
+  int processors = 0;
+  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, context.device.index()),
+        "cudaDeviceGetAttribute");
+  if (most_blocks == 0) most_blocks = kernels::kBlocksPerProcessor * processors;
+  queue_ = {native(stream), static_cast<std::size_t>(most_blocks), tables_.get()};
+}
+
+void Copier::copy(std::span<const Segment> segments, DType from, DType to, kernels::Transform transform) const {
+  if (!segments.empty()) launch_copy(segments, from, to, transform, queue_);
+}
+
+void Copier::zero(std::span<const Segment> segments, DType dtype, Stream stream) const {
+  launch_copy(segments, dtype, dtype, {}, {native(stream), queue_.most_blocks});
+}
+
+/// Only the addresses of its members are used on the host.
+struct Kernels::Workspace {
+  std::array<double, kernels::kPartials> partials;
+  std::array<double, kernels::kSubtotals> subtotals;
+  std::array<std::uint64_t, kMostDigests> digests;
+};
+
+Kernels::Kernels(const Context& context, Stream stream, int most_blocks, bool captured)
+    : Copier(context, stream, most_blocks, captured),
+      device_(context.device),
+      workspace_(allocate_device(sizeof(Workspace), device_, context.timeout)) {}
+
+Kernels::Workspace& Kernels::workspace() const { return *static_cast<Workspace*>(workspace_.get()); }
+
+Buffer Kernels::sum_squares(std::span<const Buffer> buffers) {
+  double* partials = workspace().partials.data();
+  double* subtotals = workspace().subtotals.data();
+  check(cudaMemsetAsync(partials, 0, sizeof(Workspace::partials), queue().stream), "cudaMemsetAsync");
+  for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
+    segments_.clear();
+    for (const Buffer& buffer : buffers) {
+      if (buffer.dtype == dtype) segments_.push_back({buffer.data, nullptr, buffer.count});
+    }
+    check(kernels::add_squares(segments_, kernel_type(dtype), partials, queue().stream), "the norm kernel");
+  }
+  check(kernels::subtotal(partials, subtotals, queue().stream), "the norm kernel");
+  return {subtotals, kernels::kSubtotals, DType::f64, device_};
+}
+
+Buffer Kernels::digest(std::span<const Buffer> buffers) {
+  std::uint64_t* digests = workspace().digests.data();
+  check(cudaMemsetAsync(digests, 0, sizeof(Workspace::digests), queue().stream), "cudaMemsetAsync");
+  for (const std::size_t width : {1U, 2U, 4U, 8U}) {
+    segments_.clear();
+    for (std::size_t i = 0; i < buffers.size(); ++i) {
+      if (size_of(buffers[i].dtype) == width) segments_.push_back({buffers[i].data, digests + i, buffers[i].count});
+    }
+    // Without the cache, whose room is for the tables of every step.
+    check(kernels::add_digests(segments_, width, {queue().stream, queue().most_blocks}), "the digest kernel");
+  }
+  return {digests, buffers.size(), DType::i64, device_};
+}
+
+void zero_now(void* data, std::size_t size_bytes, const Context& context) {
+  const OwnedStream stream;
+  check(cudaMemsetAsync(data, 0, size_bytes, stream.get()), "cudaMemsetAsync");
+  const Wait wait = context.wait({"allocate"});
+  if (!wait.until([&] { return stream.idle(); })) {
+    wait.time_out(fmt::format("the device of rank {} does not respond", context.rank), {context.rank});
+  }
+}
+
+std::shared_ptr<void> allocate_zeroed(std::size_t size_bytes, const Context& context) {
+  const DeviceScope scope(context.device);
+  const OutsideCapture outside;
+  auto memory = allocate_device(size_bytes, context.device, context.timeout);
+  zero_now(memory.get(), size_bytes, context);
+  return memory;
+}
+
+}  // namespace gradsync::detail::cuda

@@ -1,0 +1,57 @@
+#include "comm/device/device_checks.hpp"
+
+#if GRADSYNC_HAS_CUDA
+#include "comm/base/reject.hpp"
+#include "comm/device/cuda/runtime.hpp"
+#endif
+
+namespace gradsync::detail {
+
+void check_address([[maybe_unused]] std::string_view call, const Buffer& buffer) {
+  if (buffer.device.is_host() || buffer.count == 0) return;
+#if GRADSYNC_HAS_CUDA
+  const int device = buffer.device.index();
+  cudaPointerAttributes found{};
+  try {
+    const cuda::DeviceScope scope(buffer.device);
+    cuda::check(cudaPointerGetAttributes(&found, buffer.data), "cudaPointerGetAttributes");
+  } catch (const std::runtime_error&) {
+    return;  // The device is broken, which the operation itself will report as the group's failure.
+  }
+  if (found.type == cudaMemoryTypeUnregistered) {
+    refuse("{}: {} is said to be on CUDA device {}, but is not CUDA's memory", call, buffer.data, device);
+  }
+  if (found.type == cudaMemoryTypeDevice && found.device != device) {
+    refuse("{}: {} is said to be on CUDA device {}, but is on device {}", call, buffer.data, device, found.device);
+  }
+#endif
+}
+
+Device chosen_device() {
+#if GRADSYNC_HAS_CUDA
+  int count = 0;
+  int index = 0;
+  const bool usable = cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
+  if (usable && cuda::thread_has_context() && cudaGetDevice(&index) == cudaSuccess) return Device::cuda(index);
+#endif
+  return Device::host();
+}
+
+bool is_captured([[maybe_unused]] Device device, [[maybe_unused]] Stream stream) {
+#if GRADSYNC_HAS_CUDA
+  // CUDA's default stream cannot be captured.
+  if (device.is_host() || stream == Stream()) return false;
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  try {
+    const cuda::DeviceScope scope(device);
+    cuda::check(cudaStreamIsCapturing(cuda::native(stream), &status), "cudaStreamIsCapturing");
+  } catch (const std::runtime_error&) {
+    return false;  // As above.
+  }
+  return status != cudaStreamCaptureStatusNone;
+#else
+  return false;
+#endif
+}
+
+}  // namespace gradsync::detail

@@ -1,0 +1,57 @@
+#include "comm/device/host/memory.hpp"
+
+#include <fmt/core.h>
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <cstring>
+#include <system_error>
+
+#include "cuda_kernels/digest_term.hpp"
+
+namespace gradsync::detail::host {
+namespace {
+
+template <class Word>
+std::uint64_t digest_words(const Buffer& buffer) {
+  std::uint64_t sum = 0;
+  for (std::size_t i = 0; i < buffer.count; ++i) {
+    Word bits = 0;
+    std::memcpy(&bits, bytes_of(buffer) + (i * sizeof(Word)), sizeof(Word));
+    sum += kernels::digest_term(bits, i);
+  }
+  return sum;
+}
+
+}  // namespace
+
+std::shared_ptr<void> allocate(std::size_t size_bytes) {
+  void* data = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) {
+    throw std::system_error(errno, std::generic_category(), fmt::format("allocating {} bytes", size_bytes));
+  }
+  madvise(data, size_bytes, MADV_HUGEPAGE);
+  return {data, [size_bytes](void* mapped) { munmap(mapped, size_bytes); }};
+}
+
+void copy_segments(std::span<const Segment> segments, DType dtype) {
+  for (const Segment& segment : segments) {
+    if (segment.count == 0 || segment.from == segment.to) continue;
+    if (segment.from == nullptr) {
+      std::memset(segment.to, 0, segment.count * size_of(dtype));
+    } else {
+      std::memcpy(segment.to, segment.from, segment.count * size_of(dtype));
+    }
+  }
+}
+
+std::uint64_t digest(const Buffer& buffer) {
+  switch (size_of(buffer.dtype)) {
+    case 1: return digest_words<std::uint8_t>(buffer);
+    case 2: return digest_words<std::uint16_t>(buffer);
+    case 4: return digest_words<std::uint32_t>(buffer);
+    default: return digest_words<std::uint64_t>(buffer);
+  }
+}
+
+}  // namespace gradsync::detail::host

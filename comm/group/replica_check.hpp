@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+#include "comm/group/host_exchange.hpp"
+
+namespace gradsync::detail {
+
+/// Compares buffers across the ranks by their digests, so that only a few bytes of each travel.
+class ReplicaCheck {
+ public:
+  /// Collective.
+  explicit ReplicaCheck(Backend& backend);
+
+  /// Collective and blocking. `all` is a `digest` with any number of inputs.
+  std::optional<Divergence> compare(const Operation& all);
+
+ private:
+  /// The position of the first of `own` that is not the same on all ranks.
+  std::optional<std::size_t> first_difference(std::span<const std::uint64_t> own);
+  std::vector<int> vote(std::uint64_t own);
+
+  Backend& backend_;
+  std::shared_ptr<void> digests_;
+  HostExchange extremes_;
+  HostExchange votes_;
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,36 @@
+#include "comm/health/context.hpp"
+
+#include <cstdlib>
+
+namespace gradsync::detail {
+
+Context Context::make(int rank, int size, Device device, Timeout timeout, Diagnostics diagnostics) {
+  const auto variable = [](const char* name) {
+    const char* value = std::getenv(name);
+    return std::string(value == nullptr ? "" : value);
+  };
+  const std::string check = variable("GRADSYNC_CHECK_OPERATIONS");
+  if (!check.empty() && check != "0") diagnostics.check_operations = true;
+  if (diagnostics.flight_record_folder.empty()) diagnostics.flight_record_folder = variable("GRADSYNC_FLIGHT_RECORDS");
+  return {rank, size, device, checked_timeout(timeout), std::move(diagnostics)};
+}
+
+Context Context::for_part(int part_rank, int part_size) const {
+  return {part_rank,
+          part_size,
+          device,
+          timeout,
+          diagnostics,
+          std::make_shared<Failure>(" [ranks as numbered in a split group]", failure->extensions()),
+          FlightRecorder::make(recorder.get())};
+}
+
+Context Context::for_new_lane() const {
+  Context twin = *this;
+  twin.lane = recorder->open_lane();
+  // A Reducer's operations follow from what the ranks compared when they made it.
+  twin.diagnostics.check_operations = false;
+  return twin;
+}
+
+}  // namespace gradsync::detail

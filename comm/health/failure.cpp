@@ -1,0 +1,217 @@
+#include "comm/health/failure.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <system_error>
+
+#include <gradsync/error.hpp>
+
+#include "comm/base/background_call.hpp"
+
+namespace gradsync {
+
+GroupError::GroupError(const std::string& message, std::vector<int> culprits)
+    : Error(message), culprits_(std::move(culprits)) {}
+
+const std::vector<int>& GroupError::culprits() const noexcept { return culprits_; }
+
+namespace detail {
+
+Failure::Failure(std::string suffix, std::shared_ptr<Extensions> extensions)
+    : suffix_(std::move(suffix)), extensions_(std::move(extensions)) {
+  try {
+    clock_thread_ = watch_for_stops();
+    reserve_thread_ = keep_thread_in_reserve();
+  } catch (const std::system_error& error) {
+    throw GroupError(fmt::format("start-up failed: this process cannot start a thread: {}", error.what()), {});
+  }
+}
+
+void Failure::listen_to(const std::shared_ptr<Alarm>& alarm) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(alarms_, [](const auto& known) { return known.expired(); });
+  alarms_.push_back(alarm);
+}
+
+void Failure::assign(const std::shared_ptr<Investigator>& investigator) {
+  const std::lock_guard lock(mutex_);
+  investigator_ = investigator;
+}
+
+std::shared_ptr<Investigator> Failure::investigator() const {
+  const std::lock_guard lock(mutex_);
+  return investigator_.lock();
+}
+
+void Failure::keep(Report report, bool here) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (happened()) return;
+    report_ = std::move(report);
+    if (here) report_.message += suffix_;
+    for (const auto& known : alarms_) {
+      const auto alarm = known.lock();
+      if (!alarm) continue;
+      damage_ += alarm->damage();
+      alarm->publish(report_);
+    }
+    // Only now may a caller see the error, and so start to overwrite memory that other ranks were reading.
+    happened_.store(true, std::memory_order_release);
+  }
+  if (const auto assigned = investigator()) assigned->group_failed(here);
+}
+
+void Failure::record_current_exception(int rank) {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    const bool from_peer = dynamic_cast<const PeerError*>(&error) != nullptr;
+    const Investigation inquiry = from_peer ? investigate({}, Occasion::error) : Investigation{};
+    if (const auto& finding = inquiry.finding) {
+      record({fmt::format("{}, and rank {} saw {}", finding->cause, rank, error.what()), finding->culprits});
+    } else if (from_peer && !inquiry.all_answered) {
+      record({fmt::format("rank {} saw {}{}", rank, error.what(), kCulpritUnknown)});
+    } else {
+      record({fmt::format("rank {} failed: {}", rank, error.what()), {rank}});
+    }
+  } catch (...) {
+    record({fmt::format("rank {} failed with an unknown exception", rank), {rank}});
+  }
+}
+
+Investigation Failure::investigate(const Label& label, Occasion occasion) {
+  const auto assigned = investigator();
+  return assigned && !happened() ? assigned->investigate(label, occasion) : Investigation{};
+}
+
+void Failure::await_news_spread() const {
+  if (const auto assigned = news_spread_ ? nullptr : investigator()) assigned->await_news_spread();
+  news_spread_ = true;
+}
+
+void Failure::raise(Report report) {
+  record(std::move(report));
+  throw_first();
+}
+
+void Failure::check() const {
+  if (happened()) throw_first();
+}
+
+void Failure::refresh() {
+  std::optional<Report> news;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& known : alarms_) {
+      if (const auto alarm = known.lock(); alarm && !news) news = alarm->poll();
+    }
+  }
+  if (news) adopt(std::move(*news));
+}
+
+void Failure::throw_first() const {
+  // A caller that hears of the failure may end the process, or overwrite memory that other ranks are still reading.
+  await_news_spread();
+  if (report_.timed_out) throw TimeoutError(report_.message + damage_, report_.culprits);
+  throw GroupError(report_.message + damage_, report_.culprits);
+}
+
+std::string Label::text() const { return index < 0 ? what : fmt::format("{} {}", what, index); }
+
+std::string Label::text_with_step() const { return step < 0 ? text() : fmt::format("{} of step {}", text(), step); }
+
+std::string Label::failed(std::string_view cause) const {
+  return step < 0 ? fmt::format("{} failed: {}", text(), cause)
+                  : fmt::format("step {} failed in {}: {}", step, text(), cause);
+}
+
+bool Wait::run(std::function<void()> call) const {
+  BackgroundCall running(std::move(call));
+  // The deadline can move both ways.
+  while (!running.ends_by(std::min(deadline(), Clock::now() + std::chrono::milliseconds(100)))) {
+    if (Clock::now() >= deadline()) return false;
+  }
+  running.join();
+  return true;
+}
+
+void Wait::time_out(std::string_view cause, std::vector<int> culprits) const {
+  time_out_with(failure_.investigate(label_, Occasion::timeout)
+                    .finding.value_or(Finding{std::string(cause), std::move(culprits)}));
+}
+
+void Wait::time_out_waiting_for(std::vector<int> ranks) const {
+  std::ranges::sort(ranks);
+  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+  const Investigation inquiry = failure_.investigate(label_, Occasion::timeout);
+  if (inquiry.finding) time_out_with(*inquiry.finding);
+  if (inquiry.asked) time_out_with({"it has not finished"});
+  time_out_with({"still waiting for " + name_ranks(ranks), ranks});
+}
+
+void Wait::time_out_with(Finding finding) const {
+  if (finding.culprits.empty()) finding.cause += kCulpritUnknown;
+  const std::string after =
+      fmt::format("timed out after {:g} s", seconds(std::chrono::round<Timeout>(deadline() - start_)));
+  std::string message = label_.step < 0
+                            ? fmt::format("{} {}: {}", label_.text(), after, finding.cause)
+                            : fmt::format("step {} {} in {}: {}", label_.step, after, label_.text(), finding.cause);
+  failure_.raise({std::move(message), std::move(finding.culprits), true});
+}
+
+void Wait::fail_with_inquiry(std::string_view cause, std::vector<int> culprits) const {
+  if (const auto finding = failure_.investigate(label_, Occasion::error).finding; finding && finding->hopeless)
+    fail(finding->cause, finding->culprits);
+  fail(cause, std::move(culprits));
+}
+
+void Wait::fail(std::string_view cause, std::vector<int> culprits) const {
+  failure_.raise({label_.failed(cause), std::move(culprits)});
+}
+
+std::string name_ranks(std::span<const int> ranks) {
+  constexpr std::size_t kMostNamed = 8;
+  std::string text;
+  for (std::size_t i = 0; i < std::min(ranks.size(), kMostNamed); ++i) {
+    if (i > 0) text += i + 1 == ranks.size() ? " and " : ", ";
+    text += fmt::format("rank {}", ranks[i]);
+  }
+  if (ranks.size() > kMostNamed) text += fmt::format(" and {} more", ranks.size() - kMostNamed);
+  return text;
+}
+
+Camps camps_of(std::span<const std::optional<std::uint64_t>> answers) {
+  Camps camps;
+  std::map<std::uint64_t, std::size_t> places;
+  for (std::size_t rank = 0; rank < answers.size(); ++rank) {
+    const auto answer = answers[rank];
+    if (!answer) continue;
+    const std::size_t place = places.try_emplace(*answer, places.size()).first->second;
+    camps.resize(places.size());
+    camps[place].push_back(static_cast<int>(rank));
+  }
+  std::ranges::stable_sort(camps, std::greater(), &std::vector<int>::size);
+  return camps;
+}
+
+std::vector<int> outvoted(const Camps& camps) {
+  std::vector<int> ranks;
+  for (const auto& camp : std::span(camps).subspan(camps[0].size() == camps[1].size() ? 0 : 1)) {
+    ranks.insert(ranks.end(), camp.begin(), camp.end());
+  }
+  std::ranges::sort(ranks);
+  return ranks;
+}
+
+void keep_forever(std::shared_ptr<const void> owner) {
+  // Reachable to the end, so that leak checkers stay quiet; never destroyed, so that exit does not release it.
+  static auto* const mutex = new std::mutex;
+  static auto* const kept = new std::vector<std::shared_ptr<const void>>;
+  const std::lock_guard lock(*mutex);
+  kept->push_back(std::move(owner));
+}
+
+}  // namespace detail
+}  // namespace gradsync

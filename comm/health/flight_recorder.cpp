@@ -1,0 +1,221 @@
+#include "comm/health/flight_recorder.hpp"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <random>
+
+namespace gradsync::detail {
+namespace {
+
+using OrderedJson = nlohmann::ordered_json;
+
+OrderedJson to_json(const FlightRecorder::Record& record) {
+  static constexpr std::array kStates{"issued", "started", "done"};
+  const auto unless = [](bool absent, auto value) { return absent ? OrderedJson() : OrderedJson(value); };
+  const auto since_epoch = std::chrono::duration_cast<std::chrono::microseconds>(record.issued_at.time_since_epoch());
+  return {{"lane", record.lane},
+          {"sequence", unless(record.sequence == 0, record.sequence)},
+          {"step", unless(record.label.step < 0, record.label.step)},
+          {"purpose", record.label.text()},
+          {"operation", record.signature.text()},
+          {"state", kStates.at(static_cast<std::size_t>(record.state))},
+          {"issued_unix_us", since_epoch.count()}};
+}
+
+}  // namespace
+
+FlightRecorder::Scope::Scope(FlightRecorder& recorder, int lane, Label label, bool collective)
+    : recorder_(recorder), label_(recorder.note(lane, label, Signature::of(label.what), collective)) {
+  recorder_.advance(label_, State::started);
+}
+
+FlightRecorder::Scope::~Scope() { recorder_.advance(label_, State::done); }
+
+FlightRecorder::FlightRecorder() : file_id_(std::random_device()()) {}
+
+std::shared_ptr<FlightRecorder> FlightRecorder::make(const FlightRecorder* parent) {
+  auto made = std::make_shared<FlightRecorder>();
+  if (parent != nullptr) made->family_ = parent->family_;
+  Family& family = *made->family_;
+  const std::lock_guard lock(family.mutex);
+  std::erase_if(family.members, [](const auto& member) { return member.expired(); });
+  family.members.push_back(made);
+  return made;
+}
+
+int FlightRecorder::open_lane() {
+  const std::lock_guard lock(mutex_);
+  lanes_[lanes_opened_] = 0;
+  return lanes_opened_++;
+}
+
+void FlightRecorder::close_lane(int lane) {
+  const std::lock_guard lock(mutex_);
+  constexpr std::size_t kMostClosedLanes = 16;
+  closed_lanes_.insert(lanes_.extract(lane));
+  // The oldest Reducer's goes first. The group's is lane 0, and stays.
+  if (closed_lanes_.size() > kMostClosedLanes) closed_lanes_.erase(closed_lanes_.upper_bound(0));
+}
+
+bool FlightRecorder::all_lanes_closed() {
+  const std::lock_guard lock(mutex_);
+  return lanes_.empty();
+}
+
+void FlightRecorder::report_progress(int lane, std::function<Progress()> progress) {
+  const std::lock_guard lock(progress_mutex_);
+  progress_.erase(lane);
+  if (progress) progress_.emplace(lane, std::move(progress));
+}
+
+FlightRecorder::Record* FlightRecorder::at(std::uint64_t number) {
+  if (number >= oldest()) return &ring_[number % kCapacity];
+  const auto found = overdue_.find(number);
+  return found == overdue_.end() ? nullptr : &found->second;
+}
+
+std::vector<const FlightRecorder::Record*> FlightRecorder::kept() {
+  std::vector<const Record*> records;
+  records.reserve(overdue_.size() + kCapacity);
+  for (const auto& [number, record] : overdue_) records.push_back(&record);
+  for (std::uint64_t number = oldest(); number < next_; ++number) records.push_back(at(number));
+  return records;
+}
+
+Label FlightRecorder::note(int lane, Label label, const Signature& signature, bool collective, bool shared_order) {
+  const std::lock_guard lock(mutex_);
+  label.record = next_++;
+  Record& slot = ring_[label.record % kCapacity];
+  if (slot.label.record != 0 && slot.state != State::done) overdue_.emplace(slot.label.record, slot);
+  slot = {label, lane, collective ? ++lanes_[lane] : 0, signature, State::issued, std::chrono::system_clock::now()};
+  if (collective && shared_order) slot.position = ++last_position_;
+  if (signature.kind == Kind::send) slot.message_number = ++messages_[signature.peer].sends;
+  if (signature.kind == Kind::recv) slot.message_number = ++messages_[signature.peer].receives;
+  return label;
+}
+
+void FlightRecorder::advance(const Label& label, State state) {
+  const std::lock_guard lock(mutex_);
+  if (Record* record = at(label.record)) record->state = std::max(record->state, state);
+  if (state == State::done) overdue_.erase(label.record);
+}
+
+std::optional<FlightRecorder::Record> FlightRecorder::find(const Label& label) {
+  const std::lock_guard lock(mutex_);
+  const Record* found = at(label.record);
+  if (label.record == 0) {
+    for (const Record* record : kept()) found = record->state == State::done ? found : record;
+  }
+  return found == nullptr ? std::nullopt : std::optional(*found);
+}
+
+const FlightRecorder::Record* FlightRecorder::oldest_unfinished_locked() {
+  if (!overdue_.empty()) return &overdue_.begin()->second;
+  unfinished_ = std::max(unfinished_, oldest());
+  while (unfinished_ < next_ && at(unfinished_)->state == State::done) ++unfinished_;
+  return unfinished_ < next_ ? at(unfinished_) : nullptr;
+}
+
+std::optional<FlightRecorder::Record> FlightRecorder::oldest_unfinished() {
+  const std::lock_guard lock(mutex_);
+  const Record* record = oldest_unfinished_locked();
+  return record == nullptr ? std::nullopt : std::optional(*record);
+}
+
+std::vector<LaneStatus::Collective> FlightRecorder::nearby(int lane) {
+  constexpr std::uint64_t kBefore = 8;
+  constexpr std::uint64_t kAfter = 3;
+  std::vector<const Record*> own = kept();
+  std::erase_if(own, [&](const Record* record) { return record->lane != lane || record->sequence == 0; });
+  std::uint64_t middle = lanes_[lane];
+  for (const Record* record : own) {
+    if (record->state != State::done) middle = std::min(middle, record->sequence);
+  }
+  std::vector<LaneStatus::Collective> found;
+  for (const Record* record : own) {
+    if (record->sequence + kBefore < middle || record->sequence > middle + kAfter) continue;
+    found.push_back(
+        {record->sequence, record->signature.digest, record->signature.text(), record->state != State::issued});
+  }
+  return found;
+}
+
+// Buckets that cross may well finish, so that the trouble shows only at the end of their step.
+std::vector<Launch> FlightRecorder::launches() {
+  constexpr std::uint64_t kBefore = 60;
+  constexpr std::uint64_t kAfter = 3;
+  std::vector<const Record*> own = kept();
+  std::erase_if(own, [](const Record* record) { return record->position == 0; });
+  const auto unfinished = std::ranges::find_if(own, [](const Record* record) { return record->state != State::done; });
+  const std::uint64_t middle = unfinished == own.end() ? last_position_ : (*unfinished)->position;
+  std::vector<Launch> found;
+  for (const Record* record : own) {
+    if (record->position + kBefore < middle || record->position > middle + kAfter) continue;
+    found.push_back({record->position, record->lane, describe(*record)});
+  }
+  return found;
+}
+
+std::string FlightRecorder::describe(const Record& record) const {
+  const Label& label = record.label;
+  const std::string text = label.step < 0 ? record.signature.text() : label.text_with_step();
+  return record.lane != 0 && lanes_opened_ > 2 ? fmt::format("{} of its Reducer {}", text, record.lane) : text;
+}
+
+std::string FlightRecorder::busy_elsewhere() {
+  const std::lock_guard lock(family_->mutex);
+  for (const auto& known : family_->members) {
+    const auto member = known.lock();
+    const auto record = member && member.get() != this ? member->oldest_unfinished() : std::nullopt;
+    if (record) return record->label.text_with_step() + " of another group";
+  }
+  return {};
+}
+
+Status FlightRecorder::status() {
+  Status status;
+  {
+    const std::lock_guard lock(mutex_);
+    status.lanes_opened = lanes_opened_;
+    for (const auto& [lane, issued] : lanes_) status.lanes[lane] = {issued, nearby(lane)};
+    if (const Record* record = oldest_unfinished_locked()) status.busy_with = describe(*record);
+    for (const auto& [lane, issued] : closed_lanes_) status.lanes[lane] = {.issued = issued, .closed = true};
+    status.launches = launches();
+    status.messages = messages_;
+  }
+  if (status.busy_with.empty()) status.busy_elsewhere = busy_elsewhere();
+  const std::lock_guard lock(progress_mutex_);
+  for (const auto& [lane, progress] : progress_) status.lanes[lane].progress = progress();
+  return status;
+}
+
+std::filesystem::path FlightRecorder::write(const std::filesystem::path& folder, int rank, int size,
+                                            const Failure& failure) {
+  OrderedJson document{
+      {"format", "gradsync-flight-record"}, {"version", 1}, {"rank", rank}, {"ranks", size}, {"error", nullptr},
+      {"operations", OrderedJson::array()}};
+  if (failure.happened())
+    document["error"] = {{"message", failure.report().message}, {"culprits", failure.report().culprits}};
+  {
+    const std::lock_guard lock(mutex_);
+    for (const Record* record : kept()) document["operations"].push_back(to_json(*record));
+  }
+  std::filesystem::path path = folder / fmt::format("rank-{}.{:08x}.json", rank, file_id_);
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (!error) {
+    // Renamed into place, because the launcher may kill this process at any moment.
+    const auto draft = folder / fmt::format(".{}.{:x}", path.filename().string(), std::random_device()());
+    std::ofstream file(draft);
+    file << document.dump(1, ' ', false, OrderedJson::error_handler_t::replace) << '\n';
+    file.close();
+    file ? std::filesystem::rename(draft, path, error) : error.assign(errno, std::generic_category());
+  }
+  if (error) throw FileError(fmt::format("{}: {}", path.string(), error.message()));
+  return path;
+}
+
+}  // namespace gradsync::detail

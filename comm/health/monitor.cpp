@@ -1,0 +1,180 @@
+#include "comm/health/monitor.hpp"
+
+#include <pthread.h>
+
+#include <condition_variable>
+#include <cstdlib>
+#include <system_error>
+#include <thread>
+
+#include "comm/base/per_process.hpp"
+#include "comm/health/side_protocol.hpp"
+
+namespace gradsync::detail {
+
+class Monitor::Thread final : public Investigator, public std::enable_shared_from_this<Thread> {
+ public:
+  Thread(const Context& context, std::unique_ptr<SideChannel> channel)
+      : context_(context), channel_(std::move(channel)), protocol_(context, channel_.get()) {}
+
+  void start() {
+    if (context_.size == 1) return;
+    {
+      const std::lock_guard lock(mutex_);
+      thread_ = std::thread([self = shared_from_this()] { self->run(); });
+      own_id_ = thread_.get_id();
+      running_ = true;
+    }
+    if (channel_) sign_off_at_exit();
+  }
+
+  /// Returns whether the thread has ended.
+  bool sign_off() {
+    std::unique_lock lock(mutex_);
+    stopping_ = true;
+    changed_.notify_all();
+    return changed_.wait_until(lock, Clock::now() + kGrace, [&] { return !running_; });
+  }
+
+  void stop() {
+    const bool ended = sign_off();
+    if (thread_.joinable()) ended ? thread_.join() : thread_.detach();
+    if (ended) channel_.reset();
+  }
+
+  [[nodiscard]] SideChannel* channel() const { return channel_.get(); }
+
+  Investigation investigate(const Label& label, Occasion occasion) override {
+    if (!has_channel_) return {};
+    const auto subject = context_.recorder->find(label).value_or(FlightRecorder::Record{});
+    std::unique_lock lock(mutex_);
+    verdict_wanted_ = true;
+    changed_.notify_all();
+    changed_.wait_until(lock, Clock::now() + kLongestInquiry, [&] { return testimonies_ || !running_; });
+    if (!testimonies_) return {.asked = true};
+    const auto answered = [](const Testimony& testimony) { return testimony.reply == Testimony::Reply::answered; };
+    return {judge(subject, context_.rank, *testimonies_, occasion), true, std::ranges::all_of(*testimonies_, answered)};
+  }
+
+  void group_failed(bool here) noexcept override {
+    std::unique_lock lock(mutex_);
+    failed_here_ = here;
+    failed_ = true;
+    changed_.notify_all();
+    lock.unlock();
+    const std::string& folder = context_.diagnostics.flight_record_folder;
+    try {
+      if (!folder.empty()) context_.recorder->write(folder, context_.rank, context_.size, *context_.failure);
+    } catch (const std::exception& error) {
+      context_.log.warn("the flight record was not written: {}", error.what());
+    }
+    lock.lock();
+    written_ = true;
+    changed_.notify_all();
+    // `abort` throws nothing, and may be the process's last act too.
+    if (std::this_thread::get_id() != own_id_)
+      changed_.wait_until(lock, Clock::now() + kGrace, [&] { return !running_; });
+  }
+
+  void await_news_spread() override {
+    std::unique_lock lock(mutex_);
+    changed_.wait_until(lock, Clock::now() + kGrace, [&] { return written_ && !running_; });
+    const auto heard = ended_at_ + (3 * protocol_.period());
+    lock.unlock();
+    std::this_thread::sleep_until(heard);
+  }
+
+ private:
+  /// The monitors of the groups that are alive.
+  struct Roster {
+    std::mutex mutex;
+    std::vector<std::weak_ptr<Thread>> threads;
+  };
+
+  // A program may call `exit` or `MPI_Finalize`, or return from `main`, with a group that it never released.
+  void sign_off_at_exit() {
+    channel_->before_closing([self = weak_from_this()] {
+      if (const auto alive = self.lock()) alive->sign_off();
+    });
+    [[maybe_unused]] static const int registered = std::atexit([] {
+      const auto roster = PerProcess<Roster>::get();
+      if (!roster) return;
+      const std::lock_guard lock(roster->mutex);
+      for (const auto& known : roster->threads) {
+        if (const auto alive = known.lock()) alive->sign_off();
+      }
+    });
+    roster_ = PerProcess<Roster>::get_or_make();
+    const std::lock_guard lock(roster_->mutex);
+    std::erase_if(roster_->threads, [](const auto& known) { return known.expired(); });
+    roster_->threads.push_back(weak_from_this());
+  }
+
+  void run() {
+    pthread_setname_np(pthread_self(), "gradsync-side");
+    std::unique_lock lock(mutex_);
+    for (bool wanted = false;;) {
+      const auto wake_at = Clock::now() + (wanted ? protocol_.period() / 2 : protocol_.period());
+      changed_.wait_until(lock, wake_at, [&] { return stopping_ || failed_ || verdict_wanted_ != wanted; });
+      if (stopping_ || failed_) break;
+      wanted = verdict_wanted_;
+      lock.unlock();
+      auto testimonies = protocol_.attend(wanted, Clock::now() - wake_at);
+      lock.lock();
+      if (!testimonies || testimonies_) continue;
+      testimonies_ = std::move(testimonies);
+      changed_.notify_all();
+    }
+    const bool failed = failed_;
+    const bool failed_here = failed_here_;
+    lock.unlock();
+    if (failed_here) protocol_.announce_failure();
+    if (!failed) protocol_.announce_departure();
+    lock.lock();
+    running_ = false;
+    ended_at_ = Clock::now();
+    changed_.notify_all();
+  }
+
+  Context context_;
+  std::unique_ptr<SideChannel> channel_;
+  bool has_channel_ = channel_ != nullptr && context_.size > 1;
+  /// The thread's own.
+  SideProtocol protocol_;
+  std::shared_ptr<Roster> roster_;
+  std::thread thread_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool running_ = false;
+  Clock::time_point ended_at_;
+  bool stopping_ = false;
+  bool failed_ = false;
+  bool failed_here_ = false;
+  bool written_ = false;
+  std::thread::id own_id_;
+  /// A wait has failed, and its thread needs the others' answers. That happens once: the group fails next.
+  bool verdict_wanted_ = false;
+  std::optional<Testimonies> testimonies_;
+};
+
+Monitor::Monitor(const Context& context, std::unique_ptr<SideChannel> channel)
+    : thread_(std::make_shared<Thread>(context, std::move(channel))) {
+  context.failure->assign(thread_);
+  try {
+    thread_->start();
+  } catch (const std::system_error& error) {
+    context.failure->raise(
+        {fmt::format("rank {} cannot start a thread: {}", context.rank, error.what()), {context.rank}});
+  }
+}
+
+Monitor::~Monitor() { thread_->stop(); }
+
+bool Monitor::has_channel() const { return thread_->channel() != nullptr; }
+
+std::unique_ptr<SideChannel> Monitor::split_channel(int color, int rank, int size, const Wait& wait) const {
+  return thread_->channel() == nullptr ? nullptr : thread_->channel()->split(color, rank, size, wait);
+}
+
+}  // namespace gradsync::detail

@@ -1,0 +1,206 @@
+#include "comm/health/side_protocol.hpp"
+
+#include <bit>
+
+namespace gradsync::detail {
+
+using namespace std::chrono_literals;
+using Topic = SideChannel::Topic;
+
+SideProtocol::SideProtocol(Context context, SideChannel* channel)
+    : context_(std::move(context)),
+      channel_(channel),
+      period_(channel_ != nullptr ? channel_->period() : 100ms),
+      patience_(std::min<Timeout>(context_.timeout / 3, 30s)),
+      inquiry_(context_.rank, context_.size) {}
+
+// One turn is long enough for a question to be written and read.
+Clock::duration SideProtocol::turn() const {
+  const auto turns = static_cast<int>(std::bit_width(static_cast<unsigned>(context_.rank)));
+  const Clock::duration latency = channel_ != nullptr ? channel_->latency() : 0s;
+  return std::min<Clock::duration>(turns * period_, 700ms) + std::min<Clock::duration>(turns * 6 * latency, 3s);
+}
+
+// The group can do without its side channel, so trouble there is no reason to fail it.
+template <class Call>
+void SideProtocol::attempt(Call call) {
+  if (channel_ == nullptr) return;
+  try {
+    call();
+  } catch (const std::exception& error) {
+    if (!std::exchange(complained_, true)) context_.log.warn("the side channel does not work: {}", error.what());
+    channel_works_ = false;
+    inquiry_.note_disturbance();
+  }
+}
+
+std::optional<Testimonies> SideProtocol::attend(bool verdict_wanted, Clock::duration overslept) {
+  if (context_.recorder->all_lanes_closed()) {
+    announce_departure();
+    return std::nullopt;
+  }
+  inquiry_.note_delay(overslept);
+  channel_works_ = true;
+  attempt([&] { listen(); });
+  std::optional<Testimonies> testimonies;
+  if (verdict_wanted) {
+    testimonies = seek_verdict();
+  } else {
+    watch(context_.recorder->oldest_unfinished());
+  }
+  attempt([&] {
+    ask();
+    renew_lease();
+  });
+  return testimonies;
+}
+
+void SideProtocol::listen() {
+  const std::vector<int> awaited = inquiry_.awaited();
+  const auto began = Clock::now();
+  const auto messages = channel_->receive(awaited);
+  inquiry_.note_delay(channel_->latency());
+  for (const SideChannel::Message& message : messages) {
+    switch (message.topic) {
+      case Topic::failure: return context_.failure->adopt(decode<Report>(message.text));
+      case Topic::question: hear(decode<Question>(message.text)); break;
+      case Topic::answer:
+      case Topic::departure: hear(decode<Answer>(message.text)); break;
+      case Topic::lease:
+        lease_end_ = Clock::now() + Timeout(decode<Lease>(message.text).milliseconds);
+        context_.failure->extensions()->grant(lease_end_);
+        break;
+    }
+  }
+  inquiry_.note_listened(began);
+}
+
+void SideProtocol::hear(const Question& question) {
+  (question.final ? others_asked_finally_at_ : others_asked_at_) = Clock::now();
+  if (inquiry_.running()) {
+    const bool outranked = question.final == inquiry_.is_final() ? question.asker < context_.rank : question.final;
+    if (outranked && !concluded_) {
+      inquiry_.end();
+      stall_ = Stall::handled;
+    } else {
+      inquiry_.note_disturbance();
+    }
+  }
+  if (question == last_answered_) return;
+  channel_->answer(question.asker, encode(Answer{context_.rank, question, context_.recorder->status()}));
+  last_answered_ = question;
+}
+
+void SideProtocol::hear(Answer answer) {
+  inquiry_.note_answer(answer, Clock::now());
+  if (answer.status.departed) departed_[answer.rank] = std::move(answer.status);
+}
+
+void SideProtocol::begin_inquiry(bool final) {
+  inquiry_.begin(final);
+  for (const auto& [rank, status] : departed_) inquiry_.note_answer({.rank = rank, .status = status}, Clock::now());
+}
+
+void SideProtocol::ask() {
+  const auto began = Clock::now();
+  const auto question = inquiry_.due(began);
+  if (!question || concluded_) return;
+  channel_->announce({Topic::question, encode(*question)});
+  inquiry_.note_sent(began, Clock::now());
+}
+
+void SideProtocol::renew_lease() {
+  const auto limit = context_.failure->extensions()->own_end();
+  const auto now = Clock::now();
+  if (limit <= now) return extending_since_.reset();
+  if (!extending_since_) extending_since_ = now;
+  // Where many ranks have an extension, the first lease serves for all. So they take turns, unless one has long waited.
+  const Clock::duration eighth = context_.timeout / 8;
+  const Clock::duration stagger = std::min(turn(), eighth);
+  const bool urgent = others_asked_at_ > now - context_.timeout;
+  if (!urgent && now < *extending_since_ + stagger) return;
+  const auto end = std::min(limit, now + context_.timeout);
+  if (lease_end_ >= std::min(limit - period_, now + (6 * eighth) - stagger)) return;
+  channel_->announce({Topic::lease, encode(Lease{std::chrono::ceil<Timeout>(end - now).count()})});
+  lease_end_ = end;
+}
+
+void SideProtocol::watch(const std::optional<FlightRecorder::Record>& subject) {
+  const auto now = Clock::now();
+  const std::uint64_t number = subject ? subject->label.record : 0;
+  if (std::exchange(watched_, number) != number || !subject) {
+    watched_since_ = now;
+    stall_ = Stall::none;
+    inquiry_.end();
+  }
+  if (!subject) return;
+  if (const auto finding = judge_departures(*subject, context_.rank, departed_))
+    return context_.failure->record({subject->label.failed(finding->cause), finding->culprits});
+
+  if (stall_ == Stall::none && now >= watched_since_ + patience_ + turn()) {
+    const auto recently = [&](const auto& when) { return when && now < *when + inquiry_.silence_limit(); };
+    const bool leaves_it =
+        (others_asked_at_ > watched_since_ && recently(others_asked_at_)) || recently(others_asked_finally_at_);
+    stall_ = leaves_it ? Stall::handled : Stall::asking;
+    if (!leaves_it && channel_ != nullptr) begin_inquiry(false);
+  }
+  if (stall_ == Stall::asking && (channel_ == nullptr || !channel_works_ || inquiry_.settled())) report_stall(*subject);
+}
+
+// The inquiry stays open, so that a rank that never answers has been silent for long when a verdict is wanted.
+void SideProtocol::report_stall(const FlightRecorder::Record& subject) {
+  stall_ = Stall::handled;
+  const auto finding =
+      judge(subject, context_.rank, inquiry_.testimonies(context_.recorder->status()), Occasion::stall);
+  if (finding && finding->hopeless)
+    return context_.failure->record({subject.label.failed(finding->cause), finding->culprits});
+  if (Clock::now() < context_.failure->extensions()->not_before()) return;
+  context_.log.warn("{} has waited {:.3g} s of {:g}{}", subject.label.text_with_step(),
+                    std::chrono::duration<double>(patience_).count(), seconds(context_.timeout),
+                    finding ? ": " + finding->cause : "");
+}
+
+std::optional<Testimonies> SideProtocol::seek_verdict() {
+  if (concluded_) return std::nullopt;
+  const auto now = Clock::now();
+  if (!verdict_wanted_since_) {
+    verdict_wanted_since_ = now;
+    // What was heard about an operation that has finished since is no evidence.
+    const auto oldest = context_.recorder->oldest_unfinished();
+    if (!oldest || oldest->label.record != watched_) inquiry_.end();
+  }
+  const Clock::duration waited = now - *verdict_wanted_since_;
+  const bool leaves_it = others_asked_finally_at_ && now < *others_asked_finally_at_ + inquiry_.silence_limit();
+  if (!inquiry_.is_final() && !leaves_it && (inquiry_.running() || waited >= turn())) begin_inquiry(true);
+
+  const bool gives_up = waited >= (channel_works_ ? kLongestInquiry - 1s : kGrace);
+  if (!gives_up && !(inquiry_.is_final() && inquiry_.settled())) return std::nullopt;
+  concluded_ = true;
+  if (!inquiry_.is_final()) begin_inquiry(true);
+  return inquiry_.testimonies(context_.recorder->status());
+}
+
+void SideProtocol::flush() {
+  std::ignore = poll_until(Clock::now() + 500ms, [&] { return channel_->flushed(); });
+}
+
+void SideProtocol::announce_failure() {
+  attempt([&] {
+    channel_->announce({Topic::failure, encode(context_.failure->report())});
+    flush();
+  });
+}
+
+void SideProtocol::announce_departure() {
+  if (std::exchange(departure_announced_, true)) return;
+  // At a job's end the store may be gone already, which is worth no warning.
+  complained_ = true;
+  attempt([&] {
+    Status status = context_.recorder->status();
+    status.depart();
+    channel_->announce({Topic::departure, encode(Answer{.rank = context_.rank, .status = std::move(status)})});
+    flush();
+  });
+}
+
+}  // namespace gradsync::detail

@@ -1,0 +1,253 @@
+#include "comm/health/verdict.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace gradsync::detail {
+namespace {
+
+using Record = FlightRecorder::Record;
+
+const LaneStatus* find_lane(const Status& status, int lane) {
+  const auto found = status.lanes.find(lane);
+  return found == status.lanes.end() ? nullptr : &found->second;
+}
+
+const LaneStatus::Collective* find_collective(const Testimony& answer, int lane, std::uint64_t sequence) {
+  const LaneStatus* own = answer.status ? find_lane(*answer.status, lane) : nullptr;
+  if (own == nullptr) return nullptr;
+  const auto found = std::ranges::find(own->nearby, sequence, &LaneStatus::Collective::sequence);
+  return found == own->nearby.end() ? nullptr : &*found;
+}
+
+std::optional<Finding> find_difference(const Testimonies& answers, int lane, std::uint64_t sequence) {
+  std::vector<std::optional<std::uint64_t>> digests(answers.size());
+  for (std::size_t rank = 0; rank < answers.size(); ++rank) {
+    if (const auto* issued = find_collective(answers[rank], lane, sequence)) digests[rank] = issued->digest;
+  }
+  const Camps camps = camps_of(digests);
+  if (camps.size() < 2) return std::nullopt;
+  const auto text_of = [&](std::size_t camp) {
+    return find_collective(answers[static_cast<std::size_t>(camps[camp][0])], lane, sequence)->text;
+  };
+  return Finding{
+      fmt::format("{} issued {} as collective {}, but {} issued {}{}", name_ranks(camps[0]), text_of(0), sequence,
+                  name_ranks(camps[1]), text_of(1), text_of(0) == text_of(1) ? ", of other sizes or types" : ""),
+      outvoted(camps), true};
+}
+
+/// The first place, up to the subject's, at which the ranks launched collectives of different lanes.
+std::optional<Finding> find_crossing(const Record& subject, int self, const Testimonies& answers) {
+  const auto launch_at = [&](int rank, std::uint64_t position) -> const Launch* {
+    const auto& answer = answers[static_cast<std::size_t>(rank)].status;
+    if (!answer) return nullptr;
+    const auto found = std::ranges::find(answer->launches, position, &Launch::position);
+    return found == answer->launches.end() ? nullptr : &*found;
+  };
+  const auto& own = answers[static_cast<std::size_t>(self)].status;
+  if (!own) return std::nullopt;
+  for (const Launch& launch : own->launches) {
+    if (launch.position > subject.position) break;
+    std::vector<std::optional<std::uint64_t>> lanes(answers.size());
+    for (int rank = 0; rank < std::ssize(answers); ++rank) {
+      if (const Launch* theirs = launch_at(rank, launch.position)) lanes[static_cast<std::size_t>(rank)] = theirs->lane;
+    }
+    const Camps camps = camps_of(lanes);
+    if (camps.size() < 2) continue;
+    return Finding{fmt::format("{} launched {} where {} launched {}, so {}", name_ranks(camps[0]),
+                               launch_at(camps[0][0], launch.position)->text, name_ranks(camps[1]),
+                               launch_at(camps[1][0], launch.position)->text, kOrderRule),
+                   outvoted(camps), true};
+  }
+  return std::nullopt;
+}
+
+/// The kinds of evidence against a rank, strongest first. Only the ranks with the strongest kind are named.
+enum class Blame : std::uint8_t {
+  /// It has left the group or destroyed its Reducer, and so will never do its part.
+  left,
+  /// It says itself that it has not done its part, and that it waits in no operation.
+  absent,
+  /// It has not answered since this rank began to wait.
+  silent,
+  /// It has stopped answering.
+  fell_silent,
+  /// It is waiting in another operation.
+  elsewhere,
+  /// Its device has not reached the operation.
+  behind,
+  none
+};
+
+constexpr const char* kSilence = "gave no answer (it is stopped, killed or cut off)";
+
+struct Complaint {
+  Blame blame = Blame::none;
+  /// Follows the rank's name.
+  std::string text{};
+};
+
+std::string describe(const Progress& progress, const Record& subject) {
+  const bool other_step = progress.in_pass && progress.step != subject.label.step;
+  return other_step ? fmt::format("{} in step {}", progress.text, progress.step) : progress.text;
+}
+
+bool is_message(const Record& subject) {
+  return subject.signature.kind == Kind::send || subject.signature.kind == Kind::recv;
+}
+
+/// Whether the rank has issued its part of `subject`. Nothing if its status does not tell.
+std::optional<bool> has_issued(const Status& status, const Record& subject, int self) {
+  if (is_message(subject)) {
+    if (status.messages.contains(MessageCounts::kNotKnown)) return std::nullopt;
+    const auto found = status.messages.find(self);
+    const MessageCounts counts = found == status.messages.end() ? MessageCounts{} : found->second;
+    return (subject.signature.kind == Kind::send ? counts.receives : counts.sends) >= subject.message_number;
+  }
+  if (subject.sequence == 0) return std::nullopt;
+  if (const LaneStatus* lane = find_lane(status, subject.lane)) return lane->issued >= subject.sequence;
+  return subject.lane >= status.lanes_opened ? std::optional(false) : std::nullopt;
+}
+
+Complaint complain_of_leaving(const Status& status, const Record& subject, int self) {
+  const LaneStatus* lane = find_lane(status, subject.lane);
+  const bool closed = status.departed || (lane != nullptr && lane->closed);
+  if (!closed || has_issued(status, subject, self) != false) return {};
+  const bool left_group = status.departed || subject.lane == 0;
+  return {Blame::left,
+          fmt::format("has {} without issuing it", left_group ? "left the group" : "destroyed its Reducer")};
+}
+
+Complaint complain_of_lateness(const Status& status, const Record& subject) {
+  const LaneStatus* lane = find_lane(status, subject.lane);
+  std::string text =
+      lane != nullptr && !lane->progress.text.empty() ? describe(lane->progress, subject) : "has not issued it";
+  for (const auto& [number, other] : status.lanes) {
+    if (number != subject.lane && other.progress.in_pass) text += ", and " + describe(other.progress, subject);
+  }
+  const std::string& busy = status.busy_with.empty() ? status.busy_elsewhere : status.busy_with;
+  if (busy.empty()) return {Blame::absent, text};
+  return {Blame::elsewhere, fmt::format("{}: it is in {}", text, busy)};
+}
+
+Complaint complain_of_status(const Testimony& answer, const Status& status, const Record& subject, int self,
+                             Occasion occasion) {
+  if (Complaint complaint = complain_of_leaving(status, subject, self); complaint.blame != Blame::none)
+    return complaint;
+  const auto issued = has_issued(status, subject, self);
+  if (status.departed) {
+    if (!status.busy_with.empty()) return {Blame::silent, "has ended in the middle of " + status.busy_with};
+    return issued ? Complaint{} : Complaint{Blame::fell_silent, "has left the group"};
+  }
+  if (occasion == Occasion::error) return {};
+  // A peer that has issued its end of a message may be held up by an earlier one.
+  if (issued == false || (is_message(subject) && !status.busy_with.empty()))
+    return complain_of_lateness(status, subject);
+  const auto* collective = find_collective(answer, subject.lane, subject.sequence);
+  if (collective == nullptr || collective->started) return {};
+  return {Blame::behind, "has issued it, but not finished the work that comes first on its stream"};
+}
+
+Complaint complain(const Testimony& answer, const Record& subject, int self, Occasion occasion) {
+  Complaint complaint =
+      answer.status ? complain_of_status(answer, *answer.status, subject, self, occasion) : Complaint{};
+  if (answer.reply == Testimony::Reply::answered || complaint.blame <= Blame::absent) return complaint;
+  if (answer.reply == Testimony::Reply::pending) return {};
+  return {answer.status ? Blame::fell_silent : Blame::silent, kSilence};
+}
+
+Finding word(const std::map<std::string, std::vector<int>>& ranks_by_complaint) {
+  constexpr std::size_t kMostClauses = 4;
+  Finding finding;
+  std::size_t clauses = 0;
+  std::size_t unnamed = 0;
+  for (const auto& [text, ranks] : ranks_by_complaint) {
+    finding.culprits.insert(finding.culprits.end(), ranks.begin(), ranks.end());
+    if (++clauses > kMostClauses) {
+      unnamed += ranks.size();
+      continue;
+    }
+    const bool each = ranks.size() > 1 && text.starts_with("has");
+    finding.cause += fmt::format("{}{}{} {}", clauses > 1 ? "; " : "", each ? "each of " : "", name_ranks(ranks), text);
+  }
+  if (unnamed > 0) finding.cause += fmt::format("; {} more ranks are late", unnamed);
+  return finding;
+}
+
+Finding word(const std::map<std::string, std::vector<int>>& ranks_by_complaint, Blame blame, const Record& subject,
+             int self) {
+  Finding finding = word(ranks_by_complaint);
+  if (is_message(subject))
+    finding.cause = fmt::format("rank {} is in {}, but {}", self, subject.signature.text(), finding.cause);
+  finding.hopeless = blame == Blame::left;
+  return finding;
+}
+
+std::optional<Finding> find_stragglers(const Record& subject, int self, const Testimonies& answers, Occasion occasion) {
+  std::map<Blame, std::map<std::string, std::vector<int>>> by_blame;
+  std::vector<int> unanswered;
+  bool any_pending = false;
+  for (int rank = 0; rank < std::ssize(answers); ++rank) {
+    if (is_message(subject) && rank != subject.signature.peer) continue;
+    const Testimony& answer = answers[static_cast<std::size_t>(rank)];
+    const Complaint complaint = complain(answer, subject, self, occasion);
+    by_blame[complaint.blame][complaint.text].push_back(rank);
+    if (answer.reply != Testimony::Reply::answered && complaint.blame > Blame::absent) unanswered.push_back(rank);
+    any_pending = any_pending || answer.reply == Testimony::Reply::pending;
+  }
+  const auto& [blame, complaints] = *by_blame.begin();
+  // A rank that waits for something else may be waiting for one that has not answered yet.
+  if (blame == Blame::none || (blame >= Blame::elsewhere && any_pending)) return std::nullopt;
+  Finding finding = word(complaints, blame, subject, self);
+  if (finding.culprits.size() == answers.size()) return std::nullopt;
+  // A straggler may be waiting for a dead rank in a collective of the caller's own. Or else the straggler is at fault,
+  // and the other rank has only lost its side channel. Nothing tells these apart.
+  if (blame == Blame::absent && !unanswered.empty())
+    return Finding{fmt::format("{} {}, and {}", name_ranks(unanswered), kSilence, finding.cause)};
+  return finding;
+}
+
+/// A message's peer may itself be waiting for a rank that is gone.
+std::optional<Finding> find_root_cause(const Record& subject, int self, const Testimonies& answers, Occasion occasion) {
+  if (!is_message(subject)) return std::nullopt;
+  const Testimony& peer = answers.at(static_cast<std::size_t>(subject.signature.peer));
+  if (complain(peer, subject, self, occasion).blame != Blame::elsewhere) return std::nullopt;
+  std::vector<int> silent;
+  for (int rank = 0; rank < std::ssize(answers); ++rank) {
+    if (answers[static_cast<std::size_t>(rank)].reply == Testimony::Reply::silent) silent.push_back(rank);
+  }
+  if (silent.empty()) return std::nullopt;
+  return word({{kSilence, silent}}, Blame::silent, subject, self);
+}
+
+}  // namespace
+
+std::optional<Finding> judge(const Record& subject, int self, const Testimonies& answers, Occasion occasion) {
+  // Mismatched collectives can seem to finish, and leave a later one to hang. But a wait that has not failed yet may
+  // have nothing to do with them.
+  constexpr std::uint64_t kHistory = 8;
+  const std::uint64_t back = occasion == Occasion::stall ? 1 : kHistory;
+  std::optional<Finding> finding = find_crossing(subject, self, answers);
+  for (auto sequence = std::max(subject.sequence, back) - back + 1; sequence <= subject.sequence && !finding;
+       ++sequence) {
+    finding = find_difference(answers, subject.lane, sequence);
+  }
+  if (!finding) finding = find_root_cause(subject, self, answers, occasion);
+  if (!finding && (subject.sequence != 0 || is_message(subject) || occasion == Occasion::error))
+    finding = find_stragglers(subject, self, answers, occasion);
+  if (finding) std::ranges::sort(finding->culprits);
+  return finding;
+}
+
+std::optional<Finding> judge_departures(const Record& subject, int self, const std::map<int, Status>& departed) {
+  std::map<std::string, std::vector<int>> complaints;
+  for (const auto& [rank, status] : departed) {
+    if (is_message(subject) && rank != subject.signature.peer) continue;
+    const Complaint complaint = complain_of_leaving(status, subject, self);
+    if (complaint.blame == Blame::left) complaints[complaint.text].push_back(rank);
+  }
+  return complaints.empty() ? std::nullopt : std::optional(word(complaints, Blame::left, subject, self));
+}
+
+}  // namespace gradsync::detail

@@ -1,0 +1,55 @@
+// Moving and reducing the pieces of a list of host buffers.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "comm/device/host/reduce.hpp"
+#include "comm/group/operation.hpp"
+
+namespace gradsync::detail::mpi {
+
+/// Copies the elements [begin, begin + count) of `data` into an array of type `wire`, and back.
+inline void gather(Concatenation& data, std::size_t begin, std::size_t count, std::byte* to, DType wire) {
+  data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
+    host::convert(piece, to + (offset * size_of(wire)), wire);
+  });
+}
+
+inline void scatter(std::byte* from, DType wire, Concatenation& data, std::size_t begin, std::size_t count) {
+  data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
+    host::convert({from + (offset * size_of(wire)), piece.count, wire}, piece.data, piece.dtype);
+  });
+}
+
+/// All of a reduction but its pointers and its count. Sums are formed in f32 anyway, so only a narrow wire counts.
+inline host::Reduction recipe_for(const Operation& operation, std::size_t ranks) {
+  const Arithmetic& arithmetic = operation.arithmetic;
+  const DType wire = operation.dtype == DType::f32 ? arithmetic.wire.value_or(DType::f32) : operation.dtype;
+  host::Reduction recipe{.from = wire,
+                         .to = wire,
+                         .op = arithmetic.op,
+                         .divisor = arithmetic.divisor(static_cast<int>(ranks)),
+                         .scale = arithmetic.scale};
+  if (operation.weights == nullptr) return recipe;
+  const std::span weights(operation.weights, ranks);
+  if (std::ranges::any_of(weights, [](double weight) { return weight != 1; })) recipe.weights = weights;
+  if (arithmetic.op == ReduceOp::mean) recipe.divisor = operation.weights[ranks] > 0 ? operation.weights[ranks] : 1;
+  return recipe;
+}
+
+inline void reduce(host::Reduction recipe, std::span<const void* const> sources, std::span<void* const> destinations,
+                   std::size_t count) {
+  recipe.sources = sources;
+  recipe.destinations = destinations;
+  recipe.count = count;
+  host::reduce(recipe);
+}
+
+/// Scratch memory only grows, so that a steady step allocates nothing.
+inline std::byte* at_least(std::vector<std::byte>& scratch, std::size_t size_bytes) {
+  if (scratch.size() < size_bytes) scratch.resize(size_bytes);
+  return scratch.data();
+}
+
+}  // namespace gradsync::detail::mpi

@@ -1,0 +1,159 @@
+#include "comm/host/shm/host_team.hpp"
+
+#include <fmt/core.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <climits>
+#include <thread>
+
+namespace gradsync::detail::mpi {
+namespace {
+
+using namespace std::chrono_literals;
+
+// The barrier's state is one word: a flag, and above it the count of all arrivals ever. Nobody arrives once the flag
+// is set. So a barrier is passed either by all members or by none, and a member that has given up, and may be
+// overwriting its gradients, cannot leave a latecomer believing in a result.
+constexpr std::uint32_t kFailed = 1;
+constexpr std::uint32_t kArrival = 2;
+
+// A member's part: its `Member`, then the `Common` (used in the first part only), then its stage.
+constexpr std::size_t kCommonOffset = 256;
+constexpr std::size_t kStageOffset = 8192;
+
+// Members that are in step arrive within this, and sleeping would cost them more than it saves.
+constexpr auto kSpin = 200us;
+// This many looks take about as long as yielding once.
+constexpr int kLooks = 1000;
+
+void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value, const timespec* timeout = nullptr) {
+  syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
+}
+
+}  // namespace
+
+struct HostTeam::Member {
+  std::atomic<std::uint32_t> barriers;
+  /// Used in turn, since a quick member may state its next intent while a slow one still reads this one.
+  std::array<Intent, 2> intents;
+};
+
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the barrier has a cache line to itself
+struct HostTeam::Common {
+  std::atomic<std::uint32_t> state;
+  std::atomic<std::uint32_t> sleepers;
+
+  alignas(64) std::atomic<bool> report_claimed;
+  std::atomic<bool> report_written;
+  bool timed_out;
+  std::size_t culprit_count;
+  std::array<int, 512> culprits;
+  std::array<char, 4096> message;
+};
+
+std::shared_ptr<HostTeam> HostTeam::make(Transport& transport, std::size_t stage_bytes, const Wait& wait,
+                                         std::error_code& error) {
+  static_assert(sizeof(Member) <= kCommonOffset && kCommonOffset + sizeof(Common) <= kStageOffset);
+  auto memory = SharedMemory::map(transport, kStageOffset + stage_bytes, SharedMemory::Use::library, wait, error);
+  return std::shared_ptr<HostTeam>(memory ? new HostTeam(transport.hosts(), std::move(memory)) : nullptr);
+}
+
+HostTeam::HostTeam(const Hosts& hosts, std::shared_ptr<SharedMemory> memory)
+    : ranks_(hosts.here()), self_(hosts.member), memory_(std::move(memory)) {}
+
+HostTeam::Common& HostTeam::common() const { return *reinterpret_cast<Common*>(memory_->part(0) + kCommonOffset); }
+HostTeam::Member& HostTeam::member(std::size_t index) const { return *reinterpret_cast<Member*>(memory_->part(index)); }
+std::byte* HostTeam::stage(std::size_t member) const { return memory_->part(member) + kStageOffset; }
+
+bool HostTeam::passed(std::uint32_t state) const {
+  const std::uint32_t goal = barriers_ * static_cast<std::uint32_t>(size()) * kArrival;
+  return static_cast<std::int32_t>(state - goal) >= 0;
+}
+
+void HostTeam::barrier(const Wait& wait) {
+  Common& shared = common();
+  member(self_).barriers.store(++barriers_, std::memory_order_relaxed);
+  std::uint32_t state = shared.state.load();
+  while ((state & kFailed) == 0 && !shared.state.compare_exchange_weak(state, state + kArrival)) {
+  }
+  if ((state & kFailed) == 0 && passed(state + kArrival)) {
+    if (shared.sleepers.load() > 0) futex(shared.state, FUTEX_WAKE, INT_MAX);
+    return;
+  }
+  for (int look = 0; look < kLooks; ++look) {
+    if (passed(shared.state.load())) return;
+  }
+  for (const auto end = Clock::now() + kSpin; Clock::now() < end; std::this_thread::yield()) {
+    if (passed(shared.state.load())) return;
+  }
+  sleep_until_passed(wait);
+}
+
+void HostTeam::sleep_until_passed(const Wait& wait) const {
+  // A failure on this host wakes sleepers at once. The limit is for the deadline, and for news from elsewhere.
+  constexpr timespec kNap{.tv_sec = 0, .tv_nsec = 50'000'000};
+  Common& shared = common();
+  while (true) {
+    const bool overdue = Clock::now() >= wait.deadline();
+    const std::uint32_t state = shared.state.load();
+    if (passed(state)) return;
+    wait.failure().refresh_and_check();
+    if (overdue) break;
+    ++shared.sleepers;
+    futex(shared.state, FUTEX_WAIT, state, &kNap);
+    --shared.sleepers;
+    if (passed(shared.state.load())) return;
+  }
+  std::vector<int> late;
+  for (std::size_t index = 0; index < size(); ++index) {
+    if (member(index).barriers.load(std::memory_order_relaxed) != barriers_) late.push_back(ranks_[index]);
+  }
+  wait.time_out_waiting_for(std::move(late));
+}
+
+bool HostTeam::meet(const Intent& intent, const Wait& wait) {
+  const std::size_t turn = meetings_++ % 2;
+  member(self_).intents[turn] = intent;
+  barrier(wait);
+
+  const Intent& first = member(0).intents[turn];
+  bool same_placement = first.placement != 0;
+  for (std::size_t index = 1; index < size(); ++index) {
+    const Intent& other = member(index).intents[turn];
+    if (other.digest != first.digest) {
+      wait.fail_with_inquiry(fmt::format("rank {} and rank {} issued different operations", ranks_[0], ranks_[index]),
+                             {ranks_[0], ranks_[index]});
+    }
+    same_placement = same_placement && other.placement == first.placement;
+  }
+  return same_placement;
+}
+
+const Intent& HostTeam::last_intent(std::size_t index) const { return member(index).intents[(meetings_ - 1) % 2]; }
+
+void HostTeam::publish(const Report& report) noexcept {
+  Common& shared = common();
+  if (!shared.report_claimed.exchange(true)) {
+    shared.timed_out = report.timed_out;
+    shared.culprit_count = std::min(report.culprits.size(), shared.culprits.size());
+    std::copy_n(report.culprits.begin(), shared.culprit_count, shared.culprits.begin());
+    report.message.copy(shared.message.data(), shared.message.size() - 1);
+    shared.report_written = true;
+  }
+  shared.state.fetch_or(kFailed);
+  futex(shared.state, FUTEX_WAKE, INT_MAX);
+}
+
+std::optional<Report> HostTeam::poll() {
+  const Common& shared = common();
+  if (!shared.report_written) return std::nullopt;
+  return Report{shared.message.data(),
+                {shared.culprits.begin(), shared.culprits.begin() + shared.culprit_count},
+                shared.timed_out};
+}
+
+}  // namespace gradsync::detail::mpi

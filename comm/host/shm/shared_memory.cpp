@@ -1,0 +1,119 @@
+#include "comm/host/shm/shared_memory.hpp"
+
+#include <fmt/core.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdint>
+#include <random>
+#include <string>
+
+#include "comm/host/shm/shared_file.hpp"
+
+namespace gradsync::detail::mpi {
+namespace {
+
+constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+
+/// Whole pages. A sum reads the same place in every part, and addresses that lie a large power of two apart compete for
+/// one line of the first cache: on an AMD EPYC, parts of exactly 256 MiB are summed at less than half the speed.
+std::size_t spaced(std::size_t part_bytes) {
+  const auto page_bytes = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  part_bytes = round_up(part_bytes, page_bytes);
+  return part_bytes % kHugePageBytes == 0 ? part_bytes + page_bytes : part_bytes;
+}
+
+/// Maps the file at an address that suits huge pages. Null if that fails.
+std::byte* map_aligned(const SharedFile& file, std::size_t size_bytes) {
+  const std::size_t room_bytes = size_bytes + kHugePageBytes;
+  void* room = mmap(nullptr, room_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (room == MAP_FAILED) return nullptr;
+  const std::size_t before = -reinterpret_cast<std::uintptr_t>(room) % kHugePageBytes;
+  std::byte* base = static_cast<std::byte*>(room) + before;
+  if (mmap(base, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.descriptor(), 0) == MAP_FAILED) {
+    munmap(room, room_bytes);
+    return nullptr;
+  }
+  if (before > 0) munmap(room, before);
+  munmap(base + size_bytes, kHugePageBytes - before);
+  return base;
+}
+
+/// Most systems give /dev/shm small pages only, but Linux 6.1 and later join them on request. A refusal costs only
+/// speed.
+void ask_for_huge_pages(std::byte* data, std::size_t size_bytes) {
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack
+  if (size_bytes >= kHugePageBytes) madvise(data, size_bytes, kCollapse);
+}
+
+}  // namespace
+
+std::shared_ptr<SharedMemory> SharedMemory::map(Transport& transport, std::size_t part_bytes, Use use, const Wait& wait,
+                                                std::error_code& error) {
+  const auto all_succeeded = [&](int status) {
+    error.assign(static_cast<int>(transport.agree_on_max(static_cast<std::uint64_t>(status), wait)),
+                 std::generic_category());
+    return !error;
+  };
+  const Hosts& hosts = transport.hosts();
+  std::random_device random;
+  std::shared_ptr<SharedMemory> memory(new SharedMemory);
+  // Agreeing on the name also makes sure that all ranks are here, so a name exists only for a moment.
+  memory->id_ = transport.agree_on_max(transport.rank() == 0 ? (std::uint64_t{random()} << 32) | random() : 0, wait);
+  memory->part_bytes_ = spaced(part_bytes);
+  memory->parts_ = hosts.here().size();
+  const std::size_t size_bytes = memory->parts_ * memory->part_bytes_;
+
+  std::unique_ptr<SharedFile> file;
+  for (const auto route : {SharedFile::Route::descriptor, SharedFile::Route::name}) {
+    file = std::make_unique<SharedFile>(route, fmt::format("gradsync-{:016x}-{}", memory->id_, hosts.host));
+    int status = hosts.member == 0 ? file->create() : 0;
+    const std::uint64_t address = transport.broadcast_on_host(file->address(), wait);
+    if (hosts.member != 0) status = file->open(address);
+    if (all_succeeded(status)) break;
+  }
+  if (error) return nullptr;
+  file->unlink();
+  if (!all_succeeded(file->check_room(size_bytes, memory->parts_))) return nullptr;
+
+  // Each rank reserves its own part, which puts the pages on its own NUMA node.
+  int status = ftruncate(file->descriptor(), static_cast<off_t>(size_bytes)) == 0 ? 0 : errno;
+  if (status == 0) status = file->reserve(hosts.member * memory->part_bytes_, memory->part_bytes_);
+  if (status == 0) {
+    memory->base_ = map_aligned(*file, size_bytes);
+    status = memory->base_ == nullptr ? errno : 0;
+  }
+  if (status == 0) {
+    const std::span own(memory->part(hosts.member), memory->part_bytes_);
+    ask_for_huge_pages(own.data(), own.size());
+    memory->fork_guard_.emplace(std::span(memory->base_, size_bytes), own.first(use == Use::caller ? own.size() : 0));
+  }
+  if (!all_succeeded(status)) return nullptr;
+  return memory;
+}
+
+SharedMemory::~SharedMemory() {
+  fork_guard_.reset();
+  if (base_ != nullptr) munmap(base_, parts_ * part_bytes_);
+}
+
+void SharedAllocations::add(const std::shared_ptr<SharedMemory>& memory) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(allocations_, [](const auto& known) { return known.expired(); });
+  allocations_.push_back(memory);
+}
+
+std::shared_ptr<SharedMemory> SharedAllocations::find(const Buffer& buffer, std::size_t member) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& known : allocations_) {
+    auto memory = known.lock();
+    if (!memory) continue;
+    const auto offset =
+        reinterpret_cast<std::uintptr_t>(buffer.data) - reinterpret_cast<std::uintptr_t>(memory->part(member));
+    if (offset <= memory->part_bytes() && size_bytes(buffer) <= memory->part_bytes() - offset) return memory;
+  }
+  return nullptr;
+}
+
+}  // namespace gradsync::detail::mpi

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <vector>
+
+#include "comm/host/collectives.hpp"
+#include "comm/host/shm/placement.hpp"
+
+namespace gradsync::detail::mpi {
+
+/// Broadcast, allgather, alltoall and reduce-scatter among the ranks of one host. Each rank *offers* what the others
+/// need, and then takes what it needs. It offers it where it lies if that is in a shared allocation, and else in its
+/// stage.
+class TeamCollectives {
+ public:
+  /// `team` has all ranks.
+  TeamCollectives(HostTeam& team, SharedAllocations& allocations, std::size_t stage_bytes);
+
+  void run(const Operation& operation, const Round& round, std::uint64_t purpose, const Wait& wait);
+
+ private:
+  void run_staged(const Operation& operation, const Round& round, const Wait& wait);
+  /// Writes `size_bytes` of each block from `offset` on, given each rank's offer to this one in `sources_`.
+  void take(const Operation& operation, const Round& round, std::size_t offset, std::size_t size_bytes);
+
+  HostTeam& team_;
+  Placement placement_;
+  /// The two halves of a stage are used in turn, so that one barrier a piece keeps a writer away from the readers.
+  std::size_t half_bytes_;
+  std::vector<const void*> sources_;
+};
+
+}  // namespace gradsync::detail::mpi

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "comm/host/shm/host_team.hpp"
+
+namespace gradsync::detail::mpi {
+
+/// The loads of an allreduce that stand for unused gradients. Writing their zeros only to read them again would cost
+/// half as much as the reduction. So where ranks read each other's memory, they tell each other of these *holes*.
+class ZeroLoads {
+ public:
+  /// `team` may be null.
+  ZeroLoads(HostTeam* team, std::size_t stage_bytes);
+
+  /// Does the loads into `buffers`, except for those that are worth keeping as holes.
+  void load(std::span<const Segment> loads, std::span<const Buffer> buffers, DType dtype);
+  [[nodiscard]] std::size_t count() const { return own_.size(); }
+
+  // After the team has met, one of these two follows.
+
+  /// Writes the zeros after all.
+  void fill(std::span<const Buffer> buffers);
+  /// Collective over the team.
+  void exchange(const Wait& wait);
+
+  /// After `exchange`, and for ascending `begin`: how many of `most` elements from there on are alike on each member,
+  /// all in a hole or all outside.
+  std::size_t advance(std::size_t begin, std::size_t most);
+  /// Where to read those elements of `member`: `data`, or zeros.
+  [[nodiscard]] const void* source(std::size_t member, const void* data) const {
+    return in_hole(member) ? zeros_.get() : data;
+  }
+
+ private:
+  [[nodiscard]] bool in_hole(std::size_t member) const {
+    return !ahead_[member].empty() && ahead_[member].front().begin <= position_;
+  }
+
+  HostTeam* team_;
+  std::size_t capacity_;
+  /// Never written, so all its pages are one page in the cache.
+  std::shared_ptr<void> zeros_;
+  /// In elements of the buffers' concatenation, ascending.
+  std::vector<Slice> own_;
+  /// For each member, the holes that do not end before `position_`.
+  std::vector<std::span<const Slice>> ahead_;
+  std::size_t position_ = 0;
+};
+
+}  // namespace gradsync::detail::mpi

@@ -1,0 +1,189 @@
+#include "comm/host/worker.hpp"
+
+#include <pthread.h>
+
+#include <cfenv>
+#include <map>
+
+namespace gradsync::detail::mpi {
+namespace {
+
+// A caller that has helped is likely to again. For this long the thread does not ask to be woken, but looks by itself.
+constexpr std::chrono::microseconds kNap{250};
+
+}  // namespace
+
+struct Worker::Queue {
+  struct Job {
+    Operation operation;
+    Signature signature;
+  };
+
+  Context context;
+  std::shared_ptr<Engine> engine;
+
+  std::mutex mutex{};
+  std::condition_variable has_work{};
+  std::condition_variable has_ended{};
+  /// The first is the one running.
+  std::list<Job> pending{};
+  /// By label, so that each operation of a step finds a node whose vectors fit it, and nothing is allocated.
+  std::map<std::pair<const char*, std::int64_t>, std::list<Job>> spare{};
+  Ticket submitted = 0;
+  Ticket ended = 0;
+  Ticket succeeded = 0;
+  /// When the first pending operation became the first.
+  Clock::time_point since{};
+  bool running = false;
+  bool device_adopted = false;
+  bool helped = false;
+  bool napping = false;
+  bool stopping = false;
+  bool stuck = false;
+};
+
+Worker::Worker(const Context& context, std::shared_ptr<Engine> engine)
+    : queue_(new Queue{context, std::move(engine)}), thread_([queue = queue_] { run(*queue); }) {}
+
+Worker::~Worker() {
+  const bool idle = quiesce();
+  {
+    const std::lock_guard lock(queue_->mutex);
+    queue_->stopping = true;
+  }
+  queue_->has_work.notify_one();
+  idle ? thread_.join() : thread_.detach();
+}
+
+void Worker::run(Queue& queue) {
+  pthread_setname_np(pthread_self(), "gradsync-worker");
+  // Linux would otherwise let this thread take the core from the hook that wakes it, and backward would stand still.
+  const sched_param priority{};
+  pthread_setschedparam(pthread_self(), SCHED_BATCH, &priority);
+  // A new thread inherits flush-to-zero and the rounding mode, and the reference bits assume neither.
+  std::fesetenv(FE_DFL_ENV);
+
+  std::unique_lock lock(queue.mutex);
+  while (!queue.stopping || !queue.pending.empty()) {
+    if (!queue.pending.empty() && !queue.running) {
+      run_first(queue, lock);
+    } else if (std::exchange(queue.helped, false)) {
+      queue.napping = true;
+      queue.has_work.wait_for(lock, kNap);
+      queue.napping = false;
+    } else {
+      queue.has_work.wait(lock);
+    }
+  }
+}
+
+void Worker::run_first(Queue& queue, std::unique_lock<std::mutex>& lock) {
+  const Context& context = queue.context;
+  const auto& [operation, signature] = queue.pending.front();
+  const Wait wait(*context.failure, context.timeout, operation.label, queue.since);
+  const bool first_on_device = !operation.device.is_host() && !std::exchange(queue.device_adopted, true);
+  queue.running = true;
+  lock.unlock();
+
+  bool succeeded = false;
+  try {
+    context.failure->check();
+    if (first_on_device) queue.engine->bridge()->adopt_thread();
+    queue.engine->execute(operation, signature, wait);
+    succeeded = true;
+  } catch (...) {
+    context.failure->record_current_exception(context.rank);
+    queue.engine->abandon();
+  }
+
+  lock.lock();
+  queue.running = false;
+  ++queue.ended;
+  if (succeeded) queue.succeeded = queue.ended;
+  std::list<Queue::Job>& spare = queue.spare[{operation.label.what, operation.label.index}];
+  spare.splice(spare.end(), queue.pending, queue.pending.begin());
+  queue.since = Clock::now();
+  queue.has_ended.notify_all();
+}
+
+void Worker::help(std::unique_lock<std::mutex>& lock, Ticket ticket) {
+  Queue& queue = *queue_;
+  // With a device, even cleaning up after a failure calls CUDA.
+  const auto can_help = [&] {
+    return queue.ended < ticket && !queue.running && queue.engine->bridge() == nullptr &&
+           queue.engine->calls_no_vendor(queue.pending.front().operation);
+  };
+  if (!can_help()) return;
+  std::fenv_t callers{};
+  std::fegetenv(&callers);
+  std::fesetenv(FE_DFL_ENV);
+  queue.helped = true;
+  while (can_help()) run_first(queue, lock);
+  std::fesetenv(&callers);
+  if (!queue.pending.empty()) queue.has_work.notify_one();
+}
+
+Ticket Worker::submit(const Operation& operation, const Label& label, const Signature& signature) {
+  Queue& queue = *queue_;
+  std::unique_lock lock(queue.mutex);
+  if (!operation.device.is_host()) queue.engine->bridge()->mark();
+  std::list<Queue::Job>& spare = queue.spare[{label.what, label.index}];
+  if (spare.empty()) spare.emplace_back();
+  Queue::Job& job = spare.front();
+  job.operation.loads.reserve(operation.loads.capacity());
+  job.operation = operation;
+  job.operation.label = label;
+  job.signature = signature;
+  if (queue.pending.empty()) queue.since = Clock::now();
+  queue.pending.splice(queue.pending.end(), spare, spare.begin());
+  const Ticket ticket = ++queue.submitted;
+  const bool wakes = !queue.napping && !queue.running;
+  lock.unlock();
+  if (wakes) queue.has_work.notify_one();
+  return ticket;
+}
+
+// The thread keeps its own deadlines. This one is for when a vendor's call does not return to it.
+bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
+  Queue& queue = *queue_;
+  const Context& context = queue.context;
+  if (queue.ended < ticket && queue.napping) queue.has_work.notify_one();
+  const auto entered = queue.ended < ticket ? Clock::now() : Clock::time_point();
+  while (queue.ended < ticket && !queue.stuck) {
+    // The deadline moves with each operation, and both ways with a `TimeoutExtension`.
+    const auto deadline = Wait(*context.failure, context.timeout, {}, queue.since).deadline();
+    const auto limit = std::max(deadline, entered) + kLongestInquiry + kGrace;
+    if (const auto now = Clock::now(); now < limit) {
+      queue.has_ended.wait_until(lock, std::min(limit, now + kGrace));
+      continue;
+    }
+    queue.stuck = true;
+    context.failure->mark_memory_at_risk();
+    context.failure->record({fmt::format("{} timed out: rank {} is stuck inside MPI or CUDA",
+                                         queue.pending.front().operation.label.text(), context.rank),
+                             {context.rank},
+                             true});
+  }
+  return queue.ended >= ticket;
+}
+
+void Worker::wait(Ticket ticket) {
+  std::unique_lock lock(queue_->mutex);
+  help(lock, ticket);
+  await_end(lock, ticket);
+  if (queue_->succeeded < ticket) queue_->context.failure->check();
+}
+
+bool Worker::done(Ticket ticket) {
+  const std::lock_guard lock(queue_->mutex);
+  if (queue_->succeeded >= ticket) return true;
+  if (queue_->ended >= ticket || queue_->stuck) queue_->context.failure->check();
+  return false;
+}
+
+bool Worker::quiesce() noexcept {
+  std::unique_lock lock(queue_->mutex);
+  return await_end(lock, queue_->submitted);
+}
+
+}  // namespace gradsync::detail::mpi

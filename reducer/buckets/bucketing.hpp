@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "reducer/buckets/parameter_table.hpp"
+
+namespace gradsync::detail {
+
+struct BucketLimits {
+  std::size_t first_bytes = 0;
+  std::size_t later_bytes = 0;
+};
+
+/// `seen` followed by the other parameters in reverse registration order, which is the best guess at backward's.
+std::vector<ParameterId> complete_order(std::span<const ParameterId> seen, std::size_t parameter_count);
+
+/// Groups gradients that become ready in `order`. Each type fills buckets of its own, and a bucket closes with the
+/// gradient that takes it to its limit. Buckets are listed in the order in which their last gradients come.
+Plan make_plan(const Model& model, std::span<const ParameterId> order, BucketLimits limits);
+
+/// Refuses a plan that is not one for `model`.
+void check_plan(const Plan& plan, const Model& model);
+
+/// Reads `plan_file` into `plan`, and checks that.
+void settle_plan(ReducerOptions& options, const Model& model);
+
+}  // namespace gradsync::detail

@@ -1,0 +1,92 @@
+#include <fmt/format.h>
+
+#include <map>
+
+#include <gradsync/planning.hpp>
+
+#include "comm/base/reject.hpp"
+#include "reducer/buckets/bucketing.hpp"
+#include "reducer/files/document.hpp"
+
+namespace gradsync {
+namespace detail {
+namespace {
+
+constexpr const char* kPlanFormat = "gradsync-plan";
+
+std::map<std::string_view, ParameterId> ids_by_name(const std::vector<Parameter>& parameters) {
+  std::map<std::string_view, ParameterId> ids;
+  for (const Parameter& parameter : parameters) {
+    if (!ids.emplace(parameter.name, ids.size()).second) {
+      refuse("a plan file goes by names, but two parameters are called {:?}", parameter.name);
+    }
+  }
+  return ids;
+}
+
+struct PlannedParameter {
+  std::string name;
+  std::size_t elements = 0;
+  std::string dtype;
+};
+
+std::vector<PlannedParameter> planned_bucket(const json::Value& bucket) {
+  return json::read_entries(bucket, "parameters", [](const json::Value& entry) {
+    return PlannedParameter{json::text(entry, "name"),
+                            static_cast<std::size_t>(json::integer(entry, "elements", 0, json::kLargestInteger)),
+                            json::text(entry, "dtype")};
+  });
+}
+
+Plan parse_plan(std::string_view text, const Model& model, const std::map<std::string_view, ParameterId>& ids) {
+  if (text.substr(0, 100).find("gradsync-trace") != std::string_view::npos) refuse("it is a trace, and not a plan");
+  const json::Value document = json::parse(text);
+  check_format(document, kPlanFormat);
+  Plan plan;
+  std::vector<bool> placed(model.size());
+  for (const auto& bucket : json::read_entries(document, "buckets", planned_bucket)) {
+    std::vector<ParameterId>& members = plan.buckets.emplace_back().parameters;
+    for (const auto& [name, elements, dtype] : bucket) {
+      const auto found = ids.find(name);
+      if (found == ids.end()) refuse("the plan is for another model: this one has no {:?}", name);
+      const ParameterId id = members.emplace_back(found->second);
+      placed[id] = true;
+      if (elements != model.count(id) || dtype != name_of(model[id].dtype)) {
+        refuse("the plan is for another model: its {:?} has {} elements of {:?}, and not {} of \"{}\"", name, elements,
+               dtype, model.count(id), name_of(model[id].dtype));
+      }
+    }
+  }
+  for (ParameterId id = 0; id < model.size(); ++id) {
+    if (!placed[id]) refuse("the plan is for another model: it lacks {}", model.quoted(id));
+  }
+  check_plan(plan, model);
+  return plan;
+}
+
+}  // namespace
+}  // namespace detail
+
+Plan read_plan(const std::string& path, const std::vector<Parameter>& parameters) {
+  const detail::Model model(parameters);
+  return detail::interpret_file(
+      path, [&](std::string_view text) { return detail::parse_plan(text, model, detail::ids_by_name(parameters)); });
+}
+
+std::string format_plan(const Plan& plan, const std::vector<Parameter>& parameters) {
+  using Ordered = nlohmann::ordered_json;
+  const detail::Model model(parameters);
+  detail::check_plan(plan, model);
+  detail::ids_by_name(parameters);
+  Ordered buckets = Ordered::array();
+  for (const Bucket& bucket : plan.buckets) {
+    Ordered members = Ordered::array();
+    for (const ParameterId id : bucket.parameters) {
+      members.push_back({{"name", model[id].name}, {"elements", model.count(id)}, {"dtype", name_of(model[id].dtype)}});
+    }
+    buckets.push_back({{"parameters", std::move(members)}});
+  }
+  return detail::format_document({{"format", detail::kPlanFormat}, {"version", 1}, {"buckets", std::move(buckets)}});
+}
+
+}  // namespace gradsync

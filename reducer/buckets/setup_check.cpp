@@ -1,0 +1,122 @@
+#include "reducer/buckets/setup_check.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "comm/base/hash.hpp"
+
+namespace gradsync::detail {
+namespace {
+
+constexpr Label kLabel{"making a Reducer"};
+
+struct Fact {
+  std::string topic;
+  /// Printable, so it has no line break.
+  std::string value;
+};
+
+/// A list ends with a fact that says so. The first difference is then always between two facts on one topic.
+std::vector<Fact> facts_of(const Model& model, const ReducerOptions& options) {
+  std::vector<Fact> facts;
+  const auto add = [&](std::string topic, const auto& value) {
+    facts.push_back({std::move(topic), fmt::to_string(value)});
+  };
+  add("the version of gradsync", GRADSYNC_VERSION);
+  add("storage", name_of(options.storage));
+  add("find_unused_parameters", options.find_unused_parameters);
+  add("send_unused_contents", options.send_unused_contents);
+  add("op", name_of(options.op));
+  add("deterministic", options.deterministic);
+  add("overlap", options.overlap);
+  add("copy_back", options.copy_back);
+  add("bucket_bytes", options.bucket_bytes);
+  add("first_bucket_bytes", options.first_bucket_bytes);
+  add("step_agreement", options.step_agreement);
+  add("sharded", options.sharded);
+  add("wire_dtype", options.wire_dtype ? name_of(*options.wire_dtype) : "none");
+  add("compute_norm", options.compute_norm);
+
+  for (ParameterId id = 0; id < model.size(); ++id) {
+    const Parameter& parameter = model[id];
+    add(fmt::format("parameter {}", id),
+        fmt::format("{:?} {} [{}]{}", parameter.name, name_of(parameter.dtype), fmt::join(parameter.shape, ", "),
+                    parameter.hooks == 1 ? "" : fmt::format(" with hooks = {}", parameter.hooks)));
+  }
+  add(fmt::format("parameter {}", model.size()), "none");
+
+  add("the plan", options.plan ? "one given" : "none given");
+  const std::vector<Bucket> buckets = options.plan.value_or(Plan()).buckets;
+  for (std::size_t index = 0; index < buckets.size(); ++index) {
+    const std::string topic = fmt::format("bucket {} of the plan", index);
+    for (const ParameterId id : buckets[index].parameters) add(topic, model.quoted(id) + " next");
+    add(topic, "no more");
+  }
+  return facts;
+}
+
+/// Collective, and only for a group that is about to fail.
+std::string share_text(Backend& backend, int from, const std::string& text) {
+  const bool own = backend.context().rank == from;
+  HostExchange length(backend, 1, DType::i64);
+  length.values<std::int64_t>()[0] = own ? std::ssize(text) : 0;
+  length.reduce(kLabel);
+  HostExchange bytes(backend, static_cast<std::size_t>(length.values<std::int64_t>()[0]), DType::u8);
+  if (own) std::ranges::copy(text, bytes.values<char>().begin());
+  bytes.reduce(kLabel);
+  const auto shared = bytes.values<char>();
+  return {shared.begin(), shared.end()};
+}
+
+[[noreturn]] void fail_with_first_difference(Backend& backend, const std::vector<Fact>& facts) {
+  const Context& context = backend.context();
+  std::string lines;
+  for (const Fact& fact : facts) lines += fact.value + '\n';
+  const std::string lines_of_first = share_text(backend, 0, lines);
+  const auto differs_at = std::ranges::mismatch(lines, lines_of_first).in1;
+
+  constexpr std::int64_t kNowhere = std::numeric_limits<std::int64_t>::max();
+  HostExchange exchange(backend, static_cast<std::size_t>(context.size), DType::i64);
+  exchange.values<std::int64_t>()[static_cast<std::size_t>(context.rank)] =
+      lines == lines_of_first ? kNowhere : std::count(lines.begin(), differs_at, '\n');
+  exchange.reduce(kLabel);
+  const auto places = exchange.values<std::int64_t>();
+  const std::int64_t place = std::ranges::min(places);
+  std::vector<int> culprits;
+  for (int rank = 0; rank < context.size; ++rank) {
+    if (places[static_cast<std::size_t>(rank)] == place) culprits.push_back(rank);
+  }
+
+  const Fact& own = facts.at(static_cast<std::size_t>(place));
+  const int other = culprits[0];
+  const std::string first_value = share_text(backend, 0, own.value);
+  const std::string other_value = share_text(backend, other, own.value);
+  const std::string others =
+      culprits.size() > 1 ? fmt::format(" ({} ranks differ from rank 0 there)", culprits.size()) : "";
+  if (context.size > 2 && std::ssize(culprits) == context.size - 1) culprits = {0};
+  context.wait(kLabel).fail(fmt::format("the ranks differ in {}: rank 0 has {}, but rank {} has {}{}", own.topic,
+                                        first_value, other, other_value, others),
+                            culprits);
+}
+
+}  // namespace
+
+SameModel::SameModel(Backend& backend, const Model& model, const ReducerOptions& options)
+    : digests_(backend, 3, DType::i64),
+      met_at_us_(std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1)) {
+  if (backend.context().size == 1) return;
+  const std::vector<Fact> facts = facts_of(model, options);
+  std::uint64_t digest = 0;
+  for (const Fact& fact : facts) digest = mix(digest, hash_text(fact.value));
+  // A value is the same everywhere if its maximum is the complement of its complement's maximum.
+  const auto values = digests_.values<std::int64_t>();
+  values[0] = static_cast<std::int64_t>(digest);
+  values[1] = ~values[0];
+  values[2] = met_at_us_;
+  backend.synchronize(digests_.reduce(kLabel));
+  met_at_us_ = values[2];
+  if (values[0] != ~values[1]) fail_with_first_difference(backend, facts);
+}
+
+}  // namespace gradsync::detail

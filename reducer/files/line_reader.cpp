@@ -1,0 +1,74 @@
+#include "reducer/files/line_reader.hpp"
+
+#include <fmt/core.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include <gradsync/error.hpp>
+
+#include "reducer/files/limits.hpp"
+
+namespace gradsync::detail {
+
+LineReader::LineReader(std::string path, std::size_t& budget_bytes)
+    : path_(std::move(path)),
+      budget_bytes_(budget_bytes),
+      file_(gzopen(path_.c_str(), "rbe"), gzclose),
+      block_(1 << 16) {
+  if (!file_) throw FileError(fmt::format("{}: {}", path_, std::generic_category().message(errno)));
+}
+
+std::string LineReader::place() const { return number_ == 0 ? path_ : fmt::format("{}:{}", path_, number_); }
+
+bool LineReader::refill() {
+  const int size = gzread(file_.get(), block_.data(), static_cast<unsigned>(block_.size()));
+  const int system_error = errno;
+  int status = Z_OK;
+  gzerror(file_.get(), &status);
+  gzip_cut_short_ = status == Z_BUF_ERROR;
+  if (status == Z_ERRNO) throw FileError(fmt::format("{}: {}", path_, std::generic_category().message(system_error)));
+  if (size < 0) throw FileError(place() + ": the gzip data is damaged");
+  unread_ = {block_.data(), static_cast<std::size_t>(size)};
+  if (unread_.size() > budget_bytes_) {
+    throw FileError(
+        fmt::format("{}: the trace is longer than the limit of {} MiB", place(), limits::kTotalBytes >> 20));
+  }
+  budget_bytes_ -= unread_.size();
+  return size > 0;
+}
+
+std::string LineReader::rest() {
+  std::string bytes;
+  while (!unread_.empty() || refill()) {
+    bytes += std::exchange(unread_, {});
+    if (bytes.size() > limits::kLineBytes) {
+      throw FileError(fmt::format("{}: it is longer than the limit of {} MiB", path_, limits::kLineBytes >> 20));
+    }
+  }
+  return bytes;
+}
+
+bool LineReader::next() {
+  while (!unterminated_) {
+    line_.clear();
+    ++number_;
+    for (std::size_t end = std::string_view::npos; end == std::string_view::npos;) {
+      unterminated_ = unread_.empty() && !refill();
+      if (unterminated_) break;
+      end = unread_.find('\n');
+      line_ += unread_.substr(0, end);
+      unread_.remove_prefix(end == std::string_view::npos ? unread_.size() : end + 1);
+      if (line_.size() > limits::kLineBytes) {
+        throw FileError(
+            fmt::format("{}: the line is longer than the limit of {} MiB", place(), limits::kLineBytes >> 20));
+      }
+    }
+    const std::size_t start = line_.starts_with("\xEF\xBB\xBF") ? 3 : 0;
+    if (line_.find_first_not_of(" \t\r", start) != std::string::npos) return true;
+  }
+  return false;
+}
+
+}  // namespace gradsync::detail

@@ -1,0 +1,158 @@
+#include "reducer/observe/trace_recorder.hpp"
+
+#include <fmt/chrono.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <unordered_set>
+
+#include "reducer/files/limits.hpp"
+
+namespace gradsync::detail {
+namespace {
+
+std::string header_line(const Model& model, const ReducerOptions& options) {
+  using Ordered = nlohmann::ordered_json;
+  const auto text_of = [](const Ordered& value) {
+    return value.dump(-1, ' ', false, Ordered::error_handler_t::replace);
+  };
+  Ordered parameters = Ordered::array();
+  std::unordered_set<std::string> taken;
+  for (ParameterId id = 0; id < model.size(); ++id) {
+    const Parameter& parameter = model[id];
+    // A Reducer's names may be empty or equal, and a trace's may not.
+    std::string name = parameter.name;
+    while (name.empty() || !taken.insert(text_of(name)).second) name += fmt::format("#{}", id);
+    parameters.push_back({{"name", name}, {"shape", parameter.shape}, {"dtype", name_of(parameter.dtype)}});
+    // A number that is never reached leaves the gradient for `finish`, as an unknown one does.
+    const int hooks = parameter.hooks == kUnknownHooks ? std::numeric_limits<int>::max() : parameter.hooks;
+    if (hooks != 1) parameters.back()["hooks"] = hooks;
+  }
+  return text_of({{"format", "gradsync-trace"},
+                  {"version", 1},
+                  {"source", "recorded by gradsync " GRADSYNC_VERSION},
+                  {"numbering", "by-rank"},
+                  {"find_unused_parameters", options.find_unused_parameters},
+                  {"step_agreement", options.step_agreement},
+                  {"parameters", parameters}}) +
+         '\n';
+}
+
+/// Hooks on other streams may come before the pass's own has begun.
+double interval_us(double from_us, double to_us) { return std::clamp(to_us - from_us, 0.0, limits::kMicroseconds); }
+
+}  // namespace
+
+std::string Recorder::prepare_folder(const std::string& asked) {
+  const char* variable = std::getenv("GRADSYNC_TRACES");
+  std::string folder = asked.empty() && variable != nullptr ? variable : asked;
+  if (folder.empty()) return folder;
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (!error && access(folder.c_str(), W_OK) != 0) error.assign(errno, std::generic_category());
+  if (error) throw FileError(fmt::format("{}: a trace cannot be recorded there: {}", folder, error.message()));
+  return folder;
+}
+
+Recorder::Recorder(const Context& context, const Model& model, const ReducerOptions& options, std::int64_t name_us)
+    : context_(context),
+      path_(fmt::format("{}/{:%Y%m%d-%H%M%S}-{:06}.rank-{}.jsonl", options.trace_folder,
+                        fmt::gmtime(name_us / 1'000'000), name_us % 1'000'000, context.rank)),
+      file_(path_, std::ios::app),
+      stopwatch_(Stopwatch::on(context.device)) {
+  context.log.info("recording a trace in {}", path_);
+  write(header_line(model, options));
+}
+
+Recorder::~Recorder() {
+  // The Reducer has waited for its last step, so the device is about to get there.
+  std::ignore = poll_until(Clock::now() + kGrace, [&] { return write_timed_notes() || context_.failure->happened(); });
+}
+
+void Recorder::begin(Stream stream, bool sync, double weight) {
+  listening_ = true;
+  add({Note::What::begin, sync, 0, weight}, stream);
+}
+
+void Recorder::hook(ParameterId id, Stream stream) { add({Note::What::hook, false, id}, stream); }
+
+void Recorder::end_backward(Stream stream, bool abandoned) { add({Note::What::end_backward, abandoned}, stream); }
+
+void Recorder::end_pass(Stream stream) {
+  add({Note::What::end_pass}, stream);
+  if (listening_) write_timed_notes();
+}
+
+void Recorder::cancel() {
+  if (std::exchange(listening_, false) && stopwatch_) notes_.push_back({Note::What::cancel});
+}
+
+void Recorder::add(const Note& note, Stream stream) {
+  if (!listening_ || !stopwatch_) return;
+  try {
+    stopwatch_->lap(stream);
+    notes_.push_back(note);
+  } catch (const std::exception& error) {
+    stop(error.what());
+  }
+}
+
+bool Recorder::write_timed_notes() {
+  try {
+    for (; stopwatch_ && !notes_.empty(); notes_.pop_front()) {
+      const std::optional<double> at_us = notes_.front().what == Note::What::cancel ? 0 : stopwatch_->take();
+      if (!at_us) return false;
+      apply(notes_.front(), *at_us);
+    }
+  } catch (const std::exception& error) {
+    stop(error.what());
+  }
+  return true;
+}
+
+void Recorder::apply(const Note& note, double at_us) {
+  const auto out = std::back_inserter(window_);
+  switch (note.what) {
+    case Note::What::begin:
+      sync_ = note.flag;
+      began_us_ = at_us;
+      fmt::format_to(out, R"({{"step":{},"rank":{},"sync":{},)", passes_ + window_passes_++, context_.rank, sync_);
+      if (note.weight != 1) fmt::format_to(out, R"("weight":{},)", note.weight);
+      fmt::format_to(out, R"("forward_us":{:.1f},"ready":[)", interval_us(ended_us_.value_or(at_us), at_us));
+      return;
+    case Note::What::hook:
+      if (window_.back() != '[') window_ += ',';
+      fmt::format_to(out, "[{},{:.1f}]", note.id, interval_us(began_us_, at_us));
+      return;
+    case Note::What::end_backward:
+      fmt::format_to(out, "],\"backward_us\":{:.1f}{}}}\n", interval_us(began_us_, at_us),
+                     note.flag ? R"(,"abandon":true)" : "");
+      return;
+    case Note::What::end_pass:
+      ended_us_ = at_us;
+      if (!sync_) return;
+      passes_ += window_passes_;
+      write(window_);
+      [[fallthrough]];
+    case Note::What::cancel: window_.clear(); window_passes_ = 0;
+  }
+}
+
+void Recorder::write(const std::string& lines) {
+  const auto ranks = static_cast<std::size_t>(context_.size);
+  size_bytes_ += lines.size();
+  if (size_bytes_ > limits::kTotalBytes / ranks || passes_ > limits::kPasses / ranks) {
+    return stop("it has reached this rank's share of what a trace may hold");
+  }
+  if (!(file_ << lines << std::flush)) stop(std::generic_category().message(errno));
+}
+
+void Recorder::stop(std::string_view cause) {
+  context_.log.warn("{}: the recording has stopped: {}", path_, cause);
+  stopwatch_.reset();
+}
+
+}  // namespace gradsync::detail

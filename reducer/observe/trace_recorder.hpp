@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <fstream>
+#include <memory>
+#include <string>
+
+#include "comm/device/stopwatch.hpp"
+#include "comm/health/context.hpp"
+#include "reducer/buckets/parameter_table.hpp"
+
+namespace gradsync::detail {
+
+/// Writes one rank's passes to a trace, a window at a time. On a GPU a pass is written once the device has run it,
+/// which nothing waits for but the destructor. Trouble ends the recording with a warning, and not the training.
+class Recorder {
+ public:
+  /// Returns the folder to record in, `asked` or the environment's, and makes it. Empty for none. Throws `FileError`.
+  static std::string prepare_folder(const std::string& asked);
+
+  /// `name_us` is a time that all ranks have agreed on.
+  Recorder(const Context& context, const Model& model, const ReducerOptions& options, std::int64_t name_us);
+  ~Recorder();
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+
+  void begin(Stream stream, bool sync, double weight);
+  void hook(ParameterId id, Stream stream);
+  void end_backward(Stream stream, bool abandoned);
+  void end_pass(Stream stream);
+  /// Drops the window, and ignores all until the next `begin`.
+  void cancel();
+
+ private:
+  /// A call that waits for its time from the stopwatch.
+  struct Note {
+    enum class What : std::uint8_t { begin, hook, end_backward, end_pass, cancel };
+    What what;
+    /// `sync` or `abandoned`.
+    bool flag = false;
+    ParameterId id = 0;
+    double weight = 1;
+  };
+
+  void add(const Note& note, Stream stream);
+  /// Returns whether no note is left.
+  bool write_timed_notes();
+  void apply(const Note& note, double at_us);
+  void write(const std::string& lines);
+  void stop(std::string_view cause);
+
+  const Context& context_;
+  std::string path_;
+  std::ofstream file_;
+  /// Null once the recording has stopped.
+  std::unique_ptr<Stopwatch> stopwatch_;
+  std::deque<Note> notes_;
+  bool listening_ = false;
+
+  /// The lines of the window so far.
+  std::string window_;
+  std::size_t window_passes_ = 0;
+  bool sync_ = false;
+  double began_us_ = 0;
+  std::optional<double> ended_us_;
+  std::size_t passes_ = 0;
+  std::size_t size_bytes_ = 0;
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "reducer/storage/gradient_store.hpp"
+
+namespace gradsync::detail {
+
+/// The norm of a step's results. Each rank reads the slice of each gradient that it would own if they were sharded, so
+/// the ranks share one pass between them, and the bits depend neither on `sharded` nor on the plan.
+class NormReduction {
+ public:
+  /// Collective.
+  NormReduction(Backend& backend, bool deterministic);
+
+  /// After the step's buckets. `result_of(id)` says where a result is.
+  template <class ResultOf>
+  Ticket submit(std::size_t parameter_count, ResultOf result_of, std::int64_t step, bool captured) {
+    const Context& context = backend_.context();
+    operation_.inputs.clear();
+    for (ParameterId id = 0; id < parameter_count; ++id) {
+      operation_.inputs.push_back(
+          Slice::of(result_of(id), static_cast<std::size_t>(context.size), static_cast<std::size_t>(context.rank)));
+    }
+    operation_.label.step = step;
+    operation_.captured = captured;
+    return backend_.submit(operation_);
+  }
+
+  [[nodiscard]] Allocation buffer() const {
+    return Access::allocation(on_device_, 2 * sizeof(double), operation_.device);
+  }
+  /// Once the last `submit` has finished.
+  [[nodiscard]] GradientNorm value() const;
+
+ private:
+  Backend& backend_;
+  std::shared_ptr<void> on_host_;
+  std::shared_ptr<void> on_device_;
+  Operation operation_;
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,61 @@
+#include "reducer/step/step_agreement.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace gradsync::detail {
+namespace {
+
+/// `steps` are by rank: the step number plus 1, or 0 for none.
+Report report_different_steps(std::span<const double> steps) {
+  std::vector<std::optional<std::uint64_t>> numbers(steps.size());
+  for (std::size_t rank = 0; rank < steps.size(); ++rank) {
+    if (steps[rank] != 0) numbers[rank] = static_cast<std::uint64_t>(steps[rank]) - 1;
+  }
+  const Camps camps = camps_of(numbers);
+  const auto step_of = [&](std::size_t camp) { return numbers[static_cast<std::size_t>(camps[camp][0])].value_or(0); };
+  return {fmt::format("the ranks' step numbers differ: {} brought step {}, but {} brought step {}",
+                      name_ranks(camps[0]), step_of(0), name_ranks(camps[1]), step_of(1)),
+          outvoted(camps)};
+}
+
+}  // namespace
+
+StepAgreement::StepAgreement(Backend& backend, bool deterministic)
+    : backend_(backend),
+      ranks_(static_cast<std::size_t>(backend.context().size)),
+      deterministic_(deterministic),
+      opening_(backend, (2 * ranks_) + 2, DType::f64),
+      closing_(backend, 1, DType::u8) {}
+
+Ticket StepAgreement::open(const Claim& claim, std::int64_t step) {
+  const auto self = static_cast<std::size_t>(backend_.context().rank);
+  const auto values = opening_.values<double>();
+  std::ranges::fill(values, 0);
+  values[self] = values[ranks_] = claim.weight;
+  values[ranks_ + 1] = claim.out_of_data ? 0 : 1;
+  values[ranks_ + 2 + self] = static_cast<double>(claim.step.value_or(-1) + 1);
+  return opening_.reduce({.what = "the exchange of weights", .step = step}, {.deterministic = deterministic_});
+}
+
+Ticket StepAgreement::close(bool abandoned, std::int64_t step) {
+  closing_.values<std::uint8_t>()[0] = abandoned ? 1 : 0;
+  return closing_.reduce({.what = "the exchange of outcomes", .step = step});
+}
+
+bool StepAgreement::all_out_of_data() { return opening_.values<double>()[ranks_ + 1] == 0; }
+
+StepAgreement::Outcome StepAgreement::outcome() {
+  const bool abandoned = closing_.values<std::uint8_t>()[0] != 0;
+  const auto values = opening_.values<double>();
+  const auto steps = values.last(ranks_);
+  const double largest = std::ranges::max(steps);
+  if (std::ranges::any_of(steps, [&](double step) { return step != 0 && step != largest; })) {
+    backend_.context().failure->raise(report_different_steps(steps));
+  }
+  return {largest == 0 ? std::nullopt : std::optional(static_cast<std::int64_t>(largest) - 1), values[ranks_],
+          abandoned || values[ranks_] == 0};
+}
+
+}  // namespace gradsync::detail

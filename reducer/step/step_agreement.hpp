@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "comm/group/host_exchange.hpp"
+
+namespace gradsync::detail {
+
+/// The two small collectives of `ReducerOptions::step_agreement`. The *opening* goes ahead of a step's first bucket
+/// with each rank's claim, and the *closing* follows its last with whether any rank gave up. The host reads neither
+/// until it is asked for the outcome, so they need not hold it up.
+class StepAgreement {
+ public:
+  struct Claim {
+    /// Without one, the rank takes the others'.
+    std::optional<std::int64_t> step{};
+    double weight = 1;
+    bool out_of_data = false;
+  };
+
+  struct Outcome {
+    /// Nothing if no rank had one.
+    std::optional<std::int64_t> step{};
+    double total_weight = 0;
+    bool skipped = false;
+  };
+
+  static constexpr std::int64_t kLargestStep = (std::int64_t{1} << 53) - 1;
+
+  /// Collective.
+  StepAgreement(Backend& backend, bool deterministic);
+
+  /// `step` is for messages.
+  Ticket open(const Claim& claim, std::int64_t step);
+  Ticket close(bool abandoned, std::int64_t step);
+  /// For `Operation::weights`.
+  [[nodiscard]] const double* weights() const {
+    return static_cast<const double*>(opening_.operation().outputs[0].data);
+  }
+
+  /// Waits for the opening.
+  bool all_out_of_data();
+  /// Waits for the closing. Fails the group if the step numbers differ.
+  Outcome outcome();
+
+ private:
+  Backend& backend_;
+  std::size_t ranks_;
+  bool deterministic_;
+  /// Summed: each rank's weight, their total, how many ranks have data, and each rank's step number plus 1.
+  HostExchange opening_;
+  HostExchange closing_;
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "reducer/storage/gradient_store.hpp"
+
+namespace gradsync::detail {
+
+/// Keeps garbage from an optimiser that is already on the stream. It owns the skip flag, and ends each step with a
+/// `Kind::token` where the backend needs one.
+class StepGuard {
+ public:
+  /// Collective. `norm` may be empty.
+  StepGuard(Backend& backend, const Gradients& gradients, const Allocation& norm);
+
+  [[nodiscard]] const Allocation& skip_flag() const { return skip_flag_; }
+  [[nodiscard]] const Operation& operation() const { return operation_; }
+
+  /// Says where the results are, if not in their homes. `result_of(id)` is a `Buffer`.
+  template <class ResultOf>
+  void protect(std::size_t parameter_count, ResultOf result_of) {
+    operation_.stores.clear();
+    for (ParameterId id = 0; id < parameter_count; ++id) {
+      const Buffer result = result_of(id);
+      operation_.stores.push_back({nullptr, result.data, size_bytes(result)});
+    }
+  }
+  /// After all other collectives of the step.
+  Ticket submit(std::int64_t step, bool captured);
+
+ private:
+  Backend& backend_;
+  Allocation skip_flag_;
+  Operation operation_;
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "comm/group/host_exchange.hpp"
+#include "reducer/step/window.hpp"
+
+namespace gradsync::detail {
+
+/// Which parameters any rank used in a window. It exists only with `find_unused_parameters`.
+class UsedMap {
+ public:
+  /// Collective.
+  UsedMap(Backend& backend, std::size_t parameter_count);
+
+  Ticket send(const Window& window, std::int64_t step);
+  /// Waits for the last `send`.
+  bool used_anywhere(ParameterId id);
+
+ private:
+  /// Used in turn. A host that runs ahead of its device writes a step's map before the previous one has been read.
+  std::vector<HostExchange> maps_;
+  std::size_t current_ = 0;
+};
+
+}  // namespace gradsync::detail

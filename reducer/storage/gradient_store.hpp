@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "comm/group/backend.hpp"
+#include "comm/group/host_exchange.hpp"
+#include "reducer/buckets/parameter_table.hpp"
+
+namespace gradsync::detail {
+
+inline Buffer as_buffer(const Gradient& gradient) {
+  return {gradient.data, gradient.count, gradient.dtype, gradient.device};
+}
+
+/// What `rank` of `ranks` receives of a gradient with `count` elements.
+inline Shard shard_of(std::size_t count, const ReducerOptions& options, int ranks, int rank) {
+  if (!options.sharded) return {0, count};
+  const Slice slice = Slice::of(count, static_cast<std::size_t>(ranks), static_cast<std::size_t>(rank));
+  return {slice.begin, slice.count};
+}
+
+/// Where the gradients are reduced: each one's *home*, which never moves. With `inplace` the homes are the caller's
+/// memory; otherwise they lie in one arena.
+class Gradients {
+ public:
+  /// Refuses what the caller gave, or failed to give, for this storage. It involves no other rank.
+  static void check(const Model& model, Storage storage, Device device);
+  /// Refuses memory that cannot be the gradient of `id`.
+  static void check(const char* call, const Model& model, ParameterId id, const Gradient& gradient, Device device);
+
+  /// Collective.
+  Gradients(Backend& backend, const Model& model, const ReducerOptions& options);
+
+  [[nodiscard]] const Gradient& home(ParameterId id) const { return homes_[id].gradient; }
+
+  [[nodiscard]] const Allocation& arena() const { return arena_; }
+
+  /// The homes of `members`, merged where they are adjacent on every rank. The list has the same shape on all ranks.
+  [[nodiscard]] std::vector<Buffer> ranges(std::span<const ParameterId> members) const;
+
+  /// What zeroes all homes, by type.
+  [[nodiscard]] const auto& zeroing() const { return zeroing_; }
+  void zero(Backend& backend, Stream stream) const;
+
+ private:
+  struct Home {
+    Gradient gradient;
+    /// The count with the padding that follows it in an arena. Padding is zero, and stays so by being reduced.
+    std::size_t padded_count = 0;
+    /// The parameter whose home begins where this one ends.
+    std::optional<ParameterId> next{};
+  };
+
+  void lay_out_arena(Backend& backend, const Model& model, Backend::Memory memory);
+  void link_neighbours();
+  void keep_common_links(Backend& backend);
+
+  Allocation arena_;
+  /// Kept, because releasing device memory waits for the whole device.
+  std::unique_ptr<HostExchange> links_;
+  std::vector<Home> homes_;
+  /// All homes, by type.
+  std::vector<std::pair<DType, std::vector<Segment>>> zeroing_;
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,53 @@
+#include "reducer/tuning/bench_report.hpp"
+
+#include "reducer/files/document.hpp"
+#include "reducer/files/limits.hpp"
+
+namespace gradsync::detail {
+namespace {
+
+/// A report is printed as one line, and a launcher or NCCL may have printed around it. One that has been reformatted
+/// is the whole text.
+std::vector<std::string_view> reports_in(std::string_view text) {
+  constexpr std::string_view kStart = R"({"format":"gradsync-bench")";
+  std::vector<std::string_view> reports;
+  for (std::size_t at = text.find(kStart); at != std::string_view::npos; at = text.find(kStart, at)) {
+    at += reports.emplace_back(text.substr(at, text.find('\n', at) - at)).size();
+  }
+  if (reports.empty()) reports.push_back(text);
+  return reports;
+}
+
+Sweep sweep_of_report(const json::Value& report) {
+  check_format(report, "gradsync-bench");
+  const bool over_mpi = json::text(report, "backend") != "nccl";
+  Sweep sweep{.origin = over_mpi ? "gradsync bench over MPI" : "gradsync bench over NCCL",
+              .over_mpi = over_mpi,
+              .ranks = static_cast<int>(json::integer(report, "ranks", 1, limits::kRanks)),
+              .hosts = static_cast<int>(json::integer(report, "hosts", 1, limits::kRanks))};
+  json::read_entries(report, "rows", [&](const json::Value& row) {
+    if (json::text(row, "what") != "allreduce" || json::number(row, "size_bytes") == 0) return false;
+    const double time_us = json::number(row, "time_us");
+    if (time_us == 0) refuse(R"("time_us" cannot be 0)");
+    // A link goes by the bytes that travel, and NCCL reduce-scatters f16 as f32.
+    const double traffic = !over_mpi && json::optional_text(row, "dtype") == "f16" ? 1.5 : 1;
+    sweep.times_us[traffic * json::number(row, "size_bytes")] = time_us;
+    sweep.scatter.push_back(json::number(row, "spread") / 2);
+    return true;
+  });
+  return sweep;
+}
+
+}  // namespace
+
+std::vector<Sweep> bench_sweeps(std::string_view text) {
+  std::vector<Sweep> sweeps;
+  for (const std::string_view report : reports_in(text)) sweeps.push_back(sweep_of_report(json::parse(report)));
+  std::erase_if(sweeps, [](const Sweep& sweep) { return sweep.times_us.empty(); });
+  if (sweeps.empty()) refuse(R"(its "rows" have no allreduce; measure with `gradsync bench allreduce --json`)");
+  std::erase_if(sweeps, [](const Sweep& sweep) { return sweep.ranks == 1; });
+  if (sweeps.empty()) refuse("it was measured on one rank, which sends nothing");
+  return sweeps;
+}
+
+}  // namespace gradsync::detail

@@ -1,0 +1,155 @@
+#include "reducer/tuning/cost.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "comm/base/reject.hpp"
+#include "reducer/reduction/dense_reduction.hpp"
+#include "reducer/tuning/within.hpp"
+
+namespace gradsync {
+namespace detail {
+namespace {
+
+constexpr int kMostRanks = 1 << 20;
+constexpr std::size_t kMostTimes = 256;
+
+/// A benchmark reuses its buffer, so sizes that fit a cache look faster than a step's buckets ever are. No size is
+/// therefore given more bandwidth than the largest, and none less time than a smaller one. A disturbance only ever adds
+/// time, so a size that took longer than a larger one gets that one's.
+Curve measured_curve(const Link& link) {
+  std::vector<AllreduceTime> times = link.times;
+  for (std::size_t i = times.size() - 1; i-- > 0;) times[i].time_us = std::min(times[i].time_us, times[i + 1].time_us);
+  const AllreduceTime first = times.front();
+  const AllreduceTime last = times.back();
+  const double per_byte_us = std::max(0.0, last.time_us - first.time_us) / (last.size_bytes - first.size_bytes);
+  const double latency_us = std::max(0.0, first.time_us - (per_byte_us * first.size_bytes));
+  std::vector<AllreduceTime> knots{{0, latency_us}};
+  for (const auto& [size_bytes, time_us] : times) {
+    if (size_bytes == 0) continue;
+    knots.push_back({size_bytes, std::max({time_us, knots.back().time_us, latency_us + (per_byte_us * size_bytes)})});
+  }
+  knots.push_back({2 * last.size_bytes, knots.back().time_us + (per_byte_us * last.size_bytes)});
+  return Curve(std::move(knots));
+}
+
+/// Latency grows with the depth of a tree, and the rest with the share of the data that a rank sends round a ring.
+Curve curve_for(const Link& link, int ranks) {
+  check_link(link);
+  const auto share = [](int count) { return 1 - (1.0 / count); };
+  std::vector<AllreduceTime> knots = measured_curve(link).knots();
+  const double latency_us = knots.front().time_us;
+  for (AllreduceTime& knot : knots) {
+    knot.time_us = (latency_us * std::log2(ranks) / std::log2(link.ranks)) +
+                   ((knot.time_us - latency_us) * share(ranks) / share(link.ranks));
+  }
+  return Curve(std::move(knots));
+}
+
+Curve slower_of(const Curve& a, const Curve& b) {
+  std::vector<AllreduceTime> knots = a.knots();
+  knots.insert(knots.end(), b.knots().begin(), b.knots().end());
+  // Far enough out for the steeper one to have won.
+  knots.insert(knots.end(), {{0x1p50, 0}, {0x1p51, 0}});
+  std::ranges::sort(knots, {}, &AllreduceTime::size_bytes);
+  knots.erase(std::ranges::unique(knots, {}, &AllreduceTime::size_bytes).begin(), knots.end());
+  const auto lead_us = [&](double size_bytes) { return a(size_bytes) - b(size_bytes); };
+  std::vector<AllreduceTime> slower;
+  const auto add = [&](double size_bytes) { slower.push_back({size_bytes, std::max(a(size_bytes), b(size_bytes))}); };
+  double from = 0;
+  for (const AllreduceTime& knot : knots) {
+    const double to = knot.size_bytes;
+    if (lead_us(from) * lead_us(to) < 0) {
+      const double crossing = from + ((to - from) * lead_us(from) / (lead_us(from) - lead_us(to)));
+      if (crossing > from && crossing < to) add(crossing);
+    }
+    add(from = to);
+  }
+  return Curve(std::move(slower));
+}
+
+}  // namespace
+
+double Curve::slope(std::size_t index) const {
+  index = std::min(index, knots_.size() - 2);
+  return (knots_[index + 1].time_us - knots_[index].time_us) /
+         (knots_[index + 1].size_bytes - knots_[index].size_bytes);
+}
+
+double Curve::operator()(double size_bytes) const {
+  const auto knot = std::ranges::upper_bound(knots_, size_bytes, {}, &AllreduceTime::size_bytes) - 1;
+  return knot->time_us + (slope(static_cast<std::size_t>(knot - knots_.begin())) * (size_bytes - knot->size_bytes));
+}
+
+void check_link(const Link& link) {
+  if (link.ranks < 2) refuse(R"(a link needs at least 2 ranks, but "ranks" is {})", link.ranks);
+  if (link.hosts < 1 || link.hosts > link.ranks)
+    refuse(R"("hosts" is {}, but must be from 1 to the {} ranks)", link.hosts, link.ranks);
+  if (link.times.size() < 2 || link.times.size() > kMostTimes) {
+    refuse(R"(a link needs 2 to {} sizes, but "times" has {})", kMostTimes, link.times.size());
+  }
+  if (!within(link.noise, 0, 1e3)) refuse(R"("noise" must be from 0 to 1000, not {})", link.noise);
+  double least_bytes = 0;
+  for (const auto& [size_bytes, time_us] : link.times) {
+    if (!within(size_bytes, least_bytes, 0x1p48) || (size_bytes > 0 && size_bytes < 1)) {
+      refuse(R"("size_bytes" must ascend from 0 to 2^48, but one is {})", size_bytes);
+    }
+    if (!within(time_us, 0, 1e15)) refuse(R"("time_us" cannot be {} microseconds)", time_us);
+    least_bytes = size_bytes + 1;
+  }
+}
+
+Curve allreduce_curve(const CostModel& model, const Scenario& scenario) {
+  if (scenario.ranks < 1 || scenario.ranks > kMostRanks || scenario.ranks_per_host < 1) {
+    refuse("there must be 1 to {} ranks and at least 1 for each host, not {} and {}", kMostRanks, scenario.ranks,
+           scenario.ranks_per_host);
+  }
+  if (scenario.ranks == 1) return Curve({{0, 0}, {1, 0}});
+  const int local = std::min(scenario.ranks, scenario.ranks_per_host);
+  if (local == scenario.ranks) {
+    if (!model.within_host) refuse("{} ranks share a host, but the cost model has no link within one", local);
+    return curve_for(*model.within_host, local);
+  }
+  if (!model.between_hosts) {
+    refuse("{} ranks need several hosts of {}, but the cost model has no link between hosts", scenario.ranks, local);
+  }
+  // Both links carry their data at once, so the slower one decides.
+  const Curve between = curve_for(*model.between_hosts, scenario.ranks);
+  return model.within_host && local > 1 ? slower_of(between, curve_for(*model.within_host, local)) : between;
+}
+
+DType wire_type(const CostModel& model, const Scenario& scenario, DType dtype) {
+  const DType asked = BucketAllreduce::arithmetic(scenario.options, dtype).wire.value_or(dtype);
+  if (size_of(dtype) > 2 || scenario.ranks == 1) return asked;
+  const std::optional<Link>& link = scenario.ranks > scenario.ranks_per_host ? model.between_hosts : model.within_host;
+  if (scenario.options.deterministic || (link && link->over_mpi)) return dtype;
+  return dtype == DType::f16 ? DType::f32 : asked;
+}
+
+Curve bucket_curve(const CostModel& model, const Scenario& scenario, DType dtype) {
+  const ReducerOptions& options = scenario.options;
+  double traffic =
+      static_cast<double>(size_of(wire_type(model, scenario, dtype))) / static_cast<double>(size_of(dtype));
+  // Only the reduce-scatter is widened. The allgather that follows it has the gradients' own type.
+  if (traffic > 1 && !options.sharded) traffic = (traffic + 1) / 2;
+  std::vector<AllreduceTime> knots = allreduce_curve(model, scenario).knots();
+  for (AllreduceTime& knot : knots) {
+    knot.size_bytes /= traffic;
+    // An allreduce is a reduce-scatter and an allgather, which cost alike.
+    if (options.sharded) knot.time_us /= 2;
+  }
+  return Curve(std::move(knots));
+}
+
+}  // namespace detail
+
+Link link_of(double latency_us, double gigabytes_per_second) {
+  if (!detail::within(latency_us, 0, 1e9) || !detail::within(gigabytes_per_second, 1e-6, 1e9)) {
+    detail::refuse("link_of: {} microseconds and {} GB/s are no latency and bandwidth", latency_us,
+                   gigabytes_per_second);
+  }
+  return {.times = {{0, latency_us}, {1e9, latency_us + (1e6 / gigabytes_per_second)}},
+          .source = fmt::format("{:g} us and {:g} GB/s", latency_us, gigabytes_per_second)};
+}
+
+}  // namespace gradsync

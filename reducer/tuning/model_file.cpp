@@ -1,0 +1,87 @@
+// Cost models' own files, and telling them from the benchmarks' output that a model can be fitted to.
+#include "comm/base/reject.hpp"
+#include "reducer/files/document.hpp"
+#include "reducer/files/limits.hpp"
+#include "reducer/tuning/bench_report.hpp"
+#include "reducer/tuning/cost.hpp"
+#include "reducer/tuning/nccl_log.hpp"
+
+namespace gradsync {
+namespace detail {
+namespace {
+
+constexpr const char* kModelFormat = "gradsync-cost-model";
+
+Link parse_link(const json::Value& object) {
+  const std::string backend = json::optional_text(object, "backend");
+  if (!backend.empty() && backend != "nccl" && backend != "mpi") {
+    json::refuse_value(R"("backend")", R"("nccl" or "mpi")", backend);
+  }
+  const auto parse_time = [](const json::Value& time) {
+    return AllreduceTime{json::number(time, "size_bytes"), json::number(time, "time_us")};
+  };
+  Link link{.ranks = static_cast<int>(json::integer(object, "ranks", 1, limits::kRanks)),
+            .hosts = static_cast<int>(json::integer(object, "hosts", 1, limits::kRanks)),
+            .times = json::read_entries(object, "times", parse_time),
+            .noise = json::find(object, "noise") == nullptr ? 0 : json::number(object, "noise"),
+            .source = json::optional_text(object, "source"),
+            .over_mpi = backend == "mpi"};
+  check_link(link);
+  return link;
+}
+
+CostModel parse_model_file(const json::Value& document) {
+  check_format(document, kModelFormat);
+  const auto link_at = [&](const char* key) -> std::optional<Link> {
+    if (json::find(document, key) == nullptr) return std::nullopt;
+    return json::read_member(document, key, parse_link);
+  };
+  CostModel model{link_at("within_host"), link_at("between_hosts")};
+  if (!model.within_host && !model.between_hosts) refuse(R"(it has neither "within_host" nor "between_hosts")");
+  return model;
+}
+
+CostModel parse_cost_model(std::string_view text, const BenchmarkOptions& options) {
+  const auto has = [&](std::string_view words) { return text.find(words) != std::string_view::npos; };
+  if (has(R"("gradsync-trace")")) refuse("it is a trace, and not a cost model");
+  const bool is_bench = has(R"("gradsync-bench")");
+  if (!is_bench && !has(R"("gradsync-cost-model")")) {
+    if (has(R"("alg_bw")")) return fit(nccl_log::sweeps_of({nccl_log::parse_json(text)}, options));
+    if (const auto tables = nccl_log::parse_text(text); !tables.empty())
+      return fit(nccl_log::sweeps_of(tables, options));
+    if (text[text.find_first_not_of(" \t\r\n")] != '{') {
+      refuse(
+          "it is neither a cost model, nor JSON from `gradsync bench --json`, nor a log of nccl-tests with any "
+          "results");
+    }
+  }
+  if (options.ranks || options.hosts) refuse("--model-ranks and --model-hosts are only for the output of nccl-tests");
+  if (is_bench) return fit(chosen_runs(bench_sweeps(text), options));
+  if (options.run) refuse("--model-run is only for the output of a benchmark");
+  return parse_model_file(json::parse(text));
+}
+
+}  // namespace
+}  // namespace detail
+
+CostModel read_cost_model(const std::string& path, const BenchmarkOptions& options) {
+  return detail::interpret_file(path, [&](std::string_view text) { return detail::parse_cost_model(text, options); });
+}
+
+std::string format_cost_model(const CostModel& model) {
+  using Ordered = nlohmann::ordered_json;
+  Ordered document{{"format", detail::kModelFormat}, {"version", 1}};
+  for (const auto& [key, link] :
+       {std::pair{"within_host", model.within_host}, {"between_hosts", model.between_hosts}}) {
+    if (!link) continue;
+    Ordered times = Ordered::array();
+    for (const auto& [size_bytes, time_us] : link->times)
+      times.push_back({{"size_bytes", size_bytes}, {"time_us", time_us}});
+    document[key] = {{"source", link->source}, {"backend", link->over_mpi ? "mpi" : "nccl"},
+                     {"ranks", link->ranks},   {"hosts", link->hosts},
+                     {"noise", link->noise},   {"times", times}};
+  }
+  return detail::format_document(document);
+}
+
+}  // namespace gradsync

@@ -1,0 +1,97 @@
+#include "reducer/tuning/sweep.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "reducer/tuning/cost.hpp"
+
+namespace gradsync::detail {
+namespace {
+
+constexpr double kLeastSweptBytes = 1 << 20;
+
+double upper_median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values.empty() ? 0 : values[values.size() / 2];
+}
+
+std::string placement_of(const Sweep& sweep) {
+  return fmt::format("{} ranks on {} host{}", sweep.ranks, sweep.hosts, sweep.hosts == 1 ? "" : "s");
+}
+
+/// Large sizes repeat closely. Small ones are noisy, so only the median of several says anything. Runs that have too
+/// few sizes in common to be compared are no repeats, except those of a script that makes one run for each size.
+bool is_repeat(const Sweep& first, const Sweep& second) {
+  constexpr double kLargestMayDiffer = 0.05;
+  constexpr double kMedianMayDiffer = 0.15;
+  if (first.ranks != second.ranks || first.hosts != second.hosts || first.over_mpi != second.over_mpi) return false;
+  std::vector<double> differences;
+  std::optional<double> at_largest;
+  for (const auto& [size_bytes, time_us] : second.times_us) {
+    const auto same = first.times_us.find(size_bytes);
+    if (same == first.times_us.end()) continue;
+    differences.push_back(std::abs((time_us / same->second) - 1));
+    if (size_bytes >= kLeastSweptBytes) at_largest = differences.back();
+  }
+  const bool several = differences.size() >= 3;
+  if (at_largest > kLargestMayDiffer || (several && upper_median(differences) > kMedianMayDiffer)) return false;
+  return several || at_largest.has_value() || second.times_us.size() == 1;
+}
+
+[[noreturn]] void refuse_several(const std::vector<Sweep>& sweeps) {
+  constexpr std::size_t kMostListed = 12;
+  std::string listed;
+  for (std::size_t i = 0; i < std::min(sweeps.size(), kMostListed); ++i) {
+    const auto& [size_bytes, time_us] = *sweeps[i].times_us.rbegin();
+    listed += fmt::format("\n  {}: {}, {:.0f} bytes in {:.1f} us", i + 1, placement_of(sweeps[i]), size_bytes, time_us);
+  }
+  refuse("it has {} allreduce runs that differ; choose one with --model-run N{}{}", sweeps.size(), listed,
+         sweeps.size() > kMostListed ? "\n  ..." : "");
+}
+
+Link fit_link(const Sweep& sweep) {
+  const double least_bytes = sweep.times_us.begin()->first;
+  const double most_bytes = sweep.times_us.rbegin()->first;
+  if (most_bytes < kLeastSweptBytes || least_bytes * 16 > most_bytes) {
+    refuse(
+        "its allreduces, of {:.0f} to {:.0f} bytes, do not span enough sizes to tell latency from bandwidth; give the "
+        "whole output of a run with -b 8 -e 256M -f 2",
+        least_bytes, most_bytes);
+  }
+  Link link{.ranks = sweep.ranks,
+            .hosts = sweep.hosts,
+            .noise = upper_median(sweep.scatter),
+            .source = fmt::format("{} with {}", sweep.origin, placement_of(sweep)),
+            .over_mpi = sweep.over_mpi};
+  // A sweep in small steps is thinned to about six sizes for each doubling, and still ends at its largest.
+  for (const auto& [size_bytes, time_us] : sweep.times_us) {
+    if (link.times.empty() || size_bytes > 1.12 * link.times.back().size_bytes) {
+      link.times.push_back({size_bytes, time_us});
+    }
+  }
+  link.times.back() = {most_bytes, sweep.times_us.rbegin()->second};
+  check_link(link);
+  return link;
+}
+
+}  // namespace
+
+CostModel fit(const std::vector<Sweep>& sweeps) {
+  std::optional<Sweep> within_host;
+  std::optional<Sweep> between_hosts;
+  for (const Sweep& sweep : sweeps) {
+    std::optional<Sweep>& kept = sweep.hosts > 1 ? between_hosts : within_host;
+    if (kept && !is_repeat(*kept, sweep)) refuse_several(sweeps);
+    if (!kept) kept = sweep;
+    kept->times_us.insert(sweep.times_us.begin(), sweep.times_us.end());
+  }
+  CostModel model;
+  if (within_host) model.within_host = fit_link(*within_host);
+  if (between_hosts) model.between_hosts = fit_link(*between_hosts);
+  return model;
+}
+
+}  // namespace gradsync::detail

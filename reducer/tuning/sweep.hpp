@@ -1,0 +1,41 @@
+// Fitting a cost model to the runs of a benchmark.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include <gradsync/planning.hpp>
+
+#include "comm/base/reject.hpp"
+
+namespace gradsync::detail {
+
+/// One run of a benchmark over a range of sizes.
+struct Sweep {
+  /// Which program measured it.
+  std::string origin{};
+  bool over_mpi = false;
+  int ranks = 0;
+  int hosts = 1;
+  /// By size in bytes.
+  std::map<double, double> times_us{};
+  /// How far apart the measurements of a size were, as a share of its time.
+  std::vector<double> scatter{};
+};
+
+/// The run that the options choose, or else all of them.
+template <class Run>
+std::vector<Run> chosen_runs(std::vector<Run> runs, const BenchmarkOptions& options) {
+  if (!options.run) return runs;
+  if (*options.run < 1 || static_cast<std::size_t>(*options.run) > runs.size()) {
+    refuse("--model-run is {}, but the file's allreduce runs are numbered from 1 to {}", *options.run, runs.size());
+  }
+  return {std::move(runs[static_cast<std::size_t>(*options.run - 1)])};
+}
+
+/// Runs on one host give the link within a host, and runs on several the link between hosts. Several runs of one link
+/// must be repeats of each other, or they are refused. A size then has its time from the first run that measured it.
+CostModel fit(const std::vector<Sweep>& sweeps);
+
+}  // namespace gradsync::detail

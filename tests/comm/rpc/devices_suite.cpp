@@ -1,0 +1,202 @@
+#include <thread>
+
+#include "comm/device/device_checks.hpp"
+#include "comm/rpc/core.hpp"
+#include "tests/comm/rpc/workers.hpp"
+
+namespace gradsync::test {
+namespace {
+
+constexpr Device kHost = Device::host();
+constexpr Device kFirst = Device::cuda(0);
+constexpr Device kSecond = Device::cuda(1);
+
+class DeviceMaps : public Workers {
+ protected:
+  void SetUp() override {
+    if (!world::all(device_count() >= 2)) GTEST_SKIP() << "fewer than 2 GPUs";
+    Workers::SetUp();
+    machine(kFirst);
+    machine(kSecond);
+    // So that nothing but a caller's own map can bring a gradient back.
+    for (const int worker : {0, 1, 2}) agent().map_devices(worker, {});
+    // Each is scaled by a factor that tells where it was.
+    agent().handle("by device", [&](Request request) -> Message {
+      for (Tensor& x : request.tensors) x = scale(x, x.buffer.device.is_host() ? 5 : 2 + x.buffer.device.index());
+      return echo(request);
+    });
+  }
+
+  void expect_factors(const std::vector<Device>& devices, const Values& factors) {
+    Message request;
+    for (const Device device : devices) request.tensors.push_back(parameter({1, 10}, device));
+    const Context context(engine());
+    const Message reply = agent().call(2, "by device", request);
+    // The receive nodes have kept the map.
+    agent().map_devices(2, {});
+    std::vector<autograd::Root> roots;
+    roots.reserve(reply.tensors.size());
+    for (const Tensor& y : reply.tensors) roots.push_back({y, tensor({1, -1}, y.buffer.device)});
+    autograd::backward(context, roots);
+    for (std::size_t i = 0; i < devices.size(); ++i) {
+      EXPECT_EQ(reply.tensors.at(i).buffer.device, devices[i]);
+      EXPECT_EQ(read(reply.tensors[i]), (Values{factors[i], 10 * factors[i]}));
+      EXPECT_EQ(gradient_of(request.tensors[i]), (Values{factors[i], -factors[i]}));
+    }
+  }
+};
+
+TEST_P(DeviceMaps, OfTwoCallersToOneWorkerAreEachReversed) {
+  if (rank_ == 0) agent().map_devices(2, {{kFirst, kSecond}, {kSecond, kFirst}});
+  if (rank_ == 1) agent().map_devices(2, {{kFirst, kFirst}, {kSecond, kSecond}});
+  if (rank_ < 2) expect_factors({kFirst, kHost, kSecond}, rank_ == 0 ? Values{3, 5, 2} : Values{2, 5, 3});
+  agent().shutdown();
+}
+
+TEST_P(DeviceMaps, MayLeadToTheHostAndFromIt) {
+  if (rank_ == 0) agent().map_devices(2, {{kSecond, kHost}});
+  if (rank_ == 1) agent().map_devices(2, {{kHost, kSecond}});
+  if (rank_ == 0) expect_factors({kSecond}, {5});
+  if (rank_ == 1) expect_factors({kHost}, {3});
+  agent().shutdown();
+}
+
+TEST_P(DeviceMaps, ThatLackADeviceOrCannotBeReversedAreErrorsByName) {
+  agent().handle("elsewhere", [&](const Request&) { return Message{.tensors = {tensor({1}, kFirst)}}; });
+  drive([&] {
+    EXPECT_TRUE(throws<UsageError>([&] { agent().map_devices(2, {{kFirst, kFirst}, {kSecond, kFirst}}); },
+                                   {"cannot be reversed: both CUDA device 0 and CUDA device 1 go to CUDA device 0"}));
+    EXPECT_TRUE(
+        throws<UsageError>([&] { agent().map_devices(2, {{Device::cuda(99), kFirst}}); }, {"no CUDA device 99"}));
+    agent().map_devices(2, {{kFirst, kSecond}});
+    EXPECT_TRUE(
+        throws<UsageError>([&] { remote(2, "echo", tensor({1}, kSecond)); }, {"\"w2\"", "is on CUDA device 1"}));
+    EXPECT_TRUE(fails_on(2, [&] { remote(2, "elsewhere"); }, {"reply to worker \"w0\"", "is on CUDA device 0"}));
+    agent().map_devices(2, {{kFirst, Device::cuda(99)}});
+    EXPECT_TRUE(fails_on(2, [&] { remote(2, "echo", tensor({1}, kFirst)); }, {"no CUDA device 99"}));
+  });
+}
+
+class CallStreams : public Workers {
+ protected:
+  /// Where tensors arrive on this worker's device.
+  Stream inbound() {
+    const auto core = detail::remote::Access::core(agent());
+    return detail::remote::stream_of(core->devices().of(device_).unstage({.device = device_}, {}));
+  }
+
+  /// Time for whatever has not been made to wait to run too early.
+  static void linger() { std::this_thread::sleep_for(200ms); }
+};
+
+TEST_P(CallStreams, TheForwardStreamWaitsForAGradientThatArrivesLate) {
+  const Stream forward = machine(device_).new_stream();
+  drive([&] {
+    const Tensor x = parameter({1, 1});
+    for (const double seed : {1, 7}) {
+      const Context context(engine());
+      const Tensor y = remote(1, "echo", [&] {
+        const StreamGuard guard(device_, forward);
+        return scale(x, 3);
+      }());
+      const autograd::Root root{y, tensor({seed, seed})};
+      // The first round only fills the pools, since allocating may wait for a closed gate.
+      std::optional<Gate> gate;
+      if (seed > 1) gate.emplace(inbound());
+      autograd::backward(context, {root});
+      linger();
+      EXPECT_EQ(machine(device_).idle(forward), !gate);
+      gate.reset();
+      EXPECT_EQ(gradient_of(x), Values(2, 3 * seed));
+    }
+  });
+}
+
+TEST_P(CallStreams, ATensorLeavesAfterItsProducerAndHoldsUpNoOther) {
+  const Stream slow = machine(device_).new_stream();
+  drive([&] {
+    const Tensor source = tensor({4});
+    const Tensor other = tensor({5});
+    Tensor x = tensor({0});
+    x.stream = slow;
+    Gate gate(slow);
+    machine(device_).copy(x.buffer, source.buffer, slow);
+    const rpc::Future future = agent().call_async(1, "echo", {.tensors = {x}});
+    EXPECT_EQ(read(remote(1, "echo", other)), Values{5});
+    EXPECT_TRUE(
+        fails_on<CallTimeout>(0, [&] { agent().call(1, "echo", {.tensors = {x}}, {.timeout = 200ms}); }, {"stream"}));
+    EXPECT_FALSE(future.done());
+    gate.open();
+    EXPECT_EQ(read(future.get().tensors.at(0)), Values{4});
+  });
+}
+
+TEST_P(CallStreams, ATensorWithNoOwnerMayBeOverwrittenOnItsStreamAtOnce) {
+  drive([&] {
+    const Tensor x = tensor({0});
+    std::vector<Tensor> values;
+    std::vector<rpc::Future> futures;
+    values.reserve(40);
+    futures.reserve(40);
+    for (int i = 0; i < 40; ++i) values.push_back(tensor({1.0 * i}));
+    Gate gate(current_stream(device_));
+    for (const Tensor& value : values) {
+      machine(device_).copy(x.buffer, value.buffer);
+      futures.push_back(agent().call_async(1, "echo", {.tensors = {{x.buffer}}}));
+    }
+    gate.open();
+    for (double i = 0; const rpc::Future& future : futures) EXPECT_EQ(read(future.get().tensors.at(0)), Values{i++});
+  });
+}
+
+TEST_P(CallStreams, MemoryIsNotReusedWhileAStreamHasYetToReadIt) {
+  const Stream slow = machine(device_).new_stream();
+  drive([&] {
+    const Tensor copy = tensor({0});
+    const Tensor first = tensor({1});
+    const Tensor second = tensor({2});
+    Gate gate(slow);
+    {
+      const rpc::Future future = agent().call_async(1, "echo", {.tensors = {first}});
+      const StreamGuard guard(device_, slow);
+      machine(device_).copy(copy.buffer, future.get().tensors.at(0).buffer);
+    }
+    linger();
+    std::vector<Tensor> later(4);
+    for (Tensor& one : later) EXPECT_EQ(read(one = remote(1, "echo", second)), Values{2});
+    gate.open();
+    EXPECT_EQ(machine(device_).read(copy.buffer, slow), Values{1});
+  });
+}
+
+TEST_P(CallStreams, AGradientsOwnerIsHeldUntilItsStreamHasReadIt) {
+  drive([&] {
+    const Tensor x = parameter({0});
+    const Tensor values = tensor({3});
+    auto owner = std::make_shared<int>();
+    const std::weak_ptr<int> held = owner;
+    const Context context(engine());
+    backward(context, x);
+    Gate gate(current_stream(device_));
+    autograd::backward(context, {{x, Tensor{values.buffer, std::exchange(owner, {})}}});
+    linger();
+    EXPECT_FALSE(held.expired());
+    gate.open();
+    EXPECT_EQ(gradient_of(x), Values{4});
+    EXPECT_TRUE(soon([&] { return held.expired(); }));
+  });
+}
+
+TEST_P(CallStreams, AHandlerRunsWithTheDeviceAndStreamOfItsRegistration) {
+  const Stream own = current_stream(device_);
+  agent().handle("where", [&](const Request&) {
+    return Message{detail::chosen_device() == device_ && current_stream(device_) == own ? "here" : "elsewhere"};
+  });
+  drive([&] { EXPECT_EQ(agent().call(2, "where").bytes, "here"); });
+}
+
+GRADSYNC_RUN_WITH_WORKERS(DeviceMaps, true);
+GRADSYNC_RUN_WITH_WORKERS(CallStreams, true);
+
+}  // namespace
+}  // namespace gradsync::test

@@ -1,0 +1,147 @@
+// What an optimiser that is already on the stream sees when NCCL is aborted under it.
+#include <barrier>
+#include <latch>
+
+#include "tests/comm/nccl/nccl_fixture.hpp"
+#include "tests/support/backward.hpp"
+#include "tests/support/graph.hpp"
+#include "tests/support/optimizer.hpp"
+
+namespace gradsync::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t kCount = 1000;
+constexpr int kWholeSteps = 3;
+
+/// One rank of a loop that never waits on the host. The ranks' gradients sum to 3.
+class Trainer {
+ public:
+  Trainer(const ProcessGroup& group, const ReducerOptions& options)
+      : machine_(group.device()),
+        source_(machine_.buffer(Values(kCount, std::array{30, -30, 3}.at(static_cast<std::size_t>(group.rank()))))),
+        backward_(group, machine_, parameters_of({kCount}), options),
+        optimizer_(as_gradient(backward_.gradient(0)), backward_->skip_flag()),
+        with_norm_(options.compute_norm) {}
+
+  void step() {
+    backward_->begin();
+    machine_.copy(backward_.gradient(0), source_);
+    backward_.mark(0);
+    backward_->finish();
+    optimizer_.step();
+  }
+
+  void expect_steps(std::size_t whole, bool skipped) {
+    EXPECT_EQ(optimizer_.weights(), Values(kCount, Optimizer::after(Values(whole, 3))));
+    EXPECT_EQ(machine_.read(backward_->skip_flag().as(DType::f32)), Values{skipped ? 1.0 : 0.0});
+    EXPECT_EQ(machine_.read(backward_.gradient(0)), Values(kCount, skipped ? 0 : 3));
+    if (with_norm_) {
+      EXPECT_EQ(machine_.read(backward_->norm_buffer().as(DType::f64))[1], skipped ? 1 : 0);
+    }
+  }
+
+ private:
+  Machine machine_;
+  Buffer source_;
+  Backward backward_;
+  Optimizer optimizer_;
+  bool with_norm_;
+};
+
+using LostStep = NcclFixture;
+
+TEST_F(LostStep, ALostRankLeavesTheWeightsOfTheLastWholeStep) {
+  for (const ReducerOptions& options :
+       {ReducerOptions{.op = ReduceOp::sum},
+        {.storage = Storage::staged, .op = ReduceOp::sum, .compute_norm = true},
+        {.storage = Storage::inplace, .op = ReduceOp::sum, .wire_dtype = DType::bf16}}) {
+    store_ = memory_store();
+    std::latch all_done(kRanks);
+    on_each_rank([&](int rank) {
+      const ProcessGroup group = join(rank, 1s);
+      Trainer trainer(group, options);
+      for (int step = 0; step < kWholeSteps; ++step) trainer.step();
+      trainer.expect_steps(kWholeSteps, false);
+      if (rank != 2) {
+        // Two steps are on the stream when NCCL is aborted.
+        trainer.step();
+        trainer.step();
+        trainer.expect_steps(kWholeSteps, true);
+        EXPECT_TRUE(blames<TimeoutError>({2}, [&] { trainer.step(); }));
+      }
+      all_done.arrive_and_wait();
+    });
+  }
+}
+
+TEST_F(LostStep, SoDoesAReplayOfAGraph) {
+  // While one thread captures, no other may synchronise.
+  std::barrier together(kRanks);
+  std::latch all_done(kRanks);
+  on_each_rank([&](int rank) {
+    const ProcessGroup group = join(rank, 1s);
+    Trainer trainer(group, {.op = ReduceOp::sum, .compute_norm = true});
+    for (int step = 0; step < 2; ++step) trainer.step();
+    trainer.expect_steps(2, false);
+    together.arrive_and_wait();
+    const CapturedGraph graph(current_stream(group.device()), [&] { trainer.step(); });
+    together.arrive_and_wait();
+    // What an aborted kernel finds on the wire is then the token of an earlier replay.
+    for (int replay = 0; replay < 2; ++replay) graph.launch();
+    trainer.expect_steps(4, false);
+    if (rank != 2) {
+      for (int replay = 0; replay < 2; ++replay) graph.launch();
+      trainer.expect_steps(4, true);
+      EXPECT_TRUE(throws<TimeoutError>([&] { group.check(); }));
+    }
+    all_done.arrive_and_wait();
+  });
+}
+
+// Rank 2 comes late and hears nothing, because its store is cut off. The kernels of the others have been aborted, and
+// have left it stale data that lets its own kernels finish.
+TEST_F(LostStep, ARankThatHasNotHeardOfAnAbortSkipsTheStepToo) {
+  std::latch others_aborted(2);
+  std::latch all_done(kRanks);
+  on_each_rank([&](int rank) {
+    const auto deaf = std::make_shared<std::atomic<bool>>(false);
+    const Store store{store_.set,
+                      [deaf, get = store_.get](const std::string& key) { return *deaf ? std::nullopt : get(key); }};
+    const ProcessGroup group = make_nccl_group(store, rank, kRanks, {.device = rank, .timeout = 20s});
+    Trainer trainer(group, {.op = ReduceOp::sum});
+    for (int step = 0; step < kWholeSteps; ++step) trainer.step();
+    trainer.expect_steps(kWholeSteps, false);
+    *deaf = true;
+    group.barrier();
+    if (rank == 2) others_aborted.wait();
+    trainer.step();
+    if (rank != 2) group.abort("out of luck");
+    trainer.expect_steps(kWholeSteps, true);
+    if (rank != 2) others_aborted.count_down();
+    EXPECT_TRUE(throws<GroupError>([&] { group.barrier(); }));
+    all_done.arrive_and_wait();
+  });
+}
+
+TEST_F(LostStep, TheErrorSaysSoIfABroadcastWasWritingToWeights) {
+  std::latch all_done(kRanks);
+  on_each_rank([&](int rank) {
+    const ProcessGroup group = join(rank, 1s);
+    Machine machine(group.device());
+    const Buffer weights = machine.buffer({1, 2, 3});
+    group.broadcast(weights, 2).synchronize();
+    if (rank != 2) {
+      EXPECT_TRUE(throws<TimeoutError>([&] { group.broadcast(weights, 2).synchronize(); }, {"weights", "invalid"}));
+    }
+    all_done.arrive_and_wait();
+    group.abort("the test is over");
+    if (rank == 2) {
+      EXPECT_FALSE(throws<GroupError>([&] { group.check(); }, {"invalid"}));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace gradsync::test

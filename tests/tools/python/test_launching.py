@@ -1,0 +1,306 @@
+"""Whole programs: how they start under each launcher, and how they end.
+
+SIMULATED is the package on the simulated device.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import unittest
+from pathlib import Path
+
+EXAMPLES = Path(__file__).resolve().parents[3] / "tools/examples"
+MPIRUN = ["mpirun", "-n", "2", sys.executable]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1",
+]
+# Under torchrun `print` writes word by word, so the ranks' lines would mix.
+PREAMBLE = """
+import os, sys, time
+import gradsync, numpy as np
+def say(*words):
+    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
+"""
+
+
+def run(launcher, program, **env):
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(program, str):
+            Path(folder, "program.py").write_text(PREAMBLE + textwrap.dedent(program))
+            program = "program.py"
+        return subprocess.run(
+            [*launcher, program],
+            cwd=folder,
+            env=os.environ | env,
+            capture_output=True,
+            text=True,
+            timeout=200,
+            check=False,
+        )
+
+
+class Launching(unittest.TestCase):
+    def assert_prints(self, result, words):
+        self.assertEqual(result.returncode, 0, result.stderr)
+        self.assertIn(words, result.stdout)
+
+    def test_the_examples(self):
+        self.assert_prints(run(MPIRUN, EXAMPLES / "train_torch.py", CUDA_VISIBLE_DEVICES=""), "2 ranks over mpi")
+        self.assert_prints(run([sys.executable], EXAMPLES / "train_numpy.py"), "y = 3.000 x -1.000")
+
+    def test_processes_that_mpi_did_not_start_do_not_train_alone(self):
+        program = """
+            try:
+                gradsync.init()
+            except gradsync.UsageError as error:
+                say(error)
+        """
+        slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0", "SLURM_JOBID": "1", "SLURM_NODELIST": "localhost"}
+        for env in ({"WORLD_SIZE": "2"}, slurm, {"PMI_SIZE": "2", "PMI_RANK": "0"}):
+            with self.subTest(env):
+                self.assert_prints(run([sys.executable], program, **env), f"{next(iter(env))} is 2")
+
+    def test_processes_that_only_torch_distributed_knows_of_do_not_train_alone(self):
+        program = """
+            import torch, torch.distributed as dist
+            def work(rank):
+                dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+                try:
+                    gradsync.init(torch.device("cpu"))
+                except gradsync.UsageError as error:
+                    say(error)
+                dist.barrier()
+                dist.destroy_process_group()
+            if __name__ == "__main__":
+                torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+        """
+        result = run([sys.executable], program, GLOO_SOCKET_IFNAME="lo")
+        self.assertEqual(result.stdout.count("torch.distributed has 2 ranks"), 2, result.stderr)
+
+    def test_processes_that_torch_spawned_do_not_train_alone_even_without_torch_distributed(self):
+        program = """
+            import torch
+            def work(rank):
+                if rank == 1:
+                    gradsync.init()
+            if __name__ == "__main__":
+                torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+        """
+        result = run([sys.executable], program)
+        self.assertNotEqual(result.returncode, 0)
+        self.assertRegex(result.stderr, "UsageError: .*torch.multiprocessing started this as process 1")
+
+    def test_a_platforms_variables_around_mpirun_do_not_split_the_job(self):
+        platform = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+        self.assert_prints(run(MPIRUN, "say('size', gradsync.init().size)", **platform), "size 2")
+        if "SIMULATED" in os.environ:
+            program = "say('size', gradsync.init(f'cuda:{gradsync.local_rank()}').size)"
+            self.assert_prints(run(MPIRUN, program, PYTHONPATH=os.environ["SIMULATED"], **platform), "size 2")
+
+    def test_init_does_not_wait_for_a_rank_that_never_comes(self):
+        program = """
+            if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+                time.sleep(150)
+                say("still here")
+            gradsync.init(options=gradsync.GroupOptions(timeout=1))
+        """
+        result = run(MPIRUN, program)
+        self.assertEqual((result.returncode, result.stdout), (1, ""), result.stderr)
+        self.assertRegex(result.stderr, "GroupTimeoutError: start-up timed out .* not known")
+
+    def test_init_can_be_tried_again_when_the_rank_has_come(self):
+        program = """
+            if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
+                try:
+                    gradsync.init(options=gradsync.GroupOptions(timeout=1))
+                except gradsync.GroupTimeoutError as error:
+                    say("blamed", error.culprits)
+                finally:
+                    open("timed out", "w").close()
+            while not os.path.exists("timed out"):
+                time.sleep(0.05)
+            say("size", gradsync.init().size)
+        """
+        self.assert_prints(run(MPIRUN, program), "blamed []\nsize 2\nsize 2")
+
+    def test_a_rank_that_exits_first_says_that_it_waits_and_lets_the_other_finish(self):
+        program = """
+            gradsync.init().barrier()
+            gradsync._lifetime._longest_timeout_ms = gradsync._lifetime.LEAST_PATIENCE_MS = 1000
+            if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
+                while "rank 1 has ended, and has waited 2 s" not in open("errors").read():
+                    time.sleep(0.05)
+                say("saved")
+        """
+        with_errors_in_a_file = [
+            *MPIRUN[:-1],
+            "--timeout",
+            "150",
+            "sh",
+            "-c",
+            'exec "$@" 2>>errors',
+            "sh",
+            sys.executable,
+        ]
+        self.assert_prints(run(with_errors_in_a_file, program), "saved")
+
+    def test_an_exception_on_one_rank_reaches_the_other_long_before_the_timeout(self):
+        # The news may reach rank 0 while it is still finishing `init`.
+        program = """
+            try:
+                group = gradsync.init()
+                if group.rank == 1:
+                    raise KeyError("no such sample")
+                group.barrier()
+            except gradsync.GroupError as error:
+                say(error.culprits, error)
+        """
+        start = time.monotonic()
+        result = run(MPIRUN, program)
+        self.assertNotEqual(result.returncode, 0)
+        self.assertIn("[1] rank 1 aborted the group: KeyError: 'no such sample'", result.stdout, result.stderr)
+        self.assertLess(time.monotonic() - start, 100)
+
+    def test_a_rank_that_exits_with_an_error_ends_the_job(self):
+        program = """
+            sys.exit(3) if gradsync.init().rank == 1 else time.sleep(100)
+            say("still here")
+        """
+        result = run(MPIRUN, program)
+        self.assertEqual((result.returncode, result.stdout), (3, ""))
+
+    def test_a_timeout_has_its_own_class_and_the_late_rank_does_not_hold_up_the_exit(self):
+        program = """
+            group = gradsync.init(options=gradsync.GroupOptions(timeout=3))
+            try:
+                time.sleep(150) if group.rank == 0 else group.barrier()
+            except gradsync.GroupTimeoutError as error:
+                say("timed out on", error.culprits)
+        """
+        result = run(MPIRUN, program)
+        self.assertIn("timed out on [0]", result.stdout)
+        self.assertIn("MPI_Finalize has not returned", result.stderr)
+        self.assertEqual(result.returncode, 1)
+
+    def test_a_failure_that_all_ranks_have_dealt_with_is_a_clean_exit_however_slowly_python_ends(self):
+        program = """
+            class Slow:
+                def __del__(self, sleep=time.sleep, write=os.write):
+                    sleep(12)
+                    write(1, b"collected")
+            group = gradsync.init()
+            slow = Slow() if group.rank == 0 else None
+            part = group.split(0)
+            group.barrier()
+            part.abort("enough")
+        """
+        result = run(MPIRUN, program)
+        self.assert_prints(result, "collected")
+        self.assertNotIn("Exception ignored", result.stderr)
+
+    def test_a_forked_child_leaves_the_group_alone(self):
+        program = """
+            with gradsync.init() as group, gradsync.Reducer(group, [gradsync.Parameter("w", (1,))]) as reducer:
+                gradient = np.from_dlpack(reducer.gradient(0))
+                for status in (0, 1):
+                    reducer.begin()
+                    gradient[:] = 1 + 2 * group.rank
+                    if os.fork() == 0:
+                        gradient[:] = 0
+                        try:
+                            reducer.mark_ready(0)
+                        except gradsync.UsageError:
+                            del gradient
+                            sys.exit(status)
+                        os._exit(2)
+                    assert os.waitstatus_to_exitcode(os.wait()[1]) == status
+                    reducer.mark_ready(0)
+                    reducer.finish()
+                    say("mean", gradient[0])
+        """
+        self.assert_prints(run(MPIRUN, program), "mean 2.0\n" * 4)
+
+    def test_a_data_loaders_workers_can_collect_a_model_whose_gradients_were_too_large_to_copy(self):
+        program = """
+            import gc, torch
+            from gradsync.torch import DistributedDataParallel, default_group
+            class Samples(torch.utils.data.Dataset):
+                def __len__(self):
+                    return 2
+                def __getitem__(self, index):
+                    global model
+                    model = None
+                    gc.collect()
+                    return torch.full((2100,), 1.0 + 2 * default_group().rank)
+            model = DistributedDataParallel(torch.nn.Linear(2100, 2100, bias=False))
+            for epoch in range(2):
+                for batch in torch.utils.data.DataLoader(Samples(), num_workers=2, multiprocessing_context="fork"):
+                    model.zero_grad(set_to_none=False)
+                    model(batch).sum().backward()
+                    say("mean", model.module.weight.grad.unique().tolist())
+        """
+        self.assert_prints(run(MPIRUN, program), "mean [2.0]\n" * 8)
+
+    def test_a_child_can_run_the_model_and_exit_when_its_gradients_were_too_large_to_copy(self):
+        program = """
+            import torch
+            from gradsync.torch import DistributedDataParallel
+            model = DistributedDataParallel(torch.nn.Linear(2100, 2100))
+            model.module.register_buffer("count", torch.zeros(1))
+            model(torch.ones(2100)).sum().backward()
+            if os.fork() == 0:
+                model(torch.ones(2100))
+                sys.exit(0)
+            say("status", os.wait()[1])
+        """
+        result = run(MPIRUN, program, OMP_NUM_THREADS="1")
+        self.assert_prints(result, "status 0\n" * 2)
+        self.assertNotIn("Exception ignored", result.stderr)
+
+    @unittest.skipUnless("SIMULATED" in os.environ, "needs NCCL")
+    def test_under_torchrun_a_survivor_can_save_if_it_handles_sigterm(self):
+        program = """
+            import signal
+            signals = []
+            signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+            try:
+                group = gradsync.init(gradsync.local_rank(), gradsync.GroupOptions(timeout=10))
+                group.barrier()
+                if group.rank == 1:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                group.barrier()
+            except gradsync.GroupError:
+                for _ in range(1000):
+                    if signals:
+                        say("saved after SIGTERM")
+                        break
+                    time.sleep(0.05)
+        """
+        result = run(TORCHRUN, program, PYTHONPATH=os.environ["SIMULATED"])
+        self.assertNotEqual(result.returncode, 0)
+        self.assertIn("saved after SIGTERM", result.stdout, result.stderr)
+
+    @unittest.skipUnless("SIMULATED" in os.environ, "needs NCCL")
+    def test_torchrun_starts_nccl_on_the_simulated_device(self):
+        program = """
+            import ctypes
+            group = gradsync.init(gradsync.local_rank(), gradsync.GroupOptions(timeout=60))
+            reducer = gradsync.Reducer(group, [gradsync.Parameter("w", (4,))], compute_norm=True)
+            # The simulated device's memory is the host's underneath.
+            ctypes.c_float.from_address(gradsync._core.gradient(reducer._handle, 0)).value = 2 + 2 * group.rank
+            reducer.begin()
+            reducer.mark_ready(0)
+            norm = reducer.finish().norm()
+            group.allreduce(reducer.gradient(0))
+            say(group.backend, group.size, reducer.gradient(0).__dlpack_device__(), norm.value)
+        """
+        self.assert_prints(run(TORCHRUN, program, PYTHONPATH=os.environ["SIMULATED"]), "nccl 2 (2, 1) 3.0")
