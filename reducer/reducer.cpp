@@ -30,7 +30,7 @@ struct TrackedCore final : detail::Inheritable, detail::ReducerCore {
 /// A hook calls this directly, because a call of the exported `Reducer::core` cannot be inlined.
 [[gnu::always_inline]] inline detail::ReducerCore& usable(const std::shared_ptr<detail::ReducerCore>& core) {
   if (!core) [[unlikely]]
-    detail::refuse("this Reducer has been moved from");
+    detail::reject("this Reducer has been moved from");
   TrackedCore::of(*core).require_own("Reducer");
   return *core;
 }
@@ -94,7 +94,7 @@ std::shared_ptr<detail::ReducerCore> Step::core(const char* call) const {
   auto core = core_.lock();
   if (core) TrackedCore::of(*core).require_own("Step");
   if (!core || Locked(*core)->pass_number() != pass_) {
-    detail::refuse("Step::{}: this step is over; its Reducer has begun another pass, or is gone", call);
+    detail::reject("Step::{}: this step is over; its Reducer has begun another pass, or is gone", call);
   }
   return core;
 }

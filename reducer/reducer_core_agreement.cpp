@@ -7,17 +7,17 @@
 namespace gradsync::detail {
 
 void ReducerCore::require_agreement(const char* call) const {
-  if (!agreement_) refuse("{}: it needs ReducerOptions::step_agreement", call);
+  if (!agreement_) reject("{}: it needs ReducerOptions::step_agreement", call);
 }
 
 void ReducerCore::check_options(const PassOptions& options) const {
   if (!options.step && options.weight == 1) return;
   require_agreement(options.step ? "begin with a step number" : "begin with a weight");
-  if (!options.sync) refuse("begin: give the step number and the weight to the window's synchronised pass");
+  if (!options.sync) reject("begin: give the step number and the weight to the window's synchronised pass");
   if (std::isnan(options.weight) || options.weight < 0 || options.weight > 0x1p64)
-    refuse("begin: the weight is {}, and not from 0 to 2^64", options.weight);
+    reject("begin: the weight is {}, and not from 0 to 2^64", options.weight);
   if (const auto step = options.step.value_or(0); step < 0 || step > StepAgreement::kLargestStep) {
-    refuse("begin: the step number is {}, and not from 0 to 2^53 - 1", step);
+    reject("begin: the step number is {}, and not from 0 to 2^53 - 1", step);
   }
 }
 
@@ -59,7 +59,7 @@ bool ReducerCore::join(const StreamOptions& options) {
   check_group(true);
   require_agreement("join");
   if (phase_ != Phase::between_windows)
-    refuse("join: a window is open; end it with a synchronised pass, or `cancel` it");
+    reject("join: a window is open; end it with a synchronised pass, or `cancel` it");
   outcome();
   start_pass(true, options.stream, {.weight = 0, .out_of_data = true});
   open_agreement();

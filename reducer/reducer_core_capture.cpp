@@ -10,10 +10,10 @@ bool ReducerCore::check_capture(bool sync, Stream stream) const {
                                     {options_.step_agreement, "step_agreement"},
                                     {options_.record_timings, "record_timings"}}) {
     if (set)
-      refuse("begin: a pass cannot be captured in a CUDA graph with {}, which needs the host in every step", option);
+      reject("begin: a pass cannot be captured in a CUDA graph with {}, which needs the host in every step", option);
   }
   if (sync && !warmed_up_) {
-    refuse(
+    reject(
         "begin: a step cannot be captured in a CUDA graph until one has run with the final plan; run two steps first");
   }
   return true;
@@ -21,7 +21,7 @@ bool ReducerCore::check_capture(bool sync, Stream stream) const {
 
 void ReducerCore::require_same_capture(const char* call, Stream stream) const {
   if (!on_device_ || backend_->captures(call, stream) == pass_.captured) return;
-  refuse(
+  reject(
       "{}: the stream is {}being captured in a CUDA graph, but this pass began {} one; capture from `begin` to "
       "`finish`",
       call, pass_.captured ? "not " : "", pass_.captured ? "inside" : "outside");

@@ -5,20 +5,20 @@
 namespace gradsync::detail {
 
 Gradient ReducerCore::gradient(ParameterId id) const {
-  model_.check_id("gradient", id);
+  table_.check_id("gradient", id);
   if (options_.storage == Storage::staged) {
-    refuse("gradient: with Storage::staged the caller holds the gradients; `Step::gradient` says where a result is");
+    reject("gradient: with Storage::staged the caller holds the gradients; `Step::gradient` says where a result is");
   }
   return gradients_.home(id);
 }
 
 Allocation ReducerCore::arena() const {
-  if (options_.storage == Storage::inplace) refuse("arena: with Storage::inplace the caller holds the gradients");
+  if (options_.storage == Storage::inplace) reject("arena: with Storage::inplace the caller holds the gradients");
   return gradients_.arena();
 }
 
 Allocation ReducerCore::norm_buffer() const {
-  if (!norm_) refuse("norm_buffer: it needs ReducerOptions::compute_norm");
+  if (!norm_) reject("norm_buffer: it needs ReducerOptions::compute_norm");
   return norm_->buffer();
 }
 
@@ -27,7 +27,7 @@ std::int64_t ReducerCore::number() { return outcome().step.value_or(0); }
 double ReducerCore::total_weight() { return outcome().total_weight; }
 
 bool ReducerCore::used(ParameterId id) {
-  model_.check_id("Step::used", id);
+  table_.check_id("Step::used", id);
   if (!pass_.sync) return window_.used(id);
   if (outcome().skipped) return false;
   if (window_.used(id) || !options_.find_unused_parameters) return true;
@@ -36,7 +36,7 @@ bool ReducerCore::used(ParameterId id) {
 }
 
 Gradient ReducerCore::result(ParameterId id) const {
-  model_.check_id("Step::gradient", id);
+  table_.check_id("Step::gradient", id);
   Gradient gradient = gradients_.home(id);
   if (window_.given(id) != nullptr && (options_.copy_back || !pass_.sync)) gradient.data = window_.given(id);
   return gradient;
@@ -48,14 +48,14 @@ void ReducerCore::synchronize() {
 }
 
 GradientNorm ReducerCore::norm() {
-  if (!norm_) refuse("Step::norm: it needs ReducerOptions::compute_norm");
+  if (!norm_) reject("Step::norm: it needs ReducerOptions::compute_norm");
   synchronize();
-  if (!reduced()) refuse("Step::norm: this pass reduced nothing");
+  if (!reduced()) reject("Step::norm: this pass reduced nothing");
   return norm_->value();
 }
 
 StepStatistics ReducerCore::statistics(const char* call) {
-  if (!stopwatch_) refuse("{}: it needs ReducerOptions::record_timings", call);
+  if (!stopwatch_) reject("{}: it needs ReducerOptions::record_timings", call);
   synchronize();
   const auto since_begin = [&](Clock::time_point when) {
     return std::chrono::duration<double, std::micro>(when - pass_.began).count();

@@ -13,7 +13,7 @@ namespace gradsync::detail {
 using namespace std::chrono_literals;
 
 Timeout checked_timeout(Timeout timeout) {
-  if (timeout <= 0ms) refuse("the timeout must be positive, not {} ms", timeout.count());
+  if (timeout <= 0ms) reject("the timeout must be positive, not {} ms", timeout.count());
   return std::min<Timeout>(timeout, std::chrono::years(10));
 }
 

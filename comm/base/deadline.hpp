@@ -18,7 +18,7 @@ inline constexpr std::chrono::seconds kLongestInquiry{10};
 
 inline double seconds(Timeout duration) { return std::chrono::duration<double>(duration).count(); }
 
-/// Refuses a timeout that is not positive, and shortens one that would overflow the clock.
+/// Rejects a timeout that is not positive, and shortens one that would overflow the clock.
 Timeout checked_timeout(Timeout timeout);
 
 /// Paces a polling loop. It yields at first, so that a short wait ends promptly, and then sleeps for a small part of

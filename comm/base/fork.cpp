@@ -51,8 +51,8 @@ class Inheritable::Registry {
 
 void Inheritable::track(const std::shared_ptr<Inheritable>& object) { Registry::get().add(object); }
 
-void Inheritable::refuse_inherited(const char* call) {
-  refuse("{}: this process is a forked child, and only its parent can use the group and its Reducers", call);
+void Inheritable::reject_inherited(const char* call) {
+  reject("{}: this process is a forked child, and only its parent can use the group and its Reducers", call);
 }
 
 }  // namespace gradsync::detail

@@ -15,13 +15,13 @@ class Inheritable {
   /// Throws `UsageError` in a forked child. Call it before taking a lock, which may have been held at the fork.
   void require_own(const char* call) const {
     if (inherited_) [[unlikely]]
-      refuse_inherited(call);
+      reject_inherited(call);
   }
 
  private:
   class Registry;
 
-  [[noreturn]] static void refuse_inherited(const char* call);
+  [[noreturn]] static void reject_inherited(const char* call);
 
   bool inherited_ = false;
 };

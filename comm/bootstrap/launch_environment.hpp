@@ -40,7 +40,7 @@ inline bool mpi_world_will_be_one() {
 }
 
 /// For a process that is alone in MPI's world. Throws `UsageError` if there is evidence that it should not be.
-inline void refuse_to_run_alone(std::string_view call,
+inline void reject_to_run_alone(std::string_view call,
                                 const std::optional<std::string>& evidence = evidence_of_other_ranks()) {
   if (!evidence) return;
   throw UsageError(std::string(call) + (call.empty() ? "" : ": ") + *evidence +

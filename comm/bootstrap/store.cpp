@@ -78,7 +78,7 @@ class DirectoryStore {
 }  // namespace
 
 Store directory_store(const std::string& path) {
-  if (path.empty()) detail::refuse("directory_store: the path is empty");
+  if (path.empty()) detail::reject("directory_store: the path is empty");
   const auto store = std::make_shared<DirectoryStore>(path);
   return {.set = [store](const std::string& key, const std::string& value) { store->set(key, value); },
           .get = [store](const std::string& key) { return store->get(key); }};

@@ -19,10 +19,10 @@ void check_address([[maybe_unused]] std::string_view call, const Buffer& buffer)
     return;  // The device is broken, which the operation itself will report as the group's failure.
   }
   if (found.type == cudaMemoryTypeUnregistered) {
-    refuse("{}: {} is said to be on CUDA device {}, but is not CUDA's memory", call, buffer.data, device);
+    reject("{}: {} is said to be on CUDA device {}, but is not CUDA's memory", call, buffer.data, device);
   }
   if (found.type == cudaMemoryTypeDevice && found.device != device) {
-    refuse("{}: {} is said to be on CUDA device {}, but is on device {}", call, buffer.data, device, found.device);
+    reject("{}: {} is said to be on CUDA device {}, but is on device {}", call, buffer.data, device, found.device);
   }
 #endif
 }

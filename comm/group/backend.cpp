@@ -37,13 +37,13 @@ Backend::~Backend() = default;
 bool Backend::captures(const char* call, Stream stream) const {
   if (!is_captured(context_.device, stream)) return false;
   if (const char* reason = why_not_captured())
-    refuse("{}: this cannot be captured in a CUDA graph, because {}", call, reason);
+    reject("{}: this cannot be captured in a CUDA graph, because {}", call, reason);
   return true;
 }
 
 void Backend::forbid_capture(const char* call, Stream stream) const {
   if (captures(call, stream))
-    refuse("{}: this cannot be captured in a CUDA graph, because the host waits for it", call);
+    reject("{}: this cannot be captured in a CUDA graph, because the host waits for it", call);
 }
 
 std::optional<Divergence> Backend::compare_replicas(const Operation& operation) {
@@ -59,7 +59,7 @@ Ticket Backend::submit(const Operation& operation) {
   return context_.or_fail([&] {
     const std::lock_guard lock(turn());
     const Signature signature = sign(operation);
-    const Label label = context_.recorder->note(context_.lane, operation.label, signature,
+    const Label label = context_.recorder->note(context_.comm_id, operation.label, signature,
                                                 is_collective(operation.kind), shares_order());
     const Ticket ticket = enqueue(operation, label, signature);
     const Kind kind = operation.kind;
@@ -77,12 +77,12 @@ void Backend::leave() noexcept {
   // The other ranks have not seen this exception, and would go on waiting for this one.
   if (std::uncaught_exceptions() > exceptions_at_start_) {
     context_.failure->record({fmt::format("rank {} is leaving because of an exception, which destroyed its {}",
-                                          context_.rank, context_.lane == 0 ? "group" : "Reducer"),
+                                          context_.rank, context_.comm_id == 0 ? "group" : "Reducer"),
                               {context_.rank}});
   }
   quiesce();
   check_graphs_gone();
-  context_.recorder->close_lane(context_.lane);
+  context_.recorder->close_communicator(context_.comm_id);
 }
 
 std::shared_ptr<void> Backend::allocate(std::size_t size_bytes, Memory memory) {

@@ -49,13 +49,13 @@ class Backend : public Inheritable, public std::enable_shared_from_this<Backend>
   /// order, and each step must end with a `Kind::token`.
   [[nodiscard]] virtual bool shares_order() const { return false; }
 
-  /// Whether `stream` is being captured into a CUDA graph. If so, a backend that cannot take part refuses `call`.
+  /// Whether `stream` is being captured into a CUDA graph. If so, a backend that cannot take part rejects `call`.
   [[nodiscard]] bool captures(const char* call, Stream stream) const;
-  /// Refuses `call` if `stream` is being captured.
+  /// Rejects `call` if `stream` is being captured.
   void forbid_capture(const char* call, Stream stream) const;
   /// Operations submitted from now on start after the work that `stream` has been given so far. Captured operations
   /// and streams have an order of their own.
-  virtual void follow(Stream stream, bool captured) = 0;
+  virtual void wait_stream(Stream stream, bool captured) = 0;
   Ticket submit(const Operation& operation);
   /// Makes the outputs of all operations up to `ticket` safe to use on `stream`, or on the host if that is where they
   /// lie.
@@ -76,7 +76,7 @@ class Backend : public Inheritable, public std::enable_shared_from_this<Backend>
   std::shared_ptr<void> allocate(std::size_t size_bytes, Memory memory);
   /// Collective. Null for a negative colour.
   virtual std::shared_ptr<Backend> split(int color, int key) = 0;
-  /// Collective. The same group in a new lane.
+  /// Collective. The same group in a new communicator.
   virtual std::shared_ptr<Backend> duplicate() = 0;
   /// Collective. Does now what the first launch of a step's operations would otherwise hold up the host for.
   virtual void prepare(std::span<const Operation* const> /*operations*/, Label /*label*/) {}
@@ -102,7 +102,7 @@ class Backend : public Inheritable, public std::enable_shared_from_this<Backend>
  private:
   friend Access;
 
-  /// Refuses `call` if the library underneath has been shut down.
+  /// Rejects `call` if the library underneath has been shut down.
   virtual void require_running(const char* /*call*/) const {}
   /// Null if operations can be captured.
   [[nodiscard]] virtual const char* why_not_captured() const = 0;

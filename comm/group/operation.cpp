@@ -43,10 +43,10 @@ std::string describe(Device device) {
 void check_buffer(std::string_view what, const Buffer& buffer) {
   constexpr std::size_t kMostBytes = std::size_t{1} << 48;
   const std::size_t width = size_of(buffer.dtype);
-  if (buffer.count > kMostBytes / width) refuse("{}: {} elements are more than any memory holds", what, buffer.count);
-  if (buffer.count > 0 && buffer.data == nullptr) refuse("{}: the pointer to {} elements is null", what, buffer.count);
+  if (buffer.count > kMostBytes / width) reject("{}: {} elements are more than any memory holds", what, buffer.count);
+  if (buffer.count > 0 && buffer.data == nullptr) reject("{}: the pointer to {} elements is null", what, buffer.count);
   if (reinterpret_cast<std::uintptr_t>(buffer.data) % width != 0) {
-    refuse("{}: the address {} is not aligned for {}", what, buffer.data, name_of(buffer.dtype));
+    reject("{}: the address {} is not aligned for {}", what, buffer.data, name_of(buffer.dtype));
   }
 }
 

@@ -129,7 +129,7 @@ std::size_t total_count(std::span<const Buffer> buffers);
 /// "the host" or "CUDA device 1".
 std::string describe(Device device);
 
-/// Refuses a buffer whose pointer or size cannot be right. `what` begins the message.
+/// Rejects a buffer whose pointer or size cannot be right. `what` begins the message.
 void check_buffer(std::string_view what, const Buffer& buffer);
 
 /// Buffers of one type, seen as a single array.

@@ -15,14 +15,14 @@ using detail::issue;
 using detail::Kind;
 using detail::make_operation;
 using detail::Operation;
-using detail::refuse;
+using detail::reject;
 
 Operation make_rooted(const Backend& backend, Kind kind, BufferList buffers, int peer) {
   const detail::Context& context = backend.context();
   if (peer < 0 || peer >= context.size) {
-    refuse("{}: there is no rank {} in a group of {}", name_of(kind), peer, context.size);
+    reject("{}: there is no rank {} in a group of {}", name_of(kind), peer, context.size);
   }
-  if (kind != Kind::broadcast && peer == context.rank) refuse("{}: rank {} is this rank", name_of(kind), peer);
+  if (kind != Kind::broadcast && peer == context.rank) reject("{}: rank {} is this rank", name_of(kind), peer);
   const BufferList none(nullptr, 0);
   Operation operation =
       kind == Kind::send ? make_operation(backend, kind, buffers, none) : make_operation(backend, kind, none, buffers);
@@ -34,21 +34,21 @@ Operation make_rooted(const Backend& backend, Kind kind, BufferList buffers, int
 void check_pairs(const Operation& operation, const detail::Context& context) {
   const char* call = name_of(operation.kind);
   if (operation.inputs.size() != operation.outputs.size()) {
-    refuse("{}: {} inputs but {} outputs", call, operation.inputs.size(), operation.outputs.size());
+    reject("{}: {} inputs but {} outputs", call, operation.inputs.size(), operation.outputs.size());
   }
   const auto ranks = static_cast<std::size_t>(context.size);
   for (std::size_t i = 0; i < operation.inputs.size(); ++i) {
     const Buffer& input = operation.inputs[i];
     const Buffer& output = operation.outputs[i];
     if (input.dtype != output.dtype) {
-      refuse("{}: input {} is {} but its output is {}", call, i, name_of(input.dtype), name_of(output.dtype));
+      reject("{}: input {} is {} but its output is {}", call, i, name_of(input.dtype), name_of(output.dtype));
     }
     const bool gathers = operation.kind == Kind::allgather;
     const Buffer& whole = gathers ? output : input;
     const Buffer& other = gathers ? input : output;
     const bool exchanges = operation.kind == Kind::alltoall;
     if (whole.count % ranks != 0 || other.count != (exchanges ? whole.count : whole.count / ranks)) {
-      refuse("{}: input {} has {} elements and its output {}, which does not fit {} ranks", call, i, input.count,
+      reject("{}: input {} has {} elements and its output {}, which does not fit {} ranks", call, i, input.count,
              output.count, ranks);
     }
     const auto start = reinterpret_cast<std::uintptr_t>(whole.data);
@@ -56,19 +56,19 @@ void check_pairs(const Operation& operation, const detail::Context& context) {
     const std::size_t other_bytes = detail::size_bytes(other);
     const bool overlap = other_start < start + detail::size_bytes(whole) && start < other_start + other_bytes;
     const bool own_block = !exchanges && other_start == start + (static_cast<std::size_t>(context.rank) * other_bytes);
-    if (overlap && !own_block) refuse("{}: input {} overlaps its output", call, i);
+    if (overlap && !own_block) reject("{}: input {} overlaps its output", call, i);
   }
 }
 
 void set_arithmetic(Operation& operation, const ReduceOptions& options) {
   const char* call = name_of(operation.kind);
   operation.arithmetic = {options.op, options.scale, options.deterministic};
-  if (options.op > ReduceOp::max) refuse("{}: {} is not a ReduceOp", call, static_cast<int>(options.op));
-  if (!std::isfinite(options.scale)) refuse("{}: the scale is {}", call, options.scale);
-  if (options.scale != 1 && !operation.arithmetic.adds()) refuse("{}: min and max cannot be scaled", call);
+  if (options.op > ReduceOp::max) reject("{}: {} is not a ReduceOp", call, static_cast<int>(options.op));
+  if (!std::isfinite(options.scale)) reject("{}: the scale is {}", call, options.scale);
+  if (options.scale != 1 && !operation.arithmetic.adds()) reject("{}: min and max cannot be scaled", call);
   for (const Buffer& buffer : operation.outputs) {
     if (!detail::is_floating(buffer.dtype) && (options.op == ReduceOp::mean || options.scale != 1)) {
-      refuse("{}: {} cannot be averaged or scaled", call, name_of(buffer.dtype));
+      reject("{}: {} cannot be averaged or scaled", call, name_of(buffer.dtype));
     }
   }
 }
@@ -162,7 +162,7 @@ std::optional<Divergence> ProcessGroup::compare_replicas(BufferList buffers, con
   if (!operation.device.is_host()) {
     const Stream stream = detail::stream_or_current(options.stream, device());
     backend_->forbid_capture(kCall, stream);
-    backend_->follow(stream, false);
+    backend_->wait_stream(stream, false);
   }
   return backend_->compare_replicas(operation);
 }
@@ -176,7 +176,7 @@ std::optional<ProcessGroup> ProcessGroup::split(int color, int key) const {
 
 Allocation ProcessGroup::allocate(std::size_t size_bytes) const {
   backend_->require_own("allocate");
-  if (size_bytes > std::size_t{1} << 48) refuse("allocate: {} bytes are more than any memory holds", size_bytes);
+  if (size_bytes > std::size_t{1} << 48) reject("allocate: {} bytes are more than any memory holds", size_bytes);
   backend_->forbid_capture("allocate", current_stream(device()));
   return detail::Access::allocation(backend_->allocate(size_bytes, Backend::Memory::group), size_bytes, device());
 }
@@ -193,7 +193,7 @@ void ProcessGroup::check() const {
 
 std::string ProcessGroup::write_flight_record(const std::string& folder) const {
   backend_->require_own("write_flight_record");
-  if (folder.empty()) refuse("write_flight_record: the folder is empty");
+  if (folder.empty()) reject("write_flight_record: the folder is empty");
   const detail::Context& context = backend_->context();
   return context.recorder->write(folder, context.rank, context.size, *context.failure);
 }

@@ -34,7 +34,7 @@ std::vector<int> ReplicaCheck::vote(std::uint64_t own) {
   std::ranges::fill(values, 0);
   values[static_cast<std::size_t>(backend_.context().rank)] = own;
   backend_.synchronize(votes_.reduce(kComparing, {ReduceOp::sum}));
-  return outvoted(camps_of(std::vector<std::optional<std::uint64_t>>(values.begin(), values.end())));
+  return outvoted(group_by_value(std::vector<std::optional<std::uint64_t>>(values.begin(), values.end())));
 }
 
 std::optional<Divergence> ReplicaCheck::compare(const Operation& all) {

@@ -12,7 +12,7 @@ void check_apart(const char* call, std::vector<Buffer> written) {
   std::ranges::sort(written, {}, address);
   const auto overlap = [&](const Buffer& a, const Buffer& b) { return address(a) + size_bytes(a) > address(b); };
   if (std::ranges::adjacent_find(written, overlap) != written.end())
-    refuse("{}: two of the buffers to be written overlap", call);
+    reject("{}: two of the buffers to be written overlap", call);
 }
 
 }  // namespace
@@ -29,12 +29,12 @@ Operation make_operation(const Backend& backend, Kind kind, BufferList inputs, B
   for (const BufferList list : {inputs, outputs}) {
     for (const Buffer& buffer : list) {
       check_buffer(call, buffer);
-      if (device.value_or(buffer.device) != buffer.device) refuse("{}: the buffers lie on different devices", call);
+      if (device.value_or(buffer.device) != buffer.device) reject("{}: the buffers lie on different devices", call);
       device = buffer.device;
     }
   }
   if (device && *device != operation.device && !(device->is_host() && backend.reduces_host_memory())) {
-    refuse("{}: Buffer::device says {}, but this {} group works on {}", call, describe(*device), backend.name(),
+    reject("{}: Buffer::device says {}, but this {} group works on {}", call, describe(*device), backend.name(),
            describe(operation.device));
   }
   for (const BufferList list : {inputs, outputs}) {
@@ -49,7 +49,7 @@ Work issue(const std::shared_ptr<Backend>& backend, Operation operation, const s
   if (!operation.device.is_host()) {
     const Stream followed = stream_or_current(stream, operation.device);
     operation.captured = backend->captures(operation.label.what, followed);
-    backend->follow(followed, operation.captured);
+    backend->wait_stream(followed, operation.captured);
   }
   return Access::work(backend, backend->submit(operation));
 }

@@ -8,7 +8,7 @@
 
 namespace gradsync::detail {
 
-/// Refuses buffers that the backend cannot work on. `call` begins the message, and is the kind's name by default.
+/// Rejects buffers that the backend cannot work on. `call` begins the message, and is the kind's name by default.
 Operation make_operation(const Backend& backend, Kind kind, BufferList inputs, BufferList outputs,
                          const char* call = nullptr);
 

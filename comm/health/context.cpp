@@ -25,9 +25,9 @@ Context Context::for_part(int part_rank, int part_size) const {
           FlightRecorder::make(recorder.get())};
 }
 
-Context Context::for_new_lane() const {
+Context Context::for_new_communicator() const {
   Context twin = *this;
-  twin.lane = recorder->open_lane();
+  twin.comm_id = recorder->open_communicator();
   // A Reducer's operations follow from what the ranks compared when they made it.
   twin.diagnostics.check_operations = false;
   return twin;

@@ -10,13 +10,13 @@ namespace gradsync::detail {
 
 class Monitor;
 
-/// What all parts of one group share. A Reducer's differs from its group's in the lane alone.
+/// What all parts of one group share. A Reducer's differs from its group's in the communicator alone.
 struct Context {
   /// Checks the timeout, and adds what the environment asks for to `diagnostics`.
   static Context make(int rank, int size, Device device, Timeout timeout, Diagnostics diagnostics);
   /// For a group that is split off this one.
   [[nodiscard]] Context for_part(int part_rank, int part_size) const;
-  [[nodiscard]] Context for_new_lane() const;
+  [[nodiscard]] Context for_new_communicator() const;
 
   [[nodiscard]] Wait wait(Label label) const { return {*failure, timeout, label}; }
 
@@ -39,7 +39,7 @@ struct Context {
   Diagnostics diagnostics{};
   std::shared_ptr<Failure> failure = std::make_shared<Failure>();
   std::shared_ptr<FlightRecorder> recorder = FlightRecorder::make();
-  int lane = 0;
+  int comm_id = 0;
   /// Null until the ranks have met.
   std::shared_ptr<Monitor> monitor{};
   Log log{rank, diagnostics};

@@ -182,24 +182,24 @@ std::string name_ranks(std::span<const int> ranks) {
   return text;
 }
 
-Camps camps_of(std::span<const std::optional<std::uint64_t>> answers) {
-  Camps camps;
+RankGroups group_by_value(std::span<const std::optional<std::uint64_t>> answers) {
+  RankGroups groups;
   std::map<std::uint64_t, std::size_t> places;
   for (std::size_t rank = 0; rank < answers.size(); ++rank) {
     const auto answer = answers[rank];
     if (!answer) continue;
     const std::size_t place = places.try_emplace(*answer, places.size()).first->second;
-    camps.resize(places.size());
-    camps[place].push_back(static_cast<int>(rank));
+    groups.resize(places.size());
+    groups[place].push_back(static_cast<int>(rank));
   }
-  std::ranges::stable_sort(camps, std::greater(), &std::vector<int>::size);
-  return camps;
+  std::ranges::stable_sort(groups, std::greater(), &std::vector<int>::size);
+  return groups;
 }
 
-std::vector<int> outvoted(const Camps& camps) {
+std::vector<int> outvoted(const RankGroups& groups) {
   std::vector<int> ranks;
-  for (const auto& camp : std::span(camps).subspan(camps[0].size() == camps[1].size() ? 0 : 1)) {
-    ranks.insert(ranks.end(), camp.begin(), camp.end());
+  for (const auto& group : std::span(groups).subspan(groups[0].size() == groups[1].size() ? 0 : 1)) {
+    ranks.insert(ranks.end(), group.begin(), group.end());
   }
   std::ranges::sort(ranks);
   return ranks;

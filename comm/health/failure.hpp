@@ -204,12 +204,13 @@ inline constexpr const char* kCulpritUnknown = "; it is not known which rank is 
 /// "rank 1, rank 2 and 14 more".
 std::string name_ranks(std::span<const int> ranks);
 
-/// The ranks that gave each answer to one question: the largest camp first, and of equals the one with the lowest rank.
-using Camps = std::vector<std::vector<int>>;
+/// The ranks that gave each answer to one question: the largest group first, and of equals the one with the lowest
+/// rank.
+using RankGroups = std::vector<std::vector<int>>;
 /// `answers` are by rank.
-Camps camps_of(std::span<const std::optional<std::uint64_t>> answers);
-/// Of two camps or more: the ranks outside the largest, or all of them if there is a tie.
-std::vector<int> outvoted(const Camps& camps);
+RankGroups group_by_value(std::span<const std::optional<std::uint64_t>> answers);
+/// Of two groups or more: the ranks outside the largest, or all of them if there is a tie.
+std::vector<int> outvoted(const RankGroups& groups);
 
 /// Keeps `owner` alive for the rest of the process, because something that cannot be stopped may still use it.
 void keep_forever(std::shared_ptr<const void> owner);

@@ -16,7 +16,7 @@ OrderedJson to_json(const FlightRecorder::Record& record) {
   static constexpr std::array kStates{"issued", "started", "done"};
   const auto unless = [](bool absent, auto value) { return absent ? OrderedJson() : OrderedJson(value); };
   const auto since_epoch = std::chrono::duration_cast<std::chrono::microseconds>(record.issued_at.time_since_epoch());
-  return {{"lane", record.lane},
+  return {{"lane", record.comm_id},
           {"sequence", unless(record.sequence == 0, record.sequence)},
           {"step", unless(record.label.step < 0, record.label.step)},
           {"purpose", record.label.text()},
@@ -27,8 +27,8 @@ OrderedJson to_json(const FlightRecorder::Record& record) {
 
 }  // namespace
 
-FlightRecorder::Scope::Scope(FlightRecorder& recorder, int lane, Label label, bool collective)
-    : recorder_(recorder), label_(recorder.note(lane, label, Signature::of(label.what), collective)) {
+FlightRecorder::Scope::Scope(FlightRecorder& recorder, int comm_id, Label label, bool collective)
+    : recorder_(recorder), label_(recorder.note(comm_id, label, Signature::of(label.what), collective)) {
   recorder_.advance(label_, State::started);
 }
 
@@ -46,29 +46,30 @@ std::shared_ptr<FlightRecorder> FlightRecorder::make(const FlightRecorder* paren
   return made;
 }
 
-int FlightRecorder::open_lane() {
+int FlightRecorder::open_communicator() {
   const std::lock_guard lock(mutex_);
-  lanes_[lanes_opened_] = 0;
-  return lanes_opened_++;
+  communicators_[communicators_opened_] = 0;
+  return communicators_opened_++;
 }
 
-void FlightRecorder::close_lane(int lane) {
+void FlightRecorder::close_communicator(int comm_id) {
   const std::lock_guard lock(mutex_);
-  constexpr std::size_t kMostClosedLanes = 16;
-  closed_lanes_.insert(lanes_.extract(lane));
-  // The oldest Reducer's goes first. The group's is lane 0, and stays.
-  if (closed_lanes_.size() > kMostClosedLanes) closed_lanes_.erase(closed_lanes_.upper_bound(0));
+  constexpr std::size_t kMostClosedCommunicators = 16;
+  closed_communicators_.insert(communicators_.extract(comm_id));
+  // The oldest Reducer's goes first. The group's is communicator 0, and stays.
+  if (closed_communicators_.size() > kMostClosedCommunicators)
+    closed_communicators_.erase(closed_communicators_.upper_bound(0));
 }
 
-bool FlightRecorder::all_lanes_closed() {
+bool FlightRecorder::all_communicators_closed() {
   const std::lock_guard lock(mutex_);
-  return lanes_.empty();
+  return communicators_.empty();
 }
 
-void FlightRecorder::report_progress(int lane, std::function<Progress()> progress) {
+void FlightRecorder::report_progress(int comm_id, std::function<Progress()> progress) {
   const std::lock_guard lock(progress_mutex_);
-  progress_.erase(lane);
-  if (progress) progress_.emplace(lane, std::move(progress));
+  progress_.erase(comm_id);
+  if (progress) progress_.emplace(comm_id, std::move(progress));
 }
 
 FlightRecorder::Record* FlightRecorder::at(std::uint64_t number) {
@@ -85,12 +86,13 @@ std::vector<const FlightRecorder::Record*> FlightRecorder::kept() {
   return records;
 }
 
-Label FlightRecorder::note(int lane, Label label, const Signature& signature, bool collective, bool shared_order) {
+Label FlightRecorder::note(int comm_id, Label label, const Signature& signature, bool collective, bool shared_order) {
   const std::lock_guard lock(mutex_);
   label.record = next_++;
   Record& slot = ring_[label.record % kCapacity];
   if (slot.label.record != 0 && slot.state != State::done) overdue_.emplace(slot.label.record, slot);
-  slot = {label, lane, collective ? ++lanes_[lane] : 0, signature, State::issued, std::chrono::system_clock::now()};
+  slot = {label,     comm_id,       collective ? ++communicators_[comm_id] : 0,
+          signature, State::issued, std::chrono::system_clock::now()};
   if (collective && shared_order) slot.position = ++last_position_;
   if (signature.kind == Kind::send) slot.message_number = ++messages_[signature.peer].sends;
   if (signature.kind == Kind::recv) slot.message_number = ++messages_[signature.peer].receives;
@@ -125,16 +127,16 @@ std::optional<FlightRecorder::Record> FlightRecorder::oldest_unfinished() {
   return record == nullptr ? std::nullopt : std::optional(*record);
 }
 
-std::vector<LaneStatus::Collective> FlightRecorder::nearby(int lane) {
+std::vector<CommunicatorStatus::Collective> FlightRecorder::nearby(int comm_id) {
   constexpr std::uint64_t kBefore = 8;
   constexpr std::uint64_t kAfter = 3;
   std::vector<const Record*> own = kept();
-  std::erase_if(own, [&](const Record* record) { return record->lane != lane || record->sequence == 0; });
-  std::uint64_t middle = lanes_[lane];
+  std::erase_if(own, [&](const Record* record) { return record->comm_id != comm_id || record->sequence == 0; });
+  std::uint64_t middle = communicators_[comm_id];
   for (const Record* record : own) {
     if (record->state != State::done) middle = std::min(middle, record->sequence);
   }
-  std::vector<LaneStatus::Collective> found;
+  std::vector<CommunicatorStatus::Collective> found;
   for (const Record* record : own) {
     if (record->sequence + kBefore < middle || record->sequence > middle + kAfter) continue;
     found.push_back(
@@ -154,7 +156,7 @@ std::vector<Launch> FlightRecorder::launches() {
   std::vector<Launch> found;
   for (const Record* record : own) {
     if (record->position + kBefore < middle || record->position > middle + kAfter) continue;
-    found.push_back({record->position, record->lane, describe(*record)});
+    found.push_back({record->position, record->comm_id, describe(*record)});
   }
   return found;
 }
@@ -162,7 +164,8 @@ std::vector<Launch> FlightRecorder::launches() {
 std::string FlightRecorder::describe(const Record& record) const {
   const Label& label = record.label;
   const std::string text = label.step < 0 ? record.signature.text() : label.text_with_step();
-  return record.lane != 0 && lanes_opened_ > 2 ? fmt::format("{} of its Reducer {}", text, record.lane) : text;
+  return record.comm_id != 0 && communicators_opened_ > 2 ? fmt::format("{} of its Reducer {}", text, record.comm_id)
+                                                          : text;
 }
 
 std::string FlightRecorder::busy_elsewhere() {
@@ -179,16 +182,17 @@ Status FlightRecorder::status() {
   Status status;
   {
     const std::lock_guard lock(mutex_);
-    status.lanes_opened = lanes_opened_;
-    for (const auto& [lane, issued] : lanes_) status.lanes[lane] = {issued, nearby(lane)};
+    status.communicators_opened = communicators_opened_;
+    for (const auto& [comm_id, issued] : communicators_) status.communicators[comm_id] = {issued, nearby(comm_id)};
     if (const Record* record = oldest_unfinished_locked()) status.busy_with = describe(*record);
-    for (const auto& [lane, issued] : closed_lanes_) status.lanes[lane] = {.issued = issued, .closed = true};
+    for (const auto& [comm_id, issued] : closed_communicators_)
+      status.communicators[comm_id] = {.issued = issued, .closed = true};
     status.launches = launches();
     status.messages = messages_;
   }
   if (status.busy_with.empty()) status.busy_elsewhere = busy_elsewhere();
   const std::lock_guard lock(progress_mutex_);
-  for (const auto& [lane, progress] : progress_) status.lanes[lane].progress = progress();
+  for (const auto& [comm_id, progress] : progress_) status.communicators[comm_id].progress = progress();
   return status;
 }
 

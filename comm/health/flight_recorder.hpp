@@ -15,7 +15,7 @@
 
 namespace gradsync::detail {
 
-/// The last operations of one rank of a group, in all its lanes (see `LaneStatus`). Thread-safe.
+/// The last operations of one rank of a group, in all its communicators (see `CommunicatorStatus`). Thread-safe.
 class FlightRecorder {
  public:
   static constexpr std::size_t kCapacity = 2048;
@@ -25,7 +25,7 @@ class FlightRecorder {
   struct Record {
     /// Its `record` is this record's number, counted from 1.
     Label label{};
-    int lane = 0;
+    int comm_id = 0;
     /// 0 if it is not a collective.
     std::uint64_t sequence = 0;
     Signature signature{};
@@ -40,7 +40,7 @@ class FlightRecorder {
   /// Records a blocking call for as long as it lasts.
   class Scope {
    public:
-    Scope(FlightRecorder& recorder, int lane, Label label, bool collective = true);
+    Scope(FlightRecorder& recorder, int comm_id, Label label, bool collective = true);
     ~Scope();
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
@@ -52,20 +52,20 @@ class FlightRecorder {
     Label label_;
   };
 
-  /// Lane 0 starts out open.
+  /// Communicator 0 starts out open.
   FlightRecorder();
   /// The recorders of a group and of those split from it know each other, because a rank that waits in one of them is
   /// not to blame for being late in another.
   static std::shared_ptr<FlightRecorder> make(const FlightRecorder* parent = nullptr);
 
-  int open_lane();
-  void close_lane(int lane);
-  bool all_lanes_closed();
+  int open_communicator();
+  void close_communicator(int comm_id);
+  bool all_communicators_closed();
   /// `progress` is called from another thread and must not wait long. Once it has been replaced it is not running.
-  void report_progress(int lane, std::function<Progress()> progress);
+  void report_progress(int comm_id, std::function<Progress()> progress);
 
   /// Returns `label` with the number of the new record. `shared_order` is `Backend::shares_order`.
-  Label note(int lane, Label label, const Signature& signature, bool collective, bool shared_order = false);
+  Label note(int comm_id, Label label, const Signature& signature, bool collective, bool shared_order = false);
   void advance(const Label& label, State state);
 
   /// Without a number in `label`, the newest unfinished record.
@@ -90,7 +90,7 @@ class FlightRecorder {
   /// Oldest first.
   std::vector<const Record*> kept();
   const Record* oldest_unfinished_locked();
-  std::vector<LaneStatus::Collective> nearby(int lane);
+  std::vector<CommunicatorStatus::Collective> nearby(int comm_id);
   std::vector<Launch> launches();
   [[nodiscard]] std::string describe(const Record& record) const;
 
@@ -101,11 +101,11 @@ class FlightRecorder {
   std::uint64_t next_ = 1;
   /// All before it are done.
   std::uint64_t unfinished_ = 1;
-  /// The last sequence of each open lane.
-  std::map<int, std::uint64_t> lanes_{{0, 0}};
+  /// The last sequence of each open communicator.
+  std::map<int, std::uint64_t> communicators_{{0, 0}};
   /// Likewise of the last few that were closed.
-  std::map<int, std::uint64_t> closed_lanes_;
-  int lanes_opened_ = 1;
+  std::map<int, std::uint64_t> closed_communicators_;
+  int communicators_opened_ = 1;
   std::map<int, MessageCounts> messages_;
   std::shared_ptr<Family> family_ = std::make_shared<Family>();
   std::uint64_t last_position_ = 0;

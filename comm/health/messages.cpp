@@ -10,11 +10,12 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, message, culprits, timed_out)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Question, asker, serial, final)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Lease, milliseconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, step, in_pass, text)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LaneStatus::Collective, sequence, digest, text, started)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LaneStatus, issued, nearby, progress, closed)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Launch, position, lane, text)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CommunicatorStatus::Collective, sequence, digest, text, started)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(CommunicatorStatus, issued, nearby, progress, closed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Launch, position, comm_id, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MessageCounts, sends, receives)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Status, lanes, lanes_opened, busy_with, busy_elsewhere, launches, messages, departed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Status, communicators, communicators_opened, busy_with, busy_elsewhere, launches,
+                                   messages, departed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Answer, rank, question, status)
 
 namespace {
@@ -41,9 +42,10 @@ std::string encode(Answer answer) {
   constexpr std::size_t kMostPeers = 512;
   if (answer.status.messages.size() > kMostPeers) answer.status.messages = {{MessageCounts::kNotKnown, {}}};
   // Only a rank with dozens of Reducers has too much to say.
-  auto& lanes = answer.status.lanes;
-  for (auto lane = lanes.rbegin(); lane != lanes.rend() && dump(answer).size() > SideChannel::kMostBytes; ++lane) {
-    lane->second = {.issued = lane->second.issued, .closed = lane->second.closed};
+  auto& communicators = answer.status.communicators;
+  for (auto communicator = communicators.rbegin();
+       communicator != communicators.rend() && dump(answer).size() > SideChannel::kMostBytes; ++communicator) {
+    communicator->second = {.issued = communicator->second.issued, .closed = communicator->second.closed};
   }
   return dump(answer);
 }

@@ -35,7 +35,7 @@ void SideProtocol::attempt(Call call) {
 }
 
 std::optional<Testimonies> SideProtocol::attend(bool verdict_wanted, Clock::duration overslept) {
-  if (context_.recorder->all_lanes_closed()) {
+  if (context_.recorder->all_communicators_closed()) {
     announce_departure();
     return std::nullopt;
   }

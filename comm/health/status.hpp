@@ -16,9 +16,9 @@ struct Progress {
   std::string text{};
 };
 
-/// A *lane* is one source of operations: number 0 is the group, and each Reducer is another. A collective's
-/// *sequence* is its position in its lane, counted from 1, and so the same on all ranks.
-struct LaneStatus {
+/// A *communicator* is one source of operations: number 0 is the group, and each Reducer is another. A collective's
+/// *sequence* is its position in its communicator, counted from 1, and so the same on all ranks.
+struct CommunicatorStatus {
   struct Collective {
     std::uint64_t sequence = 0;
     std::uint64_t digest = 0;
@@ -44,19 +44,19 @@ struct MessageCounts {
   std::uint64_t receives = 0;
 };
 
-/// A collective's place where all lanes share one order, as on NCCL.
+/// A collective's place where all communicators share one order, as on NCCL.
 struct Launch {
-  /// Counted from 1, over all lanes.
+  /// Counted from 1, over all communicators.
   std::uint64_t position = 0;
-  int lane = 0;
+  int comm_id = 0;
   std::string text{};
 };
 
 struct Status {
   /// The open ones, and the last few that were closed.
-  std::map<int, LaneStatus> lanes{};
-  int lanes_opened = 0;
-  /// The oldest unfinished operation in any lane. Empty if there is none.
+  std::map<int, CommunicatorStatus> communicators{};
+  int communicators_opened = 0;
+  /// The oldest unfinished operation in any communicator. Empty if there is none.
   std::string busy_with{};
   /// Otherwise, one in a group that this one was split from or into.
   std::string busy_elsewhere{};
@@ -71,7 +71,7 @@ struct Status {
   void depart() {
     departed = true;
     launches.clear();
-    for (auto& [number, lane] : lanes) lane = {.issued = lane.issued, .closed = true};
+    for (auto& [number, communicator] : communicators) communicator = {.issued = communicator.issued, .closed = true};
   }
 };
 

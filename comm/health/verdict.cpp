@@ -9,35 +9,35 @@ namespace {
 
 using Record = FlightRecorder::Record;
 
-const LaneStatus* find_lane(const Status& status, int lane) {
-  const auto found = status.lanes.find(lane);
-  return found == status.lanes.end() ? nullptr : &found->second;
+const CommunicatorStatus* find_communicator(const Status& status, int comm_id) {
+  const auto found = status.communicators.find(comm_id);
+  return found == status.communicators.end() ? nullptr : &found->second;
 }
 
-const LaneStatus::Collective* find_collective(const Testimony& answer, int lane, std::uint64_t sequence) {
-  const LaneStatus* own = answer.status ? find_lane(*answer.status, lane) : nullptr;
+const CommunicatorStatus::Collective* find_collective(const Testimony& answer, int comm_id, std::uint64_t sequence) {
+  const CommunicatorStatus* own = answer.status ? find_communicator(*answer.status, comm_id) : nullptr;
   if (own == nullptr) return nullptr;
-  const auto found = std::ranges::find(own->nearby, sequence, &LaneStatus::Collective::sequence);
+  const auto found = std::ranges::find(own->nearby, sequence, &CommunicatorStatus::Collective::sequence);
   return found == own->nearby.end() ? nullptr : &*found;
 }
 
-std::optional<Finding> find_difference(const Testimonies& answers, int lane, std::uint64_t sequence) {
+std::optional<Finding> find_difference(const Testimonies& answers, int comm_id, std::uint64_t sequence) {
   std::vector<std::optional<std::uint64_t>> digests(answers.size());
   for (std::size_t rank = 0; rank < answers.size(); ++rank) {
-    if (const auto* issued = find_collective(answers[rank], lane, sequence)) digests[rank] = issued->digest;
+    if (const auto* issued = find_collective(answers[rank], comm_id, sequence)) digests[rank] = issued->digest;
   }
-  const Camps camps = camps_of(digests);
-  if (camps.size() < 2) return std::nullopt;
-  const auto text_of = [&](std::size_t camp) {
-    return find_collective(answers[static_cast<std::size_t>(camps[camp][0])], lane, sequence)->text;
+  const RankGroups groups = group_by_value(digests);
+  if (groups.size() < 2) return std::nullopt;
+  const auto text_of = [&](std::size_t group) {
+    return find_collective(answers[static_cast<std::size_t>(groups[group][0])], comm_id, sequence)->text;
   };
   return Finding{
-      fmt::format("{} issued {} as collective {}, but {} issued {}{}", name_ranks(camps[0]), text_of(0), sequence,
-                  name_ranks(camps[1]), text_of(1), text_of(0) == text_of(1) ? ", of other sizes or types" : ""),
-      outvoted(camps), true};
+      fmt::format("{} issued {} as collective {}, but {} issued {}{}", name_ranks(groups[0]), text_of(0), sequence,
+                  name_ranks(groups[1]), text_of(1), text_of(0) == text_of(1) ? ", of other sizes or types" : ""),
+      outvoted(groups), true};
 }
 
-/// The first place, up to the subject's, at which the ranks launched collectives of different lanes.
+/// The first place, up to the subject's, at which the ranks launched collectives of different communicators.
 std::optional<Finding> find_crossing(const Record& subject, int self, const Testimonies& answers) {
   const auto launch_at = [&](int rank, std::uint64_t position) -> const Launch* {
     const auto& answer = answers[static_cast<std::size_t>(rank)].status;
@@ -49,16 +49,17 @@ std::optional<Finding> find_crossing(const Record& subject, int self, const Test
   if (!own) return std::nullopt;
   for (const Launch& launch : own->launches) {
     if (launch.position > subject.position) break;
-    std::vector<std::optional<std::uint64_t>> lanes(answers.size());
+    std::vector<std::optional<std::uint64_t>> communicators(answers.size());
     for (int rank = 0; rank < std::ssize(answers); ++rank) {
-      if (const Launch* theirs = launch_at(rank, launch.position)) lanes[static_cast<std::size_t>(rank)] = theirs->lane;
+      if (const Launch* theirs = launch_at(rank, launch.position))
+        communicators[static_cast<std::size_t>(rank)] = theirs->comm_id;
     }
-    const Camps camps = camps_of(lanes);
-    if (camps.size() < 2) continue;
-    return Finding{fmt::format("{} launched {} where {} launched {}, so {}", name_ranks(camps[0]),
-                               launch_at(camps[0][0], launch.position)->text, name_ranks(camps[1]),
-                               launch_at(camps[1][0], launch.position)->text, kOrderRule),
-                   outvoted(camps), true};
+    const RankGroups groups = group_by_value(communicators);
+    if (groups.size() < 2) continue;
+    return Finding{fmt::format("{} launched {} where {} launched {}, so {}", name_ranks(groups[0]),
+                               launch_at(groups[0][0], launch.position)->text, name_ranks(groups[1]),
+                               launch_at(groups[1][0], launch.position)->text, kOrderRule),
+                   outvoted(groups), true};
   }
   return std::nullopt;
 }
@@ -106,25 +107,27 @@ std::optional<bool> has_issued(const Status& status, const Record& subject, int 
     return (subject.signature.kind == Kind::send ? counts.receives : counts.sends) >= subject.message_number;
   }
   if (subject.sequence == 0) return std::nullopt;
-  if (const LaneStatus* lane = find_lane(status, subject.lane)) return lane->issued >= subject.sequence;
-  return subject.lane >= status.lanes_opened ? std::optional(false) : std::nullopt;
+  if (const CommunicatorStatus* communicator = find_communicator(status, subject.comm_id))
+    return communicator->issued >= subject.sequence;
+  return subject.comm_id >= status.communicators_opened ? std::optional(false) : std::nullopt;
 }
 
 Complaint complain_of_leaving(const Status& status, const Record& subject, int self) {
-  const LaneStatus* lane = find_lane(status, subject.lane);
-  const bool closed = status.departed || (lane != nullptr && lane->closed);
+  const CommunicatorStatus* communicator = find_communicator(status, subject.comm_id);
+  const bool closed = status.departed || (communicator != nullptr && communicator->closed);
   if (!closed || has_issued(status, subject, self) != false) return {};
-  const bool left_group = status.departed || subject.lane == 0;
+  const bool left_group = status.departed || subject.comm_id == 0;
   return {Blame::left,
           fmt::format("has {} without issuing it", left_group ? "left the group" : "destroyed its Reducer")};
 }
 
 Complaint complain_of_lateness(const Status& status, const Record& subject) {
-  const LaneStatus* lane = find_lane(status, subject.lane);
-  std::string text =
-      lane != nullptr && !lane->progress.text.empty() ? describe(lane->progress, subject) : "has not issued it";
-  for (const auto& [number, other] : status.lanes) {
-    if (number != subject.lane && other.progress.in_pass) text += ", and " + describe(other.progress, subject);
+  const CommunicatorStatus* communicator = find_communicator(status, subject.comm_id);
+  std::string text = communicator != nullptr && !communicator->progress.text.empty()
+                         ? describe(communicator->progress, subject)
+                         : "has not issued it";
+  for (const auto& [number, other] : status.communicators) {
+    if (number != subject.comm_id && other.progress.in_pass) text += ", and " + describe(other.progress, subject);
   }
   const std::string& busy = status.busy_with.empty() ? status.busy_elsewhere : status.busy_with;
   if (busy.empty()) return {Blame::absent, text};
@@ -144,7 +147,7 @@ Complaint complain_of_status(const Testimony& answer, const Status& status, cons
   // A peer that has issued its end of a message may be held up by an earlier one.
   if (issued == false || (is_message(subject) && !status.busy_with.empty()))
     return complain_of_lateness(status, subject);
-  const auto* collective = find_collective(answer, subject.lane, subject.sequence);
+  const auto* collective = find_collective(answer, subject.comm_id, subject.sequence);
   if (collective == nullptr || collective->started) return {};
   return {Blame::behind, "has issued it, but not finished the work that comes first on its stream"};
 }
@@ -231,7 +234,7 @@ std::optional<Finding> judge(const Record& subject, int self, const Testimonies&
   std::optional<Finding> finding = find_crossing(subject, self, answers);
   for (auto sequence = std::max(subject.sequence, back) - back + 1; sequence <= subject.sequence && !finding;
        ++sequence) {
-    finding = find_difference(answers, subject.lane, sequence);
+    finding = find_difference(answers, subject.comm_id, sequence);
   }
   if (!finding) finding = find_root_cause(subject, self, answers, occasion);
   if (!finding && (subject.sequence != 0 || is_message(subject) || occasion == Occasion::error))

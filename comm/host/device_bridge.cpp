@@ -15,11 +15,11 @@ class CudaBridge final : public DeviceBridge {
   CudaBridge(Context context, std::size_t pinned_bytes)
       : context_(std::move(context)), pinned_(cuda::allocate_pinned(pinned_bytes, context_.device, context_.timeout)) {}
 
-  void follow(Stream stream) override {
+  void wait_stream(Stream stream) override {
     const cuda::DeviceScope scope(context_.device);
     const std::lock_guard lock(mutex_);
     followed_.record(stream);
-    followed_.hold_back(gate_.view());
+    followed_.make_stream_wait(gate_.view());
   }
 
   void mark() override {

@@ -14,7 +14,7 @@ class DeviceBridge {
   virtual ~DeviceBridge() = default;
 
   // For the caller's threads.
-  virtual void follow(Stream stream) = 0;
+  virtual void wait_stream(Stream stream) = 0;
   /// Notes everything followed so far. Marks are awaited in the order in which they were made.
   virtual void mark() = 0;
   virtual void zero(std::span<const Segment> segments, DType dtype, Stream stream) = 0;

@@ -36,8 +36,8 @@ class MpiBackend final : public Backend {
   [[nodiscard]] bool always_deterministic() const override { return engine_->one_host(); }
   [[nodiscard]] bool reduces_host_memory() const override { return true; }
 
-  void follow(Stream stream, bool /*captured*/) override {
-    if (DeviceBridge* bridge = engine_->bridge()) context().or_fail([&] { bridge->follow(stream); });
+  void wait_stream(Stream stream, bool /*captured*/) override {
+    if (DeviceBridge* bridge = engine_->bridge()) context().or_fail([&] { bridge->wait_stream(stream); });
   }
   // The host takes part in every operation, so there is no ordering a stream but by waiting.
   void order(Ticket ticket, Stream /*stream*/) override { worker_.wait(ticket); }
@@ -46,7 +46,7 @@ class MpiBackend final : public Backend {
   void quiesce() noexcept override { worker_.quiesce(); }
 
   void barrier(Stream stream) override {
-    follow(stream, false);
+    wait_stream(stream, false);
     worker_.wait(submit({.kind = Kind::barrier, .label = {"barrier"}, .device = context().device}));
   }
 
@@ -73,20 +73,20 @@ class MpiBackend final : public Backend {
 
   std::shared_ptr<Backend> duplicate() override {
     auto transport = in_turn({"making a Reducer"}, [&](const Wait& wait) { return engine_->split(0, 0, wait); });
-    return start(context().for_new_lane(), [&] { return std::move(transport); }, allocations_, tuning_);
+    return start(context().for_new_communicator(), [&] { return std::move(transport); }, allocations_, tuning_);
   }
 
   template <class MakeTransport>
   static std::shared_ptr<Backend> start(const Context& context, MakeTransport make_transport,
                                         std::shared_ptr<SharedAllocations> allocations, const Tuning& tuning) {
-    const FlightRecorder::Scope scope(*context.recorder, context.lane, {"start-up"});
+    const FlightRecorder::Scope scope(*context.recorder, context.comm_id, {"start-up"});
     return context.or_fail(
         [&] { return std::make_shared<MpiBackend>(context, make_transport(), std::move(allocations), tuning); });
   }
 
  private:
   void require_running(const char* call) const override {
-    if (!is_running()) refuse("{}: MPI_Finalize has been called", call);
+    if (!is_running()) reject("{}: MPI_Finalize has been called", call);
   }
 
   [[nodiscard]] const char* why_not_captured() const override { return "the host takes part in all that MPI does"; }
@@ -108,7 +108,7 @@ class MpiBackend final : public Backend {
     const std::lock_guard lock(turn());
     worker_.quiesce();
     context().failure->refresh_and_check();
-    const FlightRecorder::Scope scope(*context().recorder, context().lane, label);
+    const FlightRecorder::Scope scope(*context().recorder, context().comm_id, label);
     return context().or_fail([&] { return call(context().wait(scope.label())); });
   }
 
@@ -124,7 +124,7 @@ Device device_for(const MpiOptions& options) {
   cuda::require_device("make_mpi_group", *options.device);
   return Device::cuda(*options.device);
 #else
-  refuse("make_mpi_group: a device was given, but this gradsync was built without CUDA");
+  reject("make_mpi_group: a device was given, but this gradsync was built without CUDA");
 #endif
 }
 

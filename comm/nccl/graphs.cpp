@@ -18,9 +18,9 @@ void Graphs::launch(const Operation& operation, const Launcher::Terms& terms, co
   if (may_hang) tick(signals_->ended_in_graphs);
 }
 
-void Graphs::hold_back(Stream stream) {
+void Graphs::make_stream_wait(Stream stream) {
   event_.record(launcher_.stream());
-  event_.hold_back(stream);
+  event_.make_stream_wait(stream);
 }
 
 // CUDA destroys a user object once the graph, its executable copies and their launches are all gone.

@@ -17,10 +17,10 @@ class Graphs {
          const std::shared_ptr<void>& signals, const Tuning& tuning);
 
   /// Joins the capture of `stream`.
-  void follow(Stream stream) { launcher_.follow(stream); }
+  void wait_stream(Stream stream) { launcher_.wait_stream(stream); }
   void launch(const Operation& operation, const Launcher::Terms& terms, const Wait& wait);
   /// Lets the capture of `stream` go on after the operations so far.
-  void hold_back(Stream stream);
+  void make_stream_wait(Stream stream);
 
   /// Whether a graph that has any of the operations still exists.
   [[nodiscard]] bool any_alive() const { return marker_.use_count() > 1; }

@@ -32,9 +32,9 @@ std::shared_ptr<Graphs> LaunchQueue::make_graphs() const {
 }
 
 Ticket LaunchQueue::launch(const Operation& operation, const Signature& signature, bool by_caller, Graphs* graphs,
-                           int lane, const Label& label) {
+                           int comm_id, const Label& label) {
   std::uint64_t& history = histories_.at(operation.captured ? 1 : 0);
-  if (is_collective(operation.kind)) history = mix(history, lane, label.index, signature.digest, operation.captured);
+  if (is_collective(operation.kind)) history = mix(history, comm_id, label.index, signature.digest, operation.captured);
   const bool compared = operation.kind == Kind::barrier || (by_caller && agreement.compares_collectives);
   const bool confirms = agreement.compares_collectives || agreement.lacks_side_channel;
   const Launcher::Terms terms{
@@ -77,7 +77,7 @@ void LaunchQueue::make_stream_wait(Stream stream, Ticket ticket) {
   const std::lock_guard lock(ends_mutex_);
   const auto end = std::ranges::find(ends_, ticket, &End::ticket);
   // Its event is reused only once it has succeeded.
-  if (end != ends_.end()) end->event.hold_back(stream);
+  if (end != ends_.end()) end->event.make_stream_wait(stream);
 }
 
 // Only CUDA can tell of a fault on the device, which would otherwise look like a hang.

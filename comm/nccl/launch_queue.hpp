@@ -38,7 +38,7 @@ class LaunchQueue {
   Agreement agreement;
 
   /// `graphs` must be given if the operation is captured. `by_caller` says that no token will cover the operation.
-  Ticket launch(const Operation& operation, const Signature& signature, bool by_caller, Graphs* graphs, int lane,
+  Ticket launch(const Operation& operation, const Signature& signature, bool by_caller, Graphs* graphs, int comm_id,
                 const Label& label);
   [[nodiscard]] std::shared_ptr<Graphs> make_graphs() const;
 

@@ -39,10 +39,10 @@ void Launcher::forget_tables() {
   pipeline_.forget_tables();
 }
 
-void Launcher::follow(Stream stream) {
+void Launcher::wait_stream(Stream stream) {
   followed_.record(stream);
-  followed_.hold_back(stream_.view());
-  pipeline_.follow(followed_);
+  followed_.make_stream_wait(stream_.view());
+  pipeline_.wait_stream(followed_);
 }
 
 std::size_t Launcher::launch(const Operation& operation, const Terms& terms, const Wait& wait) {

@@ -39,7 +39,7 @@ class Launcher {
   void forget_tables();
 
   /// Operations launched from now on start after the work that `stream` has been given so far.
-  void follow(Stream stream);
+  void wait_stream(Stream stream);
   /// Returns `CommStream::queue_entries`.
   std::size_t launch(const Operation& operation, const Terms& terms, const Wait& wait);
   /// Collective. Connects and allocates for the operations of a step, and launches nothing.

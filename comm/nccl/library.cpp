@@ -69,7 +69,7 @@ int loaded_version() {
 void require_supported_version(std::string_view call) {
   const int version = loaded_version();
   if (version >= kOldestVersion) return;
-  refuse("{}: gradsync needs NCCL 2.18.1 or later, but this process has loaded {}.{}.{}", call, version / 10000,
+  reject("{}: gradsync needs NCCL 2.18.1 or later, but this process has loaded {}.{}.{}", call, version / 10000,
          version / 100 % 100, version % 100);
 }
 

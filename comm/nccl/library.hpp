@@ -17,7 +17,7 @@ void check(ncclResult_t status, const char* call);
 
 /// The loaded library's, as `NCCL_VERSION` encodes it.
 int loaded_version();
-/// Refuses a library that is too old. `call` begins the message.
+/// Rejects a library that is too old. `call` begins the message.
 void require_supported_version(std::string_view call);
 
 ncclDataType_t nccl_type(DType dtype);

@@ -31,7 +31,7 @@ std::int64_t host_number() {
   return static_cast<std::int64_t>(hash_text(posed != nullptr ? posed : name.data()));
 }
 
-/// A group, or one of its Reducers. They differ in their lane and their graphs, and share the rest.
+/// A group, or one of its Reducers. They differ in their communicator and their graphs, and share the rest.
 class NcclBackend final : public Backend {
  public:
   NcclBackend(const Context& context, std::shared_ptr<LaunchQueue> queue, std::shared_ptr<Order> order)
@@ -63,29 +63,29 @@ class NcclBackend final : public Backend {
   [[nodiscard]] bool reduces_host_memory() const override { return false; }
   [[nodiscard]] bool shares_order() const override { return context().size > 1; }
 
-  void follow(Stream stream, bool captured) override {
+  void wait_stream(Stream stream, bool captured) override {
     on_device([&] {
       const std::lock_guard lock(turn());
-      captured ? graphs().follow(stream) : queue_->launcher().follow(stream);
+      captured ? graphs().wait_stream(stream) : queue_->launcher().wait_stream(stream);
     });
   }
   void order(Ticket ticket, Stream stream) override {
     const bool captured = is_captured(context().device, stream);
     if (captured != (ticket == kCapturedTicket) && !done(ticket)) {
-      refuse("wait: a stream that is being captured cannot wait for an operation from before the capture");
+      reject("wait: a stream that is being captured cannot wait for an operation from before the capture");
     }
     on_device([&] {
       if (ticket != kCapturedTicket) return queue_->make_stream_wait(stream, ticket);
       const std::lock_guard lock(turn());
-      graphs().hold_back(stream);
+      graphs().make_stream_wait(stream);
     });
   }
   void synchronize(Ticket ticket) override {
-    refuse_captured(ticket);
+    reject_captured(ticket);
     on_device([&] { queue_->synchronize(ticket); });
   }
   bool done(Ticket ticket) override {
-    refuse_captured(ticket);
+    reject_captured(ticket);
     return on_device([&] { return queue_->done(ticket); });
   }
   void quiesce() noexcept override { queue_->quiesce(); }
@@ -102,13 +102,13 @@ class NcclBackend final : public Backend {
     context().log.warn(
         "a CUDA graph still holds operations of a {} that is being destroyed, so the group's communicator and "
         "memory are never released. Destroy the cudaGraphExec_t and the cudaGraph_t first",
-        context().lane == 0 ? "group" : "Reducer");
+        context().comm_id == 0 ? "group" : "Reducer");
   }
 
   // The operation follows the stream, so its end is also the end of the stream's earlier work. Once the host has seen
   // that end, the stream has nothing left to wait for.
   void barrier(Stream stream) override {
-    follow(stream, false);
+    wait_stream(stream, false);
     const Ticket ticket = submit({.kind = Kind::barrier, .label = {"barrier"}, .device = context().device});
     synchronize(ticket);
   }
@@ -131,7 +131,7 @@ class NcclBackend final : public Backend {
     return start(own, std::move(part), queue_->tuning());
   }
 
-  // The barrier is in the group's lane, so a rank that does something else is named, whatever its Reducers are.
+  // The barrier is in the group's communicator, so a rank that does something else is named, whatever its Reducers are.
   std::shared_ptr<Backend> duplicate() override {
     synchronize(submit({.kind = Kind::barrier, .label = {"making a Reducer"}, .device = context().device}));
     const std::lock_guard lock(turn());
@@ -139,7 +139,7 @@ class NcclBackend final : public Backend {
     context().failure->check();
     // The tables of Reducers that are gone would otherwise fill the cache.
     queue_->launcher().forget_tables();
-    return std::make_shared<NcclBackend>(context().for_new_lane(), queue_, shared_order());
+    return std::make_shared<NcclBackend>(context().for_new_communicator(), queue_, shared_order());
   }
 
   // NCCL connects for an algorithm when it first picks it, and holds up the host until all ranks have come.
@@ -148,7 +148,7 @@ class NcclBackend final : public Backend {
     const auto sums_in_order = [](const Operation* operation) { return operation->arithmetic.deterministic; };
     if (!peer_probe_ && std::ranges::any_of(operations, sums_in_order)) connect_to_peers(label);
     const std::lock_guard lock(turn());
-    const FlightRecorder::Scope scope(*context().recorder, context().lane, label);
+    const FlightRecorder::Scope scope(*context().recorder, context().comm_id, label);
     on_device(
         [&] { queue_->launcher().rehearse(operations, queue_->agreement.sums_only, context().wait(scope.label())); });
   }
@@ -206,15 +206,15 @@ class NcclBackend final : public Backend {
   std::invoke_result_t<Body, const Label&> when_idle(Label label, Body call) {
     const std::lock_guard lock(turn());
     queue_->quiesce();
-    const FlightRecorder::Scope scope(*context().recorder, context().lane, label);
+    const FlightRecorder::Scope scope(*context().recorder, context().comm_id, label);
     return context().or_fail([&] { return call(scope.label()); });
   }
 
   [[nodiscard]] const char* why_not_captured() const override { return nullptr; }
 
-  static void refuse_captured(Ticket ticket) {
+  static void reject_captured(Ticket ticket) {
     if (ticket != kCapturedTicket) return;
-    refuse("this was captured in a CUDA graph, so only a stream of that capture can wait for it, and the host cannot");
+    reject("this was captured in a CUDA graph, so only a stream of that capture can wait for it, and the host cannot");
   }
 
   /// Needs the turn.
@@ -225,7 +225,7 @@ class NcclBackend final : public Backend {
 
   /// Whether the caller chose its buffers, so that neither the making of a Reducer nor a token vouches for it.
   [[nodiscard]] bool by_caller(const Operation& operation) const {
-    return context().lane == 0 || operation.kind == Kind::gather_shards;
+    return context().comm_id == 0 || operation.kind == Kind::gather_shards;
   }
 
   // NCCL picks the symmetric kernels by this rank's buffers alone, and they use this rank's offsets in every rank's
@@ -255,7 +255,7 @@ class NcclBackend final : public Backend {
   Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) override {
     const cuda::DeviceScope scope(context().device);
     return queue_->launch(operation, signature, by_caller(operation), operation.captured ? &graphs() : nullptr,
-                          context().lane, label);
+                          context().comm_id, label);
   }
 
   std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) override {
@@ -310,13 +310,13 @@ class NcclBackend final : public Backend {
 }  // namespace
 
 Context make_context(std::string_view call, int rank, int size, const NcclOptions& options) {
-  if (rank < 0 || rank >= size) refuse("{}: there is no rank {} in a group of {}", call, rank, size);
+  if (rank < 0 || rank >= size) reject("{}: there is no rank {} in a group of {}", call, rank, size);
   const int most = options.max_ctas == 0 ? kMostCtas : options.max_ctas;
   if (options.min_ctas < 0 || options.min_ctas > most || most > kMostCtas) {
-    refuse("{}: min_ctas is {} and max_ctas is {}, but they must be in that order and from 0 to {}", call,
+    reject("{}: min_ctas is {} and max_ctas is {}, but they must be in that order and from 0 to {}", call,
            options.min_ctas, options.max_ctas, kMostCtas);
   }
-  if (options.max_kernel_blocks < 0) refuse("{}: max_kernel_blocks is {}", call, options.max_kernel_blocks);
+  if (options.max_kernel_blocks < 0) reject("{}: max_kernel_blocks is {}", call, options.max_kernel_blocks);
   require_supported_version(call);
   cuda::require_device(call, options.device);
   return Context::make(rank, size, Device::cuda(options.device), options.timeout, options.diagnostics);
@@ -328,7 +328,7 @@ ProcessGroup start_group(Context context, std::unique_ptr<SideChannel> channel,
   context.monitor = std::make_shared<Monitor>(context, std::move(channel));
   std::shared_ptr<Communicator> communicator;
   {
-    const FlightRecorder::Scope scope(*context.recorder, context.lane, {"start-up"});
+    const FlightRecorder::Scope scope(*context.recorder, context.comm_id, {"start-up"});
     communicator = context.or_fail([&] { return connect(context); });
   }
   return Access::group(NcclBackend::start(context, std::move(communicator), tuning));

@@ -12,7 +12,7 @@
 
 namespace gradsync::detail::nccl {
 
-/// Checks the options, and refuses a device that does not exist.
+/// Checks the options, and rejects a device that does not exist.
 Context make_context(std::string_view call, int rank, int size, const NcclOptions& options);
 
 /// Collective. Calls `connect` with the side channel, which may be null, already attended to.

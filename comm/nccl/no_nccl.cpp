@@ -11,16 +11,16 @@
 namespace gradsync {
 namespace {
 
-[[noreturn]] void refuse_nccl() {
-  detail::refuse(
+[[noreturn]] void reject_nccl() {
+  detail::reject(
       "this gradsync was built without NCCL: install the CUDA Toolkit and NCCL, and build with -Dnccl=enabled");
 }
 
 }  // namespace
 
-ProcessGroup make_nccl_group(const Store&, int, int, const NcclOptions&) { refuse_nccl(); }
-ProcessGroup make_nccl_group_from(ncclComm*, const NcclOptions&) { refuse_nccl(); }
-ProcessGroup make_nccl_group(MPI_Comm, const NcclOptions&) { refuse_nccl(); }
+ProcessGroup make_nccl_group(const Store&, int, int, const NcclOptions&) { reject_nccl(); }
+ProcessGroup make_nccl_group_from(ncclComm*, const NcclOptions&) { reject_nccl(); }
+ProcessGroup make_nccl_group(MPI_Comm, const NcclOptions&) { reject_nccl(); }
 
 }  // namespace gradsync
 #endif

@@ -26,15 +26,15 @@ Pipeline::Pipeline(CommStream& stream, const Tuning& tuning, int most_blocks, bo
 // With no round pending, `begin_operation` covers the event. Otherwise the side stream must not wait for the
 // communication stream, which is busy with the last round. Only the buckets of a step leave rounds pending, and no
 // bucket reads what another writes.
-void Pipeline::follow(const cuda::Event& event) {
-  if (!pending_.empty()) event.hold_back(side_.view());
+void Pipeline::wait_stream(const cuda::Event& event) {
+  if (!pending_.empty()) event.make_stream_wait(side_.view());
 }
 
 void Pipeline::begin_operation(std::span<const Segment> loads, DType dtype) {
   if (stream_.rehearsal()) return;
   if (pending_.empty()) {
     event_.record(stream_.view());
-    event_.hold_back(side_.view());
+    event_.make_stream_wait(side_.view());
   }
   copier_.copy(loads, dtype);
 }
@@ -93,7 +93,7 @@ void Pipeline::unpack_oldest(std::size_t rounds) {
     merged_.insert(merged_.end(), round->unpacking.begin(), round->unpacking.end());
     const auto next = std::next(round);
     if (next != last && next->dtype == round->dtype && next->memory.dtype == round->memory.dtype) continue;
-    round->sent.hold_back(side_.view());
+    round->sent.make_stream_wait(side_.view());
     copier_.copy(merged_, round->memory.dtype, round->dtype);
     merged_.clear();
   }
@@ -111,7 +111,7 @@ void Pipeline::drain() {
 
 void Pipeline::join_side_stream() {
   event_.record(side_.view());
-  event_.hold_back(stream_.view());
+  event_.make_stream_wait(stream_.view());
 }
 
 }  // namespace gradsync::detail::nccl

@@ -41,7 +41,7 @@ class Pipeline {
   void forget_tables() { copier_.forget_tables(); }
 
   /// The next round is packed after `event`, which the communication stream is made to wait for too.
-  void follow(const cuda::Event& event);
+  void wait_stream(const cuda::Event& event);
   /// Before an operation's first round. Makes the copies that the packing reads.
   void begin_operation(std::span<const Segment> loads, DType dtype);
 

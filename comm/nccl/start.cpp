@@ -40,7 +40,7 @@ ncclUniqueId make_id(const Context& context) {
 }  // namespace
 
 ProcessGroup make_group(const Store& store, int rank, int size, const NcclOptions& options, const Tuning& tuning) {
-  if (!store.set || !store.get) refuse("make_nccl_group: the store needs both `set` and `get`");
+  if (!store.set || !store.get) reject("make_nccl_group: the store needs both `set` and `get`");
   const Context context = make_context("make_nccl_group", rank, size, options);
   const ncclUniqueId id =
       context.or_fail([&] { return rank == 0 ? make_id(context) : from_hex(receive_id(store, context)); });
@@ -62,15 +62,15 @@ ProcessGroup make_nccl_group(const Store& store, int rank, int size, const NcclO
 ProcessGroup make_nccl_group_from(ncclComm* communicator, const NcclOptions& options) {
   using namespace detail::nccl;
   constexpr const char* kCall = "make_nccl_group_from";
-  if (communicator == nullptr) detail::refuse("{}: the communicator is null", kCall);
+  if (communicator == nullptr) detail::reject("{}: the communicator is null", kCall);
   int device = -1;
   if (const ncclResult_t status = ncclCommCuDevice(communicator, &device); status != ncclSuccess) {
-    detail::refuse("{}: the communicator is not ready ({})", kCall, ncclGetErrorString(status));
+    detail::reject("{}: the communicator is not ready ({})", kCall, ncclGetErrorString(status));
   }
   const auto borrowed = Communicator::borrow(communicator, options);
   const detail::Context context = make_context(kCall, borrowed->rank(), borrowed->size(), options);
   if (device != options.device) {
-    detail::refuse("{}: the communicator is on CUDA device {}, not {}", kCall, device, options.device);
+    detail::reject("{}: the communicator is on CUDA device {}, not {}", kCall, device, options.device);
   }
   const auto connect = [&](const detail::Context& monitored) {
     return borrowed->split(0, context.rank, monitored, {"start-up"});

@@ -8,7 +8,7 @@
 
 namespace gradsync::rpc {
 
-using detail::refuse;
+using detail::reject;
 using detail::remote::Core;
 
 Future::Future(std::shared_ptr<Core> core, std::shared_ptr<detail::remote::Call> call)
@@ -34,7 +34,7 @@ Agent::~Agent() {
 }
 
 Core& Agent::core() const {
-  if (!core_) refuse("this Agent has been moved from");
+  if (!core_) reject("this Agent has been moved from");
   core_->settings().require_own_process();
   return *core_;
 }
@@ -45,7 +45,7 @@ int Agent::size() const { return core().settings().size(); }
 int Agent::find(std::string_view name) const {
   const std::vector<std::string>& names = core().settings().names;
   const auto found = std::ranges::find(names, name);
-  if (name.empty() || found == names.end()) refuse("find: no worker is named {:?}", name);
+  if (name.empty() || found == names.end()) reject("find: no worker is named {:?}", name);
   return static_cast<int>(found - names.begin());
 }
 
@@ -74,7 +74,7 @@ Future Agent::call_async(int worker, std::string_view handler, Message request, 
 
 Tensor Agent::allocate(std::size_t count, DType dtype, Device device) const {
   if (count > kMostTensorBytes / size_of(dtype)) {
-    refuse("allocate: {} elements of {} are more than the limit of {} bytes", count, name_of(dtype), kMostTensorBytes);
+    reject("allocate: {} elements of {} are more than the limit of {} bytes", count, name_of(dtype), kMostTensorBytes);
   }
   return core().devices().allocate(count, dtype, device);
 }

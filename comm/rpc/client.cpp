@@ -8,7 +8,7 @@ namespace gradsync::detail::remote {
 
 void Client::require_worker(std::string_view what, int worker) const {
   if (worker < 0 || worker >= settings_.size()) {
-    refuse("{}: there is no worker {}, only {} in all", what, worker, settings_.size());
+    reject("{}: there is no worker {}, only {} in all", what, worker, settings_.size());
   }
 }
 
@@ -60,7 +60,7 @@ std::shared_ptr<Call> Client::call(CallSpec spec) {
 
 std::optional<Fault> Client::add(const std::shared_ptr<Call>& call) {
   const std::lock_guard lock(mutex_);
-  if (closed_) refuse("the agent has been shut down");
+  if (closed_) reject("the agent has been shut down");
   call->id = ++calls_made_;
   calls_.emplace_hint(calls_.end(), call->id, call);
   deadlines_.emplace_hint(deadlines_.end(), call->deadline, call->id);

@@ -67,7 +67,7 @@ bool Core::poll() {
 
 void Core::shut_down(std::optional<Timeout> timeout) {
   const Timeout limit = checked_timeout(timeout.value_or(settings_.timeout));
-  if (server_.serving() != nullptr) refuse("shutdown: a handler cannot call it, since it would wait for itself");
+  if (server_.serving() != nullptr) reject("shutdown: a handler cannot call it, since it would wait for itself");
   if (ending_.exchange(true)) return;
   try {
     server_.start();

@@ -153,7 +153,7 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
   void order(Stream first, Stream then) {
     const std::lock_guard lock(mutex_);
     ordering_.record(first);
-    ordering_.hold_back(then);
+    ordering_.make_stream_wait(then);
   }
 
   std::shared_ptr<Exit> exit_for(Stream producer) {
@@ -199,7 +199,7 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
 }  // namespace
 
 std::shared_ptr<DeviceContext> make_cuda_context(Device device, Timeout timeout) {
-  if (device.index() < 0) refuse("there is no {}", describe(device));
+  if (device.index() < 0) reject("there is no {}", describe(device));
   cuda::require_device(describe(device), device.index());
   const cuda::DeviceScope scope(device);
   return std::make_shared<CudaContext>(device, timeout);

@@ -8,7 +8,7 @@ namespace gradsync::detail::remote {
 
 #if !GRADSYNC_HAS_CUDA
 std::shared_ptr<DeviceContext> make_cuda_context(Device device, Timeout /*timeout*/) {
-  refuse("{} cannot be used: this gradsync was built without CUDA", describe(device));
+  reject("{} cannot be used: this gradsync was built without CUDA", describe(device));
 }
 #endif
 
@@ -61,8 +61,8 @@ bool DeviceContexts::sweep() {
 
 void require_plain_stream(std::string_view what, Device device, Stream stream) {
   if (device.is_host()) return;
-  if (is_per_thread(stream)) refuse("{}: cudaStreamPerThread cannot be used, since other threads carry on", what);
-  if (is_captured(device, stream)) refuse("{}: calls cannot be captured into a CUDA graph", what);
+  if (is_per_thread(stream)) reject("{}: cudaStreamPerThread cannot be used, since other threads carry on", what);
+  if (is_captured(device, stream)) reject("{}: calls cannot be captured into a CUDA graph", what);
 }
 
 }  // namespace gradsync::detail::remote

@@ -46,10 +46,10 @@ class DeviceContexts {
  public:
   explicit DeviceContexts(Timeout timeout) : timeout_(timeout) {}
 
-  /// Refuses a device that does not exist.
+  /// Rejects a device that does not exist.
   DeviceContext& of(Device device);
   Tensor allocate(std::size_t count, DType dtype, Device device);
-  /// Refuses a tensor that cannot be what it claims, and else fills in its stream. `what` begins the message.
+  /// Rejects a tensor that cannot be what it claims, and else fills in its stream. `what` begins the message.
   void admit(std::string_view what, Tensor& tensor);
   void to_current_stream(Tensor& tensor);
   bool sweep();
@@ -61,7 +61,7 @@ class DeviceContexts {
   std::vector<std::shared_ptr<DeviceContext>> devices_;
 };
 
-/// Refuses a stream that other threads cannot use later.
+/// Rejects a stream that other threads cannot use later.
 void require_plain_stream(std::string_view what, Device device, Stream stream);
 
 /// A pointer may be null and still own something.

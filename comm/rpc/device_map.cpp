@@ -10,13 +10,13 @@ namespace gradsync::detail::remote {
 
 void require_reversible(const rpc::DeviceMap& map) {
   constexpr std::size_t kMostPairs = 256;
-  if (map.size() > kMostPairs) refuse("a device map has {} pairs, more than the limit of {}", map.size(), kMostPairs);
+  if (map.size() > kMostPairs) reject("a device map has {} pairs, more than the limit of {}", map.size(), kMostPairs);
   for (auto pair = map.begin(); pair != map.end(); ++pair) {
-    if (pair->to.index() < 0) refuse("the device map leads to {}", describe(pair->to));
+    if (pair->to.index() < 0) reject("the device map leads to {}", describe(pair->to));
     for (auto earlier = map.begin(); earlier != pair; ++earlier) {
-      if (earlier->from == pair->from) refuse("the device map has two pairs for {}", describe(pair->from));
+      if (earlier->from == pair->from) reject("the device map has two pairs for {}", describe(pair->from));
       if (earlier->to != pair->to) continue;
-      refuse("the device map cannot be reversed: both {} and {} go to {}", describe(earlier->from),
+      reject("the device map cannot be reversed: both {} and {} go to {}", describe(earlier->from),
              describe(pair->from), describe(pair->to));
     }
   }

@@ -6,7 +6,7 @@
 
 namespace gradsync::detail::remote {
 
-/// Refuses a map that has a device twice on one side.
+/// Rejects a map that has a device twice on one side.
 void require_reversible(const rpc::DeviceMap& map);
 rpc::DeviceMap reversed(rpc::DeviceMap map);
 /// Where a tensor on `device` arrives, or nothing if the map does not say.

@@ -43,7 +43,7 @@ bool shape_fits(const Description& tensor) {
 }
 
 void require_at_most(std::size_t most, std::size_t given, const char* what) {
-  if (given > most) refuse("{} {} are more than the limit of {}", given, what, most);
+  if (given > most) reject("{} {} are more than the limit of {}", given, what, most);
 }
 
 }  // namespace
@@ -76,7 +76,7 @@ std::size_t Envelope::size_bytes() const {
 }
 
 void validate(const Envelope& envelope) {
-  if (envelope.kind > Envelope::Kind::gone) refuse("{} is no kind of message", static_cast<int>(envelope.kind));
+  if (envelope.kind > Envelope::Kind::gone) reject("{} is no kind of message", static_cast<int>(envelope.kind));
   require_at_most(rpc::kMostNameBytes, envelope.handler.size(), "bytes in a handler's name");
   require_at_most(rpc::kMostBytes, std::max(envelope.bytes.size(), envelope.detached_bytes), "bytes in a message");
   require_at_most(rpc::kMostTensors, envelope.tensors.size(), "tensors in a message");
@@ -87,7 +87,7 @@ void validate(const Envelope& envelope) {
     require_at_most(rpc::kMostTensorBytes, tensor.count, "elements in a tensor");
     require_at_most(rpc::kMostDimensions, tensor.shape.size(), "dimensions");
     if (!shape_fits(tensor)) {
-      refuse("tensor {} has {} elements, but the shape [{}]", index, tensor.count, fmt::join(tensor.shape, ", "));
+      reject("tensor {} has {} elements, but the shape [{}]", index, tensor.count, fmt::join(tensor.shape, ", "));
     }
     total_bytes += tensor.size_bytes();
     ++index;

@@ -137,7 +137,7 @@ struct Packet {
   std::exception_ptr discarded{};
 };
 
-/// Refuses an envelope that is past a limit or contradicts itself. Both ends call it.
+/// Rejects an envelope that is past a limit or contradicts itself. Both ends call it.
 void validate(const Envelope& envelope);
 
 std::string seal(const Envelope& envelope);

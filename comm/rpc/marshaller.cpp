@@ -8,7 +8,7 @@ namespace gradsync::detail::remote {
 
 void Marshaller::attach(std::unique_ptr<Tracker> tracker) {
   Tracker* none = nullptr;
-  if (!tracker_.compare_exchange_strong(none, tracker.get())) refuse("this agent has an autograd::Engine already");
+  if (!tracker_.compare_exchange_strong(none, tracker.get())) reject("this agent has an autograd::Engine already");
   own_tracker_ = std::move(tracker);
 }
 
@@ -19,7 +19,7 @@ void Marshaller::describe(Packet& packet, Message& message, const DeviceMap& map
     const Buffer& buffer = tensor.buffer;
     const std::optional<Device> device = destination(map, buffer.device);
     if (!device) {
-      refuse("tensor {} of the {} {} is on {}, which the caller's device map leaves out", envelope.tensors.size(),
+      reject("tensor {} of the {} {} is on {}, which the caller's device map leaves out", envelope.tensors.size(),
              envelope.kind == Envelope::Kind::request ? "request for" : "reply to", settings_.name(packet.peer),
              detail::describe(buffer.device));
     }

@@ -68,9 +68,9 @@ rpc::Agent rpc::make_agent(MPI_Comm communicator, const AgentOptions& options) {
   using namespace detail;
   const mpi::Place place = mpi::place_in(communicator, "make_agent");
   mpi::require_thread_multiple("make_agent");
-  if (options.threads < 1) refuse("make_agent: `threads` must be at least 1, not {}", options.threads);
-  if (options.name.size() > kMostNameBytes) refuse("make_agent: the name is longer than {} bytes", kMostNameBytes);
-  if (options.max_in_flight_bytes == 0) refuse("make_agent: `max_in_flight_bytes` must be at least 1");
+  if (options.threads < 1) reject("make_agent: `threads` must be at least 1, not {}", options.threads);
+  if (options.name.size() > kMostNameBytes) reject("make_agent: the name is longer than {} bytes", kMostNameBytes);
+  if (options.max_in_flight_bytes == 0) reject("make_agent: `max_in_flight_bytes` must be at least 1");
   const Context context = Context::make(place.rank, place.size, Device::host(), options.timeout, {});
   const auto exchange =
       context.or_fail([&] { return remote::exchange_greetings(communicator, context, options.name); });

@@ -14,8 +14,8 @@ void Server::open(const std::shared_ptr<void>& agent) {
 }
 
 void Server::handle(std::string name, rpc::Handler handler) {
-  if (!handler) refuse("handle: the handler for {:?} is empty", name);
-  if (name.size() > rpc::kMostNameBytes) refuse("handle: the name is longer than {} bytes", rpc::kMostNameBytes);
+  if (!handler) reject("handle: the handler for {:?} is empty", name);
+  if (name.size() > rpc::kMostNameBytes) reject("handle: the name is longer than {} bytes", rpc::kMostNameBytes);
   for (const auto& [device, stream] : current_streams()) require_plain_stream("handle", device, stream);
   add_service(false, std::move(name), {std::move(handler), current_streams(), chosen_device()});
 }
@@ -27,9 +27,9 @@ void Server::handle_internal(std::string name, int queue, rpc::Handler handler) 
 void Server::add_service(bool internal, std::string name, Service service) {
   const auto shared = std::make_shared<const Service>(std::move(service));
   const std::lock_guard lock(mutex_);
-  if (closed_) refuse("the agent has been shut down");
+  if (closed_) reject("the agent has been shut down");
   const auto [entry, fresh] = services_.emplace(std::pair(internal, std::move(name)), shared);
-  if (!fresh) refuse("handle: there is a handler for {:?} already", entry->first.second);
+  if (!fresh) reject("handle: there is a handler for {:?} already", entry->first.second);
 }
 
 void Server::start() {
@@ -116,11 +116,11 @@ Packet Server::run_handler(Incoming& request) {
   if (!envelope.internal && Clock::now() >= request.deadline) {
     throw rpc::CallTimeout("the call timed out before its handler could start", settings_.rank);
   }
-  if (!request.service) refuse("no such handler has been registered");
+  if (!request.service) reject("no such handler has been registered");
   if (delivery.fault) delivery.fault->raise();
   const Route route{request.caller, reversed(envelope.map), envelope.scope};
   Tracker* const tracker = marshaller_.tracker();
-  if (route.scope.id != 0 && tracker == nullptr) refuse("it was called in a context, but has no autograd::Engine");
+  if (route.scope.id != 0 && tracker == nullptr) reject("it was called in a context, but has no autograd::Engine");
   const std::shared_ptr<void> in_scope = route.scope.id == 0 ? nullptr : tracker->enter(route.scope);
 
   // The thread is the agent's own, and the next handler sets them anew.

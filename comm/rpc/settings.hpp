@@ -32,7 +32,7 @@ struct Settings {
   /// A forked child has none of the agent's threads, and would write into the MPI queues of its parent.
   [[nodiscard]] bool in_forked_child() const { return getpid() != process; }
   void require_own_process() const {
-    if (in_forked_child()) refuse("an agent cannot be used in a forked child of the process that made it");
+    if (in_forked_child()) reject("an agent cannot be used in a forked child of the process that made it");
   }
 };
 

@@ -43,9 +43,9 @@ Contexts::Contexts(Core& core) : core_(core), last_pass_(first_id(core.rank())) 
 ContextId Contexts::begin() {
   core_.settings().require_own_process();
   const std::lock_guard lock(mutex_);
-  if (closed_) refuse("Context: the agent has been shut down");
+  if (closed_) reject("Context: the agent has been shut down");
   Ledger& own = ledgers_[core_.rank()];
-  if (own.open.size() == kMostOpen) refuse("Context: this worker has {} open already, which is the limit", kMostOpen);
+  if (own.open.size() == kMostOpen) reject("Context: this worker has {} open already, which is the limit", kMostOpen);
   held_.try_emplace(own.next);
   return own.open.emplace_back(own.next++);
 }
@@ -95,7 +95,7 @@ std::shared_ptr<Record> Contexts::find(ContextId id) const {
 std::shared_ptr<Record> Contexts::require(ContextId id) const {
   core_.settings().require_own_process();
   auto record = find(id);
-  if (!record) refuse("context {} has ended, or has never reached {}", id, core_.name(core_.rank()));
+  if (!record) reject("context {} has ended, or has never reached {}", id, core_.name(core_.rank()));
   return record;
 }
 
@@ -137,7 +137,7 @@ std::shared_ptr<void> Contexts::enter(Scope scope) {
 }
 
 std::uint64_t Contexts::sending(Scope scope, const Tensor& tensor) {
-  if (!is_floating(tensor.buffer.dtype)) refuse("a tensor of {} cannot have a gradient", name_of(tensor.buffer.dtype));
+  if (!is_floating(tensor.buffer.dtype)) reject("a tensor of {} cannot have a gradient", name_of(tensor.buffer.dtype));
   const std::shared_ptr<Record> record = find(scope.id);
   return record ? record->add_send(tensor) : kUntracked;
 }

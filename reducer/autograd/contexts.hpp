@@ -36,7 +36,7 @@ class Contexts final : public Tracker {
 
   /// Null if this worker does not hold it.
   std::shared_ptr<Record> find(ContextId id) const;
-  /// Refuses it in that case.
+  /// Rejects it in that case.
   std::shared_ptr<Record> require(ContextId id) const;
   std::optional<ContextId> current() const;
   std::size_t size() const;

@@ -11,7 +11,7 @@
 
 namespace gradsync::autograd {
 
-using detail::refuse;
+using detail::reject;
 using detail::remote::Contexts;
 using detail::remote::DeviceContexts;
 
@@ -31,10 +31,10 @@ rpc::Tensor one_like(const rpc::Tensor& loss, DeviceContexts& devices) {
 
 void complete(Root& root, const std::string& what, DeviceContexts& devices) {
   const Buffer& buffer = root.tensor.buffer;
-  if (!root.tensor.edge.node) refuse("{} has no edge, so nothing that needs a gradient led to it", what);
-  if (!detail::is_floating(buffer.dtype)) refuse("{} has the type {}", what, name_of(buffer.dtype));
+  if (!root.tensor.edge.node) reject("{} has no edge, so nothing that needs a gradient led to it", what);
+  if (!detail::is_floating(buffer.dtype)) reject("{} has the type {}", what, name_of(buffer.dtype));
   if (!root.gradient) {
-    if (buffer.count != 1) refuse("{} has {} elements, so its gradient must be given", what, buffer.count);
+    if (buffer.count != 1) reject("{} has {} elements, so its gradient must be given", what, buffer.count);
     root.gradient = one_like(root.tensor, devices);
   }
   detail::remote::admit_gradient(what + "'s gradient", *root.gradient, devices);
@@ -56,7 +56,7 @@ std::size_t Engine::contexts() const { return contexts_->size(); }
 
 std::optional<rpc::Tensor> Engine::gradient(ContextId context, const Edge& leaf) const {
   if (dynamic_cast<const detail::remote::LeafNode*>(leaf.node.get()) == nullptr) {
-    refuse("gradient: a context keeps one only for an edge from `leaf(name)`, and not for {}",
+    reject("gradient: a context keeps one only for an edge from `leaf(name)`, and not for {}",
            leaf.node ? fmt::format("{:?}", leaf.node->name()) : "an empty edge");
   }
   std::optional<rpc::Tensor> gradient = contexts_->require(context)->gradient(leaf.node);
@@ -88,7 +88,7 @@ void backward(const Context& context, std::vector<Root> roots, const BackwardOpt
   detail::remote::Core& core = context.contexts_->core();
   core.settings().require_own_process();
   const auto deadline = core.client().deadline_for(options.timeout);
-  if (roots.empty()) refuse("backward: there are no roots");
+  if (roots.empty()) reject("backward: there are no roots");
   for (std::size_t index = 0; Root & root : roots)
     complete(root, fmt::format("backward: root {}", index++), core.devices());
   lead_backward(*context.contexts_, context.id_, std::move(roots), deadline);

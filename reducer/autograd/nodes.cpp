@@ -57,7 +57,7 @@ ReducerNode::ReducerNode(std::weak_ptr<ReducerCore> reducer, ParameterId id, con
 
 void ReducerNode::add_and_mark(const Tensor& gradient, DeviceContexts& devices) {
   const std::shared_ptr<ReducerCore> reducer = reducer_.lock();
-  if (!reducer) refuse("it has reached {}, but that Reducer has been destroyed", name());
+  if (!reducer) reject("it has reached {}, but that Reducer has been destroyed", name());
   require_like(sum_, gradient.buffer, *this);
   const std::lock_guard lock(mutex_);
   devices.of(device()).add(sum_, gradient.buffer, sum_.data, stream());
@@ -70,7 +70,7 @@ void require_like(const Buffer& like, const Buffer& gradient, const Node& node) 
   const auto text = [](const Buffer& buffer) {
     return fmt::format("{} of {} on {}", buffer.count, name_of(buffer.dtype), describe(buffer.device));
   };
-  refuse("a gradient for {:?} has {}, where {} are needed", node.name(), text(gradient), text(like));
+  reject("a gradient for {:?} has {}, where {} are needed", node.name(), text(gradient), text(like));
 }
 
 void accumulate(std::optional<Tensor>& sum, Tensor term, const Node& node, DeviceContexts& devices) {

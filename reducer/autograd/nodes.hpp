@@ -65,7 +65,7 @@ class ReducerNode final : public EndNode {
   std::mutex mutex_;
 };
 
-/// Refuses a gradient that differs from `like` in type, count or device.
+/// Rejects a gradient that differs from `like` in type, count or device.
 void require_like(const Buffer& like, const Buffer& gradient, const Node& node);
 
 /// Adds `term` to `sum`, which may be absent and is never written to, on the current stream.

@@ -11,8 +11,8 @@
 namespace gradsync::detail::remote {
 
 void admit_gradient(std::string_view what, Tensor& gradient, DeviceContexts& devices) {
-  if (!is_floating(gradient.buffer.dtype)) refuse("{} has the type {}", what, name_of(gradient.buffer.dtype));
-  if (!has_owner(gradient)) refuse("{} has no owner to keep it alive", what);
+  if (!is_floating(gradient.buffer.dtype)) reject("{} has the type {}", what, name_of(gradient.buffer.dtype));
+  if (!has_owner(gradient)) reject("{} has no owner to keep it alive", what);
   devices.admit(what, gradient);
   gradient.edge = {};
 }
@@ -36,7 +36,7 @@ std::vector<Origin> Pass::explore(const std::vector<Edge>& edges) {
 std::size_t Pass::expect(const Edge& edge, std::vector<Task*>& unexplored) {
   const Node& node = *edge.node;
   if (edge.output >= node.outputs())
-    refuse("{:?} has no output {}, only {} in all", node.name(), edge.output, node.outputs());
+    reject("{:?} has no output {}, only {} in all", node.name(), edge.output, node.outputs());
   Task& task = tasks_[&node];
   if (!task.node) {
     task.node = edge.node;
@@ -49,7 +49,7 @@ std::size_t Pass::expect(const Edge& edge, std::vector<Task*>& unexplored) {
 
 Origin Pass::origin_of(const ReceiveNode& node) const {
   if (const auto record = node.record.lock(); !record || record != record_.lock()) {
-    refuse("it has reached {}, whose call was made {}. Make the call in this context, or clear the tensor's edge",
+    reject("it has reached {}, whose call was made {}. Make the call in this context, or clear the tensor's edge",
            node.name(), node.route.scope.id == 0 ? "outside any context" : "in another context");
   }
   return {node.route.peer, node.origin};
@@ -155,7 +155,7 @@ void Pass::differentiate(const Task& task, Gradients gradients) {
       core_.devices().of(node.device()).visit([&] { results = node.backward(std::move(gradients)); });
     }
     if (results.size() != inputs.size())
-      refuse("it returned {} gradients for {} inputs", results.size(), inputs.size());
+      reject("it returned {} gradients for {} inputs", results.size(), inputs.size());
     for (std::size_t index = 0; std::optional<Tensor> & result : results) {
       if (result && inputs[index].node)
         admit_gradient(fmt::format("the gradient of input {}", index), *result, core_.devices());

@@ -81,7 +81,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
   std::shared_ptr<Node> running_;
 };
 
-/// Refuses what cannot be a gradient, and prepares it for `Pass::deliver`. `what` begins the message.
+/// Rejects what cannot be a gradient, and prepares it for `Pass::deliver`. `what` begins the message.
 void admit_gradient(std::string_view what, Tensor& gradient, DeviceContexts& devices);
 
 }  // namespace gradsync::detail::remote

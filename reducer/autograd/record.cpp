@@ -14,7 +14,7 @@ std::uint64_t Record::add_send(const Tensor& tensor) {
 
 Edge Record::send(std::uint64_t origin) const {
   const std::lock_guard lock(mutex_);
-  if (origin == kNoGradient || origin > sends_.size()) refuse("the context has no send node {}", origin);
+  if (origin == kNoGradient || origin > sends_.size()) reject("the context has no send node {}", origin);
   return {sends_[origin - 1]};
 }
 
@@ -24,7 +24,7 @@ void Record::add_gradient(const std::shared_ptr<Node>& leaf, Tensor gradient, De
 }
 
 std::optional<Tensor> Record::gradient(const std::shared_ptr<Node>& leaf) const {
-  if (incomplete_) refuse("gradient: a backward pass has failed in this context, so its gradients are incomplete");
+  if (incomplete_) reject("gradient: a backward pass has failed in this context, so its gradients are incomplete");
   const std::lock_guard lock(gradients_mutex_);
   const auto found = gradients_.find(leaf);
   return found == gradients_.end() ? std::nullopt : found->second;
@@ -32,7 +32,7 @@ std::optional<Tensor> Record::gradient(const std::shared_ptr<Node>& leaf) const 
 
 std::shared_ptr<Pass> Record::add_pass(PassId id, const std::shared_ptr<Pass>& fresh) {
   const std::lock_guard lock(mutex_);
-  if (ended_) refuse("the context has ended");
+  if (ended_) reject("the context has ended");
   return passes_.emplace(id, fresh).first->second;
 }
 

@@ -26,7 +26,7 @@ class Record {
   /// Notes that a pass has failed before all its nodes on this worker had run.
   void mark_incomplete() { incomplete_ = true; }
 
-  /// Returns the pass with that id, which is `fresh` unless there is one. Refused after `end`.
+  /// Returns the pass with that id, which is `fresh` unless there is one. Rejected after `end`.
   std::shared_ptr<Pass> add_pass(PassId id, const std::shared_ptr<Pass>& fresh);
   /// Null if there is none.
   std::shared_ptr<Pass> pass(PassId id) const;

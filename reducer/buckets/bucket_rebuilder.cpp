@@ -6,20 +6,20 @@
 
 namespace gradsync::detail {
 
-Planner::Planner(Backend& backend, const Model& model, const ReducerOptions& options)
+BucketRebuilder::BucketRebuilder(Backend& backend, const ParameterTable& table, const ReducerOptions& options)
     : context_(backend.context()),
-      model_(model),
+      table_(table),
       options_(options),
       state_(options.plan ? State::final : State::watching),
-      exchange_(backend, 1 + model.size(), DType::i64) {}
+      exchange_(backend, 1 + table.size(), DType::i64) {}
 
-Plan Planner::plan_for(std::span<const ParameterId> seen) const {
-  return make_plan(model_, complete_order(seen, model_.size()), {options_.first_bucket_bytes, options_.bucket_bytes});
+Plan BucketRebuilder::plan_for(std::span<const ParameterId> seen) const {
+  return make_plan(table_, complete_order(seen, table_.size()), {options_.first_bucket_bytes, options_.bucket_bytes});
 }
 
-Plan Planner::first_plan() const { return options_.plan ? *options_.plan : plan_for({}); }
+Plan BucketRebuilder::first_plan() const { return options_.plan ? *options_.plan : plan_for({}); }
 
-Ticket Planner::share(std::span<const ParameterId> order, bool whole_pass, std::int64_t step) {
+Ticket BucketRebuilder::share(std::span<const ParameterId> order, bool whole_pass, std::int64_t step) {
   if (state_ != State::watching) return 0;
   const auto values = exchange_.values<std::int64_t>();
   std::ranges::fill(values, -1);
@@ -31,7 +31,7 @@ Ticket Planner::share(std::span<const ParameterId> order, bool whole_pass, std::
   return context_.size > 1 ? exchange_.reduce({.what = "replanning", .step = step}) : 0;
 }
 
-std::optional<Plan> Planner::take_new_plan() {
+std::optional<Plan> BucketRebuilder::take_new_plan() {
   if (state_ != State::order_on_its_way) return std::nullopt;
   const auto values = exchange_.values<std::int64_t>();
   state_ = values[0] == 1 ? State::final : State::watching;

@@ -11,10 +11,10 @@ namespace gradsync::detail {
 
 /// Makes a Reducer's first plan, and one more from the order of rank 0's hooks. That order is sent at the end of a step
 /// and read only when next needed, so that the host does not wait for a device.
-class Planner {
+class BucketRebuilder {
  public:
-  /// Collective. The model and the options must outlive it.
-  Planner(Backend& backend, const Model& model, const ReducerOptions& options);
+  /// Collective. The table and the options must outlive it.
+  BucketRebuilder(Backend& backend, const ParameterTable& table, const ReducerOptions& options);
 
   [[nodiscard]] Plan first_plan() const;
   /// Call at the end of every step. If rank 0 did not play a `whole_pass`, the next step's order is taken instead.
@@ -32,7 +32,7 @@ class Planner {
   [[nodiscard]] Plan plan_for(std::span<const ParameterId> seen) const;
 
   const Context& context_;
-  const Model& model_;
+  const ParameterTable& table_;
   const ReducerOptions& options_;
   State state_;
   /// Whether the order counts, then the order, filled up with -1.

@@ -19,7 +19,7 @@ std::vector<ParameterId> complete_order(std::span<const ParameterId> seen, std::
   return order;
 }
 
-Plan make_plan(const Model& model, std::span<const ParameterId> order, BucketLimits limits) {
+Plan make_plan(const ParameterTable& table, std::span<const ParameterId> order, BucketLimits limits) {
   struct Open {
     std::size_t limit_bytes;
     std::size_t remaining = 0;
@@ -27,13 +27,13 @@ Plan make_plan(const Model& model, std::span<const ParameterId> order, BucketLim
     Bucket bucket{};
   };
   std::map<DType, Open> open;
-  for (const ParameterId id : order) ++open.try_emplace(model[id].dtype, limits.first_bytes).first->second.remaining;
+  for (const ParameterId id : order) ++open.try_emplace(table[id].dtype, limits.first_bytes).first->second.remaining;
 
   Plan plan;
   for (const ParameterId id : order) {
-    Open& filling = open.at(model[id].dtype);
+    Open& filling = open.at(table[id].dtype);
     filling.bucket.parameters.push_back(id);
-    filling.size_bytes += model.size_bytes(id);
+    filling.size_bytes += table.size_bytes(id);
     if (--filling.remaining == 0 || filling.size_bytes >= filling.limit_bytes) {
       plan.buckets.push_back(std::move(filling.bucket));
       filling = {limits.later_bytes, filling.remaining};
@@ -42,30 +42,30 @@ Plan make_plan(const Model& model, std::span<const ParameterId> order, BucketLim
   return plan;
 }
 
-void check_plan(const Plan& plan, const Model& model) {
-  std::vector<bool> placed(model.size());
+void check_plan(const Plan& plan, const ParameterTable& table) {
+  std::vector<bool> placed(table.size());
   for (std::size_t index = 0; index < plan.buckets.size(); ++index) {
     const auto& members = plan.buckets[index].parameters;
-    if (members.empty()) refuse("Reducer: bucket {} of the plan is empty", index);
+    if (members.empty()) reject("Reducer: bucket {} of the plan is empty", index);
     for (const ParameterId id : members) {
-      model.check_id("Reducer: in the plan", id);
-      if (placed[id]) refuse("Reducer: the plan has {} twice", model.quoted(id));
+      table.check_id("Reducer: in the plan", id);
+      if (placed[id]) reject("Reducer: the plan has {} twice", table.quoted(id));
       placed[id] = true;
-      if (model[id].dtype != model[members[0]].dtype) {
-        refuse("Reducer: bucket {} of the plan mixes {} ({}) with {} ({})", index, model.quoted(members[0]),
-               name_of(model[members[0]].dtype), model.quoted(id), name_of(model[id].dtype));
+      if (table[id].dtype != table[members[0]].dtype) {
+        reject("Reducer: bucket {} of the plan mixes {} ({}) with {} ({})", index, table.quoted(members[0]),
+               name_of(table[members[0]].dtype), table.quoted(id), name_of(table[id].dtype));
       }
     }
   }
-  for (ParameterId id = 0; id < model.size(); ++id) {
-    if (!placed[id]) refuse("Reducer: the plan lacks {}", model.quoted(id));
+  for (ParameterId id = 0; id < table.size(); ++id) {
+    if (!placed[id]) reject("Reducer: the plan lacks {}", table.quoted(id));
   }
 }
 
-void settle_plan(ReducerOptions& options, const Model& model) {
-  if (options.plan && !options.plan_file.empty()) refuse("Reducer: give `plan` or `plan_file`, and not both");
-  if (!options.plan_file.empty()) options.plan = read_plan(options.plan_file, model.parameters());
-  if (options.plan) check_plan(*options.plan, model);
+void settle_plan(ReducerOptions& options, const ParameterTable& table) {
+  if (options.plan && !options.plan_file.empty()) reject("Reducer: give `plan` or `plan_file`, and not both");
+  if (!options.plan_file.empty()) options.plan = read_plan(options.plan_file, table.parameters());
+  if (options.plan) check_plan(*options.plan, table);
 }
 
 }  // namespace gradsync::detail

@@ -18,12 +18,12 @@ std::vector<ParameterId> complete_order(std::span<const ParameterId> seen, std::
 
 /// Groups gradients that become ready in `order`. Each type fills buckets of its own, and a bucket closes with the
 /// gradient that takes it to its limit. Buckets are listed in the order in which their last gradients come.
-Plan make_plan(const Model& model, std::span<const ParameterId> order, BucketLimits limits);
+Plan make_plan(const ParameterTable& table, std::span<const ParameterId> order, BucketLimits limits);
 
-/// Refuses a plan that is not one for `model`.
-void check_plan(const Plan& plan, const Model& model);
+/// Rejects a plan that is not one for `table`.
+void check_plan(const Plan& plan, const ParameterTable& table);
 
 /// Reads `plan_file` into `plan`, and checks that.
-void settle_plan(ReducerOptions& options, const Model& model);
+void settle_plan(ReducerOptions& options, const ParameterTable& table);
 
 }  // namespace gradsync::detail

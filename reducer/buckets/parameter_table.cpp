@@ -15,13 +15,13 @@ constexpr std::size_t kMostElements = std::size_t{1} << 44;
 
 std::size_t element_count(const Parameter& parameter) {
   if (std::ranges::any_of(parameter.shape, [](std::int64_t extent) { return extent < 0; })) {
-    detail::refuse("{:?} has a negative dimension", parameter.name);
+    detail::reject("{:?} has a negative dimension", parameter.name);
   }
   if (std::ranges::find(parameter.shape, 0) != parameter.shape.end()) return 0;
   std::size_t count = 1;
   for (const std::int64_t extent : parameter.shape) {
     if (static_cast<std::size_t>(extent) > kMostElements / count) {
-      detail::refuse("{:?} has more than 2^44 elements", parameter.name);
+      detail::reject("{:?} has more than 2^44 elements", parameter.name);
     }
     count *= static_cast<std::size_t>(extent);
   }
@@ -30,33 +30,33 @@ std::size_t element_count(const Parameter& parameter) {
 
 std::string_view name_of(Storage storage) {
   static constexpr std::array kNames{"views", "inplace", "staged"};
-  if (storage > Storage::staged) detail::refuse("{} is not a Storage", static_cast<int>(storage));
+  if (storage > Storage::staged) detail::reject("{} is not a Storage", static_cast<int>(storage));
   return kNames.at(static_cast<std::size_t>(storage));
 }
 
 namespace detail {
 
-Model::Model(std::vector<Parameter> parameters) : parameters_(std::move(parameters)) {
+ParameterTable::ParameterTable(std::vector<Parameter> parameters) : parameters_(std::move(parameters)) {
   std::size_t total = 0;
   for (ParameterId id = 0; id < size(); ++id) {
     const Parameter& parameter = parameters_[id];
     if (!is_floating(parameter.dtype)) {
-      refuse("Reducer: {} is {}, but gradients are f64, f32, f16 or bf16", quoted(id), name_of(parameter.dtype));
+      reject("Reducer: {} is {}, but gradients are f64, f32, f16 or bf16", quoted(id), name_of(parameter.dtype));
     }
     if (parameter.hooks < 1 && parameter.hooks != kUnknownHooks) {
-      refuse("Reducer: {} has {} hooks; it needs at least 1, or kUnknownHooks", quoted(id), parameter.hooks);
+      reject("Reducer: {} has {} hooks; it needs at least 1, or kUnknownHooks", quoted(id), parameter.hooks);
     }
     total += counts_.emplace_back(element_count(parameter));
-    if (total > kMostElements) refuse("Reducer: the parameters have more than 2^44 elements together");
+    if (total > kMostElements) reject("Reducer: the parameters have more than 2^44 elements together");
   }
 }
 
-std::string Model::quoted(ParameterId id) const {
+std::string ParameterTable::quoted(ParameterId id) const {
   return parameters_[id].name.empty() ? fmt::format("parameter {}", id) : fmt::format("{:?}", parameters_[id].name);
 }
 
-void Model::refuse_id(const char* call, ParameterId id) const {
-  refuse("{}: there is no parameter {}, only {} in all", call, id, size());
+void ParameterTable::reject_id(const char* call, ParameterId id) const {
+  reject("{}: there is no parameter {}, only {} in all", call, id, size());
 }
 
 }  // namespace detail

@@ -8,9 +8,9 @@
 namespace gradsync::detail {
 
 /// A Reducer's parameters, checked.
-class Model {
+class ParameterTable {
  public:
-  explicit Model(std::vector<Parameter> parameters);
+  explicit ParameterTable(std::vector<Parameter> parameters);
 
   [[nodiscard]] std::size_t size() const { return parameters_.size(); }
   [[nodiscard]] const Parameter& operator[](ParameterId id) const { return parameters_[id]; }
@@ -21,11 +21,11 @@ class Model {
   [[nodiscard]] std::string quoted(ParameterId id) const;
 
   void check_id(const char* call, ParameterId id) const {
-    if (id >= size()) refuse_id(call, id);
+    if (id >= size()) reject_id(call, id);
   }
 
  private:
-  [[noreturn]] void refuse_id(const char* call, ParameterId id) const;
+  [[noreturn]] void reject_id(const char* call, ParameterId id) const;
 
   std::vector<Parameter> parameters_;
   std::vector<std::size_t> counts_;

@@ -18,7 +18,7 @@ std::map<std::string_view, ParameterId> ids_by_name(const std::vector<Parameter>
   std::map<std::string_view, ParameterId> ids;
   for (const Parameter& parameter : parameters) {
     if (!ids.emplace(parameter.name, ids.size()).second) {
-      refuse("a plan file goes by names, but two parameters are called {:?}", parameter.name);
+      reject("a plan file goes by names, but two parameters are called {:?}", parameter.name);
     }
   }
   return ids;
@@ -38,29 +38,30 @@ std::vector<PlannedParameter> planned_bucket(const json::Value& bucket) {
   });
 }
 
-Plan parse_plan(std::string_view text, const Model& model, const std::map<std::string_view, ParameterId>& ids) {
-  if (text.substr(0, 100).find("gradsync-trace") != std::string_view::npos) refuse("it is a trace, and not a plan");
+Plan parse_plan(std::string_view text, const ParameterTable& table,
+                const std::map<std::string_view, ParameterId>& ids) {
+  if (text.substr(0, 100).find("gradsync-trace") != std::string_view::npos) reject("it is a trace, and not a plan");
   const json::Value document = json::parse(text);
   check_format(document, kPlanFormat);
   Plan plan;
-  std::vector<bool> placed(model.size());
+  std::vector<bool> placed(table.size());
   for (const auto& bucket : json::read_entries(document, "buckets", planned_bucket)) {
     std::vector<ParameterId>& members = plan.buckets.emplace_back().parameters;
     for (const auto& [name, elements, dtype] : bucket) {
       const auto found = ids.find(name);
-      if (found == ids.end()) refuse("the plan is for another model: this one has no {:?}", name);
+      if (found == ids.end()) reject("the plan is for another model: this one has no {:?}", name);
       const ParameterId id = members.emplace_back(found->second);
       placed[id] = true;
-      if (elements != model.count(id) || dtype != name_of(model[id].dtype)) {
-        refuse("the plan is for another model: its {:?} has {} elements of {:?}, and not {} of \"{}\"", name, elements,
-               dtype, model.count(id), name_of(model[id].dtype));
+      if (elements != table.count(id) || dtype != name_of(table[id].dtype)) {
+        reject("the plan is for another model: its {:?} has {} elements of {:?}, and not {} of \"{}\"", name, elements,
+               dtype, table.count(id), name_of(table[id].dtype));
       }
     }
   }
-  for (ParameterId id = 0; id < model.size(); ++id) {
-    if (!placed[id]) refuse("the plan is for another model: it lacks {}", model.quoted(id));
+  for (ParameterId id = 0; id < table.size(); ++id) {
+    if (!placed[id]) reject("the plan is for another model: it lacks {}", table.quoted(id));
   }
-  check_plan(plan, model);
+  check_plan(plan, table);
   return plan;
 }
 
@@ -68,21 +69,21 @@ Plan parse_plan(std::string_view text, const Model& model, const std::map<std::s
 }  // namespace detail
 
 Plan read_plan(const std::string& path, const std::vector<Parameter>& parameters) {
-  const detail::Model model(parameters);
+  const detail::ParameterTable table(parameters);
   return detail::interpret_file(
-      path, [&](std::string_view text) { return detail::parse_plan(text, model, detail::ids_by_name(parameters)); });
+      path, [&](std::string_view text) { return detail::parse_plan(text, table, detail::ids_by_name(parameters)); });
 }
 
 std::string format_plan(const Plan& plan, const std::vector<Parameter>& parameters) {
   using Ordered = nlohmann::ordered_json;
-  const detail::Model model(parameters);
-  detail::check_plan(plan, model);
+  const detail::ParameterTable table(parameters);
+  detail::check_plan(plan, table);
   detail::ids_by_name(parameters);
   Ordered buckets = Ordered::array();
   for (const Bucket& bucket : plan.buckets) {
     Ordered members = Ordered::array();
     for (const ParameterId id : bucket.parameters) {
-      members.push_back({{"name", model[id].name}, {"elements", model.count(id)}, {"dtype", name_of(model[id].dtype)}});
+      members.push_back({{"name", table[id].name}, {"elements", table.count(id)}, {"dtype", name_of(table[id].dtype)}});
     }
     buckets.push_back({{"parameters", std::move(members)}});
   }

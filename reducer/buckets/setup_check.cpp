@@ -18,7 +18,7 @@ struct Fact {
 };
 
 /// A list ends with a fact that says so. The first difference is then always between two facts on one topic.
-std::vector<Fact> facts_of(const Model& model, const ReducerOptions& options) {
+std::vector<Fact> facts_of(const ParameterTable& table, const ReducerOptions& options) {
   std::vector<Fact> facts;
   const auto add = [&](std::string topic, const auto& value) {
     facts.push_back({std::move(topic), fmt::to_string(value)});
@@ -38,19 +38,19 @@ std::vector<Fact> facts_of(const Model& model, const ReducerOptions& options) {
   add("wire_dtype", options.wire_dtype ? name_of(*options.wire_dtype) : "none");
   add("compute_norm", options.compute_norm);
 
-  for (ParameterId id = 0; id < model.size(); ++id) {
-    const Parameter& parameter = model[id];
+  for (ParameterId id = 0; id < table.size(); ++id) {
+    const Parameter& parameter = table[id];
     add(fmt::format("parameter {}", id),
         fmt::format("{:?} {} [{}]{}", parameter.name, name_of(parameter.dtype), fmt::join(parameter.shape, ", "),
                     parameter.hooks == 1 ? "" : fmt::format(" with hooks = {}", parameter.hooks)));
   }
-  add(fmt::format("parameter {}", model.size()), "none");
+  add(fmt::format("parameter {}", table.size()), "none");
 
   add("the plan", options.plan ? "one given" : "none given");
   const std::vector<Bucket> buckets = options.plan.value_or(Plan()).buckets;
   for (std::size_t index = 0; index < buckets.size(); ++index) {
     const std::string topic = fmt::format("bucket {} of the plan", index);
-    for (const ParameterId id : buckets[index].parameters) add(topic, model.quoted(id) + " next");
+    for (const ParameterId id : buckets[index].parameters) add(topic, table.quoted(id) + " next");
     add(topic, "no more");
   }
   return facts;
@@ -102,11 +102,11 @@ std::string share_text(Backend& backend, int from, const std::string& text) {
 
 }  // namespace
 
-SameModel::SameModel(Backend& backend, const Model& model, const ReducerOptions& options)
+SetupCheck::SetupCheck(Backend& backend, const ParameterTable& table, const ReducerOptions& options)
     : digests_(backend, 3, DType::i64),
       met_at_us_(std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1)) {
   if (backend.context().size == 1) return;
-  const std::vector<Fact> facts = facts_of(model, options);
+  const std::vector<Fact> facts = facts_of(table, options);
   std::uint64_t digest = 0;
   for (const Fact& fact : facts) digest = mix(digest, hash_text(fact.value));
   // A value is the same everywhere if its maximum is the complement of its complement's maximum.

@@ -6,10 +6,10 @@
 namespace gradsync::detail {
 
 /// The comparison that ranks make when they construct a Reducer, before anything that depends on their being alike.
-class SameModel {
+class SetupCheck {
  public:
   /// Collective. Fails the group on all ranks with the first difference in version, options, parameters or plan.
-  SameModel(Backend& backend, const Model& model, const ReducerOptions& options);
+  SetupCheck(Backend& backend, const ParameterTable& table, const ReducerOptions& options);
 
   /// When the last rank came, in microseconds since 1970. It is the same on all ranks, so it can name their files.
   [[nodiscard]] std::int64_t met_at_us() const { return met_at_us_; }

@@ -46,7 +46,7 @@ std::size_t checked_size(const void* sized, const char* name) {
   std::size_t size = 0;
   std::memcpy(&size, sized, sizeof(size));
   if (size <= sizeof(size) || size > kMostBytes || size % sizeof(size) != 0) {
-    refuse("the `size` of `{}` is {}; set it to the struct's sizeof", name, size);
+    reject("the `size` of `{}` is {}; set it to the struct's sizeof", name, size);
   }
   return size;
 }

@@ -44,7 +44,7 @@ gradsync_status guarded(Body body) noexcept {
 
 template <class T>
 T& given(T* pointer, const char* name) {
-  if (pointer == nullptr) refuse("`{}` is NULL", name);
+  if (pointer == nullptr) reject("`{}` is NULL", name);
   return *pointer;
 }
 
@@ -55,7 +55,7 @@ std::span<T> given(T* first, std::size_t count, const char* name) {
 
 inline std::string text_or_empty(const char* text) { return text == nullptr ? "" : text; }
 
-/// Refuses a `size` that no release's struct has. Each is a whole number of words, as it has no padding at its end.
+/// Rejects a `size` that no release's struct has. Each is a whole number of words, as it has no padding at its end.
 std::size_t checked_size(const void* sized, const char* name);
 
 /// The caller's struct, which may be an older and shorter one, or a newer one that asks for nothing new.
@@ -71,7 +71,7 @@ Struct read_sized(const Struct* theirs, const char* name) {
     return known;
   }();
   if (std::ranges::any_of(bytes.subspan(unknown_from), [](char byte) { return byte != 0; })) {
-    refuse("`{}` sets a field that gradsync " GRADSYNC_VERSION " does not have", name);
+    reject("`{}` sets a field that gradsync " GRADSYNC_VERSION " does not have", name);
   }
   return ours;
 }
@@ -87,7 +87,7 @@ void write_sized(Struct ours, Struct* theirs, const char* name) {
 /// The enumerator of `Enum` that a C constant stands for. `first` is the constant of its first, and `last` its last.
 template <class Enum>
 Enum enum_from(std::int32_t value, std::int32_t first, Enum last, const char* name) {
-  if (value < first || value - first > static_cast<std::int32_t>(last)) refuse("{} is not a valid `{}`", value, name);
+  if (value < first || value - first > static_cast<std::int32_t>(last)) reject("{} is not a valid `{}`", value, name);
   return static_cast<Enum>(value - first);
 }
 

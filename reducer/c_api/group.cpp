@@ -40,7 +40,7 @@ NcclOptions group_options_from(const gradsync_group_options* theirs, int device)
 
 Store store_from(const gradsync_store* theirs) {
   const auto store = read_sized(&given(theirs, "store"), "store");
-  if (store.set == nullptr || store.get == nullptr) refuse("the store needs both `set` and `get`");
+  if (store.set == nullptr || store.get == nullptr) reject("the store needs both `set` and `get`");
   const auto set = [store](const std::string& key, const std::string& value) {
     if (store.set(store.context, key.c_str(), value.c_str()) != 0) throw std::runtime_error("the store's `set` failed");
   };

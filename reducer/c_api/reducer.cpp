@@ -18,10 +18,10 @@ struct gradsync_reducer {  // NOLINT(readability-identifier-naming): C's name
     last_step = step;
   }
   gradsync::Step step() {
-    // This refuses a forked child, in which the mutex may be held for good.
+    // This rejects a forked child, in which the mutex may be held for good.
     std::ignore = reducer.skip_flag();
     const std::lock_guard lock(mutex);
-    if (!last_step) gradsync::detail::refuse("there is no step to ask about; call gradsync_finish first");
+    if (!last_step) gradsync::detail::reject("there is no step to ask about; call gradsync_finish first");
     return *last_step;
   }
   [[nodiscard]] gradsync::StreamOptions or_of_pass(void* stream) const {
@@ -53,7 +53,7 @@ std::vector<Parameter> parameters_from(const gradsync_parameter* first, std::siz
       const auto* element =
           reinterpret_cast<const gradsync_parameter*>(reinterpret_cast<const char*>(first) + (id * stride));
       const auto theirs = read_sized(element, "the parameter");
-      if (theirs.size != stride) refuse("its `size` differs from the first one's");
+      if (theirs.size != stride) reject("its `size` differs from the first one's");
       const auto shape = given(theirs.shape, theirs.dimensions, "shape");
       parameters.push_back({text_or_empty(theirs.name),
                             {shape.begin(), shape.end()},
@@ -61,7 +61,7 @@ std::vector<Parameter> parameters_from(const gradsync_parameter* first, std::siz
                             theirs.hooks == 0 ? 1 : theirs.hooks,
                             gradient_from(theirs.gradient, device)});
     } catch (const UsageError& error) {
-      refuse("parameters[{}]: {}", id, error.what());
+      reject("parameters[{}]: {}", id, error.what());
     }
   }
   return parameters;
@@ -71,7 +71,7 @@ Plan plan_from(const gradsync_reducer_options& options, std::size_t parameter_co
   Plan plan;
   auto rest = given(options.plan_order, parameter_count, "plan_order");
   for (const std::size_t size : given(options.plan_bucket_sizes, options.plan_bucket_count, "plan_bucket_sizes")) {
-    if (size > rest.size()) refuse("`plan_bucket_sizes` add up to more than the {} parameters", parameter_count);
+    if (size > rest.size()) reject("`plan_bucket_sizes` add up to more than the {} parameters", parameter_count);
     plan.buckets.push_back({{rest.begin(), rest.first(size).end()}});
     rest = rest.subspan(size);
   }
@@ -170,7 +170,7 @@ gradsync_status gradsync_begin(gradsync_reducer* reducer, const gradsync_pass_op
   return with_reducer(reducer, [&](gradsync_reducer& own) {
     const auto pass = read_sized(options, "options");
     if ((pass.step != 0 && !pass.has_step) || (pass.weight != 0 && !pass.has_weight)) {
-      gradsync::detail::refuse("gradsync_begin: a `step` needs `has_step`, and a `weight` needs `has_weight`");
+      gradsync::detail::reject("gradsync_begin: a `step` needs `has_step`, and a `weight` needs `has_weight`");
     }
     own.reducer.begin({!pass.no_sync, Stream(pass.stream), pass.has_step ? std::optional(pass.step) : std::nullopt,
                        pass.has_weight ? pass.weight : 1});
@@ -260,7 +260,7 @@ gradsync_status gradsync_step_statistics(gradsync_reducer* reducer, gradsync_sta
 gradsync_status gradsync_step_bucket_timing(gradsync_reducer* reducer, size_t bucket, gradsync_bucket_timing* timing) {
   return with_reducer(reducer, [&](gradsync_reducer& own) {
     const auto all = own.step().timings();
-    if (bucket >= all.size()) gradsync::detail::refuse("there is no bucket {}, only {} in all", bucket, all.size());
+    if (bucket >= all.size()) gradsync::detail::reject("there is no bucket {}, only {} in all", bucket, all.size());
     const gradsync::BucketTiming& one = all[bucket];
     write_sized<gradsync_bucket_timing>(
         {0, one.size_bytes, one.wire_bytes, one.ready_us, one.launched_us, one.started_us, one.done_us}, timing,

@@ -55,10 +55,10 @@ std::string read_document(const std::string& path) {
 
 void check_format(const json::Value& document, std::string_view format) {
   if (const std::string found = json::text(document, "format"); found != format) {
-    refuse(R"(its "format" is {:?}, and not "{}")", found.substr(0, 40), format);
+    reject(R"(its "format" is {:?}, and not "{}")", found.substr(0, 40), format);
   }
   if (const std::int64_t version = json::integer(document, "version", 1, json::kLargestInteger); version != 1) {
-    refuse("it has version {} of {}, but this gradsync reads only version 1", version, format);
+    reject("it has version {} of {}, but this gradsync reads only version 1", version, format);
   }
 }
 

@@ -13,7 +13,7 @@ namespace gradsync::detail {
 /// The text of a file in UTF-8 or UTF-16 that may be gzipped, without the fences of a Markdown code block. Throws
 /// `FileError`.
 std::string read_document(const std::string& path);
-/// Refuses another format, or a later version than 1.
+/// Rejects another format, or a later version than 1.
 void check_format(const json::Value& document, std::string_view format);
 std::string format_document(const nlohmann::ordered_json& document);
 

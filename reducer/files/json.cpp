@@ -10,7 +10,7 @@
 namespace gradsync::detail::json {
 namespace {
 
-/// Sees a text before any of it is kept, to refuse what is too deep, to count its values, and to word what is not JSON.
+/// Sees a text before any of it is kept, to reject what is too deep, to count its values, and to word what is not JSON.
 class Scout : public nlohmann::json_sax<Value> {
  public:
   explicit Scout(std::string_view text) : text_(text) {}
@@ -47,14 +47,14 @@ class Scout : public nlohmann::json_sax<Value> {
     const std::string line = text_.find('\n') == std::string_view::npos
                                  ? ""
                                  : fmt::format("line {}, ", std::ranges::count(before, '\n') + 1);
-    refuse("not valid JSON at {}column {}{}: {}", line, bytes_read - (before.rfind('\n') + 1), near,
+    reject("not valid JSON at {}column {}{}: {}", line, bytes_read - (before.rfind('\n') + 1), near,
            cause.substr(0, cause.find("; last read")));
   }
 
  private:
   bool count() { return ++values_ > 0; }
   bool enter() {
-    if (++depth_ > limits::kNesting) refuse("it is nested deeper than the limit of {}", limits::kNesting);
+    if (++depth_ > limits::kNesting) reject("it is nested deeper than the limit of {}", limits::kNesting);
     return count();
   }
 
@@ -77,34 +77,34 @@ Value parse(std::string_view text) {
   return Value::parse(text);
 }
 
-void refuse_value(std::string_view what, std::string_view expected, const Value& value) {
+void reject_value(std::string_view what, std::string_view expected, const Value& value) {
   const std::string shown = value.dump(-1, ' ', true);
-  refuse("{} must be {}, not {}{}", what, expected, shown.substr(0, 40), shown.size() > 40 ? "..." : "");
+  reject("{} must be {}, not {}{}", what, expected, shown.substr(0, 40), shown.size() > 40 ? "..." : "");
 }
 
 std::int64_t as_integer(const Value& value, std::string_view what, std::int64_t least, std::int64_t most) {
   const double exact = value.is_number() ? value.get<double>() : std::nan("");
   if (exact != std::floor(exact) || exact < static_cast<double>(least) || exact > static_cast<double>(most)) {
-    refuse_value(what, fmt::format("a whole number from {} to {}", least, most), value);
+    reject_value(what, fmt::format("a whole number from {} to {}", least, most), value);
   }
   return static_cast<std::int64_t>(exact);
 }
 
 const Value* find(const Value& object, const char* key) {
-  if (!object.is_object()) refuse_value("it", "an object", object);
+  if (!object.is_object()) reject_value("it", "an object", object);
   const auto found = object.find(key);
   return found == object.end() || found->is_null() ? nullptr : &*found;
 }
 
 const Value& require(const Value& object, const char* key) {
   const Value* value = find(object, key);
-  if (value == nullptr) refuse("\"{}\" is missing", key);
+  if (value == nullptr) reject("\"{}\" is missing", key);
   return *value;
 }
 
 const Value& list(const Value& object, const char* key) {
   const Value& value = require(object, key);
-  if (!value.is_array()) refuse_value(in_quotes(key), "a list", value);
+  if (!value.is_array()) reject_value(in_quotes(key), "a list", value);
   return value;
 }
 
@@ -114,13 +114,13 @@ std::int64_t integer(const Value& object, const char* key, std::int64_t least, s
 
 double number(const Value& object, const char* key) {
   const Value& value = require(object, key);
-  if (!value.is_number() || value.get<double>() < 0) refuse_value(in_quotes(key), "a number, 0 or more", value);
+  if (!value.is_number() || value.get<double>() < 0) reject_value(in_quotes(key), "a number, 0 or more", value);
   return value.get<double>();
 }
 
 std::string text(const Value& object, const char* key) {
   const Value& value = require(object, key);
-  if (!value.is_string()) refuse_value(in_quotes(key), "a string", value);
+  if (!value.is_string()) reject_value(in_quotes(key), "a string", value);
   return value.get<std::string>();
 }
 
@@ -130,7 +130,7 @@ std::string optional_text(const Value& object, const char* key) {
 
 bool flag(const Value& object, const char* key, bool fallback) {
   const Value* value = find(object, key);
-  if (value != nullptr && !value->is_boolean()) refuse_value(in_quotes(key), "true or false", *value);
+  if (value != nullptr && !value->is_boolean()) reject_value(in_quotes(key), "true or false", *value);
   return value == nullptr ? fallback : value->get<bool>();
 }
 

@@ -25,7 +25,7 @@ class CutShort : public Error {
 /// Throws `CutShort`, or a `UsageError` with the place of a syntax error.
 Value parse(std::string_view text);
 
-[[noreturn]] void refuse_value(std::string_view what, std::string_view expected, const Value& value);
+[[noreturn]] void reject_value(std::string_view what, std::string_view expected, const Value& value);
 /// `what` names the value in the error. `16.0` and `1.6e1` are whole numbers too.
 std::int64_t as_integer(const Value& value, std::string_view what, std::int64_t least, std::int64_t most);
 
@@ -47,7 +47,7 @@ auto read_member(const Value& object, const char* key, Read read) {
   try {
     return read(member);
   } catch (const UsageError& error) {
-    refuse("{}: {}", key, error.what());
+    reject("{}: {}", key, error.what());
   }
 }
 
@@ -60,7 +60,7 @@ auto read_entries(const Value& object, const char* key, Read read) {
   try {
     for (const Value& entry : entries) all.push_back(read(entry));
   } catch (const UsageError& error) {
-    refuse("{}[{}]: {}", key, all.size(), error.what());
+    reject("{}[{}]: {}", key, all.size(), error.what());
   }
   return all;
 }

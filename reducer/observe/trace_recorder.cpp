@@ -14,15 +14,15 @@
 namespace gradsync::detail {
 namespace {
 
-std::string header_line(const Model& model, const ReducerOptions& options) {
+std::string header_line(const ParameterTable& table, const ReducerOptions& options) {
   using Ordered = nlohmann::ordered_json;
   const auto text_of = [](const Ordered& value) {
     return value.dump(-1, ' ', false, Ordered::error_handler_t::replace);
   };
   Ordered parameters = Ordered::array();
   std::unordered_set<std::string> taken;
-  for (ParameterId id = 0; id < model.size(); ++id) {
-    const Parameter& parameter = model[id];
+  for (ParameterId id = 0; id < table.size(); ++id) {
+    const Parameter& parameter = table[id];
     // A Reducer's names may be empty or equal, and a trace's may not.
     std::string name = parameter.name;
     while (name.empty() || !taken.insert(text_of(name)).second) name += fmt::format("#{}", id);
@@ -46,7 +46,7 @@ double interval_us(double from_us, double to_us) { return std::clamp(to_us - fro
 
 }  // namespace
 
-std::string Recorder::prepare_folder(const std::string& asked) {
+std::string TraceRecorder::prepare_folder(const std::string& asked) {
   const char* variable = std::getenv("GRADSYNC_TRACES");
   std::string folder = asked.empty() && variable != nullptr ? variable : asked;
   if (folder.empty()) return folder;
@@ -57,40 +57,41 @@ std::string Recorder::prepare_folder(const std::string& asked) {
   return folder;
 }
 
-Recorder::Recorder(const Context& context, const Model& model, const ReducerOptions& options, std::int64_t name_us)
+TraceRecorder::TraceRecorder(const Context& context, const ParameterTable& table, const ReducerOptions& options,
+                             std::int64_t name_us)
     : context_(context),
       path_(fmt::format("{}/{:%Y%m%d-%H%M%S}-{:06}.rank-{}.jsonl", options.trace_folder,
                         fmt::gmtime(name_us / 1'000'000), name_us % 1'000'000, context.rank)),
       file_(path_, std::ios::app),
       stopwatch_(Stopwatch::on(context.device)) {
   context.log.info("recording a trace in {}", path_);
-  write(header_line(model, options));
+  write(header_line(table, options));
 }
 
-Recorder::~Recorder() {
+TraceRecorder::~TraceRecorder() {
   // The Reducer has waited for its last step, so the device is about to get there.
   std::ignore = poll_until(Clock::now() + kGrace, [&] { return write_timed_notes() || context_.failure->happened(); });
 }
 
-void Recorder::begin(Stream stream, bool sync, double weight) {
+void TraceRecorder::begin(Stream stream, bool sync, double weight) {
   listening_ = true;
   add({Note::What::begin, sync, 0, weight}, stream);
 }
 
-void Recorder::hook(ParameterId id, Stream stream) { add({Note::What::hook, false, id}, stream); }
+void TraceRecorder::hook(ParameterId id, Stream stream) { add({Note::What::hook, false, id}, stream); }
 
-void Recorder::end_backward(Stream stream, bool abandoned) { add({Note::What::end_backward, abandoned}, stream); }
+void TraceRecorder::end_backward(Stream stream, bool abandoned) { add({Note::What::end_backward, abandoned}, stream); }
 
-void Recorder::end_pass(Stream stream) {
+void TraceRecorder::end_pass(Stream stream) {
   add({Note::What::end_pass}, stream);
   if (listening_) write_timed_notes();
 }
 
-void Recorder::cancel() {
+void TraceRecorder::cancel() {
   if (std::exchange(listening_, false) && stopwatch_) notes_.push_back({Note::What::cancel});
 }
 
-void Recorder::add(const Note& note, Stream stream) {
+void TraceRecorder::add(const Note& note, Stream stream) {
   if (!listening_ || !stopwatch_) return;
   try {
     stopwatch_->lap(stream);
@@ -100,7 +101,7 @@ void Recorder::add(const Note& note, Stream stream) {
   }
 }
 
-bool Recorder::write_timed_notes() {
+bool TraceRecorder::write_timed_notes() {
   try {
     for (; stopwatch_ && !notes_.empty(); notes_.pop_front()) {
       const std::optional<double> at_us = notes_.front().what == Note::What::cancel ? 0 : stopwatch_->take();
@@ -113,7 +114,7 @@ bool Recorder::write_timed_notes() {
   return true;
 }
 
-void Recorder::apply(const Note& note, double at_us) {
+void TraceRecorder::apply(const Note& note, double at_us) {
   const auto out = std::back_inserter(window_);
   switch (note.what) {
     case Note::What::begin:
@@ -141,7 +142,7 @@ void Recorder::apply(const Note& note, double at_us) {
   }
 }
 
-void Recorder::write(const std::string& lines) {
+void TraceRecorder::write(const std::string& lines) {
   const auto ranks = static_cast<std::size_t>(context_.size);
   size_bytes_ += lines.size();
   if (size_bytes_ > limits::kTotalBytes / ranks || passes_ > limits::kPasses / ranks) {
@@ -150,7 +151,7 @@ void Recorder::write(const std::string& lines) {
   if (!(file_ << lines << std::flush)) stop(std::generic_category().message(errno));
 }
 
-void Recorder::stop(std::string_view cause) {
+void TraceRecorder::stop(std::string_view cause) {
   context_.log.warn("{}: the recording has stopped: {}", path_, cause);
   stopwatch_.reset();
 }

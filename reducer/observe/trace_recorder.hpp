@@ -14,16 +14,17 @@ namespace gradsync::detail {
 
 /// Writes one rank's passes to a trace, a window at a time. On a GPU a pass is written once the device has run it,
 /// which nothing waits for but the destructor. Trouble ends the recording with a warning, and not the training.
-class Recorder {
+class TraceRecorder {
  public:
   /// Returns the folder to record in, `asked` or the environment's, and makes it. Empty for none. Throws `FileError`.
   static std::string prepare_folder(const std::string& asked);
 
   /// `name_us` is a time that all ranks have agreed on.
-  Recorder(const Context& context, const Model& model, const ReducerOptions& options, std::int64_t name_us);
-  ~Recorder();
-  Recorder(const Recorder&) = delete;
-  Recorder& operator=(const Recorder&) = delete;
+  TraceRecorder(const Context& context, const ParameterTable& table, const ReducerOptions& options,
+                std::int64_t name_us);
+  ~TraceRecorder();
+  TraceRecorder(const TraceRecorder&) = delete;
+  TraceRecorder& operator=(const TraceRecorder&) = delete;
 
   void begin(Stream stream, bool sync, double weight);
   void hook(ParameterId id, Stream stream);

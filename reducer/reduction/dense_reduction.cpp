@@ -2,7 +2,7 @@
 
 namespace gradsync::detail {
 
-BucketAllreduce::BucketAllreduce(Backend& backend, const Gradients& gradients, const ReducerOptions& options,
+BucketAllreduce::BucketAllreduce(Backend& backend, const GradientStore& gradients, const ReducerOptions& options,
                                  const Bucket& bucket, std::size_t index)
     : backend_(backend),
       gradients_(gradients),

@@ -24,7 +24,7 @@ struct Contribution {
 /// unpacking that the storage calls for. The rest of the Reducer knows only when.
 class BucketAllreduce {
  public:
-  BucketAllreduce(Backend& backend, const Gradients& gradients, const ReducerOptions& options, const Bucket& bucket,
+  BucketAllreduce(Backend& backend, const GradientStore& gradients, const ReducerOptions& options, const Bucket& bucket,
                   std::size_t index);
 
   /// For gradients of `dtype`.
@@ -46,7 +46,7 @@ class BucketAllreduce {
   void describe(const Window& window, const Contribution& contribution);
 
   Backend& backend_;
-  const Gradients& gradients_;
+  const GradientStore& gradients_;
   const ReducerOptions& options_;
   std::vector<ParameterId> members_;
   Operation operation_;

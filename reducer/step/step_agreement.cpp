@@ -13,11 +13,13 @@ Report report_different_steps(std::span<const double> steps) {
   for (std::size_t rank = 0; rank < steps.size(); ++rank) {
     if (steps[rank] != 0) numbers[rank] = static_cast<std::uint64_t>(steps[rank]) - 1;
   }
-  const Camps camps = camps_of(numbers);
-  const auto step_of = [&](std::size_t camp) { return numbers[static_cast<std::size_t>(camps[camp][0])].value_or(0); };
+  const RankGroups groups = group_by_value(numbers);
+  const auto step_of = [&](std::size_t group) {
+    return numbers[static_cast<std::size_t>(groups[group][0])].value_or(0);
+  };
   return {fmt::format("the ranks' step numbers differ: {} brought step {}, but {} brought step {}",
-                      name_ranks(camps[0]), step_of(0), name_ranks(camps[1]), step_of(1)),
-          outvoted(camps)};
+                      name_ranks(groups[0]), step_of(0), name_ranks(groups[1]), step_of(1)),
+          outvoted(groups)};
 }
 
 }  // namespace

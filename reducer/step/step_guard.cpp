@@ -2,7 +2,7 @@
 
 namespace gradsync::detail {
 
-StepGuard::StepGuard(Backend& backend, const Gradients& gradients, const Allocation& norm)
+StepGuard::StepGuard(Backend& backend, const GradientStore& gradients, const Allocation& norm)
     : backend_(backend),
       operation_{.kind = Kind::token, .label = {"the step token"}, .device = backend.context().device} {
   const auto memory = operation_.device.is_host() ? Backend::Memory::control : Backend::Memory::group;

@@ -12,7 +12,7 @@ namespace gradsync::detail {
 class StepGuard {
  public:
   /// Collective. `norm` may be empty.
-  StepGuard(Backend& backend, const Gradients& gradients, const Allocation& norm);
+  StepGuard(Backend& backend, const GradientStore& gradients, const Allocation& norm);
 
   [[nodiscard]] const Allocation& skip_flag() const { return skip_flag_; }
   [[nodiscard]] const Operation& operation() const { return operation_; }

@@ -9,21 +9,21 @@
 namespace gradsync::detail {
 namespace {
 
-/// Everything that can be refused comes before the first collective, so that a refusal leaves the group as it was.
-ReducerOptions checked(ReducerOptions options, const Model& model, const Backend& parent) {
+/// Everything that can be rejected comes before the first collective, so that a rejection leaves the group as it was.
+ReducerOptions checked(ReducerOptions options, const ParameterTable& table, const Backend& parent) {
   const Context& context = parent.context();
   parent.forbid_capture("Reducer", current_stream(context.device));
-  if (options.storage > Storage::staged) refuse("Reducer: {} is not a Storage", static_cast<int>(options.storage));
-  if (options.op != ReduceOp::mean && options.op != ReduceOp::sum) refuse("Reducer: `op` must be mean or sum");
+  if (options.storage > Storage::staged) reject("Reducer: {} is not a Storage", static_cast<int>(options.storage));
+  if (options.op != ReduceOp::mean && options.op != ReduceOp::sum) reject("Reducer: `op` must be mean or sum");
   if (options.send_unused_contents && options.storage == Storage::staged) {
-    refuse("Reducer: with Storage::staged an unused gradient has no contents, so send_unused_contents cannot be set");
+    reject("Reducer: with Storage::staged an unused gradient has no contents, so send_unused_contents cannot be set");
   }
   if (const DType wire = options.wire_dtype.value_or(DType::f32); wire == DType::f64 || !is_floating(wire)) {
-    refuse("Reducer: wire_dtype is {}, and not bf16, f16 or f32", name_of(wire));
+    reject("Reducer: wire_dtype is {}, and not bf16, f16 or f32", name_of(wire));
   }
-  settle_plan(options, model);
-  Gradients::check(model, options.storage, context.device);
-  options.trace_folder = Recorder::prepare_folder(options.trace_folder);
+  settle_plan(options, table);
+  GradientStore::check(table, options.storage, context.device);
+  options.trace_folder = TraceRecorder::prepare_folder(options.trace_folder);
   if (context.size == 1) {
     options.overlap = options.sharded = false;
     options.wire_dtype.reset();
@@ -34,29 +34,29 @@ ReducerOptions checked(ReducerOptions options, const Model& model, const Backend
 }  // namespace
 
 ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, ReducerOptions options)
-    : model_(std::move(parameters)),
-      options_(checked(std::move(options), model_, parent)),
+    : table_(std::move(parameters)),
+      options_(checked(std::move(options), table_, parent)),
       backend_(parent.duplicate()),
-      same_model_(*backend_, model_, options_),
-      gradients_(*backend_, model_, options_),
-      planner_(*backend_, model_, options_),
+      same_model_(*backend_, table_, options_),
+      gradients_(*backend_, table_, options_),
+      planner_(*backend_, table_, options_),
       norm_(options_.compute_norm ? std::make_optional<NormReduction>(*backend_, options_.deterministic)
                                   : std::nullopt),
       guard_(*backend_, gradients_, norm_ ? norm_->buffer() : Allocation()),
-      window_(model_),
+      window_(table_),
       queue_({}, 0) {
   if (options_.record_timings) stopwatch_ = Stopwatch::on(context().device);
   if (!options_.trace_folder.empty())
-    recorder_ = std::make_unique<Recorder>(context(), model_, options_, same_model_.met_at_us());
-  if (options_.find_unused_parameters && context().size > 1) used_map_.emplace(*backend_, model_.size());
+    recorder_ = std::make_unique<TraceRecorder>(context(), table_, options_, same_model_.met_at_us());
+  if (options_.find_unused_parameters && context().size > 1) used_map_.emplace(*backend_, table_.size());
   if (options_.step_agreement) agreement_ = std::make_unique<StepAgreement>(*backend_, options_.deterministic);
   adopt(planner_.first_plan());
   prepare({"making a Reducer"});
-  context().recorder->report_progress(context().lane, [this] { return progress(); });
+  context().recorder->report_progress(context().comm_id, [this] { return progress(); });
 }
 
 ReducerCore::~ReducerCore() {
-  context().recorder->report_progress(context().lane, {});
+  context().recorder->report_progress(context().comm_id, {});
   if (phase_ == Phase::in_pass && pass_.ticket != 0) fail("destroyed its Reducer after a bucket had left");
   backend_->quiesce();
   backend_->check_graphs_gone();
@@ -75,16 +75,16 @@ void ReducerCore::fail(std::string_view cause) const {
 }
 
 [[gnu::hot]] void ReducerCore::require_pass(const char* call) const {
-  if (phase_ != Phase::in_pass) refuse("{}: no pass is running; call `begin` first", call);
+  if (phase_ != Phase::in_pass) reject("{}: no pass is running; call `begin` first", call);
 }
 
 void ReducerCore::adopt(Plan plan) {
-  queue_ = BucketQueue(std::move(plan), model_.size());
+  queue_ = BucketQueue(std::move(plan), table_.size());
   buckets_.clear();
   for (const Bucket& bucket : queue_.plan().buckets) {
     buckets_.emplace_back(*backend_, gradients_, options_, bucket, buckets_.size());
   }
-  context().log.info("{} parameters in {} buckets", model_.size(), buckets_.size());
+  context().log.info("{} parameters in {} buckets", table_.size(), buckets_.size());
   prepared_ = false;
 }
 
@@ -130,16 +130,16 @@ const Plan& ReducerCore::plan() {
 void ReducerCore::zero_gradients(const StreamOptions& options) {
   check_group(false);
   if (options_.storage == Storage::staged)
-    refuse("zero_gradients: with Storage::staged the caller holds the gradients");
+    reject("zero_gradients: with Storage::staged the caller holds the gradients");
   if (phase_ == Phase::in_pass && (window_.any_fired_in_pass() || pass_.ticket != 0)) {
-    refuse("zero_gradients: this pass has begun to mark gradients; call `finish` or `cancel` first");
+    reject("zero_gradients: this pass has begun to mark gradients; call `finish` or `cancel` first");
   }
   gradients_.zero(*backend_, stream_or_current(options.stream, context().device));
 }
 
 void ReducerCore::begin(const PassOptions& options) {
   check_group(true);
-  if (phase_ == Phase::in_pass) refuse("begin: a pass is running already; call `finish` or `cancel` first");
+  if (phase_ == Phase::in_pass) reject("begin: a pass is running already; call `finish` or `cancel` first");
   check_options(options);
   outcome();
   start_pass(options.sync, options.stream, {options.step.value_or(step_), options.weight});
@@ -177,9 +177,9 @@ void ReducerCore::start_pass(bool sync, std::optional<Stream> named, const StepA
     fail(
         fmt::format("marked {} ready {} times in one pass, but its `hooks` is {}. For a tied weight or a recomputed "
                     "layer, declare how often its hook fires",
-                    model_.quoted(id), std::int64_t{model_[id].hooks} + 1, model_[id].hooks));
+                    table_.quoted(id), std::int64_t{table_[id].hooks} + 1, table_[id].hooks));
   } else {
-    fail(fmt::format("marked {} ready after marking it unused", model_.quoted(id)));
+    fail(fmt::format("marked {} ready after marking it unused", table_.quoted(id)));
   }
   check_group(false);
 }
@@ -188,13 +188,13 @@ void ReducerCore::start_pass(bool sync, std::optional<Stream> named, const StepA
 // marked hot are laid out together.
 [[gnu::hot]] void ReducerCore::mark_ready(ParameterId id, const HookOptions& options) {
   check_group(false);
-  model_.check_id("mark_ready", id);
+  table_.check_id("mark_ready", id);
   require_pass("mark_ready");
   if (options.gradient.has_value() != (options_.storage == Storage::staged)) {
-    refuse("mark_ready: {} was given {} `gradient`, but Storage::staged, and only it, takes one with every hook",
-           model_.quoted(id), options.gradient ? "a" : "no");
+    reject("mark_ready: {} was given {} `gradient`, but Storage::staged, and only it, takes one with every hook",
+           table_.quoted(id), options.gradient ? "a" : "no");
   }
-  if (options.gradient) Gradients::check("mark_ready", model_, id, *options.gradient, context().device);
+  if (options.gradient) GradientStore::check("mark_ready", table_, id, *options.gradient, context().device);
   // The stream of the pass is followed once for each launch. Any other has to be caught now, while it is known.
   const Stream stream = options.stream.value_or(pass_.stream);
   const bool other_stream = on_device_ && (stream != pass_.stream || is_per_thread(stream));
@@ -202,17 +202,17 @@ void ReducerCore::start_pass(bool sync, std::optional<Stream> named, const StepA
 
   const Window::Firing firing = window_.fire(id, options.gradient ? options.gradient->data : nullptr);
   if (firing == Window::Firing::one_too_many || firing == Window::Firing::declared_unused) fail_firing(id, firing);
-  if (other_stream) backend_->follow(stream, pass_.captured);
+  if (other_stream) backend_->wait_stream(stream, pass_.captured);
   if (recorder_) recorder_->hook(id, stream);
   if (firing == Window::Firing::last) settle(id);
 }
 
 void ReducerCore::mark_unused(ParameterId id) {
   check_group(false);
-  model_.check_id("mark_unused", id);
+  table_.check_id("mark_unused", id);
   require_pass("mark_unused");
-  if (!options_.find_unused_parameters) refuse("mark_unused: it needs find_unused_parameters");
-  if (window_.fired_in_pass(id)) refuse("mark_unused: {} has been marked ready in this pass", model_.quoted(id));
+  if (!options_.find_unused_parameters) reject("mark_unused: it needs find_unused_parameters");
+  if (window_.fired_in_pass(id)) reject("mark_unused: {} has been marked ready in this pass", table_.quoted(id));
   if (window_.declare_unused(id)) settle(id);
 }
 
@@ -229,7 +229,7 @@ void ReducerCore::launch_full_buckets() {
     while (const auto index = queue_.take()) {
       require_same_capture("launching a bucket", pass_.stream);
       open_agreement();
-      if (on_device_) backend_->follow(pass_.stream, pass_.captured);
+      if (on_device_) backend_->wait_stream(pass_.stream, pass_.captured);
       if (!stamps_.empty()) stamps_[*index].launched = Clock::now();
       const Ticket ticket = buckets_[*index].launch(window_, contribution(), step_, pass_.captured);
       pass_.ticket = std::max(pass_.ticket, ticket);
@@ -245,26 +245,26 @@ void ReducerCore::launch_full_buckets() {
 void ReducerCore::check_nothing_missing() const {
   std::size_t missing = 0;
   ParameterId first = 0;
-  for (ParameterId id = 0; id < model_.size(); ++id) {
+  for (ParameterId id = 0; id < table_.size(); ++id) {
     if (!window_.used(id) && missing++ == 0) first = id;
   }
   if (missing == 0) return;
   fail(fmt::format("has no gradient for {}{}. If a step may leave parameters out, set find_unused_parameters",
-                   model_.quoted(first), missing > 1 ? fmt::format(" (and {} more)", missing - 1) : ""));
+                   table_.quoted(first), missing > 1 ? fmt::format(" (and {} more)", missing - 1) : ""));
   check_group(false);
 }
 
 void ReducerCore::reduce_the_rest() {
   if (!options_.find_unused_parameters && contribution().counts()) check_nothing_missing();
   open_agreement();
-  for (ParameterId id = 0; id < model_.size(); ++id) {
+  for (ParameterId id = 0; id < table_.size(); ++id) {
     if (!window_.settled(id)) settle(id);
   }
   launch_full_buckets();
   if (on_device_ && !pass_.last_bucket_submitted) submit_empty_operation();
   const auto result_of = [&](ParameterId id) { return as_buffer(pass_.abandoned ? gradients_.home(id) : result(id)); };
-  if (norm_) pass_.ticket = norm_->submit(model_.size(), result_of, step_, pass_.captured);
-  if (options_.storage == Storage::staged && backend_->shares_order()) guard_.protect(model_.size(), result_of);
+  if (norm_) pass_.ticket = norm_->submit(table_.size(), result_of, step_, pass_.captured);
+  if (options_.storage == Storage::staged && backend_->shares_order()) guard_.protect(table_.size(), result_of);
   if (used_map_) pass_.ticket = used_map_->send(window_, step_);
   if (agreement_) pass_.ticket = agreement_->close(pass_.abandoned, step_);
   for (std::size_t index = 0; index < stamps_.size(); ++index) {
@@ -284,7 +284,7 @@ void ReducerCore::finish(const StreamOptions& options) {
 
 // Where a pass has sent nothing, this is what the stream of `finish` waits for, and so for the pass's own streams.
 void ReducerCore::submit_empty_operation() {
-  backend_->follow(pass_.stream, pass_.captured);
+  backend_->wait_stream(pass_.stream, pass_.captured);
   pass_.ticket = backend_->submit({.device = context().device, .captured = pass_.captured});
 }
 
@@ -295,7 +295,7 @@ void ReducerCore::end_accumulation(Stream stream) {
     backend_->order(pass_.ticket, stream);
   } else if (on_device_) {
     // The pass that reduces these gradients may run on another stream.
-    backend_->follow(pass_.stream, false);
+    backend_->wait_stream(pass_.stream, false);
   }
   if (stopwatch_) context().or_fail([&] { stopwatch_->lap(pass_.stream); });
   if (recorder_) {

@@ -112,7 +112,7 @@ class ReducerCore {
   void note_interleaving();
   void await_last_token();
   void check_options(const PassOptions& options) const;
-  /// Whether a pass on `stream` is captured. Refuses one that cannot be.
+  /// Whether a pass on `stream` is captured. Rejects one that cannot be.
   [[nodiscard]] bool check_capture(bool sync, Stream stream) const;
   void require_same_capture(const char* call, Stream stream) const;
   void start_pass(bool sync, std::optional<Stream> named, const StepAgreement::Claim& claim);
@@ -130,15 +130,15 @@ class ReducerCore {
   const StepAgreement::Outcome& outcome();
   Progress progress();
 
-  Model model_;
+  ParameterTable table_;
   ReducerOptions options_;
   std::shared_ptr<Backend> backend_;
   // Copied out of the context, to save each hook some cache misses.
   Failure& failure_ = *context().failure;
   bool on_device_ = !context().device.is_host();
-  SameModel same_model_;
-  Gradients gradients_;
-  Planner planner_;
+  SetupCheck same_model_;
+  GradientStore gradients_;
+  BucketRebuilder planner_;
   std::optional<UsedMap> used_map_;
   std::unique_ptr<StepAgreement> agreement_;
   std::optional<NormReduction> norm_;
@@ -146,7 +146,7 @@ class ReducerCore {
   /// With `record_timings`.
   std::unique_ptr<Stopwatch> stopwatch_;
   /// Null unless a trace is recorded.
-  std::unique_ptr<Recorder> recorder_;
+  std::unique_ptr<TraceRecorder> recorder_;
 
   Window window_;
   BucketQueue queue_;

@@ -4,9 +4,9 @@
 
 namespace gradsync::detail {
 
-Window::Window(const Model& model) : entries_(model.size()) {
-  for (ParameterId id = 0; id < model.size(); ++id) entries_[id].hooks = model[id].hooks;
-  order_.reserve(model.size());
+Window::Window(const ParameterTable& table) : entries_(table.size()) {
+  for (ParameterId id = 0; id < table.size(); ++id) entries_[id].hooks = table[id].hooks;
+  order_.reserve(table.size());
 }
 
 void Window::reset() {

@@ -12,7 +12,7 @@ class Window {
  public:
   enum class Firing : std::uint8_t { more_to_come, last, one_too_many, declared_unused };
 
-  explicit Window(const Model& model);
+  explicit Window(const ParameterTable& table);
 
   /// Forgets all passes.
   void reset();

@@ -28,22 +28,23 @@ std::vector<ParameterId> by_address(std::size_t parameter_count, GradientOf grad
 
 /// Only plain allreduces of the homes keep the promises of `Backend::Memory::arena`. The packed modes have little to
 /// gain from it, and may gather into the arena on one rank and into the caller's memory on another.
-Backend::Memory memory_for_arena(const Model& model, const ReducerOptions& options) {
+Backend::Memory memory_for_arena(const ParameterTable& table, const ReducerOptions& options) {
   const auto is_plain = [&](const Parameter& parameter) {
     const DType dtype = parameter.dtype;
     return (dtype == DType::f32 || dtype == DType::bf16) &&
            size_of(options.wire_dtype.value_or(dtype)) == size_of(dtype);
   };
-  const bool plain = !options.sharded && !options.deterministic && std::ranges::all_of(model.parameters(), is_plain);
+  const bool plain = !options.sharded && !options.deterministic && std::ranges::all_of(table.parameters(), is_plain);
   return plain ? Backend::Memory::arena : Backend::Memory::group;
 }
 
 }  // namespace
 
-void Gradients::check(const char* call, const Model& model, ParameterId id, const Gradient& gradient, Device device) {
-  if (gradient.count != model.count(id) || gradient.dtype != model[id].dtype || gradient.device != device) {
-    refuse("{}: {} needs {} {} elements on {}, but was given {} {} elements on {}", call, model.quoted(id),
-           model.count(id), name_of(model[id].dtype), describe(device), gradient.count, name_of(gradient.dtype),
+void GradientStore::check(const char* call, const ParameterTable& table, ParameterId id, const Gradient& gradient,
+                          Device device) {
+  if (gradient.count != table.count(id) || gradient.dtype != table[id].dtype || gradient.device != device) {
+    reject("{}: {} needs {} {} elements on {}, but was given {} {} elements on {}", call, table.quoted(id),
+           table.count(id), name_of(table[id].dtype), describe(device), gradient.count, name_of(gradient.dtype),
            describe(gradient.device));
   }
   try {
@@ -51,43 +52,44 @@ void Gradients::check(const char* call, const Model& model, ParameterId id, cons
     check_buffer(call, buffer);
     check_address(call, buffer);
   } catch (const UsageError& error) {
-    refuse("{}, for {}", error.what(), model.quoted(id));
+    reject("{}, for {}", error.what(), table.quoted(id));
   }
 }
 
-void Gradients::check(const Model& model, Storage storage, Device device) {
+void GradientStore::check(const ParameterTable& table, Storage storage, Device device) {
   std::vector<Gradient> given;
-  for (ParameterId id = 0; id < model.size(); ++id) {
-    const auto& gradient = model[id].gradient;
+  for (ParameterId id = 0; id < table.size(); ++id) {
+    const auto& gradient = table[id].gradient;
     if (gradient.has_value() != (storage == Storage::inplace)) {
-      refuse("Reducer: {} has {} `gradient`, but Storage::inplace, and only it, takes one for every parameter",
-             model.quoted(id), gradient ? "a" : "no");
+      reject("Reducer: {} has {} `gradient`, but Storage::inplace, and only it, takes one for every parameter",
+             table.quoted(id), gradient ? "a" : "no");
     }
-    if (gradient) check("Reducer", model, id, given.emplace_back(*gradient), device);
+    if (gradient) check("Reducer", table, id, given.emplace_back(*gradient), device);
   }
   const auto ids = by_address(given.size(), [&](ParameterId id) { return given[id]; });
   for (std::size_t i = 1; i < ids.size(); ++i) {
-    if (address(given[ids[i - 1]]) + model.size_bytes(ids[i - 1]) > address(given[ids[i]])) {
-      refuse("Reducer: the gradients of {} and {} overlap; list a tied weight once, with `hooks` = 2",
-             model.quoted(ids[i - 1]), model.quoted(ids[i]));
+    if (address(given[ids[i - 1]]) + table.size_bytes(ids[i - 1]) > address(given[ids[i]])) {
+      reject("Reducer: the gradients of {} and {} overlap; list a tied weight once, with `hooks` = 2",
+             table.quoted(ids[i - 1]), table.quoted(ids[i]));
     }
   }
 }
 
-Gradients::Gradients(Backend& backend, const Model& model, const ReducerOptions& options) : homes_(model.size()) {
+GradientStore::GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options)
+    : homes_(table.size()) {
   const Storage storage = options.storage;
   if (storage == Storage::inplace) {
-    for (ParameterId id = 0; id < model.size(); ++id) {
-      homes_[id] = {model[id].gradient.value_or(Gradient{}), model.count(id)};
+    for (ParameterId id = 0; id < table.size(); ++id) {
+      homes_[id] = {table[id].gradient.value_or(Gradient{}), table.count(id)};
     }
   } else {
-    lay_out_arena(backend, model, memory_for_arena(model, options));
+    lay_out_arena(backend, table, memory_for_arena(table, options));
   }
   link_neighbours();
   if (storage == Storage::inplace && backend.context().size > 1) keep_common_links(backend);
 
   std::map<DType, std::vector<ParameterId>> by_type;
-  for (ParameterId id = 0; id < model.size(); ++id) by_type[model[id].dtype].push_back(id);
+  for (ParameterId id = 0; id < table.size(); ++id) by_type[table[id].dtype].push_back(id);
   for (const auto& [dtype, ids] : by_type) {
     auto& segments = zeroing_.emplace_back(dtype, std::vector<Segment>()).second;
     for (const Buffer& range : ranges(ids)) segments.push_back({nullptr, range.data, range.count});
@@ -96,26 +98,26 @@ Gradients::Gradients(Backend& backend, const Model& model, const ReducerOptions&
 
 // Type by type in reverse registration order, so that a bucket of the first plan is one range and a bucket of any
 // similar plan is few.
-void Gradients::lay_out_arena(Backend& backend, const Model& model, Backend::Memory memory) {
-  std::vector<std::size_t> offsets(model.size());
+void GradientStore::lay_out_arena(Backend& backend, const ParameterTable& table, Backend::Memory memory) {
+  std::vector<std::size_t> offsets(table.size());
   std::size_t size_bytes = 0;
   for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
-    for (ParameterId id = model.size(); id-- > 0;) {
-      if (model[id].dtype != dtype) continue;
+    for (ParameterId id = table.size(); id-- > 0;) {
+      if (table[id].dtype != dtype) continue;
       offsets[id] = size_bytes;
-      size_bytes += round_up(model.size_bytes(id), kAlignmentBytes);
+      size_bytes += round_up(table.size_bytes(id), kAlignmentBytes);
     }
   }
   arena_ = Access::allocation(backend.allocate(size_bytes, memory), size_bytes, backend.context().device);
-  for (ParameterId id = 0; id < model.size(); ++id) {
-    const DType dtype = model[id].dtype;
+  for (ParameterId id = 0; id < table.size(); ++id) {
+    const DType dtype = table[id].dtype;
     homes_[id] = {
-        {static_cast<std::byte*>(arena_.data()) + offsets[id], model.count(id), dtype, backend.context().device},
-        round_up(model.size_bytes(id), kAlignmentBytes) / size_of(dtype)};
+        {static_cast<std::byte*>(arena_.data()) + offsets[id], table.count(id), dtype, backend.context().device},
+        round_up(table.size_bytes(id), kAlignmentBytes) / size_of(dtype)};
   }
 }
 
-void Gradients::link_neighbours() {
+void GradientStore::link_neighbours() {
   const auto ids = by_address(homes_.size(), [&](ParameterId id) { return home(id); });
   for (std::size_t i = 1; i < ids.size(); ++i) {
     Home& before = homes_[ids[i - 1]];
@@ -127,7 +129,7 @@ void Gradients::link_neighbours() {
   }
 }
 
-void Gradients::keep_common_links(Backend& backend) {
+void GradientStore::keep_common_links(Backend& backend) {
   links_ = std::make_unique<HostExchange>(backend, 2 * homes_.size(), DType::i64);
   HostExchange& exchange = *links_;
   // A value is the same everywhere if its maximum is the negative of its negative's maximum.
@@ -144,7 +146,7 @@ void Gradients::keep_common_links(Backend& backend) {
 }
 
 // Addresses differ from rank to rank, so only the order of `members` and the links may decide anything here.
-std::vector<Buffer> Gradients::ranges(std::span<const ParameterId> members) const {
+std::vector<Buffer> GradientStore::ranges(std::span<const ParameterId> members) const {
   const std::unordered_set<ParameterId> inside(members.begin(), members.end());
   std::unordered_set<ParameterId> follows_another;
   for (const ParameterId id : members) {
@@ -161,7 +163,7 @@ std::vector<Buffer> Gradients::ranges(std::span<const ParameterId> members) cons
   return merged;
 }
 
-void Gradients::zero(Backend& backend, Stream stream) const {
+void GradientStore::zero(Backend& backend, Stream stream) const {
   for (const auto& [dtype, segments] : zeroing_) backend.zero(segments, dtype, stream);
 }
 

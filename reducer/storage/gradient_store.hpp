@@ -24,15 +24,16 @@ inline Shard shard_of(std::size_t count, const ReducerOptions& options, int rank
 
 /// Where the gradients are reduced: each one's *home*, which never moves. With `inplace` the homes are the caller's
 /// memory; otherwise they lie in one arena.
-class Gradients {
+class GradientStore {
  public:
-  /// Refuses what the caller gave, or failed to give, for this storage. It involves no other rank.
-  static void check(const Model& model, Storage storage, Device device);
-  /// Refuses memory that cannot be the gradient of `id`.
-  static void check(const char* call, const Model& model, ParameterId id, const Gradient& gradient, Device device);
+  /// Rejects what the caller gave, or failed to give, for this storage. It involves no other rank.
+  static void check(const ParameterTable& table, Storage storage, Device device);
+  /// Rejects memory that cannot be the gradient of `id`.
+  static void check(const char* call, const ParameterTable& table, ParameterId id, const Gradient& gradient,
+                    Device device);
 
   /// Collective.
-  Gradients(Backend& backend, const Model& model, const ReducerOptions& options);
+  GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options);
 
   [[nodiscard]] const Gradient& home(ParameterId id) const { return homes_[id].gradient; }
 
@@ -54,7 +55,7 @@ class Gradients {
     std::optional<ParameterId> next{};
   };
 
-  void lay_out_arena(Backend& backend, const Model& model, Backend::Memory memory);
+  void lay_out_arena(Backend& backend, const ParameterTable& table, Backend::Memory memory);
   void link_neighbours();
   void keep_common_links(Backend& backend);
 

@@ -15,15 +15,15 @@ namespace {
 constexpr std::int64_t kVersion = 1;
 
 json::Value parse_object(std::string_view line) {
-  if (line.starts_with("\xFF\xFE") || line.starts_with("\xFE\xFF")) refuse("the file is UTF-16; save it as UTF-8");
+  if (line.starts_with("\xFF\xFE") || line.starts_with("\xFE\xFF")) reject("the file is UTF-16; save it as UTF-8");
   json::Value value = json::parse(line);
-  if (!value.is_object()) refuse("each line must be a JSON object");
+  if (!value.is_object()) reject("each line must be a JSON object");
   return value;
 }
 
 double microseconds(const json::Value& value, std::string_view what) {
   if (!value.is_number() || value.get<double>() < 0 || value.get<double>() > limits::kMicroseconds) {
-    json::refuse_value(what, "a number of microseconds, from 0 to a day", value);
+    json::reject_value(what, "a number of microseconds, from 0 to a day", value);
   }
   return value.get<double>();
 }
@@ -42,7 +42,7 @@ Parameter parse_parameter(const json::Value& entry) {
     parameter.dtype = known;
     if (dtype == name_of(known)) return parameter;
   }
-  json::refuse_value("\"dtype\"", "f64, f32, f16 or bf16", dtype);
+  json::reject_value("\"dtype\"", "f64, f32, f16 or bf16", dtype);
 }
 
 double parse_value(const json::Value& value) {
@@ -50,14 +50,14 @@ double parse_value(const json::Value& value) {
   if (value == "inf") return std::numeric_limits<double>::infinity();
   if (value == "-inf") return -std::numeric_limits<double>::infinity();
   if (value == "nan") return std::numeric_limits<double>::quiet_NaN();
-  json::refuse_value("a value", R"(a number, "inf", "-inf" or "nan")", value);
+  json::reject_value("a value", R"(a number, "inf", "-inf" or "nan")", value);
 }
 
 TraceFiring parse_firing(const json::Value& entry, std::size_t parameter_count) {
   if (!entry.is_array() || entry.size() < 2 || entry.size() > 3) {
-    json::refuse_value("it", "[parameter, microseconds] or [parameter, microseconds, values]", entry);
+    json::reject_value("it", "[parameter, microseconds] or [parameter, microseconds, values]", entry);
   }
-  if (parameter_count == 0) refuse("the header has no parameters");
+  if (parameter_count == 0) reject("the header has no parameters");
   const auto last = static_cast<std::int64_t>(parameter_count) - 1;
   TraceFiring firing{static_cast<ParameterId>(json::as_integer(entry[0], "the parameter index", 0, last)),
                      microseconds(entry[1], "the time")};
@@ -66,7 +66,7 @@ TraceFiring parse_firing(const json::Value& entry, std::size_t parameter_count) 
     firing.values.push_back(parse_value(entry[2]));
     return firing;
   }
-  if (entry[2].empty()) refuse("the list of values is empty");
+  if (entry[2].empty()) reject("the list of values is empty");
   for (const json::Value& value : entry[2]) firing.values.push_back(parse_value(value));
   return firing;
 }
@@ -76,13 +76,13 @@ TraceFiring parse_firing(const json::Value& entry, std::size_t parameter_count) 
 Header parse_header(std::string_view line) {
   const json::Value header = parse_object(line);
   if (const json::Value* format = json::find(header, "format"); format == nullptr || *format != "gradsync-trace") {
-    refuse(R"(not a gradsync trace: the first line must have "format": "gradsync-trace")");
+    reject(R"(not a gradsync trace: the first line must have "format": "gradsync-trace")");
   }
   if (const auto version = json::integer(header, "version", 1, json::kLargestInteger); version > kVersion) {
-    refuse("the trace has version {}, but this gradsync reads up to version {}", version, kVersion);
+    reject("the trace has version {}, but this gradsync reads up to version {}", version, kVersion);
   }
   if (json::list(header, "parameters").size() > limits::kParameters) {
-    refuse("there are more parameters than the limit of {}", limits::kParameters);
+    reject("there are more parameters than the limit of {}", limits::kParameters);
   }
   Trace trace{.name = json::optional_text(header, "name"),
               .source = json::optional_text(header, "source"),
@@ -91,17 +91,17 @@ Header parse_header(std::string_view line) {
               .step_agreement = json::flag(header, "step_agreement", false)};
   std::unordered_set<std::string_view> names;
   for (const Parameter& parameter : trace.parameters) {
-    if (!names.insert(parameter.name).second) refuse("two parameters are named {:?}", parameter.name);
+    if (!names.insert(parameter.name).second) reject("two parameters are named {:?}", parameter.name);
   }
   const json::Value* numbering = json::find(header, "numbering");
-  if (numbering != nullptr && *numbering != "by-rank") json::refuse_value(R"("numbering")", R"("by-rank")", *numbering);
+  if (numbering != nullptr && *numbering != "by-rank") json::reject_value(R"("numbering")", R"("by-rank")", *numbering);
   return {std::move(trace), numbering != nullptr};
 }
 
 TracePass parse_pass(std::string_view line, std::size_t parameter_count) {
   const json::Value object = parse_object(line);
   if (object.contains("format") && !object.contains("step")) {
-    refuse("this is a second header; give the files of a recording separately instead of joining them");
+    reject("this is a second header; give the files of a recording separately instead of joining them");
   }
   TracePass pass{.step = json::integer(object, "step", 0, json::kLargestInteger),
                  .sync = json::flag(object, "sync", true),

@@ -17,24 +17,24 @@
 namespace gradsync {
 namespace {
 
-using detail::refuse;
+using detail::reject;
 
 void check_same_model(const Trace& first, const Trace& other, const std::string& first_path) {
   const auto fields = [](const Parameter& p) { return std::tie(p.name, p.shape, p.dtype, p.hooks); };
   const auto [mine, theirs] = std::ranges::mismatch(other.parameters, first.parameters, {}, fields, fields);
   if (mine != other.parameters.end() || theirs != first.parameters.end()) {
-    refuse("the header differs from that of {} at parameter {:?}", first_path,
+    reject("the header differs from that of {} at parameter {:?}", first_path,
            (mine != other.parameters.end() ? mine : theirs)->name);
   }
   if (other.find_unused_parameters != first.find_unused_parameters || other.step_agreement != first.step_agreement) {
-    refuse("the header differs from that of {} in find_unused_parameters or step_agreement", first_path);
+    reject("the header differs from that of {} in find_unused_parameters or step_agreement", first_path);
   }
 }
 
 void read_passes(detail::LineReader& reader, Trace& trace) {
   while (reader.next()) {
     if (trace.passes.size() == detail::limits::kPasses) {
-      refuse("there are more passes than the limit of {}", detail::limits::kPasses);
+      reject("there are more passes than the limit of {}", detail::limits::kPasses);
     }
     try {
       trace.passes.push_back(detail::parse_pass(reader.line(), trace.parameters.size()));
@@ -61,7 +61,7 @@ void sort_passes(std::vector<TracePass>& passes) {
 }  // namespace
 
 Trace read_trace(const std::vector<std::string>& paths) {
-  if (paths.empty()) refuse("read_trace: no file was given");
+  if (paths.empty()) reject("read_trace: no file was given");
   Trace trace;
   bool numbered_by_rank = true;
   std::size_t budget_bytes = detail::limits::kTotalBytes;

@@ -28,7 +28,7 @@ Sweep sweep_of_report(const json::Value& report) {
   json::read_entries(report, "rows", [&](const json::Value& row) {
     if (json::text(row, "what") != "allreduce" || json::number(row, "size_bytes") == 0) return false;
     const double time_us = json::number(row, "time_us");
-    if (time_us == 0) refuse(R"("time_us" cannot be 0)");
+    if (time_us == 0) reject(R"("time_us" cannot be 0)");
     // A link goes by the bytes that travel, and NCCL reduce-scatters f16 as f32.
     const double traffic = !over_mpi && json::optional_text(row, "dtype") == "f16" ? 1.5 : 1;
     sweep.times_us[traffic * json::number(row, "size_bytes")] = time_us;
@@ -44,9 +44,9 @@ std::vector<Sweep> bench_sweeps(std::string_view text) {
   std::vector<Sweep> sweeps;
   for (const std::string_view report : reports_in(text)) sweeps.push_back(sweep_of_report(json::parse(report)));
   std::erase_if(sweeps, [](const Sweep& sweep) { return sweep.times_us.empty(); });
-  if (sweeps.empty()) refuse(R"(its "rows" have no allreduce; measure with `gradsync bench allreduce --json`)");
+  if (sweeps.empty()) reject(R"(its "rows" have no allreduce; measure with `gradsync bench allreduce --json`)");
   std::erase_if(sweeps, [](const Sweep& sweep) { return sweep.ranks == 1; });
-  if (sweeps.empty()) refuse("it was measured on one rank, which sends nothing");
+  if (sweeps.empty()) reject("it was measured on one rank, which sends nothing");
   return sweeps;
 }
 

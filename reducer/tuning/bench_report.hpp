@@ -7,7 +7,7 @@
 
 namespace gradsync::detail {
 
-/// The allreduces of each report of `gradsync bench --json` in the text. There is at least one, or else it refuses.
+/// The allreduces of each report of `gradsync bench --json` in the text. There is at least one, or else it rejects.
 std::vector<Sweep> bench_sweeps(std::string_view text);
 
 }  // namespace gradsync::detail

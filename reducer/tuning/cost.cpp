@@ -82,36 +82,36 @@ double Curve::operator()(double size_bytes) const {
 }
 
 void check_link(const Link& link) {
-  if (link.ranks < 2) refuse(R"(a link needs at least 2 ranks, but "ranks" is {})", link.ranks);
+  if (link.ranks < 2) reject(R"(a link needs at least 2 ranks, but "ranks" is {})", link.ranks);
   if (link.hosts < 1 || link.hosts > link.ranks)
-    refuse(R"("hosts" is {}, but must be from 1 to the {} ranks)", link.hosts, link.ranks);
+    reject(R"("hosts" is {}, but must be from 1 to the {} ranks)", link.hosts, link.ranks);
   if (link.times.size() < 2 || link.times.size() > kMostTimes) {
-    refuse(R"(a link needs 2 to {} sizes, but "times" has {})", kMostTimes, link.times.size());
+    reject(R"(a link needs 2 to {} sizes, but "times" has {})", kMostTimes, link.times.size());
   }
-  if (!within(link.noise, 0, 1e3)) refuse(R"("noise" must be from 0 to 1000, not {})", link.noise);
+  if (!within(link.noise, 0, 1e3)) reject(R"("noise" must be from 0 to 1000, not {})", link.noise);
   double least_bytes = 0;
   for (const auto& [size_bytes, time_us] : link.times) {
     if (!within(size_bytes, least_bytes, 0x1p48) || (size_bytes > 0 && size_bytes < 1)) {
-      refuse(R"("size_bytes" must ascend from 0 to 2^48, but one is {})", size_bytes);
+      reject(R"("size_bytes" must ascend from 0 to 2^48, but one is {})", size_bytes);
     }
-    if (!within(time_us, 0, 1e15)) refuse(R"("time_us" cannot be {} microseconds)", time_us);
+    if (!within(time_us, 0, 1e15)) reject(R"("time_us" cannot be {} microseconds)", time_us);
     least_bytes = size_bytes + 1;
   }
 }
 
 Curve allreduce_curve(const CostModel& model, const Scenario& scenario) {
   if (scenario.ranks < 1 || scenario.ranks > kMostRanks || scenario.ranks_per_host < 1) {
-    refuse("there must be 1 to {} ranks and at least 1 for each host, not {} and {}", kMostRanks, scenario.ranks,
+    reject("there must be 1 to {} ranks and at least 1 for each host, not {} and {}", kMostRanks, scenario.ranks,
            scenario.ranks_per_host);
   }
   if (scenario.ranks == 1) return Curve({{0, 0}, {1, 0}});
   const int local = std::min(scenario.ranks, scenario.ranks_per_host);
   if (local == scenario.ranks) {
-    if (!model.within_host) refuse("{} ranks share a host, but the cost model has no link within one", local);
+    if (!model.within_host) reject("{} ranks share a host, but the cost model has no link within one", local);
     return curve_for(*model.within_host, local);
   }
   if (!model.between_hosts) {
-    refuse("{} ranks need several hosts of {}, but the cost model has no link between hosts", scenario.ranks, local);
+    reject("{} ranks need several hosts of {}, but the cost model has no link between hosts", scenario.ranks, local);
   }
   // Both links carry their data at once, so the slower one decides.
   const Curve between = curve_for(*model.between_hosts, scenario.ranks);
@@ -145,7 +145,7 @@ Curve bucket_curve(const CostModel& model, const Scenario& scenario, DType dtype
 
 Link link_of(double latency_us, double gigabytes_per_second) {
   if (!detail::within(latency_us, 0, 1e9) || !detail::within(gigabytes_per_second, 1e-6, 1e9)) {
-    detail::refuse("link_of: {} microseconds and {} GB/s are no latency and bandwidth", latency_us,
+    detail::reject("link_of: {} microseconds and {} GB/s are no latency and bandwidth", latency_us,
                    gigabytes_per_second);
   }
   return {.times = {{0, latency_us}, {1e9, latency_us + (1e6 / gigabytes_per_second)}},

@@ -21,7 +21,7 @@ class Curve {
   std::vector<AllreduceTime> knots_;
 };
 
-/// Refuses figures that cannot be times.
+/// Rejects figures that cannot be times.
 void check_link(const Link& link);
 
 /// What an allreduce takes in the scenario, by the bytes on the wire.

@@ -121,7 +121,7 @@ std::vector<double> typical_ready_us(const std::vector<PlayedStep>& steps, std::
 
 Plan fastest_plan(const Trace& trace, const CostModel& model, const Scenario& scenario) {
   using namespace detail;
-  const Model parameters(trace.parameters);
+  const ParameterTable parameters(trace.parameters);
   const std::vector<PlayedStep> steps = played_steps(trace, parameters, scenario);
   const std::vector<double> ready_us = typical_ready_us(steps, parameters.size(), scenario.options.overlap);
   std::vector<ParameterId> order = steps[0][0].order;

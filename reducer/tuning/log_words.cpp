@@ -66,7 +66,7 @@ bool LogWords::next() {
     if (meaning == "\n") break;
     if (meaning != " ") (in_word ? words_.back() : words_.emplace_back()) += meaning;
     in_word = meaning != " ";
-    if (words_.size() > kMostWordsInLine) refuse("line {} has more words than the limit of 2^20", number_);
+    if (words_.size() > kMostWordsInLine) reject("line {} has more words than the limit of 2^20", number_);
   }
   return true;
 }

@@ -15,7 +15,7 @@ constexpr const char* kModelFormat = "gradsync-cost-model";
 Link parse_link(const json::Value& object) {
   const std::string backend = json::optional_text(object, "backend");
   if (!backend.empty() && backend != "nccl" && backend != "mpi") {
-    json::refuse_value(R"("backend")", R"("nccl" or "mpi")", backend);
+    json::reject_value(R"("backend")", R"("nccl" or "mpi")", backend);
   }
   const auto parse_time = [](const json::Value& time) {
     return AllreduceTime{json::number(time, "size_bytes"), json::number(time, "time_us")};
@@ -37,27 +37,27 @@ CostModel parse_model_file(const json::Value& document) {
     return json::read_member(document, key, parse_link);
   };
   CostModel model{link_at("within_host"), link_at("between_hosts")};
-  if (!model.within_host && !model.between_hosts) refuse(R"(it has neither "within_host" nor "between_hosts")");
+  if (!model.within_host && !model.between_hosts) reject(R"(it has neither "within_host" nor "between_hosts")");
   return model;
 }
 
 CostModel parse_cost_model(std::string_view text, const BenchmarkOptions& options) {
   const auto has = [&](std::string_view words) { return text.find(words) != std::string_view::npos; };
-  if (has(R"("gradsync-trace")")) refuse("it is a trace, and not a cost model");
+  if (has(R"("gradsync-trace")")) reject("it is a trace, and not a cost model");
   const bool is_bench = has(R"("gradsync-bench")");
   if (!is_bench && !has(R"("gradsync-cost-model")")) {
     if (has(R"("alg_bw")")) return fit(nccl_log::sweeps_of({nccl_log::parse_json(text)}, options));
     if (const auto tables = nccl_log::parse_text(text); !tables.empty())
       return fit(nccl_log::sweeps_of(tables, options));
     if (text[text.find_first_not_of(" \t\r\n")] != '{') {
-      refuse(
+      reject(
           "it is neither a cost model, nor JSON from `gradsync bench --json`, nor a log of nccl-tests with any "
           "results");
     }
   }
-  if (options.ranks || options.hosts) refuse("--model-ranks and --model-hosts are only for the output of nccl-tests");
+  if (options.ranks || options.hosts) reject("--model-ranks and --model-hosts are only for the output of nccl-tests");
   if (is_bench) return fit(chosen_runs(bench_sweeps(text), options));
-  if (options.run) refuse("--model-run is only for the output of a benchmark");
+  if (options.run) reject("--model-run is only for the output of a benchmark");
   return parse_model_file(json::parse(text));
 }
 

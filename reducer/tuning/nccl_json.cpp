@@ -47,7 +47,7 @@ DeviceList devices_in(const json::Value& config) {
   for (ListedRank listed : firsts) {
     if (listed.rank % each != 0) continue;
     if (std::max<std::int64_t>(listed.rank, std::ssize(devices.ranks)) + each > limits::kRanks) {
-      refuse(R"("nthreads" and "ngpus" make more ranks than the limit of {})", limits::kRanks);
+      reject(R"("nthreads" and "ngpus" make more ranks than the limit of {})", limits::kRanks);
     }
     for (std::int64_t i = 0; i < each; ++i, ++listed.rank, ++listed.device) devices.ranks.push_back(listed);
   }
@@ -91,7 +91,7 @@ Table parse_json(std::string_view text) {
   if (json::find(document, "config") != nullptr) table.devices = json::read_member(document, "config", devices_in);
   const json::Value* arguments = json::find(document, "args");
   table.is_sendrecv = arguments != nullptr && arguments->dump().find("sendrecv_perf") != std::string::npos;
-  if (json::list(document, "results").size() > kMostRows) refuse("it has more results than the limit of {}", kMostRows);
+  if (json::list(document, "results").size() > kMostRows) reject("it has more results than the limit of {}", kMostRows);
   table.rows =
       json::read_entries(document, "results", [&](const json::Value& result) { return row_in(result, table); });
   for (std::size_t i = 0; i < table.rows.size(); ++i) table.rows[i].place = fmt::format("results[{}]", i);

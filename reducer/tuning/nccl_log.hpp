@@ -70,7 +70,7 @@ std::vector<Table> parse_text(std::string_view text);
 /// For the file that `-J` writes.
 Table parse_json(std::string_view text);
 
-/// The allreduce runs in the tables, or the one that the options choose. There is at least one, or else it refuses.
+/// The allreduce runs in the tables, or the one that the options choose. There is at least one, or else it rejects.
 std::vector<Sweep> sweeps_of(const std::vector<Table>& tables, const BenchmarkOptions& options);
 
 }  // namespace gradsync::detail::nccl_log

@@ -61,13 +61,13 @@ void Placement::keep_one_group() {
 }
 
 int Placement::ranks(const RankRange& range, const BenchmarkOptions& options) const {
-  if (range.least > range.most) refuse("its busbw / algbw is not that of all_reduce_perf on any number of ranks");
+  if (range.least > range.most) reject("its busbw / algbw is not that of all_reduce_perf on any number of ranks");
   if (options.ranks && !range.contains(*options.ranks)) {
-    refuse("--model-ranks is {}, but its busbw / algbw is that of {}", *options.ranks, in_words(range));
+    reject("--model-ranks is {}, but its busbw / algbw is that of {}", *options.ranks, in_words(range));
   }
   if (options.ranks) return *options.ranks;
   if (listed() > range.most) {
-    refuse(
+    reject(
         "it lists {} ranks, but its busbw / algbw is that of {}; if the list is another run's, give --model-ranks and "
         "--model-hosts",
         listed(), in_words(range));
@@ -91,19 +91,19 @@ int Placement::ranks(const RankRange& range, const BenchmarkOptions& options) co
     }
   }
   if (countable && candidates.size() == 1) return candidates[0];
-  refuse("its \"Using devices\" list is {}, and its busbw / algbw fits {}; give --model-ranks{}",
+  reject("its \"Using devices\" list is {}, and its busbw / algbw fits {}; give --model-ranks{}",
          ranks_.empty() ? "missing" : "incomplete", in_words(range), options.hosts ? "" : " and --model-hosts");
 }
 
 int Placement::hosts(int ranks, const BenchmarkOptions& options) const {
   if (options.hosts && (*options.hosts < 1 || *options.hosts > ranks)) {
-    refuse("--model-hosts is {}, but the run had {} ranks", *options.hosts, ranks);
+    reject("--model-hosts is {}, but the run had {} ranks", *options.hosts, ranks);
   }
   if (options.hosts) return *options.hosts;
   if (listed() == ranks && std::ssize(ranks_) == ranks) return listed_hosts();
   const std::vector<int> counts = listed() > ranks ? std::vector<int>() : even_host_counts(ranks);
   if (counts.size() == 1) return counts[0];
-  refuse(
+  reject(
       "its \"Using devices\" list is {}, so it does not show how many hosts the {} ranks were on; give --model-hosts",
       ranks_.empty() ? "missing" : "incomplete", ranks);
 }
@@ -122,7 +122,7 @@ int Placement::listed_hosts() const {
   for (const ListedRank& one : ranks_) {
     const int use = ++uses[{one.host, one.device, one.bus}];
     if (use > 1 && !numbered && !one.bus.empty()) {
-      refuse("its \"Using devices\" list has the same host and GPU for several ranks; give --model-hosts");
+      reject("its \"Using devices\" list has the same host and GPU for several ranks; give --model-hosts");
     }
     hosts_by_name[one.host] = std::max(hosts_by_name[one.host], numbered ? use : 1);
   }

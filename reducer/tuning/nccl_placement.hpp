@@ -33,7 +33,7 @@ class Placement {
   /// Whether several jobs printed their lists at once. Their rows may then be mixed too.
   [[nodiscard]] bool side_by_side() const { return side_by_side_; }
 
-  // These two refuse, with the flag that settles it, unless there is exactly one answer.
+  // These two reject, with the flag that settles it, unless there is exactly one answer.
   [[nodiscard]] int ranks(const RankRange& range, const BenchmarkOptions& options) const;
   [[nodiscard]] int hosts(int ranks, const BenchmarkOptions& options) const;
 

@@ -104,10 +104,10 @@ std::vector<Run> allreduce_runs(const std::vector<Table>& tables) {
 }
 
 Sweep sweep_of(const Run& run, const BenchmarkOptions& options) {
-  if (!run.checked.fault.empty()) refuse("{}", run.checked.fault);
+  if (!run.checked.fault.empty()) reject("{}", run.checked.fault);
   const int ranks = run.placement->ranks(RankRange(run.checked.factor), options);
   if (ranks == 1) {
-    refuse("it was measured on one rank, which sends nothing{}",
+    reject("it was measured on one rank, which sends nothing{}",
            run.placement->side_by_side() ? ". Each process ran alone; build nccl-tests with MPI=1" : "");
   }
   return {.origin = fmt::format("nccl-tests{}{}", run.has_cpu_times ? " (times from algbw)" : "",
@@ -126,10 +126,10 @@ std::vector<Sweep> sweeps_of(const std::vector<Table>& tables, const BenchmarkOp
     const bool has_results = std::ranges::any_of(tables, [](const Table& table) {
       return std::ranges::any_of(table.rows, [](const Row& row) { return row.figures.size() > 3; });
     });
-    refuse("{}", has_results ? "the log is that of another collective, and not that of all_reduce_perf"
+    reject("{}", has_results ? "the log is that of another collective, and not that of all_reduce_perf"
                              : "the run ended before its first result");
   }
-  if (runs.size() > kMostRuns) refuse("it has more runs than the limit of {}", kMostRuns);
+  if (runs.size() > kMostRuns) reject("it has more runs than the limit of {}", kMostRuns);
   runs = chosen_runs(std::move(runs), options);
   std::vector<Sweep> sweeps;
   for (const Run& run : runs) {
@@ -137,7 +137,7 @@ std::vector<Sweep> sweeps_of(const std::vector<Table>& tables, const BenchmarkOp
       sweeps.push_back(sweep_of(run, options));
     } catch (const UsageError& error) {
       if (runs.size() == 1) throw;
-      refuse("run {} of {}, from {}: {}. --model-run N takes one run alone", sweeps.size() + 1, runs.size(), run.place,
+      reject("run {} of {}, from {}: {}. --model-run N takes one run alone", sweeps.size() + 1, runs.size(), run.place,
              error.what());
     }
   }

@@ -135,7 +135,7 @@ class TextReader {
 
   /// Returns the words after the row.
   Words read_row(Words words, std::size_t number) {
-    if (++rows_ > kMostRows) refuse("it has more rows than the limit of {}", kMostRows);
+    if (++rows_ > kMostRows) reject("it has more rows than the limit of {}", kMostRows);
     Table& table = tables_.back();
     if (table.rows.empty()) table.is_sendrecv = std::exchange(names_sendrecv_, false);
     Row& row = table.rows.emplace_back(Row{.place = fmt::format("line {}", number),

@@ -11,7 +11,7 @@ namespace detail {
 namespace {
 
 /// A plan's buckets with their sizes, and with what each costs as its `done_us`.
-StepStatistics priced(const Plan& plan, const Model& model, const CostModel& costs, const Scenario& scenario) {
+StepStatistics priced(const Plan& plan, const ParameterTable& model, const CostModel& costs, const Scenario& scenario) {
   StepStatistics all;
   std::map<DType, Curve> curves;
   for (const Bucket& bucket : plan.buckets) {
@@ -86,7 +86,7 @@ double median_of(std::vector<Prediction>& steps, double Prediction::* figure) {
 
 Prediction predict(const Trace& trace, const CostModel& model, const Scenario& scenario) {
   using namespace detail;
-  const Model parameters(trace.parameters);
+  const ParameterTable parameters(trace.parameters);
   ReducerOptions options = scenario.options;
   settle_plan(options, parameters);
   const Curve allreduce = allreduce_curve(model, scenario);

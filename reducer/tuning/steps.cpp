@@ -17,7 +17,7 @@ constexpr std::size_t kMostSteps = 100;
 /// Fewer steps count if they would hold more hooks than this.
 constexpr std::size_t kMostHooks = 1'000'000;
 
-PlayedPass play_hooks(const TracePass& pass, const Model& model, double time_scale) {
+PlayedPass play_hooks(const TracePass& pass, const ParameterTable& model, double time_scale) {
   PlayedPass played{.begin_us = pass.forward_us * time_scale};
   played.end_us = played.begin_us + (pass.backward_us * time_scale);
   Window window(model);
@@ -49,8 +49,8 @@ std::map<int, const TracePass*> lines_by_rank(std::span<const TracePass> lines, 
 
 }  // namespace
 
-std::vector<PlayedStep> played_steps(const Trace& trace, const Model& model, const Scenario& scenario) {
-  if (!within(scenario.time_scale, 0, 1e9)) refuse("the time scale cannot be {}", scenario.time_scale);
+std::vector<PlayedStep> played_steps(const Trace& trace, const ParameterTable& model, const Scenario& scenario) {
+  if (!within(scenario.time_scale, 0, 1e9)) reject("the time scale cannot be {}", scenario.time_scale);
   std::vector<PlayedStep> steps;
   std::map<int, double> accumulating_us;
   std::size_t hooks = 0;
@@ -72,7 +72,7 @@ std::vector<PlayedStep> played_steps(const Trace& trace, const Model& model, con
     if (!step.empty()) steps.push_back(std::move(step));
     first = last;
   }
-  if (steps.empty()) refuse("the trace has no synchronised pass");
+  if (steps.empty()) reject("the trace has no synchronised pass");
   return steps;
 }
 

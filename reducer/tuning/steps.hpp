@@ -24,6 +24,6 @@ struct PlayedPass {
 using PlayedStep = std::vector<PlayedPass>;
 
 /// The trace's first synchronised steps. There is at least one.
-std::vector<PlayedStep> played_steps(const Trace& trace, const Model& model, const Scenario& scenario);
+std::vector<PlayedStep> played_steps(const Trace& trace, const ParameterTable& model, const Scenario& scenario);
 
 }  // namespace gradsync::detail

@@ -41,14 +41,14 @@ bool is_repeat(const Sweep& first, const Sweep& second) {
   return several || at_largest.has_value() || second.times_us.size() == 1;
 }
 
-[[noreturn]] void refuse_several(const std::vector<Sweep>& sweeps) {
+[[noreturn]] void reject_several(const std::vector<Sweep>& sweeps) {
   constexpr std::size_t kMostListed = 12;
   std::string listed;
   for (std::size_t i = 0; i < std::min(sweeps.size(), kMostListed); ++i) {
     const auto& [size_bytes, time_us] = *sweeps[i].times_us.rbegin();
     listed += fmt::format("\n  {}: {}, {:.0f} bytes in {:.1f} us", i + 1, placement_of(sweeps[i]), size_bytes, time_us);
   }
-  refuse("it has {} allreduce runs that differ; choose one with --model-run N{}{}", sweeps.size(), listed,
+  reject("it has {} allreduce runs that differ; choose one with --model-run N{}{}", sweeps.size(), listed,
          sweeps.size() > kMostListed ? "\n  ..." : "");
 }
 
@@ -56,7 +56,7 @@ Link fit_link(const Sweep& sweep) {
   const double least_bytes = sweep.times_us.begin()->first;
   const double most_bytes = sweep.times_us.rbegin()->first;
   if (most_bytes < kLeastSweptBytes || least_bytes * 16 > most_bytes) {
-    refuse(
+    reject(
         "its allreduces, of {:.0f} to {:.0f} bytes, do not span enough sizes to tell latency from bandwidth; give the "
         "whole output of a run with -b 8 -e 256M -f 2",
         least_bytes, most_bytes);
@@ -84,7 +84,7 @@ CostModel fit(const std::vector<Sweep>& sweeps) {
   std::optional<Sweep> between_hosts;
   for (const Sweep& sweep : sweeps) {
     std::optional<Sweep>& kept = sweep.hosts > 1 ? between_hosts : within_host;
-    if (kept && !is_repeat(*kept, sweep)) refuse_several(sweeps);
+    if (kept && !is_repeat(*kept, sweep)) reject_several(sweeps);
     if (!kept) kept = sweep;
     kept->times_us.insert(sweep.times_us.begin(), sweep.times_us.end());
   }

@@ -29,13 +29,13 @@ template <class Run>
 std::vector<Run> chosen_runs(std::vector<Run> runs, const BenchmarkOptions& options) {
   if (!options.run) return runs;
   if (*options.run < 1 || static_cast<std::size_t>(*options.run) > runs.size()) {
-    refuse("--model-run is {}, but the file's allreduce runs are numbered from 1 to {}", *options.run, runs.size());
+    reject("--model-run is {}, but the file's allreduce runs are numbered from 1 to {}", *options.run, runs.size());
   }
   return {std::move(runs[static_cast<std::size_t>(*options.run - 1)])};
 }
 
 /// Runs on one host give the link within a host, and runs on several the link between hosts. Several runs of one link
-/// must be repeats of each other, or they are refused. A size then has its time from the first run that measured it.
+/// must be repeats of each other, or they are rejected. A size then has its time from the first run that measured it.
 CostModel fit(const std::vector<Sweep>& sweeps);
 
 }  // namespace gradsync::detail

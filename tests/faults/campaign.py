@@ -27,7 +27,7 @@ PHASES = ["start-up", "construction", "in a bucket", "between steps", "full queu
 RANK_FAULTS = ["killed", "stopped", "slow", "asleep", "throwing", "leaving", "exiting", "job suspended"]
 # After these all ranks must finish.
 HARMLESS = ["slow", "job suspended"]
-NCCL_FAULTS = ["NCCL refusal", "NCCL error", "NCCL silence"]
+NCCL_FAULTS = ["NCCL rejection", "NCCL error", "NCCL silence"]
 
 Scenario = dict[str, Any]
 

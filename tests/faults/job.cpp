@@ -102,7 +102,7 @@ class Rank {
     if (fault == "asleep") std::this_thread::sleep_for(std::chrono::hours(1));
     if (fault == "throwing") throw std::bad_alloc();
 #ifdef GRADSYNC_SIMULATED
-    if (fault == "NCCL refusal") sim::inject(rank_, sim::Fault::refusal);
+    if (fault == "NCCL rejection") sim::inject(rank_, sim::Fault::rejection);
     if (fault == "NCCL error") sim::inject(rank_, sim::Fault::async_error);
     if (fault == "NCCL silence") sim::inject(rank_, sim::Fault::silence);
 #endif

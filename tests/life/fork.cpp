@@ -39,7 +39,7 @@ int in_child(const std::function<void()>& body, const std::function<void()>& mea
   return status;
 }
 
-bool is_refused_as_forked(const std::function<void()>& call) {
+bool is_rejected_as_forked(const std::function<void()>& call) {
   try {
     call();
   } catch (const UsageError& error) {
@@ -82,7 +82,8 @@ void child_touches_large_memory(const Job& job) {
 
 void child_calls_and_exits(const Job& job) {
   const auto new_group = [&] { std::ignore = job.make_group(); };
-  expect(in_child([&] { expect(is_refused_as_forked(new_group), "no MPI before the first group"); }) == 0, "a refusal");
+  expect(in_child([&] { expect(is_rejected_as_forked(new_group), "no MPI before the first group"); }) == 0,
+         "a rejection");
 
   std::optional group = job.make_group();
   std::optional<Reducer> reducer(std::in_place, *group, std::vector<Parameter>{{.shape = {1000}}});
@@ -117,8 +118,8 @@ void child_calls_and_exits(const Job& job) {
                                                  [&] { step.synchronize(); }};
   const auto child = [&] {
     expect(group->rank() == job.rank && group->size() == job.size, "the parent's rank");
-    for (const auto& call : calls) expect(is_refused_as_forked(call), "a refusal");
-    expect(gradsync_group_abort(c_group, "from the child") == GRADSYNC_USAGE_ERROR, "a refusal in C");
+    for (const auto& call : calls) expect(is_rejected_as_forked(call), "a rejection");
+    expect(gradsync_group_abort(c_group, "from the child") == GRADSYNC_USAGE_ERROR, "a rejection in C");
     gradsync_group_destroy(c_group);
     // In the parent, an exception that destroys these would fail the group.
     try {

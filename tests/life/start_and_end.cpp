@@ -55,14 +55,14 @@ void report_size(const Job& job) {
   if (job.argument == "c") {
     gradsync_group* group = nullptr;
     if (gradsync_mpi_group(communicator, GRADSYNC_HOST, nullptr, &group) == GRADSYNC_USAGE_ERROR)
-      return fmt::print("refused: {}\n", gradsync_error_message());
+      return fmt::print("rejected: {}\n", gradsync_error_message());
     fmt::print("size {}\n", gradsync_group_size(group));
     return gradsync_group_destroy(group);
   }
   try {
     fmt::print("size {}\n", job.make_group(60s, communicator).size());
   } catch (const UsageError& error) {
-    fmt::print("refused: {}\n", error.what());
+    fmt::print("rejected: {}\n", error.what());
   }
 }
 

@@ -44,18 +44,18 @@ class LifeTest(unittest.TestCase):
 
 
 class TrainingAlone(LifeTest):
-    def test_another_launchers_ranks_are_refused(self):
+    def test_another_launchers_ranks_are_rejected(self):
         for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE", "PMI_RANK"):
             with self.subTest(name):
-                self.assert_says(run("report_size", None, **{name: "2"}), f"refused: make_mpi_group: {name} is 2")
+                self.assert_says(run("report_size", None, **{name: "2"}), f"rejected: make_mpi_group: {name} is 2")
 
     def test_on_every_backend_and_in_c_and_for_a_copy_of_the_world(self):
         for backend, argument in [(backend, "split") for backend in BACKENDS] + [("mpi", "c")]:
             with self.subTest(backend=backend, argument=argument):
-                self.assert_says(run("report_size", None, backend, argument, WORLD_SIZE="2"), "refused")
+                self.assert_says(run("report_size", None, backend, argument, WORLD_SIZE="2"), "rejected")
 
-    def test_a_launcher_under_an_mpirun_of_one_rank_is_refused(self):
-        self.assert_says(run("report_size", 1, WORLD_SIZE="2"), "refused")
+    def test_a_launcher_under_an_mpirun_of_one_rank_is_rejected(self):
+        self.assert_says(run("report_size", 1, WORLD_SIZE="2"), "rejected")
 
     def test_being_alone_on_purpose(self):
         self.assert_says(run("report_size", 2, argument="self"), "size 1", 2)
@@ -76,7 +76,7 @@ class Fork(LifeTest):
         self.assert_says(result, NOTHING_LEFT, 2)
         self.assertEqual(result.stderr.count("a forked child has touched"), 4)
 
-    def test_a_childs_calls_are_refused_and_its_destructors_do_nothing(self):
+    def test_a_childs_calls_are_rejected_and_its_destructors_do_nothing(self):
         for backend in BACKENDS:
             with self.subTest(backend):
                 self.assert_says(run("child_calls_and_exits", 2, backend), NOTHING_LEFT, 2)

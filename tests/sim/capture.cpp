@@ -111,7 +111,7 @@ cudaError_t sim::wait_in_capture(cudaStream_t stream, const CapturedPoint& point
   return cudaSuccess;
 }
 
-cudaError_t sim::refuse_query(const CapturedPoint& point, cudaError_t error) {
+cudaError_t sim::reject_query(const CapturedPoint& point, cudaError_t error) {
   const std::lock_guard lock(capture_mutex);
   point.graph->invalidated = true;
   return error;

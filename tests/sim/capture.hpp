@@ -31,7 +31,7 @@ CapturedPoint captured_end_of(cudaStream_t stream);
 /// For a wait in which the stream, the event or both belong to a capture.
 cudaError_t wait_in_capture(cudaStream_t stream, const CapturedPoint& point);
 /// For a host that asks after something which was only captured.
-cudaError_t refuse_query(const CapturedPoint& point, cudaError_t error);
+cudaError_t reject_query(const CapturedPoint& point, cudaError_t error);
 /// For calls that allocate, free, query or wait, which a capture may forbid to this thread.
 cudaError_t admit_unsafe_call();
 

@@ -76,7 +76,7 @@ ncclResult_t ncclComm::admit() {
 template <class HostCall>
 ncclResult_t ncclComm::start(Fault fault, HostCall call, std::function<bool()> job) {
   switch (fault) {
-    case Fault::refusal: return error_ = ncclSystemError;
+    case Fault::rejection: return error_ = ncclSystemError;
     case Fault::silence: job = [] { return false; }; break;
     case Fault::async_error: job = [this] { return (error_ = ncclRemoteError) != ncclSuccess; }; break;
     case Fault::none:
@@ -137,7 +137,7 @@ ncclResult_t ncclComm::launch(Operations operations, cudaStream_t stream) {
   // After a launch that goes wrong later, the kernel spins until it is aborted.
   const Fault fault = sim::next_fault(device_);
   const auto call = [&] { return host_side_->launch(operations_, stream); };
-  return start(fault == Fault::refusal ? fault : Fault::none, call, [=, this] {
+  return start(fault == Fault::rejection ? fault : Fault::none, call, [=, this] {
     // In non-blocking mode it is NCCL's own thread that a full queue holds up.
     if (!blocking_ && !sim::has_room(stream)) return false;
     put_kernel(std::move(operations_), stream, fault != Fault::none);

@@ -89,7 +89,7 @@ cudaError_t allocate_if_admitted(void** data, std::size_t size_bytes, sim::Memor
 std::array<int, sim::kDevices> running_host_functions{};
 
 cudaError_t ask(const CUevent_st::Record& record, bool blocks, cudaError_t if_captured) {
-  if (record.captured.graph) return sim::refuse_query(record.captured, if_captured);
+  if (record.captured.graph) return sim::reject_query(record.captured, if_captured);
   if (const cudaError_t status = sim::admit_unsafe_call(); status != cudaSuccess) return status;
   if (blocks) sim::await(record.point);
   return sim::reached(record.point) ? cudaSuccess : cudaErrorNotReady;

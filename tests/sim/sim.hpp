@@ -88,7 +88,7 @@ inline std::atomic<bool> serial_host_functions = true;
 enum class Fault : std::uint8_t {
   none,
   /// The call returns an error.
-  refusal,
+  rejection,
   /// The call succeeds and nothing comes of it, until the communicator reports an error.
   async_error,
   /// The call succeeds and nothing ever comes of it.

@@ -140,7 +140,7 @@ int launch_with_store(Job& job, int ranks, const std::vector<std::string>& comma
 
 int launch_ranks(int ranks, Backend backend, const std::vector<std::string>& arguments, int output) {
   // Each of another launcher's processes would start a job of its own.
-  detail::refuse_to_run_alone({});
+  detail::reject_to_run_alone({});
   std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe")};
   command.insert(command.end(), arguments.begin(), arguments.end());
   if (isatty(STDERR_FILENO) != 0) setenv(kTerminalVariable, "1", 1);

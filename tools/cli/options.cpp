@@ -73,10 +73,10 @@ void add_job(CLI::App& app, BenchOptions& options) {
              [&](int value) { nccl.max_ctas = value; });
   add_number(app, "--max-kernel-blocks", 1, 1 << 20, "The most blocks of gradsync's kernels [4 for each processor]",
              [&](int value) { nccl.max_kernel_blocks = value; });
-  const auto refuse_gpus = [](const std::string&) {
+  const auto reject_gpus = [](const std::string&) {
     throw CLI::ValidationError("-g", "each rank has one GPU, so give --ranks");
   };
-  app.add_option_function<std::string>("-g,--ngpus", refuse_gpus)->group("");
+  app.add_option_function<std::string>("-g,--ngpus", reject_gpus)->group("");
   add_timing(app, options);
 }
 

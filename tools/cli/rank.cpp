@@ -53,13 +53,13 @@ struct Placement {
 };
 
 Placement start_mpi(const JobOptions& options) {
-  if (detail::mpi_world_will_be_one()) detail::refuse_to_run_alone({});
+  if (detail::mpi_world_will_be_one()) detail::reject_to_run_alone({});
   const auto watch = watch_over("MPI's start-up", options.timeout);
   int provided = 0;
   int size = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
-  if (size == 1) detail::refuse_to_run_alone({});
+  if (size == 1) detail::reject_to_run_alone({});
   if (options.ranks.value_or(size) != size) {
     throw BadInput(fmt::format("this asks for {} ranks, but the launcher started {}", options.ranks.value_or(0), size));
   }

@@ -26,15 +26,15 @@ std::atomic<bool> mpi_inherited = false;
 bool is_inherited() { return mpi_inherited; }
 
 Place place_in(MPI_Comm communicator, std::string_view call) {
-  if (is_inherited()) refuse("{}: this process is a forked child, and only its parent can use MPI", call);
-  if (!is_running()) refuse("{}: MPI is not running; call MPI_Init_thread first", call);
-  if (communicator == MPI_COMM_NULL) refuse("{}: the communicator is MPI_COMM_NULL", call);
+  if (is_inherited()) reject("{}: this process is a forked child, and only its parent can use MPI", call);
+  if (!is_running()) reject("{}: MPI is not running; call MPI_Init_thread first", call);
+  if (communicator == MPI_COMM_NULL) reject("{}: the communicator is MPI_COMM_NULL", call);
   int is_inter = 0;
   MPI_Comm_test_inter(communicator, &is_inter);
-  if (is_inter != 0) refuse("{}: an inter-communicator cannot be used", call);
+  if (is_inter != 0) reject("{}: an inter-communicator cannot be used", call);
   int world_size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &world_size);
-  if (world_size == 1 && communicator != MPI_COMM_SELF) refuse_to_run_alone(call);
+  if (world_size == 1 && communicator != MPI_COMM_SELF) reject_to_run_alone(call);
   Place place;
   MPI_Comm_rank(communicator, &place.rank);
   MPI_Comm_size(communicator, &place.size);

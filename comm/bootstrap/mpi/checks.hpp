@@ -40,7 +40,7 @@ inline void require_thread_multiple(std::string_view call) {
   MPI_Query_thread(&level);
   if (level == MPI_THREAD_MULTIPLE) return;
   static constexpr std::array kNames{"MPI_THREAD_SINGLE", "MPI_THREAD_FUNNELED", "MPI_THREAD_SERIALIZED"};
-  refuse("{}: MPI runs with {}, but the worker thread needs MPI_THREAD_MULTIPLE; ask for it with MPI_Init_thread", call,
+  reject("{}: MPI runs with {}, but the worker thread needs MPI_THREAD_MULTIPLE; ask for it with MPI_Init_thread", call,
          kNames.at(static_cast<std::size_t>(level)));
 }
 
@@ -49,7 +49,7 @@ struct Place {
   int size = 0;
 };
 
-/// This rank's place in the caller's communicator, which is refused if a group cannot be made from it, or if the
+/// This rank's place in the caller's communicator, which is rejected if a group cannot be made from it, or if the
 /// launcher started other ranks that MPI does not know of.
 Place place_in(MPI_Comm communicator, std::string_view call);
 

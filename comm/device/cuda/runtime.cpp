@@ -63,12 +63,12 @@ void check(cudaError_t status, const char* call) {
 }
 
 void require_device(std::string_view call, int device) {
-  if (device < 0) refuse("{}: set `device` to this rank's CUDA device, such as its rank within the host", call);
+  if (device < 0) reject("{}: set `device` to this rank's CUDA device, such as its rank within the host", call);
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
-    refuse("{}: no GPU can be used ({})", call, cudaGetErrorString(status));
+    reject("{}: no GPU can be used ({})", call, cudaGetErrorString(status));
   }
-  if (device >= count) refuse("{}: there is no CUDA device {}, only {} in all", call, device, count);
+  if (device >= count) reject("{}: there is no CUDA device {}, only {} in all", call, device, count);
 }
 
 DeviceScope::DeviceScope(Device device) : device_(device.index()) {
@@ -107,7 +107,7 @@ Event::Event(Timed timed) : event_(nullptr, cudaEventDestroy) {
 
 void Event::record(Stream stream) { check(cudaEventRecord(event_.get(), native(stream)), "cudaEventRecord"); }
 
-void Event::hold_back(Stream stream) const {
+void Event::make_stream_wait(Stream stream) const {
   check(cudaStreamWaitEvent(native(stream), event_.get(), 0), "cudaStreamWaitEvent");
 }
 

@@ -17,7 +17,7 @@ namespace gradsync::detail::cuda {
 
 void check(cudaError_t status, const char* call);
 
-/// Refuses a device that does not exist. `call` begins the message.
+/// Rejects a device that does not exist. `call` begins the message.
 void require_device(std::string_view call, int device);
 
 /// Whether an NVSwitch can sum for the device, as NCCL's NVLS needs.
@@ -86,7 +86,7 @@ class Event {
 
   void record(Stream stream);
   /// Makes `stream` wait for the latest `record`. The event may be recorded again at once.
-  void hold_back(Stream stream) const;
+  void make_stream_wait(Stream stream) const;
   [[nodiscard]] bool reached() const;
   /// Both are timed, and have been reached.
   [[nodiscard]] double microseconds_since(const Event& other) const;

@@ -40,7 +40,7 @@ std::byte* map_aligned(const SharedFile& file, std::size_t size_bytes) {
   return base;
 }
 
-/// Most systems give /dev/shm small pages only, but Linux 6.1 and later join them on request. A refusal costs only
+/// Most systems give /dev/shm small pages only, but Linux 6.1 and later join them on request. A rejection costs only
 /// speed.
 void ask_for_huge_pages(std::byte* data, std::size_t size_bytes) {
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack

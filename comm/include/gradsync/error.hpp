@@ -14,7 +14,7 @@ class GRADSYNC_API Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// The call was refused: a bad argument, a call out of turn, or something that this build lacks. Nothing was sent and
+/// The call was rejected: a bad argument, a call out of turn, or something that this build lacks. Nothing was sent and
 /// nothing has changed, so a corrected call may follow.
 class GRADSYNC_API UsageError : public Error {
  public:

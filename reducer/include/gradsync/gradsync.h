@@ -35,7 +35,7 @@ GRADSYNC_API const char* gradsync_version(void);
 
 typedef enum gradsync_status {
   GRADSYNC_OK = 0,
-  /// The call was refused and nothing has changed.
+  /// The call was rejected and nothing has changed.
   GRADSYNC_USAGE_ERROR = 1,
   /// With these two the group has failed for good, along with its Reducers. They can still be destroyed.
   GRADSYNC_GROUP_ERROR = 2,

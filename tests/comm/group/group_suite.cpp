@@ -121,7 +121,7 @@ TEST_P(Group, AnAllocationIsZeroedAlignedAndOutlivesItsGroup) {
   EXPECT_TRUE(same(machine().read(buffer), Values(1000, 3.0 * size_)));
 }
 
-TEST_P(Group, RefusesBadArgumentsAndCarriesOn) {
+TEST_P(Group, RejectsBadArgumentsAndCarriesOn) {
   const ProcessGroup& g = group();
   const Buffer good = machine().buffer(Values(4 * ranks_, 1));
   const Buffer integers = machine().buffer(Values(4), DType::i32);

@@ -66,7 +66,7 @@ TEST_F(Blame, ARankWithoutItsStoreIsNotBlamedForAStraggler) {
 }
 
 TEST_F(Blame, ALatecomerHearsOfAnotherRanksErrorAtStartUp) {
-  sim::inject(1, sim::Fault::refusal);
+  sim::inject(1, sim::Fault::rejection);
   on_each_rank([&](int rank) {
     if (rank == 2) std::this_thread::sleep_for(500ms);
     EXPECT_TRUE(blames({1}, [&] { return join(rank, 60s); }, {"rank 1 failed"}));

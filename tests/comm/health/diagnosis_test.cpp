@@ -15,11 +15,11 @@ using Reply = Testimony::Reply;
 /// Ranks whose collectives are named by string literals. Rank 0 waits in its last.
 class Verdict : public testing::Test {
  protected:
-  void add(std::initializer_list<const char*> issued, State last = State::started, int lane = 0) {
+  void add(std::initializer_list<const char*> issued, State last = State::started, int comm_id = 0) {
     FlightRecorder recorder;
-    recorder.open_lane();
+    recorder.open_communicator();
     for (const char* const& what : issued) {
-      const Label label = recorder.note(lane, {what}, Signature::of(what), true);
+      const Label label = recorder.note(comm_id, {what}, Signature::of(what), true);
       recorder.advance(label, &what + 1 == issued.end() ? last : State::done);
       if (answers_.empty()) subject_ = recorder.find(label).value_or(subject_);
     }
@@ -90,7 +90,7 @@ TEST_F(Verdict, NamesARankThatHasLeftOnlyIfItLeftTooEarly) {
   EXPECT_EQ(judge_departures(subject_, 0, {{2, early}}).value_or(Finding{}).culprits, std::vector{2});
 }
 
-TEST_F(Verdict, SeesADeadlockBetweenLanes) {
+TEST_F(Verdict, SeesADeadlockBetweenCommunicators) {
   add({"barrier"});
   add({"bucket"}, State::started, 1);
   EXPECT_EQ(finding().cause, "rank 1 has not issued it: it is in bucket");
@@ -198,7 +198,8 @@ TEST(SideChannelMessages, FitWhateverTheyCarry) {
   EXPECT_EQ(decode<Report>(encode(Report{"权重 \"w\"\n"})).message, "权重 \"w\"\n");
 
   Answer answer;
-  for (int lane = 0; lane < 100; ++lane) answer.status.lanes[lane].nearby.resize(12, {.text = std::string(80, 'x')});
+  for (int comm_id = 0; comm_id < 100; ++comm_id)
+    answer.status.communicators[comm_id].nearby.resize(12, {.text = std::string(80, 'x')});
   EXPECT_LE(encode(answer).size(), SideChannel::kMostBytes);
 }
 

@@ -76,7 +76,7 @@ TEST_F(Nccl, WorksWhenTheEnvironmentForcesNonBlockingCalls) {
   EXPECT_GT(sim::counts(0).in_progress, before);
 }
 
-TEST_F(Nccl, WorksOnTheOldestReleaseAndRefusesAnOlderOne) {
+TEST_F(Nccl, WorksOnTheOldestReleaseAndRejectsAnOlderOne) {
   const sim::Setting oldest(sim::nccl_version, 21801);
   on_each_rank([&](int rank) {
     const ProcessGroup group = join(rank);
@@ -169,7 +169,7 @@ TEST_F(Nccl, MakesNoContextOnAnotherDevice) {
   EXPECT_EQ(sim::counts(0).selections, before);
 }
 
-TEST_F(Nccl, RefusesAPointerThatIsNotWhereItIsSaidToBe) {
+TEST_F(Nccl, RejectsAPointerThatIsNotWhereItIsSaidToBe) {
   const ProcessGroup group = make_nccl_group(store_, 0, 1, {.device = 0});
   Machine elsewhere(Device::cuda(5));
   float on_host = 0;
@@ -182,7 +182,7 @@ TEST_F(Nccl, RefusesAPointerThatIsNotWhereItIsSaidToBe) {
                                  {"mark_ready", "is on device 5", "\"w\""}));
 }
 
-TEST_F(Nccl, RefusesAMissingDeviceOrStore) {
+TEST_F(Nccl, RejectsAMissingDeviceOrStore) {
   EXPECT_TRUE(throws<UsageError>([&] { make_nccl_group(store_, 0, 1, {}); }, {"set `device`"}));
   EXPECT_TRUE(throws<UsageError>([&] { make_nccl_group(store_, 0, 1, {.device = 99}); }, {"no CUDA device 99"}));
   EXPECT_TRUE(throws<UsageError>([&] { make_nccl_group(store_, 1, 1, {.device = 0}); }, {"no rank 1"}));
@@ -345,8 +345,8 @@ TEST_P(NcclFault, AtShutdownEndsInTime) {
   });
 }
 
-constexpr std::array kFaultNames{"refusal", "async_error", "silence"};
-INSTANTIATE_TEST_SUITE_P(, NcclFault, testing::Values(Fault::refusal, Fault::async_error, Fault::silence),
+constexpr std::array kFaultNames{"rejection", "async_error", "silence"};
+INSTANTIATE_TEST_SUITE_P(, NcclFault, testing::Values(Fault::rejection, Fault::async_error, Fault::silence),
                          [](const auto& fault) { return kFaultNames.at(fault.index); });
 
 }  // namespace

@@ -121,7 +121,7 @@ TEST_P(HostCalls, TimeSpentSuspendedDoesNotCount) {
   drive([&] { EXPECT_EQ(agent().call(1, "suspend", {}, {.timeout = 2500ms}).bytes, "resumed"); });
 }
 
-TEST_P(HostCalls, WhatIsPastALimitIsRefusedBeforeAnythingIsSent) {
+TEST_P(HostCalls, WhatIsPastALimitIsRejectedBeforeAnythingIsSent) {
   agent().handle("too much", [](const Request&) { return Message{std::string(rpc::kMostBytes + 1, 'x')}; });
   drive([&] {
     const Tensor four = tensor({1, 2, 3, 4});
@@ -130,7 +130,7 @@ TEST_P(HostCalls, WhatIsPastALimitIsRefusedBeforeAnythingIsSent) {
       change(message.tensors[0]);
       return message;
     };
-    const std::vector<std::pair<Message, const char*>> refused{
+    const std::vector<std::pair<Message, const char*>> rejected{
         {{std::string(rpc::kMostBytes + 1, 'x')}, "16777217 bytes in a message"},
         {{.tensors = std::vector(rpc::kMostTensors + 1, four)}, "4097 tensors"},
         {with([](Tensor& t) { t.buffer.count = (rpc::kMostTensorBytes / 4) + 1; }), "bytes of tensors"},
@@ -138,7 +138,7 @@ TEST_P(HostCalls, WhatIsPastALimitIsRefusedBeforeAnythingIsSent) {
         {with([](Tensor& t) { t.shape = {-2, -2}; }), "4 elements, but the shape [-2, -2]"},
         {with([](Tensor& t) { t.shape.assign(17, 1); }), "17 dimensions"},
         {with([](Tensor& t) { t.buffer.data = nullptr; }), "is null"}};
-    for (const auto& [message, words] : refused)
+    for (const auto& [message, words] : rejected)
       EXPECT_TRUE(throws<UsageError>([&] { agent().call(1, "echo", message); }, {words}));
     EXPECT_TRUE(throws<UsageError>([&] { agent().call(3, "echo"); }, {"no worker 3"}));
     EXPECT_TRUE(
@@ -268,7 +268,7 @@ TEST_P(HostCalls, AWorkerThatAnExceptionEndsIsNotWaitedFor) {
   EXPECT_TRUE(blames({1}, [&] { agent().shutdown(); }));
 }
 
-TEST(Agents, WithOneNameAreRefusedOnAllWorkers) {
+TEST(Agents, WithOneNameAreRejectedOnAllWorkers) {
   EXPECT_TRUE(blames({0, 2}, [] { rpc::make_agent(MPI_COMM_WORLD, {.name = world::rank() == 1 ? "b" : "a"}); },
                      {"both named \"a\""}));
 }

@@ -13,16 +13,16 @@
 namespace gradsync::test {
 namespace {
 
-using detail::Model;
+using detail::ParameterTable;
 
-Model draw_model() {
-  return Model(*rc::gen::container<std::vector<Parameter>>(rc::gen::exec([] {
+ParameterTable draw_model() {
+  return ParameterTable(*rc::gen::container<std::vector<Parameter>>(rc::gen::exec([] {
     return Parameter{.shape = {*rc::gen::inRange(0, 500)},
                      .dtype = kFloats.at(*rc::gen::element(0U, 1U, 1U, 1U, 2U, 3U))};
   })));
 }
 
-std::vector<ParameterId> draw_order(const Model& model) {
+std::vector<ParameterId> draw_order(const ParameterTable& model) {
   std::vector<ParameterId> order(model.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::shuffle(order, std::mt19937(*rc::gen::arbitrary<std::uint32_t>()));
@@ -31,7 +31,7 @@ std::vector<ParameterId> draw_order(const Model& model) {
 
 TEST(Plans, FollowTheOrderAndCloseBucketsAtTheirLimits) {
   EXPECT_TRUE(rc::check([] {
-    const Model model = draw_model();
+    const ParameterTable model = draw_model();
     const auto order = draw_order(model);
     const detail::BucketLimits limits{*rc::gen::inRange<std::size_t>(1, 1000), *rc::gen::inRange<std::size_t>(1, 5000)};
     const Plan plan = detail::make_plan(model, order, limits);
@@ -63,7 +63,7 @@ TEST(Plans, FollowTheOrderAndCloseBucketsAtTheirLimits) {
 
 TEST(Plans, PutUnseenParametersLastInReverse) {
   EXPECT_TRUE(rc::check([] {
-    const Model model = draw_model();
+    const ParameterTable model = draw_model();
     auto expected = draw_order(model);
     const auto seen = std::span(expected).first(*rc::gen::inRange<std::size_t>(0, model.size() + 1));
     std::ranges::sort(std::span(expected).subspan(seen.size()), std::greater());
@@ -71,16 +71,16 @@ TEST(Plans, PutUnseenParametersLastInReverse) {
   }));
 }
 
-TEST(Plans, AreRefusedUnlessTheyFitTheModel) {
-  const Model model({{"a", {1}}, {"b", {1}}, {"half", {1}, DType::f16}});
-  const auto refused = [&](std::vector<Bucket> buckets, std::string_view word) {
+TEST(Plans, AreRejectedUnlessTheyFitTheModel) {
+  const ParameterTable model({{"a", {1}}, {"b", {1}}, {"half", {1}, DType::f16}});
+  const auto rejected = [&](std::vector<Bucket> buckets, std::string_view word) {
     return throws<UsageError>([&] { detail::check_plan({buckets}, model); }, {word});
   };
-  EXPECT_TRUE(refused({{{0}}, {{2}}}, "\"b\""));
-  EXPECT_TRUE(refused({{{0, 1}}, {{0}}, {{2}}}, "\"a\""));
-  EXPECT_TRUE(refused({{{0, 1, 2}}}, "f16"));
-  EXPECT_TRUE(refused({{{0, 1}}, {{2}}, {{3}}}, "3"));
-  EXPECT_TRUE(refused({{{0, 1}}, {}, {{2}}}, "empty"));
+  EXPECT_TRUE(rejected({{{0}}, {{2}}}, "\"b\""));
+  EXPECT_TRUE(rejected({{{0, 1}}, {{0}}, {{2}}}, "\"a\""));
+  EXPECT_TRUE(rejected({{{0, 1, 2}}}, "f16"));
+  EXPECT_TRUE(rejected({{{0, 1}}, {{2}}, {{3}}}, "3"));
+  EXPECT_TRUE(rejected({{{0, 1}}, {}, {{2}}}, "empty"));
 }
 
 }  // namespace

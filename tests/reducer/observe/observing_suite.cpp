@@ -138,7 +138,7 @@ TEST_P(Observing, ARecordingKeepsWeightsAbandoningAndJoining) {
   }
 }
 
-TEST_P(Observing, AFolderThatCannotBeMadeIsRefusedBeforeAnyCollective) {
+TEST_P(Observing, AFolderThatCannotBeMadeIsRejectedBeforeAnyCollective) {
   EXPECT_TRUE(
       throws<FileError>([&] { Reducer(group(), {}, {.trace_folder = "/dev/null/traces"}); }, {"/dev/null/traces"}));
   group().barrier();

@@ -141,7 +141,7 @@ TEST_P(Agreement, DifferentStepNumbersFailAllRanks) {
       blames(size_ == 2 ? std::vector{0, 1} : std::vector{size_ - 1}, step, {"brought step 7", "brought step 8"}));
 }
 
-TEST_P(Agreement, RefusesBadClaimsAndCancelsLocally) {
+TEST_P(Agreement, RejectsBadClaimsAndCancelsLocally) {
   Backward backward = agreeing();
   for (const double weight : {-1.0, std::nan(""), HUGE_VAL}) {
     EXPECT_TRUE(throws<UsageError>([&] { backward->begin({.weight = weight}); }, {"begin", "weight"}));

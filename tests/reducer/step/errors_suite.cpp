@@ -131,21 +131,21 @@ TEST_P(Errors, AStagedGradientMustFitItsParameter) {
   EXPECT_TRUE(backward.holds(backward->finish(), 0, 2));
 }
 
-TEST_P(Errors, ABadModelIsRefusedAndLeavesTheGroupUsable) {
-  const auto refused = [&](const std::vector<Parameter>& parameters, const ReducerOptions& options,
-                           std::string_view word) {
+TEST_P(Errors, ABadModelIsRejectedAndLeavesTheGroupUsable) {
+  const auto rejected = [&](const std::vector<Parameter>& parameters, const ReducerOptions& options,
+                            std::string_view word) {
     return throws<UsageError>([&] { return Reducer(group(), parameters, options); }, {word});
   };
   const Gradient memory = as_gradient(machine().buffer(Values(4)));
   const Parameter held{"w", {4}, DType::f32, 1, memory};
-  EXPECT_TRUE(refused({{"w", {-1}}}, {}, "negative"));
-  EXPECT_TRUE(refused({{"w", {1LL << 40, 1LL << 40}}}, {}, "2^44"));
-  EXPECT_TRUE(refused({{"w", {4}, DType::i32}}, {}, "i32"));
-  EXPECT_TRUE(refused({{"w", {4}, DType::f32, 0}}, {}, "hooks"));
-  EXPECT_TRUE(refused({{"w", {4}}}, {.storage = Storage::inplace}, "inplace"));
-  EXPECT_TRUE(refused({held, held}, {.storage = Storage::inplace}, "overlap"));
-  EXPECT_TRUE(refused({{"w", {4}}}, {.op = ReduceOp::max}, "mean or sum"));
-  EXPECT_TRUE(refused({{"w", {4}}}, {.plan = Plan{}}, "\"w\""));
+  EXPECT_TRUE(rejected({{"w", {-1}}}, {}, "negative"));
+  EXPECT_TRUE(rejected({{"w", {1LL << 40, 1LL << 40}}}, {}, "2^44"));
+  EXPECT_TRUE(rejected({{"w", {4}, DType::i32}}, {}, "i32"));
+  EXPECT_TRUE(rejected({{"w", {4}, DType::f32, 0}}, {}, "hooks"));
+  EXPECT_TRUE(rejected({{"w", {4}}}, {.storage = Storage::inplace}, "inplace"));
+  EXPECT_TRUE(rejected({held, held}, {.storage = Storage::inplace}, "overlap"));
+  EXPECT_TRUE(rejected({{"w", {4}}}, {.op = ReduceOp::max}, "mean or sum"));
+  EXPECT_TRUE(rejected({{"w", {4}}}, {.plan = Plan{}}, "\"w\""));
   group().barrier();
 }
 

@@ -87,7 +87,7 @@ TEST_P(NcclGraphs, ACaptureMayEndAfterAnAccumulatingPassOnAnotherStream) {
   detail::cuda::Event fork;
   const CapturedGraph graph(stream(), [&] {
     fork.record(stream());
-    fork.hold_back(side);
+    fork.make_stream_wait(side);
     backward->begin({.sync = false, .stream = side});
     machine().copy(backward.gradient(0), fresh, side);
     backward.mark(0);
@@ -98,7 +98,7 @@ TEST_P(NcclGraphs, ACaptureMayEndAfterAnAccumulatingPassOnAnotherStream) {
   EXPECT_EQ(machine().read(seen), Values(8, 5));
 }
 
-TEST_P(NcclGraphs, WhatNeedsTheHostIsRefusedByNameAndLeavesTheCaptureWhole) {
+TEST_P(NcclGraphs, WhatNeedsTheHostIsRejectedByNameAndLeavesTheCaptureWhole) {
   const Buffer buffer = machine().buffer({1});
   Backward cold(group(), machine(), parameters_of({4}));
   Backward unused(group(), machine(), parameters_of({4}), {.find_unused_parameters = true});
@@ -172,7 +172,7 @@ TEST_P(NcclGraphs, TeardownWithALiveGraphWarnsAndLeavesTheGraphUsable) {
   EXPECT_EQ(machine().read(seen), Values(4, 0.5));
 }
 
-TEST_P(InGraphs, MpiRefusesToBeCaptured) {
+TEST_P(InGraphs, MpiRejectsToBeCaptured) {
   Backward backward(group(), machine(), parameters_of({4}));
   warm_up(backward);
   const CapturedGraph graph(stream(), [&] {

@@ -1,4 +1,4 @@
-// For libFuzzer; see tests/fuzz. Whatever a file holds, it is read and scheduled, or refused with the right error.
+// For libFuzzer; see tests/fuzz. Whatever a file holds, it is read and scheduled, or rejected with the right error.
 #include <sys/mman.h>
 #include <unistd.h>
 

@@ -51,7 +51,7 @@ class Traces : public testing::Test {
     EXPECT_TRUE(!second.sync && second.rank == 1 && second.forward_us == 3 && second.backward_us == 9);
   }
 
-  testing::AssertionResult refused(const std::string& text, std::initializer_list<std::string_view> words) {
+  testing::AssertionResult rejected(const std::string& text, std::initializer_list<std::string_view> words) {
     return throws<FileError>([&] { read_trace({file(text)}); }, words);
   }
 
@@ -86,31 +86,31 @@ TEST_F(Traces, WarnOfAWeightThatCannotCount) {
   EXPECT_EQ(read_trace({file(header + R"({"step": 0, "weight": 2, "ready": []})")}).warnings.size(), 1U);
 }
 
-TEST_F(Traces, AreRefusedWithFileLineAndCause) {
-  EXPECT_TRUE(refused("", {"file0:1", "empty"}));
-  EXPECT_TRUE(refused(first_line, {":1", "not a gradsync trace"}));
-  EXPECT_TRUE(refused("\xFF\xFE{", {":1", "UTF-16"}));
-  EXPECT_TRUE(refused(header_with("\"version\": 1", "\"version\": 2"), {":1", "version 2"}));
-  EXPECT_TRUE(refused(header_with("bf16", "fp8"), {":1", "parameters[0]", "fp8"}));
-  EXPECT_TRUE(refused(header_with("[2, 3]", "[2, -3]"), {":1", "dimension", "-3"}));
-  EXPECT_TRUE(refused(header_with("[2, 3]", "[4294967296, 4294967296]"), {":1", "2^44"}));
-  EXPECT_TRUE(refused(header_with("\"b\"", "\"w\""), {":1", "two parameters"}));
-  EXPECT_TRUE(refused(header + "{\"step\": 0,\n" + second_line, {":2", "not valid JSON"}));
-  EXPECT_TRUE(refused(header + "\n" + R"({"step": 0, "ready": [[2, 1]]})", {":3", "ready[0]", "from 0 to 1"}));
-  EXPECT_TRUE(refused(header + R"({"step": 0, "ready": [[0, -1]]})", {":2", "microseconds"}));
-  EXPECT_TRUE(refused(header + R"({"ready": []})", {":2", "\"step\" is missing"}));
-  EXPECT_TRUE(refused(header + R"({"step": 0 "ready": []})", {":2", "column", "after the key \"step\""}));
-  EXPECT_TRUE(refused(header_with("\"name\": \"n\"", "\"numbering\": \"by_rank\""), {":1", "\"numbering\""}));
-  EXPECT_TRUE(refused(header + first_line + first_line, {":3", "already", ":2"}));
-  EXPECT_TRUE(refused(header + first_line + header, {":3", "second header"}));
+TEST_F(Traces, AreRejectedWithFileLineAndCause) {
+  EXPECT_TRUE(rejected("", {"file0:1", "empty"}));
+  EXPECT_TRUE(rejected(first_line, {":1", "not a gradsync trace"}));
+  EXPECT_TRUE(rejected("\xFF\xFE{", {":1", "UTF-16"}));
+  EXPECT_TRUE(rejected(header_with("\"version\": 1", "\"version\": 2"), {":1", "version 2"}));
+  EXPECT_TRUE(rejected(header_with("bf16", "fp8"), {":1", "parameters[0]", "fp8"}));
+  EXPECT_TRUE(rejected(header_with("[2, 3]", "[2, -3]"), {":1", "dimension", "-3"}));
+  EXPECT_TRUE(rejected(header_with("[2, 3]", "[4294967296, 4294967296]"), {":1", "2^44"}));
+  EXPECT_TRUE(rejected(header_with("\"b\"", "\"w\""), {":1", "two parameters"}));
+  EXPECT_TRUE(rejected(header + "{\"step\": 0,\n" + second_line, {":2", "not valid JSON"}));
+  EXPECT_TRUE(rejected(header + "\n" + R"({"step": 0, "ready": [[2, 1]]})", {":3", "ready[0]", "from 0 to 1"}));
+  EXPECT_TRUE(rejected(header + R"({"step": 0, "ready": [[0, -1]]})", {":2", "microseconds"}));
+  EXPECT_TRUE(rejected(header + R"({"ready": []})", {":2", "\"step\" is missing"}));
+  EXPECT_TRUE(rejected(header + R"({"step": 0 "ready": []})", {":2", "column", "after the key \"step\""}));
+  EXPECT_TRUE(rejected(header_with("\"name\": \"n\"", "\"numbering\": \"by_rank\""), {":1", "\"numbering\""}));
+  EXPECT_TRUE(rejected(header + first_line + first_line, {":3", "already", ":2"}));
+  EXPECT_TRUE(rejected(header + first_line + header, {":3", "second header"}));
   EXPECT_TRUE(throws<FileError>([] { read_trace({"/nonexistent/trace"}); }, {"/nonexistent/trace", "No such file"}));
   EXPECT_TRUE(throws<FileError>([&] { read_trace({file(header), file(header_with("[2, 3]", "[3, 2]"))}); },
                                 {"differs", "\"w\""}));
 }
 
-TEST_F(Traces, PastALimitAreRefused) {
-  EXPECT_TRUE(refused(header + std::string(1'000'000, '['), {":2", "nested", "limit"}));
-  EXPECT_TRUE(refused(header + R"({"step": 0, "rank": 1048576, "ready": []})", {":2", "rank", "1048575"}));
+TEST_F(Traces, PastALimitAreRejected) {
+  EXPECT_TRUE(rejected(header + std::string(1'000'000, '['), {":2", "nested", "limit"}));
+  EXPECT_TRUE(rejected(header + R"({"step": 0, "rank": 1048576, "ready": []})", {":2", "rank", "1048575"}));
   EXPECT_TRUE(throws<FileError>([&] { read_trace({gzipped(header + std::string(65 << 20, ' '))}); }, {":2", "64 MiB"}));
 }
 

@@ -39,23 +39,23 @@ TEST(PlanFiles, AreReadByNameHoweverTheyWereSaved) {
   EXPECT_EQ(layout_of(read_plan(files.add(kPlanFile), {two_parameters()[1], two_parameters()[0]})), (Layout{{0}, {1}}));
 }
 
-TEST(PlanFiles, OfAnotherModelOrVersionAreRefusedByName) {
+TEST(PlanFiles, OfAnotherModelOrVersionAreRejectedByName) {
   Files files;
-  const auto refused = [&](const std::string& text, const std::vector<Parameter>& parameters, const char* words) {
+  const auto rejected = [&](const std::string& text, const std::vector<Parameter>& parameters, const char* words) {
     const std::string path = files.add(text);
     return throws<FileError>([&] { read_plan(path, parameters); }, {path, words});
   };
   std::vector<Parameter> other = two_parameters();
   other.push_back({"extra", {1}});
-  EXPECT_TRUE(refused(kPlanFile, other, "another model: it lacks \"extra\""));
-  EXPECT_TRUE(refused(kPlanFile, {other[1]}, "this one has no \"w\""));
-  EXPECT_TRUE(refused(replaced(kPlanFile, ": 6", ": 7"), two_parameters(), "\"w\" has 7 elements"));
-  EXPECT_TRUE(refused(replaced(kPlanFile, "bf16", "f16"), two_parameters(), "of \"f16\""));
-  EXPECT_TRUE(refused(replaced(kPlanFile, "version\": 1", "version\": 2"), two_parameters(), "version 2"));
-  EXPECT_TRUE(refused(kModelFile, two_parameters(), "gradsync-plan"));
-  EXPECT_TRUE(refused(std::string(kPlanFile).substr(0, 100), two_parameters(), "cut short"));
-  EXPECT_TRUE(refused(std::string(100'000, '['), two_parameters(), "nested"));
-  EXPECT_TRUE(refused("", two_parameters(), "empty"));
+  EXPECT_TRUE(rejected(kPlanFile, other, "another model: it lacks \"extra\""));
+  EXPECT_TRUE(rejected(kPlanFile, {other[1]}, "this one has no \"w\""));
+  EXPECT_TRUE(rejected(replaced(kPlanFile, ": 6", ": 7"), two_parameters(), "\"w\" has 7 elements"));
+  EXPECT_TRUE(rejected(replaced(kPlanFile, "bf16", "f16"), two_parameters(), "of \"f16\""));
+  EXPECT_TRUE(rejected(replaced(kPlanFile, "version\": 1", "version\": 2"), two_parameters(), "version 2"));
+  EXPECT_TRUE(rejected(kModelFile, two_parameters(), "gradsync-plan"));
+  EXPECT_TRUE(rejected(std::string(kPlanFile).substr(0, 100), two_parameters(), "cut short"));
+  EXPECT_TRUE(rejected(std::string(100'000, '['), two_parameters(), "nested"));
+  EXPECT_TRUE(rejected("", two_parameters(), "empty"));
   EXPECT_TRUE(throws<UsageError>([] { format_plan({{{{0, 1}}}}, {{"x", {1}}, {"x", {1}}}); }, {"two parameters"}));
 }
 
@@ -152,7 +152,7 @@ TEST(NcclLogs, GiveTheLinkThatTheyMeasured) {
   EXPECT_EQ(two.between_hosts.value_or(Link()).source, "nccl-tests with 4 ranks on 2 hosts");
 }
 
-TEST(NcclLogs, ThatWouldMisleadAreRefused) {
+TEST(NcclLogs, ThatWouldMisleadAreRejected) {
   Files files;
   const std::string log = nccl_log(1, false);
   for (const auto& [text, words] : {std::pair{nccl_log(1, false, 0.75), "not that of all_reduce_perf"},

@@ -104,7 +104,7 @@ TEST(Predictions, PriceASumInF32AsAWideReduceScatterAndANarrowAllgather) {
   EXPECT_NEAR(sending_us(DType::bf16, {.wire_dtype = DType::f32}, true), 1000, 1e-6);
 }
 
-TEST(Predictions, RefuseWhatMakesNoSense) {
+TEST(Predictions, RejectWhatMakesNoSense) {
   const Trace trace = trace_of({{1, 0}});
   EXPECT_TRUE(throws<UsageError>([&] { predict(trace, one_host(), {.ranks = 16}); }, {"no link between hosts"}));
   EXPECT_TRUE(throws<UsageError>([&] { predict(trace, one_host(), {.ranks = 0}); }, {"not 0"}));

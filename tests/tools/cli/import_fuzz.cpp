@@ -1,4 +1,4 @@
-// For libFuzzer; see tests/fuzz. Whatever a file holds, it is refused with the right error, or it gives a trace that
+// For libFuzzer; see tests/fuzz. Whatever a file holds, it is rejected with the right error, or it gives a trace that
 // can be read, a model that predicts, or a plan.
 #include <sys/mman.h>
 #include <unistd.h>
@@ -22,11 +22,11 @@ std::string file_with(std::string_view text) {
   return "/proc/self/fd/" + std::to_string(file);
 }
 
-template <class Refusal>
-auto unless_refused(auto read) -> std::optional<decltype(read())> {
+template <class Rejection>
+auto unless_rejected(auto read) -> std::optional<decltype(read())> {
   try {
     return read();
-  } catch (const Refusal&) {
+  } catch (const Rejection&) {
     return std::nullopt;
   }
 }
@@ -58,9 +58,9 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   using namespace gradsync;
   const Trace small{.parameters = {{"w", {1 << 20}}, {"b", {1}}}, .passes = {{.ready = {{1, 5}, {0, 900}}}}};
   const std::string path = file_with({data, size});
-  unless_refused<FileError>([&] { return read_plan(path, small.parameters); });
-  if (const auto model = unless_refused<FileError>([&] { return read_cost_model(path); })) plan_for(small, *model);
-  if (const auto text = unless_refused<cli::BadInput>([&] { return imported(path, size % 4 == 0 ? 2 : 1); })) {
+  unless_rejected<FileError>([&] { return read_plan(path, small.parameters); });
+  if (const auto model = unless_rejected<FileError>([&] { return read_cost_model(path); })) plan_for(small, *model);
+  if (const auto text = unless_rejected<cli::BadInput>([&] { return imported(path, size % 4 == 0 ? 2 : 1); })) {
     const Trace trace = read_trace({file_with(*text)});
     const cli::Schedule playable(trace, 3);
     plan_for(trace, {link_of(10, 1)});
