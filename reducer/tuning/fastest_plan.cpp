@@ -8,7 +8,7 @@
 #include <map>
 
 #include "reducer/tuning/cost.hpp"
-#include "reducer/tuning/steps.hpp"
+#include "reducer/tuning/played_steps.hpp"
 
 namespace gradsync {
 namespace detail {

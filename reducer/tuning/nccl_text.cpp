@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "reducer/files/limits.hpp"
-#include "reducer/tuning/log_words.hpp"
+#include "reducer/tuning/log_tokenizer.hpp"
 #include "reducer/tuning/nccl_log.hpp"
 
 namespace gradsync::detail::nccl_log {

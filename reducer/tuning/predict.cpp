@@ -4,7 +4,7 @@
 #include "reducer/buckets/bucket_queue.hpp"
 #include "reducer/buckets/bucketing.hpp"
 #include "reducer/tuning/cost.hpp"
-#include "reducer/tuning/steps.hpp"
+#include "reducer/tuning/played_steps.hpp"
 
 namespace gradsync {
 namespace detail {

@@ -15,8 +15,8 @@
 #include "tests/sim/hosts.hpp"
 #include "tests/sim/sim.hpp"
 #include "tests/support/memory_store.hpp"
-#include "tools/cli/run.hpp"
-#include "tools/cli/status.hpp"
+#include "tools/cli/common/exit_status.hpp"
+#include "tools/cli/dispatch.hpp"
 
 namespace gradsync::cli {
 namespace {

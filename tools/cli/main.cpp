@@ -1,3 +1,3 @@
-#include "tools/cli/run.hpp"
+#include "tools/cli/dispatch.hpp"
 
 int main(int argc, char** argv) { return gradsync::cli::run(argc, argv); }

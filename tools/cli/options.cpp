@@ -1,8 +1,8 @@
 #include "tools/cli/options.hpp"
 
-#include "tools/cli/flags.hpp"
-#include "tools/cli/planning/flags.hpp"
-#include "tools/cli/status.hpp"
+#include "tools/cli/common/exit_status.hpp"
+#include "tools/cli/common/flags.hpp"
+#include "tools/cli/tuning/flags.hpp"
 
 namespace gradsync::cli {
 namespace {

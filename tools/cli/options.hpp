@@ -8,7 +8,7 @@
 
 #include "tools/cli/bench/options.hpp"
 #include "tools/cli/import/import.hpp"
-#include "tools/cli/planning/options.hpp"
+#include "tools/cli/tuning/options.hpp"
 
 namespace gradsync::cli {
 

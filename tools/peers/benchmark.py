@@ -10,7 +10,7 @@ from pathlib import Path
 
 import gpu_parts as gpu
 import host_parts as host
-import planning_parts as planning
+import tuning_parts as tuning
 from harness import PEERS, TRACES, Harness, Unavailable
 
 PARTS = {
@@ -18,7 +18,7 @@ PARTS = {
     for part in (
         *(host.shared, host.inplace, host.allreduce, gpu.kernels, gpu.nccl, gpu.launch, host.hook, host.ranks),
         *(host.mpi, host.network, host.overlap, host.idle, host.memory, host.ddp, host.adapter, host.calls),
-        *(planning.predict, planning.tune, planning.profiles),
+        *(tuning.predict, tuning.tune, tuning.profiles),
     )
 }
 IMPORTS = {"ddp": "torch", "calls": "torch", "adapter": "gradsync, torchvision, transformers"}

@@ -7,8 +7,8 @@
 
 #include <gradsync/trace.hpp>
 
-#include "tools/cli/schedule.hpp"
-#include "tools/cli/status.hpp"
+#include "tools/cli/common/exit_status.hpp"
+#include "tools/cli/replay/schedule.hpp"
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {

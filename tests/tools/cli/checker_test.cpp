@@ -3,7 +3,7 @@
 #include <set>
 
 #include "tests/support/numbers.hpp"
-#include "tools/cli/values.hpp"
+#include "tools/cli/common/serial_reference.hpp"
 
 namespace gradsync::test {
 namespace {

@@ -9,9 +9,9 @@
 
 #include <gradsync/planning.hpp>
 
-#include "tools/cli/import/recording.hpp"
-#include "tools/cli/schedule.hpp"
-#include "tools/cli/status.hpp"
+#include "tools/cli/common/exit_status.hpp"
+#include "tools/cli/import/trace_builder.hpp"
+#include "tools/cli/replay/schedule.hpp"
 
 namespace gradsync {
 namespace {

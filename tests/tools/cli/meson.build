@@ -7,13 +7,13 @@ if has_mpi
       args: [check_cases, '--mpirun', gradsync_command, cases, '--', '--backend', 'mpi', '--storage', storage],
       env: under_mpi, timeout: 900)
   endforeach
-  test('replay', python, args: [run_unittest, files('test_replay.py', 'test_endings.py')], depends: gradsync_command,
+  test('replay', python, args: [run_unittest, files('test_replay.py', 'test_replay_failures.py')], depends: gradsync_command,
     suite: 'command', priority: 1, env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
 
-  test('planning', python, args: [run_unittest, files('test_import.py', 'test_nccl_logs.py', 'test_planning.py')],
+  test('planning', python, args: [run_unittest, files('test_import.py', 'test_nccl_logs.py', 'test_tuning.py')],
     depends: gradsync_command, suite: 'command',
     env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
-  test('pictures', python, args: [run_unittest, files('test_pictures.py')], depends: gradsync_command, suite: 'pictures',
+  test('pictures', python, args: [run_unittest, files('test_html_and_timeline.py')], depends: gradsync_command, suite: 'pictures',
     env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
 
   test('bench', python, args: [run_unittest, files('test_bench.py')], suite: 'command', timeout: 900,

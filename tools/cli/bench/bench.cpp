@@ -1,8 +1,8 @@
 #include "tools/cli/bench/bench.hpp"
 
-#include "tools/cli/bench/rig.hpp"
-#include "tools/cli/figures.hpp"
-#include "tools/cli/status.hpp"
+#include "tools/cli/bench/context.hpp"
+#include "tools/cli/common/exit_status.hpp"
+#include "tools/cli/common/report_text.hpp"
 
 namespace gradsync::cli {
 namespace {

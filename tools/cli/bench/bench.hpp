@@ -3,7 +3,7 @@
 #include <gradsync/trace.hpp>
 
 #include "tools/cli/bench/options.hpp"
-#include "tools/cli/task.hpp"
+#include "tools/cli/common/rank_program.hpp"
 
 namespace gradsync::cli {
 

@@ -1,5 +1,5 @@
 // Each collective at a range of sizes, beside the vendor's call.
-#include "tools/cli/bench/rig.hpp"
+#include "tools/cli/bench/context.hpp"
 
 namespace gradsync::cli {
 namespace {

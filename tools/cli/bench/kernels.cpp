@@ -4,10 +4,10 @@
 
 #include <cmath>
 
-#include "tools/cli/bench/model.hpp"
-#include "tools/cli/bench/rig.hpp"
-#include "tools/cli/cuda_check.hpp"
-#include "tools/cli/figures.hpp"
+#include "tools/cli/bench/backward_order.hpp"
+#include "tools/cli/bench/context.hpp"
+#include "tools/cli/common/cuda_check.hpp"
+#include "tools/cli/common/report_text.hpp"
 
 namespace gradsync::cli {
 namespace {

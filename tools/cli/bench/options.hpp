@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "tools/cli/job_options.hpp"
+#include "tools/cli/common/job_options.hpp"
 
 namespace gradsync::cli {
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "tools/cli/memory.hpp"
+#include "tools/cli/common/memory.hpp"
 
 namespace gradsync::cli {
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "tools/cli/json_report.hpp"
+#include "tools/cli/common/report_json.hpp"
 
 namespace gradsync::cli {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "tools/cli/bench/options.hpp"
-#include "tools/cli/progress.hpp"
+#include "tools/cli/common/progress.hpp"
 
 namespace gradsync::cli {
 

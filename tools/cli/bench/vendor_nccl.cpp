@@ -3,7 +3,7 @@
 #include <exception>
 
 #include "tools/cli/bench/vendor.hpp"
-#include "tools/cli/cuda_check.hpp"
+#include "tools/cli/common/cuda_check.hpp"
 
 namespace gradsync::cli {
 namespace {

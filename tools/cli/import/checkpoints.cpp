@@ -8,7 +8,7 @@
 #include <iterator>
 #include <set>
 
-#include "tools/cli/import/timeline.hpp"
+#include "tools/cli/import/event_lookup.hpp"
 
 namespace gradsync::cli {
 namespace {

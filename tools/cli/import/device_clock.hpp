@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <deque>
 
+#include "tools/cli/import/event_lookup.hpp"
 #include "tools/cli/import/events.hpp"
-#include "tools/cli/import/timeline.hpp"
 
 namespace gradsync::cli {
 

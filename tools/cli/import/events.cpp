@@ -12,8 +12,8 @@
 #include <system_error>
 #include <utility>
 
-#include "tools/cli/import/record.hpp"
-#include "tools/cli/status.hpp"
+#include "tools/cli/common/exit_status.hpp"
+#include "tools/cli/import/raw_event.hpp"
 
 namespace gradsync::cli {
 namespace {

@@ -6,11 +6,11 @@
 #include <cstring>
 #include <filesystem>
 
-#include "tools/cli/figures.hpp"
-#include "tools/cli/import/recording.hpp"
-#include "tools/cli/json_report.hpp"
-#include "tools/cli/progress.hpp"
-#include "tools/cli/status.hpp"
+#include "tools/cli/common/exit_status.hpp"
+#include "tools/cli/common/progress.hpp"
+#include "tools/cli/common/report_json.hpp"
+#include "tools/cli/common/report_text.hpp"
+#include "tools/cli/import/trace_builder.hpp"
 
 namespace gradsync::cli {
 namespace {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <ranges>
 
+#include "tools/cli/common/exit_status.hpp"
 #include "tools/cli/import/checkpoints.hpp"
 #include "tools/cli/import/device_clock.hpp"
-#include "tools/cli/import/timeline.hpp"
-#include "tools/cli/status.hpp"
+#include "tools/cli/import/event_lookup.hpp"
 
 namespace gradsync::cli {
 namespace {

@@ -1,0 +1,74 @@
+#include "reducer/tuning/log_tokenizer.hpp"
+
+#include <array>
+#include <utility>
+
+#include "comm/base/reject.hpp"
+
+namespace gradsync::detail {
+namespace {
+
+constexpr std::size_t kMostWordsInLine = 1 << 20;
+
+/// Other ways to write a line's end, a minus sign and an ellipsis.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 12> kSpellings{{{"\n", "\n"},
+                                                                                    {"\r", "\n"},
+                                                                                    {"\\n", "\n"},
+                                                                                    {"<br>", "\n"},
+                                                                                    {"<br/>", "\n"},
+                                                                                    {"<br />", "\n"},
+                                                                                    {"&#10;", "\n"},
+                                                                                    {"&#45;", "-"},
+                                                                                    {"\u2212", "-"},
+                                                                                    {"\u2013", "-"},
+                                                                                    {"&hellip;", "..."},
+                                                                                    {"\u2026", "..."}}};
+
+bool is_ascii_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); }
+
+bool is_word_character(char c) {
+  return is_ascii_letter(c) || (c >= '0' && c <= '9') || std::string_view("._+-/").find(c) != std::string_view::npos;
+}
+
+/// The length of the colour code, tag, entity or escape that the text begins with, or else 1.
+std::size_t separator_length(std::string_view text) {
+  const auto through = [&](std::string_view stops, std::size_t most) -> std::size_t {
+    const std::size_t end = text.substr(0, most).find_first_of(stops, 1);
+    return end != std::string_view::npos && text[end] == stops[0] ? end + 1 : 1;
+  };
+  if (text.size() < 2) return 1;
+  if (text.starts_with("\x1B[")) return std::min(text.find_first_not_of("0123456789;?", 2), text.size() - 1) + 1;
+  if (text[0] == '<' && (is_ascii_letter(text[1]) || text[1] == '/')) return through("><\n", 400);
+  if (text[0] == '&') return through(";& \n", 10);
+  if (text.starts_with("\\u")) return std::min<std::size_t>(text.size(), 6);
+  return text.starts_with("\\t") || text.starts_with("\\r") ? 2 : 1;
+}
+
+/// How many bytes the text's first piece has, and what they stand for.
+std::pair<std::size_t, std::string_view> first_piece(std::string_view text) {
+  if (text[0] == ' ' || is_word_character(text[0])) return {1, text.substr(0, 1)};
+  for (const auto& [spelling, meaning] : kSpellings) {
+    if (text.starts_with(spelling)) return {spelling.size(), meaning};
+  }
+  return {separator_length(text), " "};
+}
+
+}  // namespace
+
+bool LogWords::next() {
+  words_.clear();
+  number_ = newlines_ + 1;
+  if (unread_.empty()) return false;
+  for (bool in_word = false; !unread_.empty();) {
+    const auto [length, meaning] = first_piece(unread_);
+    if (unread_[0] == '\n') ++newlines_;
+    unread_.remove_prefix(length);
+    if (meaning == "\n") break;
+    if (meaning != " ") (in_word ? words_.back() : words_.emplace_back()) += meaning;
+    in_word = meaning != " ";
+    if (words_.size() > kMostWordsInLine) reject("line {} has more words than the limit of 2^20", number_);
+  }
+  return true;
+}
+
+}  // namespace gradsync::detail

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tools/cli/common/job_options.hpp"
+
+namespace gradsync::cli {
+
+/// Runs this program again as `ranks` local ranks, and returns the job's exit status. MPI's ranks are started by
+/// mpirun; NCCL's directly, meeting through a temporary directory. None of them outlives this process.
+/// Their standard output goes to the descriptor `output`. Throws `UsageError` if this process is itself one of
+/// several that a launcher started.
+int launch_ranks(int ranks, Backend backend, const std::vector<std::string>& arguments, int output = 1);
+
+}  // namespace gradsync::cli

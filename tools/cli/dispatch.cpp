@@ -1,0 +1,109 @@
+#include "tools/cli/dispatch.hpp"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "tools/cli/bench/bench.hpp"
+#include "tools/cli/common/exit_status.hpp"
+#include "tools/cli/common/local_launcher.hpp"
+#include "tools/cli/common/memory.hpp"
+#include "tools/cli/common/rank_setup.hpp"
+#include "tools/cli/import/events.hpp"
+#include "tools/cli/replay/replay.hpp"
+#include "tools/cli/replay/schedule.hpp"
+#include "tools/cli/replay/timeline_files.hpp"
+#include "tools/cli/tuning/commands.hpp"
+
+namespace gradsync::cli {
+namespace {
+
+/// `read_trace`, with a better message for those who give a profile.
+Trace read_imported(const std::vector<std::string>& paths) {
+  try {
+    return read_trace(paths);
+  } catch (const FileError&) {
+    const auto profile = std::ranges::find_if(paths, begins_as_profile);
+    if (profile == paths.end()) throw;
+    throw BadInput(*profile + ": this is a PyTorch profile; make a trace of it with `gradsync import`");
+  }
+}
+
+Trace read_files(const std::vector<std::string>& paths) {
+  for (const std::string& path : paths) {
+    std::error_code missing;
+    if (std::filesystem::is_other(path, missing)) {
+      throw BadInput(path + ": every rank reads the trace, so it must be a file and not a pipe or a device");
+    }
+  }
+  Trace trace = read_imported(paths);
+  if (trace.passes.empty()) throw BadInput(paths[0] + ":2: the trace has no pass, so there is nothing to reduce");
+  return trace;
+}
+
+using RunRanks = std::function<int(const JobOptions&, Task&)>;
+
+int run_command(int status, const RunRanks& /*run_ranks*/) { return status; }
+
+int run_command(const ReplayOptions& options, const RunRanks& run_ranks) {
+  auto trace = std::make_shared<const Trace>(read_files(options.traces));
+  if (!is_rank()) {
+    const Schedule playable(*trace, options.ranks.value_or(2));
+    const ReplayPictures writable(options, *trace);
+  }
+  Task task = replay_task(options, std::move(trace));
+  return run_ranks(options, task);
+}
+
+int run_command(const BenchOptions& options, const RunRanks& run_ranks) {
+  Task task =
+      bench_task(options, std::make_shared<const Trace>(options.traces.empty() ? Trace() : read_files(options.traces)));
+  if (options.mode == BenchMode::kernels && gpu_count() == 0) {
+    throw BadInput(GRADSYNC_HAS_NCCL ? "bench kernels needs a GPU, and none can be used"
+                                     : "bench kernels needs a GPU, but this gradsync was built without NCCL");
+  }
+  return run_ranks(options, task);
+}
+
+int run_command(const ImportOptions& options, const RunRanks& /*run_ranks*/) {
+  import_profiles(options);
+  return kAllRight;
+}
+
+int run_command(const PlanningOptions& options, const RunRanks& /*run_ranks*/) {
+  const Trace trace = read_imported(options.traces);
+  for (const std::string& warning : trace.warnings) complain("warning: " + warning);
+  if (std::ranges::none_of(trace.passes, &TracePass::sync)) {
+    throw BadInput(options.traces[0] + ":2: the trace has no synchronised pass, so there is nothing to reduce");
+  }
+  static constexpr std::array kCommands{run_inspect, run_tune, run_predict};
+  kCommands.at(static_cast<std::size_t>(options.question))(options, trace);
+  return kAllRight;
+}
+
+}  // namespace
+
+int run(int argc, char** argv) {
+  return run(argc, argv, [=](const JobOptions& options, Task& task) {
+    if (is_rank()) return run_as_rank(options, task);
+    // What is wrong with the input is said once, here, and not by every rank.
+    const int ranks = options.ranks.value_or(2);
+    const Backend backend = choose_backend(options.backend, ranks);
+    task.check_resources(backend == Backend::mpi ? ranks : 0);
+    task = {};  // each rank reads its own trace
+    return launch_ranks(ranks, backend, {argv + 1, argv + argc});
+  });
+}
+
+int run(int argc, char** argv, const RunRanks& run_ranks) {
+  try {
+    return std::visit([&](const auto& parsed) { return run_command(parsed, run_ranks); }, parse_arguments(argc, argv));
+  } catch (const std::exception& error) {
+    complain(error.what());
+    const bool bad_input = dynamic_cast<const BadInput*>(&error) != nullptr ||
+                           dynamic_cast<const FileError*>(&error) != nullptr ||
+                           dynamic_cast<const UsageError*>(&error) != nullptr;
+    return bad_input ? kBadInput : kFailed;
+  }
+}
+
+}  // namespace gradsync::cli

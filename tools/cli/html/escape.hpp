@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "tools/cli/common/report_text.hpp"
+
+namespace gradsync::cli {
+
+/// For HTML and SVG, between tags.
+inline std::string escaped(std::string_view text) {
+  std::string safe;
+  for (const char letter : printable(text)) {
+    switch (letter) {
+      case '&': safe += "&amp;"; break;
+      case '<': safe += "&lt;"; break;
+      case '>': safe += "&gt;"; break;
+      default: safe += letter;
+    }
+  }
+  return safe;
+}
+
+}  // namespace gradsync::cli

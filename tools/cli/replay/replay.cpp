@@ -1,0 +1,220 @@
+#include "tools/cli/replay/replay.hpp"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "tools/cli/common/exit_status.hpp"
+#include "tools/cli/common/progress.hpp"
+#include "tools/cli/common/report_text.hpp"
+#include "tools/cli/replay/checker.hpp"
+#include "tools/cli/replay/dump.hpp"
+#include "tools/cli/replay/player.hpp"
+#include "tools/cli/replay/summary.hpp"
+#include "tools/cli/replay/timeline_files.hpp"
+
+namespace gradsync::cli {
+namespace {
+
+ReducerOptions reducer_options(const ReplayOptions& options, const Trace& trace) {
+  ReducerOptions chosen{.storage = options.storage,
+                        .find_unused_parameters = trace.find_unused_parameters,
+                        .deterministic = options.deterministic,
+                        .record_timings = !options.json || options.draws(),
+                        .step_agreement = trace.step_agreement,
+                        .plan_file = options.plan};
+  chosen.bucket_bytes = options.bucket_bytes.value_or(chosen.bucket_bytes);
+  chosen.first_bucket_bytes = std::min(chosen.first_bucket_bytes, chosen.bucket_bytes);
+  return chosen;
+}
+
+class Replay {
+ public:
+  Replay(const ReplayOptions& options, const Trace& trace, const ProcessGroup& group)
+      : options_(options),
+        trace_(trace),
+        group_(group),
+        schedule_(trace, group.size()),
+        summary_{.backend = group.backend(),
+                 .ranks = group.size(),
+                 .exact = options.deterministic || group.always_deterministic(),
+                 .warmup_steps = options.steps ? options.warmup : 0,
+                 .timed_steps = options.steps.value_or(schedule_.reductions_per_cycle())},
+        memory_(group.device()),
+        stream_(group.device(), memory_.stream()),
+        mail_(group.allocate(static_cast<std::size_t>(group.size()) * sizeof(Measured))),
+        checker_(trace, schedule_, memory_, group.rank(), summary_.exact),
+        gradients_(memory_, trace.parameters, options.storage),
+        reducer_(group, gradients_.declare(trace.parameters), reducer_options(options, trace)) {
+    gradients_.attach(reducer_);
+  }
+
+  Summary run() {
+    const std::size_t steps = summary_.warmup_steps + summary_.timed_steps;
+    const Progress progress(group_.rank() == 0);
+    for (std::size_t reduction = 0; reduction < steps; ++reduction) {
+      progress.show(fmt::format("step {} of {}, {} wrong so far", reduction + 1, steps, summary_.wrong));
+      play_window(reduction);
+    }
+    // Played once, a trace is played to its end, even if that only accumulates.
+    for (const Turn& turn : options_.steps ? std::vector<Turn>() : schedule_.leftovers(group_.rank())) play_turn(turn);
+    reducer_.cancel();
+    if (trace_.step_agreement && reducer_.join())
+      throw std::runtime_error("a rank is reported to have data left, but the trace is over");
+
+    summary_.step_ms = median(step_ms_);
+    summary_.exposed_ms = median(exposed_ms_);
+    summary_.plan = reducer_.plan();
+    return summary_;
+  }
+
+  /// Collective.
+  [[nodiscard]] std::vector<MeasuredStep> measured_steps() const { return log_.gather(group_, memory_); }
+
+ private:
+  struct Measured {
+    double step_ms = 0;
+    double exposed_ms = 0;
+    Checker::Outcome outcome{};
+  };
+
+  Played play_turn(const Turn& turn) {
+    Addends addends(trace_.parameters.size());
+    collect_addends(*turn.pass, turn.step_number, group_.rank(), addends);
+    gradients_.write(addends, options_.compute != Compute::none);
+    // Writing and checking take each rank a different time, which is no part of the step.
+    if (turn.pass->sync) group_.barrier();
+    return play(turn, trace_.step_agreement, reducer_, gradients_, options_);
+  }
+
+  Played play_or_join(const std::vector<Turn>& window) {
+    if (window.empty()) {
+      group_.barrier();
+      return join(reducer_);
+    }
+    for (const Turn& turn : std::span(window).first(window.size() - 1)) play_turn(turn);
+    return play_turn(window.back());
+  }
+
+  void play_window(std::size_t reduction) {
+    const std::vector<Turn> window = schedule_.window(reduction, group_.rank());
+    Plan plan = options_.draws() ? reducer_.plan() : Plan();
+    const auto [step, step_ms, exposed_ms, began] = play_or_join(window);
+    // A rank that is done must not take a core, or memory bandwidth, from one that is still being timed.
+    group_.barrier();
+
+    gradients_.end_window();
+    const auto step_number = window.empty() ? static_cast<std::uint64_t>(step.number()) : window.back().step_number;
+    tally(gather({step_ms, exposed_ms, checker_.check(step, reduction)}), reduction, step_number);
+    summary_.skipped_steps += step.reduced() ? 0 : 1;
+    summary_.collectives = step.collectives();
+    if (!options_.json) summary_.timings = step.timings();
+    if (options_.draws()) log_.note(step_number, std::move(plan), began, step.statistics());
+    if (options_.dump.empty() || window.empty() || !step.reduced()) return;
+    dump(std::filesystem::path(options_.dump) / fmt::format("step-{}.rank-{}.safetensors", step_number, group_.rank()),
+         trace_.parameters, step, memory_);
+  }
+
+  [[nodiscard]] std::vector<Measured> gather(const Measured& own) const {
+    std::vector<Measured> all(static_cast<std::size_t>(group_.size()));
+    const Buffer whole = mail_.as(DType::u8);
+    const Buffer mine{static_cast<Measured*>(whole.data) + group_.rank(), sizeof(own), DType::u8, whole.device};
+    memory_.copy(mine.data, &own, sizeof(own));
+    group_.allgather(mine, whole).synchronize();
+    memory_.copy(all.data(), whole.data, whole.count);
+    memory_.wait();
+    return all;
+  }
+
+  void tally(const std::vector<Measured>& all, std::size_t reduction, std::uint64_t step_number) {
+    for (std::size_t rank = 0; rank < all.size(); ++rank) {
+      summary_.wrong += all[rank].outcome.wrong;
+      if (all[rank].outcome.checksum == all[0].outcome.checksum) continue;
+      // How many elements differ is not known, only that some do.
+      ++summary_.wrong;
+      if (group_.rank() == 0) complain(fmt::format("step {}: rank {} holds other bits than rank 0", step_number, rank));
+    }
+    if (reduction < summary_.warmup_steps) return;
+    const Measured& slowest = *std::ranges::max_element(all, {}, &Measured::step_ms);
+    step_ms_.push_back(slowest.step_ms);
+    exposed_ms_.push_back(slowest.exposed_ms);
+  }
+
+  const ReplayOptions& options_;
+  const Trace& trace_;
+  const ProcessGroup& group_;
+  Schedule schedule_;
+  Summary summary_;
+  Memory memory_;
+  StreamGuard stream_;
+  Allocation mail_;
+  Checker checker_;
+  GradientSet gradients_;
+  Reducer reducer_;
+  StepLog log_;
+  std::vector<double> step_ms_;
+  std::vector<double> exposed_ms_;
+};
+
+void check_replay_resources(const ReplayOptions& options, const Trace& trace, int host_ranks) {
+  if (!options.plan.empty()) read_plan(options.plan, trace.parameters);
+  double needed = 0;
+  for (const Parameter& parameter : trace.parameters) {
+    needed += static_cast<double>(gradient_bytes(parameter));
+    if (!options.dump.empty() && parameter.name == "__metadata__") {
+      throw BadInput(options.traces[0] +
+                     ":1: safetensors reserves the name \"__metadata__\", so --dump cannot be used");
+    }
+  }
+  needed *= options.storage == Storage::staged ? 2 : 1;
+  for (const TracePass& pass : trace.passes)
+    needed += static_cast<double>(sizeof(pass) + (pass.ready.size() * sizeof(TraceFiring)));
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+    // The arena of a Reducer is shared memory, which does not count as data.
+    const double own = options.storage == Storage::views && resource == RLIMIT_DATA ? 0 : needed;
+    if (rlimit limit{};
+        host_ranks > 0 && getrlimit(resource, &limit) == 0 && own > static_cast<double>(limit.rlim_cur)) {
+      throw BadInput(fmt::format("{}:1: each rank needs {} of memory, but ulimit allows {}", options.traces[0],
+                                 format_bytes(own), format_bytes(static_cast<double>(limit.rlim_cur))));
+    }
+  }
+  needed *= host_ranks;
+  if (const double present = host_memory_bytes(); needed > present) {
+    throw BadInput(fmt::format("{}:1: {} ranks need {} for the gradients and the trace, but there is {} of memory",
+                               options.traces[0], host_ranks, format_bytes(needed), format_bytes(present)));
+  }
+  for (const auto& [flag, folder] : {std::pair{"--dump", options.dump}, {"--flight-records", options.flight_records}}) {
+    std::error_code error;
+    if (!folder.empty()) std::filesystem::create_directories(folder, error);
+    if (error) throw BadInput(fmt::format("{}: cannot make the folder {}: {}", flag, folder, error.message()));
+  }
+}
+
+bool replay(const ReplayOptions& options, const Trace& trace, const ProcessGroup& group) {
+  if (group.rank() == 0) {
+    for (const std::string& warning : trace.warnings) complain("warning: " + warning);
+    if (!options.json) print_heading(options, trace, group);
+  }
+  // Declared out here, so that a failure reaches the group before the Reducer starts to wait for other ranks.
+  std::optional<Replay> replay;
+  return or_abort(group, [&] {
+    std::optional<ReplayPictures> pictures;
+    if (group.rank() == 0) pictures.emplace(options, trace);
+    const Summary summary = replay.emplace(options, trace, group).run();
+    if (group.rank() == 0) options.json ? print_json(summary, trace) : print_table(summary, trace);
+    const std::vector<MeasuredStep> steps = options.draws() ? replay->measured_steps() : std::vector<MeasuredStep>();
+    if (pictures) pictures->write(steps, group.backend());
+    if (!options.flight_records.empty()) group.write_flight_record(options.flight_records);
+    return summary.wrong == 0;
+  });
+}
+
+}  // namespace
+
+Task replay_task(const ReplayOptions& options, std::shared_ptr<const Trace> trace) {
+  return {[&options, trace](int host_ranks) { check_replay_resources(options, *trace, host_ranks); },
+          [&options, trace = std::move(trace)](const ProcessGroup& group) { return replay(options, *trace, group); }};
+}
+
+}  // namespace gradsync::cli

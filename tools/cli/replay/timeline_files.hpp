@@ -1,0 +1,28 @@
+#pragma once
+
+#include <vector>
+
+#include "tools/cli/common/output_file.hpp"
+#include "tools/cli/options.hpp"
+#include "tools/cli/replay/step_log.hpp"
+
+namespace gradsync::cli {
+
+/// The files of `replay --timeline` and `--report`.
+class ReplayPictures {
+ public:
+  /// Throws `BadInput` if they cannot be written.
+  ReplayPictures(const ReplayOptions& options, const Trace& trace);
+
+  void write(const std::vector<MeasuredStep>& steps, std::string_view backend) const;
+
+ private:
+  void write_report(const MeasuredStep& step, std::string_view backend) const;
+
+  const ReplayOptions& options_;
+  const Trace& trace_;
+  OutputFile timeline_;
+  OutputFile report_;
+};
+
+}  // namespace gradsync::cli
