@@ -2,20 +2,73 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <variant>
 
 #include "tools/cli/bench/bench.hpp"
+#include "tools/cli/bench/flags.hpp"
 #include "tools/cli/common/exit_status.hpp"
 #include "tools/cli/common/local_launcher.hpp"
 #include "tools/cli/common/memory.hpp"
 #include "tools/cli/common/rank_setup.hpp"
 #include "tools/cli/import/events.hpp"
+#include "tools/cli/import/flags.hpp"
+#include "tools/cli/inspect/flags.hpp"
+#include "tools/cli/inspect/inspect.hpp"
+#include "tools/cli/predict/flags.hpp"
+#include "tools/cli/predict/predict.hpp"
+#include "tools/cli/replay/flags.hpp"
 #include "tools/cli/replay/replay.hpp"
 #include "tools/cli/replay/schedule.hpp"
 #include "tools/cli/replay/timeline_files.hpp"
-#include "tools/cli/tuning/commands.hpp"
+#include "tools/cli/tune/flags.hpp"
+#include "tools/cli/tune/tune.hpp"
 
 namespace gradsync::cli {
 namespace {
+
+std::string version() {
+  return fmt::format("gradsync {} (MPI: {}, CUDA: {}, NCCL: {})", GRADSYNC_VERSION, GRADSYNC_HAS_MPI ? "yes" : "no",
+                     GRADSYNC_HAS_CUDA ? "yes" : "no", GRADSYNC_HAS_NCCL ? "yes" : "no");
+}
+
+/// A command's options, or an exit status if `--help` or `--version` has been answered already.
+using Command = std::variant<int, ReplayOptions, BenchOptions, ImportOptions, PlanningOptions>;
+
+/// Throws `BadInput` for bad usage.
+Command parse_arguments(int argc, char** argv) {
+  ReplayOptions replay;
+  BenchOptions bench;
+  ImportOptions profiles;
+  PlanningOptions planning;
+  CLI::App app("Averages gradients across ranks while backward is still running.", "gradsync");
+  app.get_formatter()->column_width(38);
+  app.set_version_flag("--version", version());
+  app.require_subcommand(0, 1);
+  add_replay(app, replay);
+  add_bench(app, bench);
+  add_import(app, profiles);
+  add_inspect(app, planning);
+  add_tune(app, planning);
+  add_predict(app, planning);
+  for (CLI::App* command : app.get_subcommands({})) command->set_version_flag("--version", version());
+  try {
+    app.parse(argc, argv);
+    if (app.got_subcommand("replay")) return replay;
+    if (app.got_subcommand("bench")) return complete_bench_options(bench, *app.get_subcommand("bench"));
+    if (app.got_subcommand("import")) return profiles;
+    if (!app.get_subcommands().empty()) return planning;
+    throw CLI::RequiredError("A command, such as `replay` or `bench`,");
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    std::string words;
+    for (const CLI::App* at = &app; !at->get_subcommands().empty();) {
+      at = at->get_subcommands().front();
+      words += at->get_name() + " ";
+    }
+    throw BadInput(fmt::format("{}\nTry `gradsync {}--help`.", error.what(), words));
+  }
+}
 
 /// `read_trace`, with a better message for those who give a profile.
 Trace read_imported(const std::vector<std::string>& paths) {

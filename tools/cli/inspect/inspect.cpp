@@ -1,10 +1,11 @@
+#include "tools/cli/inspect/inspect.hpp"
+
 #include <fmt/format.h>
 
 #include "tools/cli/common/output_file.hpp"
 #include "tools/cli/common/report_json.hpp"
 #include "tools/cli/html/page.hpp"
-#include "tools/cli/tuning/commands.hpp"
-#include "tools/cli/tuning/findings.hpp"
+#include "tools/cli/tuning/advice.hpp"
 
 namespace gradsync::cli {
 namespace {

@@ -1,11 +1,12 @@
+#include "tools/cli/predict/predict.hpp"
+
 #include <fmt/format.h>
 
 #include "tools/cli/common/exit_status.hpp"
 #include "tools/cli/common/output_file.hpp"
 #include "tools/cli/common/report_json.hpp"
 #include "tools/cli/html/page.hpp"
-#include "tools/cli/tuning/commands.hpp"
-#include "tools/cli/tuning/findings.hpp"
+#include "tools/cli/tuning/advice.hpp"
 
 namespace gradsync::cli {
 

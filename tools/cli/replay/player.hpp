@@ -4,7 +4,7 @@
 #include <gradsync/trace.hpp>
 
 #include "tools/cli/common/gradient_set.hpp"
-#include "tools/cli/options.hpp"
+#include "tools/cli/replay/options.hpp"
 #include "tools/cli/replay/schedule.hpp"
 
 namespace gradsync::cli {

@@ -4,7 +4,7 @@
 #include <gradsync/trace.hpp>
 
 #include "tools/cli/common/rank_program.hpp"
-#include "tools/cli/options.hpp"
+#include "tools/cli/replay/options.hpp"
 
 namespace gradsync::cli {
 

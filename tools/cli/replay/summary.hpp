@@ -9,7 +9,7 @@
 #include <gradsync/reducer.hpp>
 #include <gradsync/trace.hpp>
 
-#include "tools/cli/options.hpp"
+#include "tools/cli/replay/options.hpp"
 
 namespace gradsync::cli {
 

@@ -10,7 +10,7 @@
 #include "tools/cli/common/exit_status.hpp"
 #include "tools/cli/common/report_json.hpp"
 #include "tools/cli/html/page.hpp"
-#include "tools/cli/tuning/findings.hpp"
+#include "tools/cli/tuning/advice.hpp"
 
 namespace gradsync::cli {
 namespace {

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "tools/cli/common/output_file.hpp"
-#include "tools/cli/options.hpp"
+#include "tools/cli/replay/options.hpp"
 #include "tools/cli/replay/step_log.hpp"
 
 namespace gradsync::cli {

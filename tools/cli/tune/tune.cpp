@@ -1,3 +1,5 @@
+#include "tools/cli/tune/tune.hpp"
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -5,7 +7,6 @@
 #include "tools/cli/common/output_file.hpp"
 #include "tools/cli/common/report_json.hpp"
 #include "tools/cli/tuning/cluster.hpp"
-#include "tools/cli/tuning/commands.hpp"
 #include "tools/cli/tuning/findings.hpp"
 
 namespace gradsync::cli {

@@ -1,10 +1,11 @@
+#include "tools/cli/tuning/advice.hpp"
+
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <span>
 
 #include "tools/cli/common/report_text.hpp"
-#include "tools/cli/tuning/findings.hpp"
 
 namespace gradsync::cli {
 namespace {

@@ -2,7 +2,6 @@
 
 #include <map>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include <gradsync/planning.hpp>
@@ -45,9 +44,5 @@ struct Findings {
 std::size_t recorded_ranks(const Trace& trace);
 
 Findings examine(const Trace& trace);
-
-/// In plain words, for the plan of `timeline`.
-std::vector<std::string> advise(const Trace& trace, const Findings& findings, const Plan& plan,
-                                const RankTimeline& timeline);
 
 }  // namespace gradsync::cli

@@ -6,8 +6,7 @@
 
 namespace gradsync::cli {
 
-void run_inspect(const PlanningOptions& options, const Trace& trace);
+/// `gradsync tune`: writes the fastest bucket plan, or the default one if the gain is within the noise.
 void run_tune(const PlanningOptions& options, const Trace& trace);
-void run_predict(const PlanningOptions& options, const Trace& trace);
 
 }  // namespace gradsync::cli

@@ -1,54 +1,26 @@
-#include "tools/cli/options.hpp"
+// The command line of `gradsync bench` and its modes.
+#pragma once
 
-#include "tools/cli/common/exit_status.hpp"
+#include "tools/cli/bench/options.hpp"
 #include "tools/cli/common/flags.hpp"
-#include "tools/cli/tuning/flags.hpp"
 
 namespace gradsync::cli {
-namespace {
-
-void add_replay(CLI::App& app, ReplayOptions& options) {
-  CLI::App& replay =
-      *app.add_subcommand("replay", "Play a gradient trace through the Reducer, and check every element");
-  add_trace(replay, options.traces);
-  add_ranks(replay, options);
-  add_storage(replay, options.storage);
-  add_choice(replay, "--compute", options.compute, std::array{"sleep", "spin", "none"},
-             "How the time between gradients passes [sleep]");
-  add_time_scale(replay, options.time_scale);
-  auto* steps = add_number(replay, "--steps", std::size_t{1}, std::size_t{100'000'000},
-                           "Time N synchronised steps, cycling through the trace [play it once]",
-                           [&](std::size_t value) { options.steps = value; });
-  add_number(replay, "--warmup", std::size_t{0}, std::size_t{100'000'000}, "Untimed steps before those [2]",
-             [&](std::size_t value) { options.warmup = value; })
-      ->needs(steps);
-  add_buckets(replay, options.bucket_bytes, options.plan);
-  replay.add_flag("--deterministic", options.deterministic, "Sum in rank order on every backend");
-  replay.add_option("--dump", options.dump, "Write each result to DIR/step-S.rank-R.safetensors")->type_name("DIR");
-  replay
-      .add_option("--flight-records", options.flight_records,
-                  "Write each rank's last operations to DIR, at the end or on failure")
-      ->type_name("DIR");
-  add_file(replay, "--timeline", options.timeline, "Write the last 32 steps of all ranks as a trace for Perfetto");
-  add_report(replay, options.report);
-  add_timeout_and_json(replay, options);
-}
 
 /// Our names, and those of nccl-tests.
-DType parse_dtype(const std::string& name, const std::string& flag) {
+inline DType parse_dtype(const std::string& name, const std::string& flag) {
   return static_cast<DType>(
       position_of(name, std::array{"f64", "f32", "f16", "bf16", "double", "float", "half", "bfloat16"}, flag) % 4);
 }
 
 /// Likewise.
-Collective parse_collective(const std::string& name) {
+inline Collective parse_collective(const std::string& name) {
   constexpr std::array kTheirs{"all_reduce", "reduce_scatter", "all_gather"};
   const auto* theirs = std::ranges::find(kTheirs, name);
   return static_cast<Collective>(theirs != kTheirs.end() ? static_cast<std::size_t>(theirs - kTheirs.begin())
                                                          : position_of(name, kCollectiveNames, "COLLECTIVE"));
 }
 
-void add_timing(CLI::App& app, BenchOptions& options) {
+inline void add_timing_flags(CLI::App& app, BenchOptions& options) {
   const auto add_count = [&](const char* flag, std::size_t& target, std::size_t least, const char* help) {
     add_number(app, flag, least, std::size_t{1'000'000}, help, [&](std::size_t value) { target = value; });
   };
@@ -58,7 +30,7 @@ void add_timing(CLI::App& app, BenchOptions& options) {
   add_timeout_and_json(app, options);
 }
 
-void add_job(CLI::App& app, BenchOptions& options) {
+inline void add_bench_job_flags(CLI::App& app, BenchOptions& options) {
   add_ranks(app, options);
   NcclOptions& nccl = options.nccl;
   app.add_flag("--blocking-launches", nccl.blocking_launches,
@@ -77,10 +49,10 @@ void add_job(CLI::App& app, BenchOptions& options) {
     throw CLI::ValidationError("-g", "each rank has one GPU, so give --ranks");
   };
   app.add_option_function<std::string>("-g,--ngpus", reject_gpus)->group("");
-  add_timing(app, options);
+  add_timing_flags(app, options);
 }
 
-std::vector<CLI::Option*> add_sweep(CLI::App& bench, BenchOptions& options) {
+inline std::vector<CLI::Option*> add_size_sweep_flags(CLI::App& bench, BenchOptions& options) {
   const auto set_dtype = [&](const std::string& name) { options.dtype = parse_dtype(name, "-d"); };
   return {bench.add_option("COLLECTIVE")
               ->description(fmt::format("Any of {} [allreduce]", fmt::join(kCollectiveNames, ", ")))
@@ -96,10 +68,10 @@ std::vector<CLI::Option*> add_sweep(CLI::App& bench, BenchOptions& options) {
           bench.add_flag("--own-memory", options.own_memory, "Use ordinary memory, and not the group's `allocate`")};
 }
 
-void add_bench(CLI::App& app, BenchOptions& options) {
+inline void add_bench(CLI::App& app, BenchOptions& options) {
   CLI::App& bench = *app.add_subcommand("bench", "Time collectives beside the bare calls of NCCL or MPI");
-  const std::vector<CLI::Option*> sweep = add_sweep(bench, options);
-  add_job(bench, options);
+  const std::vector<CLI::Option*> sweep = add_size_sweep_flags(bench, options);
+  add_bench_job_flags(bench, options);
   bench.require_subcommand(0, 1);
   const auto add_mode = [&](BenchMode mode, const char* help) -> CLI::App& {
     CLI::App& command = *bench.add_subcommand(kBenchModeNames.at(static_cast<std::size_t>(mode)), help);
@@ -111,18 +83,18 @@ void add_bench(CLI::App& app, BenchOptions& options) {
   add_trace(trace, options.traces);
   add_storage(trace, options.storage);
   add_wire_dtype(trace, options.wire_dtype);
-  add_job(trace, options);
+  add_bench_job_flags(trace, options);
 
   CLI::App& kernels = add_mode(BenchMode::kernels, "Time the CUDA kernels on a trace's buckets, beside a plain copy");
   add_trace(kernels, options.traces);
-  add_timing(kernels, options);
+  add_timing_flags(kernels, options);
 
-  add_job(add_mode(BenchMode::launch, "Time what a hook costs its caller, with and without a bucket to launch"),
-          options);
+  add_bench_job_flags(
+      add_mode(BenchMode::launch, "Time what a hook costs its caller, with and without a bucket to launch"), options);
 }
 
 /// Settles what depends on several options.
-BenchOptions completed(BenchOptions options, const CLI::App& bench) {
+inline BenchOptions complete_bench_options(BenchOptions options, const CLI::App& bench) {
   // Only now, so that the value of an unknown flag is not taken for a collective's name.
   if (bench.count("COLLECTIVE") > 0) options.collectives.clear();
   for (const std::string& name : bench.get_option("COLLECTIVE")->results())
@@ -137,46 +109,6 @@ BenchOptions completed(BenchOptions options, const CLI::App& bench) {
     options.backend = Backend::nccl;
   }
   return options;
-}
-
-std::string version() {
-  return fmt::format("gradsync {} (MPI: {}, CUDA: {}, NCCL: {})", GRADSYNC_VERSION, GRADSYNC_HAS_MPI ? "yes" : "no",
-                     GRADSYNC_HAS_CUDA ? "yes" : "no", GRADSYNC_HAS_NCCL ? "yes" : "no");
-}
-
-}  // namespace
-
-Command parse_arguments(int argc, char** argv) {
-  ReplayOptions replay;
-  BenchOptions bench;
-  ImportOptions profiles;
-  PlanningOptions planning;
-  CLI::App app("Averages gradients across ranks while backward is still running.", "gradsync");
-  app.get_formatter()->column_width(38);
-  app.set_version_flag("--version", version());
-  app.require_subcommand(0, 1);
-  add_replay(app, replay);
-  add_bench(app, bench);
-  add_import(app, profiles);
-  add_planning(app, planning);
-  for (CLI::App* command : app.get_subcommands({})) command->set_version_flag("--version", version());
-  try {
-    app.parse(argc, argv);
-    if (app.got_subcommand("replay")) return replay;
-    if (app.got_subcommand("bench")) return completed(bench, *app.get_subcommand("bench"));
-    if (app.got_subcommand("import")) return profiles;
-    if (!app.get_subcommands().empty()) return planning;
-    throw CLI::RequiredError("A command, such as `replay` or `bench`,");
-  } catch (const CLI::Success& request) {
-    return app.exit(request);
-  } catch (const CLI::ParseError& error) {
-    std::string words;
-    for (const CLI::App* at = &app; !at->get_subcommands().empty();) {
-      at = at->get_subcommands().front();
-      words += at->get_name() + " ";
-    }
-    throw BadInput(fmt::format("{}\nTry `gradsync {}--help`.", error.what(), words));
-  }
 }
 
 }  // namespace gradsync::cli

@@ -3,12 +3,9 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
-#include "tools/cli/bench/options.hpp"
-#include "tools/cli/import/import.hpp"
-#include "tools/cli/tuning/options.hpp"
+#include "tools/cli/common/job_options.hpp"
 
 namespace gradsync::cli {
 
@@ -31,10 +28,5 @@ struct ReplayOptions : JobOptions {
 
   [[nodiscard]] bool draws() const { return !timeline.empty() || !report.empty(); }
 };
-
-using Command = std::variant<int, ReplayOptions, BenchOptions, ImportOptions, PlanningOptions>;
-
-/// The options, or an exit status if the arguments have been dealt with (`--help`, `--version`). Throws `BadInput`.
-Command parse_arguments(int argc, char** argv);
 
 }  // namespace gradsync::cli

@@ -1,0 +1,36 @@
+// The command line of `gradsync replay`.
+#pragma once
+
+#include "tools/cli/common/flags.hpp"
+#include "tools/cli/replay/options.hpp"
+
+namespace gradsync::cli {
+
+inline void add_replay(CLI::App& app, ReplayOptions& options) {
+  CLI::App& replay =
+      *app.add_subcommand("replay", "Play a gradient trace through the Reducer, and check every element");
+  add_trace(replay, options.traces);
+  add_ranks(replay, options);
+  add_storage(replay, options.storage);
+  add_choice(replay, "--compute", options.compute, std::array{"sleep", "spin", "none"},
+             "How the time between gradients passes [sleep]");
+  add_time_scale(replay, options.time_scale);
+  auto* steps = add_number(replay, "--steps", std::size_t{1}, std::size_t{100'000'000},
+                           "Time N synchronised steps, cycling through the trace [play it once]",
+                           [&](std::size_t value) { options.steps = value; });
+  add_number(replay, "--warmup", std::size_t{0}, std::size_t{100'000'000}, "Untimed steps before those [2]",
+             [&](std::size_t value) { options.warmup = value; })
+      ->needs(steps);
+  add_buckets(replay, options.bucket_bytes, options.plan);
+  replay.add_flag("--deterministic", options.deterministic, "Sum in rank order on every backend");
+  replay.add_option("--dump", options.dump, "Write each result to DIR/step-S.rank-R.safetensors")->type_name("DIR");
+  replay
+      .add_option("--flight-records", options.flight_records,
+                  "Write each rank's last operations to DIR, at the end or on failure")
+      ->type_name("DIR");
+  add_file(replay, "--timeline", options.timeline, "Write the last 32 steps of all ranks as a trace for Perfetto");
+  add_report(replay, options.report);
+  add_timeout_and_json(replay, options);
+}
+
+}  // namespace gradsync::cli
