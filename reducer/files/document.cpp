@@ -32,7 +32,7 @@ std::string from_utf16(std::string bytes, const std::string& path) {
   return text;
 }
 
-/// Spaces take the fences' place, so that an error's line and column stay true.
+/// Overwrites Markdown code fences with spaces, so that errors still give the right line and column.
 void blank_fences(std::string& text) {
   for (std::size_t at = text.find("```"); at != std::string::npos; at = text.find("```", at + 3)) {
     if (at > 0 && text[at - 1] != '\n') continue;

@@ -1,4 +1,4 @@
-// What plan files and model files share.
+// Reading and writing the JSON documents that hold bucket plans and cost models.
 #pragma once
 
 #include <string>
@@ -10,14 +10,13 @@
 
 namespace gradsync::detail {
 
-/// The text of a file in UTF-8 or UTF-16 that may be gzipped, without the fences of a Markdown code block. Throws
-/// `FileError`.
+/// Reads a UTF-8 or UTF-16 file, gzipped or not, and blanks out Markdown code fences. Throws `FileError`.
 std::string read_document(const std::string& path);
-/// Rejects another format, or a later version than 1.
+/// Rejects a document whose "format" is not `format`, or whose "version" is not 1.
 void check_format(const json::Value& document, std::string_view format);
 std::string format_document(const nlohmann::ordered_json& document);
 
-/// Returns `read(text)` for the file's text, and names the file in whatever is wrong with that.
+/// Returns `read(text)` for the file's text. An error is rethrown as a `FileError` that starts with the path.
 template <class Read>
 auto interpret_file(const std::string& path, Read read) {
   const std::string text = read_document(path);

@@ -10,10 +10,10 @@
 namespace gradsync::detail::json {
 namespace {
 
-/// Sees a text before any of it is kept, to reject what is too deep, to count its values, and to word what is not JSON.
-class Scout : public nlohmann::json_sax<Value> {
+/// A SAX pass before the real parse. It rejects deep nesting, counts the values and describes syntax errors.
+class Validator : public nlohmann::json_sax<Value> {
  public:
-  explicit Scout(std::string_view text) : text_(text) {}
+  explicit Validator(std::string_view text) : text_(text) {}
 
   [[nodiscard]] std::size_t values() const { return values_; }
 
@@ -39,7 +39,7 @@ class Scout : public nlohmann::json_sax<Value> {
     if (bytes_read > text_.size() || text_[bytes_read - 1] == '\0') {
       throw CutShort("not valid JSON: it is cut short, or a bracket is not closed" + near);
     }
-    // The library's message has a prefix of its own, and goes on to quote the input at any length.
+    // Keep only the cause: nlohmann::json adds a prefix, and quotes any amount of the input after it.
     std::string_view cause = error.what();
     const std::size_t dash = cause.find(" - ");
     cause = dash == std::string_view::npos ? "a number is out of range" : cause.substr(dash + 3);
@@ -69,11 +69,11 @@ std::string in_quotes(const char* key) { return fmt::format("\"{}\"", key); }
 }  // namespace
 
 Value parse(std::string_view text) {
-  Scout scout(text);
-  Value::sax_parse(text, &scout);
-  // The library allocates while it destroys a document, so running out of memory inside it would end the process.
-  constexpr std::size_t kMostBytesPerValue = 160;
-  ::operator delete(::operator new((scout.values() * kMostBytesPerValue) + (4 * text.size())));
+  Validator validator(text);
+  Value::sax_parse(text, &validator);
+  // nlohmann::json allocates in a destructor, where bad_alloc ends the process. A trial allocation throws safely.
+  constexpr std::size_t kMaxBytesPerValue = 160;
+  ::operator delete(::operator new((validator.values() * kMaxBytesPerValue) + (4 * text.size())));
   return Value::parse(text);
 }
 
@@ -82,10 +82,10 @@ void reject_value(std::string_view what, std::string_view expected, const Value&
   reject("{} must be {}, not {}{}", what, expected, shown.substr(0, 40), shown.size() > 40 ? "..." : "");
 }
 
-std::int64_t as_integer(const Value& value, std::string_view what, std::int64_t least, std::int64_t most) {
+std::int64_t as_integer(const Value& value, std::string_view what, std::int64_t min, std::int64_t max) {
   const double exact = value.is_number() ? value.get<double>() : std::nan("");
-  if (exact != std::floor(exact) || exact < static_cast<double>(least) || exact > static_cast<double>(most)) {
-    reject_value(what, fmt::format("a whole number from {} to {}", least, most), value);
+  if (exact != std::floor(exact) || exact < static_cast<double>(min) || exact > static_cast<double>(max)) {
+    reject_value(what, fmt::format("a whole number from {} to {}", min, max), value);
   }
   return static_cast<std::int64_t>(exact);
 }
@@ -108,8 +108,8 @@ const Value& list(const Value& object, const char* key) {
   return value;
 }
 
-std::int64_t integer(const Value& object, const char* key, std::int64_t least, std::int64_t most) {
-  return as_integer(require(object, key), in_quotes(key), least, most);
+std::int64_t integer(const Value& object, const char* key, std::int64_t min, std::int64_t max) {
+  return as_integer(require(object, key), in_quotes(key), min, max);
 }
 
 double number(const Value& object, const char* key) {

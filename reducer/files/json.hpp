@@ -13,10 +13,10 @@ namespace gradsync::detail::json {
 
 using Value = nlohmann::json;
 
-/// Whole numbers up to here are exact in a double, whichever way a writer spells them.
+/// Integers up to this are exact in a double, so they survive being written as floating-point numbers.
 inline constexpr std::int64_t kLargestInteger = (std::int64_t{1} << 53) - 1;
 
-/// The text is valid JSON as far as it goes, but it ends too soon.
+/// Thrown for a text that is a valid start of a JSON document, but is truncated.
 class CutShort : public Error {
  public:
   using Error::Error;
@@ -27,20 +27,19 @@ Value parse(std::string_view text);
 
 [[noreturn]] void reject_value(std::string_view what, std::string_view expected, const Value& value);
 /// `what` names the value in the error. `16.0` and `1.6e1` are whole numbers too.
-std::int64_t as_integer(const Value& value, std::string_view what, std::int64_t least, std::int64_t most);
+std::int64_t as_integer(const Value& value, std::string_view what, std::int64_t min, std::int64_t max);
 
-/// Null if the key is absent, or its value is null.
+/// Returns null if the key is absent or its value is null.
 const Value* find(const Value& object, const char* key);
 const Value& require(const Value& object, const char* key);
 const Value& list(const Value& object, const char* key);
-std::int64_t integer(const Value& object, const char* key, std::int64_t least, std::int64_t most);
+std::int64_t integer(const Value& object, const char* key, std::int64_t min, std::int64_t max);
 double number(const Value& object, const char* key);
 std::string text(const Value& object, const char* key);
-/// Empty if the key is absent.
 std::string optional_text(const Value& object, const char* key);
 bool flag(const Value& object, const char* key, bool fallback);
 
-/// Returns `read(object[key])`, and names the key in what that throws.
+/// Returns `read(object[key])`, and prefixes the key to any `UsageError` that it throws.
 template <class Read>
 auto read_member(const Value& object, const char* key, Read read) {
   const Value& member = require(object, key);
@@ -51,7 +50,7 @@ auto read_member(const Value& object, const char* key, Read read) {
   }
 }
 
-/// Reads each entry of a list, and names the entry in what is thrown.
+/// Maps `read` over the list `object[key]`, and prefixes `key[index]` to any `UsageError` that it throws.
 template <class Read>
 auto read_entries(const Value& object, const char* key, Read read) {
   const Value& entries = list(object, key);

@@ -1,4 +1,4 @@
-// What a trace may bring, far above what real models do. docs/traces.md lists the same figures.
+// Size limits for traces and other input files, far above what real models need. docs/traces.md lists them.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,6 @@ inline constexpr int kNesting = 32;
 inline constexpr std::size_t kParameters = 500'000;
 inline constexpr std::size_t kPasses = 4'000'000;
 inline constexpr int kRanks = 1 << 20;
-/// A day.
-inline constexpr double kMicroseconds = 86'400e6;
+inline constexpr double kMicroseconds = 86'400e6;  // one day
 
 }  // namespace gradsync::detail::limits

@@ -10,7 +10,7 @@
 
 namespace gradsync::detail {
 
-/// The lines of a file that may be gzipped. Throws `FileError`.
+/// Reads a file line by line, gzipped or not. Throws `FileError`.
 class LineReader {
  public:
   /// `budget_bytes` is how much may still be read, after unzipping. It is shared by the files of one recording.
@@ -18,15 +18,15 @@ class LineReader {
 
   /// Moves to the next line that is not blank, and returns false at the end.
   bool next();
-  /// All that has not been read yet, as it is. The limit is that of one line.
+  /// Returns the unread remainder unchanged. It may be at most `limits::kLineBytes` long.
   std::string rest();
 
   [[nodiscard]] std::string_view line() const { return line_; }
-  /// Whether the file ended before this line did.
+  /// Whether the current line is the last one and lacks its newline.
   [[nodiscard]] bool unterminated() const { return unterminated_; }
-  /// Whether compressed data stopped short of its proper end.
+  /// Whether the gzip stream is truncated.
   [[nodiscard]] bool gzip_cut_short() const { return gzip_cut_short_; }
-  /// `file:line`.
+  /// The position for error messages, as `file:line`.
   [[nodiscard]] std::string place() const;
 
  private:

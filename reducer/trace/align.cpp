@@ -13,13 +13,13 @@ namespace {
 
 using PassesByRank = std::map<int, std::deque<TracePass>>;
 
-/// 0 if there is no synchronised pass left.
+/// The number of passes up to and including the next synchronised one (a window), or 0 if none is left.
 std::size_t next_window_length(const std::deque<TracePass>& passes) {
   const auto last = std::ranges::find(passes, true, &TracePass::sync);
   return last == passes.end() ? 0 : static_cast<std::size_t>(last - passes.begin()) + 1;
 }
 
-/// Returns false if some rank has no whole window left.
+/// Moves each rank's next window to `to`, padding shorter ones at the front. Returns false if a rank has none.
 bool move_window(PassesByRank& from, std::vector<TracePass>& to) {
   std::vector<std::size_t> lengths;
   for (const auto& [rank, passes] : from) lengths.push_back(next_window_length(passes));
@@ -56,12 +56,10 @@ void align_ranks(Trace& trace) {
   trace.passes.clear();
   while (move_window(by_rank, trace.passes)) {
   }
-  for (const auto& [rank, passes] : by_rank) {
-    if (passes.empty()) continue;
-    trace.warnings.push_back(passes.front().origin +
-                             ": not every rank finished this step, so the recording ends before it");
-    return;
-  }
+  const auto ahead = std::ranges::find_if(by_rank, [](const auto& entry) { return !entry.second.empty(); });
+  if (ahead == by_rank.end()) return;
+  const std::string& place = ahead->second.front().origin;
+  trace.warnings.push_back(place + ": not every rank finished this step, so the recording ends before it");
 }
 
 }  // namespace gradsync::detail

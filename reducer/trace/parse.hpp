@@ -1,4 +1,4 @@
-// One line of a trace into its struct. What is thrown gives the cause; the caller adds the place.
+// Parses single lines of a trace. Errors give only the cause; the caller adds the file and line.
 #pragma once
 
 #include <string_view>
@@ -8,9 +8,8 @@
 namespace gradsync::detail {
 
 struct Header {
-  /// Without passes.
   Trace trace;
-  /// Each rank has numbered its passes by itself.
+  /// Whether each rank counted its own passes, so that `align_ranks` must renumber them.
   bool numbered_by_rank = false;
 };
 

@@ -1,4 +1,4 @@
-// Puts the lines of one or more files together as one recording.
+// `read_trace`: merges the lines of one or more trace files into one `Trace`.
 #include <gradsync/trace.hpp>
 
 #include <fmt/format.h>
@@ -19,7 +19,7 @@ namespace {
 
 using detail::reject;
 
-void check_same_model(const Trace& first, const Trace& other, const std::string& first_path) {
+void check_same_header(const Trace& first, const Trace& other, const std::string& first_path) {
   const auto fields = [](const Parameter& p) { return std::tie(p.name, p.shape, p.dtype, p.hooks); };
   const auto [mine, theirs] = std::ranges::mismatch(other.parameters, first.parameters, {}, fields, fields);
   if (mine != other.parameters.end() || theirs != first.parameters.end()) {
@@ -51,10 +51,11 @@ void read_passes(detail::LineReader& reader, Trace& trace) {
 void sort_passes(std::vector<TracePass>& passes) {
   const auto key = [](const TracePass& pass) { return std::tie(pass.step, pass.rank); };
   std::ranges::stable_sort(passes, {}, key);
-  if (const auto twin = std::ranges::adjacent_find(passes, {}, key); twin != passes.end()) {
-    throw FileError(fmt::format("{}: step {} {} was given already, at {}", twin[1].origin, twin->step,
-                                twin->rank ? fmt::format("of rank {}", twin->rank.value_or(0)) : "without a rank",
-                                twin->origin));
+  if (const auto duplicate = std::ranges::adjacent_find(passes, {}, key); duplicate != passes.end()) {
+    throw FileError(
+        fmt::format("{}: step {} {} was given already, at {}", duplicate[1].origin, duplicate->step,
+                    duplicate->rank ? fmt::format("of rank {}", duplicate->rank.value_or(0)) : "without a rank",
+                    duplicate->origin));
   }
 }
 
@@ -74,7 +75,7 @@ Trace read_trace(const std::vector<std::string>& paths) {
       if (&path == paths.data()) {
         trace = std::move(header);
       } else {
-        check_same_model(trace, header, paths[0]);
+        check_same_header(trace, header, paths[0]);
       }
       read_passes(reader, trace);
     } catch (const FileError&) {

@@ -1,13 +1,13 @@
-#include "reducer/tuning/bench_report.hpp"
-
+// Reads the output of `gradsync bench --json`.
 #include "reducer/files/document.hpp"
 #include "reducer/files/limits.hpp"
+#include "reducer/tuning/sweep.hpp"
 
 namespace gradsync::detail {
 namespace {
 
-/// A report is printed as one line, and a launcher or NCCL may have printed around it. One that has been reformatted
-/// is the whole text.
+/// Finds the one-line reports among other output of a launcher or NCCL. If there is none, the whole text is taken as
+/// one pretty-printed report.
 std::vector<std::string_view> reports_in(std::string_view text) {
   constexpr std::string_view kStart = R"({"format":"gradsync-bench")";
   std::vector<std::string_view> reports;
@@ -29,10 +29,10 @@ Sweep sweep_of_report(const json::Value& report) {
     if (json::text(row, "what") != "allreduce" || json::number(row, "size_bytes") == 0) return false;
     const double time_us = json::number(row, "time_us");
     if (time_us == 0) reject(R"("time_us" cannot be 0)");
-    // A link goes by the bytes that travel, and NCCL reduce-scatters f16 as f32.
+    // A link's times are indexed by bytes on the wire. On NCCL, f16 is reduce-scattered as f32: 1.5 times the bytes.
     const double traffic = !over_mpi && json::optional_text(row, "dtype") == "f16" ? 1.5 : 1;
     sweep.times_us[traffic * json::number(row, "size_bytes")] = time_us;
-    sweep.scatter.push_back(json::number(row, "spread") / 2);
+    sweep.spreads.push_back(json::number(row, "spread") / 2);
     return true;
   });
   return sweep;

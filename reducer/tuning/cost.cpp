@@ -4,19 +4,18 @@
 #include <cmath>
 
 #include "comm/base/reject.hpp"
+#include "reducer/files/limits.hpp"
 #include "reducer/reduction/dense_reduction.hpp"
-#include "reducer/tuning/within.hpp"
 
 namespace gradsync {
 namespace detail {
 namespace {
 
-constexpr int kMostRanks = 1 << 20;
-constexpr std::size_t kMostTimes = 256;
+constexpr std::size_t kMaxTimes = 256;
 
-/// A benchmark reuses its buffer, so sizes that fit a cache look faster than a step's buckets ever are. No size is
-/// therefore given more bandwidth than the largest, and none less time than a smaller one. A disturbance only ever adds
-/// time, so a size that took longer than a larger one gets that one's.
+/// Fits a curve to a link's measured times. Noise only adds time, so each time is first lowered to the smallest one
+/// measured at any larger size. The line through the first and last points then gives latency and bandwidth. No point
+/// may lie below that line: a benchmark reuses its buffer, so sizes that fit in a cache look faster than real buckets.
 Curve measured_curve(const Link& link) {
   std::vector<AllreduceTime> times = link.times;
   for (std::size_t i = times.size() - 1; i-- > 0;) times[i].time_us = std::min(times[i].time_us, times[i + 1].time_us);
@@ -33,7 +32,7 @@ Curve measured_curve(const Link& link) {
   return Curve(std::move(knots));
 }
 
-/// Latency grows with the depth of a tree, and the rest with the share of the data that a rank sends round a ring.
+/// Scales a link's curve to another world size n: latency as log2(n), like a tree; the rest as 1 - 1/n, like a ring.
 Curve curve_for(const Link& link, int ranks) {
   check_link(link);
   const auto share = [](int count) { return 1 - (1.0 / count); };
@@ -49,7 +48,7 @@ Curve curve_for(const Link& link, int ranks) {
 Curve slower_of(const Curve& a, const Curve& b) {
   std::vector<AllreduceTime> knots = a.knots();
   knots.insert(knots.end(), b.knots().begin(), b.knots().end());
-  // Far enough out for the steeper one to have won.
+  // Two huge sizes make the last segment that of the steeper curve.
   knots.insert(knots.end(), {{0x1p50, 0}, {0x1p51, 0}});
   std::ranges::sort(knots, {}, &AllreduceTime::size_bytes);
   knots.erase(std::ranges::unique(knots, {}, &AllreduceTime::size_bytes).begin(), knots.end());
@@ -85,37 +84,37 @@ void check_link(const Link& link) {
   if (link.ranks < 2) reject(R"(a link needs at least 2 ranks, but "ranks" is {})", link.ranks);
   if (link.hosts < 1 || link.hosts > link.ranks)
     reject(R"("hosts" is {}, but must be from 1 to the {} ranks)", link.hosts, link.ranks);
-  if (link.times.size() < 2 || link.times.size() > kMostTimes) {
-    reject(R"(a link needs 2 to {} sizes, but "times" has {})", kMostTimes, link.times.size());
+  if (link.times.size() < 2 || link.times.size() > kMaxTimes) {
+    reject(R"(a link needs 2 to {} sizes, but "times" has {})", kMaxTimes, link.times.size());
   }
   if (!within(link.noise, 0, 1e3)) reject(R"("noise" must be from 0 to 1000, not {})", link.noise);
-  double least_bytes = 0;
+  double min_bytes = 0;
   for (const auto& [size_bytes, time_us] : link.times) {
-    if (!within(size_bytes, least_bytes, 0x1p48) || (size_bytes > 0 && size_bytes < 1)) {
+    if (!within(size_bytes, min_bytes, 0x1p48) || (size_bytes > 0 && size_bytes < 1)) {
       reject(R"("size_bytes" must ascend from 0 to 2^48, but one is {})", size_bytes);
     }
     if (!within(time_us, 0, 1e15)) reject(R"("time_us" cannot be {} microseconds)", time_us);
-    least_bytes = size_bytes + 1;
+    min_bytes = size_bytes + 1;
   }
 }
 
-Curve allreduce_curve(const CostModel& model, const Scenario& scenario) {
-  if (scenario.ranks < 1 || scenario.ranks > kMostRanks || scenario.ranks_per_host < 1) {
-    reject("there must be 1 to {} ranks and at least 1 for each host, not {} and {}", kMostRanks, scenario.ranks,
+Curve allreduce_curve(const CostModel& costs, const Scenario& scenario) {
+  if (scenario.ranks < 1 || scenario.ranks > limits::kRanks || scenario.ranks_per_host < 1) {
+    reject("there must be 1 to {} ranks and at least 1 for each host, not {} and {}", limits::kRanks, scenario.ranks,
            scenario.ranks_per_host);
   }
   if (scenario.ranks == 1) return Curve({{0, 0}, {1, 0}});
   const int local = std::min(scenario.ranks, scenario.ranks_per_host);
   if (local == scenario.ranks) {
-    if (!model.within_host) reject("{} ranks share a host, but the cost model has no link within one", local);
-    return curve_for(*model.within_host, local);
+    if (!costs.within_host) reject("{} ranks share a host, but the cost model has no link within one", local);
+    return curve_for(*costs.within_host, local);
   }
-  if (!model.between_hosts) {
+  if (!costs.between_hosts) {
     reject("{} ranks need several hosts of {}, but the cost model has no link between hosts", scenario.ranks, local);
   }
   // Both links carry their data at once, so the slower one decides.
-  const Curve between = curve_for(*model.between_hosts, scenario.ranks);
-  return model.within_host && local > 1 ? slower_of(between, curve_for(*model.within_host, local)) : between;
+  const Curve between = curve_for(*costs.between_hosts, scenario.ranks);
+  return costs.within_host && local > 1 ? slower_of(between, curve_for(*costs.within_host, local)) : between;
 }
 
 DType wire_type(const CostModel& model, const Scenario& scenario, DType dtype) {
@@ -145,7 +144,7 @@ Curve bucket_curve(const CostModel& model, const Scenario& scenario, DType dtype
 
 Link link_of(double latency_us, double gigabytes_per_second) {
   if (!detail::within(latency_us, 0, 1e9) || !detail::within(gigabytes_per_second, 1e-6, 1e9)) {
-    detail::reject("link_of: {} microseconds and {} GB/s are no latency and bandwidth", latency_us,
+    detail::reject("link_of: {} microseconds and {} GB/s are not a valid latency and bandwidth", latency_us,
                    gigabytes_per_second);
   }
   return {.times = {{0, latency_us}, {1e9, latency_us + (1e6 / gigabytes_per_second)}},

@@ -1,8 +1,7 @@
-// Cost models' own files, and telling them from the benchmarks' output that a model can be fitted to.
+// Reads and writes cost model files. The reader also recognises benchmark output, and fits a cost model to that.
 #include "comm/base/reject.hpp"
 #include "reducer/files/document.hpp"
 #include "reducer/files/limits.hpp"
-#include "reducer/tuning/bench_report.hpp"
 #include "reducer/tuning/cost.hpp"
 #include "reducer/tuning/nccl_log.hpp"
 
@@ -10,7 +9,7 @@ namespace gradsync {
 namespace detail {
 namespace {
 
-constexpr const char* kModelFormat = "gradsync-cost-model";
+constexpr const char* kCostModelFormat = "gradsync-cost-model";
 
 Link parse_link(const json::Value& object) {
   const std::string backend = json::optional_text(object, "backend");
@@ -30,15 +29,16 @@ Link parse_link(const json::Value& object) {
   return link;
 }
 
-CostModel parse_model_file(const json::Value& document) {
-  check_format(document, kModelFormat);
+CostModel parse_cost_model_file(const json::Value& document) {
+  check_format(document, kCostModelFormat);
   const auto link_at = [&](const char* key) -> std::optional<Link> {
     if (json::find(document, key) == nullptr) return std::nullopt;
     return json::read_member(document, key, parse_link);
   };
-  CostModel model{link_at("within_host"), link_at("between_hosts")};
-  if (!model.within_host && !model.between_hosts) reject(R"(it has neither "within_host" nor "between_hosts")");
-  return model;
+  CostModel cost_model{link_at("within_host"), link_at("between_hosts")};
+  if (!cost_model.within_host && !cost_model.between_hosts)
+    reject(R"(it has neither "within_host" nor "between_hosts")");
+  return cost_model;
 }
 
 CostModel parse_cost_model(std::string_view text, const BenchmarkOptions& options) {
@@ -47,8 +47,8 @@ CostModel parse_cost_model(std::string_view text, const BenchmarkOptions& option
   const bool is_bench = has(R"("gradsync-bench")");
   if (!is_bench && !has(R"("gradsync-cost-model")")) {
     if (has(R"("alg_bw")")) return fit(nccl_log::sweeps_of({nccl_log::parse_json(text)}, options));
-    if (const auto tables = nccl_log::parse_text(text); !tables.empty())
-      return fit(nccl_log::sweeps_of(tables, options));
+    const auto tables = nccl_log::parse_text(text);
+    if (!tables.empty()) return fit(nccl_log::sweeps_of(tables, options));
     if (text[text.find_first_not_of(" \t\r\n")] != '{') {
       reject(
           "it is neither a cost model, nor JSON from `gradsync bench --json`, nor a log of nccl-tests with any "
@@ -58,7 +58,7 @@ CostModel parse_cost_model(std::string_view text, const BenchmarkOptions& option
   if (options.ranks || options.hosts) reject("--model-ranks and --model-hosts are only for the output of nccl-tests");
   if (is_bench) return fit(chosen_runs(bench_sweeps(text), options));
   if (options.run) reject("--model-run is only for the output of a benchmark");
-  return parse_model_file(json::parse(text));
+  return parse_cost_model_file(json::parse(text));
 }
 
 }  // namespace
@@ -68,11 +68,11 @@ CostModel read_cost_model(const std::string& path, const BenchmarkOptions& optio
   return detail::interpret_file(path, [&](std::string_view text) { return detail::parse_cost_model(text, options); });
 }
 
-std::string format_cost_model(const CostModel& model) {
+std::string format_cost_model(const CostModel& cost_model) {
   using Ordered = nlohmann::ordered_json;
-  Ordered document{{"format", detail::kModelFormat}, {"version", 1}};
+  Ordered document{{"format", detail::kCostModelFormat}, {"version", 1}};
   for (const auto& [key, link] :
-       {std::pair{"within_host", model.within_host}, {"between_hosts", model.between_hosts}}) {
+       {std::pair{"within_host", cost_model.within_host}, {"between_hosts", cost_model.between_hosts}}) {
     if (!link) continue;
     Ordered times = Ordered::array();
     for (const auto& [size_bytes, time_us] : link->times)

@@ -8,21 +8,12 @@
 namespace gradsync::detail {
 namespace {
 
-constexpr std::size_t kMostWordsInLine = 1 << 20;
+constexpr std::size_t kMaxWordsInLine = 1 << 20;
 
-/// Other ways to write a line's end, a minus sign and an ellipsis.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 12> kSpellings{{{"\n", "\n"},
-                                                                                    {"\r", "\n"},
-                                                                                    {"\\n", "\n"},
-                                                                                    {"<br>", "\n"},
-                                                                                    {"<br/>", "\n"},
-                                                                                    {"<br />", "\n"},
-                                                                                    {"&#10;", "\n"},
-                                                                                    {"&#45;", "-"},
-                                                                                    {"\u2212", "-"},
-                                                                                    {"\u2013", "-"},
-                                                                                    {"&hellip;", "..."},
-                                                                                    {"\u2026", "..."}}};
+/// How terminals, web pages and log collectors write a newline, a minus sign and an ellipsis.
+constexpr std::array<std::string_view, 7> kLineEnds{"\n", "\r", "\\n", "<br>", "<br/>", "<br />", "&#10;"};
+constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kSpellings{
+    {{"&#45;", "-"}, {"\u2212", "-"}, {"\u2013", "-"}, {"&hellip;", "..."}, {"\u2026", "..."}}};
 
 bool is_ascii_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); }
 
@@ -30,10 +21,10 @@ bool is_word_character(char c) {
   return is_ascii_letter(c) || (c >= '0' && c <= '9') || std::string_view("._+-/").find(c) != std::string_view::npos;
 }
 
-/// The length of the colour code, tag, entity or escape that the text begins with, or else 1.
+/// The length of the ANSI colour code, HTML tag, HTML entity or backslash escape that starts `text`, or else 1.
 std::size_t separator_length(std::string_view text) {
-  const auto through = [&](std::string_view stops, std::size_t most) -> std::size_t {
-    const std::size_t end = text.substr(0, most).find_first_of(stops, 1);
+  const auto through = [&](std::string_view stops, std::size_t max) -> std::size_t {
+    const std::size_t end = text.substr(0, max).find_first_of(stops, 1);
     return end != std::string_view::npos && text[end] == stops[0] ? end + 1 : 1;
   };
   if (text.size() < 2) return 1;
@@ -44,9 +35,12 @@ std::size_t separator_length(std::string_view text) {
   return text.starts_with("\\t") || text.starts_with("\\r") ? 2 : 1;
 }
 
-/// How many bytes the text's first piece has, and what they stand for.
+/// Returns the length of the first character or escape sequence, and its plain text. A separator becomes a space.
 std::pair<std::size_t, std::string_view> first_piece(std::string_view text) {
   if (text[0] == ' ' || is_word_character(text[0])) return {1, text.substr(0, 1)};
+  for (const std::string_view end : kLineEnds) {
+    if (text.starts_with(end)) return {end.size(), "\n"};
+  }
   for (const auto& [spelling, meaning] : kSpellings) {
     if (text.starts_with(spelling)) return {spelling.size(), meaning};
   }
@@ -55,7 +49,7 @@ std::pair<std::size_t, std::string_view> first_piece(std::string_view text) {
 
 }  // namespace
 
-bool LogWords::next() {
+bool LogTokenizer::next() {
   words_.clear();
   number_ = newlines_ + 1;
   if (unread_.empty()) return false;
@@ -66,7 +60,7 @@ bool LogWords::next() {
     if (meaning == "\n") break;
     if (meaning != " ") (in_word ? words_.back() : words_.emplace_back()) += meaning;
     in_word = meaning != " ";
-    if (words_.size() > kMostWordsInLine) reject("line {} has more words than the limit of 2^20", number_);
+    if (words_.size() > kMaxWordsInLine) reject("line {} has more words than the limit of 2^20", number_);
   }
   return true;
 }

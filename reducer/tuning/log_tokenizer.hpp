@@ -11,15 +11,14 @@ namespace gradsync::detail {
 ///
 /// A word is made of ASCII letters, digits and `._+-/`. All else separates words, and so do colour codes, HTML's tags
 /// and entities, and backslash escapes. `<br>`, `\n` written out, and a carriage return each end a line.
-class LogWords {
+class LogTokenizer {
  public:
-  explicit LogWords(std::string_view text) : unread_(text) {}
+  explicit LogTokenizer(std::string_view text) : unread_(text) {}
 
   /// Moves to the next line, and returns false at the end.
   bool next();
-
   [[nodiscard]] const std::vector<std::string>& words() const { return words_; }
-  /// The line's number in the file, from 1.
+  /// The current line's number in the file, counted from 1.
   [[nodiscard]] std::size_t number() const { return number_; }
 
  private:

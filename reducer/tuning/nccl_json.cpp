@@ -9,8 +9,8 @@
 namespace gradsync::detail::nccl_log {
 namespace {
 
-/// nccl-tests writes the file as it goes, so a run that was killed leaves it open. This keeps the members and the
-/// results that are whole.
+/// nccl-tests writes its JSON as it runs, so a killed run leaves it truncated. This keeps the members and results that
+/// are complete.
 json::Value parse_unfinished(std::string_view text) {
   using Event = json::Value::parse_event_t;
   json::Value whole{{"results", json::Value::array()}};
@@ -68,8 +68,8 @@ Row row_in(const json::Value& result, Table& table) {
     table.has_cpu_times = table.has_cpu_times || is_cpu_time;
     for (const char* key : {is_cpu_time ? "cpu_time" : "time", "alg_bw", "bus_bw"}) {
       const double value = json::number(group, key);
-      // The figures have six decimals. One that has only two may have been rounded since.
-      row.figures.push_back({value, std::round(value * 100) / 100 == value ? 5e-3 : 5e-7, true});
+      // nccl-tests prints six decimals. A number with only two may have been rounded by another tool.
+      row.numbers.push_back({value, std::round(value * 100) / 100 == value ? 5e-3 : 5e-7, true});
     }
   };
   for (const char* key : {"out_of_place", "in_place"}) {
@@ -91,7 +91,7 @@ Table parse_json(std::string_view text) {
   if (json::find(document, "config") != nullptr) table.devices = json::read_member(document, "config", devices_in);
   const json::Value* arguments = json::find(document, "args");
   table.is_sendrecv = arguments != nullptr && arguments->dump().find("sendrecv_perf") != std::string::npos;
-  if (json::list(document, "results").size() > kMostRows) reject("it has more results than the limit of {}", kMostRows);
+  if (json::list(document, "results").size() > kMaxRows) reject("it has more results than the limit of {}", kMaxRows);
   table.rows =
       json::read_entries(document, "results", [&](const json::Value& result) { return row_in(result, table); });
   for (std::size_t i = 0; i < table.rows.size(); ++i) table.rows[i].place = fmt::format("results[{}]", i);

@@ -1,4 +1,5 @@
-// The output of nccl-tests. `parse_text` and `parse_json` say what is printed, and `sweeps_of` what that means.
+// Reads the output of nccl-tests in two stages: `parse_text` or `parse_json` extracts tables of rows, and `sweeps_of`
+// finds the allreduce runs among them, validates their rows and infers their world size and hosts.
 #pragma once
 
 #include <cstddef>
@@ -10,18 +11,17 @@
 
 namespace gradsync::detail::nccl_log {
 
-inline constexpr std::size_t kMostRows = 100'000;
+inline constexpr std::size_t kMaxRows = 100'000;
 
-/// A number as it was printed.
-struct Figure {
+struct PrintedNumber {
   double value = 0;
-  /// How far rounding may have moved it.
+  /// The largest rounding error that its printed digits allow.
   double error = 0;
   bool has_point = false;
 };
 
 struct Row {
-  /// For errors, such as "line 7".
+  /// The position for error messages, such as "line 7".
   std::string place{};
   double size_bytes = 0;
   double count = 0;
@@ -29,9 +29,9 @@ struct Row {
   /// Empty for a collective that reduces nothing.
   std::string op{};
   bool has_root = false;
-  /// The numbers that follow. Among them are two groups of `time algbw busbw`: out of place, and then in place.
-  std::vector<Figure> figures{};
-  /// How many columns a group has, with those after `busbw`.
+  /// The remaining columns. They hold two groups of `time algbw busbw`: out of place, and then in place.
+  std::vector<PrintedNumber> numbers{};
+  /// The number of columns in each group, including any after `busbw`.
   std::size_t group_columns = 0;
 };
 
@@ -48,15 +48,15 @@ struct ListedRank {
 
 struct DeviceList {
   std::vector<ListedRank> ranks{};
-  /// An ellipsis follows the last line.
-  bool goes_on = false;
+  /// Whether an ellipsis follows the last line, which means that someone shortened the list.
+  bool is_truncated = false;
 };
 
 /// The rows under one header.
 struct Table {
   DeviceList devices{};
-  /// The table has no device list of its own, so it has that of the table before it.
-  bool borrows_devices = false;
+  /// Whether the table has no device list of its own, and so may use that of the previous table.
+  bool inherits_devices = false;
   bool has_header = false;
   /// With `-C 1`, the time column has the CPU's time to launch.
   bool has_cpu_times = false;
@@ -65,12 +65,12 @@ struct Table {
   std::vector<Row> rows{};
 };
 
-/// The tables that have rows.
+/// Returns the tables that have at least one row.
 std::vector<Table> parse_text(std::string_view text);
-/// For the file that `-J` writes.
+/// Parses the file that nccl-tests writes with `-J`.
 Table parse_json(std::string_view text);
 
-/// The allreduce runs in the tables, or the one that the options choose. There is at least one, or else it rejects.
+/// Returns the allreduce runs in the tables, or only the one that `options.run` selects. Rejects a log with none.
 std::vector<Sweep> sweeps_of(const std::vector<Table>& tables, const BenchmarkOptions& options);
 
 }  // namespace gradsync::detail::nccl_log

@@ -13,24 +13,24 @@
 namespace gradsync::detail::nccl_log {
 namespace {
 
-/// With more numbers of ranks than this to choose from, one answer is out of reach.
-constexpr int kMostCandidates = 256;
+/// If more world sizes than this fit the bus factor, the search for a unique one is skipped.
+constexpr int kMaxCandidates = 256;
 
 double ranks_at(double bus_factor) { return bus_factor < 2 ? std::min(2 / (2 - bus_factor), 1e9) : 1e9; }
 
-std::string in_words(const RankRange& range) {
-  if (range.least == range.most) return fmt::format("{} ranks", range.least);
-  if (range.most == limits::kRanks) return fmt::format("{} ranks or more", range.least);
-  return fmt::format("{} to {} ranks", range.least, range.most);
+std::string describe(const RankRange& range) {
+  if (range.min == range.max) return fmt::format("{} ranks", range.min);
+  if (range.max == limits::kRanks) return fmt::format("{} ranks or more", range.min);
+  return fmt::format("{} to {} ranks", range.min, range.max);
 }
 
 }  // namespace
 
 RankRange::RankRange(const BusFactor& factor)
-    : least(static_cast<int>(std::ceil(ranks_at(factor.least - 1e-9)))),
-      most(std::min(static_cast<int>(ranks_at(factor.most + 1e-9)), limits::kRanks)) {}
+    : min(static_cast<int>(std::ceil(ranks_at(factor.min - 1e-9)))),
+      max(std::min(static_cast<int>(ranks_at(factor.max + 1e-9)), limits::kRanks)) {}
 
-Placement::Placement(const DeviceList& devices) : ranks_(devices.ranks), goes_on_(devices.goes_on) {
+Placement::Placement(const DeviceList& devices) : ranks_(devices.ranks), is_truncated_(devices.is_truncated) {
   keep_one_job();
   std::ranges::stable_sort(ranks_, {}, &ListedRank::rank);
   ranks_.erase(std::ranges::unique(ranks_, {}, &ListedRank::rank).begin(), ranks_.end());
@@ -42,8 +42,8 @@ Placement::Placement(const DeviceList& devices) : ranks_(devices.ranks), goes_on
 void Placement::keep_one_job() {
   std::set<int> seen;
   if (std::ranges::all_of(ranks_, [&](const ListedRank& one) { return seen.insert(one.rank).second; })) return;
-  side_by_side_ = std::ranges::all_of(ranks_, [](const ListedRank& one) { return one.rank == one.device; });
-  if (side_by_side_) {
+  concurrent_jobs_ = std::ranges::all_of(ranks_, [](const ListedRank& one) { return one.rank == one.device; });
+  if (concurrent_jobs_) {
     std::erase_if(ranks_, [host = ranks_.back().host](const ListedRank& one) { return one.host != host; });
     return;
   }
@@ -52,47 +52,46 @@ void Placement::keep_one_job() {
   ranks_.erase(ranks_.begin(), ranks_.begin() + static_cast<std::ptrdiff_t>(last_list));
 }
 
-// The rows are those of the first group's communicator. A shortened list does not show how large that is.
+// nccl-tests prints the rows of the first group's communicator only. A shortened list does not show its size.
 void Placement::keep_one_group() {
   if (std::ranges::adjacent_find(ranks_, std::not_equal_to(), &ListedRank::group) == ranks_.end()) return;
-  if (goes_on_ || listed() != std::ssize(ranks_)) return ranks_.clear();
+  if (is_truncated_ || listed() != std::ssize(ranks_)) return ranks_.clear();
   std::erase_if(ranks_, [group = ranks_[0].group](const ListedRank& one) { return one.group != group; });
   for (int rank = 0; ListedRank & one : ranks_) one.rank = rank++;
 }
 
 int Placement::ranks(const RankRange& range, const BenchmarkOptions& options) const {
-  if (range.least > range.most) reject("its busbw / algbw is not that of all_reduce_perf on any number of ranks");
+  if (range.min > range.max) reject("its busbw / algbw is not that of all_reduce_perf on any number of ranks");
   if (options.ranks && !range.contains(*options.ranks)) {
-    reject("--model-ranks is {}, but its busbw / algbw is that of {}", *options.ranks, in_words(range));
+    reject("--model-ranks is {}, but its busbw / algbw is that of {}", *options.ranks, describe(range));
   }
   if (options.ranks) return *options.ranks;
-  if (listed() > range.most) {
+  if (listed() > range.max) {
     reject(
         "it lists {} ranks, but its busbw / algbw is that of {}; if the list is another run's, give --model-ranks and "
         "--model-hosts",
-        listed(), in_words(range));
+        listed(), describe(range));
   }
-  if (range.least == range.most) return range.least;
+  if (range.min == range.max) return range.min;
 
   std::vector<int> candidates;
-  int most = range.most;
-  if (!goes_on_ && range.contains(listed())) {
-    // The list is taken to end where the ranks do, unless a few more would fill its last host.
+  int max = range.max;
+  if (!is_truncated_ && range.contains(listed())) {
+    // Assume that the list is complete, unless a few more ranks would fill its last host.
     if (!even_host_counts(listed()).empty()) return listed();
     candidates.push_back(listed());
-    most = std::min(most, listed() + (listed() / listed_hosts()));
+    max = std::min(max, listed() + (listed() / listed_hosts()));
   }
-  const int least = std::max(range.least, listed() + static_cast<int>(candidates.size()));
-  const bool countable = most - least < kMostCandidates;
-  for (int count = least; countable && count <= most && candidates.size() < 2; ++count) {
+  const int min = std::max(range.min, listed() + static_cast<int>(candidates.size()));
+  const bool countable = max - min < kMaxCandidates;
+  for (int count = min; countable && count <= max && candidates.size() < 2; ++count) {
     const std::vector<int> host_counts = even_host_counts(count);
-    if (options.hosts ? std::ranges::count(host_counts, *options.hosts) > 0 : !host_counts.empty()) {
-      candidates.push_back(count);
-    }
+    const bool possible = options.hosts ? std::ranges::count(host_counts, *options.hosts) > 0 : !host_counts.empty();
+    if (possible) candidates.push_back(count);
   }
   if (countable && candidates.size() == 1) return candidates[0];
   reject("its \"Using devices\" list is {}, and its busbw / algbw fits {}; give --model-ranks{}",
-         ranks_.empty() ? "missing" : "incomplete", in_words(range), options.hosts ? "" : " and --model-hosts");
+         ranks_.empty() ? "missing" : "incomplete", describe(range), options.hosts ? "" : " and --model-hosts");
 }
 
 int Placement::hosts(int ranks, const BenchmarkOptions& options) const {
@@ -108,15 +107,15 @@ int Placement::hosts(int ranks, const BenchmarkOptions& options) const {
       ranks_.empty() ? "missing" : "incomplete", ranks);
 }
 
-bool Placement::numbers_devices() const {
+bool Placement::has_device_numbers() const {
   return std::ranges::any_of(ranks_, [](const ListedRank& one) { return one.device > 0; });
 }
 
-// Two ranks cannot share a GPU. A name under which a GPU is listed twice stands for two hosts, as it does when
-// containers have one hostname or the names were masked. Lists that tell no GPUs apart say nothing of that.
+// Two ranks cannot share a GPU, so a hostname that lists one GPU twice stands for two hosts. That happens when
+// containers share a hostname or names were masked. The rule does not apply if all ranks list the same GPU.
 int Placement::listed_hosts() const {
   const auto on_another_bus = [&](const ListedRank& one) { return one.bus != ranks_[0].bus; };
-  const bool numbered = numbers_devices() || std::ranges::any_of(ranks_, on_another_bus);
+  const bool numbered = has_device_numbers() || std::ranges::any_of(ranks_, on_another_bus);
   std::map<std::tuple<std::string_view, int, std::string_view>, int> uses;
   std::map<std::string_view, int> hosts_by_name;
   for (const ListedRank& one : ranks_) {
@@ -134,12 +133,11 @@ int Placement::listed_hosts() const {
 // Device numbers are no evidence where each rank sees only its own GPU, or where they do not start from 0.
 std::vector<int> Placement::even_host_counts(int ranks) const {
   const bool starts_from_0 = ranks_.empty() || ranks_[0].device <= ranks_[0].rank;
-  const bool with_devices = numbers_devices() && starts_from_0;
+  const bool with_devices = has_device_numbers() && starts_from_0;
   std::vector<int> counts;
   for (int hosts = 1; hosts <= ranks; ++hosts) {
-    if (ranks % hosts == 0 && (fits(ranks, hosts, true, with_devices) || fits(ranks, hosts, false, with_devices))) {
-      counts.push_back(hosts);
-    }
+    if (ranks % hosts != 0) continue;
+    if (fits(ranks, hosts, true, with_devices) || fits(ranks, hosts, false, with_devices)) counts.push_back(hosts);
   }
   return counts;
 }

@@ -2,54 +2,49 @@
 
 #include <vector>
 
-#include "reducer/tuning/nccl_log.hpp"
 #include "reducer/tuning/nccl_rows.hpp"
 
 namespace gradsync::detail::nccl_log {
 
-/// The numbers of ranks for which an allreduce has a bus factor. There are none if `least > most`.
+/// The world sizes whose allreduce is consistent with a bus factor. The range is empty if `min > max`.
 struct RankRange {
   explicit RankRange(const BusFactor& factor);
 
-  [[nodiscard]] bool contains(int ranks) const { return ranks >= least && ranks <= most; }
+  [[nodiscard]] bool contains(int ranks) const { return ranks >= min && ranks <= max; }
 
-  int least = 0;
-  int most = 0;
+  int min = 0;
+  int max = 0;
 };
 
-/// Finds how many ranks and hosts a run had, from a device list that may be shortened, missing, or several jobs'.
-///
-/// The rows' bus factor gives the ranks, exactly for tens of ranks and roughly for thousands. The listed ranks give the
-/// rest: launchers put equally many ranks on each host, in blocks or in turn, and few such placements agree with which
-/// ranks share a host and with their device numbers. If more than one reading remains, the caller has to choose.
+/// Infers a run's world size and host count from a device list that may be shortened, missing, or mixed from several
+/// jobs. The bus factor gives the world size, exactly for tens of ranks and roughly for thousands. Launchers put
+/// equally many ranks on each host, in blocks or round-robin, and few such placements match the listed hostnames and
+/// device numbers. If more than one does, the user has to choose with a flag.
 class Placement {
  public:
-  /// For a run that lists no devices.
-  Placement() = default;
-  explicit Placement(const DeviceList& devices);
+  explicit Placement(const DeviceList& devices = {});
 
   /// The highest listed rank plus one, or 0.
   [[nodiscard]] int listed() const { return ranks_.empty() ? 0 : ranks_.back().rank + 1; }
   /// Whether several jobs printed their lists at once. Their rows may then be mixed too.
-  [[nodiscard]] bool side_by_side() const { return side_by_side_; }
+  [[nodiscard]] bool has_concurrent_jobs() const { return concurrent_jobs_; }
 
-  // These two reject, with the flag that settles it, unless there is exactly one answer.
+  // Unless there is exactly one answer, these two reject the log with an error that names the flag to give.
   [[nodiscard]] int ranks(const RankRange& range, const BenchmarkOptions& options) const;
   [[nodiscard]] int hosts(int ranks, const BenchmarkOptions& options) const;
 
  private:
   void keep_one_job();
   void keep_one_group();
-  [[nodiscard]] bool numbers_devices() const;
+  [[nodiscard]] bool has_device_numbers() const;
   [[nodiscard]] int listed_hosts() const;
-  /// The numbers of equal hosts that so many ranks can have been on.
+  /// The host counts that divide `ranks` evenly and match the listed ranks.
   [[nodiscard]] std::vector<int> even_host_counts(int ranks) const;
   [[nodiscard]] bool fits(int ranks, int hosts, bool in_blocks, bool with_devices) const;
 
-  /// By ascending rank.
-  std::vector<ListedRank> ranks_;
-  bool goes_on_ = false;
-  bool side_by_side_ = false;
+  std::vector<ListedRank> ranks_;  // sorted by rank
+  bool is_truncated_ = false;
+  bool concurrent_jobs_ = false;
 };
 
 }  // namespace gradsync::detail::nccl_log

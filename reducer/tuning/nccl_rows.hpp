@@ -10,29 +10,29 @@
 
 namespace gradsync::detail::nccl_log {
 
-/// The values of busbw / algbw that the rounded figures allow. For an allreduce on n ranks it is 2 (n - 1) / n.
+/// The range of busbw / algbw that the rounded numbers allow. For an allreduce on n ranks it is 2 (n - 1) / n.
 struct BusFactor {
-  double least = 0;
-  double most = std::numeric_limits<double>::infinity();
+  double min = 0;
+  double max = std::numeric_limits<double>::infinity();
 
-  [[nodiscard]] bool overlaps(const BusFactor& other) const { return least <= other.most && other.least <= most; }
-  [[nodiscard]] BusFactor common_part(const BusFactor& other) const {
-    return {std::max(least, other.least), std::min(most, other.most)};
+  [[nodiscard]] bool overlaps(const BusFactor& other) const { return min <= other.max && other.min <= max; }
+  [[nodiscard]] BusFactor intersection(const BusFactor& other) const {
+    return {std::max(min, other.min), std::min(max, other.max)};
   }
 };
 
 struct CheckedRows {
-  /// By size in bytes, in place where the row has that.
+  /// Time by size in bytes: the in-place time if the row has one.
   std::map<double, double> times_us{};
-  /// How far each size's two times are apart, as a share of it.
-  std::vector<double> scatter{};
+  /// For each size, the relative difference between the out-of-place and in-place times.
+  std::vector<double> spreads{};
   BusFactor factor{};
-  /// Why the first row that fails its check does. Empty if none does.
-  std::string fault{};
+  /// The error message for the first invalid row, or empty.
+  std::string error{};
 };
 
-/// Reads the times of one run's rows. Each row carries its own check: algbw must be size / time, and busbw / algbw the
-/// same throughout. That finds the columns, and the unit of time.
+/// Reads the times of one run's rows. In a valid row algbw is size / time, and busbw / algbw is the same in all rows.
+/// Those two rules locate the columns, determine the unit of time and detect corrupted rows.
 CheckedRows check_rows(const std::vector<const Row*>& rows, bool has_cpu_times);
 
 }  // namespace gradsync::detail::nccl_log

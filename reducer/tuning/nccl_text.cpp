@@ -1,6 +1,6 @@
-// A log's lines may have any prefix, other output may come between them and inside them, and its columns have changed
-// over the years. So nothing is found by its position in a line. A row is known by `size count type`, a device by `Rank
-// N ... on HOST`, and a header by `algbw busbw`, wherever those words stand.
+// Parses the text output of nccl-tests. Lines may have any prefix, other output may come between or inside them, and
+// the columns vary by version, so nothing is located by position. A row is recognised by `size count type`, a device by
+// `Rank N ... on HOST`, and a header by `algbw busbw`, wherever those words occur.
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -18,7 +18,7 @@ namespace {
 
 using Words = std::span<const std::string>;
 
-constexpr std::size_t kMostFigures = 64;
+constexpr std::size_t kMaxNumbersPerRow = 64;
 constexpr std::array<std::string_view, 10> kTypeStems{"float", "half", "bfloat", "double", "int",
                                                       "uint",  "char", "f8e",    "fp8",    "bf16"};
 constexpr std::array<std::string_view, 6> kOps{"sum", "prod", "max", "min", "avg", "mulsum"};
@@ -32,10 +32,10 @@ std::optional<int> index_in(const std::string& word) {
   return std::stoi(word);
 }
 
-/// nccl-tests rounds to two decimals where there is room. A figure with fewer may have been cut, so its error is a
-/// whole unit of its last digit.
-std::optional<Figure> figure_in(std::string_view word) {
-  if (word == "N/A") return Figure();
+/// nccl-tests rounds to two decimals where there is room. A number with fewer may have been truncated, so its error is
+/// a whole unit of its last digit.
+std::optional<PrintedNumber> parse_printed_number(std::string_view word) {
+  if (word == "N/A") return PrintedNumber();
   double value = 0;
   const auto [end, failure] = std::from_chars(word.data(), word.data() + word.size(), value);
   if (failure != std::errc() || end != word.data() + word.size() || !std::isfinite(value) || value < 0) return {};
@@ -43,10 +43,11 @@ std::optional<Figure> figure_in(std::string_view word) {
   const std::size_t point = digits.find('.');
   const double decimals = point == std::string_view::npos ? 0 : static_cast<double>(digits.size() - point - 1);
   const double exponent = digits.size() < word.size() && value > 0 ? std::floor(std::log10(value)) : 0;
-  return Figure{value, std::pow(10, exponent - decimals) / (decimals < 2 ? 1 : 2), point != std::string_view::npos};
+  return PrintedNumber{value, std::pow(10, exponent - decimals) / (decimals < 2 ? 1 : 2),
+                       point != std::string_view::npos};
 }
 
-bool is_decimal(const std::string& word) { return figure_in(word).value_or(Figure()).has_point; }
+bool is_decimal(const std::string& word) { return parse_printed_number(word).value_or(PrintedNumber()).has_point; }
 
 bool begins_row(Words words) {
   if (words.size() < 3 || !has_digits_only(words[0]) || !has_digits_only(words[1])) return false;
@@ -56,8 +57,8 @@ bool begins_row(Words words) {
   });
 }
 
-/// What comes before a message of NCCL's own, which begins with `host:pid:tid [device] NCCL INFO`. The host's name is
-/// kept, because it may have been printed right after a row's last word.
+/// Drops an NCCL_DEBUG message, which starts with `host:pid:tid [device] NCCL INFO`. The hostname is kept, because it
+/// may be joined to the last word of a row.
 Words before_nccl_message(Words words) {
   const auto marker = std::ranges::adjacent_find(words, [](const std::string& first, const std::string& second) {
     return first == "NCCL" && (second == "INFO" || second == "WARN" || second == "TRACE");
@@ -79,8 +80,8 @@ class TextReader {
         continue;
       }
       lists_rank = read_listed_rank(words) || lists_rank;
-      read_landmark(words, lists_rank);
-      if (continues_row) add_figure(words[0]);
+      read_keyword(words, lists_rank);
+      if (continues_row) add_number(words[0]);
       words = words.subspan(1);
     }
   }
@@ -92,22 +93,22 @@ class TextReader {
 
  private:
   /// The table that a header or a device list belongs to, which is a new one if the last has rows.
-  Table& coming_table(bool has_own_devices) {
-    if (!tables_.back().rows.empty()) tables_.push_back({.borrows_devices = true});
+  Table& next_table(bool has_own_devices) {
+    if (!tables_.back().rows.empty()) tables_.push_back({.inherits_devices = true});
     Table& table = tables_.back();
-    if (has_own_devices) table.borrows_devices = false;
+    if (has_own_devices) table.inherits_devices = false;
     return table;
   }
 
-  void read_landmark(Words words, bool lists_rank) {
+  void read_keyword(Words words, bool lists_rank) {
     const std::string& word = words[0];
     const std::string_view next = words.size() > 1 ? std::string_view(words[1]) : "";
-    if (word == "Using" && next == "devices") coming_table(true);
-    if (word == "algbw" && next == "busbw") coming_table(false).has_header = true;
-    if (word == "cputime" && next == "algbw") coming_table(false).has_cpu_times = true;
+    if (word == "Using" && next == "devices") next_table(true);
+    if (word == "algbw" && next == "busbw") next_table(false).has_header = true;
+    if (word == "cputime" && next == "algbw") next_table(false).has_cpu_times = true;
     if (word.find("_perf") != std::string::npos) names_sendrecv_ = word.find("sendrecv_perf") != std::string::npos;
     if (word.starts_with("...") && !lists_rank && !tables_.back().has_header && tables_.back().rows.empty()) {
-      tables_.back().devices.goes_on = true;
+      tables_.back().devices.is_truncated = true;
     }
   }
 
@@ -127,15 +128,15 @@ class TextReader {
       listed.device = index_in(tail[2]).value_or(0);
       for (const std::string& part : tail.subspan(3, std::min<std::size_t>(tail.size() - 3, 3))) listed.bus += part;
     }
-    DeviceList& devices = coming_table(true).devices;
+    DeviceList& devices = next_table(true).devices;
     devices.ranks.push_back(std::move(listed));
-    devices.goes_on = false;
+    devices.is_truncated = false;
     return true;
   }
 
   /// Returns the words after the row.
   Words read_row(Words words, std::size_t number) {
-    if (++rows_ > kMostRows) reject("it has more rows than the limit of {}", kMostRows);
+    if (++rows_ > kMaxRows) reject("it has more rows than the limit of {}", kMaxRows);
     Table& table = tables_.back();
     if (table.rows.empty()) table.is_sendrecv = std::exchange(names_sendrecv_, false);
     Row& row = table.rows.emplace_back(Row{.place = fmt::format("line {}", number),
@@ -150,16 +151,16 @@ class TextReader {
     // Old versions have no root column. There the fourth word is the error, which has no decimal point.
     row.has_root = words.size() > 3 && has_digits_only(words[0]) && is_decimal(words[2]) && is_decimal(words[3]);
     if (row.has_root || (!words.empty() && words[0].starts_with("-1"))) words = words.subspan(1);
-    while (!words.empty() && !begins_row(words) && add_figure(words[0])) words = words.subspan(1);
-    row.group_columns = std::max<std::size_t>(row.figures.size() / 2, 3);
+    while (!words.empty() && !begins_row(words) && add_number(words[0])) words = words.subspan(1);
+    row.group_columns = std::max<std::size_t>(row.numbers.size() / 2, 3);
     return words;
   }
 
-  bool add_figure(std::string_view word) {
+  bool add_number(std::string_view word) {
     std::vector<Row>& rows = tables_.back().rows;
-    const std::optional<Figure> figure = figure_in(word);
-    if (!figure || rows.empty() || rows.back().figures.size() == kMostFigures) return false;
-    rows.back().figures.push_back(*figure);
+    const std::optional<PrintedNumber> number_read = parse_printed_number(word);
+    if (!number_read || rows.empty() || rows.back().numbers.size() == kMaxNumbersPerRow) return false;
+    rows.back().numbers.push_back(*number_read);
     return true;
   }
 
@@ -172,7 +173,7 @@ class TextReader {
 
 std::vector<Table> parse_text(std::string_view text) {
   TextReader reader;
-  for (LogWords log(text); log.next();) reader.read_line(before_nccl_message(log.words()), log.number());
+  for (LogTokenizer log(text); log.next();) reader.read_line(before_nccl_message(log.words()), log.number());
   return reader.finish();
 }
 

@@ -8,34 +8,34 @@
 #include "comm/base/reject.hpp"
 #include "reducer/buckets/bucketing.hpp"
 #include "reducer/step/window.hpp"
-#include "reducer/tuning/within.hpp"
+#include "reducer/tuning/cost.hpp"
 
 namespace gradsync::detail {
 namespace {
 
-constexpr std::size_t kMostSteps = 100;
-/// Fewer steps count if they would hold more hooks than this.
-constexpr std::size_t kMostHooks = 1'000'000;
+constexpr std::size_t kMaxSteps = 100;
+/// Bounds the work for models with very many parameters: no further step is played after this many hooks.
+constexpr std::size_t kMaxHooks = 1'000'000;
 
-PlayedPass play_hooks(const TracePass& pass, const ParameterTable& model, double time_scale) {
+PlayedPass play_hooks(const TracePass& pass, const ParameterTable& parameters, double time_scale) {
   PlayedPass played{.begin_us = pass.forward_us * time_scale};
   played.end_us = played.begin_us + (pass.backward_us * time_scale);
-  Window window(model);
-  std::vector<double> fired_us(model.size());
+  Window window(parameters);
+  std::vector<double> fired_us(parameters.size());
   double now_us = played.begin_us;
   for (const TraceFiring& firing : pass.ready) {
-    model.check_id("the trace", firing.parameter);
+    parameters.check_id("the trace", firing.parameter);
     now_us = std::max(now_us, played.begin_us + (firing.at_us * time_scale));
     if (window.fire(firing.parameter, nullptr) == Window::Firing::last) fired_us[firing.parameter] = now_us;
   }
   played.end_us = std::max(played.end_us, now_us);
-  played.order = complete_order(window.order(), model.size());
-  played.settled_us.assign(model.size(), played.end_us);
-  for (const ParameterId id : window.order()) played.settled_us[id] = fired_us[id];
+  played.order = complete_order(window.order(), parameters.size());
+  played.ready_us.assign(parameters.size(), played.end_us);
+  for (const ParameterId id : window.order()) played.ready_us[id] = fired_us[id];
   return played;
 }
 
-/// The lines of one step that are played, by the first rank to play each.
+/// The trace lines of one step that `ranks` ranks play, keyed by the lowest rank that plays each.
 std::map<int, const TracePass*> lines_by_rank(std::span<const TracePass> lines, int ranks) {
   std::map<int, const TracePass*> played;
   for (const TracePass& pass : lines) {
@@ -49,13 +49,13 @@ std::map<int, const TracePass*> lines_by_rank(std::span<const TracePass> lines, 
 
 }  // namespace
 
-std::vector<PlayedStep> played_steps(const Trace& trace, const ParameterTable& model, const Scenario& scenario) {
+std::vector<PlayedStep> played_steps(const Trace& trace, const ParameterTable& parameters, const Scenario& scenario) {
   if (!within(scenario.time_scale, 0, 1e9)) reject("the time scale cannot be {}", scenario.time_scale);
   std::vector<PlayedStep> steps;
   std::map<int, double> accumulating_us;
   std::size_t hooks = 0;
   for (auto first = trace.passes.begin();
-       first != trace.passes.end() && steps.size() < kMostSteps && hooks < kMostHooks;) {
+       first != trace.passes.end() && steps.size() < kMaxSteps && hooks < kMaxHooks;) {
     const auto last =
         std::find_if(first, trace.passes.end(), [&](const TracePass& pass) { return pass.step != first->step; });
     PlayedStep step;
@@ -64,10 +64,10 @@ std::vector<PlayedStep> played_steps(const Trace& trace, const ParameterTable& m
         accumulating_us[rank] += (pass->forward_us + pass->backward_us) * scenario.time_scale;
         continue;
       }
-      step.push_back(play_hooks(*pass, model, scenario.time_scale));
+      step.push_back(play_hooks(*pass, parameters, scenario.time_scale));
       step.back().rank = rank;
       step.back().accumulating_us = std::exchange(accumulating_us[rank], 0);
-      hooks += model.size();
+      hooks += parameters.size();
     }
     if (!step.empty()) steps.push_back(std::move(step));
     first = last;

@@ -8,22 +8,22 @@
 
 namespace gradsync::detail {
 
-/// A synchronised pass, with its times scaled. They count from when all ranks began its forward pass.
+/// One rank's synchronised backward pass. Times are scaled, and count from the start of forward on all ranks.
 struct PlayedPass {
   int rank = 0;
   double begin_us = 0;
   double end_us = 0;
-  /// Of the accumulating passes before it.
+  /// The total time of the gradient accumulation passes before this one.
   double accumulating_us = 0;
-  /// The parameters in the order in which the Reducer stops waiting for them, and by parameter when that is.
+  /// The order in which the gradients become ready, and by parameter id when. Unused ones count as ready at the end.
   std::vector<ParameterId> order{};
-  std::vector<double> settled_us{};
+  std::vector<double> ready_us{};
 };
 
-/// One pass for each rank that plays a different one, by ascending rank.
+/// The passes of one step, sorted by rank. Ranks that play the same trace line share one entry.
 using PlayedStep = std::vector<PlayedPass>;
 
-/// The trace's first synchronised steps. There is at least one.
-std::vector<PlayedStep> played_steps(const Trace& trace, const ParameterTable& model, const Scenario& scenario);
+/// Returns the trace's first synchronised steps, and rejects a trace that has none.
+std::vector<PlayedStep> played_steps(const Trace& trace, const ParameterTable& parameters, const Scenario& scenario);
 
 }  // namespace gradsync::detail

@@ -1,3 +1,6 @@
+// Predicts step times by simulation. Each rank's recorded hooks go through the Reducer's own `BucketQueue`, which gives
+// each bucket's launch time. A bucket's collective starts once every rank has launched it and the previous one is done,
+// and lasts as long as the cost model says. The prediction is the median over the trace's steps.
 #include <algorithm>
 #include <map>
 
@@ -10,14 +13,15 @@ namespace gradsync {
 namespace detail {
 namespace {
 
-/// A plan's buckets with their sizes, and with what each costs as its `done_us`.
-StepStatistics priced(const Plan& plan, const ParameterTable& model, const CostModel& costs, const Scenario& scenario) {
+/// Returns the sizes of a plan's buckets, with the duration of each one's collective in `done_us`.
+StepStatistics bucket_costs(const Plan& plan, const ParameterTable& parameters, const CostModel& costs,
+                            const Scenario& scenario) {
   StepStatistics all;
   std::map<DType, Curve> curves;
   for (const Bucket& bucket : plan.buckets) {
-    const DType dtype = model[bucket.parameters[0]].dtype;
+    const DType dtype = parameters[bucket.parameters[0]].dtype;
     BucketTiming& timing = all.buckets.emplace_back();
-    for (const ParameterId id : bucket.parameters) timing.size_bytes += model.size_bytes(id);
+    for (const ParameterId id : bucket.parameters) timing.size_bytes += parameters.size_bytes(id);
     timing.wire_bytes = timing.size_bytes / size_of(dtype) * size_of(wire_type(costs, scenario, dtype));
     if (!curves.contains(dtype)) curves.emplace(dtype, bucket_curve(costs, scenario, dtype));
     timing.done_us = curves.at(dtype)(static_cast<double>(timing.size_bytes));
@@ -28,13 +32,13 @@ StepStatistics priced(const Plan& plan, const ParameterTable& model, const CostM
   return all;
 }
 
-RankTimeline launch_buckets(const PlayedPass& pass, BucketQueue& queue, const StepStatistics& prices, bool overlap) {
-  RankTimeline timeline{pass.rank, pass.begin_us, prices};
+RankTimeline launch_buckets(const PlayedPass& pass, BucketQueue& queue, const StepStatistics& costs, bool overlap) {
+  RankTimeline timeline{pass.rank, pass.begin_us, costs};
   std::vector<BucketTiming>& buckets = timeline.statistics.buckets;
   timeline.statistics.backward_us = pass.end_us - pass.begin_us;
   queue.reset();
   for (const ParameterId id : pass.order) {
-    const double now_us = pass.settled_us[id] - pass.begin_us;
+    const double now_us = pass.ready_us[id] - pass.begin_us;
     if (const auto full = queue.fill(id)) buckets[*full].ready_us = now_us;
     while (const auto index = queue.take())
       buckets[*index].launched_us = overlap ? now_us : timeline.statistics.backward_us;
@@ -42,20 +46,19 @@ RankTimeline launch_buckets(const PlayedPass& pass, BucketQueue& queue, const St
   return timeline;
 }
 
-/// A collective runs once the one before it is done and all ranks have launched it.
-Prediction predict_step(const PlayedStep& step, BucketQueue& queue, const StepStatistics& prices, bool overlap,
+Prediction predict_step(const PlayedStep& step, BucketQueue& queue, const StepStatistics& costs, bool overlap,
                         double gather_us) {
   Prediction prediction;
-  for (const PlayedPass& pass : step) prediction.ranks.push_back(launch_buckets(pass, queue, prices, overlap));
+  for (const PlayedPass& pass : step) prediction.ranks.push_back(launch_buckets(pass, queue, costs, overlap));
   double done_us = 0;
-  for (std::size_t index = 0; index < prices.buckets.size(); ++index) {
+  for (std::size_t index = 0; index < costs.buckets.size(); ++index) {
     double start_us = done_us;
     for (RankTimeline& rank : prediction.ranks) {
       BucketTiming& bucket = rank.statistics.buckets[index];
       bucket.started_us = std::max(bucket.launched_us, done_us - rank.begin_us);
       start_us = std::max(start_us, rank.begin_us + bucket.launched_us);
     }
-    done_us = start_us + prices.buckets[index].done_us;
+    done_us = start_us + costs.buckets[index].done_us;
     for (RankTimeline& rank : prediction.ranks) rank.statistics.buckets[index].done_us = done_us - rank.begin_us;
   }
 
@@ -75,33 +78,33 @@ Prediction predict_step(const PlayedStep& step, BucketQueue& queue, const StepSt
   return prediction;
 }
 
-/// It leaves the steps in the order of that figure.
-double median_of(std::vector<Prediction>& steps, double Prediction::* figure) {
-  std::ranges::sort(steps, {}, figure);
-  return (steps[(steps.size() - 1) / 2].*figure + steps[steps.size() / 2].*figure) / 2;
+/// Sorts `steps` by `field`, and returns the median.
+double median_of(std::vector<Prediction>& steps, double Prediction::* field) {
+  std::ranges::sort(steps, {}, field);
+  return (steps[(steps.size() - 1) / 2].*field + steps[steps.size() / 2].*field) / 2;
 }
 
 }  // namespace
 }  // namespace detail
 
-Prediction predict(const Trace& trace, const CostModel& model, const Scenario& scenario) {
+Prediction predict(const Trace& trace, const CostModel& cost_model, const Scenario& scenario) {
   using namespace detail;
   const ParameterTable parameters(trace.parameters);
   ReducerOptions options = scenario.options;
   settle_plan(options, parameters);
-  const Curve allreduce = allreduce_curve(model, scenario);
+  const Curve allreduce = allreduce_curve(cost_model, scenario);
   const std::vector<PlayedStep> played = played_steps(trace, parameters, scenario);
   BucketQueue queue(options.plan
                         ? *options.plan
                         : make_plan(parameters, played[0][0].order, {options.first_bucket_bytes, options.bucket_bytes}),
                     parameters.size());
-  const StepStatistics prices = priced(queue.plan(), parameters, model, scenario);
-  const double gather_us = options.sharded ? allreduce(static_cast<double>(prices.gradient_bytes)) / 2 : 0;
+  const StepStatistics costs = bucket_costs(queue.plan(), parameters, cost_model, scenario);
+  const double gather_us = options.sharded ? allreduce(static_cast<double>(costs.gradient_bytes)) / 2 : 0;
 
   std::vector<Prediction> steps;
   steps.reserve(played.size());
-  for (const PlayedStep& step : played) steps.push_back(predict_step(step, queue, prices, options.overlap, gather_us));
-  Prediction result{.plan = queue.plan(), .communication_us = prices.communication_us, .gather_us = gather_us};
+  for (const PlayedStep& step : played) steps.push_back(predict_step(step, queue, costs, options.overlap, gather_us));
+  Prediction result{.plan = queue.plan(), .communication_us = costs.communication_us, .gather_us = gather_us};
   result.exposed_us = median_of(steps, &Prediction::exposed_us);
   result.efficiency = median_of(steps, &Prediction::efficiency);
   result.step_us = median_of(steps, &Prediction::step_us);

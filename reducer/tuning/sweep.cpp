@@ -11,7 +11,7 @@
 namespace gradsync::detail {
 namespace {
 
-constexpr double kLeastSweptBytes = 1 << 20;
+constexpr double kMinSweptBytes = 1 << 20;
 
 double upper_median(std::vector<double> values) {
   std::ranges::sort(values);
@@ -22,8 +22,8 @@ std::string placement_of(const Sweep& sweep) {
   return fmt::format("{} ranks on {} host{}", sweep.ranks, sweep.hosts, sweep.hosts == 1 ? "" : "s");
 }
 
-/// Large sizes repeat closely. Small ones are noisy, so only the median of several says anything. Runs that have too
-/// few sizes in common to be compared are no repeats, except those of a script that makes one run for each size.
+/// Whether two runs measured the same link. The largest common size must agree closely; small sizes are noisy, so only
+/// their median difference counts. Runs with too few common sizes differ, unless the second has a single size.
 bool is_repeat(const Sweep& first, const Sweep& second) {
   constexpr double kLargestMayDiffer = 0.05;
   constexpr double kMedianMayDiffer = 0.15;
@@ -34,7 +34,7 @@ bool is_repeat(const Sweep& first, const Sweep& second) {
     const auto same = first.times_us.find(size_bytes);
     if (same == first.times_us.end()) continue;
     differences.push_back(std::abs((time_us / same->second) - 1));
-    if (size_bytes >= kLeastSweptBytes) at_largest = differences.back();
+    if (size_bytes >= kMinSweptBytes) at_largest = differences.back();
   }
   const bool several = differences.size() >= 3;
   if (at_largest > kLargestMayDiffer || (several && upper_median(differences) > kMedianMayDiffer)) return false;
@@ -42,37 +42,36 @@ bool is_repeat(const Sweep& first, const Sweep& second) {
 }
 
 [[noreturn]] void reject_several(const std::vector<Sweep>& sweeps) {
-  constexpr std::size_t kMostListed = 12;
+  constexpr std::size_t kMaxListed = 12;
   std::string listed;
-  for (std::size_t i = 0; i < std::min(sweeps.size(), kMostListed); ++i) {
+  for (std::size_t i = 0; i < std::min(sweeps.size(), kMaxListed); ++i) {
     const auto& [size_bytes, time_us] = *sweeps[i].times_us.rbegin();
     listed += fmt::format("\n  {}: {}, {:.0f} bytes in {:.1f} us", i + 1, placement_of(sweeps[i]), size_bytes, time_us);
   }
   reject("it has {} allreduce runs that differ; choose one with --model-run N{}{}", sweeps.size(), listed,
-         sweeps.size() > kMostListed ? "\n  ..." : "");
+         sweeps.size() > kMaxListed ? "\n  ..." : "");
 }
 
 Link fit_link(const Sweep& sweep) {
-  const double least_bytes = sweep.times_us.begin()->first;
-  const double most_bytes = sweep.times_us.rbegin()->first;
-  if (most_bytes < kLeastSweptBytes || least_bytes * 16 > most_bytes) {
+  const double min_bytes = sweep.times_us.begin()->first;
+  const double max_bytes = sweep.times_us.rbegin()->first;
+  if (max_bytes < kMinSweptBytes || min_bytes * 16 > max_bytes) {
     reject(
         "its allreduces, of {:.0f} to {:.0f} bytes, do not span enough sizes to tell latency from bandwidth; give the "
         "whole output of a run with -b 8 -e 256M -f 2",
-        least_bytes, most_bytes);
+        min_bytes, max_bytes);
   }
   Link link{.ranks = sweep.ranks,
             .hosts = sweep.hosts,
-            .noise = upper_median(sweep.scatter),
+            .noise = upper_median(sweep.spreads),
             .source = fmt::format("{} with {}", sweep.origin, placement_of(sweep)),
             .over_mpi = sweep.over_mpi};
   // A sweep in small steps is thinned to about six sizes for each doubling, and still ends at its largest.
   for (const auto& [size_bytes, time_us] : sweep.times_us) {
-    if (link.times.empty() || size_bytes > 1.12 * link.times.back().size_bytes) {
-      link.times.push_back({size_bytes, time_us});
-    }
+    const bool far_enough = link.times.empty() || size_bytes > 1.12 * link.times.back().size_bytes;
+    if (far_enough) link.times.push_back({size_bytes, time_us});
   }
-  link.times.back() = {most_bytes, sweep.times_us.rbegin()->second};
+  link.times.back() = {max_bytes, sweep.times_us.rbegin()->second};
   check_link(link);
   return link;
 }
@@ -88,10 +87,8 @@ CostModel fit(const std::vector<Sweep>& sweeps) {
     if (!kept) kept = sweep;
     kept->times_us.insert(sweep.times_us.begin(), sweep.times_us.end());
   }
-  CostModel model;
-  if (within_host) model.within_host = fit_link(*within_host);
-  if (between_hosts) model.between_hosts = fit_link(*between_hosts);
-  return model;
+  const auto fitted = [](const std::optional<Sweep>& kept) { return kept ? fit_link(*kept) : std::optional<Link>(); };
+  return {fitted(within_host), fitted(between_hosts)};
 }
 
 }  // namespace gradsync::detail

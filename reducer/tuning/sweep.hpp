@@ -3,6 +3,7 @@
 
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <gradsync/planning.hpp>
@@ -13,18 +14,21 @@ namespace gradsync::detail {
 
 /// One run of a benchmark over a range of sizes.
 struct Sweep {
-  /// Which program measured it.
+  /// The program that measured it.
   std::string origin{};
   bool over_mpi = false;
   int ranks = 0;
   int hosts = 1;
-  /// By size in bytes.
+  /// Allreduce time by size in bytes.
   std::map<double, double> times_us{};
-  /// How far apart the measurements of a size were, as a share of its time.
-  std::vector<double> scatter{};
+  /// For each size, the relative spread of its measurements.
+  std::vector<double> spreads{};
 };
 
-/// The run that the options choose, or else all of them.
+/// One allreduce sweep for each report of `gradsync bench --json` in the text. Rejects a text that has none.
+std::vector<Sweep> bench_sweeps(std::string_view text);
+
+/// Returns the run that `options.run` selects, or else all runs.
 template <class Run>
 std::vector<Run> chosen_runs(std::vector<Run> runs, const BenchmarkOptions& options) {
   if (!options.run) return runs;
