@@ -10,8 +10,8 @@
 
 namespace gradsync::tools {
 
-/// Whether `future` became ready within `limit`. It counts short waits and does not read the clock, so the time for
-/// which the process is stopped does not count.
+/// Whether `future` became ready within `limit`. It adds up short waits instead of reading the clock, so time that the
+/// process spends stopped (SIGSTOP) does not count.
 inline bool wait_while_running(const std::future<void>& future, std::chrono::milliseconds limit) {
   constexpr std::chrono::milliseconds kSlice{250};
   for (auto left = limit; left.count() > 0; left -= kSlice) {
@@ -20,8 +20,8 @@ inline bool wait_while_running(const std::future<void>& future, std::chrono::mil
   return false;
 }
 
-/// Ends the process with `message` if it makes no progress for `limit`, for calls of MPI and NCCL that cannot time out
-/// by themselves. The launcher then ends the other ranks.
+/// A watchdog for MPI and NCCL calls that have no timeout of their own. If `note_progress` is not called for `limit`,
+/// it prints `message` and ends the process. The launcher then ends the other ranks.
 class Watch {
  public:
   Watch(std::chrono::milliseconds limit, const std::string& message)

@@ -21,26 +21,27 @@
 namespace gradsync::cli {
 namespace {
 
-int run_rank(const JobOptions& options, const Task& task, const Store& store, int rank, int ranks) {
+int run_rank(const JobOptions& options, const RankProgram& program, const Store& store, int rank, int ranks) {
   try {
     const auto group = make_nccl_group(store, rank, ranks, {.device = rank, .timeout = options.timeout});
-    return task.run(group) ? kAllRight : kFailed;
+    return program.run(group) ? kSuccess : kFailed;
   } catch (const Error& error) {
-    complain(error.what());
+    print_diagnostic(error.what());
     return kFailed;
   }
 }
 
-int run_as_threads(const JobOptions& options, const Task& task) {
-  task.check_resources(0);
+int run_as_threads(const JobOptions& options, const RankProgram& program) {
+  program.check_resources(0);
   const Store store = test::memory_store();
-  const int size = options.ranks.value_or(2);
-  std::vector<std::future<int>> ranks(static_cast<std::size_t>(size));
+  const int world_size = options.ranks.value_or(2);
+  std::vector<std::future<int>> ranks(static_cast<std::size_t>(world_size));
   int rank = 0;
   for (auto& result : ranks) {
-    result = std::async(std::launch::async, [&, own = rank++] { return run_rank(options, task, store, own, size); });
+    result = std::async(std::launch::async,
+                        [&, own = rank++] { return run_rank(options, program, store, own, world_size); });
   }
-  int status = kAllRight;
+  int status = kSuccess;
   for (auto& result : ranks) status = std::max(status, result.get());
   return status;
 }
@@ -58,7 +59,7 @@ bool write_stats(const char* path) {
                                      {"connections", counts.connections},
                                      {"inline_connections", counts.inline_connections}};
   if (std::ofstream(path) << stats.dump(2) << '\n' << std::flush) return true;
-  complain(std::string("cannot write ") + path);
+  print_diagnostic(std::string("cannot write ") + path);
   return false;
 }
 
@@ -71,8 +72,8 @@ int main(int argc, char** argv) try {
   const int status = as_threads ? run(argc, argv, run_as_threads) : run(argc, argv);
   const char* stats = std::getenv("GRADSYNC_SIM_STATS");
   if (stats == nullptr || !(as_threads || gradsync::sim::launched_rank() == 0)) return status;
-  return write_stats(stats) || status != kAllRight ? status : kFailed;
+  return write_stats(stats) || status != kSuccess ? status : kFailed;
 } catch (const std::exception& error) {
-  gradsync::cli::complain(error.what());
+  gradsync::cli::print_diagnostic(error.what());
   return gradsync::cli::kFailed;
 }

@@ -32,14 +32,14 @@ std::string version() {
 }
 
 /// A command's options, or an exit status if `--help` or `--version` has been answered already.
-using Command = std::variant<int, ReplayOptions, BenchOptions, ImportOptions, PlanningOptions>;
+using Command = std::variant<int, ReplayOptions, BenchOptions, ImportOptions, TuningOptions>;
 
 /// Throws `BadInput` for bad usage.
 Command parse_arguments(int argc, char** argv) {
   ReplayOptions replay;
   BenchOptions bench;
   ImportOptions profiles;
-  PlanningOptions planning;
+  TuningOptions tuning;
   CLI::App app("Averages gradients across ranks while backward is still running.", "gradsync");
   app.get_formatter()->column_width(38);
   app.set_version_flag("--version", version());
@@ -47,16 +47,16 @@ Command parse_arguments(int argc, char** argv) {
   add_replay(app, replay);
   add_bench(app, bench);
   add_import(app, profiles);
-  add_inspect(app, planning);
-  add_tune(app, planning);
-  add_predict(app, planning);
+  add_inspect(app, tuning);
+  add_tune(app, tuning);
+  add_predict(app, tuning);
   for (CLI::App* command : app.get_subcommands({})) command->set_version_flag("--version", version());
   try {
     app.parse(argc, argv);
     if (app.got_subcommand("replay")) return replay;
     if (app.got_subcommand("bench")) return complete_bench_options(bench, *app.get_subcommand("bench"));
     if (app.got_subcommand("import")) return profiles;
-    if (!app.get_subcommands().empty()) return planning;
+    if (!app.get_subcommands().empty()) return tuning;
     throw CLI::RequiredError("A command, such as `replay` or `bench`,");
   } catch (const CLI::Success& request) {
     return app.exit(request);
@@ -70,8 +70,8 @@ Command parse_arguments(int argc, char** argv) {
   }
 }
 
-/// `read_trace`, with a better message for those who give a profile.
-Trace read_imported(const std::vector<std::string>& paths) {
+/// `read_trace`, but if a file is a PyTorch profile the error says to import it first.
+Trace read_trace_rejecting_profiles(const std::vector<std::string>& paths) {
   try {
     return read_trace(paths);
   } catch (const FileError&) {
@@ -81,68 +81,68 @@ Trace read_imported(const std::vector<std::string>& paths) {
   }
 }
 
-Trace read_files(const std::vector<std::string>& paths) {
+Trace read_trace_for_ranks(const std::vector<std::string>& paths) {
   for (const std::string& path : paths) {
     std::error_code missing;
     if (std::filesystem::is_other(path, missing)) {
       throw BadInput(path + ": every rank reads the trace, so it must be a file and not a pipe or a device");
     }
   }
-  Trace trace = read_imported(paths);
+  Trace trace = read_trace_rejecting_profiles(paths);
   if (trace.passes.empty()) throw BadInput(paths[0] + ":2: the trace has no pass, so there is nothing to reduce");
   return trace;
 }
 
-using RunRanks = std::function<int(const JobOptions&, Task&)>;
+using RunRanks = std::function<int(const JobOptions&, RankProgram&)>;
 
 int run_command(int status, const RunRanks& /*run_ranks*/) { return status; }
 
 int run_command(const ReplayOptions& options, const RunRanks& run_ranks) {
-  auto trace = std::make_shared<const Trace>(read_files(options.traces));
+  auto trace = std::make_shared<const Trace>(read_trace_for_ranks(options.traces));
   if (!is_rank()) {
     const Schedule playable(*trace, options.ranks.value_or(2));
-    const ReplayPictures writable(options, *trace);
+    const TimelineFiles writable(options, *trace);
   }
-  Task task = replay_task(options, std::move(trace));
-  return run_ranks(options, task);
+  RankProgram program = replay_program(options, std::move(trace));
+  return run_ranks(options, program);
 }
 
 int run_command(const BenchOptions& options, const RunRanks& run_ranks) {
-  Task task =
-      bench_task(options, std::make_shared<const Trace>(options.traces.empty() ? Trace() : read_files(options.traces)));
+  RankProgram program = bench_program(
+      options, std::make_shared<const Trace>(options.traces.empty() ? Trace() : read_trace_for_ranks(options.traces)));
   if (options.mode == BenchMode::kernels && gpu_count() == 0) {
     throw BadInput(GRADSYNC_HAS_NCCL ? "bench kernels needs a GPU, and none can be used"
                                      : "bench kernels needs a GPU, but this gradsync was built without NCCL");
   }
-  return run_ranks(options, task);
+  return run_ranks(options, program);
 }
 
 int run_command(const ImportOptions& options, const RunRanks& /*run_ranks*/) {
   import_profiles(options);
-  return kAllRight;
+  return kSuccess;
 }
 
-int run_command(const PlanningOptions& options, const RunRanks& /*run_ranks*/) {
-  const Trace trace = read_imported(options.traces);
-  for (const std::string& warning : trace.warnings) complain("warning: " + warning);
+int run_command(const TuningOptions& options, const RunRanks& /*run_ranks*/) {
+  const Trace trace = read_trace_rejecting_profiles(options.traces);
+  for (const std::string& warning : trace.warnings) print_diagnostic("warning: " + warning);
   if (std::ranges::none_of(trace.passes, &TracePass::sync)) {
     throw BadInput(options.traces[0] + ":2: the trace has no synchronised pass, so there is nothing to reduce");
   }
   static constexpr std::array kCommands{run_inspect, run_tune, run_predict};
-  kCommands.at(static_cast<std::size_t>(options.question))(options, trace);
-  return kAllRight;
+  kCommands.at(static_cast<std::size_t>(options.command))(options, trace);
+  return kSuccess;
 }
 
 }  // namespace
 
 int run(int argc, char** argv) {
-  return run(argc, argv, [=](const JobOptions& options, Task& task) {
-    if (is_rank()) return run_as_rank(options, task);
-    // What is wrong with the input is said once, here, and not by every rank.
+  return run(argc, argv, [=](const JobOptions& options, RankProgram& program) {
+    if (is_rank()) return run_as_rank(options, program);
+    // Validate before launching, so that bad input is reported once and not by every rank.
     const int ranks = options.ranks.value_or(2);
     const Backend backend = choose_backend(options.backend, ranks);
-    task.check_resources(backend == Backend::mpi ? ranks : 0);
-    task = {};  // each rank reads its own trace
+    program.check_resources(backend == Backend::mpi ? ranks : 0);
+    program = {};  // each rank reads its own trace
     return launch_ranks(ranks, backend, {argv + 1, argv + argc});
   });
 }
@@ -151,7 +151,7 @@ int run(int argc, char** argv, const RunRanks& run_ranks) {
   try {
     return std::visit([&](const auto& parsed) { return run_command(parsed, run_ranks); }, parse_arguments(argc, argv));
   } catch (const std::exception& error) {
-    complain(error.what());
+    print_diagnostic(error.what());
     const bool bad_input = dynamic_cast<const BadInput*>(&error) != nullptr ||
                            dynamic_cast<const FileError*>(&error) != nullptr ||
                            dynamic_cast<const UsageError*>(&error) != nullptr;

@@ -1,3 +1,4 @@
+// Parses the command line and runs the command that it names.
 #pragma once
 
 #include <functional>
@@ -7,10 +8,10 @@
 
 namespace gradsync::cli {
 
-/// The whole command. Returns its exit status.
+/// Runs the `gradsync` tool, and returns its exit status.
 int run(int argc, char** argv);
 
-/// Likewise, but `run_ranks` takes the place of starting ranks or being one.
-int run(int argc, char** argv, const std::function<int(const JobOptions&, Task&)>& run_ranks);
+/// As above, but `run_ranks` replaces launching the ranks or joining them. Tests use it to run ranks as threads.
+int run(int argc, char** argv, const std::function<int(const JobOptions&, RankProgram&)>& run_ranks);
 
 }  // namespace gradsync::cli

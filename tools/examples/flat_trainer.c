@@ -1,8 +1,8 @@
 // The shape of an llm.c-style trainer: one flat buffer of weights and one of gradients, both its own; ranges of them
 // marked layer by layer; and its own stream. Built with -DWITH_CUDA it uses NCCL if each rank has a GPU, and else MPI.
 //
-// The "model" pulls each weight towards rank + 1, so together the ranks must settle on the mean of those. Where a real
-// trainer launches kernels, this one computes on the host and copies.
+// The "model" pulls each weight towards rank + 1, so together the ranks must converge to the mean of those. Where a
+// real trainer launches kernels, this one computes on the host and copies.
 #include <gradsync/gradsync_mpi.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-// The embedding guide's example: one training step on GPUs by hand-written NCCL calls, then with gradsync, then as a
+// The integration guide's example: one training step on GPUs by hand-written NCCL calls, then with gradsync, then as a
 // CUDA graph. Run it with `mpirun -n 2`. It exits with 77 unless each rank has a GPU.
 #include <cuda_runtime_api.h>
 #include <nccl.h>
@@ -23,8 +23,8 @@ void check(ncclResult_t status) {
   if (status != ncclSuccess) throw std::runtime_error(ncclGetErrorString(status));
 }
 
-/// Copies and a host function stand in for its kernels. Backward writes rank + 1 everywhere, and `update` keeps what it
-/// is given.
+/// A toy model with copies and a host function in place of kernels. Backward writes rank + 1 to every element, and
+/// `update` saves the gradient that it is given.
 struct Layer {
   Layer(const char* its_name, std::size_t its_count, int rank) : name(its_name), count(its_count) {
     for (void** array : {&weight, &gradient, &source}) check(cudaMalloc(array, count * sizeof(float)));

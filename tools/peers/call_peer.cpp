@@ -19,7 +19,7 @@ using Bytes = std::span<std::uint8_t>;
 constexpr int kWarmUp = 50;
 constexpr int kTrips = 500;
 
-/// In huge pages, as the agent's own are, since those make MPI's single-copy transfers faster. Never released.
+/// Allocates in huge pages, as the RPC agent does, because they speed up MPI's single-copy transfers. Never freed.
 Bytes allocate(std::size_t size_bytes) {
   constexpr std::size_t kPageBytes = std::size_t{2} << 20;
   const std::size_t room_bytes = ((size_bytes / kPageBytes) + 1) * kPageBytes;

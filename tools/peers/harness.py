@@ -39,7 +39,7 @@ def run(command: Command) -> Report:
 
 
 def mpirun(ranks: int, *command: str | int | Path) -> Command:
-    """With MPI's own defaults, so that it is at its best as a peer."""
+    """Runs with MPI's default settings, so that MPI is at its best as the baseline."""
     return ["mpirun", "--oversubscribe", "-n", ranks, *command]
 
 
@@ -81,5 +81,5 @@ class Harness:
 
 
 def times_of(row: Report) -> str:
-    """Of a row of `gradsync bench`."""
+    """Takes one row of the JSON report of `gradsync bench`."""
     return f"{row['time_us']:.1f} us against {row['peer']['time_us']:.1f}"

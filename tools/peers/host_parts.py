@@ -126,7 +126,7 @@ def overlap(h: Harness) -> None:
 
 def idle(h: Harness) -> None:
     """the share of a core that a worker thread takes while it waits"""
-    # Rank 0's worker waits for rank 1, whose own has nothing to do.
+    # Rank 0's worker waits for rank 1, whose worker is idle.
     lines: list[dict] = [
         {"format": "gradsync-trace", "version": 1, "parameters": [{"name": "w", "shape": [1], "dtype": "f32"}]}
     ]
@@ -134,7 +134,7 @@ def idle(h: Harness) -> None:
     with tempfile.NamedTemporaryFile("w") as trace:
         print(*map(json.dumps, lines), sep="\n", file=trace, flush=True)
         share = probes.busiest_worker_seconds(h.replay(Path(trace.name))) / 3
-    h.show("a late rank", f"{share:6.2%} of a core for the busiest worker thread", "under 2%", share < 0.02)
+    h.show("a straggler", f"{share:6.2%} of a core for the busiest worker thread", "under 2%", share < 0.02)
 
 
 def memory(h: Harness) -> None:

@@ -14,7 +14,7 @@ def descendants(pid: int) -> list[int]:
 
 
 def peak(command: list[str], measure: Callable[[list[Path]], float]) -> float:
-    """The most that `measure` gives for the ranks' folders in /proc, asked every 20 ms while `command` runs."""
+    """The maximum of `measure` over the ranks' folders in /proc, sampled every 20 ms while `command` runs."""
     most = 0.0
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:

@@ -22,12 +22,12 @@ def fit(h: Harness, folder: str) -> Path:
 
 
 def time_scale(h: Harness, trace: Path, share: float) -> float:
-    """At which the step with no computing is that share of backward."""
+    """The time scale at which communication alone takes the given share of backward."""
     return h.bare_step(trace)["step_ms"] / share / run(h.command("inspect", trace))["backward_ms"]
 
 
 def timed(command: Command) -> tuple[float, float]:
-    """Seconds, and the peak of its memory in MB."""
+    """The command's run time in seconds, and its peak memory in MB."""
     began = time.perf_counter()
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
@@ -91,7 +91,7 @@ def tune(h: Harness) -> None:
 
 
 def write_profile(path: Path, size_bytes: float) -> None:
-    """Every event is one that the importer must keep, which is its worst case."""
+    """Writes a profile in which the importer must keep every event, which is its worst case."""
 
     def event(name: str, category: str, at: int, duration: int, **args: object) -> str:
         fields: Report = {"ph": "X", "cat": category, "name": name, "pid": 1, "tid": 1, "ts": at, "dur": duration}

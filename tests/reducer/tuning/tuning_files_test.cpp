@@ -115,7 +115,7 @@ TEST(ModelFiles, KeepEveryFigure) {
   }
 }
 
-/// Of 4 ranks, whose allreduce in place takes 10 us and a nanosecond for each byte. Old ones have no column `root`.
+/// An nccl-tests log of 4 ranks, whose in-place allreduce takes 10 us plus 1 ns per byte. Old logs have no `root`.
 std::string nccl_log(int hosts, bool old, double bus_factor = 1.5) {
   std::string text =
       "# nThread 1 nGpus 1 minBytes 8 maxBytes 134217728 step: 8(factor) warmup iters: 5\n#\n# Using devices\n";

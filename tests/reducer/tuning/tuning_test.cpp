@@ -136,7 +136,7 @@ TEST(FastestPlans, AreAsFastAsTheBestOfAllCuts) {
     const int longest_gap_us = 1 << draw(12);
     double now_us = 0;
     for (Arrival& arrival : arrivals) arrival = {draw(1 << draw(12)), now_us += draw(longest_gap_us)};
-    // Costs with kinks both ways.
+    // The cost curve is neither convex nor concave.
     Link link{.times = {{0, static_cast<double>(draw(200))}}};
     for (int knots = 1 + draw(5); knots > 0; --knots) {
       link.times.push_back(

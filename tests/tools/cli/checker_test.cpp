@@ -1,4 +1,4 @@
-// The replay's verdict is worth something only if it notices a wrong element.
+// Checks that the serial reference, which `replay` and `bench` rely on, detects wrong elements.
 #include <cmath>
 #include <set>
 

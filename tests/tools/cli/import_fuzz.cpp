@@ -1,5 +1,5 @@
-// For libFuzzer; see tests/fuzz. Whatever a file holds, it is rejected with the right error, or it gives a trace that
-// can be read, a model that predicts, or a plan.
+// A libFuzzer target; see tests/fuzz. Any input must either be rejected with the documented error, or give a readable
+// trace, a usable cost model or a plan.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -40,7 +40,7 @@ std::string imported(const std::string& path, int ranks) {
     profiles[1].rank = 5;
   }
   std::string trace;
-  cli::Recording(std::move(profiles), kinds, notices).write("", [&](std::string_view text) { trace += text; });
+  cli::TraceBuilder(std::move(profiles), kinds, notices).write("", [&](std::string_view text) { trace += text; });
   return trace;
 }
 

@@ -1,4 +1,4 @@
-// A trace's model, as the modes that time one take it: every gradient is written once, in the trace's first order.
+// `bench trace` and `bench kernels` simplify a trace: each gradient has one hook, in the order of the first pass.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +13,7 @@ inline std::vector<Parameter> with_one_hook(std::vector<Parameter> parameters) {
   return parameters;
 }
 
-/// By their last hooks in the first pass. Those that it leaves out come at the end.
+/// The parameters, sorted by their last hook in the first pass. Unused ones come at the end.
 inline std::vector<ParameterId> backward_order(const Trace& trace) {
   const std::vector<TraceFiring>& ready = trace.passes.front().ready;
   std::vector<std::size_t> position(trace.parameters.size(), ready.size());

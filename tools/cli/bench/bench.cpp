@@ -11,13 +11,13 @@ void check_bench_resources(const BenchOptions& options, const Trace& trace, int 
   if (!options.traces.empty() && gradient_bytes(trace.parameters) == 0) {
     throw BadInput(options.traces[0] + ":1: the gradients have no elements, so there is nothing to time");
   }
-  if (options.mode == BenchMode::collectives && options.most_bytes < size_of(options.dtype)) {
+  if (options.mode == BenchMode::collectives && options.max_bytes < size_of(options.dtype)) {
     throw BadInput(
-        fmt::format("-e: {} bytes are less than one element, so there is nothing to time", options.most_bytes));
+        fmt::format("-e: {} bytes are less than one element, so there is nothing to time", options.max_bytes));
   }
   const double copies = options.storage == Storage::staged ? 3 : 2;
   const double needed = options.traces.empty()
-                            ? static_cast<double>(options.most_bytes) * (host_ranks + std::min(host_ranks, 1))
+                            ? static_cast<double>(options.max_bytes) * (host_ranks + std::min(host_ranks, 1))
                             : static_cast<double>(gradient_bytes(trace.parameters)) * copies * host_ranks;
   if (const double present = host_memory_bytes(); needed > present) {
     throw BadInput(fmt::format("{} need {}, but there is {} of memory",
@@ -27,24 +27,24 @@ void check_bench_resources(const BenchOptions& options, const Trace& trace, int 
 }
 
 bool bench(const BenchOptions& options, const Trace& trace, const ProcessGroup& group) {
-  Rig rig(options, group);
-  or_abort(group, [&] {
-    if (options.mode == BenchMode::collectives) bench_collectives(rig);
-    if (options.mode == BenchMode::trace) bench_trace(rig, trace);
-    if (options.mode == BenchMode::launch) bench_launch(rig);
+  BenchContext context(options, group);
+  abort_group_on_error(group, [&] {
+    if (options.mode == BenchMode::collectives) bench_collectives(context);
+    if (options.mode == BenchMode::trace) bench_trace(context, trace);
+    if (options.mode == BenchMode::launch) bench_launch(context);
 #if GRADSYNC_HAS_NCCL
-    if (options.mode == BenchMode::kernels) bench_kernels(rig, trace);
+    if (options.mode == BenchMode::kernels) bench_kernels(context, trace);
 #endif
   });
-  return rig.table.finish();
+  return context.table.finish();
 }
 
 }  // namespace
 
-Task bench_task(const BenchOptions& options, std::shared_ptr<const Trace> trace) {
+RankProgram bench_program(const BenchOptions& options, std::shared_ptr<const Trace> trace) {
   return {[&options, trace](int host_ranks) { check_bench_resources(options, *trace, host_ranks); },
           [&options, trace = std::move(trace)](const ProcessGroup& group) {
-            return or_abort(group, [&] { return bench(options, *trace, group); });
+            return abort_group_on_error(group, [&] { return bench(options, *trace, group); });
           }};
 }
 

@@ -7,7 +7,7 @@
 
 namespace gradsync::cli {
 
-/// The options must outlive the task. The trace is empty for a mode that needs none.
-Task bench_task(const BenchOptions& options, std::shared_ptr<const Trace> trace);
+/// `gradsync bench`. `options` must outlive the program. `trace` is empty for the modes that take none.
+RankProgram bench_program(const BenchOptions& options, std::shared_ptr<const Trace> trace);
 
 }  // namespace gradsync::cli

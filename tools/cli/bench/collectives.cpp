@@ -1,44 +1,45 @@
-// Each collective at a range of sizes, beside the vendor's call.
+// `gradsync bench COLLECTIVE...`: times each collective at a range of sizes, against the plain NCCL or MPI call.
 #include "tools/cli/bench/context.hpp"
 
 namespace gradsync::cli {
 namespace {
 
-/// One collective at one size. As in nccl-tests, the size is that of the larger buffer, and the count is a rank's.
-class Case {
+/// One collective at one size. As in nccl-tests, the size is that of the larger buffer, and the count is per rank.
+class CollectiveCase {
  public:
-  Case(Rig& rig, Collective collective, std::size_t size_bytes, void* large, void* small)
-      : rig_(rig),
+  CollectiveCase(BenchContext& context, Collective collective, std::size_t size_bytes, void* large, void* small)
+      : context_(context),
         collective_(collective),
-        ranks_(static_cast<std::size_t>(rig.group.size())),
+        ranks_(static_cast<std::size_t>(context.group.size())),
         blocks_(collective == Collective::reduce_scatter || collective == Collective::allgather ? ranks_ : 1),
-        block_{small, size_bytes / size_of(rig.options.dtype) / blocks_, rig.options.dtype, rig.group.device()},
+        block_{small, size_bytes / size_of(context.options.dtype) / blocks_, context.options.dtype,
+               context.group.device()},
         whole_{large, block_.count * blocks_, block_.dtype, block_.device},
         input_(collective == Collective::allgather ? block_ : whole_),
         output_(collective == Collective::reduce_scatter ? block_ : whole_) {}
 
   void measure() {
     if (block_.count == 0 && collective_ != Collective::barrier) return;
-    Vendor& vendor = *rig_.vendor;
+    Vendor& vendor = *context_.vendor;
     const auto ours = [&] { run(); };
     const auto theirs = [&] { vendor.run(collective_, input_, output_); };
-    const bool has_peer = vendor.can(collective_, whole_);
-    if (has_peer) rig_.require_right(count_wrong_after(theirs), vendor.name_of(collective_));
-    const auto runs = rig_.alternate({rig_.timed(ours), has_peer ? rig_.timed(theirs) : Contender()});
-    rig_.table.add({.what = kCollectiveNames.at(static_cast<std::size_t>(collective_)),
-                    .size_bytes = whole_.count * size_of(whole_.dtype),
-                    .count = block_.count,
-                    .dtype = block_.dtype,
-                    .bus_factor = bus_factor(),
-                    .wrong = rig_.total(count_wrong_after(ours)),
-                    .ours = runs[0],
-                    .peer = vendor.name_of(collective_),
-                    .theirs = runs[1]});
+    const bool has_peer = vendor.supports(collective_, whole_);
+    if (has_peer) context_.require_correct_peer(count_wrong_after(theirs), vendor.name_of(collective_));
+    const auto runs = context_.alternate({context_.timed(ours), has_peer ? context_.timed(theirs) : TimedLoop()});
+    context_.table.add({.what = kCollectiveNames.at(static_cast<std::size_t>(collective_)),
+                        .size_bytes = whole_.count * size_of(whole_.dtype),
+                        .count = block_.count,
+                        .dtype = block_.dtype,
+                        .bus_factor = bus_factor(),
+                        .wrong = context_.total(count_wrong_after(ours)),
+                        .ours = runs[0],
+                        .peer = vendor.name_of(collective_),
+                        .theirs = runs[1]});
   }
 
  private:
   void run() const {
-    const ProcessGroup& group = rig_.group;
+    const ProcessGroup& group = context_.group;
     switch (collective_) {
       case Collective::allreduce: return group.allreduce(output_).wait();
       case Collective::reduce_scatter: return group.reduce_scatter(input_, output_).wait();
@@ -55,8 +56,8 @@ class Case {
   }
 
   [[nodiscard]] std::uint64_t count_wrong_after(const std::function<void()>& call) const {
-    const Pattern& pattern = rig_.pattern;
-    const int rank = rig_.group.rank();
+    const Pattern& pattern = context_.pattern;
+    const int rank = context_.group.rank();
     pattern.write(output_, std::array{-1.0});
     pattern.write(input_, pattern.of_rank(rank));
     call();
@@ -73,7 +74,7 @@ class Case {
     return wrong;
   }
 
-  Rig& rig_;
+  BenchContext& context_;
   Collective collective_;
   std::size_t ranks_;
   std::size_t blocks_;
@@ -83,25 +84,25 @@ class Case {
   Buffer output_;
 };
 
-std::shared_ptr<void> allocate_for(const Rig& rig, std::size_t size_bytes) {
-  if (rig.options.own_memory) return rig.memory.allocate(size_bytes);
-  const auto allocation = std::make_shared<Allocation>(rig.group.allocate(size_bytes));
+std::shared_ptr<void> allocate_for(const BenchContext& context, std::size_t size_bytes) {
+  if (context.options.own_memory) return context.memory.allocate(size_bytes);
+  const auto allocation = std::make_shared<Allocation>(context.group.allocate(size_bytes));
   return {allocation, allocation->data()};
 }
 
 }  // namespace
 
-void bench_collectives(Rig& rig) {
-  const BenchOptions& options = rig.options;
-  const auto large = allocate_for(rig, options.most_bytes);
-  const auto small = allocate_for(rig, (options.most_bytes / static_cast<std::size_t>(rig.group.size())) + 1);
+void bench_collectives(BenchContext& context) {
+  const BenchOptions& options = context.options;
+  const auto large = allocate_for(context, options.max_bytes);
+  const auto small = allocate_for(context, (options.max_bytes / static_cast<std::size_t>(context.group.size())) + 1);
   for (const Collective collective : options.collectives) {
     if (collective == Collective::barrier) {
-      Case(rig, collective, 0, large.get(), small.get()).measure();
+      CollectiveCase(context, collective, 0, large.get(), small.get()).measure();
       continue;
     }
-    for (std::size_t size_bytes = options.least_bytes; size_bytes <= options.most_bytes; size_bytes *= options.factor) {
-      Case(rig, collective, size_bytes, large.get(), small.get()).measure();
+    for (std::size_t size_bytes = options.min_bytes; size_bytes <= options.max_bytes; size_bytes *= options.factor) {
+      CollectiveCase(context, collective, size_bytes, large.get(), small.get()).measure();
     }
   }
 }

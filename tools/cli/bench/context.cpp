@@ -20,28 +20,28 @@ std::unique_ptr<Vendor> make_vendor([[maybe_unused]] const ProcessGroup& group, 
 
 }  // namespace
 
-Rig::Rig(const BenchOptions& bench_options, const ProcessGroup& ranks)
+BenchContext::BenchContext(const BenchOptions& bench_options, const ProcessGroup& process_group)
     : options(bench_options),
-      group(ranks),
-      watch(watch_over("a call that is being timed", options.timeout)),
+      group(process_group),
+      watch(exit_on_timeout("a call that is being timed", options.timeout)),
       memory(group.device()),
       stream(group.device(), memory.stream()),
       pattern(memory, group.size()),
       vendor(make_vendor(group, memory)),
       table(options, group, count_hosts()) {}
 
-std::vector<double> Rig::combine(std::vector<double> values, ReduceOp op) {
+std::vector<double> BenchContext::combine(std::vector<double> values, ReduceOp op) {
   const std::size_t size_bytes = values.size() * sizeof(double);
-  const auto mail = memory.allocate(size_bytes);
-  memory.copy(mail.get(), values.data(), size_bytes);
-  group.allreduce(Buffer{mail.get(), values.size(), DType::f64, group.device()}, {.op = op}).synchronize();
-  memory.copy(values.data(), mail.get(), size_bytes);
+  const auto device_buffer = memory.allocate(size_bytes);
+  memory.copy(device_buffer.get(), values.data(), size_bytes);
+  group.allreduce(Buffer{device_buffer.get(), values.size(), DType::f64, group.device()}, {.op = op}).synchronize();
+  memory.copy(values.data(), device_buffer.get(), size_bytes);
   memory.wait();
   watch.note_progress();
   return values;
 }
 
-int Rig::count_hosts() {
+int BenchContext::count_hosts() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
   const char* id = std::getenv("GRADSYNC_HOST_ID");
@@ -52,21 +52,21 @@ int Rig::count_hosts() {
   return static_cast<int>(std::set(hosts.begin(), hosts.end()).size());
 }
 
-std::vector<Runs> Rig::alternate(const std::vector<Contender>& contenders) {
-  std::vector<Runs> runs(contenders.size());
-  // A barrier before each, because NCCL may deadlock if two communicators are busy at once.
-  const auto give_turn = [&](const Contender& contender, std::size_t iterations) {
+std::vector<Runs> BenchContext::alternate(const std::vector<TimedLoop>& loops) {
+  std::vector<Runs> runs(loops.size());
+  // A barrier separates the loops, because NCCL may deadlock if two communicators are busy at once.
+  const auto run_loop = [&](const TimedLoop& loop, std::size_t iterations) {
     group.barrier();
     watch.note_progress();
-    return contender(iterations);
+    return loop(iterations);
   };
-  for (const Contender& contender : contenders) {
-    if (contender) give_turn(contender, options.warmup_iterations);
+  for (const TimedLoop& loop : loops) {
+    if (loop) run_loop(loop, options.warmup_iterations);
   }
   for (std::size_t run = 0; run < options.runs; ++run) {
-    for (std::size_t i = 0; i < contenders.size(); ++i) {
-      if (!contenders[i]) continue;
-      runs[i].push_back(give_turn(contenders[i], options.iterations) / static_cast<double>(options.iterations));
+    for (std::size_t i = 0; i < loops.size(); ++i) {
+      if (!loops[i]) continue;
+      runs[i].push_back(run_loop(loops[i], options.iterations) / static_cast<double>(options.iterations));
     }
   }
   for (Runs& own : runs) {
@@ -75,11 +75,11 @@ std::vector<Runs> Rig::alternate(const std::vector<Contender>& contenders) {
   return runs;
 }
 
-std::uint64_t Rig::total(std::uint64_t own) {
+std::uint64_t BenchContext::total(std::uint64_t own) {
   return static_cast<std::uint64_t>(combine({static_cast<double>(own)}, ReduceOp::sum)[0]);
 }
 
-void Rig::require_right(std::uint64_t own_wrong, std::string_view peer) {
+void BenchContext::require_correct_peer(std::uint64_t own_wrong, std::string_view peer) {
   if (const std::uint64_t wrong = total(own_wrong); wrong > 0) {
     throw std::runtime_error(fmt::format("{}, without gradsync, gave {} wrong elements", peer, wrong));
   }

@@ -12,17 +12,17 @@
 
 namespace gradsync::cli {
 
-/// Does something so many times, and returns the microseconds that count.
-using Contender = std::function<double(std::size_t iterations)>;
+/// Runs `iterations` iterations of a benchmark, and returns the total microseconds of their timed parts.
+using TimedLoop = std::function<double(std::size_t iterations)>;
 
-/// What one rank measures with. Its methods are collective.
-class Rig {
+/// The state that all benchmark modes share on one rank. All ranks must call its methods together.
+class BenchContext {
  public:
-  Rig(const BenchOptions& bench_options, const ProcessGroup& ranks);
+  BenchContext(const BenchOptions& bench_options, const ProcessGroup& process_group);
 
-  /// Counts the whole of `call`, until the compute stream has caught up.
+  /// Returns a loop that times `call`, including the wait for the compute stream at the end.
   template <class Call>
-  Contender timed(Call call) {
+  TimedLoop timed(Call call) {
     return [this, call](std::size_t iterations) {
       const auto start = std::chrono::steady_clock::now();
       for (std::size_t i = 0; i < iterations; ++i) {
@@ -34,12 +34,12 @@ class Rig {
     };
   }
 
-  /// Warms each contender up, and then gives them runs in turn. An empty one gets none.
-  std::vector<Runs> alternate(const std::vector<Contender>& contenders);
-  /// Over all ranks.
+  /// Warms up each loop, then times them in alternation so that drift affects all alike. Empty loops are skipped.
+  std::vector<Runs> alternate(const std::vector<TimedLoop>& loops);
+  /// Sums `own` over all ranks.
   std::uint64_t total(std::uint64_t own);
-  /// A peer that gets another result has not done the same work, so its time would mean nothing.
-  void require_right(std::uint64_t own_wrong, std::string_view peer);
+  /// Throws if the peer (the baseline without gradsync) gave wrong results, since its time would then mean nothing.
+  void require_correct_peer(std::uint64_t own_wrong, std::string_view peer);
 
   static double microseconds_since(std::chrono::steady_clock::time_point start) {
     return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
@@ -59,10 +59,10 @@ class Rig {
   int count_hosts();
 };
 
-// The modes.
-void bench_collectives(Rig& rig);
-void bench_trace(Rig& rig, const Trace& trace);
-void bench_kernels(Rig& rig, const Trace& trace);
-void bench_launch(Rig& rig);
+// One function for each `BenchMode`.
+void bench_collectives(BenchContext& context);
+void bench_trace(BenchContext& context, const Trace& trace);
+void bench_kernels(BenchContext& context, const Trace& trace);
+void bench_launch(BenchContext& context);
 
 }  // namespace gradsync::cli

@@ -6,23 +6,24 @@
 
 namespace gradsync::cli {
 
-/// Our names, and those of nccl-tests.
+/// Accepts gradsync's names and those of nccl-tests.
 inline DType parse_dtype(const std::string& name, const std::string& flag) {
   return static_cast<DType>(
       position_of(name, std::array{"f64", "f32", "f16", "bf16", "double", "float", "half", "bfloat16"}, flag) % 4);
 }
 
-/// Likewise.
+/// Accepts gradsync's names and those of nccl-tests.
 inline Collective parse_collective(const std::string& name) {
-  constexpr std::array kTheirs{"all_reduce", "reduce_scatter", "all_gather"};
-  const auto* theirs = std::ranges::find(kTheirs, name);
-  return static_cast<Collective>(theirs != kTheirs.end() ? static_cast<std::size_t>(theirs - kTheirs.begin())
-                                                         : position_of(name, kCollectiveNames, "COLLECTIVE"));
+  constexpr std::array kNcclTestsNames{"all_reduce", "reduce_scatter", "all_gather"};
+  const auto* theirs = std::ranges::find(kNcclTestsNames, name);
+  return static_cast<Collective>(theirs != kNcclTestsNames.end()
+                                     ? static_cast<std::size_t>(theirs - kNcclTestsNames.begin())
+                                     : position_of(name, kCollectiveNames, "COLLECTIVE"));
 }
 
 inline void add_timing_flags(CLI::App& app, BenchOptions& options) {
-  const auto add_count = [&](const char* flag, std::size_t& target, std::size_t least, const char* help) {
-    add_number(app, flag, least, std::size_t{1'000'000}, help, [&](std::size_t value) { target = value; });
+  const auto add_count = [&](const char* flag, std::size_t& target, std::size_t min, const char* help) {
+    add_number(app, flag, min, std::size_t{1'000'000}, help, [&](std::size_t value) { target = value; });
   };
   add_count("-n,--iters", options.iterations, 1, "Iterations in a run [20]");
   add_count("-w,--warmup-iters,--warmup_iters", options.warmup_iterations, 0, "Untimed iterations first [5]");
@@ -59,8 +60,8 @@ inline std::vector<CLI::Option*> add_size_sweep_flags(CLI::App& bench, BenchOpti
               ->expected(1, CLI::detail::expected_max_vector_size)
               ->allow_extra_args()
               ->type_name(""),
-          add_size(bench, "-b,--minbytes", options.least_bytes, "The first size [8]"),
-          add_size(bench, "-e,--maxbytes", options.most_bytes, "The last size [32M]"),
+          add_size(bench, "-b,--minbytes", options.min_bytes, "The first size [8]"),
+          add_size(bench, "-e,--maxbytes", options.max_bytes, "The last size [32M]"),
           add_number(bench, "-f,--stepfactor", std::size_t{2}, std::size_t{1024}, "Multiply the size by N [4]",
                      [&](std::size_t value) { options.factor = value; }),
           bench.add_option_function<std::string>("-d,--datatype", set_dtype, "The elements' type [f32]")
@@ -93,16 +94,16 @@ inline void add_bench(CLI::App& app, BenchOptions& options) {
       add_mode(BenchMode::launch, "Time what a hook costs its caller, with and without a bucket to launch"), options);
 }
 
-/// Settles what depends on several options.
+/// Applies the defaults and checks that depend on several flags.
 inline BenchOptions complete_bench_options(BenchOptions options, const CLI::App& bench) {
-  // Only now, so that the value of an unknown flag is not taken for a collective's name.
+  // Collectives are parsed last, so that the value of an unknown flag is not reported as a bad collective.
   if (bench.count("COLLECTIVE") > 0) options.collectives.clear();
   for (const std::string& name : bench.get_option("COLLECTIVE")->results())
     options.collectives.push_back(parse_collective(name));
-  if (bench.count("-e") == 0) options.most_bytes = std::max(options.most_bytes, options.least_bytes);
-  if (bench.count("-b") == 0) options.least_bytes = std::min(options.most_bytes, options.least_bytes);
-  if (options.least_bytes > options.most_bytes) {
-    throw CLI::ValidationError("-b", fmt::format("{} is more than -e, {}", options.least_bytes, options.most_bytes));
+  if (bench.count("-e") == 0) options.max_bytes = std::max(options.max_bytes, options.min_bytes);
+  if (bench.count("-b") == 0) options.min_bytes = std::min(options.max_bytes, options.min_bytes);
+  if (options.min_bytes > options.max_bytes) {
+    throw CLI::ValidationError("-b", fmt::format("{} is more than -e, {}", options.min_bytes, options.max_bytes));
   }
   if (options.mode == BenchMode::kernels) {
     options.ranks = 1;

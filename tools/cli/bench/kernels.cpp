@@ -1,5 +1,5 @@
-// Each CUDA kernel on a trace's buckets, beside a device-to-device copy. An iteration goes through all the buckets, so
-// that none stays in the GPU's cache.
+// `gradsync bench kernels`: times each CUDA kernel on a trace's buckets, against a device-to-device copy. An iteration
+// goes through all the buckets, so that none stays in the GPU's cache.
 #include "cuda_kernels/kernels.hpp"
 
 #include <cmath>
@@ -22,7 +22,7 @@ kernels::Type type_of(DType dtype) {
 /// A bucket's gradients, each in an allocation of its own, and two arrays with room for them all.
 struct Workload {
   DType dtype = DType::f32;
-  /// What a cast makes of it: a wire type, where it has one.
+  /// The dtype that the cast benchmark converts to.
   DType other = DType::f32;
   std::size_t count = 0;
   std::byte* flat = nullptr;
@@ -34,19 +34,19 @@ struct Workload {
 
 class KernelBench {
  public:
-  KernelBench(Rig& rig, const Trace& trace) : rig_(rig), values_(rig.pattern.of_rank(0)) {
+  KernelBench(BenchContext& context, const Trace& trace) : context_(context), values_(context.pattern.of_rank(0)) {
     constexpr std::size_t kEntries = 32768;
     int processors = 0;
-    check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, rig.group.device().index()),
+    check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, context.group.device().index()),
           "cudaDeviceGetAttribute");
     check(kernels::load_kernels(), "loading the kernels");
-    owned_.push_back(rig.memory.allocate_host(kEntries * sizeof(kernels::Entry)));
+    owned_.push_back(context.memory.allocate_host(kEntries * sizeof(kernels::Entry)));
     auto* pinned = reinterpret_cast<kernels::Entry*>(owned_.back().get());
     tables_ = std::make_unique<kernels::TableCache>(
-        reinterpret_cast<kernels::Entry*>(obtain(kEntries * sizeof(kernels::Entry))), pinned, kEntries, true);
-    queue_ = {native(rig.memory.stream()), static_cast<std::size_t>(kernels::kBlocksPerProcessor * processors),
+        reinterpret_cast<kernels::Entry*>(allocate(kEntries * sizeof(kernels::Entry))), pinned, kEntries, true);
+    queue_ = {native(context.memory.stream()), static_cast<std::size_t>(kernels::kBlocksPerProcessor * processors),
               tables_.get()};
-    sums_ = reinterpret_cast<double*>(obtain((kernels::kPartials + kernels::kSubtotals + 2) * sizeof(double)));
+    sums_ = reinterpret_cast<double*>(allocate((kernels::kPartials + kernels::kSubtotals + 2) * sizeof(double)));
     for (const Bucket& bucket : plan_of(trace).buckets) add(bucket, trace.parameters);
   }
 
@@ -58,7 +58,7 @@ class KernelBench {
         "pack", [&](const Workload& work) { copy(work.packs, work.dtype, work.dtype); },
         [&](const Workload& work) { return count_wrong(work.packs, work.dtype); });
     for (const Workload& work : workloads_) {
-      for (const Segment& segment : work.unpacks) rig_.pattern.write(target(segment, work.dtype), std::array{-1.0});
+      for (const Segment& segment : work.unpacks) context_.pattern.write(target(segment, work.dtype), std::array{-1.0});
     }
     row(
         "unpack", [&](const Workload& work) { copy(work.unpacks, work.dtype, work.dtype); },
@@ -71,10 +71,12 @@ class KernelBench {
   }
 
  private:
-  std::byte* obtain(std::size_t size_bytes) { return owned_.emplace_back(rig_.memory.allocate(size_bytes)).get(); }
+  std::byte* allocate(std::size_t size_bytes) {
+    return owned_.emplace_back(context_.memory.allocate(size_bytes)).get();
+  }
 
   [[nodiscard]] Plan plan_of(const Trace& trace) const {
-    Reducer reducer(rig_.group, with_one_hook(trace.parameters));
+    Reducer reducer(context_.group, with_one_hook(trace.parameters));
     for (int step = 0; step < 2; ++step) {
       reducer.begin();
       for (const ParameterId id : backward_order(trace)) reducer.mark_ready(id);
@@ -91,22 +93,22 @@ class KernelBench {
     const std::size_t width = size_of(work.dtype);
     const auto padded = [&](ParameterId id) { return (gradient_bytes(parameters[id]) + 255) / 256 * 256 / width; };
     for (const ParameterId id : bucket.parameters) work.count += padded(id);
-    work.flat = obtain(work.count * width);
-    work.spare = obtain(work.count * std::max(width, size_of(work.other)));
+    work.flat = allocate(work.count * width);
+    work.spare = allocate(work.count * std::max(width, size_of(work.other)));
     std::size_t at = 0;
     for (const ParameterId id : bucket.parameters) {
       const std::size_t count = element_count(parameters[id]);
-      std::byte* own = obtain(count * width);
+      std::byte* own = allocate(count * width);
       work.packs.push_back({own, work.flat + (at * width), count});
       work.unpacks.push_back({work.flat + (at * width), own, count});
       work.casts.push_back({own, work.spare + (at * size_of(work.other)), count});
-      rig_.pattern.write(target(work.unpacks.back(), work.dtype), values_);
+      context_.pattern.write(target(work.unpacks.back(), work.dtype), values_);
       at += padded(id);
     }
-    rig_.watch.note_progress();
+    context_.watch.note_progress();
   }
 
-  /// The mean of the two halves of a bucket.
+  /// Times the ordered sum, with the two halves of each bucket standing in for two ranks.
   void measure_sum() {
     const auto half = [&](const Workload& work, std::byte* array, std::size_t index) {
       return target({nullptr, array + (index * (work.count / 2) * size_of(work.dtype)), work.count / 2}, work.dtype);
@@ -114,14 +116,15 @@ class KernelBench {
     std::vector<double> doubled = values_;
     for (double& value : doubled) value *= 2;
     for (const Workload& work : workloads_) {
-      rig_.pattern.write(half(work, work.flat, 0), doubled);
-      rig_.pattern.write(half(work, work.flat, 1), std::array{0.0});
+      context_.pattern.write(half(work, work.flat, 0), doubled);
+      context_.pattern.write(half(work, work.flat, 1), std::array{0.0});
     }
     const auto sum = [&](const Workload& work) {
       const kernels::OrderedSum task{work.flat, 2, work.count / 2, work.spare, work.count / 2, 2};
       check(kernels::sum_in_order(task, type_of(work.dtype), queue_), "the sum kernel");
     };
-    row("sum", sum, [&](const Workload& work) { return rig_.pattern.count_wrong(half(work, work.spare, 0), values_); });
+    row("sum", sum,
+        [&](const Workload& work) { return context_.pattern.count_wrong(half(work, work.spare, 0), values_); });
   }
 
   [[nodiscard]] double* root() const { return sums_ + kernels::kPartials + kernels::kSubtotals; }
@@ -142,16 +145,17 @@ class KernelBench {
         squares += static_cast<double>(times) * values_[i] * values_[i];
       }
     }
-    return rig_.pattern.count_wrong({root(), 1, DType::f64, rig_.group.device()}, std::array{std::sqrt(squares)});
+    return context_.pattern.count_wrong({root(), 1, DType::f64, context_.group.device()},
+                                        std::array{std::sqrt(squares)});
   }
 
   [[nodiscard]] Buffer target(const Segment& segment, DType dtype) const {
-    return {segment.to, segment.count, dtype, rig_.group.device()};
+    return {segment.to, segment.count, dtype, context_.group.device()};
   }
 
   [[nodiscard]] std::uint64_t count_wrong(std::span<const Segment> segments, DType dtype) const {
     std::uint64_t wrong = 0;
-    for (const Segment& segment : segments) wrong += rig_.pattern.count_wrong(target(segment, dtype), values_);
+    for (const Segment& segment : segments) wrong += context_.pattern.count_wrong(target(segment, dtype), values_);
     return wrong;
   }
 
@@ -159,9 +163,10 @@ class KernelBench {
            const std::function<std::uint64_t(const Workload&)>& check_result) {
     const auto ours = [&] { std::ranges::for_each(workloads_, kernel); };
     const auto theirs = [&] {
-      for (const Workload& work : workloads_) rig_.memory.copy(work.spare, work.flat, work.count * size_of(work.dtype));
+      for (const Workload& work : workloads_)
+        context_.memory.copy(work.spare, work.flat, work.count * size_of(work.dtype));
     };
-    const auto runs = rig_.alternate({rig_.timed(ours), rig_.timed(theirs)});
+    const auto runs = context_.alternate({context_.timed(ours), context_.timed(theirs)});
     Row result{.what = what,
                .dtype = std::ranges::max_element(workloads_, {}, &Workload::count)->dtype,
                .ours = runs[0],
@@ -172,12 +177,12 @@ class KernelBench {
       result.wrong += check_result(work);
       result.count += work.count;
       result.size_bytes += work.count * size_of(work.dtype);
-      rig_.watch.note_progress();
+      context_.watch.note_progress();
     }
-    rig_.table.add(result);
+    context_.table.add(result);
   }
 
-  Rig& rig_;
+  BenchContext& context_;
   std::vector<double> values_;
   std::vector<std::shared_ptr<std::byte>> owned_;
   std::unique_ptr<kernels::TableCache> tables_;
@@ -188,6 +193,6 @@ class KernelBench {
 
 }  // namespace
 
-void bench_kernels(Rig& rig, const Trace& trace) { KernelBench(rig, trace).measure(); }
+void bench_kernels(BenchContext& context, const Trace& trace) { KernelBench(context, trace).measure(); }
 
 }  // namespace gradsync::cli

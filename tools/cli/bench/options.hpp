@@ -18,14 +18,14 @@ inline constexpr std::array kBenchModeNames{"collectives", "trace", "kernels", "
 
 struct BenchOptions : JobOptions {
   BenchMode mode = BenchMode::collectives;
-  /// A *run* is `iterations` calls in a row.
+  /// A run is `iterations` calls in a row. The median over the runs is reported.
   std::size_t runs = 5;
   std::size_t iterations = 20;
   std::size_t warmup_iterations = 5;
 
   std::vector<Collective> collectives{Collective::allreduce};
-  std::size_t least_bytes = 8;
-  std::size_t most_bytes = std::size_t{32} << 20;
+  std::size_t min_bytes = 8;
+  std::size_t max_bytes = std::size_t{32} << 20;
   std::size_t factor = 4;
   DType dtype = DType::f32;
   bool own_memory = false;

@@ -4,7 +4,7 @@ namespace gradsync::cli {
 namespace {
 
 constexpr std::size_t kPeriod = 1021;
-/// bf16 holds every whole number up to this.
+/// bf16 represents every integer up to this exactly.
 constexpr std::size_t kLargestSum = 256;
 
 Gradient as_gradient(const Buffer& buffer) { return {buffer.data, buffer.count, buffer.dtype, buffer.device}; }
@@ -14,7 +14,7 @@ Gradient as_gradient(const Buffer& buffer) { return {buffer.data, buffer.count, 
 std::vector<double> Pattern::of_rank(int rank) const {
   const auto ranks = static_cast<std::size_t>(ranks_);
   const auto self = static_cast<std::size_t>(rank);
-  // Among very many ranks, each has a 1 only now and then.
+  // With more than `kLargestSum` ranks, the ranks take turns to contribute, so that the sum stays within it.
   const std::size_t turns = (ranks + kLargestSum - 1) / kLargestSum;
   const std::size_t largest = std::max<std::size_t>(kLargestSum / ranks, 1);
   std::vector<double> values(kPeriod);
@@ -39,8 +39,8 @@ std::vector<double> Pattern::sum() const {
 
 void Pattern::write(const Buffer& buffer, std::span<const double> values) const {
   const Addend addend{values};
-  memory_.for_each_stretch(as_gradient(buffer), Memory::Access::write,
-                           [&](const Stretch& stretch) { accumulate(stretch, {&addend, 1}, true); });
+  memory_.for_each_chunk(as_gradient(buffer), Memory::Access::write,
+                         [&](const HostChunk& chunk) { accumulate(chunk, {&addend, 1}, true); });
   memory_.wait();
 }
 
@@ -58,9 +58,9 @@ std::uint64_t Pattern::compare_to(const Buffer& buffer, std::span<const double> 
   // The mean of equal terms is that term, and `compare` allows a rounding for each.
   const std::vector terms(static_cast<std::size_t>(std::max(roundings, 1)), std::span(&addend, 1));
   std::uint64_t wrong = 0;
-  memory_.for_each_stretch(as_gradient(buffer), Memory::Access::read, [&](Stretch stretch) {
-    stretch.begin += begin;
-    wrong += compare(stretch, terms, roundings == 0).wrong;
+  memory_.for_each_chunk(as_gradient(buffer), Memory::Access::read, [&](HostChunk chunk) {
+    chunk.begin += begin;
+    wrong += compare(chunk, terms, roundings == 0).wrong;
   });
   return wrong;
 }

@@ -13,15 +13,15 @@ constexpr std::string_view kColumns =
     "{:<14} {:>11} {:>10} {:>5} {:>10} {:>6} {:>7} {:>7} {:>6} |{:>10} {:>6} {:>7} {:>8}\n";
 
 double spread_of(const Runs& runs) {
-  const auto [least, most] = std::ranges::minmax(runs);
-  return (most - least) / median(runs);
+  const auto [fastest, slowest] = std::ranges::minmax(runs);
+  return (slowest - fastest) / median(runs);
 }
 
 double gigabytes_per_second(const Row& row, const Runs& runs) {
   return static_cast<double>(row.size_bytes) / median(runs) / 1e3;
 }
 
-/// From runs that were neighbours in time, so that a machine whose speed drifts favours neither.
+/// The median ratio of runs that were adjacent in time, so that drift in the machine's speed favours neither side.
 double speedup_of(const Row& row) {
   Runs ratios(row.ours.size());
   std::ranges::transform(row.theirs, row.ours, ratios.begin(), std::divides());

@@ -18,23 +18,23 @@ struct Row {
   std::size_t size_bytes = 0;
   std::size_t count = 0;
   DType dtype = DType::f32;
-  /// What turns the algorithm's bandwidth into the bus's, as in nccl-tests.
+  /// busbw / algbw, as nccl-tests defines it.
   double bus_factor = 1;
-  /// Elements, over all ranks.
+  /// Wrong elements, summed over all ranks.
   std::uint64_t wrong = 0;
   Runs ours{};
-  /// `theirs` is empty if the peer cannot do this.
+  /// The name and times of the baseline without gradsync. `theirs` is empty if it does not support this case.
   std::string peer{};
   Runs theirs{};
 };
 
-/// Prints rows as they come, or as JSON at the end. Only rank 0's says anything.
+/// Prints rows as they are added, or as JSON at the end. Only rank 0 prints.
 class Table {
  public:
   Table(const BenchOptions& options, const ProcessGroup& group, int hosts);
 
   void add(Row row);
-  /// Returns whether nothing was wrong.
+  /// Prints the end of the report, and returns whether all results were correct.
   [[nodiscard]] bool finish() const;
 
  private:

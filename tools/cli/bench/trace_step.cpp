@@ -1,4 +1,4 @@
-// A whole step with no computing, beside the loops that a framework's author would write.
+// `gradsync bench trace`: times a whole step with no compute, against hand-written allreduce loops.
 #include <utility>
 
 #include "tools/cli/bench/backward_order.hpp"
@@ -12,15 +12,15 @@ namespace {
 /// Buffers that are averaged together, in the order of their launches.
 using Launches = std::vector<std::vector<Buffer>>;
 
-class Steps {
+class TraceStepBench {
  public:
-  Steps(Rig& rig, const Trace& trace)
-      : rig_(rig),
+  TraceStepBench(BenchContext& context, const Trace& trace)
+      : context_(context),
         parameters_(with_one_hook(trace.parameters)),
         order_(backward_order(trace)),
-        gradients_(rig.memory, parameters_, rig.options.storage),
-        reducer_(rig.group, gradients_.declare(parameters_),
-                 {.storage = rig.options.storage, .wire_dtype = rig.options.wire_dtype}) {
+        gradients_(context.memory, parameters_, context.options.storage),
+        reducer_(context.group, gradients_.declare(parameters_),
+                 {.storage = context.options.storage, .wire_dtype = context.options.wire_dtype}) {
     gradients_.attach(reducer_);
   }
 
@@ -28,21 +28,22 @@ class Steps {
     // The plan is final after the first step, and is in use from the second.
     for (int i = 0; i < 2; ++i) static_cast<void>(count_wrong());
     lay_out(reducer_.plan());
-    const std::string call = rig_.vendor->name_of(Collective::allreduce);
+    const std::string call = context_.vendor->name_of(Collective::allreduce);
     const std::array names{call + " for each layer", call + " for each of the same buckets"};
-    const auto runs = rig_.alternate({rig_.timed([&] { step(); }), peer(layers_, names[0]), peer(buckets_, names[1])});
+    const auto runs =
+        context_.alternate({context_.timed([&] { step(); }), peer(layers_, names[0]), peer(buckets_, names[1])});
 
     Row row{.what = "step",
             .size_bytes = gradient_bytes(parameters_),
             .dtype = std::ranges::max(parameters_, {}, element_count).dtype,
-            .bus_factor = 2 - (2.0 / rig_.group.size()),
-            .wrong = rig_.total(count_wrong()),
+            .bus_factor = 2 - (2.0 / context_.group.size()),
+            .wrong = context_.total(count_wrong()),
             .ours = runs[0]};
     for (const Parameter& parameter : parameters_) row.count += element_count(parameter);
     for (std::size_t i = 0; i < names.size(); ++i) {
       row.peer = names.at(i);
       row.theirs = runs[i + 1];
-      rig_.table.add(row);
+      context_.table.add(row);
     }
   }
 
@@ -54,33 +55,35 @@ class Steps {
   }
 
   std::uint64_t count_wrong() {
-    const std::vector<double> own = rig_.pattern.to_average(rig_.group.rank());
+    const std::vector<double> own = context_.pattern.to_average(context_.group.rank());
     gradients_.write(Addends(parameters_.size(), {Addend{own}}), false);
     gradients_.end_window();
-    rig_.group.barrier();
+    context_.group.barrier();
     const Step result = step();
     result.synchronize();
-    const std::vector<double> mean = rig_.pattern.sum();
+    const std::vector<double> mean = context_.pattern.sum();
     std::uint64_t wrong = 0;
     for (const ParameterId id : order_) {
       const Gradient gradient = result.gradient(id);
-      wrong += rig_.pattern.count_wrong_mean({gradient.data, gradient.count, gradient.dtype, gradient.device}, mean);
-      rig_.watch.note_progress();
+      wrong +=
+          context_.pattern.count_wrong_mean({gradient.data, gradient.count, gradient.dtype, gradient.device}, mean);
+      context_.watch.note_progress();
     }
     return wrong;
   }
 
-  /// The peers' gradients: an ordinary allocation for each bucket. A layer is a row of names alike up to the last dot.
+  /// Allocates the gradients of the hand-written loops, one plain allocation for each bucket. Consecutive parameters
+  /// whose names match up to the last dot count as one layer.
   void lay_out(const Plan& plan) {
-    std::vector<Buffer> homes(parameters_.size());
+    std::vector<Buffer> slices(parameters_.size());
     for (const Bucket& bucket : plan.buckets) {
-      Buffer whole{nullptr, 0, parameters_[bucket.parameters[0]].dtype, rig_.group.device()};
+      Buffer whole{nullptr, 0, parameters_[bucket.parameters[0]].dtype, context_.group.device()};
       for (const ParameterId id : bucket.parameters) whole.count += element_count(parameters_[id]);
-      std::byte* next = owned_.emplace_back(rig_.memory.allocate(whole.count * size_of(whole.dtype))).get();
+      std::byte* next = owned_.emplace_back(context_.memory.allocate(whole.count * size_of(whole.dtype))).get();
       whole.data = next;
       buckets_.push_back({whole});
       for (const ParameterId id : bucket.parameters) {
-        homes[id] = {next, element_count(parameters_[id]), whole.dtype, whole.device};
+        slices[id] = {next, element_count(parameters_[id]), whole.dtype, whole.device};
         next += gradient_bytes(parameters_[id]);
       }
     }
@@ -89,31 +92,31 @@ class Steps {
       const std::string_view name = parameters_[id].name;
       const std::string_view stem = name.substr(0, name.rfind('.'));
       if (std::exchange(layer, stem) != stem || layers_.empty()) layers_.emplace_back();
-      layers_.back().push_back(homes[id]);
+      layers_.back().push_back(slices[id]);
     }
   }
 
-  Contender peer(const Launches& launches, std::string_view name) {
-    Vendor& vendor = *rig_.vendor;
+  TimedLoop peer(const Launches& launches, std::string_view name) {
+    Vendor& vendor = *context_.vendor;
     const auto possible = [&](const std::vector<Buffer>& bucket) {
-      return vendor.can(Collective::allreduce, bucket[0]);
+      return vendor.supports(Collective::allreduce, bucket[0]);
     };
     if (!std::ranges::all_of(buckets_, possible)) return {};
     const auto loop = [&] {
       for (const std::vector<Buffer>& together : launches) vendor.start_average(together);
       vendor.join();
     };
-    const std::vector<double> own = rig_.pattern.to_average(rig_.group.rank());
-    for (const std::vector<Buffer>& bucket : buckets_) rig_.pattern.write(bucket[0], own);
+    const std::vector<double> own = context_.pattern.to_average(context_.group.rank());
+    for (const std::vector<Buffer>& bucket : buckets_) context_.pattern.write(bucket[0], own);
     loop();
-    const std::vector<double> mean = rig_.pattern.sum();
+    const std::vector<double> mean = context_.pattern.sum();
     std::uint64_t wrong = 0;
-    for (const std::vector<Buffer>& bucket : buckets_) wrong += rig_.pattern.count_wrong_mean(bucket[0], mean);
-    rig_.require_right(wrong, name);
-    return rig_.timed(loop);
+    for (const std::vector<Buffer>& bucket : buckets_) wrong += context_.pattern.count_wrong_mean(bucket[0], mean);
+    context_.require_correct_peer(wrong, name);
+    return context_.timed(loop);
   }
 
-  Rig& rig_;
+  BenchContext& context_;
   std::vector<Parameter> parameters_;
   std::vector<ParameterId> order_;
   GradientSet gradients_;
@@ -125,6 +128,6 @@ class Steps {
 
 }  // namespace
 
-void bench_trace(Rig& rig, const Trace& trace) { Steps(rig, trace).measure(); }
+void bench_trace(BenchContext& context, const Trace& trace) { TraceStepBench(context, trace).measure(); }
 
 }  // namespace gradsync::cli

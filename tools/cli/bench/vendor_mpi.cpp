@@ -29,7 +29,7 @@ class MpiVendor final : public Vendor {
     return kNames.at(static_cast<std::size_t>(collective));
   }
 
-  [[nodiscard]] bool can(Collective collective, const Buffer& buffer) const override {
+  [[nodiscard]] bool supports(Collective collective, const Buffer& buffer) const override {
     return buffer.count <= INT_MAX && (collective > Collective::reduce_scatter || size_of(buffer.dtype) > 2);
   }
 

@@ -47,7 +47,7 @@ class NcclVendor final : public Vendor {
     return kNames.at(static_cast<std::size_t>(collective));
   }
 
-  [[nodiscard]] bool can(Collective /*collective*/, const Buffer& /*buffer*/) const override { return true; }
+  [[nodiscard]] bool supports(Collective /*collective*/, const Buffer& /*buffer*/) const override { return true; }
 
   void run(Collective collective, const Buffer& input, const Buffer& output) override {
     check_nccl(issue(collective, input, output), name_of(collective));
@@ -55,7 +55,7 @@ class NcclVendor final : public Vendor {
   }
 
   void start_average(std::span<const Buffer> gradients) override {
-    order(side_, native(memory_.stream()));
+    make_stream_wait(side_, native(memory_.stream()));
     check_nccl(ncclGroupStart(), "ncclGroupStart");
     for (const Buffer& gradient : gradients) {
       if (gradient.count == 0) continue;
@@ -66,10 +66,10 @@ class NcclVendor final : public Vendor {
     check_nccl(ncclGroupEnd(), "ncclGroupEnd");
   }
 
-  void join() override { order(native(memory_.stream()), side_); }
+  void join() override { make_stream_wait(native(memory_.stream()), side_); }
 
  private:
-  void order(cudaStream_t later, cudaStream_t earlier) const {
+  void make_stream_wait(cudaStream_t later, cudaStream_t earlier) const {
     check(cudaEventRecord(event_, earlier), "cudaEventRecord");
     check(cudaStreamWaitEvent(later, event_, 0), "cudaStreamWaitEvent");
   }

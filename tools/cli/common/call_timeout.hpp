@@ -9,8 +9,9 @@
 
 namespace gradsync::cli {
 
-/// Waits longer than `timeout`, to give gradsync's own deadlines, which can name a culprit, the first word.
-inline tools::Watch watch_over(std::string_view what, std::chrono::milliseconds timeout) {
+/// Ends the process if a blocking MPI or NCCL call hangs. It waits 5 s longer than `timeout`, so that gradsync's own
+/// timeouts, which can name the rank at fault, fire first.
+inline tools::Watch exit_on_timeout(std::string_view what, std::chrono::milliseconds timeout) {
   const auto limit = timeout + std::chrono::seconds(5);
   return {limit, fmt::format("{} has not returned in {:g} s: a rank is stopped or missing", what,
                              std::chrono::duration<double>(limit).count())};

@@ -8,17 +8,19 @@
 
 namespace gradsync::cli {
 
-inline constexpr int kAllRight = 0;
+inline constexpr int kSuccess = 0;
 inline constexpr int kFailed = 1;
 inline constexpr int kBadInput = 2;
 
-/// Ends the command with `kBadInput`.
+/// Bad usage or a bad input file. The tool exits with `kBadInput`.
 class BadInput : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// One write, so that the lines of several ranks do not mix.
-inline void complain(std::string_view message) { std::fputs(fmt::format("gradsync: {}\n", message).c_str(), stderr); }
+/// Prints a line to standard error with a single write, so that the lines of several ranks do not interleave.
+inline void print_diagnostic(std::string_view message) {
+  std::fputs(fmt::format("gradsync: {}\n", message).c_str(), stderr);
+}
 
 }  // namespace gradsync::cli

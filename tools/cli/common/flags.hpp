@@ -1,4 +1,5 @@
-// Kinds of option, on top of CLI11.
+// Helpers on top of CLI11, and the flags that several commands share. Each command's own flags.hpp builds on these.
+// They are all headers that only dispatch.cpp includes, because CLI11 is slow to compile.
 #pragma once
 
 #include <fmt/format.h>
@@ -32,20 +33,20 @@ CLI::Option* add_choice(CLI::App& app, const std::string& flag, Enum& target, co
   return app.add_option_function<std::string>(flag, set, help)->type_name(fmt::format("{}", fmt::join(names, "|")));
 }
 
-/// A decimal number. CLI11's own would read 010 as eight, and let NaN into any range.
+/// Parses a decimal number in [min, max]. CLI11's own parser would read 010 as octal, and accept NaN in any range.
 template <class Number>
-Number parse_number(const std::string& text, Number least, Number most, const std::string& flag) {
+Number parse_number(const std::string& text, Number min, Number max, const std::string& flag) {
   Number value{};
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= most) return value;
+  if (error == std::errc() && end == text.data() + text.size() && value >= min && value <= max) return value;
   throw CLI::ValidationError(flag, fmt::format("{:?} is not a {}number from {} to {}", text,
-                                               std::is_integral_v<Number> ? "whole " : "", least, most));
+                                               std::is_integral_v<Number> ? "whole " : "", min, max));
 }
 
 template <class Number, class Set>
-CLI::Option* add_number(CLI::App& app, const std::string& flag, Number least, Number most, const std::string& help,
+CLI::Option* add_number(CLI::App& app, const std::string& flag, Number min, Number max, const std::string& help,
                         Set set) {
-  const auto parse = [=](const std::string& text) { set(parse_number(text, least, most, flag)); };
+  const auto parse = [=](const std::string& text) { set(parse_number(text, min, max, flag)); };
   return app.add_option_function<std::string>(flag, parse, help)->type_name(std::is_integral_v<Number> ? "N" : "X");
 }
 
@@ -57,7 +58,7 @@ inline CLI::Option* add_file(CLI::App& app, const std::string& flag, std::string
   return app.add_option_function<std::string>(flag, set, help)->type_name("FILE");
 }
 
-/// A number of bytes, which may end in K, M or G for powers of 1024.
+/// An option whose value is a number of bytes, with an optional suffix K, M or G for powers of 1024.
 inline CLI::Option* add_size(CLI::App& app, const std::string& flag, std::size_t& target, const std::string& help) {
   const auto parse = [flag, &target](const std::string& text) {
     double value = 0;
@@ -109,7 +110,7 @@ inline void add_report(CLI::App& app, std::string& path) {
   add_file(app, "--report", path, "Write an HTML page with a timeline, the scaling and advice");
 }
 
-/// What every command ends in.
+/// Adds `--json` and the help text's footer, which every command has.
 inline void add_json(CLI::App& app, bool& json) {
   app.add_flag("--json", json, "Print one JSON object instead of the table");
   app.footer("Exit status: 0 all right, 1 a wrong result or a failure while running, 2 bad usage or input.");

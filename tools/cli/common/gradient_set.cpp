@@ -36,11 +36,11 @@ void GradientSet::write(const Addends& addends, bool withhold) {
     Entry& entry = entries_[id];
     if (addends[id].empty()) continue;
     const auto access = entry.written ? Memory::Access::update : Memory::Access::write;
-    memory_.for_each_stretch(entry.gradient, access, [&](const Stretch& stretch) {
-      accumulate(stretch, addends[id], !entry.written);
-      if (!withhold || stretch.begin > 0) return;
-      std::memcpy(withheld(id), stretch.data, withheld_bytes(id));
-      std::memset(stretch.data, 0xFF, withheld_bytes(id));
+    memory_.for_each_chunk(entry.gradient, access, [&](const HostChunk& chunk) {
+      accumulate(chunk, addends[id], !entry.written);
+      if (!withhold || chunk.begin > 0) return;
+      std::memcpy(withheld(id), chunk.data, withheld_bytes(id));
+      std::memset(chunk.data, 0xFF, withheld_bytes(id));
     });
     entry.written = true;
     entry.firings_left = withhold ? addends[id].size() : 0;

@@ -9,26 +9,26 @@
 
 namespace gradsync::cli {
 
-/// One rank's gradients, written as a backward pass would write them.
+/// One rank's gradient tensors, filled as a backward pass would fill them.
 ///
-/// Making up the values takes time that the recorded model did not spend, so a pass's values are written before its
-/// clock starts. A bucket that left too early would then go unnoticed, so the start of each gradient can be withheld,
-/// as NaN, until its last hook.
+/// Generating values takes time that the recorded model did not spend, so a pass's values are written before timing
+/// starts. That would hide a bucket that is launched too early. To catch that, the first bytes of each gradient can be
+/// withheld: they hold NaN until the gradient's last hook.
 class GradientSet {
  public:
   /// For `inplace` and `staged`, gives each gradient an ordinary allocation of its own.
   GradientSet(const Memory& memory, const std::vector<Parameter>& parameters, Storage storage);
 
-  /// The parameters as the Reducer needs them for this storage.
+  /// Returns the parameters to construct the Reducer with. For `inplace`, they get the gradients' addresses.
   [[nodiscard]] std::vector<Parameter> declare(std::vector<Parameter> parameters) const;
   /// For `views`, takes the addresses from the Reducer.
   void attach(const Reducer& reducer);
 
-  /// Adds a pass's values. A gradient that the pass leaves out keeps its stale contents, which must not be sent.
+  /// Accumulates a pass's values. An unused gradient keeps its stale contents, which the Reducer must not send.
   void write(const Addends& addends, bool withhold);
-  /// Completes the gradient if this is its last firing in the pass, and returns the hook's argument.
+  /// Call before each `mark_ready`, and pass the result to it. The last call of a pass writes the withheld bytes.
   HookOptions fire(ParameterId id);
-  /// The next values start from nothing.
+  /// Ends gradient accumulation: the next `write` starts from zero.
   void end_window();
 
  private:
@@ -38,7 +38,7 @@ class GradientSet {
     Gradient gradient;
     std::shared_ptr<std::byte> owned{};
     bool written = false;
-    /// Until the withheld part goes in; 0 if there is none.
+    /// The number of hooks until the withheld bytes are written, or 0 if none are withheld.
     std::size_t firings_left = 0;
   };
 

@@ -12,12 +12,12 @@ namespace gradsync::cli {
 
 enum class Backend : std::uint8_t { automatic, mpi, nccl };
 
-/// Of every command that runs as several ranks.
+/// The options of every command that runs on several ranks.
 struct JobOptions {
   std::optional<int> ranks;
   Backend backend = Backend::automatic;
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
-  /// Only its tuning counts.
+  /// The device, timeout and diagnostics in here are overwritten when the group is made.
   NcclOptions nccl{};
   std::string flight_records;
   bool json = false;

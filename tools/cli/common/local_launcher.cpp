@@ -22,7 +22,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// Child processes that end together.
+/// A set of child processes. If one fails or this process is signalled, all of them are ended.
 class Job {
  public:
   explicit Job(int output) : output_(output) {
@@ -48,24 +48,24 @@ class Job {
       sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
       dup2(output_, STDOUT_FILENO);
       execvp(words[0], words.data());
-      complain(fmt::format("cannot run {}: {}", command[0], std::generic_category().message(errno)));
+      print_diagnostic(fmt::format("cannot run {}: {}", command[0], std::generic_category().message(errno)));
       _exit(kFailed);
     }
     children_.push_back(child);
   }
 
-  /// The status of the first child to fail, or 128 plus the signal that interrupted this process.
+  /// Waits for all children. Returns the status of the first to fail, or 128 plus the signal that this process got.
   int wait() {
     while (!children_.empty()) {
       constexpr timespec kPeriod{.tv_sec = 0, .tv_nsec = 100'000'000};
       siginfo_t received{};
       if (const int number = sigtimedwait(&signals_, &received, &kPeriod); number > 0 && number != SIGCHLD) {
         fail(128 + number);
-        // A terminal has told the children itself, and mpirun skips its cleaning up when it is told twice.
+        // A terminal signals the children itself, and mpirun skips its cleanup if it is signalled twice.
         if (received.si_code != SI_KERNEL) signal_all(SIGTERM);
       }
       std::erase_if(children_, [&](pid_t child) { return reap(child); });
-      if (status_ != kAllRight && Clock::now() >= kill_at_) signal_all(SIGKILL);
+      if (status_ != kSuccess && Clock::now() >= kill_at_) signal_all(SIGKILL);
     }
     return status_;
   }
@@ -74,18 +74,18 @@ class Job {
   bool reap(pid_t child) {
     int status = 0;
     if (waitpid(child, &status, WNOHANG) != child) return false;
-    if (WIFSIGNALED(status) && status_ == kAllRight) {
-      complain(fmt::format("a rank was ended by signal {}", WTERMSIG(status)));
-    } else if (WIFEXITED(status) && WEXITSTATUS(status) > 128 && status_ == kAllRight) {
-      complain(fmt::format("a rank was ended by signal {}", WEXITSTATUS(status) - 128));
+    if (WIFSIGNALED(status) && status_ == kSuccess) {
+      print_diagnostic(fmt::format("a rank was ended by signal {}", WTERMSIG(status)));
+    } else if (WIFEXITED(status) && WEXITSTATUS(status) > 128 && status_ == kSuccess) {
+      print_diagnostic(fmt::format("a rank was ended by signal {}", WEXITSTATUS(status) - 128));
     }
     if (status != 0) fail(WIFEXITED(status) && WEXITSTATUS(status) == kBadInput ? kBadInput : kFailed);
     return true;
   }
 
-  /// The others get a moment to say what they know.
+  /// Records the first failure. The other ranks get a few seconds to print their own errors before they are killed.
   void fail(int status) {
-    if (status_ != kAllRight) return;
+    if (status_ != kSuccess) return;
     status_ = status;
     kill_at_ = Clock::now() + std::chrono::seconds(4);
   }
@@ -98,12 +98,12 @@ class Job {
   sigset_t signals_{};
   sigset_t original_mask_{};
   std::vector<pid_t> children_;
-  int status_ = kAllRight;
+  int status_ = kSuccess;
   Clock::time_point kill_at_;
 };
 
 int launch_with_mpirun(Job& job, int ranks, const std::vector<std::string>& command) {
-  // Defaults for a job on one machine: as root too, with no ssh, no network and none of mpirun's own commentary.
+  // Open MPI defaults for a job on one machine: allow root, use neither ssh nor the network, and keep mpirun quiet.
   for (const auto& [name, value] : {std::pair{"OMPI_ALLOW_RUN_AS_ROOT", "1"},
                                     {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
                                     {"OMPI_MCA_plm", "isolated"},
@@ -139,7 +139,7 @@ int launch_with_store(Job& job, int ranks, const std::vector<std::string>& comma
 }  // namespace
 
 int launch_ranks(int ranks, Backend backend, const std::vector<std::string>& arguments, int output) {
-  // Each of another launcher's processes would start a job of its own.
+  // Under another launcher such as torchrun, each of its processes would start a separate job here.
   detail::reject_to_run_alone({});
   std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe")};
   command.insert(command.end(), arguments.begin(), arguments.end());

@@ -50,7 +50,7 @@ Memory::Memory(Device device) : device_(device) {
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
   stream_ = {stream, cudaStreamDestroy};
-  bounce_ = allocate_host(kStretchBytes);
+  staging_ = allocate_host(kChunkBytes);
 #endif
 }
 

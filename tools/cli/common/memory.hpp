@@ -12,16 +12,16 @@
 
 namespace gradsync::cli {
 
-/// The machine's, or the container's if that has less.
+/// The machine's physical memory, or the container's limit if that is lower.
 double host_memory_bytes();
 
 /// How many GPUs this process can use with NCCL.
 int gpu_count();
-/// A number for the first of them that is the same in every process of this host, whichever GPUs it may see.
+/// A hash of the first visible GPU's PCI address. Processes on one host get the same value for the same GPU.
 std::uint64_t first_gpu_identity();
 
-/// A rank's way to its gradients, on the host or on a GPU. It stands in for the training framework's allocator and
-/// compute stream.
+/// Allocates and copies memory on the host or a GPU. It stands in for a training framework's allocator and compute
+/// stream.
 class Memory {
  public:
   enum class Access : std::uint8_t { read, write, update };
@@ -31,36 +31,36 @@ class Memory {
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] Stream stream() const { return Stream(stream_.get()); }
 
-  /// An ordinary allocation on the device.
+  /// Allocates on `device()` with `new` or cudaMalloc, and not through the process group.
   [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t size_bytes) const;
-  /// Host memory that `copy` can use without blocking.
+  /// Allocates host memory that `copy` can use without blocking: pinned memory if the device is a GPU.
   [[nodiscard]] std::shared_ptr<std::byte> allocate_host(std::size_t size_bytes) const;
 
-  /// On a GPU it runs on the stream, and has finished after `wait`.
+  /// On a GPU the copy is asynchronous on `stream()`, and is complete after `wait`.
   void copy(void* to, const void* from, std::size_t size_bytes) const;
   void wait() const;
 
-  /// Shows a gradient to `visit` as stretches of host memory, so that no second copy of it is ever held.
+  /// Calls `visit` for each chunk of a gradient, in host memory. GPU memory is staged a chunk at a time.
   template <class Visit>
-  void for_each_stretch(const Gradient& gradient, Access access, Visit visit) const {
+  void for_each_chunk(const Gradient& gradient, Access access, Visit visit) const {
     const std::size_t width = size_of(gradient.dtype);
-    for (std::size_t begin = 0; begin < gradient.count; begin += kStretchBytes / width) {
-      std::byte* home = static_cast<std::byte*>(gradient.data) + (begin * width);
-      const Stretch stretch{bounce_ ? bounce_.get() : home, begin,
-                            std::min(kStretchBytes / width, gradient.count - begin), gradient.dtype};
-      if (bounce_ && access != Access::write) copy(stretch.data, home, stretch.count * width);
+    for (std::size_t begin = 0; begin < gradient.count; begin += kChunkBytes / width) {
+      std::byte* address = static_cast<std::byte*>(gradient.data) + (begin * width);
+      const HostChunk chunk{staging_ ? staging_.get() : address, begin,
+                            std::min(kChunkBytes / width, gradient.count - begin), gradient.dtype};
+      if (staging_ && access != Access::write) copy(chunk.data, address, chunk.count * width);
       wait();
-      visit(stretch);
-      if (bounce_ && access != Access::read) copy(home, stretch.data, stretch.count * width);
+      visit(chunk);
+      if (staging_ && access != Access::read) copy(address, chunk.data, chunk.count * width);
     }
   }
 
  private:
-  static constexpr std::size_t kStretchBytes = std::size_t{4} << 20;
+  static constexpr std::size_t kChunkBytes = std::size_t{4} << 20;
 
   Device device_;
   std::shared_ptr<void> stream_;
-  std::shared_ptr<std::byte> bounce_;
+  std::shared_ptr<std::byte> staging_;
 };
 
 }  // namespace gradsync::cli

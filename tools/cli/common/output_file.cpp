@@ -16,27 +16,28 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// What is written to as it is, and never replaced. A descriptor may stand for a file that the shell appends to.
+/// Whether the path is a device, pipe or descriptor. Those are appended to, and never replaced by a rename.
 bool is_stream(const std::string& path) {
   std::error_code missing;
   return fs::is_other(path, missing) || path.starts_with("/dev/std") || path.starts_with("/dev/fd/");
 }
 
-/// A file under a passing name. While it exists, the signals that would leave it behind are held back.
-class Draft {
+/// A temporary file that is removed on destruction. Signals that would leave it behind are blocked meanwhile.
+class TemporaryFile {
  public:
-  explicit Draft(const fs::path& folder) : path_(folder / fmt::format(".gradsync-{:08x}", std::random_device()())) {
+  explicit TemporaryFile(const fs::path& folder)
+      : path_(folder / fmt::format(".gradsync-{:08x}", std::random_device()())) {
     sigset_t signals{};
     sigemptyset(&signals);
     for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGXFSZ}) sigaddset(&signals, number);
     pthread_sigmask(SIG_BLOCK, &signals, &mask_);
   }
-  ~Draft() {
+  ~TemporaryFile() {
     unlink(path_.c_str());
     pthread_sigmask(SIG_SETMASK, &mask_, nullptr);
   }
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
+  TemporaryFile(const TemporaryFile&) = delete;
+  TemporaryFile& operator=(const TemporaryFile&) = delete;
 
   [[nodiscard]] const fs::path& path() const { return path_; }
 
@@ -80,9 +81,9 @@ void OutputFile::write(const std::function<void(const Append&)>& produce) const 
     require(gzclose(file.release()) == Z_OK);
   };
   if (is_stream(path_)) return write_to(path_, "ae");
-  const Draft draft(path_.parent_path());
-  write_to(draft.path(), "wxe");
-  require(std::rename(draft.path().c_str(), path_.c_str()) == 0);
+  const TemporaryFile temporary(path_.parent_path());
+  write_to(temporary.path(), "wxe");
+  require(std::rename(temporary.path().c_str(), path_.c_str()) == 0);
 }
 
 }  // namespace gradsync::cli

@@ -8,13 +8,13 @@
 
 namespace gradsync::cli {
 
-/// A file that a command will write: whole or not at all, and gzipped if its name ends in `.gz`.
+/// An output file that is written atomically, and gzipped if its name ends in `.gz`.
 class OutputFile {
  public:
   using Append = std::function<void(std::string_view)>;
 
-  /// Throws `BadInput` if it cannot be written, or is one of `others`, so that no work is done in vain. With an empty
-  /// path, nothing is wanted.
+  /// Checks the path before any work is done: throws `BadInput` if it is not writable or is one of `others`. An empty
+  /// path means that the user did not ask for this file, and `write` does nothing.
   OutputFile(std::string_view flag, const std::string& path, std::span<const std::string> others);
 
   [[nodiscard]] bool wanted() const { return !path_.empty(); }

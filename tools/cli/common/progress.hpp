@@ -9,10 +9,10 @@
 
 namespace gradsync::cli {
 
-/// Set for the ranks by a launching `gradsync` whose standard error is a terminal, since theirs is then a pipe.
+/// The local launcher sets this if its standard error is a terminal, because the ranks themselves see only a pipe.
 inline constexpr const char* kTerminalVariable = "GRADSYNC_REPLAY_TERMINAL";
 
-/// A line on standard error that rewrites itself, if that is a terminal.
+/// A progress line that is updated in place on standard error, and shown only on a terminal.
 class Progress {
  public:
   explicit Progress(bool wanted = true)

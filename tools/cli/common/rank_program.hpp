@@ -9,17 +9,17 @@
 
 namespace gradsync::cli {
 
-/// What a command does as one of several ranks.
-struct Task {
-  /// Throws `BadInput` if it cannot be done on a host where so many ranks keep their data in host memory.
+/// The part of a command that runs on every rank.
+struct RankProgram {
+  /// Throws `BadInput` if this host lacks the resources for `host_ranks` ranks with data in host memory (0 on GPUs).
   std::function<void(int host_ranks)> check_resources;
-  /// Returns whether all results were right on all ranks. If it throws, it has failed the group.
+  /// Returns whether the results were correct on all ranks. It aborts the group before it throws.
   std::function<bool(const ProcessGroup&)> run;
 };
 
-/// Tells the other ranks of what `call` throws.
+/// Returns `call()`. If that throws, aborts the group first, so that the other ranks fail with the same message.
 template <class Call>
-auto or_abort(const ProcessGroup& group, Call call) {
+auto abort_group_on_error(const ProcessGroup& group, Call call) {
   try {
     return call();
   } catch (const std::bad_alloc&) {

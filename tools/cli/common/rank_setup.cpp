@@ -21,7 +21,8 @@ bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
 
 Diagnostics diagnostics(const JobOptions& options) { return {.flight_record_folder = options.flight_records}; }
 
-/// Ranks may share a GPU only if NCCL takes them for different hosts. Setting NCCL_HOSTID asks for that.
+/// NCCL lets ranks share a GPU only if it sees them as different hosts. If the user has set NCCL_HOSTID and there are
+/// too few GPUs, each rank therefore gets an id of its own.
 NcclOptions nccl_options(const JobOptions& options, int host_rank, int host_ranks) {
   if (const char* host = std::getenv("NCCL_HOSTID"); host != nullptr && gpu_count() < host_ranks) {
     setenv("NCCL_HOSTID", fmt::format("{}-{}", host, host_rank).c_str(), 1);
@@ -33,35 +34,36 @@ NcclOptions nccl_options(const JobOptions& options, int host_rank, int host_rank
   return nccl;
 }
 
-int run_from_store(const JobOptions& options, const Task& task, const char* description) {
+int run_from_store(const JobOptions& options, const RankProgram& program, const char* description) {
   int rank = -1;
-  int size = 0;
+  int world_size = 0;
   std::string directory;
   std::istringstream fields(description);
-  std::getline(fields >> rank >> size >> std::ws, directory);
-  const NcclOptions nccl = nccl_options(options, rank, size);
-  return task.run(make_nccl_group(directory_store(directory), rank, size, nccl)) ? kAllRight : kFailed;
+  std::getline(fields >> rank >> world_size >> std::ws, directory);
+  const NcclOptions nccl = nccl_options(options, rank, world_size);
+  return program.run(make_nccl_group(directory_store(directory), rank, world_size, nccl)) ? kSuccess : kFailed;
 }
 
 #if GRADSYNC_HAS_MPI
 struct Placement {
   int host_rank = 0;
-  /// How many ranks this host has, and how many of them see the same GPUs as this one.
+  /// The number of ranks on this host, and how many of them see the same first GPU as this rank.
   int host_ranks = 0;
-  int gpu_sharers = 0;
+  int ranks_sharing_gpus = 0;
   int on_nccl = 0;
 };
 
 Placement start_mpi(const JobOptions& options) {
   if (detail::mpi_world_will_be_one()) detail::reject_to_run_alone({});
-  const auto watch = watch_over("MPI's start-up", options.timeout);
+  const auto watch = exit_on_timeout("MPI's start-up", options.timeout);
   int provided = 0;
-  int size = 0;
+  int world_size = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
-  MPI_Comm_size(MPI_COMM_WORLD, &size);
-  if (size == 1) detail::reject_to_run_alone({});
-  if (options.ranks.value_or(size) != size) {
-    throw BadInput(fmt::format("this asks for {} ranks, but the launcher started {}", options.ranks.value_or(0), size));
+  MPI_Comm_size(MPI_COMM_WORLD, &world_size);
+  if (world_size == 1) detail::reject_to_run_alone({});
+  if (options.ranks.value_or(world_size) != world_size) {
+    throw BadInput(
+        fmt::format("this asks for {} ranks, but the launcher started {}", options.ranks.value_or(0), world_size));
   }
   Placement placement;
   MPI_Comm host = MPI_COMM_NULL;
@@ -73,28 +75,28 @@ Placement start_mpi(const JobOptions& options) {
   std::vector<std::uint64_t> all(static_cast<std::size_t>(placement.host_ranks));
   MPI_Allgather(&own, 1, MPI_UINT64_T, all.data(), 1, MPI_UINT64_T, host);
   MPI_Comm_free(&host);
-  placement.gpu_sharers = static_cast<int>(std::ranges::count(all, own));
+  placement.ranks_sharing_gpus = static_cast<int>(std::ranges::count(all, own));
 
-  placement.on_nccl = choose_backend(options.backend, placement.gpu_sharers) == Backend::nccl ? 1 : 0;
+  placement.on_nccl = choose_backend(options.backend, placement.ranks_sharing_gpus) == Backend::nccl ? 1 : 0;
   MPI_Allreduce(MPI_IN_PLACE, &placement.on_nccl, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
   return placement;
 }
 
-ProcessGroup join_from_mpi(const JobOptions& options, const Task& task) {
+ProcessGroup make_group_from_mpi(const JobOptions& options, const RankProgram& program) {
   const Placement placement = start_mpi(options);
-  task.check_resources(placement.on_nccl != 0 ? 0 : placement.host_ranks);
+  program.check_resources(placement.on_nccl != 0 ? 0 : placement.host_ranks);
   if (placement.on_nccl != 0) {
-    return make_nccl_group(MPI_COMM_WORLD, nccl_options(options, placement.host_rank, placement.gpu_sharers));
+    return make_nccl_group(MPI_COMM_WORLD, nccl_options(options, placement.host_rank, placement.ranks_sharing_gpus));
   }
   return make_mpi_group(MPI_COMM_WORLD, {.timeout = options.timeout, .diagnostics = diagnostics(options)});
 }
 
-// After an exception MPI_Finalize is left out. It would wait for the other ranks, whereas the launcher ends them.
-int run_from_mpi(const JobOptions& options, const Task& task) {
-  const bool right = task.run(join_from_mpi(options, task));
-  const auto watch = watch_over("MPI_Finalize", options.timeout);
+// An exception skips MPI_Finalize, which would wait for the other ranks. The launcher ends them instead.
+int run_from_mpi(const JobOptions& options, const RankProgram& program) {
+  const bool right = program.run(make_group_from_mpi(options, program));
+  const auto watch = exit_on_timeout("MPI_Finalize", options.timeout);
   MPI_Finalize();
-  return right ? kAllRight : kFailed;
+  return right ? kSuccess : kFailed;
 }
 #endif
 
@@ -118,10 +120,10 @@ Backend choose_backend(Backend wanted, int host_ranks) {
                              gpus, GRADSYNC_HAS_MPI != 0 ? "" : ", and this gradsync was built without MPI"));
 }
 
-int run_as_rank(const JobOptions& options, const Task& task) {
-  if (const char* description = std::getenv(kRankVariable)) return run_from_store(options, task, description);
+int run_as_rank(const JobOptions& options, const RankProgram& program) {
+  if (const char* description = std::getenv(kRankVariable)) return run_from_store(options, program, description);
 #if GRADSYNC_HAS_MPI
-  return run_from_mpi(options, task);
+  return run_from_mpi(options, program);
 #else
   throw BadInput("this gradsync was built without MPI, so it cannot run under an MPI launcher; use --ranks");
 #endif

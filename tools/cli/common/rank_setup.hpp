@@ -1,4 +1,4 @@
-// Being one rank: finding the others, and choosing a backend and a device.
+// Start-up of one rank: the rendezvous, and the choice of backend and device.
 #pragma once
 
 #include "tools/cli/common/job_options.hpp"
@@ -6,16 +6,16 @@
 
 namespace gradsync::cli {
 
-/// How a launching `gradsync` tells the ranks that it starts without MPI who they are: `RANK SIZE DIRECTORY`.
+/// The local launcher passes `RANK WORLD_SIZE STORE_DIRECTORY` in this variable to ranks that it starts without MPI.
 inline constexpr const char* kRankVariable = "GRADSYNC_REPLAY_RANK";
 
 /// Whether a launcher started this process.
 bool is_rank();
 
-/// The backend that a host with `host_ranks` ranks can use. Throws `BadInput` if that is not the one asked for.
+/// Resolves `wanted` for a host with `host_ranks` ranks. Throws `BadInput` if that backend cannot be used.
 Backend choose_backend(Backend wanted, int host_ranks);
 
-/// Returns the exit status.
-int run_as_rank(const JobOptions& options, const Task& task);
+/// Joins the process group, runs `program` and returns the exit status.
+int run_as_rank(const JobOptions& options, const RankProgram& program);
 
 }  // namespace gradsync::cli

@@ -10,7 +10,7 @@ namespace gradsync::cli {
 
 using Json = nlohmann::ordered_json;
 
-/// On one line. A path need not be UTF-8, but JSON must.
+/// Serialises to one line. Bytes that are not UTF-8, as a path may have, are replaced.
 inline std::string json_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
 inline void print_report(const Json& report) {

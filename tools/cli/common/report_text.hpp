@@ -1,4 +1,4 @@
-// Figures that several commands work out and print.
+// Small calculations and text formatting for the commands' reports.
 #pragma once
 
 #include <cstdint>
@@ -10,19 +10,19 @@
 
 namespace gradsync::cli {
 
-/// Of at least one value.
+/// `values` must not be empty.
 double median(std::vector<double> values);
 
 std::size_t gradient_bytes(const Parameter& parameter);
 std::size_t gradient_bytes(const std::vector<Parameter>& parameters);
 
 std::string format_bytes(double size_bytes);
-/// "1 step", "25,557,032 elements".
+/// A number with its noun, such as "1 step" or "25,557,032 elements".
 std::string counted(std::uint64_t number, std::string_view noun);
 
-/// With `?` for each control character, so that it cannot steer a terminal.
+/// Replaces control characters with `?`, so that text from a file cannot send escape sequences to a terminal.
 std::string printable(std::string_view text);
-/// The trace's name, or else its first file's.
+/// The trace's name, or the path of its first file if it has none.
 std::string title_of(const Trace& trace, const std::vector<std::string>& paths);
 void print_title(const Trace& trace, const std::vector<std::string>& paths);
 

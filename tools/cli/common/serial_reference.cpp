@@ -32,7 +32,7 @@ struct Half {
   static Stored encode(auto value) { return static_cast<Stored>(value); }
 };
 
-struct Brain {
+struct BFloat16 {
   using Stored = std::uint16_t;
   using Wide = float;
   static constexpr double kEpsilon = 0x1p-7;
@@ -49,10 +49,10 @@ template <class Call>
 auto with_format(DType dtype, Call call) {
   if (dtype == DType::f64) return call(Plain<double>());
   if (dtype == DType::f32) return call(Plain<float>());
-  return dtype == DType::f16 ? call(Half()) : call(Brain());
+  return dtype == DType::f16 ? call(Half()) : call(BFloat16());
 }
 
-/// Small enough for a few blocks to stay in the first-level cache.
+/// Elements are processed in blocks of this many, so that the working set stays in the L1 cache.
 constexpr std::size_t kBlock = 1024;
 
 template <class Format>
@@ -77,7 +77,7 @@ void add(const Addend& addend, std::size_t begin, std::size_t count, Block<Forma
     }
     return;
   }
-  // In 32 bits, so that the loop vectorises. The values lie between -1 and 1, and fill the mantissa.
+  // The hash has 32 bits so that the loop vectorises. The values lie between -1 and 1, and use the whole mantissa.
   constexpr std::uint32_t kStride = 0x9E3779B1U;
   auto counter = static_cast<std::uint32_t>(mix(addend.seed, begin >> 32) + (begin * kStride));
   for (std::size_t i = 0; i < count; ++i, counter += kStride) {
@@ -88,18 +88,18 @@ void add(const Addend& addend, std::size_t begin, std::size_t count, Block<Forma
 }
 
 template <class Format>
-void accumulate_as(const Stretch& stretch, std::span<const Addend> addends, bool from_zero) {
-  auto* data = reinterpret_cast<typename Format::Stored*>(stretch.data);
+void accumulate_as(const HostChunk& chunk, std::span<const Addend> addends, bool from_zero) {
+  auto* data = reinterpret_cast<typename Format::Stored*>(chunk.data);
   Block<Format> sums;
-  for (std::size_t at = 0; at < stretch.count; at += kBlock) {
-    const std::size_t count = std::min(kBlock, stretch.count - at);
+  for (std::size_t at = 0; at < chunk.count; at += kBlock) {
+    const std::size_t count = std::min(kBlock, chunk.count - at);
     for (std::size_t i = 0; i < count; ++i) sums[i] = from_zero ? 0 : Format::decode(data[at + i]);
-    for (const Addend& addend : addends) add<Format>(addend, stretch.begin + at, count, sums);
+    for (const Addend& addend : addends) add<Format>(addend, chunk.begin + at, count, sums);
     for (std::size_t i = 0; i < count; ++i) data[at + i] = Format::encode(sums[i]);
   }
 }
 
-/// The reference for one block, and what the tolerance needs beside it.
+/// The expected result for one block, and the terms of its error bound.
 template <class Format>
 struct Reference {
   std::array<typename Format::Stored, kBlock> bits;
@@ -140,16 +140,16 @@ struct Reference {
     if (exact) return got == expected && std::signbit(got) == std::signbit(expected);
     const double tolerance = ranks * ((Format::kEpsilon * mean_magnitude[i]) + Format::kSmallest);
     const auto near = [&](double target) { return std::isfinite(target) && std::abs(got - target) <= tolerance; };
-    // A weighted reference has been rounded twice more, so a result may be right and yet not near it.
+    // A weighted reference has two more roundings of its own, so the mean in double precision is accepted too.
     return got == expected || near(expected) || ((!std::isfinite(expected) || !weights.empty()) && near(wide_mean[i]));
   }
 };
 
 template <class Format>
-Verdict compare_as(const Stretch& result, std::span<const std::span<const Addend>> by_rank, bool exact,
-                   std::span<const double> weights) {
+Mismatches compare_as(const HostChunk& result, std::span<const std::span<const Addend>> by_rank, bool exact,
+                      std::span<const double> weights) {
   const auto* data = reinterpret_cast<const typename Format::Stored*>(result.data);
-  Verdict verdict;
+  Mismatches mismatches;
   Reference<Format> reference;
   reference.weights = weights;
   for (std::size_t at = 0; at < result.count; at += kBlock) {
@@ -158,11 +158,11 @@ Verdict compare_as(const Stretch& result, std::span<const std::span<const Addend
     if (std::memcmp(data + at, reference.bits.data(), count * sizeof(*data)) == 0) continue;
     for (std::size_t i = 0; i < count; ++i) {
       const double got = Format::decode(data[at + i]);
-      if (reference.accepts(i, got, exact) || verdict.wrong++ > 0) continue;
-      verdict = {1, result.begin + at + i, got, Format::decode(reference.bits[i])};
+      if (reference.accepts(i, got, exact) || mismatches.wrong++ > 0) continue;
+      mismatches = {1, result.begin + at + i, got, Format::decode(reference.bits[i])};
     }
   }
-  return verdict;
+  return mismatches;
 }
 
 }  // namespace
@@ -175,12 +175,12 @@ void collect_addends(const TracePass& pass, std::uint64_t step, int rank, Addend
   }
 }
 
-void accumulate(const Stretch& stretch, std::span<const Addend> addends, bool from_zero) {
-  with_format(stretch.dtype, [&]<class Format>(Format) { accumulate_as<Format>(stretch, addends, from_zero); });
+void accumulate(const HostChunk& chunk, std::span<const Addend> addends, bool from_zero) {
+  with_format(chunk.dtype, [&]<class Format>(Format) { accumulate_as<Format>(chunk, addends, from_zero); });
 }
 
-Verdict compare(const Stretch& result, std::span<const std::span<const Addend>> by_rank, bool exact,
-                std::span<const double> weights) {
+Mismatches compare(const HostChunk& result, std::span<const std::span<const Addend>> by_rank, bool exact,
+                   std::span<const double> weights) {
   return with_format(result.dtype,
                      [&]<class Format>(Format) { return compare_as<Format>(result, by_rank, exact, weights); });
 }

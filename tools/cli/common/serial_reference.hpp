@@ -1,5 +1,10 @@
-// The numbers of a replay: what each hook adds, and the serial reference for the result. None of it uses the library's
-// arithmetic, so that the two can disagree.
+// Generates gradient values, and checks reduced results against a serial reference. It shares no arithmetic with the
+// library, so that a bug there cannot hide itself.
+//
+// The reference accumulates each rank's values in the gradient's dtype, sums the ranks in order in f32 (f64 for f64),
+// divides, and rounds to the dtype. A deterministic reduction must match it bit for bit. Any other may add in another
+// order and round once for each rank, so its error bound is ranks x (epsilon x mean magnitude + the smallest
+// subnormal), where the mean is over the absolute values of the ranks' terms.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +16,7 @@
 
 namespace gradsync::cli {
 
-/// What one firing adds to a gradient: the trace's values, or else values made up from a seed.
+/// What one hook call adds to a gradient: the trace's `values`, repeated, or else pseudo-random ones from `seed`.
 struct Addend {
   std::span<const double> values;
   std::uint64_t seed = 0;
@@ -20,31 +25,31 @@ struct Addend {
 /// For each parameter, its addends in order.
 using Addends = std::vector<std::vector<Addend>>;
 
-/// Appends the firings of `pass`, as `rank` plays it at `step`.
+/// Appends an addend for each hook call of `pass`, seeded by `step` and `rank`.
 void collect_addends(const TracePass& pass, std::uint64_t step, int rank, Addends& addends);
 
-/// The elements of a gradient from number `begin` on, in host memory.
-struct Stretch {
+/// `count` elements of a gradient in host memory, starting at the gradient's element `begin`.
+struct HostChunk {
   std::byte* data = nullptr;
   std::size_t begin = 0;
   std::size_t count = 0;
   DType dtype = DType::f32;
 };
 
-/// Adds each addend in turn, in the gradient's own type. With `from_zero`, what the stretch holds is ignored.
-void accumulate(const Stretch& stretch, std::span<const Addend> addends, bool from_zero);
+/// Adds each addend in turn, in the gradient's dtype. With `from_zero`, the chunk's old contents are ignored.
+void accumulate(const HostChunk& chunk, std::span<const Addend> addends, bool from_zero);
 
-struct Verdict {
+struct Mismatches {
   std::uint64_t wrong = 0;
-  /// The first wrong element.
+  /// The index, value and expected value of the first wrong element.
   std::size_t index = 0;
   double got = 0;
   double expected = 0;
 };
 
 /// Compares a result with the mean over the ranks of their addends' sums: bit for bit if `exact`, and otherwise within
-/// ranks x (epsilon x mean magnitude + the smallest subnormal). With `weights`, by rank, it is the weighted mean.
-Verdict compare(const Stretch& result, std::span<const std::span<const Addend>> by_rank, bool exact,
-                std::span<const double> weights = {});
+/// the error bound above. With `weights`, one for each rank, the mean is weighted.
+Mismatches compare(const HostChunk& result, std::span<const std::span<const Addend>> by_rank, bool exact,
+                   std::span<const double> weights = {});
 
 }  // namespace gradsync::cli

@@ -26,7 +26,7 @@ std::string line_at(double x1, double y1, double x2, double y2, std::string_view
   return fmt::format(R"(<line x1="{:.1f}" y1="{:.1f}" x2="{:.1f}" y2="{:.1f}" class="{}"/>)", x1, y1, x2, y2, style);
 }
 
-/// 1, 2 or 5 times a power of ten, for about eight ticks.
+/// A tick spacing of 1, 2 or 5 times a power of ten that gives about eight ticks.
 double tick_for(double range) {
   const double power = std::pow(10, std::floor(std::log10(range / 8)));
   const double rest = range / 8 / power;
@@ -110,7 +110,7 @@ class TimelineChart {
 
 std::string timeline_chart(const std::vector<RankTimeline>& ranks, const Plan& plan,
                            const std::vector<Parameter>& parameters) {
-  return TimelineChart(std::span(ranks).first(std::min(ranks.size(), kMostChartedRanks)), plan, parameters).text();
+  return TimelineChart(std::span(ranks).first(std::min(ranks.size(), kMaxChartedRanks)), plan, parameters).text();
 }
 
 std::string scaling_chart(const std::vector<Forecast>& forecasts) {

@@ -1,4 +1,4 @@
-// Charts as plain SVG, styled by the page. With no script, nothing in a name can run.
+// Charts as plain SVG, styled by the page. They use no script, so the page can forbid scripts altogether.
 #pragma once
 
 #include <string>
@@ -8,12 +8,12 @@
 
 namespace gradsync::cli {
 
-inline constexpr std::size_t kMostChartedRanks = 64;
+inline constexpr std::size_t kMaxChartedRanks = 64;
 
-/// Backward, the exposed time and the buckets of each rank, on one axis.
+/// Draws each rank's backward pass, exposed time and buckets on one time axis.
 std::string timeline_chart(const std::vector<RankTimeline>& ranks, const Plan& plan,
                            const std::vector<Parameter>& parameters);
-/// Efficiency by ranks, which ascend.
+/// Draws scaling efficiency against world size. `forecasts` must be sorted by world size.
 std::string scaling_chart(const std::vector<Forecast>& forecasts);
 
 }  // namespace gradsync::cli

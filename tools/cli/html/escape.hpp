@@ -7,7 +7,7 @@
 
 namespace gradsync::cli {
 
-/// For HTML and SVG, between tags.
+/// Escapes text for use between HTML or SVG tags. It is not safe inside attributes.
 inline std::string escaped(std::string_view text) {
   std::string safe;
   for (const char letter : printable(text)) {

@@ -74,8 +74,8 @@ std::string render(const Page& page, const Trace& trace, const Cluster& cluster)
       fmt::arg("parameters", counted(trace.parameters.size(), "parameter")),
       fmt::arg("size", format_bytes(static_cast<double>(gradient_bytes(trace.parameters)))),
       fmt::arg("buckets", counted(page.plan.buckets.size(), "bucket")), fmt::arg("caption", escaped(page.caption)),
-      fmt::arg("cut", page.ranks.size() > kMostChartedRanks
-                          ? fmt::format(" The first {} ranks are shown.", kMostChartedRanks)
+      fmt::arg("cut", page.ranks.size() > kMaxChartedRanks
+                          ? fmt::format(" The first {} ranks are shown.", kMaxChartedRanks)
                           : ""),
       fmt::arg("timeline", timeline_chart(page.ranks, page.plan, trace.parameters)),
       fmt::arg("basis", escaped(cluster.basis(rank_counts))),

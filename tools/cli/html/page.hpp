@@ -1,4 +1,4 @@
-// The report: one HTML page that needs no other file.
+// The self-contained HTML page that `--report` writes.
 #pragma once
 
 #include <string>
@@ -8,20 +8,20 @@
 
 namespace gradsync::cli {
 
-/// All its text is plain, and is escaped when the page is made.
+/// The contents of a page. All strings are plain text, which `render` escapes.
 struct Page {
   std::string title;
-  /// Says what the timeline is of, and whether it was measured.
+  /// Describes the timeline, and says whether it was measured or predicted.
   std::string caption;
   Plan plan;
   std::vector<RankTimeline> ranks;
   std::vector<std::string> advice;
 };
 
-/// The scaling curve is the cluster's.
+/// Returns the HTML. The scaling chart is predicted for `cluster`.
 std::string render(const Page& page, const Trace& trace, const Cluster& cluster);
 
-/// A page whose timeline is predicted too.
+/// Returns the HTML of a page whose timeline is the prediction `shown`.
 std::string predicted_page(std::string title, const Trace& trace, const Cluster& cluster, const Forecast& shown,
                            std::vector<std::string> advice);
 

@@ -1,7 +1,8 @@
-// A reentrant checkpoint begins its backward by detaching each of its inputs. It then runs its forward again, and a
-// backward of its own, in which the detached inputs are leaves. The forward pass's event says how many inputs there
-// are, which tells their detaches from any that the model itself makes. For each input, one hook of its shape and type
-// is no parameter's. An input that needs no gradient has no hook, and normally no parameter has its shape either.
+// The backward of a reentrant activation checkpoint detaches its inputs, recomputes forward, and runs a nested backward
+// in which those inputs are leaves. So they get AccumulateGrad events, which look like parameters' hooks. The
+// checkpoint's forward event gives the number of inputs, which separates their detaches from the model's own. For each
+// input, one hook of the same shape and dtype is dropped. An input that needs no gradient has no hook, and normally no
+// parameter has its shape either.
 #include "tools/cli/import/checkpoints.hpp"
 
 #include <algorithm>
@@ -19,10 +20,10 @@ std::multiset<std::uint32_t> input_kinds(const Events& events, const Events::Che
   const auto inner = std::ranges::upper_bound(events.nodes, span.begin, {}, &Events::Span::begin);
   const double recomputed = std::min(span.end, inner == events.nodes.end() ? kNever : inner->begin);
   const auto known = events.checkpoint_inputs.find(checkpoint.sequence.value_or(-1));
-  const std::size_t most = known == events.checkpoint_inputs.end() ? kMostLooks : known->second;
+  const std::size_t max_inputs = known == events.checkpoint_inputs.end() ? kMaxEventsSearched : known->second;
   std::multiset<std::uint32_t> kinds;
   for (const Events::Span& detach : between(events.detached, span.begin, recomputed, &Events::Span::begin)) {
-    if (kinds.size() == most) break;
+    if (kinds.size() == max_inputs) break;
     if (detach.thread == span.thread) kinds.insert(detach.kind);
   }
   return kinds;

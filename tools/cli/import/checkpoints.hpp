@@ -4,8 +4,8 @@
 
 namespace gradsync::cli {
 
-/// The inputs of a reentrant checkpoint get gradients as parameters do. This takes theirs out of the hooks. The hooks
-/// and the nodes must be sorted by when they begin.
+/// Removes the hooks that belong to the inputs of reentrant checkpoints and not to parameters. `events.hooks` and
+/// `events.nodes` must be sorted by start time.
 void drop_checkpoint_inputs(Events& events);
 
 }  // namespace gradsync::cli

@@ -7,7 +7,7 @@
 namespace gradsync::cli {
 namespace {
 
-/// Null if the profile does not have it. The launches are sorted by correlation.
+/// Returns null if the profile lacks the launch. `events.launches` must be sorted by correlation id.
 const Events::Launch* launch_of(const Events& events, const Events::DeviceWork& work) {
   const auto found = std::ranges::lower_bound(events.launches, work.correlation, {}, &Events::Launch::correlation);
   return found != events.launches.end() && found->correlation == work.correlation ? &*found : nullptr;
@@ -22,7 +22,8 @@ Events::Collective collective_of(const Events& events, const Events::NcclKernel&
   const auto begin_of = [](const Events::NcclCall& call) { return call.span.begin; };
   const auto after = std::ranges::upper_bound(events.nccl_calls, launch->at, {}, begin_of);
   auto call = std::make_reverse_iterator(after);
-  for (std::size_t looks = 0; call != events.nccl_calls.rend() && looks < kMostLooks; ++call, ++looks) {
+  for (std::size_t searched = 0; call != events.nccl_calls.rend() && searched < kMaxEventsSearched;
+       ++call, ++searched) {
     if (call->span.thread == launch->thread && call->span.end >= launch->at) return call->collective;
   }
   return kernel.collective;
@@ -38,8 +39,8 @@ void add_nccl_waits(Events& events) {
   }
 }
 
-/// The first work that the profile has launched on the stream with the most work, or on one of NCCL's, which follow it.
-std::optional<Events::DeviceWork> first_computing(const Events& events) {
+/// The earliest GPU work launched within the profile, on the compute stream (the busiest one) or by NCCL.
+std::optional<Events::DeviceWork> first_compute_work(const Events& events) {
   std::map<std::uint32_t, std::size_t> counts;
   for (const Events::DeviceWork& work : events.device_work) {
     if (launch_of(events, work) != nullptr) ++counts[work.stream];
@@ -57,12 +58,12 @@ std::optional<Events::DeviceWork> first_computing(const Events& events) {
   return first;
 }
 
-// The device may still be working off earlier steps when the profile begins. The work of those steps has
-// correlations outside the range of the profile's launches. The profiler may also have left that work out. Then the
-// forward pass's first kernel starts long after its launch, with nothing in the profile to wait for.
+// Finds when the GPU finished the work of steps before the profile. That work has correlation ids outside the range of
+// the profile's launches. If the profiler omitted it, the sign is that forward's first kernel starts long after its
+// launch although the GPU looks idle.
 double find_backlog_end(const Events& events) {
-  constexpr double kMostLaunchLatencyUs = 1000;
-  const std::optional<Events::DeviceWork> first = first_computing(events);
+  constexpr double kMaxLaunchLatencyUs = 1000;
+  const std::optional<Events::DeviceWork> first = first_compute_work(events);
   if (!first) return -kNever;
   const Events::Launch& launch = *launch_of(events, *first);
   double backlog_end = -kNever;
@@ -79,7 +80,7 @@ double find_backlog_end(const Events& events) {
   const auto begins_later = [&](const Events::Span& span) { return span.begin > launch.at; };
   const bool in_forward =
       std::ranges::all_of(events.nodes, begins_later) && std::ranges::all_of(events.hooks, begins_later);
-  return in_forward && first->begin - idle_since > kMostLaunchLatencyUs ? first->begin : backlog_end;
+  return in_forward && first->begin - idle_since > kMaxLaunchLatencyUs ? first->begin : backlog_end;
 }
 
 }  // namespace
@@ -94,7 +95,7 @@ DeviceClock::DeviceClock(Events& events) {
       launched_.push_back({launch->at, work.end, 0, launch->thread});
   }
   events.launches.clear();
-  // A graph's launch has many kernels, of which the last to end comes first.
+  // One CUDA graph launch has many kernels. Keep only the one that ends last.
   std::ranges::sort(launched_, {}, [](const Launched& one) { return std::pair(one.at, -one.device_end); });
   const auto launch = [](const Launched& one) { return std::pair(one.at, one.thread); };
   launched_.erase(std::ranges::unique(launched_, {}, launch).begin(), launched_.end());
@@ -109,7 +110,8 @@ double DeviceClock::caught_up(double at) const {
 
 double DeviceClock::end_of(const Events::Span& span) const {
   double end = -kNever;
-  for (const Launched& one : between(launched_, span.begin, span.end, &Launched::at) | std::views::take(kMostLooks)) {
+  for (const Launched& one :
+       between(launched_, span.begin, span.end, &Launched::at) | std::views::take(kMaxEventsSearched)) {
     if (one.thread == span.thread) end = std::max(end, one.device_end);
   }
   return end > -kNever ? end : caught_up(span.end);

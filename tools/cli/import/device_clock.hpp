@@ -8,16 +8,19 @@
 
 namespace gradsync::cli {
 
-/// The host runs ahead of the device, so its times say little. This finds the device's.
+/// Translates host times into GPU times. The host runs ahead of the GPU, so a hook's own timestamp does not say when
+/// its gradient was ready. The profile links each kernel to its launch call by a correlation id. So an operator ends on
+/// the GPU when the last kernel that it launched ends, and a host time maps to the moment when the GPU has finished
+/// everything launched before it, including work left over from before the profile began.
 class DeviceClock {
  public:
-  /// Uses up the events' launches, kernels and copies, and adds NCCL's kernels to their waits.
+  /// Consumes `events.launches` and `device_work`, and adds NCCL's kernels to `broadcast_waits` and `allreduce_ends`.
   explicit DeviceClock(Events& events);
 
-  [[nodiscard]] bool ticks() const { return !launched_.empty(); }
+  [[nodiscard]] bool has_device_times() const { return !launched_.empty(); }
   /// When the device has done all that the host launched before `at`, or `at` if that is later.
   [[nodiscard]] double caught_up(double at) const;
-  /// When the last work that `span` launched has ended. If it launched none, its input comes from the work before it.
+  /// When the last GPU work launched inside `span` ended. If there was none, this is `caught_up(span.end)`.
   [[nodiscard]] double end_of(const Events::Span& span) const;
 
  private:
@@ -29,7 +32,7 @@ class DeviceClock {
     std::uint32_t thread = 0;
   };
 
-  /// By the time of the launch.
+  /// Sorted by launch time.
   std::deque<Launched> launched_;
   /// When the device had done what was launched before the profile began.
   double backlog_end_ = -kNever;

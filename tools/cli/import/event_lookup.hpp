@@ -9,10 +9,10 @@
 namespace gradsync::cli {
 
 inline constexpr double kNever = std::numeric_limits<double>::infinity();
-/// How far to look among the events of other threads.
-inline constexpr std::size_t kMostLooks = 256;
+/// Bounds a search for an event of one thread among the events of others.
+inline constexpr std::size_t kMaxEventsSearched = 256;
 
-/// The events whose `time` is in [begin, end), of a list sorted by that.
+/// Returns the events whose `time` is in [begin, end). `list` must be sorted by `time`.
 template <class List, class Time>
 auto between(const List& list, double begin, double end, Time time) {
   const auto first = std::ranges::lower_bound(list, begin, {}, time);

@@ -1,4 +1,4 @@
-// Walks a profile's JSON without holding it. RapidJSON does the parsing, because it streams quickly and lets pass the
+// Streams a profile's JSON without holding it in memory. The parser is RapidJSON, because it is fast and tolerates the
 // stray bytes and NaNs that profilers write.
 #include "tools/cli/import/events.hpp"
 
@@ -18,18 +18,18 @@
 namespace gradsync::cli {
 namespace {
 
-constexpr std::size_t kMostValueBytes = std::size_t{64} << 20;
-constexpr std::size_t kMostBytes = std::size_t{64} << 30;
-constexpr std::size_t kMostKept = 100'000'000;
-constexpr std::size_t kMostNesting = 32;
-constexpr std::size_t kMostDimensions = 64;
+constexpr std::size_t kMaxValueBytes = std::size_t{64} << 20;
+constexpr std::size_t kMaxBytes = std::size_t{64} << 30;
+constexpr std::size_t kMaxKept = 100'000'000;
+constexpr std::size_t kMaxNesting = 32;
+constexpr std::size_t kMaxDimensions = 64;
 
 // NOLINTBEGIN(readability-identifier-naming, readability-convert-member-functions-to-static): RapidJSON's interfaces
-class Input {
+class GzipStream {
  public:
   using Ch = char;
 
-  Input(const std::string& path, const std::function<void(double)>& progress)
+  GzipStream(const std::string& path, const std::function<void(double)>& progress)
       : file_(gzopen(path.c_str(), "rbe"), gzclose), progress_(progress) {
     if (!file_) throw BadInput(std::generic_category().message(errno));
     std::error_code unknown;
@@ -50,7 +50,7 @@ class Input {
     return taken;
   }
   [[nodiscard]] std::size_t Tell() const { return read_bytes_ - static_cast<std::size_t>(end_ - next_); }
-  // Only for parsing in place.
+  // RapidJSON requires these three, but calls them only when parsing in place.
   char* PutBegin() { return nullptr; }
   void Put(char /*unused*/) {}
   std::size_t PutEnd(char* /*unused*/) { return 0; }
@@ -70,11 +70,10 @@ class Input {
     end_ = next_ + size;
     block_[static_cast<std::size_t>(size)] = '\0';
     read_bytes_ += static_cast<std::size_t>(size);
-    if (read_bytes_ - value_end_bytes_ > kMostValueBytes) {
-      throw BadInput(fmt::format("a value is longer than the limit of {} MiB", kMostValueBytes >> 20));
+    if (read_bytes_ - value_end_bytes_ > kMaxValueBytes) {
+      throw BadInput(fmt::format("a value is longer than the limit of {} MiB", kMaxValueBytes >> 20));
     }
-    if (read_bytes_ > kMostBytes)
-      throw BadInput(fmt::format("it is longer than the limit of {} GiB", kMostBytes >> 30));
+    if (read_bytes_ > kMaxBytes) throw BadInput(fmt::format("it is longer than the limit of {} GiB", kMaxBytes >> 30));
     progress_(static_cast<double>(gzoffset(file_.get())) / std::max(file_bytes_, 1.0));
   }
 
@@ -89,9 +88,9 @@ class Input {
   std::size_t line_ = 1;
 };
 
-/// Nothing for null, or for the -1 of a process that is in no job.
-std::optional<int> job_figure(std::string_view key, std::string_view text) {
-  const std::optional<std::int64_t> number = whole_number_in(text);
+/// Parses a rank or world size. Returns nothing for null, or for the -1 of a process outside any process group.
+std::optional<int> parse_job_number(std::string_view key, std::string_view text) {
+  const std::optional<std::int64_t> number = parse_integer(text);
   if (text.empty() || number == -1) return std::nullopt;
   if (!number || *number < 0 || *number > 1 << 20) {
     throw BadInput(fmt::format(R"(distributedInfo: "{}" must be a whole number from 0 to 2^20, not {:?})", key,
@@ -100,11 +99,11 @@ std::optional<int> job_figure(std::string_view key, std::string_view text) {
   return static_cast<int>(*number);
 }
 
-class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
+class ProfileParser : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, ProfileParser> {
  public:
   enum class Until : std::uint8_t { end, recognised };
 
-  Walker(Input& input, Events& events, TensorKinds& kinds, Until until)
+  ProfileParser(GzipStream& input, Events& events, TensorKinds& kinds, Until until)
       : input_(input), events_(events), kinds_(kinds), until_(until) {}
 
   rapidjson::ParseResult parse() {
@@ -114,7 +113,7 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
   }
 
   bool Default() { return value({}); }
-  // Numbers come here too.
+  // Numbers arrive here too, as text.
   bool String(const char* text, rapidjson::SizeType size, bool /*copy*/) { return value({text, size}); }
   bool Key(const char* text, rapidjson::SizeType size, bool /*copy*/) {
     Level& level = levels_[depth_];
@@ -124,12 +123,12 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
   bool StartObject() { return open(false); }
   bool StartArray() { return open(true); }
   bool EndObject(rapidjson::SizeType /*members*/) {
-    const bool is_record = levels_[depth_].place == Place::record;
-    if (levels_[depth_].place == Place::attribute && attribute_name_ == "seq_id") record_.sequence = attribute_value_;
+    const bool is_event = levels_[depth_].place == Place::event;
+    if (levels_[depth_].place == Place::attribute && attribute_name_ == "seq_id") event_.sequence = attribute_value_;
     // A bare list is a profile only if it has events.
-    events_.is_profile = events_.is_profile || (is_record && !record_.phase.empty());
-    if (is_record && keep(record_, events_, kinds_) && ++kept_ > kMostKept) {
-      throw BadInput(fmt::format("it has more events of backward and the device than the limit of {}", kMostKept));
+    events_.is_profile = events_.is_profile || (is_event && !event_.phase.empty());
+    if (is_event && keep_event(event_, events_, kinds_) && ++kept_ > kMaxKept) {
+      throw BadInput(fmt::format("it has more events of backward and the device than the limit of {}", kMaxKept));
     }
     return EndArray(0);
   }
@@ -139,15 +138,15 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
   }
 
  private:
-  /// What a value is, by where it stands.
+  /// The meaning of a JSON value, given by its position in the document.
   enum class Place : std::uint8_t {
     other,
     root,
     job,
     rank,
     world_size,
-    records,
-    record,
+    event_list,
+    event,
     details,
     attributes,
     attribute,
@@ -159,7 +158,7 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
   };
   struct Level {
     Place place = Place::other;
-    /// Of the next value inside.
+    /// The place of the next value inside this object or array.
     Place next = Place::other;
   };
 
@@ -172,39 +171,39 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
     if (parent == Place::root) {
       events_.is_execution_trace = events_.is_execution_trace || (key == "nodes" && !events_.is_profile);
       if (key == "distributedInfo") return Place::job;
-      return key == (events_.is_execution_trace ? "nodes" : "traceEvents") ? Place::records : Place::other;
+      return key == (events_.is_execution_trace ? "nodes" : "traceEvents") ? Place::event_list : Place::other;
     }
     if (parent == Place::job && key == "rank") return Place::rank;
     if (parent == Place::job && key == "world_size") return Place::world_size;
     if (parent == Place::details) return place_in_details(key);
     if (parent == Place::attribute && key == "name") return text_field(attribute_name_);
     if (parent == Place::attribute && key == "value") return text_field(attribute_value_);
-    return parent == Place::record ? place_in_record(key) : Place::other;
+    return parent == Place::event ? place_in_event(key) : Place::other;
   }
 
   Place place_in_details(std::string_view key) {
     if (key == "Input Dims" || key == "Input dims" || key == "shapes") return Place::shapes;
     if (key == "Input type" || key == "types") return Place::types;
-    if (key == "correlation") return text_field(record_.correlation);
-    if (key == "Collective name") return text_field(record_.collective);
-    return key == "Sequence number" ? text_field(record_.sequence) : Place::other;
+    if (key == "correlation") return text_field(event_.correlation);
+    if (key == "Collective name") return text_field(event_.collective);
+    return key == "Sequence number" ? text_field(event_.sequence) : Place::other;
   }
 
-  Place place_in_record(std::string_view key) {
-    if (key == "name") return text_field(record_.name);
-    if (key == "cat") return text_field(record_.category);
-    if (key == "ph") return text_field(record_.phase);
-    if (key == (events_.is_execution_trace ? "id" : "ts")) return text_field(record_.time);
-    if (key == "dur") return text_field(record_.duration);
-    if (key == "tid") return text_field(record_.thread);
+  Place place_in_event(std::string_view key) {
+    if (key == "name") return text_field(event_.name);
+    if (key == "cat") return text_field(event_.category);
+    if (key == "ph") return text_field(event_.phase);
+    if (key == (events_.is_execution_trace ? "id" : "ts")) return text_field(event_.time);
+    if (key == "dur") return text_field(event_.duration);
+    if (key == "tid") return text_field(event_.thread);
     if (key == "args" || key == "inputs") return Place::details;
-    if (key == "seq_id") return text_field(record_.sequence);
+    if (key == "seq_id") return text_field(event_.sequence);
     if (key == "attrs") return Place::attributes;
     if (key == "input_shapes") return Place::shapes;
     return key == "input_types" ? Place::types : Place::other;
   }
 
-  /// Of a list of shapes, only the first entry counts.
+  /// Returns the place of the value that starts now. In a list of shapes, only the first input's is read.
   Place take_place() {
     input_.note_value();
     Level& level = levels_[depth_];
@@ -213,16 +212,16 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
 
   bool open(bool is_array) {
     Place place = take_place();
-    if (depth_ == kMostNesting) throw BadInput(fmt::format("it is nested deeper than the limit of {}", kMostNesting));
-    if (place == Place::root && is_array) place = Place::records;
+    if (depth_ == kMaxNesting) throw BadInput(fmt::format("it is nested deeper than the limit of {}", kMaxNesting));
+    if (place == Place::root && is_array) place = Place::event_list;
     Place next = Place::other;
-    if (is_array && place == Place::records) next = Place::record;
+    if (is_array && place == Place::event_list) next = Place::event;
     if (is_array && (place == Place::shapes || place == Place::shape)) next = Place::shape;
     if (is_array && place == Place::types) next = Place::type;
     if (is_array && place == Place::attributes) next = Place::attribute;
-    events_.is_profile = events_.is_profile || (next == Place::record && depth_ > 0);
-    if (place == Place::record) record_.clear();
-    record_.has_shape = record_.has_shape || place == Place::shape;
+    events_.is_profile = events_.is_profile || (next == Place::event && depth_ > 0);
+    if (place == Place::event) event_.clear();
+    event_.has_shape = event_.has_shape || place == Place::shape;
     levels_[++depth_] = {place, next};
     return until_ == Until::end || !events_.is_profile;
   }
@@ -230,21 +229,21 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
   bool value(std::string_view text) {
     const Place place = take_place();
     if (place == Place::text) *field_ = text;
-    if (place == Place::shape && record_.shape.size() < kMostDimensions)
-      record_.shape.push_back(whole_number_in(text).value_or(-1));
-    if (place == Place::type) record_.add_type(text);
-    if (place == Place::rank) events_.rank = job_figure("rank", text);
-    if (place == Place::world_size) events_.world_size = job_figure("world_size", text);
+    if (place == Place::shape && event_.shape.size() < kMaxDimensions)
+      event_.shape.push_back(parse_integer(text).value_or(-1));
+    if (place == Place::type) event_.add_type(text);
+    if (place == Place::rank) events_.rank = parse_job_number("rank", text);
+    if (place == Place::world_size) events_.world_size = parse_job_number("world_size", text);
     return true;
   }
 
-  Input& input_;
+  GzipStream& input_;
   Events& events_;
   TensorKinds& kinds_;
   Until until_;
-  std::array<Level, kMostNesting + 1> levels_{Level{Place::other, Place::root}};
+  std::array<Level, kMaxNesting + 1> levels_{Level{Place::other, Place::root}};
   std::size_t depth_ = 0;
-  Record record_;
+  RawEvent event_;
   std::string attribute_name_;
   std::string attribute_value_;
   std::string* field_ = nullptr;
@@ -252,8 +251,8 @@ class Walker : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Walker> {
 };
 // NOLINTEND(readability-identifier-naming, readability-convert-member-functions-to-static)
 
-void walk(Input& input, Events& events, TensorKinds& kinds) {
-  const rapidjson::ParseResult result = Walker(input, events, kinds, Walker::Until::end).parse();
+void walk(GzipStream& input, Events& events, TensorKinds& kinds) {
+  const rapidjson::ParseResult result = ProfileParser(input, events, kinds, ProfileParser::Until::end).parse();
   if (result.Code() == rapidjson::kParseErrorDocumentEmpty && input.at_end()) throw BadInput("the file is empty");
   if (result.IsError() && input.at_end()) throw BadInput("the file is cut short; was the profiler still writing it?");
   if (result.IsError())
@@ -266,7 +265,7 @@ void walk(Input& input, Events& events, TensorKinds& kinds) {
 }  // namespace
 
 Events read_events(const std::string& path, TensorKinds& kinds, const std::function<void(double)>& progress) {
-  std::optional<Input> input;
+  std::optional<GzipStream> input;
   try {
     Events events;
     walk(input.emplace(path, progress), events, kinds);
@@ -283,8 +282,8 @@ bool begins_as_profile(const std::string& path) {
   TensorKinds kinds;
   const std::function<void(double)> no_progress = [](double) {};
   try {
-    Input input(path, no_progress);
-    Walker(input, events, kinds, Walker::Until::recognised).parse();
+    GzipStream input(path, no_progress);
+    ProfileParser(input, events, kinds, ProfileParser::Until::recognised).parse();
   } catch (const BadInput&) {
     return events.is_profile;
   }

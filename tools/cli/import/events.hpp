@@ -1,4 +1,4 @@
-// What is kept of a PyTorch profile: a few numbers for each of the events that matter.
+// The events of a PyTorch profile that the import needs, each reduced to a few numbers.
 #pragma once
 
 #include <compare>
@@ -21,7 +21,7 @@ struct Tensor {
   auto operator<=>(const Tensor&) const = default;
 };
 
-/// Numbers each kind of tensor, across all the files of an import.
+/// Gives each distinct shape and dtype (a "kind") an id, shared by all the files of an import.
 using TensorKinds = std::map<Tensor, std::uint32_t>;
 
 /// Times are microseconds. An execution trace has none, so its nodes' ids stand in for them.
@@ -30,7 +30,7 @@ struct Events {
     double begin = 0;
     double end = 0;
     std::uint32_t thread = 0;
-    /// For a hook or a detach, its kind of tensor.
+    /// For a hook or a detach, its tensor's id in `TensorKinds`.
     std::uint32_t kind = 0;
   };
   struct Step {
@@ -41,7 +41,7 @@ struct Events {
   struct Launch {
     double at = 0;
     float duration = 0;
-    /// The low half of it, which is enough to tell a profile's launches apart.
+    /// The low 32 bits of the id that links a launch call to its GPU work.
     std::uint32_t correlation = 0;
     std::uint32_t thread = 0;
   };
@@ -66,13 +66,13 @@ struct Events {
   };
   struct Checkpoint {
     Span span{};
-    /// Autograd's number, which the forward pass has too.
+    /// Autograd's sequence number, which the checkpoint's forward event has too.
     std::optional<std::int64_t> sequence{};
   };
   struct Allreduce {
     double at = 0;
     double elements = 0;
-    /// Of integers, as DDP's map of the used parameters is.
+    /// Whether the elements are integers, as in DDP's map of used parameters.
     bool is_map = false;
   };
 
@@ -85,11 +85,11 @@ struct Events {
 
   std::deque<Span> hooks{};
   std::size_t hooks_without_shape = 0;
-  /// Autograd's evaluations of its nodes.
+  /// Autograd's `evaluate_function` events.
   std::deque<Span> nodes{};
   std::deque<Step> steps{};
-  std::deque<double> optimiser_ends{};
-  /// Forward passes of DDP, and the ones that `backward()` makes to start from.
+  std::deque<double> optimizer_ends{};
+  /// Times at which a new pass may begin: DDP's forward, and the `ones_like` with which `backward()` starts.
   std::deque<double> pass_marks{};
   std::deque<Allreduce> allreduces{};
   std::deque<NcclCall> nccl_calls{};
@@ -100,7 +100,7 @@ struct Events {
   /// The backward passes of reentrant checkpoints, and the tensors that are detached anywhere.
   std::deque<Checkpoint> checkpoints{};
   std::deque<Span> detached{};
-  /// How many floating-point tensors each checkpoint's forward pass was given, by autograd's number.
+  /// The number of floating-point inputs of each checkpoint, by sequence number.
   std::map<std::int64_t, std::size_t> checkpoint_inputs{};
   std::deque<Launch> launches{};
   /// Kernels and copies other than NCCL's.
@@ -111,7 +111,7 @@ struct Events {
 /// read. Throws `BadInput`.
 Events read_events(const std::string& path, TensorKinds& kinds, const std::function<void(double)>& progress);
 
-/// Whether a regular file begins as a profile does, even if it is damaged further on. Reads no more than it must.
+/// Whether a regular file starts like a profile, even if it is corrupted further on. Reads only that start.
 bool begins_as_profile(const std::string& path);
 
 }  // namespace gradsync::cli

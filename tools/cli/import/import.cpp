@@ -15,7 +15,7 @@
 namespace gradsync::cli {
 namespace {
 
-/// In the order in which a person would number them.
+/// Lists a folder's JSON files in natural order, so that rank2 comes before rank10.
 std::vector<std::string> files_in(const std::string& folder) {
   std::vector<std::string> files;
   std::error_code error;
@@ -71,31 +71,31 @@ void import_profiles(const ImportOptions& options) {
                       std::back_inserter(files));
   }
   const OutputFile output("-o", options.output, files);
-  // As it is after `-o *.json`, with the output's name forgotten.
+  // Catches `-o *.json`, where the user forgot the output name and the shell put a profile in its place.
   if (begins_as_profile(options.output))
     throw BadInput(fmt::format("-o: {} is a profile, and would be overwritten", options.output));
   TensorKinds kinds;
   Notices notices;
   std::vector<Profile> profiles = read_profiles(files, options, kinds, notices);
-  const Recording recording(std::move(profiles), kinds, notices);
-  output.write([&](const OutputFile::Append& append) { recording.write(name_for(options.profiles[0]), append); });
+  const TraceBuilder builder(std::move(profiles), kinds, notices);
+  output.write([&](const OutputFile::Append& append) { builder.write(name_for(options.profiles[0]), append); });
 
-  for (const std::string& notice : notices) complain("notice: " + notice);
+  for (const std::string& notice : notices) print_diagnostic("notice: " + notice);
   std::size_t elements = 0;
-  for (const Parameter& parameter : recording.parameters()) elements += element_count(parameter);
-  const std::size_t size_bytes = gradient_bytes(recording.parameters());
+  for (const Parameter& parameter : builder.parameters()) elements += element_count(parameter);
+  const std::size_t size_bytes = gradient_bytes(builder.parameters());
   if (options.json) {
     return print_report({{"output", options.output},
-                         {"ranks", recording.ranks()},
-                         {"steps", recording.steps()},
-                         {"parameters", recording.parameters().size()},
+                         {"ranks", builder.ranks()},
+                         {"steps", builder.steps()},
+                         {"parameters", builder.parameters().size()},
                          {"elements", elements},
                          {"gradient_bytes", size_bytes},
-                         {"times", kTimesNames.at(static_cast<std::size_t>(recording.times()))},
+                         {"times", kTimesNames.at(static_cast<std::size_t>(builder.times()))},
                          {"notices", notices}});
   }
-  fmt::print("wrote {}: {} of {}; {} with {} ({})\n", options.output, counted(recording.steps(), "step"),
-             counted(recording.ranks(), "rank"), counted(recording.parameters().size(), "gradient"),
+  fmt::print("wrote {}: {} of {}; {} with {} ({})\n", options.output, counted(builder.steps(), "step"),
+             counted(builder.ranks(), "rank"), counted(builder.parameters().size(), "gradient"),
              counted(elements, "element"), format_bytes(static_cast<double>(size_bytes)));
   flush_report();
 }

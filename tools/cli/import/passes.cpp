@@ -42,7 +42,7 @@ class PassFinder {
   }
 
   Profile find(const std::string& path) {
-    Profile profile{path, events_.rank, events_.world_size, clock_.ticks() ? Times::device : Times::host};
+    Profile profile{path, events_.rank, events_.world_size, clock_.has_device_times() ? Times::device : Times::host};
     if (events_.is_execution_trace) profile.times = Times::none;
     std::size_t placed = 0;
     for (const Events::Step& step : steps()) {
@@ -78,7 +78,7 @@ class PassFinder {
     }
   }
 
-  /// In order, and not overlapping.
+  /// Returns the profile's steps, sorted and without overlap.
   std::deque<Events::Step> steps() {
     std::deque<Events::Step> all = std::move(events_.steps);
     std::ranges::sort(all, {}, &Events::Step::begin);
@@ -90,17 +90,18 @@ class PassFinder {
 
     notices_.insert(fmt::format(
         "there is no ProfilerStep, so {}; to mark the steps, give the profiler a schedule and call its step()",
-        events_.optimiser_ends.empty() ? "the whole profile is taken as one step"
+        events_.optimizer_ends.empty() ? "the whole profile is taken as one step"
                                        : "each Optimizer.step is taken to end one"));
-    std::ranges::sort(events_.optimiser_ends);
-    events_.optimiser_ends.push_back(kNever);
-    for (const double end : events_.optimiser_ends) {
+    std::ranges::sort(events_.optimizer_ends);
+    events_.optimizer_ends.push_back(kNever);
+    for (const double end : events_.optimizer_ends) {
       all.push_back({all.empty() ? -kNever : all.back().end, end, static_cast<std::int64_t>(all.size())});
     }
     return all;
   }
 
-  /// One pass, unless new ones are begun inside the step and each has most of the gradients of the one before.
+  /// Splits a step into passes at the pass marks, if each part has at least two thirds of its tensor kinds in common
+  /// with the previous part. That indicates gradient accumulation. Otherwise the step is a single pass.
   std::vector<ProfiledPass> passes_of(const Events::Step& step, HookSpans hooks) {
     std::vector<double> begins{step.begin};
     for (auto hook = hooks.begin(); hook + 1 != hooks.end(); ++hook) {
@@ -135,11 +136,11 @@ class PassFinder {
     return passes;
   }
 
-  /// The evaluation that the hook is a part of, which also has DDP's copy of the gradient.
+  /// The autograd node that contains the hook. It also covers DDP's copy of the gradient into its bucket.
   [[nodiscard]] Span node_around(const Span& hook) const {
     const auto after = std::ranges::upper_bound(events_.nodes, hook.begin, {}, &Span::begin);
     auto node = std::make_reverse_iterator(after);
-    for (std::size_t looks = 0; node != events_.nodes.rend() && looks < kMostLooks; ++node, ++looks) {
+    for (std::size_t searched = 0; node != events_.nodes.rend() && searched < kMaxEventsSearched; ++node, ++searched) {
       if (node->thread == hook.thread && node->end >= hook.begin) return *node;
     }
     return hook;
@@ -155,14 +156,14 @@ class PassFinder {
     ProfiledPass pass;
     const double origin = clock_.caught_up(host_begin);
     for (const Span& hook : hooks) {
-      const double ready = clock_.ticks() ? clock_.end_of(node_around(hook)) : hook.end;
+      const double ready = clock_.has_device_times() ? clock_.end_of(node_around(hook)) : hook.end;
       pass.backward_us = std::max(pass.backward_us, events_.is_execution_trace ? 0 : ready - origin);
       pass.firings.push_back({hook.kind, pass.backward_us});
     }
     if (!events_.is_execution_trace) {
       pass.backward_us = std::max(pass.backward_us, clock_.caught_up(host_end) - origin);
       pass.forward_us = begin > -kNever ? origin - clock_.caught_up(begin) : 0;
-      // DDP broadcasts its buffers first, so that is where the punctual ranks wait for a late one.
+      // DDP starts forward by broadcasting its buffers. Time spent there is waiting for a straggler, not compute.
       for (const Span& wait : between(events_.broadcast_waits, begin, origin, &Span::begin)) {
         const double waited_us = std::min(wait.end, origin) - std::max(wait.begin, clock_.caught_up(begin));
         pass.forward_us = std::max(0.0, pass.forward_us - std::max(0.0, waited_us));
@@ -184,8 +185,8 @@ class PassFinder {
     return pass;
   }
 
-  /// A pass is synchronised if an allreduce, or FSDP's reduce-scatter, was launched during it. Where none ever was, the
-  /// last of each step is.
+  /// A pass is synchronised if an allreduce, or FSDP's reduce-scatter, was launched during it. If the profile has no
+  /// such pass, the last pass of each step is taken as synchronised.
   void choose_sync(Profile& profile) {
     auto passes = profile.steps | std::views::values | std::views::join;
     if (std::ranges::none_of(passes, &ProfiledPass::sync)) {
@@ -199,7 +200,7 @@ class PassFinder {
   Events events_;
   Notices& notices_;
   DeviceClock clock_;
-  /// When the host launched each.
+  /// The host's launch time of each reduce-scatter.
   std::deque<double> reduce_scatters_;
 };
 

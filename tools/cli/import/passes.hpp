@@ -11,7 +11,7 @@
 
 namespace gradsync::cli {
 
-/// What an import has had to decide or leave out. The same words are said once, however many files they fit.
+/// Messages about what the import assumed or left out. Each is printed once, however many files it applies to.
 using Notices = std::set<std::string>;
 
 struct ProfiledPass {
@@ -26,15 +26,15 @@ struct ProfiledPass {
   bool sync = true;
   /// Whether a reduce-scatter follows its first gradient.
   bool scatters = false;
-  /// Of the allreduces that the profile has from this pass's first gradient on.
+  /// The total elements of the allreduces launched after this pass's first gradient.
   double reduced_elements = 0;
   /// The length of DDP's map of used parameters, which it reduces only with `find_unused_parameters`; or else 0.
   double mapped_parameters = 0;
-  /// From the end of its last allreduce to that of its step: the optimiser, and whatever else follows.
+  /// The time from the end of the pass's last allreduce to the end of its step: the optimizer and whatever follows.
   double after_us = 0;
 };
 
-/// Whose times they are, from the worst to the best.
+/// The clock that a profile's times come from, ordered from least to most accurate.
 enum class Times : std::uint8_t { none, host, device };
 inline constexpr std::array kTimesNames{"none", "host", "device"};
 
@@ -43,11 +43,12 @@ struct Profile {
   std::optional<int> rank{};
   std::optional<int> world_size{};
   Times times = Times::none;
-  /// By the profiler's number. A step has several passes if it accumulates.
+  /// The passes of each ProfilerStep, by its number. A step with gradient accumulation has several.
   std::map<std::int64_t, std::vector<ProfiledPass>> steps{};
 };
 
-/// Finds the backward passes. There is at least one, or else it throws `BadInput` with how to record them.
+/// Groups a profile's gradient hooks into steps and backward passes. If there are none, throws `BadInput` with advice
+/// on how to record them.
 Profile find_passes(const std::string& path, Events events, Notices& notices);
 
 }  // namespace gradsync::cli

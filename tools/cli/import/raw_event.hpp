@@ -9,15 +9,16 @@
 
 namespace gradsync::cli {
 
-/// The fields of one event or node that may matter, as their text. It is reused, so reading allocates nothing.
-struct Record {
+/// The relevant fields of one profiler event or execution trace node, as text. One object is reused for all events, so
+/// that reading does not allocate.
+struct RawEvent {
   std::string name, category, phase, time, duration, thread, correlation, collective, sequence;
-  /// Of the first input.
+  /// The type and shape of the first input.
   std::string type;
   std::vector<std::int64_t> shape;
   bool has_shape = false;
   bool has_type = false;
-  /// Of all the inputs.
+  /// How many of the inputs are floating-point tensors.
   std::size_t floating_tensors = 0;
 
   void clear() {
@@ -29,14 +30,14 @@ struct Record {
     floating_tensors = 0;
   }
 
-  /// Takes the types of the inputs, one by one.
+  /// Call once for each input, in order.
   void add_type(std::string_view input_type);
 };
 
-/// However it is spelt: `16`, `16.0` or `1.6e1`.
-std::optional<std::int64_t> whole_number_in(std::string_view text);
+/// Accepts `16`, `16.0` and `1.6e1`.
+std::optional<std::int64_t> parse_integer(std::string_view text);
 
-/// Adds the record to the events, and returns false if it does not matter. Throws `BadInput`.
-bool keep(const Record& record, Events& events, TensorKinds& kinds);
+/// Adds the event to `events`, or returns false if the import does not need it. Throws `BadInput`.
+bool keep_event(const RawEvent& event, Events& events, TensorKinds& kinds);
 
 }  // namespace gradsync::cli

@@ -14,16 +14,17 @@
 namespace gradsync::cli {
 namespace {
 
-// Those of a trace.
-constexpr std::size_t kMostParameters = 500'000;
-constexpr std::size_t kMostPasses = 4'000'000;
-constexpr std::size_t kMostFirings = 40'000'000;
-constexpr double kMostElements = 0x1p44;
+// These limits ensure that `read_trace` accepts the result.
+constexpr std::size_t kMaxParameters = 500'000;
+constexpr std::size_t kMaxPasses = 4'000'000;
+constexpr std::size_t kMaxFirings = 40'000'000;
+constexpr double kMaxElements = 0x1p44;
 constexpr double kDayUs = 86'400e6;
 
 auto passes_in(auto& profile) { return profile.steps | std::views::values | std::views::join; }
 
-/// Files that name no rank are one rank's if each begins at another step, and else a rank each.
+/// Assigns ranks to files that name none. If all start at different steps they are one rank's, and otherwise each is a
+/// separate rank.
 void number_ranks(std::vector<Profile>& profiles, Notices& notices) {
   const auto has_rank = [](const Profile& profile) { return profile.rank.has_value(); };
   const auto nameless = std::ranges::find_if_not(profiles, has_rank);
@@ -44,7 +45,7 @@ void number_ranks(std::vector<Profile>& profiles, Notices& notices) {
 
 }  // namespace
 
-Recording::Recording(std::vector<Profile> profiles, const TensorKinds& kinds, Notices& notices) {
+TraceBuilder::TraceBuilder(std::vector<Profile> profiles, const TensorKinds& kinds, Notices& notices) {
   for (const Profile& profile : profiles) times_ = std::min(times_, profile.times);
   if (times_ == Times::none) notices.insert("an execution trace has order and shapes but no times, so all times are 0");
   if (times_ == Times::host) {
@@ -53,12 +54,12 @@ Recording::Recording(std::vector<Profile> profiles, const TensorKinds& kinds, No
   }
   group_by_rank(std::move(profiles), notices);
   keep_common_steps(notices);
-  carry_lateness();
+  carry_over_delays();
   identify_parameters(kinds);
   check_passes(notices);
 }
 
-void Recording::group_by_rank(std::vector<Profile> profiles, Notices& notices) {
+void TraceBuilder::group_by_rank(std::vector<Profile> profiles, Notices& notices) {
   number_ranks(profiles, notices);
   std::ranges::stable_sort(profiles, {}, &Profile::rank);
   std::vector<int> numbers;
@@ -86,7 +87,7 @@ void Recording::group_by_rank(std::vector<Profile> profiles, Notices& notices) {
                                    numbers.size(), world_size, fmt::join(numbers, ", ")));
 }
 
-void Recording::keep_common_steps(Notices& notices) {
+void TraceBuilder::keep_common_steps(Notices& notices) {
   std::set<std::int64_t> common;
   for (const auto& [number, passes] : ranks_[0].steps) {
     const auto has_it = [&, key = number, count = passes.size()](const Profile& rank) {
@@ -107,17 +108,17 @@ void Recording::keep_common_steps(Notices& notices) {
     ranks_[0].steps.rbegin()->second.back().sync = true;
 }
 
-void Recording::carry_lateness() {
+void TraceBuilder::carry_over_delays() {
   for (const auto& [number, passes] : ranks_[0].steps) {
     const auto next = ranks_[0].steps.upper_bound(number);
     if (next == ranks_[0].steps.end() || next->first - 1 != number) continue;
     const auto after_us = [key = number](const Profile& rank) { return rank.steps.at(key).back().after_us; };
-    const double least_us = std::ranges::min(ranks_ | std::views::transform(after_us));
-    for (Profile& rank : ranks_) rank.steps.at(next->first).front().forward_us += after_us(rank) - least_us;
+    const double min_us = std::ranges::min(ranks_ | std::views::transform(after_us));
+    for (Profile& rank : ranks_) rank.steps.at(next->first).front().forward_us += after_us(rank) - min_us;
   }
 }
 
-void Recording::identify_parameters(const TensorKinds& kinds) {
+void TraceBuilder::identify_parameters(const TensorKinds& kinds) {
   std::vector<const Tensor*> tensors(kinds.size());
   for (const auto& [tensor, kind] : kinds) tensors[kind] = &tensor;
   std::vector<std::vector<std::uint32_t>> positions(kinds.size());
@@ -127,8 +128,8 @@ void Recording::identify_parameters(const TensorKinds& kinds) {
       for (ProfiledPass::Firing& firing : pass.firings) {
         const std::size_t nth = seen[firing.kind]++;
         if (nth == positions[firing.kind].size()) {
-          if (parameters_.size() == kMostParameters) {
-            throw BadInput(fmt::format("{}: it has more gradients than the limit of {}", rank.path, kMostParameters));
+          if (parameters_.size() == kMaxParameters) {
+            throw BadInput(fmt::format("{}: it has more gradients than the limit of {}", rank.path, kMaxParameters));
           }
           positions[firing.kind].push_back(static_cast<std::uint32_t>(parameters_.size()));
           parameters_.push_back({fmt::format("gradient.{}", parameters_.size()), tensors[firing.kind]->shape,
@@ -141,36 +142,36 @@ void Recording::identify_parameters(const TensorKinds& kinds) {
   std::ranges::reverse(parameters_);
 }
 
-void Recording::check_passes(Notices& notices) {
+void TraceBuilder::check_passes(Notices& notices) {
   double elements = 0;
   for (const Parameter& parameter : parameters_) {
     double count = 1;
     for (const std::int64_t extent : parameter.shape)
-      count = std::min(count * static_cast<double>(extent), 2 * kMostElements);
+      count = std::min(count * static_cast<double>(extent), 2 * kMaxElements);
     elements += count;
   }
-  if (elements > kMostElements)
+  if (elements > kMaxElements)
     throw BadInput(ranks_[0].path + ": its gradients have more elements than the limit of 2^44");
 
   std::size_t passes = 0;
   std::size_t firings = 0;
   for (const Profile& rank : ranks_) {
-    std::size_t most = 0;
+    std::size_t max_gradients = 0;
     for (const ProfiledPass& pass : passes_in(rank)) {
       if (std::max(pass.forward_us, pass.backward_us) > kDayUs)
         throw BadInput(rank.path + ": a pass takes more than the limit of a day");
       firings += pass.firings.size();
-      if (++passes > kMostPasses || firings > kMostFirings) {
+      if (++passes > kMaxPasses || firings > kMaxFirings) {
         throw BadInput(rank.path + ": there are more passes than a trace can hold; profile fewer steps");
       }
-      most = std::max(most, pass.firings.size());
+      max_gradients = std::max(max_gradients, pass.firings.size());
       has_unused_ = has_unused_ || pass.firings.size() < parameters_.size();
     }
-    if (ranks_.size() > 1 && 3 * most < 2 * parameters_.size()) {
+    if (ranks_.size() > 1 && 3 * max_gradients < 2 * parameters_.size()) {
       throw BadInput(
           fmt::format("{}: its passes have at most {} of the {} gradients that the files have between them, so these "
                       "are not replicas of one model; import one stage or one file at a time",
-                      rank.path, most, parameters_.size()));
+                      rank.path, max_gradients, parameters_.size()));
     }
   }
   if (has_unused_) {
@@ -194,7 +195,7 @@ void Recording::check_passes(Notices& notices) {
   }
 }
 
-void Recording::write(const std::string& name, const OutputFile::Append& append) const {
+void TraceBuilder::write(const std::string& name, const OutputFile::Append& append) const {
   Json header{{"format", "gradsync-trace"},
               {"version", 1},
               {"name", name},

@@ -10,14 +10,15 @@
 
 namespace gradsync::cli {
 
-/// Profiles put together as one trace.
+/// Merges the profiles of one run into a trace.
 ///
-/// A profile does not say which parameter a gradient belongs to. The n-th gradient of a shape and type in one pass is
-/// taken to be the n-th in every other, which with a steady order is its position.
-class Recording {
+/// A profile does not say which parameter a gradient belongs to. So the n-th gradient of a given shape and dtype is
+/// taken to be the same parameter in every pass, which is right if the hook order is stable. The ranks' clocks are
+/// never compared: steps are matched by number, and each pass's times are relative to its own start.
+class TraceBuilder {
  public:
-  /// There is at least one profile. Throws `BadInput` if they do not belong together.
-  Recording(std::vector<Profile> profiles, const TensorKinds& kinds, Notices& notices);
+  /// Needs at least one profile. Throws `BadInput` if the profiles are not from one run.
+  TraceBuilder(std::vector<Profile> profiles, const TensorKinds& kinds, Notices& notices);
 
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
   [[nodiscard]] std::size_t ranks() const { return ranks_.size(); }
@@ -29,11 +30,12 @@ class Recording {
  private:
   void group_by_rank(std::vector<Profile> profiles, Notices& notices);
   void keep_common_steps(Notices& notices);
-  /// From here on a firing's `kind` is its parameter's position in backward.
+  /// Creates the parameters, and replaces each firing's `kind` with its parameter's position in backward order.
   void identify_parameters(const TensorKinds& kinds);
   void check_passes(Notices& notices);
-  /// The ranks leave an allreduce together, so one that then takes longer to end its step begins the next one late.
-  void carry_lateness();
+  /// All ranks finish an allreduce together, so a rank that then takes longer to end its step starts the next one late.
+  /// This adds that delay to its next forward time.
+  void carry_over_delays();
 
   std::vector<Profile> ranks_;
   std::vector<Parameter> parameters_;

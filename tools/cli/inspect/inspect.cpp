@@ -29,9 +29,9 @@ void print_findings_json(const Trace& trace, const Findings& findings, const Pre
     buckets[index].update(
         {{"bytes", timing.size_bytes}, {"ready_ms", timing.ready_us / 1e3}, {"launched_ms", timing.launched_us / 1e3}});
   }
-  Json late;
-  if (const auto& rank = findings.late_rank)
-    late = {{"rank", rank->rank}, {"steps", rank->steps}, {"by_ms", rank->by_us / 1e3}};
+  Json straggler;
+  if (const auto& rank = findings.straggler)
+    straggler = {{"rank", rank->rank}, {"steps", rank->steps}, {"by_ms", rank->by_us / 1e3}};
   print_report({{"name", trace.name},
                 {"parameters", trace.parameters.size()},
                 {"gradient_bytes", gradient_bytes(trace.parameters)},
@@ -48,7 +48,7 @@ void print_findings_json(const Trace& trace, const Findings& findings, const Pre
                   {"differs_across_ranks", findings.reordered_across_ranks}}},
                 {"never_used", names_of(trace, findings.never_used)},
                 {"sometimes_unused", names_of(trace, findings.sometimes_unused)},
-                {"late_rank", late},
+                {"late_rank", straggler},
                 {"advice", advice}});
 }
 
@@ -75,9 +75,9 @@ void print_findings(const Findings& findings) {
   fmt::print("\nhook order  {}; {}\n", stability(findings.reordered_across_steps, findings.steps, "step"),
              stability(findings.reordered_across_ranks, findings.recorded_ranks, "rank"));
   fmt::print("unused      {} always, {} sometimes\n", findings.never_used.size(), findings.sometimes_unused.size());
-  if (const auto& late = findings.late_rank) {
-    fmt::print("late rank   {}, in {} of {}, by {:.2f} ms\n", late->rank, late->steps, counted(findings.steps, "step"),
-               late->by_us / 1e3);
+  if (const auto& straggler = findings.straggler) {
+    fmt::print("late rank   {}, in {} of {}, by {:.2f} ms\n", straggler->rank, straggler->steps,
+               counted(findings.steps, "step"), straggler->by_us / 1e3);
   } else if (findings.recorded_ranks > 1) {
     fmt::print("late rank   none is last in most steps\n");
   }
@@ -85,7 +85,7 @@ void print_findings(const Findings& findings) {
 
 }  // namespace
 
-void run_inspect(const PlanningOptions& options, const Trace& trace) {
+void run_inspect(const TuningOptions& options, const Trace& trace) {
   const OutputFile report("--report", options.report, options.inputs());
   const Cluster cluster(options, trace);
   Findings findings = examine(trace);

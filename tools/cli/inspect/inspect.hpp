@@ -7,6 +7,6 @@
 namespace gradsync::cli {
 
 /// `gradsync inspect`: prints the trace's sizes, buckets, hook order, unused parameters and straggler, with advice.
-void run_inspect(const PlanningOptions& options, const Trace& trace);
+void run_inspect(const TuningOptions& options, const Trace& trace);
 
 }  // namespace gradsync::cli

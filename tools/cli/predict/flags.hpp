@@ -5,12 +5,12 @@
 
 namespace gradsync::cli {
 
-inline void add_predict(CLI::App& app, PlanningOptions& options) {
-  CLI::App& predict =
-      add_question(app, Question::predict, options, "predict", "Predict the step and the scaling on many ranks");
+inline void add_predict(CLI::App& app, TuningOptions& options) {
+  CLI::App& predict = add_tuning_command(app, TuningCommand::predict, options, "predict",
+                                         "Predict the step and the scaling on many ranks");
   const auto set_ranks = [&](const std::vector<std::string>& counts) {
     for (const std::string& count : counts)
-      options.ranks.push_back(parse_number(count, 2, kMostPredictedRanks, "--ranks"));
+      options.ranks.push_back(parse_number(count, 2, kMaxPredictedRanks, "--ranks"));
   };
   predict.add_option_function<std::vector<std::string>>("--ranks", set_ranks, "The numbers of ranks [2,4,...,16384]")
       ->delimiter(',')
@@ -19,7 +19,7 @@ inline void add_predict(CLI::App& app, PlanningOptions& options) {
   add_cluster(predict, options);
   add_buckets(predict, options.bucket_bytes, options.plan);
   add_report(predict, options.report);
-  add_saved_model(predict, options);
+  add_save_model(predict, options);
   add_json(predict, options.json);
 }
 

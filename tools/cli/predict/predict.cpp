@@ -10,24 +10,25 @@
 
 namespace gradsync::cli {
 
-void run_predict(const PlanningOptions& options, const Trace& trace) {
+void run_predict(const TuningOptions& options, const Trace& trace) {
   std::vector<std::string> files = options.inputs();
   const OutputFile report("--report", options.report, files);
   files.push_back(options.report);
-  const OutputFile saved_model("--save-model", options.saved_model, files);
+  const OutputFile saved_costs("--save-model", options.saved_costs, files);
   const Cluster cluster(options, trace);
   const std::vector<int> rank_counts = cluster.rank_counts(doubling_ranks());
   const std::vector<Forecast> forecasts = cluster.forecasts(rank_counts);
   const Findings findings = examine(trace);
-  if (findings.backward_us == 0) complain("warning: the trace has no times, so all communication counts as exposed");
+  if (findings.backward_us == 0)
+    print_diagnostic("warning: the trace has no times, so all communication counts as exposed");
 
   CostModel used = cluster.known();
   for (const int ranks : rank_counts) {
-    const CostModel model = cluster.model(ranks);
-    if (model.within_host) used.within_host = model.within_host;
-    if (model.between_hosts) used.between_hosts = model.between_hosts;
+    const CostModel costs = cluster.costs(ranks);
+    if (costs.within_host) used.within_host = costs.within_host;
+    if (costs.between_hosts) used.between_hosts = costs.between_hosts;
   }
-  saved_model.write(format_cost_model(used));
+  saved_costs.write(format_cost_model(used));
   if (report.wanted()) {
     const Forecast shown = cluster.forecast(cluster.rank_counts({64}).back());
     report.write(predicted_page(title_of(trace, options.traces), trace, cluster, shown,

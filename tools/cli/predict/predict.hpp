@@ -7,6 +7,6 @@
 namespace gradsync::cli {
 
 /// `gradsync predict`: prints the predicted step time and scaling efficiency for each world size.
-void run_predict(const PlanningOptions& options, const Trace& trace);
+void run_predict(const TuningOptions& options, const Trace& trace);
 
 }  // namespace gradsync::cli

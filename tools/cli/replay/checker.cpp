@@ -24,8 +24,9 @@ bool Checker::collect(std::size_t reduction) {
   for (int rank = 0; rank < schedule_.ranks(); ++rank) {
     Addends& addends = by_rank_[static_cast<std::size_t>(rank)];
     for (auto& of_parameter : addends) of_parameter.clear();
-    const std::vector<Turn> window = schedule_.window(reduction, rank);
-    for (const Turn& turn : window) collect_addends(*turn.pass, turn.step_number, rank, addends);
+    const std::vector<ScheduledPass> window = schedule_.window(reduction, rank);
+    for (const ScheduledPass& scheduled : window)
+      collect_addends(*scheduled.pass, scheduled.step_number, rank, addends);
     if (trace_.step_agreement) weights_.push_back(window.empty() ? 0 : window.back().pass->weight);
     if (window.empty()) continue;
     step_number_ = window.back().step_number;
@@ -53,15 +54,15 @@ Checker::Outcome Checker::check(const Step& step, std::size_t reduction) {
       outcome.wrong += std::max<std::size_t>(gradient.count, 1);
       report_once(fmt::format("{:?} is reported as {}", trace_.parameters[id].name, used ? "unused" : "used"));
     }
-    memory_.for_each_stretch(gradient, Memory::Access::read, [&](const Stretch& stretch) {
-      const Verdict verdict = compare(stretch, addends, exact_, weights_);
-      outcome.wrong += verdict.wrong;
-      if (verdict.wrong > 0) {
-        report_once(fmt::format("{:?}[{}] is {}, but should be {}", trace_.parameters[id].name, verdict.index,
-                                verdict.got, verdict.expected));
+    memory_.for_each_chunk(gradient, Memory::Access::read, [&](const HostChunk& chunk) {
+      const Mismatches mismatches = compare(chunk, addends, exact_, weights_);
+      outcome.wrong += mismatches.wrong;
+      if (mismatches.wrong > 0) {
+        report_once(fmt::format("{:?}[{}] is {}, but should be {}", trace_.parameters[id].name, mismatches.index,
+                                mismatches.got, mismatches.expected));
       }
       if (exact_) return;
-      const std::string_view bits(reinterpret_cast<const char*>(stretch.data), stretch.count * size_of(stretch.dtype));
+      const std::string_view bits(reinterpret_cast<const char*>(chunk.data), chunk.count * size_of(chunk.dtype));
       outcome.checksum = (outcome.checksum * 31) + std::hash<std::string_view>()(bits);
     });
   }
@@ -70,7 +71,7 @@ Checker::Outcome Checker::check(const Step& step, std::size_t reduction) {
 
 void Checker::report_once(const std::string& fault) {
   if (!std::exchange(reported_, true))
-    complain(fmt::format("rank {}: wrong result at step {}: {}", rank_, step_number_, fault));
+    print_diagnostic(fmt::format("rank {}: wrong result at step {}: {}", rank_, step_number_, fault));
 }
 
 }  // namespace gradsync::cli

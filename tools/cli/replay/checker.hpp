@@ -10,22 +10,23 @@
 
 namespace gradsync::cli {
 
-/// Holds a rank's results to the serial reference. It works that out from the trace alone, with no communication.
+/// Checks a rank's results against the serial reference. It derives all ranks' inputs from the trace, and does not
+/// communicate.
 class Checker {
  public:
   struct Outcome {
     std::uint64_t wrong = 0;
-    /// Of the results' bits, to compare across ranks where they need not be the reference's. Otherwise 0.
+    /// A hash of the result, to check that all ranks hold the same bits. It is 0 if the check was exact anyway.
     std::uint64_t checksum = 0;
   };
 
   Checker(const Trace& trace, const Schedule& schedule, const Memory& memory, int rank, bool exact);
 
-  /// The first wrong element is reported on standard error.
+  /// Checks the result of the `reduction`-th synchronised step. Prints the first wrong element to standard error.
   Outcome check(const Step& step, std::size_t reduction);
 
  private:
-  /// Works out what all ranks bring. Returns false if the step must be skipped.
+  /// Collects every rank's addends and weight. Returns false if the ranks should agree to skip the step.
   bool collect(std::size_t reduction);
   void report_once(const std::string& fault);
 
@@ -37,7 +38,7 @@ class Checker {
   bool reported_ = false;
   std::uint64_t step_number_ = 0;
   std::vector<Addends> by_rank_;
-  /// Empty without `step_agreement`.
+  /// Each rank's weight. Empty without `step_agreement`.
   std::vector<double> weights_;
 };
 

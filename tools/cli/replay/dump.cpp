@@ -32,25 +32,25 @@ void dump(const std::filesystem::path& path, const std::vector<Parameter>& param
   std::string header = index.dump();
   header.resize((header.size() + 7) / 8 * 8, ' ');
 
-  const auto draft = path.parent_path() / fmt::format(".{}", path.filename().string());
-  std::ofstream file(draft, std::ios::binary);
+  const auto temporary = path.parent_path() / fmt::format(".{}", path.filename().string());
+  std::ofstream file(temporary, std::ios::binary);
   static_assert(std::endian::native == std::endian::little);
   const std::uint64_t header_bytes = header.size();
   file.write(reinterpret_cast<const char*>(&header_bytes), sizeof(header_bytes)) << header;
   for (const ParameterId id : ids) {
-    memory.for_each_stretch(step.gradient(id), Memory::Access::read, [&](const Stretch& stretch) {
-      file.write(reinterpret_cast<const char*>(stretch.data),
-                 static_cast<std::streamsize>(stretch.count * size_of(stretch.dtype)));
+    memory.for_each_chunk(step.gradient(id), Memory::Access::read, [&](const HostChunk& chunk) {
+      file.write(reinterpret_cast<const char*>(chunk.data),
+                 static_cast<std::streamsize>(chunk.count * size_of(chunk.dtype)));
     });
   }
   file.close();
   if (!file) {
     const int cause = errno;
     std::error_code ignored;
-    std::filesystem::remove(draft, ignored);
+    std::filesystem::remove(temporary, ignored);
     throw std::system_error(cause, std::generic_category(), "cannot write " + path.string());
   }
-  std::filesystem::rename(draft, path);
+  std::filesystem::rename(temporary, path);
 }
 
 }  // namespace gradsync::cli

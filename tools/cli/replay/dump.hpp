@@ -9,7 +9,7 @@
 
 namespace gradsync::cli {
 
-/// Writes every gradient that some rank used as a safetensors file, which appears whole or not at all.
+/// Atomically writes a safetensors file with every gradient that some rank used.
 void dump(const std::filesystem::path& path, const std::vector<Parameter>& parameters, const Step& step,
           const Memory& memory);
 

@@ -16,7 +16,7 @@ struct ReplayOptions : JobOptions {
   Storage storage = Storage::views;
   Compute compute = Compute::sleep;
   double time_scale = 1;
-  /// Without it the trace plays once, with no warm-up.
+  /// The number of timed steps. If unset, the trace plays once with no warm-up.
   std::optional<std::size_t> steps;
   std::size_t warmup = 2;
   std::optional<std::size_t> bucket_bytes;
@@ -26,7 +26,7 @@ struct ReplayOptions : JobOptions {
   std::string timeline;
   std::string report;
 
-  [[nodiscard]] bool draws() const { return !timeline.empty() || !report.empty(); }
+  [[nodiscard]] bool wants_timeline() const { return !timeline.empty() || !report.empty(); }
 };
 
 }  // namespace gradsync::cli

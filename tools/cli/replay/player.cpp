@@ -11,7 +11,7 @@ using Clock = std::chrono::steady_clock;
 
 double milliseconds(Clock::duration duration) { return std::chrono::duration<double, std::milli>(duration).count(); }
 
-/// Stands in for the model's own work, until `recorded_us` of the trace's time after `start`.
+/// Simulates the model's compute by sleeping or spinning until `recorded_us`, scaled, after `start`.
 void compute_until(Clock::time_point start, double recorded_us, const ReplayOptions& options) {
   const std::chrono::duration<double, std::micro> scaled(recorded_us * options.time_scale);
   const auto end = start + std::chrono::duration_cast<Clock::duration>(scaled);
@@ -22,15 +22,16 @@ void compute_until(Clock::time_point start, double recorded_us, const ReplayOpti
 
 }  // namespace
 
-Played play(const Turn& turn, bool step_agreement, Reducer& reducer, GradientSet& gradients,
-            const ReplayOptions& options) {
-  const TracePass& pass = *turn.pass;
+PlayedPass play(const ScheduledPass& scheduled, bool step_agreement, Reducer& reducer, GradientSet& gradients,
+                const ReplayOptions& options) {
+  const TracePass& pass = *scheduled.pass;
   const bool agrees = step_agreement && pass.sync;
   compute_until(Clock::now(), pass.forward_us, options);
 
-  // Time in the Reducer is time that backward stands still, so it delays all that follows.
+  // Backward is blocked while it is inside the Reducer, so that exposed time delays every later hook.
   const auto start = Clock::now();
-  reducer.begin(agrees ? PassOptions{.step = turn.step_number, .weight = pass.weight} : PassOptions{.sync = pass.sync});
+  reducer.begin(agrees ? PassOptions{.step = scheduled.step_number, .weight = pass.weight}
+                       : PassOptions{.sync = pass.sync});
   auto exposed = Clock::now() - start;
   for (const TraceFiring& firing : pass.ready) {
     compute_until(start + exposed, firing.at_us, options);
@@ -48,7 +49,7 @@ Played play(const Turn& turn, bool step_agreement, Reducer& reducer, GradientSet
   return {step, milliseconds(end - start), milliseconds(exposed + (end - called)), start};
 }
 
-Played join(Reducer& reducer) {
+PlayedPass join(Reducer& reducer) {
   const auto start = Clock::now();
   const std::optional<Step> step = reducer.join();
   if (!step) throw std::runtime_error("all ranks are reported to be out of data, but the trace goes on");

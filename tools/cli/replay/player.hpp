@@ -9,19 +9,19 @@
 
 namespace gradsync::cli {
 
-struct Played {
+struct PlayedPass {
   Step step;
-  /// From `begin` until the gradients were reduced.
+  /// The time from `begin` until the gradients were reduced.
   double step_ms = 0;
-  /// The part of that spent in the Reducer's calls.
+  /// The part of `step_ms` spent inside the Reducer's calls.
   double exposed_ms = 0;
   std::chrono::steady_clock::time_point began{};
 };
 
-/// Plays one pass on this rank against the clock, from forward to `finish`. Its values must have been written.
-Played play(const Turn& turn, bool step_agreement, Reducer& reducer, GradientSet& gradients,
-            const ReplayOptions& options);
-/// For a rank that has run out of data while others have not.
-Played join(Reducer& reducer);
+/// Plays one pass on this rank in real time, from forward to `finish`. Call `gradients.write` first.
+PlayedPass play(const ScheduledPass& scheduled, bool step_agreement, Reducer& reducer, GradientSet& gradients,
+                const ReplayOptions& options);
+/// Takes part in the other ranks' step after this rank has run out of data, like DDP's join().
+PlayedPass join(Reducer& reducer);
 
 }  // namespace gradsync::cli

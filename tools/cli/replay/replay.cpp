@@ -21,7 +21,7 @@ ReducerOptions reducer_options(const ReplayOptions& options, const Trace& trace)
   ReducerOptions chosen{.storage = options.storage,
                         .find_unused_parameters = trace.find_unused_parameters,
                         .deterministic = options.deterministic,
-                        .record_timings = !options.json || options.draws(),
+                        .record_timings = !options.json || options.wants_timeline(),
                         .step_agreement = trace.step_agreement,
                         .plan_file = options.plan};
   chosen.bucket_bytes = options.bucket_bytes.value_or(chosen.bucket_bytes);
@@ -43,7 +43,7 @@ class Replay {
                  .timed_steps = options.steps.value_or(schedule_.reductions_per_cycle())},
         memory_(group.device()),
         stream_(group.device(), memory_.stream()),
-        mail_(group.allocate(static_cast<std::size_t>(group.size()) * sizeof(Measured))),
+        gather_buffer_(group.allocate(static_cast<std::size_t>(group.size()) * sizeof(Measured))),
         checker_(trace, schedule_, memory_, group.rank(), summary_.exact),
         gradients_(memory_, trace.parameters, options.storage),
         reducer_(group, gradients_.declare(trace.parameters), reducer_options(options, trace)) {
@@ -57,8 +57,10 @@ class Replay {
       progress.show(fmt::format("step {} of {}, {} wrong so far", reduction + 1, steps, summary_.wrong));
       play_window(reduction);
     }
-    // Played once, a trace is played to its end, even if that only accumulates.
-    for (const Turn& turn : options_.steps ? std::vector<Turn>() : schedule_.leftovers(group_.rank())) play_turn(turn);
+    // Without --steps, also play the accumulation passes that follow the last synchronised one.
+    for (const ScheduledPass& scheduled :
+         options_.steps ? std::vector<ScheduledPass>() : schedule_.trailing_passes(group_.rank()))
+      play_pass(scheduled);
     reducer_.cancel();
     if (trace_.step_agreement && reducer_.join())
       throw std::runtime_error("a rank is reported to have data left, but the trace is over");
@@ -69,7 +71,7 @@ class Replay {
     return summary_;
   }
 
-  /// Collective.
+  /// Gathers all ranks' timelines. This is a collective call.
   [[nodiscard]] std::vector<MeasuredStep> measured_steps() const { return log_.gather(group_, memory_); }
 
  private:
@@ -79,29 +81,29 @@ class Replay {
     Checker::Outcome outcome{};
   };
 
-  Played play_turn(const Turn& turn) {
+  PlayedPass play_pass(const ScheduledPass& scheduled) {
     Addends addends(trace_.parameters.size());
-    collect_addends(*turn.pass, turn.step_number, group_.rank(), addends);
+    collect_addends(*scheduled.pass, scheduled.step_number, group_.rank(), addends);
     gradients_.write(addends, options_.compute != Compute::none);
-    // Writing and checking take each rank a different time, which is no part of the step.
-    if (turn.pass->sync) group_.barrier();
-    return play(turn, trace_.step_agreement, reducer_, gradients_, options_);
+    // Writing and checking values takes each rank a different time, which must not count towards the step.
+    if (scheduled.pass->sync) group_.barrier();
+    return play(scheduled, trace_.step_agreement, reducer_, gradients_, options_);
   }
 
-  Played play_or_join(const std::vector<Turn>& window) {
+  PlayedPass play_or_join(const std::vector<ScheduledPass>& window) {
     if (window.empty()) {
       group_.barrier();
       return join(reducer_);
     }
-    for (const Turn& turn : std::span(window).first(window.size() - 1)) play_turn(turn);
-    return play_turn(window.back());
+    for (const ScheduledPass& scheduled : std::span(window).first(window.size() - 1)) play_pass(scheduled);
+    return play_pass(window.back());
   }
 
   void play_window(std::size_t reduction) {
-    const std::vector<Turn> window = schedule_.window(reduction, group_.rank());
-    Plan plan = options_.draws() ? reducer_.plan() : Plan();
+    const std::vector<ScheduledPass> window = schedule_.window(reduction, group_.rank());
+    Plan plan = options_.wants_timeline() ? reducer_.plan() : Plan();
     const auto [step, step_ms, exposed_ms, began] = play_or_join(window);
-    // A rank that is done must not take a core, or memory bandwidth, from one that is still being timed.
+    // A rank that has finished must not start checking, which would slow down ranks that are still being timed.
     group_.barrier();
 
     gradients_.end_window();
@@ -110,7 +112,7 @@ class Replay {
     summary_.skipped_steps += step.reduced() ? 0 : 1;
     summary_.collectives = step.collectives();
     if (!options_.json) summary_.timings = step.timings();
-    if (options_.draws()) log_.note(step_number, std::move(plan), began, step.statistics());
+    if (options_.wants_timeline()) log_.record(step_number, std::move(plan), began, step.statistics());
     if (options_.dump.empty() || window.empty() || !step.reduced()) return;
     dump(std::filesystem::path(options_.dump) / fmt::format("step-{}.rank-{}.safetensors", step_number, group_.rank()),
          trace_.parameters, step, memory_);
@@ -118,7 +120,7 @@ class Replay {
 
   [[nodiscard]] std::vector<Measured> gather(const Measured& own) const {
     std::vector<Measured> all(static_cast<std::size_t>(group_.size()));
-    const Buffer whole = mail_.as(DType::u8);
+    const Buffer whole = gather_buffer_.as(DType::u8);
     const Buffer mine{static_cast<Measured*>(whole.data) + group_.rank(), sizeof(own), DType::u8, whole.device};
     memory_.copy(mine.data, &own, sizeof(own));
     group_.allgather(mine, whole).synchronize();
@@ -131,9 +133,11 @@ class Replay {
     for (std::size_t rank = 0; rank < all.size(); ++rank) {
       summary_.wrong += all[rank].outcome.wrong;
       if (all[rank].outcome.checksum == all[0].outcome.checksum) continue;
-      // How many elements differ is not known, only that some do.
+      // The checksum does not say how many elements differ, so count one.
       ++summary_.wrong;
-      if (group_.rank() == 0) complain(fmt::format("step {}: rank {} holds other bits than rank 0", step_number, rank));
+      if (group_.rank() == 0)
+        print_diagnostic(
+            fmt::format("step {}: the result on rank {} is not bitwise equal to rank 0's", step_number, rank));
     }
     if (reduction < summary_.warmup_steps) return;
     const Measured& slowest = *std::ranges::max_element(all, {}, &Measured::step_ms);
@@ -148,7 +152,7 @@ class Replay {
   Summary summary_;
   Memory memory_;
   StreamGuard stream_;
-  Allocation mail_;
+  Allocation gather_buffer_;
   Checker checker_;
   GradientSet gradients_;
   Reducer reducer_;
@@ -193,18 +197,19 @@ void check_replay_resources(const ReplayOptions& options, const Trace& trace, in
 
 bool replay(const ReplayOptions& options, const Trace& trace, const ProcessGroup& group) {
   if (group.rank() == 0) {
-    for (const std::string& warning : trace.warnings) complain("warning: " + warning);
+    for (const std::string& warning : trace.warnings) print_diagnostic("warning: " + warning);
     if (!options.json) print_heading(options, trace, group);
   }
-  // Declared out here, so that a failure reaches the group before the Reducer starts to wait for other ranks.
+  // Declared outside the lambda, so that an error aborts the group before ~Reducer waits for the other ranks.
   std::optional<Replay> replay;
-  return or_abort(group, [&] {
-    std::optional<ReplayPictures> pictures;
-    if (group.rank() == 0) pictures.emplace(options, trace);
+  return abort_group_on_error(group, [&] {
+    std::optional<TimelineFiles> timeline_files;
+    if (group.rank() == 0) timeline_files.emplace(options, trace);
     const Summary summary = replay.emplace(options, trace, group).run();
     if (group.rank() == 0) options.json ? print_json(summary, trace) : print_table(summary, trace);
-    const std::vector<MeasuredStep> steps = options.draws() ? replay->measured_steps() : std::vector<MeasuredStep>();
-    if (pictures) pictures->write(steps, group.backend());
+    const std::vector<MeasuredStep> steps =
+        options.wants_timeline() ? replay->measured_steps() : std::vector<MeasuredStep>();
+    if (timeline_files) timeline_files->write(steps, group.backend());
     if (!options.flight_records.empty()) group.write_flight_record(options.flight_records);
     return summary.wrong == 0;
   });
@@ -212,7 +217,7 @@ bool replay(const ReplayOptions& options, const Trace& trace, const ProcessGroup
 
 }  // namespace
 
-Task replay_task(const ReplayOptions& options, std::shared_ptr<const Trace> trace) {
+RankProgram replay_program(const ReplayOptions& options, std::shared_ptr<const Trace> trace) {
   return {[&options, trace](int host_ranks) { check_replay_resources(options, *trace, host_ranks); },
           [&options, trace = std::move(trace)](const ProcessGroup& group) { return replay(options, *trace, group); }};
 }

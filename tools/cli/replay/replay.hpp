@@ -8,7 +8,8 @@
 
 namespace gradsync::cli {
 
-/// From making the Reducer to rank 0's report. The options must outlive the task.
-Task replay_task(const ReplayOptions& options, std::shared_ptr<const Trace> trace);
+/// `gradsync replay`: plays a trace through a Reducer on every rank and checks each result. Rank 0 prints the summary.
+/// `options` must outlive the program.
+RankProgram replay_program(const ReplayOptions& options, std::shared_ptr<const Trace> trace);
 
 }  // namespace gradsync::cli

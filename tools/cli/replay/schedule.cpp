@@ -13,12 +13,12 @@ Schedule::Schedule(const Trace& trace, int ranks) : ranks_(ranks) {
   for (auto first = trace.passes.begin(); first != trace.passes.end();) {
     const auto last =
         std::find_if(first, trace.passes.end(), [&](const TracePass& p) { return p.step != first->step; });
-    // A step that only ranks beyond ours recorded is not ours to play.
+    // Skip steps that were recorded only by ranks beyond this world size.
     if (first->rank.value_or(0) < ranks) steps_.emplace_back(first, last);
     first = last;
   }
   if (!trace.step_agreement) {
-    for (const auto lines : steps_) check_ranks_in_step(lines);
+    for (const auto lines : steps_) check_ranks_agree_on_sync(lines);
   }
 
   for (int rank = 0; rank < std::min(ranks, recorded_ranks_); ++rank) {
@@ -35,7 +35,7 @@ Schedule::Schedule(const Trace& trace, int ranks) : ranks_(ranks) {
   }
 }
 
-void Schedule::check_ranks_in_step(std::span<const TracePass> lines) const {
+void Schedule::check_ranks_agree_on_sync(std::span<const TracePass> lines) const {
   const TracePass* first = find(lines, 0);
   for (int rank = 0; rank < std::min(ranks_, recorded_ranks_); ++rank) {
     const TracePass* own = find(lines, rank);
@@ -57,9 +57,9 @@ const TracePass* Schedule::find(std::span<const TracePass> lines, int rank) cons
   return lines[0].rank ? nullptr : lines.data();
 }
 
-std::vector<Turn> Schedule::turns(std::size_t first, std::size_t last, int rank) const {
+std::vector<ScheduledPass> Schedule::passes_of_steps(std::size_t first, std::size_t last, int rank) const {
   const auto span = static_cast<std::uint64_t>(steps_.back()[0].step - steps_.front()[0].step) + 1;
-  std::vector<Turn> found;
+  std::vector<ScheduledPass> found;
   for (std::size_t index = first; index < last; ++index) {
     if (const TracePass* pass = find(steps_[index % steps_.size()], rank)) {
       found.push_back({pass, static_cast<std::uint64_t>(pass->step) + (index / steps_.size() * span)});
@@ -68,15 +68,17 @@ std::vector<Turn> Schedule::turns(std::size_t first, std::size_t last, int rank)
   return found;
 }
 
-std::vector<Turn> Schedule::window(std::size_t reduction, int rank) const {
+std::vector<ScheduledPass> Schedule::window(std::size_t reduction, int rank) const {
   const Ends& ends = ends_of(rank);
   const std::size_t index = reduction % reductions_;
   const std::size_t start = reduction / reductions_ * steps_.size();
   if (index + 1 >= ends.size()) return {};
   const std::size_t left_over = index == 0 && start > 0 ? steps_.size() - ends.back() : 0;
-  return turns(start + ends[index] - left_over, start + ends[index + 1], rank);
+  return passes_of_steps(start + ends[index] - left_over, start + ends[index + 1], rank);
 }
 
-std::vector<Turn> Schedule::leftovers(int rank) const { return turns(ends_of(rank).back(), steps_.size(), rank); }
+std::vector<ScheduledPass> Schedule::trailing_passes(int rank) const {
+  return passes_of_steps(ends_of(rank).back(), steps_.size(), rank);
+}
 
 }  // namespace gradsync::cli

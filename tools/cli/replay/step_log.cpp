@@ -8,7 +8,7 @@
 namespace gradsync::cli {
 namespace {
 
-constexpr std::size_t kMostSteps = 32;
+constexpr std::size_t kMaxSteps = 32;
 
 double microseconds_of(std::chrono::steady_clock::time_point time) {
   return std::chrono::duration<double, std::micro>(time.time_since_epoch()).count();
@@ -30,25 +30,25 @@ void for_each_time(auto& timeline, auto visit) {
 
 std::vector<double> allgather(const std::vector<double>& own, const ProcessGroup& group, const Memory& memory) {
   std::vector<double> all(own.size() * static_cast<std::size_t>(group.size()));
-  const auto mail = memory.allocate(all.size() * sizeof(double));
-  double* mine = reinterpret_cast<double*>(mail.get()) + (static_cast<std::size_t>(group.rank()) * own.size());
+  const auto device_buffer = memory.allocate(all.size() * sizeof(double));
+  double* mine = reinterpret_cast<double*>(device_buffer.get()) + (static_cast<std::size_t>(group.rank()) * own.size());
   memory.copy(mine, own.data(), own.size() * sizeof(double));
   group
       .allgather(Buffer{mine, own.size(), DType::f64, group.device()},
-                 Buffer{mail.get(), all.size(), DType::f64, group.device()})
+                 Buffer{device_buffer.get(), all.size(), DType::f64, group.device()})
       .synchronize();
-  memory.copy(all.data(), mail.get(), all.size() * sizeof(double));
+  memory.copy(all.data(), device_buffer.get(), all.size() * sizeof(double));
   memory.wait();
   return all;
 }
 
 }  // namespace
 
-void StepLog::note(std::uint64_t number, Plan plan, std::chrono::steady_clock::time_point began,
-                   StepStatistics statistics) {
+void StepLog::record(std::uint64_t number, Plan plan, std::chrono::steady_clock::time_point began,
+                     StepStatistics statistics) {
   statistics.buckets.resize(plan.buckets.size());
   steps_.push_back({number, std::move(plan), {{0, microseconds_of(began), std::move(statistics)}}});
-  if (steps_.size() > kMostSteps) steps_.pop_front();
+  if (steps_.size() > kMaxSteps) steps_.pop_front();
 }
 
 std::vector<MeasuredStep> StepLog::gather(const ProcessGroup& group, const Memory& memory) const {

@@ -17,17 +17,17 @@ struct MeasuredStep {
   std::vector<RankTimeline> ranks{};
 };
 
-/// The last steps of a replay, for pictures of it.
+/// Keeps the timings of a replay's last steps, for `--timeline` and `--report`.
 class StepLog {
  public:
-  void note(std::uint64_t number, Plan plan, std::chrono::steady_clock::time_point began, StepStatistics statistics);
+  void record(std::uint64_t number, Plan plan, std::chrono::steady_clock::time_point began, StepStatistics statistics);
 
-  /// Collective. All ranks' steps, on a clock that starts with the first of them. Ranks of one machine share a clock
-  /// anyway; those of different ones are aligned by when they leave a barrier.
+  /// A collective call that returns all ranks' steps on one clock, starting at 0. Ranks on one machine share a clock
+  /// already. Different machines are aligned by the time at which they leave a barrier.
   [[nodiscard]] std::vector<MeasuredStep> gather(const ProcessGroup& group, const Memory& memory) const;
 
  private:
-  /// With this rank alone.
+  /// Each step has only this rank's timeline.
   std::deque<MeasuredStep> steps_;
 };
 

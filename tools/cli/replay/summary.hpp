@@ -16,18 +16,18 @@ namespace gradsync::cli {
 struct Summary {
   std::string_view backend;
   int ranks = 0;
-  /// Whether results were held to the reference's bits, or to a tolerance.
+  /// Whether results were checked bit for bit, and not within an error bound.
   bool exact = false;
   std::size_t warmup_steps = 0;
   std::size_t timed_steps = 0;
-  /// Of all those, by agreement.
+  /// How many of the warm-up and timed steps the ranks agreed to skip.
   std::size_t skipped_steps = 0;
-  /// Over all ranks and steps.
+  /// Wrong elements, summed over all ranks and steps.
   std::uint64_t wrong = 0;
   double step_ms = 0;
   double exposed_ms = 0;
   Plan plan{};
-  // Of the last step.
+  // These two describe the last step.
   std::size_t collectives = 0;
   std::vector<BucketTiming> timings{};
 };

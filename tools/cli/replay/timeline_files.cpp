@@ -21,23 +21,23 @@ std::vector<std::string> files_beside(const ReplayOptions& options, const std::s
   return files;
 }
 
-/// Chrome's trace events, which Perfetto opens. A rank is a process, with a thread for backward and one for its
-/// buckets.
+/// Writes Chrome's trace event format, which Perfetto opens. Each rank is a process with two threads: track 0 shows
+/// backward, and track 1 the buckets.
 void write_events(const std::vector<MeasuredStep>& steps, const std::vector<Parameter>& parameters,
                   const OutputFile::Append& append) {
   const char* separator = "{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n";
   const auto add = [&](const Json& event) { append(std::exchange(separator, ",\n") + json_text(event)); };
   // Perfetto takes the id 0 for the system's idle task.
   const auto process = [](const RankTimeline& rank) { return rank.rank + 1; };
-  const auto thread = [](const RankTimeline& rank, int lane) { return (1 << 21) + (2 * rank.rank) + lane; };
-  const auto slice = [&](const RankTimeline& rank, int lane, const std::string& name, double from_us, double to_us,
+  const auto thread = [](const RankTimeline& rank, int track) { return (1 << 21) + (2 * rank.rank) + track; };
+  const auto slice = [&](const RankTimeline& rank, int track, const std::string& name, double from_us, double to_us,
                          const Json& details) {
-    // Whole nanoseconds, and a little short, since slices that overlap by a rounding error are dropped.
+    // Round to nanoseconds and shorten slightly, because Perfetto drops slices that overlap by a rounding error.
     const auto rounded = [&](double at_us) { return std::round((rank.begin_us + at_us) * 1e3); };
     add({{"ph", "X"},
          {"name", name},
          {"pid", process(rank)},
-         {"tid", thread(rank, lane)},
+         {"tid", thread(rank, track)},
          {"ts", rounded(from_us) / 1e3},
          {"dur", std::max(0.0, rounded(to_us) - rounded(from_us) - 2) / 1e3},
          {"args", details}});
@@ -47,12 +47,12 @@ void write_events(const std::vector<MeasuredStep>& steps, const std::vector<Para
          {"name", "process_name"},
          {"pid", process(rank)},
          {"args", {{"name", fmt::format("rank {}", rank.rank)}}}});
-    for (const int lane : {0, 1}) {
+    for (const int track : {0, 1}) {
       add({{"ph", "M"},
            {"name", "thread_name"},
            {"pid", process(rank)},
-           {"tid", thread(rank, lane)},
-           {"args", {{"name", lane == 0 ? "backward" : "buckets"}}}});
+           {"tid", thread(rank, track)},
+           {"args", {{"name", track == 0 ? "backward" : "buckets"}}}});
     }
   }
   for (const MeasuredStep& step : steps) {
@@ -86,8 +86,9 @@ const MeasuredStep& median_step(const std::vector<MeasuredStep>& steps) {
   return sorted[(sorted.size() - 1) / 2];
 }
 
-/// The bandwidth of the step's buckets, each on the rank that came to it last and so waited for nobody.
-CostModel model_of(const MeasuredStep& step) {
+/// A cost model from the step's own bandwidth. Each bucket's shortest time on any rank is used, because that rank
+/// arrived last and did not wait for the others.
+CostModel measured_costs(const MeasuredStep& step) {
   double size_bytes = 0;
   double time_us = 0;
   for (std::size_t index = 0; index < step.plan.buckets.size(); ++index) {
@@ -105,32 +106,32 @@ CostModel model_of(const MeasuredStep& step) {
 
 }  // namespace
 
-ReplayPictures::ReplayPictures(const ReplayOptions& options, const Trace& trace)
+TimelineFiles::TimelineFiles(const ReplayOptions& options, const Trace& trace)
     : options_(options),
       trace_(trace),
       timeline_("--timeline", options.timeline, files_beside(options, options.report)),
       report_("--report", options.report, files_beside(options, options.timeline)) {}
 
-void ReplayPictures::write(const std::vector<MeasuredStep>& steps, std::string_view backend) const {
+void TimelineFiles::write(const std::vector<MeasuredStep>& steps, std::string_view backend) const {
   if (steps.empty()) return;
   timeline_.write([&](const OutputFile::Append& append) { write_events(steps, trace_.parameters, append); });
   if (report_.wanted()) write_report(median_step(steps), backend);
 }
 
-void ReplayPictures::write_report(const MeasuredStep& step, std::string_view backend) const {
-  PlanningOptions planning;
-  planning.time_scale = options_.compute == Compute::none ? 0 : options_.time_scale;
-  planning.bucket_bytes = options_.bucket_bytes;
-  planning.plan = options_.plan;
-  const Cluster cluster(planning, trace_, model_of(step));
+void TimelineFiles::write_report(const MeasuredStep& step, std::string_view backend) const {
+  TuningOptions tuning;
+  tuning.time_scale = options_.compute == Compute::none ? 0 : options_.time_scale;
+  tuning.bucket_bytes = options_.bucket_bytes;
+  tuning.plan = options_.plan;
+  const Cluster cluster(tuning, trace_, measured_costs(step));
   const RankTimeline& slowest = slowest_rank(step);
   const std::string caption =
       fmt::format("Measured on {} over {}: the median step took {:.2f} ms, of which {:.2f} ms were exposed.",
                   counted(step.ranks.size(), "rank"), backend == "nccl" ? "NCCL" : "MPI", length_us(slowest) / 1e3,
                   slowest.statistics.exposed_us / 1e3);
-  // The advice is for the model as it was recorded, however the replay has sped it up.
-  planning.time_scale = 1;
-  const Prediction recorded = Cluster(planning, trace_).forecast(2).prediction;
+  // The advice uses the trace's recorded times, even if the replay scaled them.
+  tuning.time_scale = 1;
+  const Prediction recorded = Cluster(tuning, trace_).forecast(2).prediction;
   report_.write(render({title_of(trace_, options_.traces), caption, step.plan, step.ranks,
                         advise(trace_, examine(trace_), recorded.plan, recorded.ranks[0])},
                        trace_, cluster));

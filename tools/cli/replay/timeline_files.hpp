@@ -8,11 +8,11 @@
 
 namespace gradsync::cli {
 
-/// The files of `replay --timeline` and `--report`.
-class ReplayPictures {
+/// Writes the Perfetto trace of `replay --timeline` and the HTML page of `replay --report`.
+class TimelineFiles {
  public:
-  /// Throws `BadInput` if they cannot be written.
-  ReplayPictures(const ReplayOptions& options, const Trace& trace);
+  /// Throws `BadInput` if either path is not writable.
+  TimelineFiles(const ReplayOptions& options, const Trace& trace);
 
   void write(const std::vector<MeasuredStep>& steps, std::string_view backend) const;
 

@@ -7,6 +7,6 @@
 namespace gradsync::cli {
 
 /// `gradsync tune`: writes the fastest bucket plan, or the default one if the gain is within the noise.
-void run_tune(const PlanningOptions& options, const Trace& trace);
+void run_tune(const TuningOptions& options, const Trace& trace);
 
 }  // namespace gradsync::cli

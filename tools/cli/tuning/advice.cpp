@@ -12,7 +12,7 @@ namespace {
 
 using Advice = std::vector<std::string>;
 
-std::string name_some(const Trace& trace, const std::vector<ParameterId>& ids) {
+std::string abbreviated_names(const Trace& trace, const std::vector<ParameterId>& ids) {
   return fmt::format("{:?}{}", trace.parameters[ids[0]].name,
                      ids.size() > 1 ? fmt::format(" (and {} more)", ids.size() - 1) : "");
 }
@@ -32,17 +32,18 @@ void advise_on_unused(const Trace& trace, const Findings& findings, Advice& advi
     advice.push_back(
         fmt::format("{} never gets a gradient. Freeze it or leave it out: it is sent as zeros, and its bucket and all "
                     "later ones wait for the end of backward.",
-                    name_some(trace, findings.never_used)));
+                    abbreviated_names(trace, findings.never_used)));
   }
   if (!findings.sometimes_unused.empty()) {
     advice.push_back(
         fmt::format("{} is unused in some passes. Its bucket and all later ones then wait for the end of backward, "
                     "unless mark_unused is called as soon as that is known.",
-                    name_some(trace, findings.sometimes_unused)));
+                    abbreviated_names(trace, findings.sometimes_unused)));
   }
 }
 
-/// The buckets that leave with the last one, or within a hundredth of backward's end, have nothing to hide behind.
+/// Advises on the buckets that cannot overlap with backward: those launched together with the last bucket, or in the
+/// final 1% of backward.
 void advise_on_the_tail(const Trace& trace, const Plan& plan, const StepStatistics& pass, Advice& advice) {
   std::vector<ParameterId> tail;
   std::size_t tail_bytes = 0;
@@ -60,7 +61,7 @@ void advise_on_the_tail(const Trace& trace, const Plan& plan, const StepStatisti
     return size_bytes >= std::size_t{1} << 20 && 10 * size_bytes >= pass.gradient_bytes;
   };
 
-  // One of the very last gradients may be most of it.
+  // Check whether one of the last three gradients makes up much of those buckets.
   const TracePass& first = *std::ranges::find_if(trace.passes, &TracePass::sync);
   const std::size_t last_few = std::min<std::size_t>(first.ready.size(), 3);
   std::erase_if(tail, [&](ParameterId id) {
@@ -78,10 +79,10 @@ void advise_on_the_tail(const Trace& trace, const Plan& plan, const StepStatisti
     tail_bytes -= size_of_one(*large);
   }
   if (!matters(tail_bytes)) return;
-  advice.push_back(
-      fmt::format("Gradients that are ready earlier ({}) leave only as backward ends, because of the buckets that they "
-                  "are in. `gradsync tune` finds whether other buckets pay.",
-                  describe(tail_bytes)));
+  advice.push_back(fmt::format(
+      "Gradients that are ready earlier ({}) are launched only as backward ends, because of the buckets that they "
+      "are in. `gradsync tune` finds whether other buckets pay.",
+      describe(tail_bytes)));
 }
 
 }  // namespace
@@ -96,15 +97,17 @@ Advice advise(const Trace& trace, const Findings& findings, const Plan& plan, co
     advise_on_the_tail(trace, plan, timeline.statistics, advice);
   }
   advise_on_unused(trace, findings, advice);
-  if (const auto& late = findings.late_rank; late && 20 * late->by_us > findings.forward_us + findings.backward_us) {
+  if (const auto& straggler = findings.straggler;
+      straggler && 20 * straggler->by_us > findings.forward_us + findings.backward_us) {
     advice.push_back(fmt::format(
         "Rank {} ends backward last in {} of {}, {:.2f} ms after the median rank, and all wait for it. Look at "
         "its data loading, its share of the work and its device.",
-        late->rank, late->steps, counted(findings.steps, "step"), late->by_us / 1e3));
+        straggler->rank, straggler->steps, counted(findings.steps, "step"), straggler->by_us / 1e3));
   }
   if (findings.reordered_across_steps + findings.reordered_across_ranks > 0) {
     advice.emplace_back(
-        "The hooks do not always fire in one order. That is safe, but buckets leave in the order of rank 0's first "
+        "The hooks do not always fire in one order. That is safe, but buckets are launched in the order of rank 0's "
+        "first "
         "step, so a full one may wait. `gradsync tune` plans from all steps and ranks.");
   }
   return advice;

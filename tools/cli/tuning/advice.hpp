@@ -7,7 +7,7 @@
 
 namespace gradsync::cli {
 
-/// In plain words, for the plan of `timeline`.
+/// Returns sentences that suggest how to speed up the traced run. `timeline` is one rank's step under `plan`.
 std::vector<std::string> advise(const Trace& trace, const Findings& findings, const Plan& plan,
                                 const RankTimeline& timeline);
 

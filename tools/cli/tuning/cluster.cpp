@@ -20,9 +20,9 @@
 namespace gradsync::cli {
 namespace {
 
-constexpr int kUsualRanksPerHost = 8;
+constexpr int kDefaultRanksPerHost = 8;
 
-/// Round figures for GPUs that are joined by NVLink, and for hosts with a 200 Gbit/s network.
+/// Typical costs of NVLink within a host, or of a 200 Gbit/s network between hosts.
 Link assumed_link(bool between_hosts) {
   Link link = between_hosts ? link_of(20, 25) : link_of(10, 200);
   link.source = "an assumed " + link.source;
@@ -36,37 +36,38 @@ void take_link(std::optional<Link>& link, std::optional<Link> given, bool& taken
   link = std::move(given);
 }
 
-/// A run that was cut short, or asked for little, has not reached the link's bandwidth.
-void warn_of_small_sizes(const CostModel& model, const std::string& path) {
+/// Warns if a benchmark stopped at sizes too small to reach the link's full bandwidth.
+void warn_of_small_sizes(const CostModel& costs, const std::string& path) {
   constexpr double kEnoughBytes = 16 << 20;
-  for (const std::optional<Link>& link : {model.within_host, model.between_hosts}) {
+  for (const std::optional<Link>& link : {costs.within_host, costs.between_hosts}) {
     if (!link || link->times.back().size_bytes >= kEnoughBytes) continue;
-    complain(fmt::format("warning: {} stops at {}, so larger buckets get that size's bandwidth; measure with -e 256M",
-                         path, format_bytes(link->times.back().size_bytes)));
+    print_diagnostic(
+        fmt::format("warning: {} stops at {}, so larger buckets get that size's bandwidth; measure with -e 256M", path,
+                    format_bytes(link->times.back().size_bytes)));
   }
 }
 
-std::optional<Link> link_from(const LinkOptions& figures) {
-  if (!figures.gigabytes_per_second) return std::nullopt;
-  return link_of(figures.latency_us.value_or(0), *figures.gigabytes_per_second);
+std::optional<Link> link_from(const LinkOptions& given) {
+  if (!given.gigabytes_per_second) return std::nullopt;
+  return link_of(given.latency_us.value_or(0), *given.gigabytes_per_second);
 }
 
 }  // namespace
 
-Cluster::Cluster(const PlanningOptions& options, const Trace& trace, CostModel known)
+Cluster::Cluster(const TuningOptions& options, const Trace& trace, CostModel known)
     : options_(options), trace_(trace), known_(std::move(known)) {
   bool within = false;
   bool between = false;
   take_link(known_.within_host, link_from(options.within_host), within, "--bandwidth");
   take_link(known_.between_hosts, link_from(options.between_hosts), between, "--net-bandwidth");
-  for (const auto& [path, settings] : options.models) {
-    CostModel model = read_cost_model(path, settings);
-    warn_of_small_sizes(model, path);
-    take_link(known_.within_host, std::move(model.within_host), within, path);
-    take_link(known_.between_hosts, std::move(model.between_hosts), between, path);
+  for (const auto& [path, settings] : options.cost_files) {
+    CostModel costs = read_cost_model(path, settings);
+    warn_of_small_sizes(costs, path);
+    take_link(known_.within_host, std::move(costs.within_host), within, path);
+    take_link(known_.between_hosts, std::move(costs.between_hosts), between, path);
   }
 
-  int per_host = std::max(kUsualRanksPerHost, known_.within_host ? known_.within_host->ranks : 0);
+  int per_host = std::max(kDefaultRanksPerHost, known_.within_host ? known_.within_host->ranks : 0);
   if (const auto& link = known_.between_hosts; link && link->hosts > 1) per_host = link->ranks / link->hosts;
   scenario_ = {.ranks_per_host = options.ranks_per_host.value_or(per_host),
                .time_scale = options.time_scale,
@@ -81,14 +82,14 @@ Scenario Cluster::scenario(int ranks) const {
   Scenario scenario = scenario_;
   scenario.ranks = ranks;
   if (options_.hosts && !options_.ranks.empty()) {
-    // A report's curve goes on to other numbers, with hosts of the last size that was asked for.
+    // The HTML report also covers other world sizes. Those use the ranks per host of the last one requested.
     const bool asked = std::ranges::count(options_.ranks, ranks) > 0;
     scenario.ranks_per_host = (asked ? ranks : options_.ranks.back()) / *options_.hosts;
   }
   return scenario;
 }
 
-CostModel Cluster::model(int ranks) const {
+CostModel Cluster::costs(int ranks) const {
   const int per_host = scenario(ranks).ranks_per_host;
   if (ranks <= per_host) return {.within_host = known_.within_host.value_or(assumed_link(false))};
   return {per_host > 1 ? known_.within_host : std::nullopt, known_.between_hosts.value_or(assumed_link(true))};
@@ -98,14 +99,14 @@ std::vector<int> Cluster::rank_counts(std::vector<int> otherwise) const {
   if (!options_.ranks.empty()) return options_.ranks;
   if (!options_.hosts) return otherwise;
   const std::int64_t ranks = std::int64_t{*options_.hosts} * scenario_.ranks_per_host;
-  if (ranks > kMostPredictedRanks)
-    throw BadInput(fmt::format("--hosts: that makes {} ranks, more than the limit of {}", ranks, kMostPredictedRanks));
+  if (ranks > kMaxPredictedRanks)
+    throw BadInput(fmt::format("--hosts: that makes {} ranks, more than the limit of {}", ranks, kMaxPredictedRanks));
   return {static_cast<int>(ranks)};
 }
 
 Forecast Cluster::forecast(int ranks) const {
   const Scenario chosen = scenario(ranks);
-  return {ranks, (ranks + chosen.ranks_per_host - 1) / chosen.ranks_per_host, predict(trace_, model(ranks), chosen)};
+  return {ranks, (ranks + chosen.ranks_per_host - 1) / chosen.ranks_per_host, predict(trace_, costs(ranks), chosen)};
 }
 
 std::vector<Forecast> Cluster::forecasts(const std::vector<int>& rank_counts) const {
@@ -121,7 +122,7 @@ std::vector<Forecast> Cluster::forecasts(const std::vector<int>& rank_counts) co
 std::string Cluster::basis(const std::vector<int>& rank_counts) const {
   std::set<std::string, std::greater<>> parts;
   for (const int ranks : rank_counts) {
-    const CostModel used = model(ranks);
+    const CostModel used = costs(ranks);
     if (used.within_host) parts.insert("within a host, " + printable(used.within_host->source));
     if (used.between_hosts) parts.insert("between hosts, " + printable(used.between_hosts->source));
   }
@@ -130,7 +131,7 @@ std::string Cluster::basis(const std::vector<int>& rank_counts) const {
 
 std::vector<int> doubling_ranks() {
   std::vector<int> counts{2};
-  while (counts.back() < kMostPredictedRanks) counts.push_back(2 * counts.back());
+  while (counts.back() < kMaxPredictedRanks) counts.push_back(2 * counts.back());
   return counts;
 }
 
@@ -140,23 +141,23 @@ CostModel measure_this_machine(int ranks) {
   cpu_set_t cores;
   sched_getaffinity(0, sizeof(cores), &cores);
   const int gpus = gpu_count();
-  ranks = std::clamp(std::min(ranks, gpus > 1 ? gpus : CPU_COUNT(&cores)), 2, kUsualRanksPerHost);
+  ranks = std::clamp(std::min(ranks, gpus > 1 ? gpus : CPU_COUNT(&cores)), 2, kDefaultRanksPerHost);
   const Backend backend = choose_backend(Backend::automatic, ranks);
-  complain(fmt::format("no cost model was given, so measuring {} ranks on this machine", ranks));
+  print_diagnostic(fmt::format("no cost model was given, so measuring {} ranks on this machine", ranks));
 
   const auto close = [](std::FILE* file) { std::fclose(file); };
   const std::unique_ptr<std::FILE, decltype(close)> report(std::tmpfile());
   if (!report) throw std::system_error(errno, std::generic_category(), "cannot make a temporary file");
-  // The largest size is beyond any cache.
+  // 256 MiB is larger than any cache.
   const int status =
       launch_ranks(ranks, backend, {"bench", "-b", "1K", "-e", "256M", "-f", "8", "-n", "2", "-w", "1", "--json"},
                    fileno(report.get()));
   if (status > 128) std::exit(status);
-  if (status != kAllRight)
+  if (status != kSuccess)
     throw std::runtime_error("measuring this machine failed; give --model or --bandwidth instead");
-  CostModel model = read_cost_model(fmt::format("/proc/self/fd/{}", fileno(report.get())));
-  if (model.within_host) model.within_host->source += ", on this machine";
-  return model;
+  CostModel costs = read_cost_model(fmt::format("/proc/self/fd/{}", fileno(report.get())));
+  if (costs.within_host) costs.within_host->source += ", on this machine";
+  return costs;
 }
 
 }  // namespace gradsync::cli

@@ -15,36 +15,36 @@ struct Forecast {
   Prediction prediction{};
 };
 
-/// The machines that predictions are for. Where nothing is known of a link that is needed, a typical one is assumed,
-/// and `basis` says so.
+/// The hosts and links that predictions are made for. If a link is needed but its costs are unknown, typical ones are
+/// assumed, and `basis` says so.
 class Cluster {
  public:
-  /// Takes links from the options' files and figures, over those of `known`.
-  Cluster(const PlanningOptions& options, const Trace& trace, CostModel known = {});
+  /// Links given by the options' files and flags override those of `known`.
+  Cluster(const TuningOptions& options, const Trace& trace, CostModel known = {});
 
   [[nodiscard]] const CostModel& known() const { return known_; }
   [[nodiscard]] Scenario scenario(int ranks) const;
-  /// The links that so many ranks use.
-  [[nodiscard]] CostModel model(int ranks) const;
-  /// Those of the options, or else `otherwise`.
+  /// The cost model with only the links that a job of `ranks` ranks uses.
+  [[nodiscard]] CostModel costs(int ranks) const;
+  /// The world sizes that the options ask for, or else `otherwise`.
   [[nodiscard]] std::vector<int> rank_counts(std::vector<int> otherwise) const;
 
   [[nodiscard]] Forecast forecast(int ranks) const;
   [[nodiscard]] std::vector<Forecast> forecasts(const std::vector<int>& rank_counts) const;
-  /// What those are made from, in words.
+  /// Describes, for the user, where the costs behind those forecasts come from.
   [[nodiscard]] std::string basis(const std::vector<int>& rank_counts) const;
 
  private:
-  const PlanningOptions& options_;
+  const TuningOptions& options_;
   const Trace& trace_;
   CostModel known_;
   Scenario scenario_;
 };
 
-/// 2, 4, and so on up to 16,384.
+/// The world sizes 2, 4, 8, ..., 16,384.
 std::vector<int> doubling_ranks();
 
-/// Times allreduce among up to `ranks` ranks of this machine.
+/// Fits a cost model by running `gradsync bench` on up to `ranks` local ranks.
 CostModel measure_this_machine(int ranks);
 
 }  // namespace gradsync::cli

@@ -9,7 +9,7 @@
 namespace gradsync::cli {
 namespace {
 
-/// By each parameter's last hook.
+/// The pass's parameters, in the order of their last hooks.
 std::vector<ParameterId> order_of(const TracePass& pass, std::size_t parameter_count) {
   std::vector<bool> seen(parameter_count);
   std::vector<ParameterId> order;
@@ -34,7 +34,7 @@ bool same_order(const TracePass& a, const TracePass& b, std::size_t parameter_co
 }
 
 void find_unused(const Trace& trace, Findings& findings) {
-  // A gradient counts as used if any pass of its window has it.
+  // A parameter counts as used in a step if any pass of that step's gradient accumulation produced its gradient.
   std::map<std::optional<int>, std::vector<ParameterId>> open;
   std::vector<std::size_t> uses(trace.parameters.size());
   std::size_t windows = 0;
@@ -92,15 +92,16 @@ Findings examine(const Trace& trace) {
   findings.forward_us = median(forward_us);
   findings.backward_us = median(backward_us);
 
-  std::map<int, std::vector<double>> lateness_us;
+  std::map<int, std::vector<double>> delays_by_rank_us;
   const auto length_us = [](const TracePass* pass) { return pass->forward_us + pass->backward_us; };
   for (auto& [number, passes] : steps) {
     std::ranges::sort(passes, {}, length_us);
     const double by_us = length_us(passes.back()) - length_us(passes[(passes.size() - 1) / 2]);
-    if (const std::optional<int> rank = passes.back()->rank; rank && by_us > 0) lateness_us[*rank].push_back(by_us);
+    if (const std::optional<int> rank = passes.back()->rank; rank && by_us > 0)
+      delays_by_rank_us[*rank].push_back(by_us);
   }
-  for (const auto& [rank, late_us] : lateness_us) {
-    if (2 * late_us.size() > steps.size()) findings.late_rank = {rank, late_us.size(), median(late_us)};
+  for (const auto& [rank, delays_us] : delays_by_rank_us) {
+    if (2 * delays_us.size() > steps.size()) findings.straggler = {rank, delays_us.size(), median(delays_us)};
   }
   return findings;
 }

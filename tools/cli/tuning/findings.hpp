@@ -8,15 +8,15 @@
 
 namespace gradsync::cli {
 
-/// What can be read from a trace alone.
+/// Facts about a trace that need no cost model.
 struct Findings {
   struct Share {
     std::size_t parameters = 0;
     std::size_t size_bytes = 0;
   };
-  struct LateRank {
+  struct Straggler {
     int rank = 0;
-    /// The steps that it ends last, and by how much after the median rank in the median one.
+    /// The number of steps in which it finishes last, and its median delay behind the median rank in those steps.
     std::size_t steps = 0;
     double by_us = 0;
   };
@@ -25,20 +25,20 @@ struct Findings {
   std::size_t steps = 0;
   std::size_t recorded_ranks = 1;
   std::size_t accumulating_passes = 0;
-  /// Medians of the synchronised passes.
+  /// Medians over the synchronised passes.
   double forward_us = 0;
   double backward_us = 0;
 
-  /// Synchronised passes; those of them whose hooks come in another order than in the rank's first; and those whose
-  /// order differs from that of the step's first rank. Gradients that a pass leaves out make no difference.
+  /// The number of synchronised passes, and how many of them have another hook order than the same rank's first pass,
+  /// or than the first rank in the same step. Unused parameters are ignored when orders are compared.
   std::size_t passes = 0;
   std::size_t reordered_across_steps = 0;
   std::size_t reordered_across_ranks = 0;
 
   std::vector<ParameterId> never_used{};
   std::vector<ParameterId> sometimes_unused{};
-  /// If one rank ends last in most steps.
-  std::optional<LateRank> late_rank{};
+  /// Set if the same rank finishes last in more than half of the steps.
+  std::optional<Straggler> straggler{};
 };
 
 std::size_t recorded_ranks(const Trace& trace);

@@ -15,19 +15,19 @@ inline void add_link(CLI::App& app, const std::string& prefix, LinkOptions& link
 }
 
 /// Each `--model-...` flag belongs to the `--model` before it, or to the first one if there is none before it.
-inline void add_models(CLI::App& command, std::vector<ModelFile>& models) {
+inline void add_cost_files(CLI::App& command, std::vector<CostModelFile>& cost_files) {
   const auto add_path = [&](const std::string& path) {
     if (path.empty()) throw CLI::ValidationError("--model", "the file's name is empty");
-    if (models.empty() || !models.back().path.empty()) models.emplace_back();
-    models.back().path = path;
+    if (cost_files.empty() || !cost_files.back().path.empty()) cost_files.emplace_back();
+    cost_files.back().path = path;
   };
   auto* model = command.add_option_function<std::string>(
       "--model", add_path, "A cost model, `bench --json` output or an nccl-tests log; one for each link");
   model->type_name("FILE")->trigger_on_parse();
   const auto add_setting = [&](const char* flag, std::optional<int> BenchmarkOptions::* setting, const char* help) {
-    const auto set = [&models, setting](int value) {
-      if (models.empty()) models.emplace_back();
-      models.back().options.*setting = value;
+    const auto set = [&cost_files, setting](int value) {
+      if (cost_files.empty()) cost_files.emplace_back();
+      cost_files.back().options.*setting = value;
     };
     add_number(command, flag, 1, 1 << 20, help, set)->trigger_on_parse()->needs(model);
   };
@@ -36,11 +36,11 @@ inline void add_models(CLI::App& command, std::vector<ModelFile>& models) {
   add_setting("--model-run", &BenchmarkOptions::run, "Which of the preceding log's runs to take, if they differ");
 }
 
-inline CLI::App& add_question(CLI::App& app, Question question, PlanningOptions& options, const char* name,
-                              const char* help) {
+inline CLI::App& add_tuning_command(CLI::App& app, TuningCommand which, TuningOptions& options, const char* name,
+                                    const char* help) {
   CLI::App& command = *app.add_subcommand(name, help);
-  command.callback([question, &options] {
-    options.question = question;
+  command.callback([which, &options] {
+    options.command = which;
     if (options.hosts && options.ranks_per_host && !options.ranks.empty()) {
       throw CLI::ValidationError("--hosts", "give only two of --ranks, --hosts and --ranks-per-host");
     }
@@ -54,12 +54,12 @@ inline CLI::App& add_question(CLI::App& app, Question question, PlanningOptions&
   return command;
 }
 
-inline void add_cluster(CLI::App& command, PlanningOptions& options) {
-  add_number(command, "--hosts", 1, kMostPredictedRanks, "How many hosts there are",
+inline void add_cluster(CLI::App& command, TuningOptions& options) {
+  add_number(command, "--hosts", 1, kMaxPredictedRanks, "How many hosts there are",
              [&](int value) { options.hosts = value; });
-  add_number(command, "--ranks-per-host", 1, kMostPredictedRanks, "How many ranks a host has [8, or as measured]",
+  add_number(command, "--ranks-per-host", 1, kMaxPredictedRanks, "How many ranks a host has [8, or as measured]",
              [&](int value) { options.ranks_per_host = value; });
-  add_models(command, options.models);
+  add_cost_files(command, options.cost_files);
   add_link(command, "--", options.within_host, "within a host");
   add_link(command, "--net-", options.between_hosts, "between hosts");
   add_time_scale(command, options.time_scale);
@@ -67,12 +67,12 @@ inline void add_cluster(CLI::App& command, PlanningOptions& options) {
   command.add_flag("--sharded", options.sharded, "Reduce-scatter the gradients, and allgather the parameters");
 }
 
-inline void add_one_rank_count(CLI::App& command, PlanningOptions& options, const char* help) {
-  add_number(command, "--ranks", 2, kMostPredictedRanks, help, [&](int value) { options.ranks = {value}; });
+inline void add_one_rank_count(CLI::App& command, TuningOptions& options, const char* help) {
+  add_number(command, "--ranks", 2, kMaxPredictedRanks, help, [&](int value) { options.ranks = {value}; });
 }
 
-inline void add_saved_model(CLI::App& command, PlanningOptions& options) {
-  add_file(command, "--save-model", options.saved_model, "Write the cost model to FILE");
+inline void add_save_model(CLI::App& command, TuningOptions& options) {
+  add_file(command, "--save-model", options.saved_costs, "Write the cost model to FILE");
 }
 
 }  // namespace gradsync::cli

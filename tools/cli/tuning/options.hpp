@@ -10,26 +10,26 @@
 
 namespace gradsync::cli {
 
-inline constexpr int kMostPredictedRanks = 16'384;
+inline constexpr int kMaxPredictedRanks = 16'384;
 
-enum class Question : std::uint8_t { inspect, tune, predict };
+enum class TuningCommand : std::uint8_t { inspect, tune, predict };
 
 struct LinkOptions {
   std::optional<double> latency_us;
   std::optional<double> gigabytes_per_second;
 };
 
-struct ModelFile {
+struct CostModelFile {
   std::string path;
   BenchmarkOptions options;
 };
 
-/// Of the commands that answer from a trace and a cost model, with no ranks of their own.
-struct PlanningOptions {
-  Question question = Question::inspect;
+/// The options of `inspect`, `tune` and `predict`, which work from a trace and a cost model.
+struct TuningOptions {
+  TuningCommand command = TuningCommand::inspect;
   std::vector<std::string> traces;
 
-  std::vector<ModelFile> models;
+  std::vector<CostModelFile> cost_files;
   LinkOptions within_host;
   LinkOptions between_hosts;
 
@@ -43,13 +43,13 @@ struct PlanningOptions {
   bool sharded = false;
 
   std::string output;
-  std::string saved_model;
+  std::string saved_costs;
   std::string report;
   bool json = false;
 
   [[nodiscard]] std::vector<std::string> inputs() const {
     std::vector<std::string> all = traces;
-    for (const ModelFile& model : models) all.push_back(model.path);
+    for (const CostModelFile& file : cost_files) all.push_back(file.path);
     all.push_back(plan);
     return all;
   }

@@ -53,7 +53,7 @@ Settings parse(int argc, char** argv) {
 
 class Trainer {
  public:
-  // Each rank starts from weights of its own, to show that the broadcast makes them one.
+  // Each rank starts from different weights, to show that the broadcast makes them equal.
   Trainer(const gradsync::ProcessGroup& group, const gradsync::ReducerOptions& options)
       : group_(group), network_(static_cast<unsigned>(group.rank())), reducer_(group, declare(network_), options) {
     for (Network::Tensor& tensor : network_.parameters()) {
@@ -130,7 +130,7 @@ class Trainer {
   Network network_;
   gradsync::Reducer reducer_;
   std::vector<gradsync::Buffer> weights_;
-  /// For this rank's shards only.
+  /// Optimizer state, kept only for this rank's shards.
   std::vector<std::vector<float>> momenta_;
 };
 

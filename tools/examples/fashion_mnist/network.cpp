@@ -10,7 +10,7 @@ namespace {
 
 constexpr float kPixelScale = 1.0F / 255;
 
-/// A weight has a row for each input, so both passes are made of this. Half the inputs are 0, and are skipped.
+/// The inner loop of both passes, since weights have one row per input. It skips inputs that are 0, as half are.
 template <std::size_t Size>
 void add_scaled(float* __restrict to, const float* __restrict row, float factor) {
   if (factor == 0) return;
@@ -63,7 +63,7 @@ std::size_t Network::forward(const Dataset& data, std::span<const std::size_t> b
 
 void Network::backward(const Dataset& data, std::span<const std::size_t> batch, float scale,
                        const std::function<float*(Id)>& gradient, const std::function<void(Id)>& ready) {
-  // The errors take the places of the activations.
+  // The activations are overwritten with the loss's gradients with respect to them.
   float* weight = gradient(output_weight);
   float* bias = gradient(output_bias);
   for (std::size_t n = 0; n < batch.size(); ++n) {

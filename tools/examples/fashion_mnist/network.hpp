@@ -23,10 +23,10 @@ class Network {
 
   explicit Network(unsigned seed);
 
-  /// By `Id`.
+  /// Indexed by `Id`.
   std::array<Tensor, 4>& parameters() { return parameters_; }
 
-  /// Returns how many of the `batch` of examples it gets right.
+  /// Runs forward on a batch, and returns how many examples it classifies correctly.
   std::size_t forward(const Dataset& data, std::span<const std::size_t> batch);
   /// Adds the gradients of `scale` times the last batch's summed loss to `gradient(id)`, and calls `ready(id)` as each
   /// is complete.
@@ -35,7 +35,7 @@ class Network {
 
  private:
   std::array<Tensor, 4> parameters_;
-  // For each example of the batch.
+  // Saved by forward for backward, with one entry for each example of the batch.
   std::vector<std::array<float, kHidden>> hidden_;
   std::vector<std::array<float, kClasses>> probabilities_;
 };
