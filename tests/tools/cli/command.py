@@ -37,7 +37,7 @@ class CommandTest(unittest.TestCase):
         self.assertEqual(report["wrong"], 0)
         return report
 
-    def assert_refused(self, result, *words):
+    def assert_rejected(self, result, *words):
         self.assertEqual((result.returncode, result.stdout), (2, ""), result.stderr)
         for word in words:
             self.assertIn(word, result.stderr)

@@ -10,7 +10,7 @@ if has_mpi
   test('replay', python, args: [run_unittest, files('test_replay.py', 'test_replay_failures.py')], depends: gradsync_command,
     suite: 'command', priority: 1, env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
 
-  test('planning', python, args: [run_unittest, files('test_import.py', 'test_nccl_logs.py', 'test_tuning.py')],
+  test('import and tuning', python, args: [run_unittest, files('test_import.py', 'test_nccl_logs.py', 'test_tuning.py')],
     depends: gradsync_command, suite: 'command',
     env: under_mpi + {'GRADSYNC': gradsync_command.full_path()}, timeout: 900)
   test('pictures', python, args: [run_unittest, files('test_html_and_timeline.py')], depends: gradsync_command, suite: 'pictures',

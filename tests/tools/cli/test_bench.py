@@ -82,7 +82,7 @@ class Bench(CommandTest):
         self.assertEqual([row["what"] for row in rows], ["pack", "unpack", "cast", "sum", "norm"])
         self.assertEqual(self.bench("launch", "--blocking-launches", **simulated)["backend"], "nccl")
 
-    def test_bad_usage_is_refused(self):
+    def test_bad_usage_is_rejected(self):
         for arguments, words in [
             (["-b", "1X"], "is not a size"),
             (["-e", "nan"], "is not a size"),
@@ -100,5 +100,5 @@ class Bench(CommandTest):
             (["-e", "1024G", "--backend", "mpi"], "of memory"),
         ]:
             with self.subTest(arguments):
-                self.assert_refused(gradsync("bench", *arguments), words)
-        self.assert_refused(gradsync("bench", "kernels", self.trace(), env={"CUDA_VISIBLE_DEVICES": ""}), "needs a GPU")
+                self.assert_rejected(gradsync("bench", *arguments), words)
+        self.assert_rejected(gradsync("bench", "kernels", self.trace(), env={"CUDA_VISIBLE_DEVICES": ""}), "needs a GPU")

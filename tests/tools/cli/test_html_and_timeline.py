@@ -24,10 +24,10 @@ PROBE = """<meta charset="utf-8"><iframe src="report.html" width="1100" height="
   })"></iframe><pre></pre>"""
 
 
-class Pictures(CommandTest):
+class HtmlAndTimeline(CommandTest):
     def setUp(self):
         super().setUp()
-        # Rank 1 is 30 ms late, and each gradient has a bucket.
+        # Rank 1 is a straggler by 30 ms, and each gradient has a bucket.
         passes = [
             {"step": step, "rank": rank, "forward_us": 30_000 * rank, "ready": [[1, 10_000], [0, 20_000]]}
             for step in range(2)
@@ -77,14 +77,14 @@ class Pictures(CommandTest):
         self.replay(*self.arguments, "--backend", "mpi", "--timeline", path)
         events = json.loads(path.read_text())["traceEvents"]
         self.assertEqual([one["args"]["name"] for one in events if one["name"] == "process_name"], ["rank 0", "rank 1"])
-        lanes = {}
+        tracks = {}
         for one in events:
             if one["ph"] == "X":
-                lanes.setdefault((one["pid"], one["tid"]), []).append(one)
-        _, early_buckets, _, late_buckets = (lanes[key] for key in sorted(lanes))
+                tracks.setdefault((one["pid"], one["tid"]), []).append(one)
+        _, early_buckets, _, late_buckets = (tracks[key] for key in sorted(tracks))
         self.assertEqual([one["args"]["parameters"] for one in early_buckets], [[NAMES[1]], [NAMES[0]]] * 2)
-        for lane in lanes.values():
-            self.assertTrue(all(a["ts"] >= 0 and a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(lane)), lane)
+        for track in tracks.values():
+            self.assertTrue(all(a["ts"] >= 0 and a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(track)), track)
         # No rank is done with a bucket before the other has started it.
         for a, b in zip(early_buckets, late_buckets, strict=True):
             self.assertTrue(a["ts"] <= b["ts"] + b["dur"] and b["ts"] <= a["ts"] + a["dur"], (a, b))

@@ -24,9 +24,9 @@ class Import(CommandTest):
         self.header, *passes = map(json.loads, (self.folder / "out.jsonl").read_text().splitlines())
         return [parameter["shape"] for parameter in reversed(self.header["parameters"])], passes
 
-    def refuses(self, profile, *words):
+    def rejects(self, profile, *words):
         output = self.save(b"earlier", "out.jsonl")
-        self.assert_refused(gradsync("import", self.save(profile), "-o", output), "profile.json", *words)
+        self.assert_rejected(gradsync("import", self.save(profile), "-o", output), "profile.json", *words)
         self.assertEqual(output.read_text(), "earlier")
         self.assertEqual(len(list(self.folder.iterdir())), 2)
 
@@ -173,7 +173,7 @@ class Import(CommandTest):
             (kineto(step(1), 1, 2), "no step of it"),
             (kineto(step(0, [[7], [8], [9]]), 1, 2), "not replicas"),
         ]:
-            self.assert_refused(gradsync("import", first, self.save(other), "-o", self.folder / "out"), words)
+            self.assert_rejected(gradsync("import", first, self.save(other), "-o", self.folder / "out"), words)
 
     def test_execution_traces_have_order_and_shapes(self):
         for old in (True, False):
@@ -183,45 +183,45 @@ class Import(CommandTest):
             self.assertIn("no times", self.notices)
 
     def test_what_is_missing_is_named_with_its_remedy(self):
-        self.refuses(kineto([one | {"args": {}} for one in step(0)]), "record_shapes=True")
-        self.refuses(kineto([one for one in step(0) if one["name"] != HOOK]), "no gradient events", "torch.profiler")
-        self.refuses(kineto([event("ProfilerStep#0", 0, 1), *hook(50, [1])]), "step()")
-        self.refuses(kineto(hook(0, [1], "c10::complex<float>")), "complex")
-        self.refuses({"nothing": 1}, "export_chrome_trace")
+        self.rejects(kineto([one | {"args": {}} for one in step(0)]), "record_shapes=True")
+        self.rejects(kineto([one for one in step(0) if one["name"] != HOOK]), "no gradient events", "torch.profiler")
+        self.rejects(kineto([event("ProfilerStep#0", 0, 1), *hook(50, [1])]), "step()")
+        self.rejects(kineto(hook(0, [1], "c10::complex<float>")), "complex")
+        self.rejects({"nothing": 1}, "export_chrome_trace")
 
     def test_damaged_files_and_those_past_a_limit(self):
         text = json.dumps(kineto(step(0))).encode()
-        self.refuses(b"", "empty")
-        self.refuses(text[:-40], "cut short")
-        self.refuses(gzip.compress(text)[:-40], "cut short")
-        self.refuses(text + text, "something follows")
-        self.refuses(b"\x80\x04pickle", "not JSON")
-        self.refuses(b"[" * 100_000, "limit of 32")
-        self.refuses(gzip.compress(b'["' + b"x" * (70 << 20), 1), "limit of 64 MiB")
-        self.refuses(kineto(hook(0, [1 << 30, 1 << 30])), "2^44")
-        self.refuses(kineto(hook(0, [-1])), "shape", '"Input Dims"')
-        self.refuses(kineto([one | {"dur": "long"} for one in step(0)]), '"dur"')
-        self.refuses(kineto(step(0), rank=1.5), '"rank"')
-        self.refuses(text.decode().encode("utf-16"), "UTF-16")
+        self.rejects(b"", "empty")
+        self.rejects(text[:-40], "cut short")
+        self.rejects(gzip.compress(text)[:-40], "cut short")
+        self.rejects(text + text, "something follows")
+        self.rejects(b"\x80\x04pickle", "not JSON")
+        self.rejects(b"[" * 100_000, "limit of 32")
+        self.rejects(gzip.compress(b'["' + b"x" * (70 << 20), 1), "limit of 64 MiB")
+        self.rejects(kineto(hook(0, [1 << 30, 1 << 30])), "2^44")
+        self.rejects(kineto(hook(0, [-1])), "shape", '"Input Dims"')
+        self.rejects(kineto([one | {"dur": "long"} for one in step(0)]), '"dur"')
+        self.rejects(kineto(step(0), rank=1.5), '"rank"')
+        self.rejects(text.decode().encode("utf-16"), "UTF-16")
 
     def test_a_profile_in_place_of_a_trace_points_to_import(self):
         profile = self.save(kineto(step(0)))
         for command in ("replay", "inspect", "predict"):
-            self.assert_refused(gradsync(command, profile), profile.name, "gradsync import")
+            self.assert_rejected(gradsync(command, profile), profile.name, "gradsync import")
 
     def test_the_input_is_never_overwritten_and_a_failed_write_leaves_nothing(self):
         profile = self.save(kineto(step(0)))
         before = profile.read_bytes()
         (self.folder / "link").symlink_to(profile)
         for source, output in [(profile, profile), (profile, self.folder / "link"), (self.folder, profile)]:
-            self.assert_refused(gradsync("import", source, "-o", output), "would be overwritten")
-        self.assert_refused(gradsync("import", "-o", profile, self.folder / "other.json"), "is a profile")
+            self.assert_rejected(gradsync("import", source, "-o", output), "would be overwritten")
+        self.assert_rejected(gradsync("import", "-o", profile, self.folder / "other.json"), "is a profile")
         for name, damaged in [("cut.json", before[:-20]), ("cut.json.gz", gzip.compress(before)[:-20])]:
             (self.folder / name).write_bytes(damaged)
-            self.assert_refused(gradsync("import", "-o", self.folder / name, profile), "is a profile")
+            self.assert_rejected(gradsync("import", "-o", self.folder / name, profile), "is a profile")
             self.assertEqual((self.folder / name).read_bytes(), damaged)
             (self.folder / name).unlink()
-        self.assert_refused(gradsync("import", profile, "-o", self.folder / "no/out"), "cannot write")
+        self.assert_rejected(gradsync("import", profile, "-o", self.folder / "no/out"), "cannot write")
 
         def fill_the_disk():
             resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))

@@ -36,8 +36,8 @@ class NcclLogs(CommandTest):
         for time in link["times"]:
             self.assertAlmostEqual(time["time_us"] / run.time_us(time["size_bytes"]), 1, delta=share)
 
-    def refuses(self, log, *words, flags=()):
-        self.assert_refused(self.predict(log, *flags), "nccl.log", *words)
+    def rejects(self, log, *words, flags=()):
+        self.assert_rejected(self.predict(log, *flags), "nccl.log", *words)
 
     def test_however_it_was_saved_it_reads_the_same(self):
         text = Run().text()
@@ -85,15 +85,15 @@ class NcclLogs(CommandTest):
     def test_the_cpus_time_is_not_taken_for_the_allreduces(self):
         self.assert_reads_as(Run(style="cputime").text(), Run(sizes=SIZES[9:]), share=0.05)
         self.assert_reads_as(Run(style="cputime").json(), Run(), share=0.01)
-        self.refuses(Run(style="cputime").text().replace("cputime", "time"), "-C 1")
+        self.rejects(Run(style="cputime").text().replace("cputime", "time"), "-C 1")
 
     def test_json_output(self):
         for gpus_per_process in (1, 8):
             self.assert_reads_as(Run().json(gpus_per_process), Run())
         self.assert_reads_as(Run(8, 1).json(8), Run(8, 1))
         self.assert_reads_as(Run().json()[:-30], Run(sizes=SIZES[:-1]))
-        self.refuses(Run().json().replace('"size": 16,', '"size": "16",'), 'results[1]: "size" must be a number')
-        self.refuses(Run(2, 1, "sendrecv").json(), "another collective")
+        self.rejects(Run().json().replace('"size": 16,', '"size": "16",'), 'results[1]: "size" must be a number')
+        self.rejects(Run(2, 1, "sendrecv").json(), "another collective")
 
     def test_a_shortened_device_list(self):
         for run in (Run(), Run(8, 1), Run(64, 8), Run(round_robin=True)):
@@ -113,31 +113,31 @@ class NcclLogs(CommandTest):
         masked = re.sub(r"node\d device +\d", "masked device 0", Run().text())
         self.assertNotIn("node", masked)
         self.assert_reads_as(masked, Run())
-        self.refuses(re.sub(r"device 0 \[.*?\]", "device 0 [0x07]", masked), "same host and GPU", "--model-hosts")
+        self.rejects(re.sub(r"device 0 \[.*?\]", "device 0 [0x07]", masked), "same host and GPU", "--model-hosts")
 
     def test_what_the_log_does_not_show_is_asked_for(self):
-        self.refuses(Run().text([]), "missing", "the 16 ranks", "--model-hosts")
-        self.refuses(Run().text(Run().devices()[:8]), "incomplete", "--model-hosts")
+        self.rejects(Run().text([]), "missing", "the 16 ranks", "--model-hosts")
+        self.rejects(Run().text(Run().devices()[:8]), "incomplete", "--model-hosts")
         self.assert_reads_as(Run().text([]), Run(), "--model-hosts", 2)
         large = Run(2160, 540)
         for listed in ([], [*large.devices()[:2000], "..."]):
-            self.refuses(large.text(listed), "--model-ranks")
+            self.rejects(large.text(listed), "--model-ranks")
             self.assert_reads_as(large.text(listed), large, "--model-ranks", 2160, "--model-hosts", 540)
-        self.refuses(Run().text([]), "that of 16 ranks", flags=("--model-ranks", 8, "--model-hosts", 2))
-        self.refuses(Run(8, 1).text(Run().devices()), "lists 16 ranks", "that of 8 ranks")
+        self.rejects(Run().text([]), "that of 16 ranks", flags=("--model-ranks", 8, "--model-hosts", 2))
+        self.rejects(Run(8, 1).text(Run().devices()), "lists 16 ranks", "that of 8 ranks")
 
     def test_each_flag_belongs_to_the_model_before_it(self):
         other = self.folder / "other.log"
         other.write_text(Run(4, 1).text([]))
         links = self.links(Run().text([]), "--model-hosts", 2, "--model", other, "--model-hosts", 1)
         self.assertEqual([(link["ranks"], link["hosts"]) for link in links], [(4, 1), (16, 2)])
-        self.assert_refused(gradsync("predict", self.trace(), "--model-hosts", 2), "requires --model")
+        self.assert_rejected(gradsync("predict", self.trace(), "--model-hosts", 2), "requires --model")
 
     def test_other_collectives_are_passed_over(self):
         for collective in ("all_gather", "reduce_scatter", "reduce", "broadcast", "sendrecv"):
             other = Run(collective=collective).text()
             self.assert_reads_as(other + Run().text() + other, Run())
-            self.refuses(other, "another collective")
+            self.rejects(other, "another collective")
         named = "# Collective test starting: sendrecv_perf\n" + Run(2, 1, "sendrecv", slowdown=2).text()
         self.assert_reads_as(named + Run(2, 1).text(), Run(2, 1))
 
@@ -148,15 +148,15 @@ class NcclLogs(CommandTest):
         variants = Run(dtype="int8", slowdown=3).rows() + Run().rows() + Run(op="max", slowdown=2).rows()
         self.assert_reads_as("\n".join(Run().devices() + Run().header() + variants), Run())
         for second in (Run(slowdown=1.5), Run(32, 4), Run(16, 4)):
-            self.refuses(
+            self.rejects(
                 Run().text() + second.text(), "--model-run", f"2: {second.ranks} ranks on {second.hosts} hosts"
             )
             self.assert_reads_as(Run().text() + second.text(), second, "--model-run", 2)
-        self.refuses("\n".join(Run().lines() + Run(32, 4).rows()), "run 2 of 2", "32 ranks")
-        self.refuses(Run(sizes=SIZES[:8]).text() + Run(sizes=SIZES[8:]).text(), "--model-run")
+        self.rejects("\n".join(Run().lines() + Run(32, 4).rows()), "run 2 of 2", "32 ranks")
+        self.rejects(Run(sizes=SIZES[:8]).text() + Run(sizes=SIZES[8:]).text(), "--model-run")
         unlisted = "\n".join(Run().lines() + Run().header() + Run(slowdown=20).rows())
-        self.refuses(unlisted, "--model-hosts", flags=("--model-run", 2))
-        self.refuses(Run().text(), "from 1 to 1", flags=("--model-run", 2))
+        self.rejects(unlisted, "--model-hosts", flags=("--model-run", 2))
+        self.rejects(Run().text(), "from 1 to 1", flags=("--model-run", 2))
         self.assertEqual([link["hosts"] for link in self.links(Run().text() + Run(8, 1).text())], [1, 2])
 
     def test_hosts_that_ran_alone_are_not_one_job(self):
@@ -165,7 +165,7 @@ class NcclLogs(CommandTest):
             return "\n".join(line for lines in zip(*jobs, strict=True) for line in lines)
 
         self.assert_reads_as(side_by_side(8), Run(8, 1))
-        self.refuses(side_by_side(1), "one rank", "MPI=1")
+        self.rejects(side_by_side(1), "one rank", "MPI=1")
 
     def test_a_split_run_is_that_of_one_group(self):
         listed = [line.replace("Group  0", f"Group  {rank % 8}") for rank, line in enumerate(Run(32, 4).devices())]
@@ -182,7 +182,7 @@ class NcclLogs(CommandTest):
             self.assertAlmostEqual(largest["time_us"] / Run().time_us(largest["size_bytes"]), 1, delta=0.021)
         self.links(text[: text.index(Run().rows()[-8])])
         self.assertIn("stops at 1.0 MiB", self.warnings)
-        self.refuses(text[: text.index(Run().rows()[9])], "8 to 2048 bytes")
+        self.rejects(text[: text.index(Run().rows()[9])], "8 to 2048 bytes")
 
     def test_a_damaged_row_is_named(self):
-        self.refuses(Run().text().replace("   268435456  ", "    68435456  "), "line 47", "damaged")
+        self.rejects(Run().text().replace("   268435456  ", "    68435456  "), "line 47", "damaged")

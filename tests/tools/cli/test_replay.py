@@ -82,28 +82,28 @@ class Output(CommandTest):
 class BadInput(CommandTest):
     def test_options(self):
         for option in (["--ranks", "0"], ["--storage", "disk"], ["--timeout", "nan"], ["--steps", "1.5"], ["--nope"]):
-            self.assert_refused(gradsync("replay", self.trace(), *option), option[0])
-        self.assert_refused(gradsync(), "replay")
-        self.assert_refused(gradsync("replay"), "TRACE")
-        self.assert_refused(gradsync("replay", self.trace(), "--flight-records", "/dev/null/x"), "--flight-records")
+            self.assert_rejected(gradsync("replay", self.trace(), *option), option[0])
+        self.assert_rejected(gradsync(), "replay")
+        self.assert_rejected(gradsync("replay"), "TRACE")
+        self.assert_rejected(gradsync("replay", self.trace(), "--flight-records", "/dev/null/x"), "--flight-records")
 
     def test_a_malformed_trace_is_named_once_with_line_and_cause(self):
         result = gradsync("replay", self.trace([{"step": 0, "ready": []}, {"step": 1, "ready": [[7, 0]]}]))
-        self.assert_refused(result, "trace.jsonl:3", "parameter index")
+        self.assert_rejected(result, "trace.jsonl:3", "parameter index")
         self.assertEqual(len(result.stderr.splitlines()), 1)
-        self.assert_refused(gradsync("replay", self.folder / "absent"), "absent", "No such file")
-        self.assert_refused(gradsync("replay", self.trace([])), "trace.jsonl:2", "no pass")
+        self.assert_rejected(gradsync("replay", self.folder / "absent"), "absent", "No such file")
+        self.assert_rejected(gradsync("replay", self.trace([])), "trace.jsonl:2", "no pass")
 
     def test_a_rank_without_a_line(self):
         passes = [{"step": step, "rank": rank, "ready": [[0, 1], [1, 1]]} for step, rank in ((0, 0), (0, 1), (1, 0))]
-        self.assert_refused(gradsync("replay", self.trace(passes)), "trace.jsonl:4", "rank 1", "step 1")
+        self.assert_rejected(gradsync("replay", self.trace(passes)), "trace.jsonl:4", "rank 1", "step 1")
 
     def test_gradients_that_no_memory_holds(self):
         trace = self.trace(
             [{"step": 0, "ready": [[0, 1]]}], parameters=[{"name": "w", "shape": [1 << 43], "dtype": "f32"}]
         )
-        self.assert_refused(gradsync("replay", trace, "--backend", "mpi"), "memory")
+        self.assert_rejected(gradsync("replay", trace, "--backend", "mpi"), "memory")
 
     def test_nccl_without_gpus_is_no_silent_fallback(self):
         result = gradsync("replay", self.trace(), "--backend", "nccl", env={"CUDA_VISIBLE_DEVICES": ""})
-        self.assert_refused(result, "NCCL")
+        self.assert_rejected(result, "NCCL")

@@ -30,7 +30,7 @@ def shared_files():
     return set(Path("/dev/shm").glob("gradsync-*"))
 
 
-class Endings(CommandTest):
+class ReplayFailures(CommandTest):
     def start(self, launcher):
         """A job of 3 ranks that is past its first step, and its ranks' process ids."""
         dump = self.folder / f"dump-{time.monotonic_ns()}"
@@ -80,7 +80,7 @@ class Endings(CommandTest):
         for env in ({"WORLD_SIZE": "2"}, {"SLURM_STEP_NUM_TASKS": "2"}, {"PMI_SIZE": "2", "PMI_RANK": "0"}):
             with self.subTest(env):
                 result = gradsync("replay", self.trace(), env=env | {"OMPI_MCA_ess_singleton_isolated": "1"})
-                self.assert_refused(result, f"{next(iter(env))} is 2", "alone")
+                self.assert_rejected(result, f"{next(iter(env))} is 2", "alone")
 
     def test_a_killed_rank(self):
         job, ranks = self.start("gradsync")
@@ -111,7 +111,7 @@ class Endings(CommandTest):
         self.assertIn("bucket 0", [entry["purpose"] for entry in first["operations"] if entry["state"] != "done"])
         self.assertEqual(second["operations"][-1]["purpose"], "barrier")
 
-    def test_a_trace_past_a_limit_or_the_memory_is_refused_under_a_cap(self):
+    def test_a_trace_past_a_limit_or_the_memory_is_rejected_under_a_cap(self):
         def cap():
             resource.setrlimit(resource.RLIMIT_DATA, (300 << 20, 300 << 20))
 
@@ -124,8 +124,8 @@ class Endings(CommandTest):
         for cause, bomb in bombs.items():
             with self.subTest(cause):
                 (self.folder / "bomb.gz").write_bytes(gzip.compress(header) + bomb)
-                self.assert_refused(gradsync("replay", self.folder / "bomb.gz", preexec_fn=cap), "bomb.gz:", cause)
+                self.assert_rejected(gradsync("replay", self.folder / "bomb.gz", preexec_fn=cap), "bomb.gz:", cause)
         too_large = gradsync(
             "replay", TRACES / "gpt2.jsonl", "--backend", "mpi", "--storage", "inplace", preexec_fn=cap
         )
-        self.assert_refused(too_large, "ulimit")
+        self.assert_rejected(too_large, "ulimit")

@@ -8,7 +8,7 @@ RESNET = TRACES / "resnet50.jsonl"
 LINK = ["--bandwidth", 10, "--latency", 20]
 
 
-class Planning(CommandTest):
+class Tuning(CommandTest):
     def ask(self, *arguments):
         result = gradsync(*arguments, "--json")
         self.assertEqual(result.returncode, 0, result.stderr)
@@ -35,7 +35,7 @@ class Planning(CommandTest):
         self.assertIn("nothing is ever unused", self.advice(self.trace(find_unused_parameters=True)))
         self.assertIn("Turn it on", self.advice(self.trace([{"step": 0, "ready": [[0, 1]]}])))
 
-    def test_inspect_finds_the_late_rank_and_unsteady_orders(self):
+    def test_inspect_finds_the_straggler_and_unstable_hook_orders(self):
         def ready(step, rank):
             return [[0, 10], [1, 20]] if (step, rank) == (2, 1) else [[1, 10], [0, 5020 if rank == 2 else 20]]
 
@@ -75,9 +75,9 @@ class Planning(CommandTest):
         row = self.ask("predict", RESNET, *LINK, "--time-scale", 0.05, "--plan", plan)["rows"][0]
         self.assertEqual(row["step_ms"], tuned["tuned"]["step_ms"])
         for command in ("replay", "inspect", "predict"):
-            self.assert_refused(gradsync(command, TRACES / "gpt2.jsonl", "--plan", plan), "another model", '"fc.')
+            self.assert_rejected(gradsync(command, TRACES / "gpt2.jsonl", "--plan", plan), "another model", '"fc.')
 
-    def test_tune_plans_for_the_models_ranks_and_one_slow_size_does_not_spoil_it(self):
+    def test_tune_uses_the_cost_models_world_size_and_ignores_one_slow_size(self):
         def tuned(tiny_us):
             times = [{"size_bytes": size, "time_us": us} for size, us in [(8, tiny_us), (1024, 20), (1e8, 9000)]]
             model = {"format": "gradsync-cost-model", "version": 1}
@@ -107,9 +107,9 @@ class Planning(CommandTest):
         report = self.ask("predict", trace, "--model", bench, "--ranks", 2)
         self.assertGreaterEqual(report["rows"][0]["communication_ms"], largest)
         self.assertIn("gradsync bench over MPI", report["basis"])
-        self.assert_refused(gradsync("predict", trace, "--model", bench, "--model", bench), "given already")
+        self.assert_rejected(gradsync("predict", trace, "--model", bench, "--model", bench), "given already")
 
-    def test_bad_input_is_refused_and_nothing_is_overwritten(self):
+    def test_bad_input_is_rejected_and_nothing_is_overwritten(self):
         trace = self.trace()
         before = trace.read_text()
         for arguments, words in [
@@ -125,5 +125,5 @@ class Planning(CommandTest):
             (["replay", trace, "--plan", trace], "not a plan"),
             (["inspect", self.folder / "none"], "none"),
         ]:
-            self.assert_refused(gradsync(*arguments), words)
+            self.assert_rejected(gradsync(*arguments), words)
         self.assertEqual((trace.read_text(), list(self.folder.iterdir())), (before, [trace]))
