@@ -101,4 +101,6 @@ class Bench(CommandTest):
         ]:
             with self.subTest(arguments):
                 self.assert_rejected(gradsync("bench", *arguments), words)
-        self.assert_rejected(gradsync("bench", "kernels", self.trace(), env={"CUDA_VISIBLE_DEVICES": ""}), "needs a GPU")
+        self.assert_rejected(
+            gradsync("bench", "kernels", self.trace(), env={"CUDA_VISIBLE_DEVICES": ""}), "needs a GPU"
+        )

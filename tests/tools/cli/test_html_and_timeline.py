@@ -10,18 +10,20 @@ from itertools import pairwise
 from command import CommandTest, gradsync
 
 NAMES = ("</title></svg><script>document.title='run'</script>", '<img src=x> &amp; "é"')
-# A report allows no script, so this page holds it in a frame and looks from outside.
-PROBE = """<meta charset="utf-8"><iframe src="report.html" width="1100" height="900" onload="
-  const all = selector => [...this.contentDocument.querySelectorAll(selector)];
+# A report forbids scripts, so this page loads the reports in frames and inspects them from outside.
+PROBE = """<meta charset="utf-8"><pre></pre><script>
+onload = () => document.querySelector('pre').textContent = JSON.stringify(Array.from(frames, ({document}) => {
+  const all = selector => [...document.querySelectorAll(selector)];
   const box = node => node.getBoundingClientRect().toJSON();
-  document.querySelector('pre').textContent = JSON.stringify({
+  return {
     foreign: all('script, img, link, [src], [href]').length,
     heading: all('h1')[0].textContent,
-    text: this.contentDocument.body.innerText,
+    text: document.body.innerText,
     chart: box(all('#timeline svg')[0]),
     bars: all('#timeline rect').map(bar => ({kind: bar.classList[0], hover: bar.textContent, ...box(bar)})),
     dots: all('#scaling circle').map(box),
-  })"></iframe><pre></pre>"""
+  };
+}))</script>"""
 
 
 class HtmlAndTimeline(CommandTest):
@@ -35,10 +37,10 @@ class HtmlAndTimeline(CommandTest):
         ]
         self.arguments = [self.trace(passes, NAMES, name=NAMES[0]), "--bucket-mb", 0.001]
 
-    def look_at(self, command, *options):
-        result = gradsync(command, *self.arguments, *options, "--report", self.folder / "report.html")
-        self.assertEqual(result.returncode, 0, result.stderr)
-        (self.folder / "probe.html").write_text(PROBE)
+    def render(self, reports):
+        """Lays out all the reports in one run of Chromium, which is slow to start."""
+        frames = "".join(f'<iframe src="{report.name}" width="1100" height="900"></iframe>' for report in reports)
+        (self.folder / "probe.html").write_text(PROBE + frames)
         flags = ["--headless", "--no-sandbox", "--allow-file-access-from-files", "--disable-background-networking"]
         browser = [
             "chromium",
@@ -49,16 +51,20 @@ class HtmlAndTimeline(CommandTest):
         ]
         env = os.environ | {"HOME": str(self.folder)}
         page = subprocess.run(browser, env=env, capture_output=True, text=True, timeout=200, check=True).stdout
-        return json.loads(html.unescape(re.search("<pre>(.*)</pre>", page)[1]))
+        return json.loads(html.unescape(re.search("<pre>(.*?)</pre>", page)[1]))
 
     def test_each_report_shows_the_ranks_the_scaling_and_names_as_text(self):
-        for command, options, words in [
+        cases = [
             ("replay", ["--backend", "mpi"], "Measured on 2 ranks"),
             ("inspect", [], "Predicted for 2 ranks"),
             ("predict", ["--ranks", 64], "Predicted for 64 ranks on 8 hosts"),
-        ]:
+        ]
+        reports = [self.folder / f"{command}.html" for command, _, _ in cases]
+        for (command, options, _), report in zip(cases, reports, strict=True):
+            result = gradsync(command, *self.arguments, *options, "--report", report)
+            self.assertEqual(result.returncode, 0, result.stderr)
+        for (command, _, words), page in zip(cases, self.render(reports), strict=True):
             with self.subTest(command):
-                page = self.look_at(command, *options)
                 self.assertEqual((page["foreign"], page["heading"]), (0, NAMES[0]))
                 self.assertIn(words, page["text"])
                 self.assertIn("Rank 1 ends backward last", page["text"])

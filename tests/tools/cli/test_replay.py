@@ -6,6 +6,9 @@ import subprocess
 
 from command import PROGRAM, TRACES, CommandTest, gradsync
 
+# Checking costs elements x ranks^2, so each trace of over 100M elements plays at only one of the two world sizes.
+WORLD_SIZES = {"gpt2": [2], "bert-unused-pooler": [2], "llama-135m-bf16": [3]}
+
 
 class RealTraces(CommandTest):
     def test_all_replay_right_with_one_collective_a_bucket(self):
@@ -13,14 +16,15 @@ class RealTraces(CommandTest):
         self.assertEqual(len(traces), 6)
         for trace in traces:
             header = json.loads(trace.read_text().partition("\n")[0])
-            for ranks in (2, 3):
+            for ranks in WORLD_SIZES.get(trace.stem, [2, 3]):
                 with self.subTest(trace=trace.name, ranks=ranks):
                     report = self.replay(trace, "--ranks", ranks, "--compute", "none")
                     expected = len(report["buckets"]) + header.get("find_unused_parameters", False)
                     self.assertEqual((report["ranks"], report["collectives_per_step"]), (ranks, expected))
+                    if trace.stem == "resnet50":
+                        self.assert_buckets_of_pytorchs_resnet(report)
 
-    def test_resnet_ends_with_the_buckets_that_pytorch_makes(self):
-        report = self.replay(TRACES / "resnet50.jsonl", "--compute", "none")
+    def assert_buckets_of_pytorchs_resnet(self, report):
         elements = [bucket["elements"] for bucket in report["buckets"]]
         self.assertEqual(elements, [2_049_000, 7_875_584, 6_563_840, 6_637_568, 2_431_040])
         self.assertEqual(report["gradient_bytes"], 4 * sum(elements))

@@ -31,13 +31,20 @@ def shared_files():
 
 
 class ReplayFailures(CommandTest):
+    def setUp(self):
+        super().setUp()
+        self.files_before = shared_files()
+
+    def assert_no_shared_memory_left(self):
+        self.assertLessEqual(shared_files(), self.files_before)
+
     def start(self, launcher):
-        """A job of 3 ranks that is past its first step, and its ranks' process ids."""
+        """Starts a job of 3 ranks and waits for its second step. Returns the job and its ranks' process ids."""
         dump = self.folder / f"dump-{time.monotonic_ns()}"
         words = [PROGRAM, "replay", self.trace([{"step": 0, "ready": [[1, 10], [0, 20_000]]}]), "--dump", dump, *LONG]
         command = ["mpirun", "-n", "3", *words] if launcher == "mpirun" else [*words, "--ranks", "3"]
-        self.files_before = shared_files()
         job = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+        self.addCleanup(self.assert_no_shared_memory_left)
         self.addCleanup(job.kill)
         while not (dump / "step-1.rank-0.safetensors").exists():
             self.assertIsNone(job.poll())
@@ -57,14 +64,17 @@ class ReplayFailures(CommandTest):
         while any(map(alive, ranks.values())) and time.monotonic() < deadline:
             time.sleep(0.05)
         self.assertFalse(any(map(alive, ranks.values())))
-        self.assertLessEqual(shared_files(), self.files_before)
         return errors
 
     def test_a_stopped_rank_is_named_first_in_a_warning(self):
+        # The jobs wait out their timeouts at the same time.
+        jobs = []
         for launcher, stopped in (("mpirun", 2), ("mpirun", 0), ("gradsync", 1)):
+            job, ranks = self.start(launcher)
+            os.kill(ranks[stopped], signal.SIGSTOP)
+            jobs.append((launcher, stopped, job, ranks))
+        for launcher, stopped, job, ranks in jobs:
             with self.subTest(launcher=launcher, stopped=stopped):
-                job, ranks = self.start(launcher)
-                os.kill(ranks[stopped], signal.SIGSTOP)
                 errors = self.assert_ends(job, ranks)
                 silent = f"rank {stopped} gave no answer"
                 self.assertRegex(errors, rf"(?s)warning.*has waited.*: {silent}.*timed out after 8 s.*: {silent}")
