@@ -1,5 +1,5 @@
 // Predicting a trace's steps, and choosing its buckets, from a model of what communication costs. None of it needs a
-// group or another rank. docs/planning.md has the method and the file formats.
+// group or another rank. docs/tuning.md has the method and the file formats.
 #pragma once
 
 #include <cstddef>

@@ -48,7 +48,7 @@ class Examples(CommandTest):
     def test_the_manuals_commands(self):
         (self.folder / "build").symlink_to(EXAMPLES.parents[1])
         (self.folder / "tools").symlink_to(TRACES.parent)
-        pages = {"embedding.md": "RIGHT: 0 wrong", "bench.md": "RIGHT: 0 elements wrong", "planning.md": "16384"}
+        pages = {"integrating.md": "RIGHT: 0 wrong", "bench.md": "RIGHT: 0 elements wrong", "tuning.md": "16384"}
         for page, words in pages.items():
             script = re.search(r"```sh\n(.*?)```", (TRACES.parents[1] / "docs" / page).read_text(), re.DOTALL)[1]
             env = os.environ | {"PATH": f"{EXAMPLES.parent}:{os.environ['PATH']}"}
