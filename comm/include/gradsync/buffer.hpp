@@ -10,13 +10,13 @@
 
 namespace gradsync {
 
-/// Gradients have one of the four floating-point types. The integers are for a group's own operations.
+/// The type of a buffer's elements. Gradients are floating-point; only a group's own operations accept the integers.
 enum class DType : std::uint8_t { f64, f32, f16, bf16, i64, i32, u8 };
 
-GRADSYNC_API std::size_t size_of(DType dtype);
-GRADSYNC_API std::string_view name_of(DType dtype);
+GRADSYNC_API std::size_t size_of(DType dtype);       ///< Returns the size of one element in bytes.
+GRADSYNC_API std::string_view name_of(DType dtype);  ///< Returns a name such as "f32".
 
-/// Where memory lies: on the host (the default), or on one CUDA device.
+/// Says where memory lies: on the host (the default), or on one CUDA device.
 class Device {
  public:
   constexpr Device() = default;
@@ -24,8 +24,7 @@ class Device {
   static constexpr Device cuda(int index) { return Device(index); }
 
   [[nodiscard]] constexpr bool is_host() const { return !is_cuda_; }
-  /// The CUDA device's number; 0 for the host.
-  [[nodiscard]] constexpr int index() const { return index_; }
+  [[nodiscard]] constexpr int index() const { return index_; }  ///< Returns the CUDA ordinal, or 0 for the host.
 
   friend constexpr bool operator==(Device a, Device b) { return a.is_cuda_ == b.is_cuda_ && a.index_ == b.index_; }
   friend constexpr bool operator!=(Device a, Device b) { return !(a == b); }
@@ -37,7 +36,7 @@ class Device {
   bool is_cuda_ = false;
 };
 
-/// `count` elements in a row, which the buffer does not own. `data` needs the alignment of one element, and may be
+/// A view of `count` contiguous elements, which it does not own. `data` must be aligned for one element, and may be
 /// null only if `count` is 0.
 struct Buffer {
   void* data = nullptr;
@@ -46,8 +45,8 @@ struct Buffer {
   Device device{};
 };
 
-/// The argument of an operation: one buffer, a braced list or a vector of them. It refers to the `Buffer` structs
-/// without copying them, so it is for passing and not for keeping.
+/// The buffers of an operation: one buffer, a braced list or a vector. It refers to the `Buffer` structs without
+/// copying them, so use it only as an argument and do not store it.
 class BufferList {
  public:
   // NOLINTBEGIN(google-explicit-constructor)

@@ -18,27 +18,28 @@
 
 namespace gradsync {
 
+/// The options of `make_mpi_group`.
 struct MpiOptions {
-  /// This rank's CUDA device, if gradients lie on one. They then travel through pinned host memory.
+  /// This rank's CUDA device, if the gradients lie on one. They then travel through pinned host memory.
   std::optional<int> device{};
-  /// The limit of each wait: start-up, an operation from when it is next in line, and shutdown.
+  /// The limit of each wait: the rendezvous, each operation from when it is next in line, and shutdown.
   std::chrono::milliseconds timeout = kDefaultTimeout;
-  Diagnostics diagnostics{};
+  Diagnostics diagnostics{};  ///< Controls logging, extra checks and flight records.
 };
 
-// Both factories are collective and blocking. They throw `UsageError` if MPI is not running or belongs to the parent of
-// a forked process, the build lacks what was asked for or there is no such device. They also do if MPI's world has one
-// rank although a launcher's variables say that there are more, unless the communicator is `MPI_COMM_SELF`.
+// Both functions are collective and blocking. They throw `UsageError` if MPI is not running or belongs to the parent of
+// a forked process, if the build lacks the backend, or if the device does not exist. They also throw it if MPI's world
+// size is 1 although a launcher's variables show more ranks, unless the communicator is `MPI_COMM_SELF`.
 //
-// They throw `GroupError` if start-up fails. After a timeout they can be called again, and until that has succeeded the
-// communicator must not be used for other collectives.
+// They throw `GroupError` if the rendezvous fails. After a timeout they can be called again; until that has succeeded,
+// the communicator must not be used for other collectives.
 
-/// A group that communicates through shared memory and MPI. It needs `MPI_THREAD_MULTIPLE`.
+/// Creates a group that communicates through shared memory and MPI. It needs `MPI_THREAD_MULTIPLE`.
 GRADSYNC_API ProcessGroup make_mpi_group(MPI_Comm communicator, const MpiOptions& options = {});
 
-/// A group that communicates through NCCL. With `MPI_THREAD_MULTIPLE`, MPI is its side channel. With any lower level,
-/// MPI is used only during this call and on this thread; each rank then learns of a failure by its own timeout, and
-/// without a culprit.
+/// Creates a group that communicates through NCCL. With `MPI_THREAD_MULTIPLE`, MPI serves as its side channel. At a
+/// lower thread level, MPI is used only during this call and on this thread; each rank then learns of a failure by its
+/// own timeout, and cannot name the culprit.
 GRADSYNC_API ProcessGroup make_nccl_group(MPI_Comm communicator, const NcclOptions& options);
 
 }  // namespace gradsync

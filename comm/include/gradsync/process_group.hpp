@@ -26,59 +26,55 @@ inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::minute
 
 enum class LogLevel : std::uint8_t { debug, info, warn, off };
 
-/// For the options of a group's factory.
+/// The options for logging and debugging, which both backends share.
 struct Diagnostics {
-  /// Compares each of the group's own collectives across the ranks before it runs, if any rank asks for that. MPI then
-  /// names a mismatch at once, and NCCL does so even without `compare_collectives`. GRADSYNC_CHECK_OPERATIONS=1 sets it
-  /// too.
+  /// Compares each of the caller's collectives across the ranks before it runs, if any rank sets this or has
+  /// `GRADSYNC_CHECK_OPERATIONS=1`. MPI then reports mismatched collectives at once, and NCCL reports them even without
+  /// `compare_collectives`.
   bool check_operations = false;
-  /// Where this rank writes its flight record if the group fails. If it is empty, GRADSYNC_FLIGHT_RECORDS says.
+  /// The folder for this rank's flight record if the group fails. If it is empty, `GRADSYNC_FLIGHT_RECORDS` is used.
   std::string flight_record_folder{};
-  /// Receives the log's lines in place of standard error. It is called from any thread, several at once, and possibly
-  /// after a failed group is gone, so it must own what it uses. It must not call gradsync. What it throws is ignored.
+  /// Receives log lines instead of standard error. Several threads may call it at once, even after a failed group has
+  /// been destroyed, so it must own what it uses. It must not call gradsync. Its exceptions are ignored.
   std::function<void(LogLevel level, int rank, std::string_view line)> log_sink{};
-  /// The least that is logged. Without it GRADSYNC_LOG says, or else it is `warn`.
+  /// The lowest level that is logged. The default is the value of `GRADSYNC_LOG`, or else `warn`.
   std::optional<LogLevel> log_level{};
 };
 
-/// What `min` and `max` make of NaN is unspecified. `mean` is for floating-point types.
+/// How elements are combined. `mean` needs a floating-point type. `min` and `max` of NaN are unspecified.
 enum class ReduceOp : std::uint8_t { sum, mean, min, max };
 
 struct StreamOptions {
-  /// Takes the place of the current stream. Host memory has no use for it.
+  /// The stream to use instead of the current stream. It is ignored for host memory.
   std::optional<Stream> stream{};
 };
 
 struct ReduceOptions {
-  ReduceOp op = ReduceOp::sum;
-  /// Multiplies a floating-point sum or mean. The same on all ranks.
-  double scale = 1;
-  /// Give the reference bits: the sum in rank order in f32 (f64 for f64), divided, scaled, then rounded once.
+  ReduceOp op = ReduceOp::sum;  ///< How the ranks' elements are combined.
+  double scale = 1;             ///< Multiplies a floating-point sum or mean. It must be the same on all ranks.
+  /// Gives the reference bits: the sum in rank order in f32 (f64 for f64), divided, scaled, and then rounded once.
   bool deterministic = false;
-  std::optional<Stream> stream{};
+  std::optional<Stream> stream{};  ///< The stream to use instead of the current stream.
 };
 
-/// Where replicas have drifted apart.
+/// Says where `ProcessGroup::compare_replicas` found a difference.
 struct Divergence {
-  /// The position in the list of the first buffer that differs.
-  std::size_t buffer = 0;
-  /// The ranks that are outvoted on it, or all of them if there is a tie.
-  std::vector<int> ranks{};
+  std::size_t buffer = 0;    ///< The position in the list of the first buffer that differs.
+  std::vector<int> ranks{};  ///< The ranks that differ from the majority, or all ranks if there is a tie.
 };
 
-/// An operation that has been issued. Dropping the handle does not cancel it. Every method throws `GroupError` if the
-/// group failed before the operation finished.
+/// A handle to an operation that has been issued. Dropping the handle does not cancel the operation. Every method
+/// throws `GroupError` if the group failed before the operation finished.
 class GRADSYNC_API Work {
  public:
-  /// Work that is already done.
-  Work() = default;
+  Work() = default;  ///< Creates a handle to work that is already done.
 
-  /// Makes the result safe to use: on the host for host memory, and on the current stream for device memory. NCCL
-  /// does so without blocking the host.
+  /// Makes the result safe to use: on the host for host memory, and on the current stream for device memory. On NCCL it
+  /// does not block the host.
   void wait(const StreamOptions& options = {}) const;
   /// Blocks the host until the operation has finished.
   void synchronize() const;
-  [[nodiscard]] bool done() const;
+  [[nodiscard]] bool done() const;  ///< Returns whether the operation has finished, without blocking.
 
  private:
   friend detail::Access;
@@ -86,8 +82,8 @@ class GRADSYNC_API Work {
   std::uint64_t ticket_ = 0;
 };
 
-/// Memory from `ProcessGroup::allocate`. Copies share it, and it may outlive the group. Releasing it waits for the
-/// operations that the group has been given so far.
+/// Memory from `ProcessGroup::allocate`. Copies share the memory, which may outlive the group. Releasing it waits for
+/// the operations that have been issued to the group so far.
 class GRADSYNC_API Allocation {
  public:
   Allocation() = default;
@@ -95,7 +91,7 @@ class GRADSYNC_API Allocation {
   [[nodiscard]] void* data() const { return memory_.get(); }
   [[nodiscard]] std::size_t size_bytes() const { return memory_ ? size_bytes_ : 0; }
   [[nodiscard]] Device device() const { return device_; }
-  /// The whole allocation as elements of `dtype`.
+  /// Returns the whole allocation as elements of `dtype`.
   [[nodiscard]] Buffer as(DType dtype) const;
 
  private:
@@ -108,11 +104,11 @@ class GRADSYNC_API Allocation {
 class ProcessGroup;
 
 /// Gives a stretch of code, such as writing a checkpoint, more time than the group's timeout. While it lives, and for
-/// at most `limit`, no operation of the group times out on any rank. That includes its Reducers and the groups split
-/// from it or with it. Copies share one extension.
+/// at most `limit`, no operation of the group times out on any rank. This covers the group's Reducers and the groups
+/// split from it or with it. Copies share one extension.
 ///
-/// It is enough that the slow rank makes one, since the side channel tells the others. If that rank dies, they still
-/// notice within about the usual timeout. In a group without a side channel, the ranks that wait must make one.
+/// Only the straggler needs to create one, because the side channel tells the other ranks. If the straggler dies, they
+/// still notice within about the usual timeout. In a group without a side channel, the waiting ranks must create one.
 class GRADSYNC_API TimeoutExtension {
  public:
   /// Throws `UsageError` unless `limit` is positive.
@@ -122,84 +118,84 @@ class GRADSYNC_API TimeoutExtension {
   std::shared_ptr<void> open_;
 };
 
-/// Ranks that communicate, made by a factory in <gradsync/mpi.hpp> or <gradsync/nccl.hpp>. Copies are handles to one
-/// group, which shuts down with the last of them and of its `Work`s; all ranks should let go of it at the same point.
-/// If an exception is what releases it, the group fails, so that no rank waits for this one.
+/// A set of ranks that communicate, created by a function in <gradsync/mpi.hpp> or <gradsync/nccl.hpp>. Copies are
+/// handles to one group, which shuts down with its last handle or `Work`; all ranks should release it at the same
+/// point. If an exception releases it, the group fails, so that no rank keeps waiting for this one.
 ///
-/// Operations run in the order issued. They return at once, except while NCCL connects for a new peer or algorithm, or
-/// when the host is about 70 operations ahead of the device. All ranks must issue the same collectives in the same
-/// order, with the same counts, types and options; on NCCL that order includes the buckets of the group's Reducers. Any
-/// thread may call; keeping that order is then up to the caller.
+/// Operations run in the order issued. A call returns at once, unless NCCL must connect for a new peer or algorithm, or
+/// the host is about 70 operations ahead of the device. All ranks must issue the same collectives in the same order,
+/// with the same counts, types and options. On NCCL that order includes the buckets of the group's Reducers. Any thread
+/// may call, but the caller must then keep the order.
 ///
-/// The buffers of a call lie together on the group's device or, under MPI, together on the host. Those that are written
-/// must not overlap each other. They must stay alive and untouched until the `Work` has been waited for. On a device,
-/// an operation starts after the work that the current stream had been given when it was issued.
+/// The buffers of a call must all be on the group's device or, under MPI, all on the host. Outputs must not overlap
+/// each other. Buffers must stay alive and untouched until the `Work` has been waited for. On a device, an operation
+/// starts after the work that was on the current stream when it was issued.
 ///
 /// Calls throw `UsageError` for bad arguments and `GroupError` once the group has failed. In a forked child, calls that
 /// would communicate throw `UsageError`, and destructors do nothing.
 class GRADSYNC_API ProcessGroup final {
  public:
-  // Moving copies, so that no handle is ever empty.
+  // Moving a group copies it, so no handle is ever empty.
   ProcessGroup(const ProcessGroup&) = default;
   ProcessGroup& operator=(const ProcessGroup&) = default;
   ~ProcessGroup() = default;
 
-  [[nodiscard]] int rank() const;
-  [[nodiscard]] int size() const;
-  [[nodiscard]] Device device() const;
-  /// "mpi" or "nccl".
-  [[nodiscard]] std::string_view backend() const;
-  /// Whether reductions give the reference bits even without `deterministic`, as MPI does on one host.
+  [[nodiscard]] int rank() const;                  ///< Returns this process's rank, counting from 0.
+  [[nodiscard]] int size() const;                  ///< Returns the world size.
+  [[nodiscard]] Device device() const;             ///< Returns the group's CUDA device, or else the host.
+  [[nodiscard]] std::string_view backend() const;  ///< Returns "mpi" or "nccl".
+  /// Returns whether reductions give the reference bits even without `deterministic`, as MPI does on one host.
   [[nodiscard]] bool always_deterministic() const;
 
   /// Reduces each buffer in place. All ranks end with the same bits.
   Work allreduce(BufferList buffers, const ReduceOptions& options = {}) const;
-  /// Small buffers travel together, so pass all of a model's in one call. They may have different types.
+  /// Copies the buffers of rank `root` to all ranks. Types may differ and small buffers travel together, so pass a
+  /// whole model in one call.
   Work broadcast(BufferList buffers, int root, const StreamOptions& options = {}) const;
 
-  /// Each output has `size()` blocks as long as its input, and block r receives rank r's input. An input may be this
-  /// rank's own block of its output.
+  /// Gathers every rank's inputs on all ranks. Each output has `size()` blocks as long as its input, and block r
+  /// receives rank r's input. An input may be this rank's own block of its output.
   Work allgather(BufferList inputs, BufferList outputs, const StreamOptions& options = {}) const;
-  /// Each input has `size()` blocks as long as its output, and rank r receives the reduction of the blocks r. An
-  /// output may be this rank's own block of its input.
+  /// Reduces the inputs and divides the result among the ranks. Each input has `size()` blocks as long as its output,
+  /// and rank r receives the reduction of block r. An output may be this rank's own block of its input.
   Work reduce_scatter(BufferList inputs, BufferList outputs, const ReduceOptions& options = {}) const;
-  /// Each input and its output have `size()` equal blocks. Block r of the input goes to rank r, and block r of the
-  /// output comes from it. They must not overlap.
+  /// Sends block r of each input to rank r, and receives block r of each output from rank r. An input and its output
+  /// have `size()` equal blocks, and must not overlap.
   Work alltoall(BufferList inputs, BufferList outputs, const StreamOptions& options = {}) const;
 
-  /// A send may hold up this rank's later operations until `peer` reaches the matching `recv`, whose list has the
-  /// same counts and types. Of two ranks that exchange data, one must therefore receive first.
+  /// These move data between two ranks, whose lists must have the same counts and types. A send may delay this rank's
+  /// later operations until `peer` reaches its `recv`, so of two ranks that exchange data, one must receive first.
   Work send(BufferList buffers, int peer, const StreamOptions& options = {}) const;
   Work recv(BufferList buffers, int peer, const StreamOptions& options = {}) const;
 
   /// Blocks until all ranks have entered, and the group's earlier operations and the current stream's earlier work
   /// are done. Other streams may still be running.
   void barrier(const StreamOptions& options = {}) const;
-  /// A barrier that may wait for `limit`, if that is longer than the group's timeout.
+  /// Runs a barrier that may wait for `limit`, if that is longer than the group's timeout.
   template <class Rep, class Period>
   void barrier(std::chrono::duration<Rep, Period> limit, const StreamOptions& options = {}) const {
     const TimeoutExtension extension(*this, std::chrono::ceil<std::chrono::milliseconds>(limit));
     barrier(options);
   }
 
-  /// Collective and blocking. Compares a 64-bit digest of each buffer across the ranks, and returns nothing if they all
-  /// hold the same bits. All ranks get the same answer.
+  /// Compares a 64-bit digest of each buffer across the ranks, and returns nothing if all ranks hold the same bits. It
+  /// is collective and blocking, and all ranks get the same answer.
   [[nodiscard]] std::optional<Divergence> compare_replicas(BufferList buffers, const StreamOptions& options = {}) const;
 
-  /// Collective and blocking. Ranks with the same `color` form a new group, numbered by `key` and then by their rank
-  /// here. A negative `color` joins none. The new group fails or shuts down independently of this one.
+  /// Forms a new group of the ranks with the same `color`, ordered by `key` and then by their rank here. A negative
+  /// `color` joins none. It is collective and blocking. The new group fails or shuts down independently of this one.
   [[nodiscard]] std::optional<ProcessGroup> split(int color, int key = 0) const;
 
-  /// Collective and blocking, with the same size on all ranks. Returns zeroed memory on the group's device, aligned to
-  /// 256 bytes, of the kind that the backend reduces fastest when all ranks pass the same part of it. A forked
-  /// child gets a private copy of up to 16 MiB of shared host memory, and cannot access more.
+  /// Returns zeroed memory on the group's device, aligned to 256 bytes. The backend reduces it fastest when all ranks
+  /// pass the same part of it. The call is collective and blocking, and the size must be the same on all ranks. A
+  /// forked child gets a private copy of up to 16 MiB of shared host memory, and cannot access more.
   [[nodiscard]] Allocation allocate(std::size_t size_bytes) const;
 
-  /// Fails the group with `reason`, and so ends every wait on it, on all ranks. Any thread may call it at any time.
+  /// Fails the group with `reason`, which ends every wait on all ranks. Any thread may call it at any time.
   void abort(std::string_view reason) const;
 
-  /// Throws `GroupError` if the group or one of its Reducers has failed, and waits for nothing. A program that only
-  /// replays a CUDA graph makes no other call that could tell it.
+  /// Throws `GroupError` if the group or one of its Reducers has failed, and never waits. A program that only replays a
+  /// CUDA graph needs this, because it makes no other call that could report a failure.
   void check() const;
 
   /// Writes this rank's last 2048 operations, its Reducers' included, to a JSON file in `folder`, and returns the

@@ -6,8 +6,8 @@
 
 namespace gradsync::rpc {
 
-/// Collective and blocking. The agent has a communicator of its own, and needs `MPI_THREAD_MULTIPLE`. Throws
-/// `UsageError` for a bad option, and `GroupError` if start-up fails.
+/// Creates this process's agent, with a communicator of its own. It is collective and blocking, and needs
+/// `MPI_THREAD_MULTIPLE`. Throws `UsageError` for a bad option, and `GroupError` if the rendezvous fails.
 GRADSYNC_API Agent make_agent(MPI_Comm communicator, const AgentOptions& options = {});
 
 }  // namespace gradsync::rpc

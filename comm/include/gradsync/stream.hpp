@@ -5,7 +5,7 @@
 
 namespace gradsync {
 
-/// A CUDA stream, not owned: `Stream(cuda_stream)`. The default is CUDA's legacy default stream.
+/// A view of a CUDA stream, made as `Stream(cuda_stream)`. The default is CUDA's legacy default stream.
 class Stream {
  public:
   constexpr Stream() = default;
@@ -20,8 +20,8 @@ class Stream {
   void* handle_ = nullptr;
 };
 
-/// The stream that calls from this thread use on `device` unless they name one: that of the innermost `StreamGuard`,
-/// or else the default stream.
+/// Returns the stream that this thread's calls use on `device` unless they name one. That is the stream of the
+/// innermost `StreamGuard`, or else the default stream.
 GRADSYNC_API Stream current_stream(Device device);
 
 /// Makes `stream` this thread's current stream on `device` for a scope. It does not change CUDA's current device.

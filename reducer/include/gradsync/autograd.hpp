@@ -1,4 +1,4 @@
-// A backward pass that crosses the calls of <gradsync/rpc.hpp>. The framework describes its own operations as nodes.
+// Distributed autograd: a backward pass that crosses RPCs. The framework describes its own operations as nodes.
 #pragma once
 
 #include <chrono>
@@ -21,31 +21,30 @@ class Contexts;
 
 namespace autograd {
 
-/// An absent gradient stands for zeros. The others have a floating-point type and an owner, and may share their
-/// elements with other gradients, so they are never written to.
+/// A list of gradients, in which an absent one stands for zeros. The others have a floating-point type and an owner.
+/// They may share their elements with other gradients, so they must never be written to.
 using Gradients = std::vector<std::optional<rpc::Tensor>>;
 
 struct NodeOptions {
-  /// Where the operation ran.
-  Device device{};
-  std::size_t outputs = 1;
-  /// The stream that it ran on, if not the current one.
-  std::optional<Stream> stream{};
+  Device device{};                 ///< The device on which the operation ran.
+  std::size_t outputs = 1;         ///< How many outputs it has.
+  std::optional<Stream> stream{};  ///< The stream on which it ran, if not the current one.
 };
 
 /// One operation of the forward pass, or a whole stage that has a backward pass of its own.
 class GRADSYNC_API Node {
  public:
-  /// `name` is for messages. `inputs` are the edges of the operation's arguments.
+  /// `name` appears in error messages. `inputs` are the edges of the operation's arguments.
   Node(std::string name, std::vector<Edge> inputs, const NodeOptions& options = {});
+
   virtual ~Node();
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
 
   /// Takes a gradient for each output and returns one for each input. A pass calls it once, with the sums over all
-  /// uses, and not at all if every gradient is absent. The pass's context and the node's device and stream are current,
-  /// and the gradients are ready on the current streams. It may run on a thread of the agent's, and beside the nodes of
-  /// other passes.
+  /// uses, or not at all if every gradient is absent. The pass's context and the node's device and stream are current,
+  /// and the gradients are ready on the current streams. It may run on one of the agent's threads, in parallel with the
+  /// nodes of other passes.
   virtual Gradients backward(Gradients outputs) = 0;
 
   [[nodiscard]] const std::string& name() const { return name_; }
@@ -62,35 +61,35 @@ class GRADSYNC_API Node {
   Stream stream_;
 };
 
-/// The edge of a parameter. Each context keeps its own gradient for it, summed on the stream that is current now.
+/// Creates a parameter's edge. Each context keeps its own gradient for it, summed on the stream that is current now.
 GRADSYNC_API Edge leaf(std::string name, Device device = {});
 
-/// The edge of a Reducer's parameter, which is the same at every call. As soon as a pass has the gradient, it is added
-/// to `reducer.gradient(id)`, on the stream that was current at the first call, and the hook fires. So
-/// `Parameter::hooks` is the number of calls of `backward` between the Reducer's `begin` and `finish`. Those two and
-/// `zero_gradients` stay the caller's. Not with `staged`.
+/// Returns the edge of a Reducer's parameter, the same one at every call. As soon as a pass has the gradient, it is
+/// added to `reducer.gradient(id)`, on the stream that was current at the first call, and is marked ready. So set
+/// `Parameter::hooks` to the number of `backward` calls between `begin` and `finish`. The caller still calls those two
+/// and `zero_gradients`. It cannot be used with `Storage::staged`.
 GRADSYNC_API Edge leaf(Reducer& reducer, ParameterId id);
 
-/// No two contexts of an agent's workers ever have the same.
+/// Identifies a context. It is unique among all workers of a job, and is never reused.
 using ContextId = std::uint64_t;
 
-/// Lets gradients flow across an agent's calls. Every worker that is called in a context needs one, made before its
-/// agent starts to serve. The agent keeps it; copies are handles to it. Every method is thread-safe.
+/// Lets gradients flow across an agent's calls. Every worker that is called in a context must create an engine before
+/// its agent starts to serve. The agent keeps the engine, and copies are handles to it. Every method is thread-safe.
 class GRADSYNC_API Engine final {
  public:
   explicit Engine(rpc::Agent& agent);
-  // Moving copies, so that no handle is ever empty.
+  // Moving an engine copies it, so no handle is ever empty.
   Engine(const Engine&) = default;
   Engine& operator=(const Engine&) = default;
   ~Engine() = default;
 
-  /// That of this thread's latest `Context`, or in a handler that of its call.
+  /// Returns this thread's latest `Context` or, in a handler, the context of its call.
   [[nodiscard]] std::optional<ContextId> current() const;
-  /// The sum of what the context's passes gave to a leaf on this worker, ready on the current stream, or nothing if
-  /// they gave it none. Throws `UsageError` if the context has ended or has not been here, or if a
-  /// failed pass has left its gradients incomplete.
+  /// Returns the sum of the context's gradients for a leaf on this worker, ready on the current stream, or nothing if
+  /// there are none. Throws `UsageError` if the context has ended or never reached this worker, or if a failed pass has
+  /// left its gradients incomplete.
   [[nodiscard]] std::optional<rpc::Tensor> gradient(ContextId context, const Edge& leaf) const;
-  /// How many contexts this worker holds.
+  /// Returns how many contexts this worker holds.
   [[nodiscard]] std::size_t contexts() const;
 
  private:
@@ -98,26 +97,27 @@ class GRADSYNC_API Engine final {
   std::shared_ptr<detail::remote::Contexts> contexts_;
 };
 
-/// Where a backward pass starts.
+/// A tensor from which a backward pass starts.
 struct Root {
   rpc::Tensor tensor{};
-  /// Without it the tensor must have one element, whose gradient is 1.
+  /// The gradient of `tensor`. Without it the tensor must have one element, whose gradient is 1.
   std::optional<rpc::Tensor> gradient{};
 };
 
 struct BackwardOptions {
-  /// For the whole pass. The default is as for a call.
+  /// The limit of the whole pass. The default is the same as for a call.
   std::optional<std::chrono::milliseconds> timeout{};
 };
 
-/// While it lives, the calls that its thread makes are recorded in it, as are those that their handlers make. Of
-/// several on one thread the latest counts; they may end in any order.
+/// While a context lives, it records the calls that its thread makes, and those that their handlers make. If a thread
+/// has several, the latest one records. They may end in any order.
 class GRADSYNC_API Context final {
  public:
-  /// A new context, which ends with this object, and soon afterwards on every worker that it has reached.
+  /// Creates a context, which ends with this object, and soon afterwards on every worker that it has reached.
   explicit Context(const Engine& engine);
-  /// Joins one that this worker holds, to make calls in it from another thread, or to start backward in a handler.
+  /// Joins a context that this worker holds, to make calls in it from another thread or to run backward in a handler.
   Context(const Engine& engine, ContextId id);
+
   ~Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
@@ -133,12 +133,12 @@ class GRADSYNC_API Context final {
   std::shared_ptr<void> entered_;
 };
 
-/// Runs every node that the roots depend on, on all workers, and returns when all have finished (on a device: have put
-/// their work on its streams). This worker's nodes run on this thread. It may be called again in the same context.
-/// The gradients of a tensor that is used several times are summed in an order that depends on the graph alone.
+/// Runs every node that the roots depend on, on all workers, and returns when all have finished or have queued their
+/// work on their streams. This worker's nodes run on this thread. It may be called again in the same context. The
+/// gradients of a tensor with several uses are summed in an order that depends only on the graph.
 ///
-/// Throws `UsageError` for a bad root, and `rpc::CallError` for whatever fails later, on any worker. The
-/// context's gradients can then no longer be read, so end it, and cancel the window of any Reducer that it feeds.
+/// Throws `UsageError` for a bad root, and `rpc::CallError` for any later failure on any worker. The context's
+/// gradients can then no longer be read, so end the context, and call `cancel` on any Reducer that it feeds.
 GRADSYNC_API void backward(const Context& context, std::vector<Root> roots, const BackwardOptions& options = {});
 
 }  // namespace autograd

@@ -1,6 +1,6 @@
 // gradsync for C11: groups and Reducers. To start a group from MPI, see <gradsync/gradsync_mpi.h>.
 //
-// Each call does what its namesake in the C++ headers does; only what differs is said here.
+// Each call and option behaves like its namesake in the C++ headers, so only the differences are described here.
 //
 // - A call that can fail returns a status, and sets its outputs only with GRADSYNC_OK. No exception leaves it.
 // - A struct that begins with `size` grows at its end in later releases. Set `size` to its `sizeof` and zero the rest,
@@ -28,38 +28,35 @@ typedef struct gradsync_timeout_extension gradsync_timeout_extension;
 typedef struct gradsync_reducer gradsync_reducer;
 struct ncclComm;
 
-/// That of the library that is loaded. GRADSYNC_VERSION is that of the headers.
+/// Returns the version of the library that is loaded. GRADSYNC_VERSION is the version of the headers.
 GRADSYNC_API const char* gradsync_version(void);
 
 // Errors
 
 typedef enum gradsync_status {
   GRADSYNC_OK = 0,
-  /// The call was rejected and nothing has changed.
-  GRADSYNC_USAGE_ERROR = 1,
-  /// With these two the group has failed for good, along with its Reducers. They can still be destroyed.
-  GRADSYNC_GROUP_ERROR = 2,
-  GRADSYNC_TIMEOUT_ERROR = 3,
-  GRADSYNC_FILE_ERROR = 4,
-  /// Anything else, such as a lack of memory.
-  GRADSYNC_SYSTEM_ERROR = 5
+  GRADSYNC_USAGE_ERROR = 1,    ///< The call was rejected and nothing has changed.
+  GRADSYNC_GROUP_ERROR = 2,    ///< The group and its Reducers have failed permanently, but can be destroyed.
+  GRADSYNC_TIMEOUT_ERROR = 3,  ///< The group has failed in the same way, because a wait timed out.
+  GRADSYNC_FILE_ERROR = 4,     ///< A file could not be read or written, or is malformed.
+  GRADSYNC_SYSTEM_ERROR = 5    ///< Anything else went wrong, such as a lack of memory.
 } gradsync_status;
 
-/// Of the last call on this thread that failed, and valid until the next one that does. Never NULL.
+/// Returns the message of this thread's last failed call. It is never NULL, and is valid until the next call fails.
 GRADSYNC_API const char* gradsync_error_message(void);
-/// Likewise: returns how many ranks are to blame, and points `ranks` to them unless it is NULL.
+/// Returns how many ranks are to blame for that failure, and points `ranks` to them unless it is NULL.
 GRADSYNC_API size_t gradsync_error_culprits(const int** ranks);
 
 // Buffers
 
-/// For `dtype`. There is no default.
+/// The values of `dtype`, which has no default.
 enum { GRADSYNC_F64 = 1, GRADSYNC_F32, GRADSYNC_F16, GRADSYNC_BF16, GRADSYNC_I64, GRADSYNC_I32, GRADSYNC_U8 };
-/// For `memory`: where the group works, which is its GPU if it has one; or the host, for an MPI group with a GPU.
+/// The values of `memory`. Group memory is on the group's GPU, if it has one. An MPI group can always use the host's.
 enum { GRADSYNC_GROUP_MEMORY = 0, GRADSYNC_HOST_MEMORY };
-/// For `device`, in place of a CUDA device's number.
+/// The value of `device` that means the host instead of a CUDA device.
 enum { GRADSYNC_HOST = -1 };
 
-/// `count` elements in a row, not owned.
+/// A view of `count` contiguous elements, which it does not own.
 typedef struct gradsync_buffer {
   void* data;
   size_t count;
@@ -71,8 +68,8 @@ typedef struct gradsync_buffer {
 
 enum { GRADSYNC_LOG_DEBUG = 1, GRADSYNC_LOG_INFO, GRADSYNC_LOG_WARN, GRADSYNC_LOG_OFF };
 
-/// The functions in these two structs are called from any thread, several at once. Their contexts must last until the
-/// group and its Reducers are destroyed, or for good if the group has failed.
+/// Several threads may call `log_sink` and a store's functions at once. Their contexts must last until the group and
+/// its Reducers are destroyed, or until the process ends if the group has failed.
 typedef struct gradsync_group_options {
   size_t size;
   int64_t timeout_ms;
@@ -80,23 +77,20 @@ typedef struct gradsync_group_options {
   void (*log_sink)(void* context, int level, int rank, const char* line);
   void* log_context;
   int32_t log_level;
-  // For NCCL.
-  int32_t min_ctas;
+  int32_t min_ctas;  ///< Only NCCL uses this and the next four.
   int32_t max_ctas;
   int32_t max_kernel_blocks;
   bool no_register_memory;
   bool blocking_launches;
-  // For both.
   bool check_operations;
-  // For NCCL.
-  bool no_compare_collectives;
+  bool no_compare_collectives;  ///< Only NCCL uses this.
   bool reserved[4];
 } gradsync_group_options;
 
 typedef struct gradsync_store {
   size_t size;
   void* context;
-  /// Returns 0, or anything else for an error.
+  /// Returns 0 on success, and anything else on an error.
   int (*set)(void* context, const char* key, const char* value);
   /// Copies the value with its terminator into `value` and returns 1. Returns 0 if there is none, and -1 for an error.
   int (*get)(void* context, const char* key, char* value, size_t capacity);
@@ -111,16 +105,16 @@ GRADSYNC_API gradsync_status gradsync_nccl_group_from_directory(const char* path
 GRADSYNC_API gradsync_status gradsync_nccl_group_from_comm(struct ncclComm* communicator, int device,
                                                            const gradsync_group_options* options,
                                                            gradsync_group** group);
-/// Sets `part` to NULL for a negative `color`.
+/// Splits the group, and sets `part` to NULL for a negative `color`.
 GRADSYNC_API gradsync_status gradsync_group_split(gradsync_group* group, int color, int key, gradsync_group** part);
-/// Every `destroy` takes NULL. A rank that leaves because of an error of its own should `abort` first.
+/// Every `destroy` accepts NULL. A rank that leaves because of its own error should call `gradsync_group_abort` first.
 GRADSYNC_API void gradsync_group_destroy(gradsync_group* group);
 
-/// These three return -1 for NULL.
+/// These return the rank, the world size and the device, or -1 if `group` is NULL.
 GRADSYNC_API int gradsync_group_rank(const gradsync_group* group);
 GRADSYNC_API int gradsync_group_size(const gradsync_group* group);
 GRADSYNC_API int gradsync_group_device(const gradsync_group* group);
-/// "mpi" or "nccl", or "" for NULL.
+/// Returns "mpi" or "nccl", or "" if `group` is NULL.
 GRADSYNC_API const char* gradsync_group_backend(const gradsync_group* group);
 
 GRADSYNC_API gradsync_status gradsync_group_abort(gradsync_group* group, const char* reason);
@@ -137,16 +131,17 @@ GRADSYNC_API gradsync_status gradsync_allocate(gradsync_group* group, size_t siz
                                                gradsync_allocation** allocation, void** data);
 GRADSYNC_API void gradsync_allocation_destroy(gradsync_allocation* allocation);
 
-// Operations. Each takes `count` buffers. With `work` NULL it also does `gradsync_work_wait` on its stream. Otherwise
-// it sets `work`, which is the caller's to wait for and destroy.
+// Operations
 
-/// For `op`. The default is a sum for a group's operations and a mean for a Reducer.
+// Each operation takes `count` buffers. If `work` is NULL, the call also does `gradsync_work_wait` on its stream.
+// Otherwise it sets `work`, which the caller must wait for and destroy.
+
+/// The values of `op`. The default is a sum for a group's operations and a mean for a Reducer.
 enum { GRADSYNC_SUM = 1, GRADSYNC_MEAN, GRADSYNC_MIN, GRADSYNC_MAX };
 
 typedef struct gradsync_reduce_options {
   size_t size;
-  /// 0 stands for 1.
-  double scale;
+  double scale;  ///< 0 stands for 1.
   int32_t op;
   bool deterministic;
   bool reserved[3];
@@ -173,7 +168,7 @@ GRADSYNC_API gradsync_status gradsync_recv(gradsync_group* group, const gradsync
                                            int peer, void* stream, gradsync_work** work);
 GRADSYNC_API gradsync_status gradsync_barrier(gradsync_group* group, void* stream);
 /// Sets `first_different` to a position in the list, or to `count` if the replicas hold the same bits. `outvoted` is
-/// NULL, or has an element for each rank, which is set to whether that rank is among the outvoted.
+/// NULL, or has an element for each rank, which is set to whether that rank differs from the majority.
 GRADSYNC_API gradsync_status gradsync_compare_replicas(gradsync_group* group, const gradsync_buffer* buffers,
                                                        size_t count, void* stream, size_t* first_different,
                                                        bool* outvoted);
@@ -185,29 +180,26 @@ GRADSYNC_API void gradsync_work_destroy(gradsync_work* work);
 
 // Reducers
 
-/// For `hooks`.
+/// The value of `hooks` for a number that is not known in advance.
 enum { GRADSYNC_UNKNOWN_HOOKS = -1 };
-/// For `storage`.
+/// The values of `storage`.
 enum { GRADSYNC_VIEWS = 0, GRADSYNC_INPLACE, GRADSYNC_STAGED };
 
 typedef struct gradsync_parameter {
   size_t size;
   const char* name;
-  /// `dimensions` extents; none for a scalar.
-  const int64_t* shape;
+  const int64_t* shape;  ///< Points to `dimensions` extents. A scalar has none.
   size_t dimensions;
   int32_t dtype;
-  /// 0 stands for 1.
-  int32_t hooks;
-  /// With GRADSYNC_INPLACE, and only then.
-  gradsync_buffer gradient;
+  int32_t hooks;             ///< 0 stands for 1.
+  gradsync_buffer gradient;  ///< Set this with GRADSYNC_INPLACE, and only then.
 } gradsync_parameter;
 
 typedef struct gradsync_reducer_options {
   size_t size;
   size_t first_bucket_bytes;
   size_t bucket_bytes;
-  /// NULL, or a plan as `gradsync_reducer_plan` gives it.
+  /// This is NULL, or with the next two fields a plan in the form that `gradsync_reducer_plan` gives.
   const size_t* plan_order;
   const size_t* plan_bucket_sizes;
   size_t plan_bucket_count;
@@ -230,35 +222,35 @@ typedef struct gradsync_reducer_options {
 
 typedef struct gradsync_pass_options {
   size_t size;
-  /// The stream of the pass: that of its hooks and of `gradsync_finish`, unless they name another.
+  /// The hooks of this pass and `gradsync_finish` use this stream, unless they name another.
   void* stream;
   int64_t step;
   double weight;
   bool has_step;
   bool has_weight;
-  /// Only accumulates.
-  bool no_sync;
+  bool no_sync;  ///< The pass only accumulates.
   bool reserved[5];
 } gradsync_pass_options;
 
 typedef struct gradsync_hook_options {
   size_t size;
-  /// NULL is the stream of the pass; `cudaStreamLegacy` names the default stream.
+  /// NULL means the stream of the pass. To name the default stream, use `cudaStreamLegacy`.
   void* stream;
-  /// With GRADSYNC_STAGED, and only then.
+  /// Set this with GRADSYNC_STAGED, and only then.
   gradsync_buffer gradient;
 } gradsync_hook_options;
 
-/// A parameter's id is its position in `parameters`. The Reducer may outlive `group`.
+/// Creates a Reducer, which may outlive `group`. A parameter's id is its position in `parameters`.
 GRADSYNC_API gradsync_status gradsync_reducer_create(gradsync_group* group, const gradsync_parameter* parameters,
                                                      size_t count, const gradsync_reducer_options* options,
                                                      gradsync_reducer** reducer);
 GRADSYNC_API void gradsync_reducer_destroy(gradsync_reducer* reducer);
 
 GRADSYNC_API gradsync_status gradsync_reducer_gradient(gradsync_reducer* reducer, size_t id, gradsync_buffer* gradient);
-/// `rank` may be -1 for this one.
+/// Gives the shard of `rank`, or of this rank if `rank` is -1.
 GRADSYNC_API gradsync_status gradsync_reducer_shard(gradsync_reducer* reducer, size_t id, int rank, size_t* begin,
                                                     size_t* count);
+
 GRADSYNC_API gradsync_status gradsync_reducer_norm_buffer(gradsync_reducer* reducer, gradsync_buffer* norm);
 GRADSYNC_API gradsync_status gradsync_reducer_skip_flag(gradsync_reducer* reducer, gradsync_buffer* flag);
 /// `order` receives the ids bucket by bucket, and `bucket_sizes` how many each bucket has. Both need room for as many
@@ -271,17 +263,22 @@ GRADSYNC_API gradsync_status gradsync_begin(gradsync_reducer* reducer, const gra
 GRADSYNC_API gradsync_status gradsync_mark_ready(gradsync_reducer* reducer, size_t id,
                                                  const gradsync_hook_options* options);
 GRADSYNC_API gradsync_status gradsync_mark_unused(gradsync_reducer* reducer, size_t id);
-/// For these two, a `stream` of NULL is that of the last `gradsync_begin`.
+
+/// In these two, a `stream` of NULL means the stream of the last `gradsync_begin`.
 GRADSYNC_API gradsync_status gradsync_finish(gradsync_reducer* reducer, void* stream);
 GRADSYNC_API gradsync_status gradsync_abandon(gradsync_reducer* reducer, void* stream);
+
 GRADSYNC_API gradsync_status gradsync_cancel(gradsync_reducer* reducer);
 /// Sets `took_part` to false once all ranks have joined.
 GRADSYNC_API gradsync_status gradsync_join(gradsync_reducer* reducer, void* stream, bool* took_part);
+
 GRADSYNC_API gradsync_status gradsync_allgather_shards(gradsync_reducer* reducer, const gradsync_buffer* parameters,
                                                        size_t count, void* stream, gradsync_work** work);
 
-// The step that the last `gradsync_finish`, `gradsync_abandon` or `gradsync_join` ended, until the next pass begins.
-// The caller sets the `size` of a struct, and the call fills in the rest.
+// Steps
+
+// These calls describe the step that the last `gradsync_finish`, `gradsync_abandon` or `gradsync_join` ended, until the
+// next pass begins. The caller sets the `size` of a struct, and the call fills in the rest.
 
 typedef struct gradsync_outcome {
   size_t size;

@@ -14,10 +14,10 @@
 extern "C" {
 #endif
 
-/// Over shared memory and MPI, which needs `MPI_THREAD_MULTIPLE`. `device` is GRADSYNC_HOST or a CUDA device.
+/// Creates a group over shared memory and MPI. It needs `MPI_THREAD_MULTIPLE`. `device` may be GRADSYNC_HOST.
 GRADSYNC_API gradsync_status gradsync_mpi_group(MPI_Comm communicator, int device,
                                                 const gradsync_group_options* options, gradsync_group** group);
-/// Over NCCL, at any thread level.
+/// Creates a group over NCCL, with a rendezvous through MPI at any thread level.
 GRADSYNC_API gradsync_status gradsync_nccl_group_from_mpi(MPI_Comm communicator, int device,
                                                           const gradsync_group_options* options,
                                                           gradsync_group** group);

@@ -14,7 +14,7 @@ namespace gradsync {
 /// A parameter's position in the list given to the Reducer.
 using ParameterId = std::size_t;
 
-/// Where a gradient lies: `count` elements in a row, not owned.
+/// A view of a gradient: `count` contiguous elements, which it does not own.
 struct Gradient {
   void* data = nullptr;
   std::size_t count = 0;
@@ -22,23 +22,21 @@ struct Gradient {
   Device device{};
 };
 
-/// For `Parameter::hooks`: the number is not known beforehand, so the gradient is ready only at `finish`.
+/// The value of `Parameter::hooks` for a number that is not known in advance. The gradient is then ready at `finish`.
 inline constexpr int kUnknownHooks = -1;
 
+/// Describes one of the model's parameters to the Reducer.
 struct Parameter {
-  /// For messages and files.
-  std::string name{};
-  /// Empty for a scalar. A dimension may be 0.
-  std::vector<std::int64_t> shape{};
-  /// A floating-point type.
-  DType dtype = DType::f32;
-  /// How often `mark_ready` is called in one pass: more than once for a tied weight.
+  std::string name{};                 ///< The name that error messages and files use.
+  std::vector<std::int64_t> shape{};  ///< It is empty for a scalar. A dimension may be 0.
+  DType dtype = DType::f32;           ///< The gradient's type, which must be floating-point.
+  /// How often `mark_ready` is called for it in one pass, which is more than once for a tied weight.
   int hooks = 1;
-  /// With `Storage::inplace`, and only then: the caller's memory, which must outlive the Reducer.
+  /// The caller's memory for the gradient, which must outlive the Reducer. Set it with `Storage::inplace` only.
   std::optional<Gradient> gradient{};
 };
 
-/// The product of the shape. Throws `UsageError` for a negative dimension, or for more than 2^44 elements.
+/// Returns the product of the shape. Throws `UsageError` for a negative dimension, or for more than 2^44 elements.
 GRADSYNC_API std::size_t element_count(const Parameter& parameter);
 
 /// Gradients of one type that are reduced by one collective.
@@ -46,7 +44,7 @@ struct Bucket {
   std::vector<ParameterId> parameters{};
 };
 
-/// Buckets in the order in which they are launched. Every parameter is in exactly one.
+/// The buckets, in the order in which they are launched. Every parameter is in exactly one.
 struct Plan {
   std::vector<Bucket> buckets{};
 };

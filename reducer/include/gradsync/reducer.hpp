@@ -18,153 +18,146 @@ class ReducerCore;
 struct ReducerAccess;
 }  // namespace detail
 
-/// Who holds the gradients.
+/// Says who owns the gradients' memory.
 enum class Storage : std::uint8_t {
-  /// The Reducer, in the memory that the backend reduces fastest. See `Reducer::gradient`.
+  /// The Reducer owns it, and it is the kind that the backend reduces fastest. See `Reducer::gradient`.
   views,
-  /// The caller, at fixed addresses. See `Parameter::gradient`.
+  /// The caller owns it, at fixed addresses. See `Parameter::gradient`.
   inplace,
-  /// The caller, anywhere; the Reducer reduces a copy. See `HookOptions::gradient`.
+  /// The caller owns it, at any address, and the Reducer reduces a copy. See `HookOptions::gradient`.
   staged,
 };
 
-/// "views", "inplace" or "staged".
+/// Returns "views", "inplace" or "staged".
 GRADSYNC_API std::string_view name_of(Storage storage);
 
-/// The same on all ranks, except for `record_timings` and `trace_folder`.
+/// The options of a Reducer. All except `record_timings` and `trace_folder` must be the same on all ranks.
 struct ReducerOptions {
-  Storage storage = Storage::views;
-  /// Lets a rank leave gradients out of a step, at the price of one more small collective in every step.
+  Storage storage = Storage::views;  ///< Says who owns the gradients' memory.
+  /// Lets a rank leave gradients out of a step, at the cost of one more small collective in every step.
   bool find_unused_parameters = false;
-  /// A gradient that this rank did not use contributes what its memory holds, instead of zeros. Not with `staged`.
+  /// Makes an unused gradient contribute what its memory holds instead of zeros. `staged` does not allow it.
   bool send_unused_contents = false;
-  /// `mean` or `sum`.
-  ReduceOp op = ReduceOp::mean;
+  ReduceOp op = ReduceOp::mean;  ///< The reduction, which is `mean` or `sum`.
   /// Gives the reference bits on every backend, for any plan and any layout of ranks over hosts.
   bool deterministic = false;
-  /// False launches every bucket at `finish`. On NCCL, where buckets share one order with the group's other
-  /// collectives, that is needed if ranks would otherwise interleave them differently.
+  /// If false, every bucket is launched at `finish`. NCCL needs that if the ranks would otherwise interleave buckets
+  /// and the group's other collectives in different orders.
   bool overlap = true;
-  /// With `staged`: false leaves the results in the Reducer's copy.
+  /// If false with `staged`, the results stay in the Reducer's copy and are not copied back to the caller's memory.
   bool copy_back = true;
-  /// A bucket closes with the gradient that takes it to its limit. Each type's first bucket is small, to leave early.
+  /// The size limit of each type's first bucket, which is small so that communication starts early.
   std::size_t first_bucket_bytes = std::size_t{1} << 20;
+  /// The size limit of all later buckets. A bucket closes with the gradient that takes it to its limit.
   std::size_t bucket_bytes = std::size_t{25} << 20;
-  /// Used as it is, and never replanned.
+  /// The buckets to use instead of the default ones. They are never rebuilt.
   std::optional<Plan> plan{};
   /// Enables `Step::timings` and `Step::statistics`. On NCCL it records two timed events for each bucket.
   bool record_timings = false;
-  /// Lets each rank bring a step number and a weight to a synchronised pass, `abandon` it, or `join` the others when it
-  /// has no more data. It costs two small collectives in every step.
+  /// Lets each rank give a step number and a weight to a synchronised pass, `abandon` the pass, or `join` the others
+  /// when it has no more data. It costs two small collectives in every step, and on NCCL a pass that scales.
   bool step_agreement = false;
-  /// Each rank receives only its `Reducer::shard` of each result, as in ZeRO. The rest of a gradient is undefined.
+  /// Gives each rank only its `Reducer::shard` of each result, as in ZeRO. The rest of a gradient is undefined.
   bool sharded = false;
-  /// `bf16` or `f16`: f32 gradients travel as that type. `f32`: bf16 gradients are summed as f32, as f16 ones always
-  /// are. Gradients of other types are unaffected, as is a single rank.
+  /// With `bf16` or `f16`, f32 gradients are sent as that type. With `f32`, bf16 gradients are summed in f32, as f16
+  /// gradients always are. It has no effect on other gradients, or at world size 1.
   std::optional<DType> wire_dtype{};
-  /// Enables `Step::norm` and `Reducer::norm_buffer`. Each rank reads its share of the results once more, and one
-  /// small collective follows.
+  /// Enables `Step::norm` and `Reducer::norm_buffer`. Each rank reads its share of the results once more, and one small
+  /// collective adds up the squares.
   bool compute_norm = false;
-  /// Makes this rank record a trace in a new file in this folder. If it is empty, GRADSYNC_TRACES says.
+  /// Makes this rank record a trace in a new file in this folder. If it is empty, `GRADSYNC_TRACES` is used.
   std::string trace_folder{};
-  /// In place of `plan`: a file from `gradsync tune`, which every rank reads. See `read_plan`.
+  /// A file from `gradsync tune` to use instead of `plan`. Every rank reads it. See `read_plan`.
   std::string plan_file{};
 };
 
 struct PassOptions {
-  /// False only accumulates: nothing is sent, and what was used is remembered until the next synchronised pass.
+  /// If false, the pass only accumulates: nothing is sent, and used parameters are remembered for the next reduction.
   bool sync = true;
-  /// Takes the place of the current stream as the stream of this pass's hooks.
+  /// The stream on which this pass's gradients are written, instead of the current stream.
   std::optional<Stream> stream{};
-
-  // These two need `step_agreement` and a synchronised pass.
-
-  /// The caller's step number, from 0 to 2^53 - 1. The group fails if the ranks' differ. The default is one more than
-  /// the last.
+  /// The step's number, from 0 to 2^53 - 1, which by default is one more than the last. The group fails if the ranks
+  /// disagree on it. This and `weight` need `step_agreement` and a synchronised pass.
   std::optional<std::int64_t> step{};
   /// This rank's weight for the whole window, such as its number of tokens, from 0 to 2^64. The mean becomes
-  /// sum(weight * gradient) / sum(weight). With weight 0 no hook need fire, and zeros are sent.
+  /// `sum(weight * gradient) / sum(weight)`. With weight 0, no gradient need be marked, and zeros are sent.
   double weight = 1;
 };
 
 struct HookOptions {
-  /// With `staged`, and only then: where the gradient is. The last one given before a reduction counts, and it must
-  /// stay alive until that pass's `finish` (on a device, until the stream of `finish` gets there).
+  /// The gradient's memory, which is given with `staged` only. The last one given before a reduction is used. It must
+  /// stay alive until that pass's `finish` or, on a device, until the stream of `finish` reaches that point.
   std::optional<Gradient> gradient{};
-  /// The stream that writes the gradient, if not that of the pass.
+  /// The stream that writes the gradient, if it is not the stream of the pass.
   std::optional<Stream> stream{};
 };
 
-/// One bucket's course, in microseconds since `begin`.
+/// The timeline of one bucket, in microseconds since `begin`.
 struct BucketTiming {
-  std::size_t size_bytes = 0;
-  /// Its last gradient was marked.
-  double ready_us = 0;
-  /// It was handed to the backend, which happens in plan order.
-  double launched_us = 0;
-  /// The backend turned to it. From here on it may still have waited for other ranks.
-  double started_us = 0;
-  double done_us = 0;
-  /// `size_bytes` in the wire type.
-  std::size_t wire_bytes = 0;
+  std::size_t size_bytes = 0;  ///< The size of its gradients.
+  double ready_us = 0;         ///< When its last gradient was marked ready.
+  double launched_us = 0;      ///< When it was handed to the backend, which happens in plan order.
+  double started_us = 0;       ///< When the backend began it. It may still have waited for other ranks after that.
+  double done_us = 0;          ///< When it had been reduced.
+  std::size_t wire_bytes = 0;  ///< Its size in the wire type.
 };
 
-/// A pass on this rank. On a GPU, `backward_us` and `exposed_us` are the device's times.
+/// The times and sizes of a pass on this rank. On a GPU, `backward_us` and `exposed_us` are the device's times.
 struct StepStatistics {
-  /// From `begin` until `finish` was called.
+  /// The time from `begin` until `finish` was called.
   double backward_us = 0;
-  /// From then until the results were there: the part of the communication that backward did not hide.
+  /// The time from then until the results were there, which is the communication that backward did not hide.
   double exposed_us = 0;
-  /// These three are sums over the buckets, the first of the time from `started_us` to `done_us`.
+  /// The sum of the buckets' times from `started_us` to `done_us`.
   double communication_us = 0;
-  std::size_t gradient_bytes = 0;
-  std::size_t wire_bytes = 0;
+  std::size_t gradient_bytes = 0;  ///< The sum of the buckets' `size_bytes`.
+  std::size_t wire_bytes = 0;      ///< The sum of their `wire_bytes`.
   std::vector<BucketTiming> buckets{};
 };
 
-/// Of all reduced gradients together. It has the same bits on all ranks.
+/// The norm of all reduced gradients together. It has the same bits on all ranks.
 struct GradientNorm {
-  /// The Euclidean norm, formed in f64.
+  /// The Euclidean norm, computed in f64.
   double value = 0;
-  /// False if any element is Inf or NaN, or if the squares of f64 gradients overflow.
+  /// This is false if any element is Inf or NaN, or if the squares of f64 gradients overflow.
   bool finite = true;
 };
 
-/// `count` elements of a parameter, from number `begin` on.
+/// A range of a flattened parameter: `count` elements, starting at index `begin`.
 struct Shard {
   std::size_t begin = 0;
   std::size_t count = 0;
 };
 
 /// The outcome of a pass. It is valid until its Reducer's next `begin` or `cancel`, and throws `UsageError` after that.
+/// With `step_agreement` on a GPU, `reduced`, `number`, `total_weight` and `used` wait for the device.
 class GRADSYNC_API Step {
  public:
-  // With `step_agreement` on a GPU, the first four wait for the device.
-
-  /// False after a pass that only accumulated; the other answers are then this rank's own. False too, on all ranks,
-  /// for a step that is to be skipped: a rank abandoned it, or all weights were 0. The gradients are then undefined.
+  /// Returns false after a pass that only accumulated; the other methods then describe this rank alone. It also returns
+  /// false on all ranks if a rank abandoned the step or all weights were 0. The gradients are then undefined.
   [[nodiscard]] bool reduced() const;
-  /// The step's number: the one agreed on, or else the count of synchronised passes before it.
+  /// Returns the step number that the ranks agreed on, or else the count of synchronised passes before this one.
   [[nodiscard]] std::int64_t number() const;
-  /// The sum of the ranks' weights, which is their number without `step_agreement`. 0 if the pass only accumulated.
+  /// Returns the sum of the ranks' weights: the world size without `step_agreement`, and 0 for an accumulating pass.
   [[nodiscard]] double total_weight() const;
-  /// Whether any rank used the parameter since the previous reduction; never in a skipped step. An optimiser should
-  /// skip it otherwise. On a GPU this may wait for the device, but not if this rank used it.
+  /// Returns whether any rank used the parameter since the previous reduction; if not, an optimiser should skip it. It
+  /// is false in a skipped step. On a GPU it may wait for the device, unless this rank used the parameter.
   [[nodiscard]] bool used(ParameterId id) const;
-  /// Where the result is. With `staged` that is the Reducer's copy, unless it was copied back.
+  /// Returns where the result is. With `staged` that is the Reducer's copy, unless it was copied back.
   [[nodiscard]] Gradient gradient(ParameterId id) const;
 
   /// Blocks the host until the gradients are reduced, and throws `GroupError` if they never will be. Only NCCL needs
-  /// it: there, a failure after `finish` has returned otherwise shows at the next call.
+  /// this: without it, a failure after `finish` has returned is reported by the next call.
   void synchronize() const;
 
-  /// How many collectives the Reducer's group counted for this pass.
+  /// Returns how many collectives the pass took, apart from the step's token and the rebuilding of the buckets.
   [[nodiscard]] std::size_t collectives() const;
-  /// In launch order. Needs `record_timings`, and synchronises.
+  /// Returns the buckets' timelines in launch order. It needs `record_timings`, and calls `synchronize`.
   [[nodiscard]] std::vector<BucketTiming> timings() const;
-  /// Likewise.
+  /// Returns the pass's totals and those timelines. It needs `record_timings`, and calls `synchronize`.
   [[nodiscard]] StepStatistics statistics() const;
-  /// Needs `compute_norm` and a step that was `reduced`. On a GPU it waits for the device; see `Reducer::norm_buffer`.
+  /// Returns the gradient norm. It needs `compute_norm` and a step that was `reduced`. On a GPU it waits for the
+  /// device, which `Reducer::norm_buffer` avoids.
   [[nodiscard]] GradientNorm norm() const;
 
  private:
@@ -181,75 +174,74 @@ class GRADSYNC_API Step {
 /// A *pass* runs from `begin` to `finish`. A *window* is a synchronised pass with the accumulating passes before it.
 /// All ranks must make the same number of synchronised passes. Every method is thread-safe.
 ///
-/// A call that is out of turn or has a bad argument throws `UsageError` and changes nothing. Whatever could make the
-/// result wrong (a gradient marked too often, or not at all) fails the group, and throws `GroupError` as every later
-/// call will.
+/// A call that is out of order or has a bad argument throws `UsageError` and changes nothing. Anything that could make
+/// the result wrong, such as a gradient that is marked too often or not at all, fails the group. That call and every
+/// later one throw `GroupError`.
 class GRADSYNC_API Reducer final {
  public:
-  /// Collective and blocking. `parameters` are in registration order, roughly that of the forward pass. The ranks
-  /// compare them and their options, and all fail with the first difference. On NCCL the buckets share the group's
-  /// communicator and its order of collectives. Throws `FileError` if the plan file cannot be used, or a trace cannot
-  /// be recorded.
+  /// The constructor is collective and blocking. `parameters` are in registration order, which is roughly that of the
+  /// forward pass. The ranks compare their parameters and options, and all fail with the first difference. On NCCL the
+  /// buckets share the group's communicator and its order of collectives. Throws `FileError` if the plan file cannot be
+  /// used or a trace cannot be recorded.
   Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options = {});
-  /// Waits for what is in flight. In the middle of a pass it cancels first. If an exception is what destroys it, the
-  /// group fails, so that no rank waits for this one.
+  /// Cancels a pass that is running, and waits for what is in flight. If an exception destroys the Reducer, the group
+  /// fails, so that no rank keeps waiting for this one.
   ~Reducer();
+
   Reducer(Reducer&& other) noexcept;
   Reducer& operator=(Reducer&& other) noexcept;
 
-  /// Where backward writes the gradient; the address never changes. With `views` it starts as zeros and is aligned to
-  /// 256 bytes. Not with `staged`.
+  /// Returns the memory to which backward writes the gradient. The address never changes. With `views` it starts as
+  /// zeros and is aligned to 256 bytes. It cannot be used with `staged`.
   [[nodiscard]] Gradient gradient(ParameterId id) const;
-  /// The memory that holds all gradients, with zeros between them. A copy keeps it alive after the Reducer is gone.
-  /// With `staged` it is the Reducer's copy. Not with `inplace`.
+  /// Returns the memory that holds all gradients, with zeros between them. A copy keeps it alive after the Reducer is
+  /// gone. With `staged` it is the Reducer's copy of the gradients. It cannot be used with `inplace`.
   [[nodiscard]] Allocation arena() const;
-  /// Zeroes all gradients, on the current stream for device memory. Not with `staged`, and not between the first hook
-  /// of a pass and its `finish`.
+  /// Zeroes all gradients, on the current stream for device memory. It cannot be used with `staged`, or between the
+  /// first `mark_ready` of a pass and its `finish`.
   void zero_gradients(const StreamOptions& options = {});
 
-  void begin(const PassOptions& options = {});
-  /// The hook: says that backward has written the gradient, or has put that on the stream. After a synchronised pass's
-  /// last hook for it, the memory is the Reducer's until `finish`.
+  void begin(const PassOptions& options = {});  ///< Starts a pass. Call it before each backward.
+  /// Says that backward has written the gradient, or has queued that write on the stream, and launches the buckets that
+  /// are then due. After a synchronised pass's last call for a gradient, do not touch its memory until `finish`.
   void mark_ready(ParameterId id, const HookOptions& options = {});
-  /// Says that no hook will fire for `id` in this pass, so that its bucket need not wait for `finish`. It needs
-  /// `find_unused_parameters`.
+  /// Says that `mark_ready` will not be called for `id` in this pass, so that its bucket need not wait for `finish`. It
+  /// needs `find_unused_parameters`.
   void mark_unused(ParameterId id);
-  /// Launches the remaining buckets, and makes the results safe to use: on the host for host memory, and on the
-  /// current stream for device memory. NCCL does so without blocking the host.
+  /// Launches the remaining buckets, and makes the results safe to use: on the host for host memory, and on the current
+  /// stream for device memory. On NCCL it does not block the host.
   Step finish(const StreamOptions& options = {});
-  /// Drops the window; the gradients' contents are left to the caller. Once a bucket has left, other ranks depend on
-  /// this step, so the group fails instead. It does not throw for that, and is safe in an exception handler.
+  /// Drops the window, and leaves the gradients' contents to the caller. Once a bucket has been launched, other ranks
+  /// depend on this step, so the group fails instead. It does not throw for that, and is safe in an exception handler.
   void cancel();
 
-  // These two need `step_agreement`.
-
-  /// Gives up on the window, say for lack of memory, and makes all ranks skip its step. It takes the place of the
-  /// synchronised pass's `finish`, and may be called at any point before that, even before `begin`.
+  /// Gives up the window, for example for lack of memory, and makes all ranks skip its step. It replaces the
+  /// synchronised pass's `finish`, and may come at any earlier point, even before `begin`. It needs `step_agreement`.
   Step abandon(const StreamOptions& options = {});
-  /// For a rank with no more data, between windows: takes part in the others' next step with weight 0, and returns its
-  /// result. Returns nothing once all ranks have joined. So every rank ends with `while (auto step = reducer.join())`.
-  /// The gradients then hold that result, so zero them afterwards as after any step.
+  /// Takes part in the other ranks' next step with weight 0, for a rank that has no more data, and returns the result.
+  /// It returns nothing once all ranks have joined, so every rank ends with `while (auto step = reducer.join())`. Call
+  /// it between windows, and zero the gradients afterwards as after any step. It needs `step_agreement`.
   std::optional<Step> join(const StreamOptions& options = {});
 
-  /// The elements of a parameter whose result `rank`, or this rank, receives. They never change. A shard may be empty,
-  /// and without `sharded` it is the whole parameter.
+  /// Returns the elements of a parameter whose result goes to `rank`, or to this rank. They never change. A shard may
+  /// be empty, and without `sharded` it is the whole parameter.
   [[nodiscard]] Shard shard(ParameterId id, std::optional<int> rank = {}) const;
-  /// Collective, between passes. Gives all ranks each other's shards of `parameters`, in place. There is one buffer for
-  /// each parameter, with as many elements but of any type, or with none to leave it out. They lie on the group's
-  /// device. Without `sharded` nothing is sent.
+  /// Gives all ranks each other's shards of `parameters`, in place. It is collective, and is called between passes.
+  /// Pass one buffer on the group's device for each parameter, with the same count and any type, or with a count of 0
+  /// to leave that parameter out. Without `sharded` nothing is sent.
   Work allgather_shards(BufferList parameters, const StreamOptions& options = {});
 
-  /// Two f64 on the group's device, at a fixed address: the norm, and then 1 if it is not finite or `skip_flag` is set,
-  /// and else 0. `finish` makes them safe to use along with the gradients, so kernels can clip and skip with no wait on
-  /// the host. Needs `compute_norm`.
+  /// Returns two f64 on the group's device, at a fixed address. The first is the norm. The second is 1 if the norm is
+  /// not finite or `skip_flag` is set, and 0 otherwise. `finish` makes them safe to use, so kernels can clip or skip
+  /// with no wait on the host. It needs `compute_norm`.
   [[nodiscard]] Allocation norm_buffer() const;
-  /// One f32 on the group's device, at a fixed address, which `finish` makes safe to use. It is 0 until a step is lost
-  /// after its `finish` has returned, as can happen on NCCL, and 1 from then on. That step's gradients are zeros. An
-  /// optimiser that is already on the stream must do nothing while it is set, or momentum and weight decay would still
-  /// move the weights.
+  /// Returns one f32 on the group's device, at a fixed address, which `finish` makes safe to use. It is 0 until a step
+  /// is lost after its `finish` has returned, as can happen on NCCL, and 1 from then on. That step's gradients are
+  /// zeros. An optimiser that is already on the stream must do nothing while the flag is set, or momentum and weight
+  /// decay would still move the weights.
   [[nodiscard]] Allocation skip_flag() const;
 
-  /// The plan of the next synchronised pass, or of the one that is running.
+  /// Returns the buckets of the synchronised pass that is running, or else of the next one.
   [[nodiscard]] Plan plan() const;
 
  private:

@@ -1,4 +1,4 @@
-// Gradient traces, as docs/traces.md describes them.
+// Reads gradient traces. docs/traces.md describes the format.
 #pragma once
 
 #include <cstdint>
@@ -12,40 +12,37 @@
 
 namespace gradsync {
 
-/// One call of a parameter's hook.
+/// One call of `mark_ready`.
 struct TraceFiring {
   ParameterId parameter = 0;
-  /// Since backward began.
-  double at_us = 0;
-  /// What was added to the gradient, repeated to fill it. Empty if that was not recorded.
-  std::vector<double> values{};
+  double at_us = 0;              ///< The time since backward began.
+  std::vector<double> values{};  ///< What was added to the gradient, repeated to fill it, if that was recorded.
 };
 
 /// One backward pass on one rank.
 struct TracePass {
   std::int64_t step = 0;
-  /// Without one, the pass is that of every rank that has none of its own for this step.
+  /// The rank that made the pass. Without one, it stands for every rank that has no pass of its own in this step.
   std::optional<int> rank{};
   bool sync = true;
   double forward_us = 0;
   double backward_us = 0;
   std::vector<TraceFiring> ready{};
-  /// These two count only with `Trace::step_agreement`.
-  double weight = 1;
-  bool abandon = false;
-  /// Where it was read: `file:line`.
-  std::string origin{};
+  double weight = 1;     ///< This matters only with `Trace::step_agreement`.
+  bool abandon = false;  ///< This matters only with `Trace::step_agreement`.
+  std::string origin{};  ///< Where the pass was read, as `file:line`.
 };
 
+/// A recording of a run's backward passes.
 struct Trace {
   std::string name{};
   std::string source{};
   std::vector<Parameter> parameters{};
   bool find_unused_parameters = false;
   bool step_agreement = false;
-  /// By step and then by rank, with a pass that has no rank first.
+  /// The passes, sorted by step and then by rank. A pass that has no rank comes first.
   std::vector<TracePass> passes{};
-  /// What was passed over, such as a last line cut short.
+  /// Describes anything that was skipped, such as a truncated last line.
   std::vector<std::string> warnings{};
 };
 
