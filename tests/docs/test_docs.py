@@ -1,9 +1,11 @@
 import re
+import runpy
 import unittest
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/*.md")]
+GENERATED = runpy.run_path(str(ROOT / "tools/api_reference.py"))["pages"]()
 # Other tests build and run all of these.
 RUN = [
     path
@@ -27,6 +29,7 @@ class Docs(unittest.TestCase):
         samples = [
             (page.name, code)
             for page in PAGES
+            if page not in GENERATED
             for language, code in re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.DOTALL)
             if language not in ("sh", "text", "json")
         ]
@@ -42,11 +45,16 @@ class Docs(unittest.TestCase):
                 if anchor:
                     self.assertIn(anchor, anchors(target), page.name)
 
-    def test_the_reference_has_every_method_and_option(self):
-        reference = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
-        headers = "".join(path.read_text() for path in ROOT.glob("*/include/gradsync/*.hpp"))
-        for name in ("ProcessGroup", "Work", "Reducer", "Step", "ReducerOptions", "NcclOptions", "Diagnostics"):
-            body = re.search(rf"(?s)(?:class GRADSYNC_API|struct) {name} (?:final )?{{(.*?)\n( private:|}};)", headers)
-            members = set(re.findall(r"(?m)^  [^ /][^=/\n]*? ([a-z_]+)(?:\(| = |\{\})", body[1]))
-            self.assertTrue(members)
-            self.assertEqual(members - reference - {"operator", "diagnostics"}, set(), name)
+    def test_the_reference_is_up_to_date(self):
+        for page, text in GENERATED.items():
+            self.assertTrue(page.read_text() == text, f"{page.name} is stale: run tools/api_reference.py")
+
+    def test_the_reference_has_every_public_name(self):
+        # The generator reads headers by their layout, so it could pass over a declaration without noticing.
+        for suffix, page in (("hpp", "api-cpp.md"), ("h", "api-c.md")):
+            reference = set(re.findall(r"\w+", GENERATED[ROOT / "docs" / page]))
+            for header in ROOT.glob(f"*/include/gradsync/*.{suffix}"):
+                code = re.sub(r"(?s)//[^\n]*|\n private:.*?\n};", "", header.read_text())
+                # Functions, fields and options, on the lines that are outside any function's body.
+                names = set(re.findall(r"(?m)^(?:  )?[^ \n#][^=(\n]*? ([a-z_]*[a-z])(?:\(| = |\{\})", code))
+                self.assertEqual(names - reference, set(), header.name)
