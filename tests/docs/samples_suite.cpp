@@ -1,4 +1,7 @@
 // The manual's C++ samples that are in no example. test_docs.py holds the pages to this text.
+#include <algorithm>
+#include <numeric>
+
 #include <gradsync/mpi.hpp>
 
 #include "tests/support/backward.hpp"
@@ -51,6 +54,62 @@ TEST(Samples, TimeoutExtension) {
 
   group.allreduce(checkpoints.as(DType::f32)).wait();
   EXPECT_EQ(*count, 1);
+}
+
+TEST(Samples, TheShardsOfTheWorkedExample) {
+  if (world::size() != 4) return;
+  const Reducer reducer(make_mpi_group(MPI_COMM_WORLD), parameters_of({1000, 130, 10}), {.sharded = true});
+  const auto counts = [&](ParameterId id) {
+    return std::array{reducer.shard(id, 0).count, reducer.shard(id, 1).count, reducer.shard(id, 2).count,
+                      reducer.shard(id, 3).count};
+  };
+  EXPECT_EQ(counts(0), (std::array<std::size_t, 4>{256, 256, 256, 232}));
+  EXPECT_EQ(counts(1), (std::array<std::size_t, 4>{64, 64, 2, 0}));
+  EXPECT_EQ(counts(2), (std::array<std::size_t, 4>{10, 0, 0, 0}));
+}
+
+/// Optimiser state, with a vector for each parameter.
+using StateByParameter = std::vector<std::vector<float>>;
+
+StateByParameter gather_state(Reducer& reducer, const std::vector<Parameter>& parameters,
+                              const StateByParameter& shards) {
+  StateByParameter whole(parameters.size());
+  std::vector<gradsync::Buffer> buffers;
+  for (gradsync::ParameterId id = 0; id < parameters.size(); ++id) {
+    whole[id].resize(gradsync::element_count(parameters[id]));
+    std::ranges::copy(shards[id], whole[id].data() + reducer.shard(id).begin);
+    buffers.push_back({whole[id].data(), whole[id].size()});
+  }
+  reducer.allgather_shards(buffers).synchronize();  // every rank now has all of `whole`, and one writes it
+  return whole;
+}
+
+StateByParameter keep_own_shards(const Reducer& reducer, const StateByParameter& whole) {
+  StateByParameter shards(whole.size());
+  for (gradsync::ParameterId id = 0; id < whole.size(); ++id) {
+    const gradsync::Shard own = reducer.shard(id);
+    const float* first = whole[id].data() + own.begin;
+    shards[id].assign(first, first + own.count);
+  }
+  return shards;
+}
+
+TEST(Samples, ShardsAreResumedOnAnotherWorldSize) {
+  const std::vector<Parameter> parameters = parameters_of({1000, 130, 10});
+  StateByParameter expected;
+  for (const Parameter& parameter : parameters) {
+    std::vector<float>& values = expected.emplace_back(element_count(parameter));
+    std::iota(values.begin(), values.end(), 1.0F);
+  }
+  const ProcessGroup group = make_mpi_group(MPI_COMM_WORLD);
+  Reducer before(group, parameters, {.sharded = true});
+  const StateByParameter checkpoint = gather_state(before, parameters, keep_own_shards(before, expected));
+
+  if (const auto smaller = group.split(group.rank() == 0 ? -1 : 0)) {
+    Reducer after(*smaller, parameters, {.sharded = true});
+    EXPECT_EQ(gather_state(after, parameters, keep_own_shards(after, checkpoint)), expected);
+  }
+  EXPECT_EQ(checkpoint, expected);
 }
 
 }  // namespace
