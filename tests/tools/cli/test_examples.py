@@ -58,6 +58,29 @@ class Examples(CommandTest):
             self.assertEqual(result.returncode, 0, result.stderr)
             self.assertIn(words, result.stdout)
 
+    def test_the_tutorial_prints_what_it_shows(self):
+        (self.folder / "build").mkdir()
+        (self.folder / "build/tools").symlink_to(EXAMPLES.parent)
+        (self.folder / "tools").symlink_to(TRACES.parent)
+        tutorial = (TRACES.parents[1] / "docs/tutorial.md").read_text()
+        # The tests of the Python package run the last command, which needs PyTorch.
+        *steps, _ = re.findall(r"```sh\n([^`]*)```\n\n```text\n([^`]*)```", tutorial)
+        self.assertEqual(len(steps), 3)
+
+        def stable_lines(output):
+            """Times vary, and so do the order of the ranks' lines and how many ranks report an error."""
+            return {re.sub(r"^\[[\d:.]+\]| +\d+\.\d\d\b|waited [\d.]+", "", line) for line in output.splitlines()}
+
+        for script, shown in steps:
+            # This is what tools/run does once it has built the command.
+            script = script.replace("tools/run\n", "tools/run replay tools/traces/resnet50.jsonl --ranks 2\n")
+            script = script.replace("tools/run", "build/tools/gradsync")
+            env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+            result = subprocess.run(
+                ["bash", "-ec", script], cwd=self.folder, env=env, capture_output=True, text=True, check=False
+            )
+            self.assertEqual(stable_lines(result.stdout + result.stderr), stable_lines(shown))
+
     def test_a_damaged_data_set_is_named(self):
         images = self.folder / "train-images-idx3-ubyte"
         with gzip.open(DATA / f"{images.name}.gz") as whole:
