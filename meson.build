@@ -64,6 +64,8 @@ if not has_mpi and not has_nccl
   error('gradsync needs Open MPI or NCCL, and found neither.')
 endif
 
+has_rpc = get_option('rpc').require(has_mpi, error_message: 'RPC and distributed autograd need MPI.').allowed()
+
 summary({'MPI': has_mpi, 'CUDA': has_cuda, 'NCCL': has_nccl}, bool_yn: true, section: 'Backends')
 
 # A wheel holds the Python package and nothing else.

@@ -12,101 +12,45 @@ host_kernels = static_library('gradsync_host_kernels', 'device/host/reduce.cpp',
   override_options: ['unity=off'] + (meson.is_subproject() ? ['optimization=3'] : []))
 
 comm_sources = files(
-  'group/backend.cpp',
-  'base/background_call.cpp',
-  'base/buffer.cpp',
-  'base/clock.cpp',
-  'health/context.cpp',
-  'base/deadline.cpp',
-  'device/device_checks.cpp',
-  'health/failure.cpp',
-  'base/fork.cpp',
-  'group/host_exchange.cpp',
-  'group/submit.cpp',
-  'nccl/no_nccl.cpp',
-  'base/log.cpp',
-  'group/operation.cpp',
-  'group/process_group.cpp',
+  'base/background_call.cpp', 'base/buffer.cpp', 'base/clock.cpp', 'base/deadline.cpp', 'base/fork.cpp', 'base/log.cpp',
   'base/profiler_range.cpp',
-  'bootstrap/store_rendezvous.cpp',
-  'group/replica_check.cpp',
-  'device/stopwatch.cpp',
-  'bootstrap/store.cpp',
-  'device/current_stream.cpp',
-  'group/timeout_extension.cpp',
-  'health/flight_recorder.cpp',
-  'health/inquiry.cpp',
-  'health/messages.cpp',
-  'health/monitor.cpp',
-  'health/side_protocol.cpp',
-  'health/signature.cpp',
-  'bootstrap/store_channel.cpp',
-  'health/verdict.cpp',
-  'device/host/memory.cpp',
+  'device/current_stream.cpp', 'device/device_checks.cpp', 'device/host/memory.cpp', 'device/stopwatch.cpp',
+  'health/context.cpp', 'health/failure.cpp', 'health/flight_recorder.cpp', 'health/inquiry.cpp', 'health/messages.cpp',
+  'health/monitor.cpp', 'health/side_protocol.cpp', 'health/signature.cpp', 'health/verdict.cpp',
+  'bootstrap/store.cpp', 'bootstrap/store_channel.cpp', 'bootstrap/store_rendezvous.cpp',
+  'group/backend.cpp', 'group/host_exchange.cpp', 'group/operation.cpp', 'group/process_group.cpp',
+  'group/replica_check.cpp', 'group/submit.cpp', 'group/timeout_extension.cpp',
 )
 if has_cuda
   comm_sources += files('device/cuda/kernel_calls.cpp', 'device/cuda/runtime.cpp')
 endif
-if has_mpi
-  comm_sources += files(
-    'host/allreduce.cpp',
-    'bootstrap/mpi/checks.cpp',
-    'host/collectives.cpp',
-    'host/engine.cpp',
-    'host/device_staging.cpp',
-    'host/shm/fork_guard.cpp',
-    'host/shm/host_team.cpp',
-    'bootstrap/mpi/mailbox.cpp',
-    'host/host_backend.cpp',
-    'bootstrap/mpi/rendezvous.cpp',
-    'bootstrap/mpi/retire.cpp',
-    'bootstrap/mpi/roll_call.cpp',
-    'host/shard_exchange.cpp',
-    'host/shm/shared_file.cpp',
-    'host/shm/shared_memory.cpp',
-    'bootstrap/mpi/side_channel.cpp',
-    'host/shm/team_collectives.cpp',
-    'host/mpi/mpi_transport.cpp',
-    'host/worker.cpp',
-    'host/shm/zero_loads.cpp',
-    'rpc/agent.cpp',
-    'rpc/client.cpp',
-    'rpc/core.cpp',
-    'rpc/device_context.cpp',
-    'rpc/device_map.cpp',
-    'rpc/envelope.cpp',
-    'rpc/flow_control.cpp',
-    'rpc/handler_threads.cpp',
-    'rpc/host_context.cpp',
-    'rpc/marshaller.cpp',
-    'rpc/mpi_agent.cpp',
-    'rpc/mpi_wire.cpp',
-    'rpc/outbox.cpp',
-    'rpc/pool.cpp',
-    'rpc/server.cpp',
-    'rpc/termination.cpp',
-  )
-  if has_cuda
-    comm_sources += files('host/device_bridge.cpp', 'rpc/cuda_context.cpp')
-  endif
-endif
 if has_nccl
   comm_sources += files(
-    'nccl/bucket_timer.cpp',
-    'nccl/checks.cpp',
-    'nccl/comm_stream.cpp',
-    'nccl/communicator.cpp',
-    'nccl/graphs.cpp',
-    'nccl/launch_queue.cpp',
-    'nccl/launcher.cpp',
-    'nccl/library.cpp',
-    'nccl/nccl_backend.cpp',
-    'nccl/packer.cpp',
-    'nccl/pipeline.cpp',
-    'nccl/start.cpp',
-    'nccl/watchdog.cpp',
+    'nccl/checks.cpp', 'nccl/comm_stream.cpp', 'nccl/communicator.cpp', 'nccl/event_timer.cpp', 'nccl/graphs.cpp',
+    'nccl/launch_queue.cpp', 'nccl/launcher.cpp', 'nccl/library.cpp', 'nccl/nccl_backend.cpp', 'nccl/packer.cpp',
+    'nccl/pipeline.cpp', 'nccl/reductions.cpp', 'nccl/start.cpp', 'nccl/watchdog.cpp',
   )
-  if has_mpi
-    comm_sources += files('nccl/start_from_mpi.cpp')
-  endif
+  comm_sources += has_mpi ? files('nccl/start_from_mpi.cpp') : []
+else
+  comm_sources += files('nccl/no_nccl.cpp')
+endif
+if has_mpi
+  comm_sources += files(
+    'bootstrap/mpi/checks.cpp', 'bootstrap/mpi/mailbox.cpp', 'bootstrap/mpi/rendezvous.cpp', 'bootstrap/mpi/retire.cpp',
+    'bootstrap/mpi/roll_call.cpp', 'bootstrap/mpi/side_channel.cpp',
+    'host/allreduce.cpp', 'host/collectives.cpp', 'host/device_staging.cpp', 'host/engine.cpp', 'host/host_backend.cpp',
+    'host/shard_exchange.cpp', 'host/transport.cpp', 'host/worker.cpp',
+    'host/shm/fork_guard.cpp', 'host/shm/host_team.cpp', 'host/shm/shared_file.cpp', 'host/shm/shared_memory.cpp',
+    'host/shm/team_collectives.cpp', 'host/shm/zero_loads.cpp',
+    'host/mpi/mpi_group.cpp', 'host/mpi/mpi_transport.cpp',
+  )
+  comm_sources += has_cuda ? files('host/device_bridge.cpp') : []
+endif
+if has_rpc
+  comm_sources += files(
+    'rpc/agent.cpp', 'rpc/client.cpp', 'rpc/core.cpp', 'rpc/device_context.cpp', 'rpc/device_map.cpp',
+    'rpc/envelope.cpp', 'rpc/flow_control.cpp', 'rpc/handler_threads.cpp', 'rpc/host_context.cpp', 'rpc/marshaller.cpp',
+    'rpc/mpi_agent.cpp', 'rpc/mpi_wire.cpp', 'rpc/outbox.cpp', 'rpc/pool.cpp', 'rpc/server.cpp', 'rpc/termination.cpp',
+  )
+  comm_sources += has_cuda ? files('rpc/cuda_context.cpp') : []
 endif

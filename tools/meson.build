@@ -55,7 +55,9 @@ gradsync_command = executable('gradsync', 'cli/main.cpp', has_nccl ? kernel_obje
 if has_mpi
   subdir('examples')
   # For tools/benchmark.
-  executable('call_peer', 'peers/call_peer.cpp', dependencies: gradsync_dep, build_by_default: false)
+  if has_rpc
+    executable('call_peer', 'peers/call_peer.cpp', dependencies: gradsync_dep, build_by_default: false)
+  endif
   peers = [
     executable('mpi_peer', 'peers/mpi_peer.cpp', dependencies: mpi, build_by_default: false),
     executable('thread_peer', 'peers/thread_peer.cpp', dependencies: threads, build_by_default: false),

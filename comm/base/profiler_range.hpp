@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/health/failure.hpp"
+#include "comm/base/label.hpp"
 
 namespace gradsync::detail {
 

@@ -3,22 +3,36 @@
 #include <span>
 #include <vector>
 
-#include "comm/group/operation.hpp"
+#include "comm/base/buffer.hpp"
 
 namespace gradsync::detail {
 
-/// Buffers of one type, seen as one array for each owner: its `Slice` of the first buffer, then of the second, and so
-/// on. It keeps its memory from one `assign` to the next.
+/// How a buffer is divided among the ranks: into equal blocks, or into shards by the rule of `Slice`.
+enum class Partition : std::uint8_t { blocks, shards };
+
+inline Buffer part_owned(const Buffer& buffer, Partition partition, std::size_t owners, std::size_t owner) {
+  if (partition == Partition::shards) return Slice::of(buffer, owners, owner);
+  return part_of(buffer, owner * (buffer.count / owners), buffer.count / owners);
+}
+
+inline bool has_equal_shards(const Buffer& buffer, std::size_t owners) {
+  return buffer.count == owners * Slice::stride(buffer.count, owners);
+}
+
+/// Buffers of one type, seen as one array for each owner: its part of the first buffer, then of the second, and so on.
+/// It keeps its memory from one `assign` to the next, so that a steady step allocates nothing.
 class Shards {
  public:
-  void assign(std::span<const Buffer> buffers, std::size_t owners) {
-    cut(buffers, owners, [&](const Buffer& buffer, std::size_t owner) { return Slice::of(buffer, owners, owner); });
-  }
-  /// With equal blocks in place of the slices, as a reduce-scatter has.
-  void assign_blocks(std::span<const Buffer> buffers, std::size_t owners) {
-    cut(buffers, owners, [&](const Buffer& buffer, std::size_t owner) {
-      return part_of(buffer, owner * (buffer.count / owners), buffer.count / owners);
-    });
+  void assign(std::span<const Buffer> buffers, Partition partition, std::size_t owners) {
+    slices_.clear();
+    for (std::size_t owner = 0; owner < owners; ++owner) {
+      for (const Buffer& buffer : buffers) slices_.push_back(part_owned(buffer, partition, owners, owner));
+    }
+    arrays_.clear();
+    for (std::size_t owner = 0; owner < owners; ++owner) {
+      const auto own = std::span(slices_).subspan(owner * buffers.size(), buffers.size());
+      arrays_.push_back({Concatenation(own), total_count(own)});
+    }
   }
 
   /// The length of the longest array, which is the first.
@@ -40,19 +54,6 @@ class Shards {
     Concatenation pieces;
     std::size_t count;
   };
-
-  template <class PartOf>
-  void cut(std::span<const Buffer> buffers, std::size_t owners, PartOf part) {
-    slices_.clear();
-    for (std::size_t owner = 0; owner < owners; ++owner) {
-      for (const Buffer& buffer : buffers) slices_.push_back(part(buffer, owner));
-    }
-    arrays_.clear();
-    for (std::size_t owner = 0; owner < owners; ++owner) {
-      const auto own = std::span(slices_).subspan(owner * buffers.size(), buffers.size());
-      arrays_.push_back({Concatenation(own), total_count(own)});
-    }
-  }
 
   std::vector<Buffer> slices_;
   std::vector<Array> arrays_;

@@ -1,8 +1,5 @@
 #include "comm/group/backend.hpp"
 
-#include "comm/base/profiler_range.hpp"
-#include "comm/base/reject.hpp"
-#include "comm/device/device_checks.hpp"
 #include "comm/group/replica_check.hpp"
 
 namespace gradsync::detail {
@@ -14,7 +11,7 @@ class GroupMemory : public Inheritable {
   GroupMemory(std::shared_ptr<void> memory, Backend& group)
       : memory_(std::move(memory)), group_(group.weak_from_this()), failure_(group.context().failure) {}
   ~GroupMemory() {
-    if (const auto alive = group_.lock()) alive->quiesce();
+    if (const auto alive = group_.lock()) alive->quiesce(Backend::Releasing::no);
     if (failure_->memory_at_risk()) keep_forever(memory_);
   }
   GroupMemory(const GroupMemory&) = delete;
@@ -30,48 +27,22 @@ class GroupMemory : public Inheritable {
 
 }  // namespace
 
-Backend::Backend(Context context, std::shared_ptr<Order> order)
-    : context_(std::move(context)), order_(std::move(order)) {}
+Backend::Backend(Context context, Capabilities capabilities, const LocalWork& local_work, std::shared_ptr<Order> order)
+    : context_(std::move(context)), capabilities_(capabilities), local_work_(local_work), order_(std::move(order)) {}
+
 Backend::~Backend() = default;
 
-bool Backend::captures(const char* call, Stream stream) const {
-  if (!is_captured(context_.device, stream)) return false;
-  if (const char* reason = why_not_captured())
-    reject("{}: this cannot be captured in a CUDA graph, because {}", call, reason);
-  return true;
+Label Backend::record(const Operation& operation, const Signature& signature) const {
+  return context_.recorder->note(context_.comm_id, operation.label, signature, is_collective(signature.kind),
+                                 capabilities_.shares_order);
 }
 
-void Backend::forbid_capture(const char* call, Stream stream) const {
-  if (captures(call, stream))
-    reject("{}: this cannot be captured in a CUDA graph, because the host waits for it", call);
+void Backend::count(const Operation& operation) {
+  if (operation.is<op::Compute>() || operation.is<op::StepToken>()) return;
+  if (operation.is<op::Norm>() && context_.size == 1) return;
+  ++collectives_;
+  ++order_->collectives;
 }
-
-std::optional<Divergence> Backend::compare_replicas(const Operation& operation) {
-  const std::lock_guard lock(replica_mutex_);
-  if (!replica_check_) replica_check_ = std::make_unique<ReplicaCheck>(*this);
-  return replica_check_->compare(operation);
-}
-
-Ticket Backend::submit(const Operation& operation) {
-  require_running(operation.label.what);
-  context_.failure->refresh_and_check();
-  const ProfilerRange range(operation.label);
-  return context_.or_fail([&] {
-    const std::lock_guard lock(turn());
-    const Signature signature = sign(operation);
-    const Label label = context_.recorder->note(context_.comm_id, operation.label, signature,
-                                                is_collective(operation.kind), shares_order());
-    const Ticket ticket = enqueue(operation, label, signature);
-    const Kind kind = operation.kind;
-    if (!is_local(kind) && kind != Kind::token && (kind != Kind::norm || context_.size > 1)) {
-      ++collectives_;
-      ++order_->operations;
-    }
-    return ticket;
-  });
-}
-
-std::uint64_t Backend::others_collectives() const { return order_->operations - collectives_; }
 
 void Backend::leave() noexcept {
   // The other ranks have not seen this exception, and would go on waiting for this one.
@@ -80,15 +51,14 @@ void Backend::leave() noexcept {
                                           context_.rank, context_.comm_id == 0 ? "group" : "Reducer"),
                               {context_.rank}});
   }
-  quiesce();
-  check_graphs_gone();
+  quiesce(Releasing::yes);
   context_.recorder->close_communicator(context_.comm_id);
 }
 
-std::shared_ptr<void> Backend::allocate(std::size_t size_bytes, Memory memory) {
-  require_running("allocate");
+std::shared_ptr<void> Backend::own_memory(std::size_t size_bytes,
+                                          const std::function<std::shared_ptr<void>(std::size_t)>& obtain) {
   context_.failure->refresh_and_check();
-  auto owner = context_.or_fail([&] { return obtain(std::max<std::size_t>(size_bytes, 1), memory); });
+  auto owner = context_.or_fail([&] { return obtain(std::max<std::size_t>(size_bytes, 1)); });
   const auto held = std::make_shared<GroupMemory>(std::move(owner), *this);
   Inheritable::track(held);
   return {held, held->data()};

@@ -3,15 +3,14 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <span>
 #include <string_view>
 
-#include <gradsync/process_group.hpp>
-
 #include "comm/base/fork.hpp"
+#include "comm/base/profiler_range.hpp"
 #include "comm/group/operation.hpp"
 #include "comm/health/context.hpp"
 
@@ -19,100 +18,115 @@ namespace gradsync::detail {
 
 /// Operations are numbered from 1 as they are submitted, and finish in that order. Ticket 0 is always done.
 using Ticket = std::uint64_t;
-/// That of every captured operation, which runs whenever its graph is launched. Only its capture can wait for it.
+/// The ticket of every captured operation, which runs whenever its graph is launched. Only its capture can wait for it.
 inline constexpr Ticket kCapturedTicket = ~Ticket{0};
+
+enum class Memory : std::uint8_t {
+  /// On the group's device, as `ProcessGroup::allocate` gives it.
+  group,
+  /// On the host, where the device's kernels can reach it too.
+  control,
+  /// Like `group`, but all ranks promise to allreduce the same parts of it, as f32 or bf16.
+  arena,
+};
+
+/// Callers ask what a backend can do, and never which one it is.
+struct Capabilities {
+  std::string_view name;
+  bool always_deterministic = false;
+  bool reduces_host_memory = false;
+  Summation summation = Summation::at_owner;
+  /// Whether `duplicate` keeps the order of operations, so that all ranks must interleave the two backends' alike.
+  bool shares_order = false;
+  /// Whether an operation can end normally with corrupted data, so that a step must end with an `op::StepToken`.
+  bool needs_step_token = false;
+  /// Why operations cannot be captured in a CUDA graph, or null if they can.
+  const char* why_not_captured = nullptr;
+};
+
+/// One order of operations. A duplicate has its own, or shares the original's.
+struct Order {
+  /// Held while an operation takes its place in the order.
+  std::mutex mutex;
+  /// How many operations that involve other ranks have been submitted, without the step tokens.
+  std::atomic<std::uint64_t> collectives = 0;
+};
 
 class ReplicaCheck;
 
-/// One order of operations. A Reducer's backend has its own, or shares its group's.
-struct Order {
-  /// Held while an operation takes its place.
-  std::mutex turn;
-  /// How many operations that involve other ranks have been submitted.
-  std::atomic<std::uint64_t> operations = 0;
-};
-
-/// What a backend implements. All of it is thread-safe.
+/// A queue of operations on one communicator. All methods are thread-safe.
 class Backend : public Inheritable, public std::enable_shared_from_this<Backend> {
  public:
-  /// `group` is what `ProcessGroup::allocate` gives. `control` is host memory that the device can reach too.
-  /// `arena` is like `group`, but all ranks promise to allreduce the same parts of it, as f32 or bf16.
-  enum class Memory : std::uint8_t { group, control, arena };
+  /// Whether the caller is about to release memory that captured operations may use.
+  enum class Releasing : std::uint8_t { no, yes };
 
   virtual ~Backend();
 
-  [[nodiscard]] const Context& context() const { return context_; }
-  [[nodiscard]] virtual std::string_view name() const = 0;
-  [[nodiscard]] virtual bool always_deterministic() const = 0;
-  [[nodiscard]] virtual bool reduces_host_memory() const = 0;
-  /// Whether `duplicate` keeps the order of operations. Ranks must then launch buckets and their own collectives in one
-  /// order, and each step must end with a `Kind::token`.
-  [[nodiscard]] virtual bool shares_order() const { return false; }
-
-  /// Whether `stream` is being captured into a CUDA graph. If so, a backend that cannot take part rejects `call`.
-  [[nodiscard]] bool captures(const char* call, Stream stream) const;
-  /// Rejects `call` if `stream` is being captured.
-  void forbid_capture(const char* call, Stream stream) const;
-  /// Operations submitted from now on start after the work that `stream` has been given so far. Captured operations
-  /// and streams have an order of their own.
+  /// Operations submitted from now on start after the work that `stream` has been given so far.
   virtual void wait_stream(Stream stream, bool captured) = 0;
-  Ticket submit(const Operation& operation);
-  /// Makes the outputs of all operations up to `ticket` safe to use on `stream`, or on the host if that is where they
-  /// lie.
-  virtual void order(Ticket ticket, Stream stream) = 0;
+  virtual Ticket submit(const Operation& operation) = 0;
+  /// Makes the results of all operations up to `ticket` safe to use on `stream`, or on the host if they lie there.
+  virtual void make_stream_wait(Ticket ticket, Stream stream) = 0;
   virtual void synchronize(Ticket ticket) = 0;
   virtual bool done(Ticket ticket) = 0;
-  virtual void barrier(Stream stream) = 0;
-  /// Waits until the operations so far have finished or, after a failure, have been stopped or given up on.
-  virtual void quiesce() noexcept = 0;
+  /// Waits until the operations so far have finished or, after a failure, have been stopped or given up on. If the
+  /// caller is `releasing` while a CUDA graph still holds some, it warns and marks the group's memory as at risk.
+  virtual void quiesce(Releasing releasing) noexcept = 0;
 
-  /// Before releasing what captured operations use: if a graph still has any, warns and marks memory as at risk.
-  virtual void check_graphs_gone() noexcept {}
+  // These four are collective.
 
-  /// Zeroes memory on the group's device, in the order of `stream` and not as an operation of the group.
-  virtual void zero(std::span<const Segment> segments, DType dtype, Stream stream) = 0;
-
-  /// Collective. Zeroed memory, whose release waits for the group's operations.
-  std::shared_ptr<void> allocate(std::size_t size_bytes, Memory memory);
-  /// Collective. Null for a negative colour.
+  /// Returns zeroed memory, whose release waits for the backend's operations.
+  virtual std::shared_ptr<void> allocate(std::size_t size_bytes, Memory memory) = 0;
+  /// Returns null for a negative colour.
   virtual std::shared_ptr<Backend> split(int color, int key) = 0;
-  /// Collective. The same group in a new communicator.
-  virtual std::shared_ptr<Backend> duplicate() = 0;
-  /// Collective. Does now what the first launch of a step's operations would otherwise hold up the host for.
-  virtual void prepare(std::span<const Operation* const> /*operations*/, Label /*label*/) {}
-  /// Fills in the times of operations that have finished, where they did not as they ran.
-  virtual void read_timings(std::span<Timing* const> /*timings*/) {}
-  /// Collective and blocking. `operation` is a `digest` with any number of inputs.
-  std::optional<Divergence> compare_replicas(const Operation& operation);
+  /// Returns a backend of the same ranks with a new communicator id, which fails when this one does.
+  virtual std::shared_ptr<Backend> duplicate(Label label) = 0;
+  /// Connects and allocates for the operations that `list()` returns, so that their first launch does not block.
+  virtual void warm_up(const std::function<std::vector<const Operation*>()>& list, Label label) = 0;
 
-  /// How many operations that involve other ranks have been submitted here, without the tokens.
+  [[nodiscard]] const Context& context() const { return context_; }
+  [[nodiscard]] const Capabilities& capabilities() const { return capabilities_; }
+  /// Only `LocalWork::zero` may be called outside an `op::Compute`.
+  [[nodiscard]] const LocalWork& local_work() const { return local_work_; }
+  /// This backend's share of `Order::collectives`, and that of the others in the same order.
   [[nodiscard]] std::uint64_t collectives() const { return collectives_; }
-  /// Likewise, to the other backends that share the order.
-  [[nodiscard]] std::uint64_t others_collectives() const;
+  [[nodiscard]] std::uint64_t others_collectives() const { return order_->collectives - collectives_; }
 
  protected:
-  explicit Backend(Context context, std::shared_ptr<Order> order = std::make_shared<Order>());
+  Backend(Context context, Capabilities capabilities, const LocalWork& local_work, std::shared_ptr<Order> order);
 
-  /// The first thing for a destructor to do.
+  /// For `submit`: under the order's mutex, notes `sign()` in the flight recorder and calls `enqueue(signature,
+  /// label)`.
+  template <class Sign, class Enqueue>
+  Ticket record_and_enqueue(const Operation& operation, Sign sign, Enqueue enqueue) {
+    context_.failure->refresh_and_check();
+    const ProfilerRange range(operation.label);
+    return context_.or_fail([&] {
+      const std::lock_guard lock(order_->mutex);
+      const Signature signature = sign();
+      const Ticket ticket = enqueue(signature, record(operation, signature));
+      count(operation);
+      return ticket;
+    });
+  }
+  /// For `allocate`: calls `obtain(size_bytes)` with a size of at least 1, and delays the release of what it returns.
+  std::shared_ptr<void> own_memory(std::size_t size_bytes,
+                                   const std::function<std::shared_ptr<void>(std::size_t)>& obtain);
+  /// A derived destructor calls this first. It waits for the operations, and fails the group if an exception is the
+  /// cause.
   void leave() noexcept;
-
-  [[nodiscard]] const std::shared_ptr<Order>& shared_order() const { return order_; }
-  [[nodiscard]] std::mutex& turn() const { return order_->turn; }
+  [[nodiscard]] const std::shared_ptr<Order>& order() const { return order_; }
 
  private:
   friend Access;
+  friend ReplicaCheck;
 
-  /// Rejects `call` if the library underneath has been shut down.
-  virtual void require_running(const char* /*call*/) const {}
-  /// Null if operations can be captured.
-  [[nodiscard]] virtual const char* why_not_captured() const = 0;
-  /// Needs the turn.
-  [[nodiscard]] virtual Signature sign(const Operation& operation) const { return Signature::of(operation); }
-  /// `label` takes the place of the operation's own.
-  virtual Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) = 0;
-  virtual std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) = 0;
+  Label record(const Operation& operation, const Signature& signature) const;
+  void count(const Operation& operation);
 
   Context context_;
+  Capabilities capabilities_;
+  const LocalWork& local_work_;
   std::shared_ptr<Order> order_;
   std::atomic<std::uint64_t> collectives_ = 0;
   int exceptions_at_start_ = std::uncaught_exceptions();
@@ -122,7 +136,7 @@ class Backend : public Inheritable, public std::enable_shared_from_this<Backend>
   std::unique_ptr<ReplicaCheck> replica_check_;
 };
 
-/// The library's way into its public handles.
+/// Makes and opens the public handles, whose constructors and members are private.
 struct Access {
   static ProcessGroup group(std::shared_ptr<Backend> backend);
   static Backend& backend(const ProcessGroup& group);
@@ -130,15 +144,8 @@ struct Access {
   static Allocation allocation(std::shared_ptr<void> memory, std::size_t size_bytes, Device device);
 
  private:
-  /// A handle can be a backend's last owner, and a forked child may destroy the handle.
+  /// Keeps a forked child from destroying the backend along with its last handle.
   static void track(const std::shared_ptr<Backend>& backend);
 };
-
-inline Stream stream_or_current(const std::optional<Stream>& named, Device device) {
-  return named ? *named : current_stream(device);
-}
-
-/// Whether this is `cudaStreamPerThread`, the one handle that means a different stream on each thread.
-inline bool is_per_thread(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream.handle()) == 2; }
 
 }  // namespace gradsync::detail

@@ -17,19 +17,20 @@ class HostExchange {
   template <class T>
   std::span<T> values() {
     backend_->synchronize(ticket_);
-    return {static_cast<T*>(host_.get()), operation_.outputs[0].count};
+    return {static_cast<T*>(host_.get()), count_};
   }
 
   /// Starts replacing each value by its reduction over the ranks.
   Ticket reduce(Label label, const Arithmetic& arithmetic = {ReduceOp::max});
 
-  /// What `reduce` submits. Later operations of the group find the result in its output.
-  [[nodiscard]] const Operation& operation() const { return operation_; }
+  /// Where later operations of the backend find the result, without the host waiting for it.
+  [[nodiscard]] const void* result() const { return (device_ ? device_ : host_).get(); }
 
  private:
   Backend* backend_;
   std::shared_ptr<void> host_;
   std::shared_ptr<void> device_;
+  std::size_t count_;
   Operation operation_;
   Ticket ticket_ = 0;
 };

@@ -1,53 +1,29 @@
 #include "comm/group/operation.hpp"
 
-#include <array>
-#include <limits>
-
-#include "comm/base/reject.hpp"
-
 namespace gradsync::detail {
 
-const char* name_of(Kind kind) {
-  static constexpr std::array kNames{"allreduce",
-                                     "broadcast",
-                                     "allgather",
-                                     "reduce_scatter",
-                                     "alltoall",
-                                     "send",
-                                     "recv",
-                                     "barrier",
-                                     "reduce_scatter of shards",
-                                     "allgather of shards",
-                                     "norm",
-                                     "step token",
-                                     "local copy",
-                                     "digest"};
-  return kNames.at(static_cast<std::size_t>(kind));
-}
-
-const char* name_of(ReduceOp op) {
-  static constexpr std::array kNames{"sum", "mean", "min", "max"};
-  return kNames.at(static_cast<std::size_t>(op));
-}
-
-std::size_t total_count(std::span<const Buffer> buffers) {
-  std::size_t count = 0;
-  for (const Buffer& buffer : buffers) count += buffer.count;
-  return count;
-}
-
-std::string describe(Device device) {
-  return device.is_host() ? "the host" : fmt::format("CUDA device {}", device.index());
-}
-
-void check_buffer(std::string_view what, const Buffer& buffer) {
-  constexpr std::size_t kMostBytes = std::size_t{1} << 48;
-  const std::size_t width = size_of(buffer.dtype);
-  if (buffer.count > kMostBytes / width) reject("{}: {} elements are more than any memory holds", what, buffer.count);
-  if (buffer.count > 0 && buffer.data == nullptr) reject("{}: the pointer to {} elements is null", what, buffer.count);
-  if (reinterpret_cast<std::uintptr_t>(buffer.data) % width != 0) {
-    reject("{}: the address {} is not aligned for {}", what, buffer.data, name_of(buffer.dtype));
-  }
+Signature Operation::signature() const {
+  using enum Kind;
+  return std::visit(
+      Overloaded{
+          [](const op::Allreduce& op) { return Signature::of("allreduce", collective, op.buffers, -1, op.arithmetic); },
+          [](const op::ReduceScatter& op) {
+            const char* what = op.partition == Partition::shards ? "reduce_scatter of shards" : "reduce_scatter";
+            return Signature::of(what, collective, op.buffers, -1, op.arithmetic);
+          },
+          [](const op::AllgatherShards& op) { return Signature::of("allgather of shards", overwriting, op.buffers); },
+          [](const op::Allgather& op) { return Signature::of("allgather", overwriting, op.inputs); },
+          [](const op::Alltoall& op) { return Signature::of("alltoall", collective, op.inputs); },
+          [](const op::Broadcast& op) { return Signature::of("broadcast", overwriting, op.buffers, op.root); },
+          [](const op::Send& op) { return Signature::of("send", send, op.buffers, op.peer); },
+          [](const op::Recv& op) { return Signature::of("recv", recv, op.buffers, op.peer); },
+          [&](const op::Barrier&) { return Signature::of(label.what); },
+          // Each rank brings different buffers to these.
+          [](const op::Norm&) { return Signature::of("norm"); },
+          [](const op::StepToken&) { return Signature::of("step token", token); },
+          [](const op::Compute&) { return Signature::of("local work", local); },
+      },
+      body);
 }
 
 }  // namespace gradsync::detail

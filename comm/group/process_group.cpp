@@ -4,49 +4,49 @@
 #include <cmath>
 
 #include "comm/base/reject.hpp"
-#include "comm/group/backend.hpp"
+#include "comm/device/current_stream.hpp"
+#include "comm/group/replica_check.hpp"
 #include "comm/group/submit.hpp"
 
 namespace gradsync {
 namespace {
 
-using detail::Backend;
-using detail::issue;
-using detail::Kind;
-using detail::make_operation;
+using detail::Buffers;
+using detail::checked_operation;
+using detail::Context;
+using detail::forbid_capture;
 using detail::Operation;
 using detail::reject;
+using detail::submit_after;
+using detail::to_vector;
+namespace op = detail::op;
 
-Operation make_rooted(const Backend& backend, Kind kind, BufferList buffers, int peer) {
-  const detail::Context& context = backend.context();
-  if (peer < 0 || peer >= context.size) {
-    reject("{}: there is no rank {} in a group of {}", name_of(kind), peer, context.size);
-  }
-  if (kind != Kind::broadcast && peer == context.rank) reject("{}: rank {} is this rank", name_of(kind), peer);
-  const BufferList none(nullptr, 0);
-  Operation operation =
-      kind == Kind::send ? make_operation(backend, kind, buffers, none) : make_operation(backend, kind, none, buffers);
-  operation.peer = peer;
-  return operation;
+void check_rank(const char* call, int rank, const Context& context) {
+  if (rank < 0 || rank >= context.size) reject("{}: there is no rank {} in a group of {}", call, rank, context.size);
 }
 
-/// Checks inputs against outputs for an operation that works in blocks, one for each rank.
-void check_pairs(const Operation& operation, const detail::Context& context) {
-  const char* call = name_of(operation.kind);
-  if (operation.inputs.size() != operation.outputs.size()) {
-    reject("{}: {} inputs but {} outputs", call, operation.inputs.size(), operation.outputs.size());
-  }
+void check_peer(const char* call, int peer, const Context& context) {
+  check_rank(call, peer, context);
+  if (peer == context.rank) reject("{}: rank {} is this rank", call, peer);
+}
+
+/// Which side of an operation has a block for every rank.
+enum class Blocks : std::uint8_t { in_inputs, in_outputs, in_both };
+
+/// Checks each input against its output.
+void check_pairs(const char* call, Buffers inputs, Buffers outputs, Blocks blocks, const Context& context) {
+  if (inputs.size() != outputs.size()) reject("{}: {} inputs but {} outputs", call, inputs.size(), outputs.size());
   const auto ranks = static_cast<std::size_t>(context.size);
-  for (std::size_t i = 0; i < operation.inputs.size(); ++i) {
-    const Buffer& input = operation.inputs[i];
-    const Buffer& output = operation.outputs[i];
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const Buffer& input = inputs[i];
+    const Buffer& output = outputs[i];
     if (input.dtype != output.dtype) {
       reject("{}: input {} is {} but its output is {}", call, i, name_of(input.dtype), name_of(output.dtype));
     }
-    const bool gathers = operation.kind == Kind::allgather;
+    const bool gathers = blocks == Blocks::in_outputs;
     const Buffer& whole = gathers ? output : input;
     const Buffer& other = gathers ? input : output;
-    const bool exchanges = operation.kind == Kind::alltoall;
+    const bool exchanges = blocks == Blocks::in_both;
     if (whole.count % ranks != 0 || other.count != (exchanges ? whole.count : whole.count / ranks)) {
       reject("{}: input {} has {} elements and its output {}, which does not fit {} ranks", call, i, input.count,
              output.count, ranks);
@@ -60,17 +60,30 @@ void check_pairs(const Operation& operation, const detail::Context& context) {
   }
 }
 
-void set_arithmetic(Operation& operation, const ReduceOptions& options) {
-  const char* call = name_of(operation.kind);
-  operation.arithmetic = {options.op, options.scale, options.deterministic};
+detail::Arithmetic checked_arithmetic(const char* call, BufferList buffers, const ReduceOptions& options) {
+  const detail::Arithmetic arithmetic{options.op, options.scale, options.deterministic};
   if (options.op > ReduceOp::max) reject("{}: {} is not a ReduceOp", call, static_cast<int>(options.op));
   if (!std::isfinite(options.scale)) reject("{}: the scale is {}", call, options.scale);
-  if (options.scale != 1 && !operation.arithmetic.adds()) reject("{}: min and max cannot be scaled", call);
-  for (const Buffer& buffer : operation.outputs) {
+  if (options.scale != 1 && !arithmetic.adds()) reject("{}: min and max cannot be scaled", call);
+  for (const Buffer& buffer : buffers) {
     if (!detail::is_floating(buffer.dtype) && (options.op == ReduceOp::mean || options.scale != 1)) {
       reject("{}: {} cannot be averaged or scaled", call, name_of(buffer.dtype));
     }
   }
+  return arithmetic;
+}
+
+/// A backend reduces one type at a time, so this calls `submit(first, last)` for each run of buffers of one type.
+/// Operations finish in order, so the last run's `Work` stands for all.
+template <class Submit>
+Work for_each_type(BufferList buffers, Submit submit) {
+  Work work;
+  for (const Buffer* first = buffers.begin(); first != buffers.end();) {
+    const Buffer* last = std::find_if(first, buffers.end(), [&](const Buffer& b) { return b.dtype != first->dtype; });
+    work = submit(first, last);
+    first = last;
+  }
+  return work;
 }
 
 }  // namespace
@@ -78,7 +91,7 @@ void set_arithmetic(Operation& operation, const ReduceOptions& options) {
 void Work::wait(const StreamOptions& options) const {
   if (!backend_) return;
   backend_->require_own("wait");
-  backend_->order(ticket_, detail::stream_or_current(options.stream, backend_->context().device));
+  backend_->make_stream_wait(ticket_, detail::stream_or_current(options.stream, backend_->context().device));
 }
 
 void Work::synchronize() const {
@@ -95,81 +108,93 @@ bool Work::done() const {
 
 Buffer Allocation::as(DType dtype) const { return {data(), size_bytes() / size_of(dtype), dtype, device_}; }
 
-ProcessGroup::ProcessGroup(std::shared_ptr<Backend> backend) : backend_(std::move(backend)) {}
+ProcessGroup::ProcessGroup(std::shared_ptr<detail::Backend> backend) : backend_(std::move(backend)) {}
 
 int ProcessGroup::rank() const { return backend_->context().rank; }
 int ProcessGroup::size() const { return backend_->context().size; }
 Device ProcessGroup::device() const { return backend_->context().device; }
-std::string_view ProcessGroup::backend() const { return backend_->name(); }
-bool ProcessGroup::always_deterministic() const { return backend_->always_deterministic(); }
+std::string_view ProcessGroup::backend() const { return backend_->capabilities().name; }
+bool ProcessGroup::always_deterministic() const { return backend_->capabilities().always_deterministic; }
 
 Work ProcessGroup::allreduce(BufferList buffers, const ReduceOptions& options) const {
-  Operation operation = make_operation(*backend_, Kind::allreduce, BufferList(nullptr, 0), buffers);
-  set_arithmetic(operation, options);
-  // A backend reduces one type at a time. Operations finish in order, so the last one's `Work` stands for all.
-  Work work;
-  for (const Buffer* first = buffers.begin(); first != buffers.end();) {
-    const Buffer* last = std::find_if(first, buffers.end(), [&](const Buffer& b) { return b.dtype != first->dtype; });
-    operation.dtype = first->dtype;
-    operation.outputs.assign(first, last);
-    work = issue(backend_, operation, options.stream);
-    first = last;
-  }
-  return work;
-}
-
-Work ProcessGroup::broadcast(BufferList buffers, int root, const StreamOptions& options) const {
-  return issue(backend_, make_rooted(*backend_, Kind::broadcast, buffers, root), options.stream);
-}
-
-Work ProcessGroup::allgather(BufferList inputs, BufferList outputs, const StreamOptions& options) const {
-  Operation operation = make_operation(*backend_, Kind::allgather, inputs, outputs);
-  check_pairs(operation, backend_->context());
-  return issue(backend_, std::move(operation), options.stream);
+  Operation operation = checked_operation(*backend_, "allreduce", {}, buffers);
+  const auto arithmetic = checked_arithmetic("allreduce", buffers, options);
+  return for_each_type(buffers, [&](const Buffer* first, const Buffer* last) {
+    operation.body = op::Allreduce{{first->dtype, {first, last}, arithmetic}};
+    return submit_after(backend_, operation, options.stream);
+  });
 }
 
 Work ProcessGroup::reduce_scatter(BufferList inputs, BufferList outputs, const ReduceOptions& options) const {
-  Operation operation = make_operation(*backend_, Kind::reduce_scatter, inputs, outputs);
-  check_pairs(operation, backend_->context());
-  set_arithmetic(operation, options);
-  return issue(backend_, std::move(operation), options.stream);
+  Operation operation = checked_operation(*backend_, "reduce_scatter", inputs, outputs);
+  check_pairs("reduce_scatter", inputs, outputs, Blocks::in_inputs, backend_->context());
+  const auto arithmetic = checked_arithmetic("reduce_scatter", outputs, options);
+  return for_each_type(inputs, [&](const Buffer* first, const Buffer* last) {
+    const Buffer* output = outputs.begin() + (first - inputs.begin());
+    operation.body = op::ReduceScatter{
+        {first->dtype, {first, last}, arithmetic}, detail::Partition::blocks, {output, output + (last - first)}};
+    return submit_after(backend_, operation, options.stream);
+  });
+}
+
+Work ProcessGroup::broadcast(BufferList buffers, int root, const StreamOptions& options) const {
+  check_rank("broadcast", root, backend_->context());
+  Operation operation = checked_operation(*backend_, "broadcast", {}, buffers);
+  operation.body = op::Broadcast{to_vector(buffers), root};
+  return submit_after(backend_, operation, options.stream);
+}
+
+Work ProcessGroup::allgather(BufferList inputs, BufferList outputs, const StreamOptions& options) const {
+  Operation operation = checked_operation(*backend_, "allgather", inputs, outputs);
+  check_pairs("allgather", inputs, outputs, Blocks::in_outputs, backend_->context());
+  operation.body = op::Allgather{to_vector(inputs), to_vector(outputs)};
+  return submit_after(backend_, operation, options.stream);
 }
 
 Work ProcessGroup::alltoall(BufferList inputs, BufferList outputs, const StreamOptions& options) const {
-  Operation operation = make_operation(*backend_, Kind::alltoall, inputs, outputs);
-  check_pairs(operation, backend_->context());
-  return issue(backend_, std::move(operation), options.stream);
+  Operation operation = checked_operation(*backend_, "alltoall", inputs, outputs);
+  check_pairs("alltoall", inputs, outputs, Blocks::in_both, backend_->context());
+  operation.body = op::Alltoall{to_vector(inputs), to_vector(outputs)};
+  return submit_after(backend_, operation, options.stream);
 }
 
 Work ProcessGroup::send(BufferList buffers, int peer, const StreamOptions& options) const {
-  return issue(backend_, make_rooted(*backend_, Kind::send, buffers, peer), options.stream);
+  check_peer("send", peer, backend_->context());
+  Operation operation = checked_operation(*backend_, "send", buffers, {});
+  operation.body = op::Send{to_vector(buffers), peer};
+  return submit_after(backend_, operation, options.stream);
 }
 
 Work ProcessGroup::recv(BufferList buffers, int peer, const StreamOptions& options) const {
-  return issue(backend_, make_rooted(*backend_, Kind::recv, buffers, peer), options.stream);
+  check_peer("recv", peer, backend_->context());
+  Operation operation = checked_operation(*backend_, "recv", {}, buffers);
+  operation.body = op::Recv{to_vector(buffers), peer};
+  return submit_after(backend_, operation, options.stream);
 }
 
+// The operation waits for the stream, so once the host has seen it end, the stream's earlier work has ended too.
 void ProcessGroup::barrier(const StreamOptions& options) const {
   backend_->require_own("barrier");
   const Stream stream = detail::stream_or_current(options.stream, device());
-  backend_->forbid_capture("barrier", stream);
-  backend_->barrier(stream);
+  forbid_capture(*backend_, "barrier", stream);
+  backend_->wait_stream(stream, false);
+  backend_->synchronize(backend_->submit({{"barrier"}, device(), op::Barrier()}));
 }
 
 std::optional<Divergence> ProcessGroup::compare_replicas(BufferList buffers, const StreamOptions& options) const {
   constexpr const char* kCall = "compare_replicas";
-  const Operation operation = make_operation(*backend_, Kind::digest, buffers, BufferList(nullptr, 0), kCall);
-  if (!operation.device.is_host()) {
-    const Stream stream = detail::stream_or_current(options.stream, device());
-    backend_->forbid_capture(kCall, stream);
-    backend_->wait_stream(stream, false);
+  const Device where = checked_operation(*backend_, kCall, buffers, {}).device;
+  if (!where.is_host()) {
+    const Stream producer = detail::stream_or_current(options.stream, where);
+    forbid_capture(*backend_, kCall, producer);
+    backend_->wait_stream(producer, false);
   }
-  return backend_->compare_replicas(operation);
+  return detail::ReplicaCheck::run(*backend_, buffers, where);
 }
 
 std::optional<ProcessGroup> ProcessGroup::split(int color, int key) const {
   backend_->require_own("split");
-  backend_->forbid_capture("split", current_stream(device()));
+  forbid_capture(*backend_, "split", current_stream(device()));
   auto part = backend_->split(color, key);
   return part ? std::optional(detail::Access::group(std::move(part))) : std::nullopt;
 }
@@ -177,8 +202,8 @@ std::optional<ProcessGroup> ProcessGroup::split(int color, int key) const {
 Allocation ProcessGroup::allocate(std::size_t size_bytes) const {
   backend_->require_own("allocate");
   if (size_bytes > std::size_t{1} << 48) reject("allocate: {} bytes are more than any memory holds", size_bytes);
-  backend_->forbid_capture("allocate", current_stream(device()));
-  return detail::Access::allocation(backend_->allocate(size_bytes, Backend::Memory::group), size_bytes, device());
+  forbid_capture(*backend_, "allocate", current_stream(device()));
+  return detail::Access::allocation(backend_->allocate(size_bytes, detail::Memory::group), size_bytes, device());
 }
 
 void ProcessGroup::abort(std::string_view reason) const {

@@ -6,12 +6,13 @@ namespace gradsync::detail {
 namespace {
 
 constexpr Label kComparing{"compare_replicas"};
+constexpr std::size_t kMostDigests = LocalWork::kMostDigests;
 
 }  // namespace
 
 ReplicaCheck::ReplicaCheck(Backend& backend)
     : backend_(backend),
-      digests_(backend.allocate(kMostDigests * sizeof(std::uint64_t), Backend::Memory::control)),
+      digests_(backend.allocate(kMostDigests * sizeof(std::uint64_t), Memory::control)),
       extremes_(backend, 2 * kMostDigests, DType::i64),
       votes_(backend, static_cast<std::size_t>(backend.context().size), DType::i64) {}
 
@@ -37,10 +38,16 @@ std::vector<int> ReplicaCheck::vote(std::uint64_t own) {
   return outvoted(group_by_value(std::vector<std::optional<std::uint64_t>>(values.begin(), values.end())));
 }
 
-std::optional<Divergence> ReplicaCheck::compare(const Operation& all) {
+std::optional<Divergence> ReplicaCheck::run(Backend& backend, std::span<const Buffer> buffers, Device device) {
+  const std::lock_guard lock(backend.replica_mutex_);
+  if (!backend.replica_check_) backend.replica_check_ = std::make_unique<ReplicaCheck>(backend);
+  return backend.replica_check_->compare(buffers, device);
+}
+
+std::optional<Divergence> ReplicaCheck::compare(std::span<const Buffer> buffers, Device device) {
   if (backend_.context().size == 1) return std::nullopt;
   std::uint64_t layout = 0;
-  for (const Buffer& buffer : all.inputs) layout = mix(layout, buffer.dtype, buffer.count);
+  for (const Buffer& buffer : buffers) layout = mix(layout, buffer.dtype, buffer.count);
   if (first_difference({&layout, 1})) {
     const std::vector<int> ranks = vote(layout);
     backend_.context()
@@ -48,12 +55,14 @@ std::optional<Divergence> ReplicaCheck::compare(const Operation& all) {
         .fail(fmt::format("the ranks' lists differ in length, types or counts; see {}", name_ranks(ranks)), ranks);
   }
 
-  Operation batch{.kind = Kind::digest, .label = kComparing, .device = all.device, .report = digests_.get()};
-  for (std::size_t first = 0; first < all.inputs.size(); first += kMostDigests) {
-    const auto inputs = std::span(all.inputs).subspan(first, std::min(kMostDigests, all.inputs.size() - first));
-    batch.inputs.assign(inputs.begin(), inputs.end());
-    backend_.synchronize(backend_.submit(batch));
-    const std::span own(static_cast<const std::uint64_t*>(digests_.get()), inputs.size());
+  auto* const digests = static_cast<std::uint64_t*>(digests_.get());
+  for (std::size_t first = 0; first < buffers.size(); first += kMostDigests) {
+    const auto batch = buffers.subspan(first, std::min(kMostDigests, buffers.size() - first));
+    const auto digest = [digests, inputs = std::vector(batch.begin(), batch.end())](LocalWork& work) {
+      work.digest(inputs, digests);
+    };
+    backend_.synchronize(backend_.submit({kComparing, device, op::Compute{.run = digest}}));
+    const std::span<const std::uint64_t> own(digests, batch.size());
     if (const auto index = first_difference(own)) return Divergence{first + *index, vote(own[*index])};
   }
   return std::nullopt;

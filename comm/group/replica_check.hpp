@@ -12,10 +12,11 @@ class ReplicaCheck {
   /// Collective.
   explicit ReplicaCheck(Backend& backend);
 
-  /// Collective and blocking. `all` is a `digest` with any number of inputs.
-  std::optional<Divergence> compare(const Operation& all);
+  /// Collective and blocking. It uses the backend's one instance, which the first call makes.
+  static std::optional<Divergence> run(Backend& backend, std::span<const Buffer> buffers, Device device);
 
  private:
+  std::optional<Divergence> compare(std::span<const Buffer> buffers, Device device);
   /// The position of the first of `own` that is not the same on all ranks.
   std::optional<std::size_t> first_difference(std::span<const std::uint64_t> own);
   std::vector<int> vote(std::uint64_t own);

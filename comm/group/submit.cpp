@@ -1,6 +1,7 @@
 #include "comm/group/submit.hpp"
 
 #include "comm/base/reject.hpp"
+#include "comm/device/current_stream.hpp"
 #include "comm/device/device_checks.hpp"
 
 namespace gradsync::detail {
@@ -17,39 +18,46 @@ void check_apart(const char* call, std::vector<Buffer> written) {
 
 }  // namespace
 
-Operation make_operation(const Backend& backend, Kind kind, BufferList inputs, BufferList outputs, const char* call) {
-  if (call == nullptr) call = name_of(kind);
+Operation checked_operation(const Backend& backend, const char* call, Buffers read, Buffers written) {
   backend.require_own(call);
-  Operation operation{.kind = kind,
-                      .label = {call},
-                      .device = backend.context().device,
-                      .inputs = {inputs.begin(), inputs.end()},
-                      .outputs = {outputs.begin(), outputs.end()}};
+  Operation operation{.label = {call}, .device = backend.context().device};
   std::optional<Device> device;
-  for (const BufferList list : {inputs, outputs}) {
+  for (const Buffers list : {read, written}) {
     for (const Buffer& buffer : list) {
       check_buffer(call, buffer);
       if (device.value_or(buffer.device) != buffer.device) reject("{}: the buffers lie on different devices", call);
       device = buffer.device;
     }
   }
-  if (device && *device != operation.device && !(device->is_host() && backend.reduces_host_memory())) {
-    reject("{}: Buffer::device says {}, but this {} group works on {}", call, describe(*device), backend.name(),
-           describe(operation.device));
+  if (device && *device != operation.device && !(device->is_host() && backend.capabilities().reduces_host_memory)) {
+    reject("{}: Buffer::device says {}, but this {} group works on {}", call, describe(*device),
+           backend.capabilities().name, describe(operation.device));
   }
-  for (const BufferList list : {inputs, outputs}) {
+  for (const Buffers list : {read, written}) {
     for (const Buffer& buffer : list) check_address(call, buffer);
   }
-  if (operation.outputs.size() > 1) check_apart(call, operation.outputs);
+  if (written.size() > 1) check_apart(call, to_vector(written));
   operation.device = device.value_or(operation.device);
   return operation;
 }
 
-Work issue(const std::shared_ptr<Backend>& backend, Operation operation, const std::optional<Stream>& stream) {
+bool captures(const Backend& backend, const char* call, Stream stream) {
+  if (!is_captured(backend.context().device, stream)) return false;
+  if (const char* reason = backend.capabilities().why_not_captured)
+    reject("{}: this cannot be captured in a CUDA graph, because {}", call, reason);
+  return true;
+}
+
+void forbid_capture(const Backend& backend, const char* call, Stream stream) {
+  if (captures(backend, call, stream))
+    reject("{}: this cannot be captured in a CUDA graph, because the host waits for it", call);
+}
+
+Work submit_after(const std::shared_ptr<Backend>& backend, Operation& operation, const std::optional<Stream>& stream) {
   if (!operation.device.is_host()) {
-    const Stream followed = stream_or_current(stream, operation.device);
-    operation.captured = backend->captures(operation.label.what, followed);
-    backend->wait_stream(followed, operation.captured);
+    const Stream producer = stream_or_current(stream, operation.device);
+    operation.captured = captures(*backend, operation.label.what, producer);
+    backend->wait_stream(producer, operation.captured);
   }
   return Access::work(backend, backend->submit(operation));
 }

@@ -1,18 +1,29 @@
-// From a caller's buffers to a backend's operation.
+// The checks between a caller's buffers and streams, and a backend.
 #pragma once
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "comm/group/backend.hpp"
 
 namespace gradsync::detail {
 
-/// Rejects buffers that the backend cannot work on. `call` begins the message, and is the kind's name by default.
-Operation make_operation(const Backend& backend, Kind kind, BufferList inputs, BufferList outputs,
-                         const char* call = nullptr);
+/// A `BufferList` converts to this.
+using Buffers = std::span<const Buffer>;
 
-/// Submits `operation` after the work of `stream`, or of the current stream.
-Work issue(const std::shared_ptr<Backend>& backend, Operation operation, const std::optional<Stream>& stream);
+inline std::vector<Buffer> to_vector(Buffers buffers) { return {buffers.begin(), buffers.end()}; }
+
+/// Rejects buffers that the backend cannot work on, and returns an operation on their device that still lacks its body.
+/// `call` is its label, and begins the error's message.
+Operation checked_operation(const Backend& backend, const char* call, Buffers read, Buffers written);
+
+/// Whether `stream` is being captured into a CUDA graph. If it is and the backend cannot take part, `call` is rejected.
+[[nodiscard]] bool captures(const Backend& backend, const char* call, Stream stream);
+/// Rejects `call`, which blocks the host, if `stream` is being captured.
+void forbid_capture(const Backend& backend, const char* call, Stream stream);
+
+/// Submits `operation` to run after the work of `stream`, or of the current stream.
+Work submit_after(const std::shared_ptr<Backend>& backend, Operation& operation, const std::optional<Stream>& stream);
 
 }  // namespace gradsync::detail

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 
+#include "comm/health/failure.hpp"
 #include "comm/health/signature.hpp"
 
 namespace gradsync::detail {

@@ -118,15 +118,6 @@ void Failure::throw_first() const {
   throw GroupError(report_.message + damage_, report_.culprits);
 }
 
-std::string Label::text() const { return index < 0 ? what : fmt::format("{} {}", what, index); }
-
-std::string Label::text_with_step() const { return step < 0 ? text() : fmt::format("{} of step {}", text(), step); }
-
-std::string Label::failed(std::string_view cause) const {
-  return step < 0 ? fmt::format("{} failed: {}", text(), cause)
-                  : fmt::format("step {} failed in {}: {}", step, text(), cause);
-}
-
 bool Wait::run(std::function<void()> call) const {
   BackgroundCall running(std::move(call));
   // The deadline can move both ways.

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "comm/base/deadline.hpp"
+#include "comm/base/label.hpp"
 #include "comm/health/extensions.hpp"
 
 namespace gradsync::detail {
@@ -23,25 +24,6 @@ struct Report {
   std::string message;
   std::vector<int> culprits{};
   bool timed_out = false;
-};
-
-/// What a rank is doing, for messages.
-struct Label {
-  /// A string literal: "allreduce", "start-up", "bucket".
-  const char* what = "";
-  /// Which of them, where there are several.
-  std::int64_t index = -1;
-  /// The Reducer's step.
-  std::int64_t step = -1;
-  /// Its number in the flight recorder, or 0.
-  std::uint64_t record = 0;
-
-  /// "bucket 1".
-  [[nodiscard]] std::string text() const;
-  /// "bucket 1 of step 7".
-  [[nodiscard]] std::string text_with_step() const;
-  /// "step 7 failed in bucket 1: `cause`".
-  [[nodiscard]] std::string failed(std::string_view cause) const;
 };
 
 /// An error of a vendor's library that another rank may have caused.

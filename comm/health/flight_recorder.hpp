@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "comm/health/failure.hpp"
 #include "comm/health/signature.hpp"
 #include "comm/health/status.hpp"
 
@@ -64,7 +65,7 @@ class FlightRecorder {
   /// `progress` is called from another thread and must not wait long. Once it has been replaced it is not running.
   void report_progress(int comm_id, std::function<Progress()> progress);
 
-  /// Returns `label` with the number of the new record. `shared_order` is `Backend::shares_order`.
+  /// Returns `label` with the number of the new record. `shared_order` is `Capabilities::shares_order`.
   Label note(int comm_id, Label label, const Signature& signature, bool collective, bool shared_order = false);
   void advance(const Label& label, State state);
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "comm/group/operation.hpp"
+#include "comm/base/arithmetic.hpp"
 
 namespace gradsync::detail {
 
@@ -13,26 +13,44 @@ inline constexpr const char* kOrderRule =
     "the ranks launched their collectives in different orders (a group and its Reducers share one order, which "
     "`overlap = false` makes independent of the hooks)";
 
+/// What diagnosis needs to know of an operation's type. comm/group/operation.hpp has the operations themselves.
+enum class Kind : std::uint8_t {
+  /// A collective that writes straight into the caller's buffers, which may be weights: broadcast and allgather.
+  overwriting,
+  /// The collective that ends a step on NCCL.
+  token,
+  /// Any other collective.
+  collective,
+  send,
+  recv,
+  local,
+};
+
+constexpr bool is_collective(Kind kind) { return kind <= Kind::collective; }
+
 /// What must be equal about an operation on all ranks that take part in it.
 struct Signature {
-  static Signature of(const Operation& operation);
-  /// For a blocking call that has no buffers, such as a split. `what` is a string literal.
-  static Signature of(const char* what);
+  /// For a collective that has no buffers to compare, such as a split. `what` is a string literal.
+  static Signature of(const char* what, Kind kind = Kind::collective);
+  static Signature of(const char* what, Kind kind, std::span<const Buffer> buffers, int peer = -1,
+                      const std::optional<Arithmetic>& arithmetic = {});
 
   /// "allreduce (mean) of 1000 f32 elements".
   [[nodiscard]] std::string text() const;
 
   const char* what = "";
-  Kind kind = Kind::barrier;
-  /// Of the first buffer.
+  Kind kind = Kind::collective;
+  /// The type of the first buffer, and the element count of all together.
   DType dtype = DType::u8;
   std::size_t count = 0;
-  std::size_t buffers = 0;
-  int peer = 0;
-  Arithmetic arithmetic{};
-  /// Where the first buffer that lies in a symmetric window begins in it.
+  /// How many buffers there are, if they are compared.
+  std::optional<std::size_t> buffers{};
+  /// The root of a broadcast or the other end of a message, and else -1.
+  int peer = -1;
+  std::optional<Arithmetic> arithmetic{};
+  /// The offset of the first buffer that lies in an NCCL symmetric window.
   std::optional<std::size_t> arena_offset{};
-  /// Of all the above, and of each buffer's own type and count.
+  /// A hash of all the above, and of each buffer's own type and count.
   std::uint64_t digest = 0;
 };
 

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 namespace {
 
 std::size_t smallest_host(const Hosts& hosts) {
@@ -36,15 +36,15 @@ Allreduce::Allreduce(Transport& transport, HostTeam* team, SharedAllocations& al
   for (const auto& members : hosts.members) counterparts_.push_back(members[hosts.member]);
 }
 
-void Allreduce::run(std::span<const Buffer> buffers, const Operation& operation, const Wait& wait,
+void Allreduce::run(std::span<const Buffer> buffers, const op::Reduction& operation, const Wait& wait,
                     std::span<const Segment> loads) {
   zero_loads_.load(loads, buffers, operation.dtype);
   const Arithmetic& arithmetic = operation.arithmetic;
-  const host::Reduction recipe = recipe_for(operation, all_ranks_.size());
+  const Reduction recipe = recipe_for(operation, all_ranks_.size());
   const Task task{buffers, total_count(buffers), recipe, wait, recipe.from != operation.dtype};
   if (transport_.size() == 1 && arithmetic.scale == 1 && task.recipe.weights.empty()) return;
   const bool one_host = transport_.hosts().members.size() == 1;
-  const bool shared = team_ != nullptr && placement_.meet(transport_.purpose(), buffers, wait, zero_loads_.count());
+  const bool shared = team_ != nullptr && placement_.meet(transport_.tag(), buffers, wait, zero_loads_.count());
   const bool reads_others = shared && !task.narrowed;
   reads_others ? zero_loads_.exchange(wait) : zero_loads_.fill(buffers);
   if (reads_others) {
@@ -198,7 +198,7 @@ void Allreduce::by_messages(const Task& task, std::span<const int> peers, std::s
     transport_.recv(landing, own.count * term_width, peers[index]);
   });
 
-  host::Reduction recipe = task.recipe;
+  Reduction recipe = task.recipe;
   recipe.from = terms.dtype;
   const std::array<void*, 1> own_result{result + (own.begin * result_width)};
   reduce(recipe, sources_, own_result, own.count);
@@ -209,4 +209,4 @@ void Allreduce::by_messages(const Task& task, std::span<const int> peers, std::s
   });
 }
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

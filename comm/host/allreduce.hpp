@@ -9,7 +9,7 @@
 #include "comm/host/shm/zero_loads.hpp"
 #include "comm/host/tuning.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
 /// Allreduce of host memory. Each element has one *owner*, which computes it and hands it to all, so ranks cannot
 /// disagree. There are three ways for the terms to reach the owner:
@@ -27,7 +27,7 @@ class Allreduce {
   static std::size_t stage_bytes(const Hosts& hosts, const Tuning& tuning);
 
   /// Does `loads`, and reduces `buffers` as `operation` says. Both are host memory.
-  void run(std::span<const Buffer> buffers, const Operation& operation, const Wait& wait,
+  void run(std::span<const Buffer> buffers, const op::Reduction& operation, const Wait& wait,
            std::span<const Segment> loads = {});
 
  private:
@@ -35,7 +35,7 @@ class Allreduce {
     std::span<const Buffer> buffers;
     std::size_t count;
     /// All but the pointers and the count. Its weights are by rank, and its types are the wire's.
-    host::Reduction recipe;
+    Reduction recipe;
     const Wait& wait;
     bool narrowed;
   };
@@ -71,4 +71,4 @@ class Allreduce {
   std::vector<std::byte> incoming_;
 };
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstddef>
-#include <vector>
 
+#include "comm/base/buffer.hpp"
 #include "comm/host/transport.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
 /// Equal stretches of memory, `stride_bytes` apart: none, one, or one for each rank.
 struct Blocks {
@@ -13,6 +13,9 @@ struct Blocks {
   std::size_t number = 0;
   std::size_t stride_bytes = 0;
 
+  static Blocks of(const Buffer& buffer, std::size_t number) {
+    return {bytes_of(buffer), number, size_bytes(buffer) / number};
+  }
   [[nodiscard]] std::byte* at(std::size_t index) const { return first + (index * stride_bytes); }
   /// That rank's block, or the only one.
   [[nodiscard]] std::byte* for_rank(std::size_t rank) const { return at(number == 1 ? 0 : rank); }
@@ -28,25 +31,12 @@ struct Round {
   [[nodiscard]] std::size_t block_bytes() const { return count * size_of(dtype); }
 };
 
-/// The operations other than allreduce and barrier, on host memory and by messages.
-class Collectives {
- public:
-  explicit Collectives(Transport& transport) : transport_(transport) {}
+// These run one round by messages. comm/host/shm/team_collectives.hpp does the same through shared memory.
 
-  /// What buffer number `index` of `operation` reads and writes on this rank, as one round however large.
-  [[nodiscard]] Round whole(const Operation& operation, std::size_t index) const;
+/// The root reads one block, and the other ranks write one.
+void broadcast_by_messages(Transport& transport, const Round& round, int root, const Wait& wait);
+/// Sends each rank its block of `read`, or the only one, and receives each rank's into `written`. That is an
+/// all-to-all, or an allgather.
+void exchange_by_messages(Transport& transport, const Round& round, const Wait& wait);
 
-  void run(const Operation& operation, const Round& round, const Wait& wait);
-
- private:
-  void broadcast(const Round& round, int root, const Wait& wait);
-  /// Sends each other rank its block of `outgoing` (or the only one), and receives its block of `incoming`.
-  void exchange(const Blocks& outgoing, const Blocks& incoming, std::size_t block_bytes, const Wait& wait);
-  void reduce_scatter(const Round& round, const Arithmetic& arithmetic, const Wait& wait);
-
-  Transport& transport_;
-  std::vector<std::byte> incoming_;
-  std::vector<const void*> sources_;
-};
-
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -4,12 +4,13 @@
 #include <mutex>
 
 #include "comm/device/cuda/kernel_calls.hpp"
+#include "comm/group/cuda_memory.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 namespace {
 
-// The caller's streams are followed by a stream that does nothing else, the gate. If the copying stream followed them,
-// then the copies of one bucket would queue up behind the gradients of all the later ones.
+// The *gate* is a stream that does nothing but wait for the caller's streams. If the copying stream waited for them
+// itself, the copies of one bucket would queue up behind the gradients of all the later ones.
 class CudaBridge final : public DeviceBridge {
  public:
   CudaBridge(Context context, std::size_t pinned_bytes)
@@ -18,8 +19,8 @@ class CudaBridge final : public DeviceBridge {
   void wait_stream(Stream stream) override {
     const cuda::DeviceScope scope(context_.device);
     const std::lock_guard lock(mutex_);
-    followed_.record(stream);
-    followed_.make_stream_wait(gate_.view());
+    event_.record(stream);
+    event_.make_stream_wait(gate_.view());
   }
 
   void mark() override {
@@ -30,13 +31,10 @@ class CudaBridge final : public DeviceBridge {
     marks_.splice(marks_.end(), spare_marks_, spare_marks_.begin());
   }
 
-  void zero(std::span<const Segment> segments, DType dtype, Stream stream) override {
+  std::shared_ptr<void> allocate(std::size_t size_bytes, Memory memory) override {
+    if (memory != Memory::control) return cuda::allocate_zeroed(size_bytes, context_);
     const cuda::DeviceScope scope(context_.device);
-    kernels_.zero(segments, dtype, stream);
-  }
-
-  std::shared_ptr<void> allocate(std::size_t size_bytes) override {
-    return cuda::allocate_zeroed(size_bytes, context_);
+    return cuda::allocate_pinned(size_bytes, context_.device, context_.timeout);
   }
 
   void adopt_thread() override { cuda::adopt_thread(context_.device); }
@@ -57,16 +55,13 @@ class CudaBridge final : public DeviceBridge {
     cuda::check(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDefault, copies_.get()), "cudaMemcpyAsync");
   }
 
-  void copy_segments(std::span<const Segment> segments, DType dtype) override { kernels_.copy(segments, dtype); }
-
-  Buffer sum_squares(std::span<const Buffer> buffers) override { return kernels_.sum_squares(buffers); }
-  Buffer digest(std::span<const Buffer> buffers) override { return kernels_.digest(buffers); }
+  LocalWork& local_work() override { return kernels_; }
 
   void flush(const Wait& wait) override {
     await(wait, "has not finished a copy", [&] { return copies_.idle(); });
   }
 
-  bool settle() noexcept override {
+  bool drain() noexcept override {
     return poll_until(Clock::now() + kGrace, [&] { return cudaStreamQuery(copies_.get()) != cudaErrorNotReady; });
   }
 
@@ -81,9 +76,9 @@ class CudaBridge final : public DeviceBridge {
   std::shared_ptr<void> pinned_;
   cuda::OwnedStream gate_;
   cuda::OwnedStream copies_;
-  cuda::Kernels kernels_{context_, copies_.view()};
+  cuda::Kernels kernels_{context_.device, context_.timeout, copies_.view()};
   std::mutex mutex_;
-  cuda::Event followed_;
+  cuda::Event event_;
   std::list<cuda::Event> marks_;
   std::list<cuda::Event> spare_marks_;
 };
@@ -95,4 +90,4 @@ std::unique_ptr<DeviceBridge> make_device_bridge(const Context& context, std::si
   return std::make_unique<CudaBridge>(context, pinned_bytes);
 }
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

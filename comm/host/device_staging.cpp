@@ -1,81 +1,100 @@
-// How an engine gets at device memory: in rounds, through the bridge's pinned memory.
-#include <cstring>
+#include "comm/host/device_staging.hpp"
 
-#include "comm/host/engine.hpp"
+#include <numeric>
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
-void Engine::download(Concatenation& data, std::size_t begin, std::size_t count, std::byte* to) {
+void DeviceStaging::download(Concatenation& data, std::size_t begin, std::size_t count, std::byte* to) {
   data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
     bridge_->copy(to + (offset * size_of(piece.dtype)), piece.data, size_bytes(piece));
   });
 }
 
-void Engine::upload(const std::byte* from, Concatenation& data, std::size_t begin, std::size_t count) {
+void DeviceStaging::upload(const std::byte* from, Concatenation& data, std::size_t begin, std::size_t count) {
   data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
     bridge_->copy(piece.data, from + (offset * size_of(piece.dtype)), size_bytes(piece));
   });
 }
 
-void Engine::allreduce_on_device(const Operation& operation, const Wait& wait) {
-  const std::size_t total = total_count(operation.outputs);
+void DeviceStaging::run(const op::Allreduce& allreduce, Allreduce& algorithm, const Wait& wait) {
+  const std::size_t total = total_count(allreduce.buffers);
   std::byte* pinned = bridge_->pinned();
-  Concatenation data(operation.outputs);
+  Concatenation data(allreduce.buffers);
   std::size_t begin = 0;
   do {
-    const Buffer round{pinned, std::min(2 * half_bytes_ / size_of(operation.dtype), total - begin), operation.dtype};
+    const Buffer round{pinned, std::min(2 * half_bytes() / size_of(allreduce.dtype), total - begin), allreduce.dtype};
     download(data, begin, round.count, pinned);
     bridge_->flush(wait);
-    allreduce_.run({&round, 1}, operation, wait);
+    algorithm.run({&round, 1}, allreduce, wait);
     upload(pinned, data, begin, round.count);
     begin += round.count;
   } while (begin < total);
 }
 
-// A round is one buffer whose slices hold the next part of each owner's shards. What pads them is never read.
-void Engine::shards_on_device(const Operation& operation, const Wait& wait) {
-  const auto ranks = static_cast<std::size_t>(context_.size);
-  const auto self = static_cast<std::size_t>(context_.rank);
-  const bool reduces = operation.kind == Kind::reduce_shards;
-  const std::size_t most = 2 * block_bytes_ / size_of(operation.dtype);
-  shards_.assign(operation.outputs, ranks);
-  for (std::size_t begin = 0; begin < shards_.longest(); begin += most) {
-    const Buffer round{bridge_->pinned(), ranks * Slice::stride(shards_.count(0, begin, most), 1), operation.dtype};
-    const auto slice = [&](std::size_t owner) { return bytes_of(Slice::of(round, ranks, owner)); };
-    for (std::size_t owner = 0; owner < ranks; ++owner) {
-      if (reduces || owner == self) download(shards_.of(owner), begin, shards_.count(owner, begin, most), slice(owner));
-    }
-    bridge_->flush(wait);
-    shard_exchange_.run({&round, 1}, operation, wait);
-    for (std::size_t owner = 0; owner < ranks; ++owner) {
-      if (reduces == (owner == self)) upload(slice(owner), shards_.of(owner), begin, shards_.count(owner, begin, most));
-    }
-  }
+template <class Visit>
+void DeviceStaging::for_each_round_of_shards(DType dtype, Visit visit) {
+  const std::size_t most = 2 * block_bytes_ / size_of(dtype);
+  std::size_t begin = 0;
+  // Even an empty operation has one round, in which ranks that have issued something else are noticed.
+  do {
+    visit(Buffer{bridge_->pinned(), ranks_ * Slice::stride(shards_.count(0, begin, most), 1), dtype}, begin, most);
+    begin += most;
+  } while (begin < shards_.longest());
 }
 
-void Engine::run_through_pinned(const Operation& operation, const Round& round, const Wait& wait) {
+void DeviceStaging::run(const op::ReduceScatter& scatter, ShardExchange& algorithm, const Wait& wait) {
+  shards_.assign(scatter.buffers, scatter.partition, ranks_);
+  Concatenation outputs(scatter.outputs);
+  for_each_round_of_shards(scatter.dtype, [&](const Buffer& round, std::size_t begin, std::size_t most) {
+    for (std::size_t owner = 0; owner < ranks_; ++owner) {
+      download(shards_.of(owner), begin, shards_.count(owner, begin, most), bytes_of(Slice::of(round, ranks_, owner)));
+    }
+    bridge_->flush(wait);
+    const Buffer own = Slice::of(round, ranks_, self_);
+    algorithm.reduce_scatter({&round, 1}, Partition::shards, {&own, 1}, scatter, wait);
+    upload(bytes_of(own), outputs, begin, shards_.count(self_, begin, most));
+  });
+}
+
+void DeviceStaging::run(const op::AllgatherShards& gather, ShardExchange& algorithm, const Wait& wait) {
+  shards_.assign(gather.buffers, Partition::shards, ranks_);
+  for_each_round_of_shards(gather.dtype, [&](const Buffer& round, std::size_t begin, std::size_t most) {
+    const auto slice = [&](std::size_t owner) { return bytes_of(Slice::of(round, ranks_, owner)); };
+    download(shards_.of(self_), begin, shards_.count(self_, begin, most), slice(self_));
+    bridge_->flush(wait);
+    algorithm.allgather({&round, 1}, gather.dtype, wait);
+    for (std::size_t owner = 0; owner < ranks_; ++owner) {
+      if (owner != self_) upload(slice(owner), shards_.of(owner), begin, shards_.count(owner, begin, most));
+    }
+  });
+}
+
+Round DeviceStaging::download(const Round& round, const Wait& wait) {
   const std::size_t block_bytes = round.block_bytes();
   Round pinned = round;
   pinned.read = {bridge_->pinned(), round.read.number, block_bytes};
-  pinned.written = {bridge_->pinned() + half_bytes_, round.written.number, block_bytes};
+  pinned.written = {bridge_->pinned() + half_bytes(), round.written.number, block_bytes};
   for (std::size_t i = 0; i < round.read.number; ++i) bridge_->copy(pinned.read.at(i), round.read.at(i), block_bytes);
   bridge_->flush(wait);
-  run_round(operation, pinned, wait);
-  for (std::size_t i = 0; i < round.written.number; ++i) {
-    bridge_->copy(round.written.at(i), pinned.written.at(i), block_bytes);
-  }
+  return pinned;
 }
 
-std::vector<std::byte>& Engine::fetch(const Buffer& results, const Wait& wait) {
-  const std::size_t total = size_bytes(results);
-  std::byte* copy = at_least(scratch_, total);
-  for (std::size_t begin = 0; begin < total; begin += half_bytes_) {
-    const std::size_t count = std::min(half_bytes_, total - begin);
-    bridge_->copy(bridge_->pinned(), bytes_of(results) + begin, count);
+void DeviceStaging::upload(const Round& pinned, const Round& round) {
+  for (std::size_t i = 0; i < round.written.number; ++i)
+    bridge_->copy(round.written.at(i), pinned.written.at(i), round.block_bytes());
+}
+
+double DeviceStaging::add_up(const Buffer& terms, const Wait& wait) {
+  const auto* pinned = reinterpret_cast<const double*>(bridge_->pinned());
+  const std::size_t most = half_bytes() / sizeof(double);
+  double sum = 0;
+  for (std::size_t begin = 0; begin < terms.count; begin += most) {
+    const Buffer part = part_of(terms, begin, std::min(most, terms.count - begin));
+    bridge_->copy(bridge_->pinned(), part.data, size_bytes(part));
     bridge_->flush(wait);
-    std::memcpy(copy + begin, bridge_->pinned(), count);
+    sum = std::accumulate(pinned, pinned + part.count, sum);
   }
-  return scratch_;
+  return sum;
 }
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

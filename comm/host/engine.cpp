@@ -1,20 +1,17 @@
 #include "comm/host/engine.hpp"
 
 #include <cmath>
-#include <cstring>
 
 #include "comm/base/hash.hpp"
 #include "comm/base/profiler_range.hpp"
-#include "comm/device/host/memory.hpp"
 #include "comm/health/comparison.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 namespace {
 
 constexpr const char* kSharingAdvice =
     "Check the free memory and `ulimit -f`. Ranks in separate containers need room in one /dev/shm (in Docker: --ipc "
-    "and "
-    "--shm-size).";
+    "and --shm-size).";
 
 std::shared_ptr<HostTeam> make_team(const Context& context, Transport& transport, const Tuning& tuning) {
   if (transport.hosts().members.size() == static_cast<std::size_t>(context.size)) return nullptr;
@@ -24,8 +21,8 @@ std::shared_ptr<HostTeam> make_team(const Context& context, Transport& transport
   if (!team) {
     if (context.rank == 0) {
       context.log.warn(
-          "the ranks of a host cannot share memory ({}), so they exchange MPI messages, which is slower. {}",
-          error.message(), kSharingAdvice);
+          "the ranks of a host cannot share memory ({}), so they exchange {} messages, which is slower. {}",
+          error.message(), transport.names().library, kSharingAdvice);
     }
     transport.separate_hosts();
     return nullptr;
@@ -34,44 +31,47 @@ std::shared_ptr<HostTeam> make_team(const Context& context, Transport& transport
   return team;
 }
 
+/// All of `buffer` as one block, which this rank either sends or receives.
+Round one_way(const Buffer& buffer, bool sends) {
+  const Blocks block = Blocks::of(buffer, 1);
+  return {sends ? block : Blocks(), sends ? Blocks() : block, buffer.count, buffer.dtype};
+}
+
 }  // namespace
 
 Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::shared_ptr<SharedAllocations> allocations,
                const Tuning& tuning)
     : context_(std::move(context)),
-      tuning_(tuning),
       block_bytes_(
           round_up(tuning.round_bytes / static_cast<std::size_t>(std::min(context_.size, 64)), 64 * sizeof(double))),
-      half_bytes_(block_bytes_ * static_cast<std::size_t>(context_.size)),
+      round_bytes_(block_bytes_ * ranks()),
       transport_(std::move(transport)),
       allocations_(std::move(allocations)),
       team_(make_team(context_, *transport_, tuning)),
       allreduce_(*transport_, team_.get(), *allocations_, tuning),
       shard_exchange_(*transport_, one_host() ? team_.get() : nullptr, *allocations_,
-                      Allreduce::stage_bytes(transport_->hosts(), tuning), block_bytes_),
-      collectives_(*transport_) {
+                      Allreduce::stage_bytes(transport_->hosts(), tuning), block_bytes_) {
   if (team_ && one_host())
     team_collectives_.emplace(*team_, *allocations_, Allreduce::stage_bytes(transport_->hosts(), tuning));
 #if GRADSYNC_HAS_CUDA
-  if (!context_.device.is_host()) bridge_ = make_device_bridge(context_, 2 * half_bytes_);
+  if (!context_.device.is_host())
+    staging_ = std::make_unique<DeviceStaging>(context_, make_device_bridge(context_, 2 * round_bytes_), block_bytes_);
 #endif
   bool& check = context_.diagnostics.check_operations;
   check = transport_->agree_on_max(check ? 1 : 0, context_.wait({"start-up"})) != 0;
-  context_.log.info("MPI group of {} ranks on {} hosts, working on {}", context_.size,
+  context_.log.info("{} group of {} ranks on {} hosts, working on {}", transport_->names().library, context_.size,
                     transport_->hosts().members.size(), describe(context_.device));
 }
 
-bool Engine::calls_no_vendor(const Operation& operation) const {
+bool Engine::calls_no_vendor(const Operation& operation, const Signature& signature) const {
   return operation.device.is_host() && !context_.diagnostics.check_operations &&
-         (is_local(operation.kind) || (one_host() && is_collective(operation.kind)));
+         (signature.kind == Kind::local || (one_host() && is_collective(signature.kind)));
 }
 
-void Engine::begin_collective(const Signature& signature) {
-  transport_->set_purpose(mix(signature.digest, ++sequence_));
-}
+void Engine::begin_collective(const Signature& signature) { transport_->set_tag(mix(signature.digest, ++sequence_)); }
 
 void Engine::compare(const Signature& signature, const Wait& wait) {
-  transport_->set_purpose(0);
+  transport_->set_tag(0);
   auto words = comparison_words(signature, context_.rank);
   for (std::uint64_t& word : words) word = transport_->agree_on_max(word, wait);
   if (all_equal(words)) return;
@@ -81,136 +81,145 @@ void Engine::compare(const Signature& signature, const Wait& wait) {
 
 void Engine::execute(const Operation& operation, const Signature& signature, const Wait& wait) {
   const ProfilerRange range(operation.label);
-  const bool on_device = !operation.device.is_host();
-  if (on_device) bridge_->await_mark(wait);
+  const Task task{wait, local_work(operation.device), operation.device.is_host() ? nullptr : staging_.get()};
+  if (task.staging != nullptr) bridge()->await_mark(wait);
   context_.recorder->advance(wait.label(), FlightRecorder::State::started);
-  const bool collective = is_collective(operation.kind);
+  const bool collective = is_collective(signature.kind);
   if (collective && context_.diagnostics.check_operations) compare(signature, wait);
-  // The two ends of a message differ in all but the type. A difference in count shows in the messages' lengths.
-  collective ? begin_collective(signature) : transport_->set_purpose(1 + static_cast<std::uint64_t>(signature.dtype));
+  // The signatures of a message's two ends agree only in the type. A difference in count shows in the message's length.
+  collective ? begin_collective(signature) : transport_->set_tag(1 + static_cast<std::uint64_t>(signature.dtype));
+
   if (operation.timing) operation.timing->started = Clock::now();
-
-  if (on_device || operation.kind != Kind::allreduce) copy_segments(operation, operation.loads);
-  run(operation, wait);
-  copy_segments(operation, operation.stores);
-
-  if (on_device) bridge_->flush(wait);
+  std::visit([&](const auto& body) { run(body, task); }, operation.body);
+  if (task.staging != nullptr) bridge()->flush(wait);
   if (operation.timing) operation.timing->done = Clock::now();
   context_.recorder->advance(wait.label(), FlightRecorder::State::done);
 }
 
-void Engine::run(const Operation& operation, const Wait& wait) {
-  const bool on_device = !operation.device.is_host();
-  switch (operation.kind) {
-    case Kind::local: return;
-    case Kind::barrier: return barrier(wait);
-    case Kind::norm: return norm(operation, wait);
-    case Kind::digest: return digest(operation, wait);
-    case Kind::allreduce:
-      return on_device ? allreduce_on_device(operation, wait)
-                       : allreduce_.run(operation.outputs, operation, wait, operation.loads);
-    case Kind::reduce_shards:
-    case Kind::gather_shards:
-      return on_device ? shards_on_device(operation, wait) : shard_exchange_.run(operation.outputs, operation, wait);
-    default:
-      const bool coalesces = operation.kind == Kind::broadcast && operation.outputs.size() > 1;
-      return coalesces ? broadcast_coalesced(operation, wait) : run_in_rounds(operation, wait);
+void Engine::run(const op::Compute& compute, const Task& task) {
+  task.local.copy(compute.copies.loads, compute.dtype);
+  if (compute.run) compute.run(task.local);
+  task.local.copy(compute.copies.stores, compute.dtype);
+}
+
+void Engine::run(const op::Allreduce& allreduce, const Task& task) {
+  if (task.staging == nullptr) {
+    allreduce_.run(allreduce.buffers, allreduce, task.wait, allreduce.copies.loads);
+  } else {
+    task.local.copy(allreduce.copies.loads, allreduce.dtype);
+    task.staging->run(allreduce, allreduce_, task.wait);
   }
+  task.local.copy(allreduce.copies.stores, allreduce.dtype);
+}
+
+void Engine::run(const op::ReduceScatter& scatter, const Task& task) {
+  task.local.copy(scatter.copies.loads, scatter.dtype);
+  if (task.staging == nullptr) {
+    shard_exchange_.reduce_scatter(scatter.buffers, scatter.partition, scatter.outputs, scatter, task.wait);
+  } else {
+    task.staging->run(scatter, shard_exchange_, task.wait);
+  }
+  task.local.copy(scatter.copies.stores, scatter.dtype);
+}
+
+void Engine::run(const op::AllgatherShards& gather, const Task& task) {
+  if (task.staging != nullptr) return task.staging->run(gather, shard_exchange_, task.wait);
+  shard_exchange_.allgather(gather.buffers, gather.dtype, task.wait);
 }
 
 void Engine::barrier(const Wait& wait) {
-  if (team_) team_->meet({transport_->purpose()}, wait);
+  if (team_) team_->meet({transport_->tag()}, wait);
   if (!one_host()) transport_->agree_on_max(0, wait);
 }
 
-void Engine::copy_segments(const Operation& operation, std::span<const Segment> segments) {
-  if (operation.device.is_host()) {
-    host::copy_segments(segments, operation.dtype);
-  } else {
-    bridge_->copy_segments(segments, operation.dtype);
-  }
-}
-
-void Engine::norm(const Operation& operation, const Wait& wait) {
-  double sum = 0;
-  if (operation.device.is_host()) {
-    for (const Buffer& input : operation.inputs) sum += host::sum_squares(input);
-  } else {
-    const Buffer subtotals = bridge_->sum_squares(operation.inputs);
-    for (const double subtotal :
-         std::span(reinterpret_cast<const double*>(fetch(subtotals, wait).data()), subtotals.count)) {
-      sum += subtotal;
-    }
-  }
-  auto* report = static_cast<double*>(operation.report);
-  report[0] = sum;
-  const Buffer total{report, 1, DType::f64};
-  allreduce_.run({&total, 1}, operation, wait);
-  report[0] = std::sqrt(report[0]);
-  report[1] = std::isfinite(report[0]) ? 0 : 1;
-  if (operation.device.is_host()) return;
-  std::memcpy(bridge_->pinned(), report, size_bytes(operation.outputs[0]));
-  bridge_->copy(operation.outputs[0].data, bridge_->pinned(), size_bytes(operation.outputs[0]));
-}
-
-void Engine::digest(const Operation& operation, const Wait& wait) {
-  if (operation.device.is_host()) {
-    std::ranges::transform(operation.inputs, static_cast<std::uint64_t*>(operation.report), host::digest);
-  } else {
-    const Buffer digests = bridge_->digest(operation.inputs);
-    std::memcpy(operation.report, fetch(digests, wait).data(), size_bytes(digests));
-  }
-}
-
-// A message for each round, and not for each buffer.
-void Engine::broadcast_coalesced(const Operation& operation, const Wait& wait) {
-  if (context_.size == 1) return;
-  const bool on_device = !operation.device.is_host();
-  const bool is_root = operation.peer == context_.rank;
-  buffers_.resize(operation.outputs.size());
-  std::ranges::transform(operation.outputs, buffers_.begin(), as_bytes);
-  const std::size_t total = total_count(buffers_);
-  Concatenation data(buffers_);
-  const Blocks packed{on_device ? bridge_->pinned() : at_least(scratch_, std::min(half_bytes_, total)), 1, 0};
-  for (std::size_t begin = 0; begin < total; begin += half_bytes_) {
-    const std::size_t count = std::min(half_bytes_, total - begin);
-    if (is_root)
-      on_device ? download(data, begin, count, packed.first) : gather(data, begin, count, packed.first, DType::u8);
-    if (on_device) bridge_->flush(wait);
-    run_round(operation, {is_root ? packed : Blocks(), is_root ? Blocks() : packed, count, DType::u8}, wait);
-    if (!is_root)
-      on_device ? upload(packed.first, data, begin, count) : scatter(packed.first, DType::u8, data, begin, count);
-  }
-}
-
-void Engine::run_round(const Operation& operation, const Round& round, const Wait& wait) {
-  if (team_collectives_ && is_collective(operation.kind)) {
-    team_collectives_->run(operation, round, transport_->purpose(), wait);
-  } else {
-    collectives_.run(operation, round, wait);
-  }
+void Engine::run(const op::Norm& norm, const Task& task) {
+  const Buffer squares = task.local.sum_squares(norm.inputs);
+  double* result = norm.host_result;
+  result[0] = task.staging != nullptr ? task.staging->add_up(squares, task.wait) : *static_cast<double*>(squares.data);
+  const Buffer total{result, 1, DType::f64};
+  allreduce_.run({&total, 1}, {.dtype = DType::f64, .arithmetic = {.deterministic = norm.deterministic}}, task.wait);
+  result[0] = std::sqrt(result[0]);
+  result[1] = std::isfinite(result[0]) ? 0 : 1;
+  if (task.staging != nullptr) bridge()->copy(norm.result, result, 2 * sizeof(double));
 }
 
 // Rounds bound the memory in between, and keep each message within MPI's `int` counts. The last round is always
-// short, even if that makes it empty, so that ranks with different counts see a difference and not a pause.
-void Engine::run_in_rounds(const Operation& operation, const Wait& wait) {
-  for (std::size_t index = 0; index < std::max(operation.inputs.size(), operation.outputs.size()); ++index) {
-    Round round = collectives_.whole(operation, index);
-    const bool one_block = std::max(round.read.number, round.written.number) == 1;
-    const std::size_t most = (one_block ? half_bytes_ : block_bytes_) / size_of(round.dtype);
-    std::size_t left = round.count;
-    do {
-      round.count = std::min(most, left);
-      if (operation.device.is_host()) {
-        run_round(operation, round, wait);
-      } else {
-        run_through_pinned(operation, round, wait);
-      }
-      for (Blocks* blocks : {&round.read, &round.written}) {
-        if (blocks->number > 0) blocks->first += round.block_bytes();
-      }
-      left -= round.count;
-    } while (round.count == most);
+// short, even if that makes it empty, so that ranks with different counts get an error and not a timeout.
+template <class Visit>
+void Engine::for_each_round(const Round& whole, const Task& task, Visit visit) {
+  const bool one_block = std::max(whole.read.number, whole.written.number) == 1;
+  const std::size_t most = (one_block ? round_bytes_ : block_bytes_) / size_of(whole.dtype);
+  Round round = whole;
+  std::size_t left = whole.count;
+  do {
+    round.count = std::min(most, left);
+    const Round on_host = task.staging != nullptr ? task.staging->download(round, task.wait) : round;
+    visit(on_host);
+    if (task.staging != nullptr) task.staging->upload(on_host, round);
+    for (Blocks* blocks : {&round.read, &round.written}) {
+      if (blocks->number > 0) blocks->first += round.block_bytes();
+    }
+    left -= round.count;
+  } while (round.count == most);
+}
+
+void Engine::run_round(const Round& round, std::optional<int> root, const Wait& wait) {
+  if (team_collectives_) return team_collectives_->run(round, root, transport_->tag(), wait);
+  root ? broadcast_by_messages(*transport_, round, *root, wait) : exchange_by_messages(*transport_, round, wait);
+}
+
+void Engine::exchange(std::span<const Buffer> inputs, std::size_t blocks, std::span<const Buffer> outputs,
+                      const Task& task) {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const Round whole{Blocks::of(inputs[i], blocks), Blocks::of(outputs[i], ranks()), inputs[i].count / blocks,
+                      inputs[i].dtype};
+    for_each_round(whole, task, [&](const Round& round) { run_round(round, std::nullopt, task.wait); });
+  }
+}
+
+void Engine::run(const op::Send& send, const Task& task) {
+  for (const Buffer& buffer : send.buffers) {
+    for_each_round(one_way(buffer, true), task, [&](const Round& round) {
+      transport_->send(round.read.first, round.block_bytes(), send.peer);
+      transport_->complete(task.wait);
+    });
+  }
+}
+
+void Engine::run(const op::Recv& recv, const Task& task) {
+  for (const Buffer& buffer : recv.buffers) {
+    for_each_round(one_way(buffer, false), task, [&](const Round& round) {
+      transport_->recv(round.written.first, round.block_bytes(), recv.peer);
+      transport_->complete(task.wait);
+    });
+  }
+}
+
+void Engine::run(const op::Broadcast& broadcast, const Task& task) {
+  if (broadcast.buffers.size() != 1) return broadcast_coalesced(broadcast, task);
+  for_each_round(one_way(broadcast.buffers[0], broadcast.root == context_.rank), task,
+                 [&](const Round& round) { run_round(round, broadcast.root, task.wait); });
+}
+
+// The buffers are packed, so that there is a message for each round and not for each buffer.
+void Engine::broadcast_coalesced(const op::Broadcast& broadcast, const Task& task) {
+  if (context_.size == 1) return;
+  DeviceStaging* staging = task.staging;
+  const bool is_root = broadcast.root == context_.rank;
+  buffers_.resize(broadcast.buffers.size());
+  std::ranges::transform(broadcast.buffers, buffers_.begin(), as_bytes);
+  const std::size_t total = total_count(buffers_);
+  Concatenation data(buffers_);
+  std::byte* packed = staging != nullptr ? bridge()->pinned() : at_least(scratch_, std::min(round_bytes_, total));
+  for (std::size_t begin = 0; begin < total; begin += round_bytes_) {
+    const std::size_t count = std::min(round_bytes_, total - begin);
+    if (is_root)
+      staging != nullptr ? staging->download(data, begin, count, packed)
+                         : gather(data, begin, count, packed, DType::u8);
+    if (staging != nullptr) bridge()->flush(task.wait);
+    run_round(one_way({packed, count, DType::u8}, is_root), broadcast.root, task.wait);
+    if (!is_root)
+      staging != nullptr ? staging->upload(packed, data, begin, count) : scatter(packed, DType::u8, data, begin, count);
   }
 }
 
@@ -238,14 +247,14 @@ std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait)
 
 std::unique_ptr<Transport> Engine::split(int color, int key, const Wait& wait) {
   begin_collective(Signature::of(wait.label().what));
-  // MPI would spin while it waits for a late rank, and could not name it.
+  // MPI would spin while it waits for a straggler, and could not name it.
   barrier(wait);
-  return Transport::split(transport_->communicator(), color, key, tuning_.host_id, wait);
+  return transport_->split(color, key, wait);
 }
 
 void Engine::abandon() noexcept {
   const bool messages_stopped = transport_->abandon();
-  if (!messages_stopped || (bridge_ && !bridge_->settle())) context_.failure->mark_memory_at_risk();
+  if (!messages_stopped || (staging_ && !bridge()->drain())) context_.failure->mark_memory_at_risk();
 }
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

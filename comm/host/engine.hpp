@@ -2,16 +2,13 @@
 
 #include <memory>
 
-#include "comm/group/backend.hpp"
-#include "comm/host/allreduce.hpp"
-#include "comm/host/collectives.hpp"
-#include "comm/host/device_bridge.hpp"
-#include "comm/host/shard_exchange.hpp"
+#include "comm/device/host/memory.hpp"
+#include "comm/host/device_staging.hpp"
 #include "comm/host/shm/team_collectives.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
-/// Carries out operations one at a time, blocking. One thread may use it at a time.
+/// Picks the algorithm for each operation and runs it, blocking. One thread may use it at a time.
 class Engine {
  public:
   /// Collective.
@@ -28,54 +25,71 @@ class Engine {
   /// After a failure: stops what can be stopped, and marks memory as at risk if something cannot.
   void abandon() noexcept;
 
-  // Safe on any thread.
+  // Any thread may call these.
+
+  [[nodiscard]] const Transport& transport() const { return *transport_; }
   [[nodiscard]] bool one_host() const { return transport_->hosts().members.size() == 1; }
-  /// Whether `operation` needs neither MPI nor CUDA, and so keeps its deadline whatever happens.
-  [[nodiscard]] bool calls_no_vendor(const Operation& operation) const;
+  /// Whether the operation calls neither the transport nor CUDA, and so keeps its deadline whatever happens.
+  [[nodiscard]] bool calls_no_vendor(const Operation& operation, const Signature& signature) const;
   /// Null if the group works on host memory only.
-  [[nodiscard]] DeviceBridge* bridge() const { return bridge_.get(); }
+  [[nodiscard]] DeviceBridge* bridge() const { return staging_ ? &staging_->bridge() : nullptr; }
+  LocalWork& local_work(Device device) { return device.is_host() ? host_work_ : bridge()->local_work(); }
 
  private:
-  /// With its position in the order, so that a collective which one rank finished alone never pairs with a later one.
+  /// What an operation runs with.
+  struct Task {
+    const Wait& wait;
+    LocalWork& local;
+    /// Null for host memory.
+    DeviceStaging* staging;
+  };
+
+  static void run(const op::Compute& compute, const Task& task);
+  void run(const op::Allreduce& allreduce, const Task& task);
+  void run(const op::ReduceScatter& scatter, const Task& task);
+  void run(const op::AllgatherShards& gather, const Task& task);
+  void run(const op::Allgather& gather, const Task& task) { exchange(gather.inputs, 1, gather.outputs, task); }
+  void run(const op::Alltoall& all, const Task& task) { exchange(all.inputs, ranks(), all.outputs, task); }
+  void run(const op::Broadcast& broadcast, const Task& task);
+  void run(const op::Send& send, const Task& task);
+  void run(const op::Recv& recv, const Task& task);
+  void run(const op::Barrier& /*barrier*/, const Task& task) { barrier(task.wait); }
+  void run(const op::Norm& norm, const Task& task);
+  /// An operation on the host reports its own failure, so there is nothing for a token to find out.
+  static void run(const op::StepToken& /*token*/, const Task& /*task*/) {}
+
+  [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(context_.size); }
+  /// Tags the messages with the collective's place in the order too, so that one which a rank has finished alone never
+  /// matches a later one.
   void begin_collective(const Signature& signature);
   void compare(const Signature& signature, const Wait& wait);
   void barrier(const Wait& wait);
-  void copy_segments(const Operation& operation, std::span<const Segment> segments);
-  void run(const Operation& operation, const Wait& wait);
-  void norm(const Operation& operation, const Wait& wait);
-  void digest(const Operation& operation, const Wait& wait);
-  void broadcast_coalesced(const Operation& operation, const Wait& wait);
-  void run_round(const Operation& operation, const Round& round, const Wait& wait);
-  void run_in_rounds(const Operation& operation, const Wait& wait);
-
-  // For device memory, in engine_device.cpp. Copies to the device have finished only after the bridge's `flush`.
-  void download(Concatenation& data, std::size_t begin, std::size_t count, std::byte* to);
-  void upload(const std::byte* from, Concatenation& data, std::size_t begin, std::size_t count);
-  void allreduce_on_device(const Operation& operation, const Wait& wait);
-  void shards_on_device(const Operation& operation, const Wait& wait);
-  void run_through_pinned(const Operation& operation, const Round& round, const Wait& wait);
-  /// Returns a copy of a kernel's few results.
-  std::vector<std::byte>& fetch(const Buffer& results, const Wait& wait);
+  /// An allgather if each input is one block, and an all-to-all if it has a block for each rank.
+  void exchange(std::span<const Buffer> inputs, std::size_t blocks, std::span<const Buffer> outputs, const Task& task);
+  /// A broadcast if `root` is given, and else an exchange.
+  void run_round(const Round& round, std::optional<int> root, const Wait& wait);
+  void broadcast_coalesced(const op::Broadcast& broadcast, const Task& task);
+  /// Cuts `whole` into rounds, and calls `visit(round)` for each, in host memory.
+  template <class Visit>
+  void for_each_round(const Round& whole, const Task& task, Visit visit);
 
   Context context_;
-  Tuning tuning_;
   /// The most that a round carries of each block, when there is a block for every rank.
   std::size_t block_bytes_;
-  /// Pinned memory has two halves of this size, for what is read and what is written.
-  std::size_t half_bytes_;
+  /// The most that a round carries in all.
+  std::size_t round_bytes_;
   std::unique_ptr<Transport> transport_;
   std::shared_ptr<SharedAllocations> allocations_;
   std::shared_ptr<HostTeam> team_;
-  std::unique_ptr<DeviceBridge> bridge_;
+  HostWork host_work_;
+  std::unique_ptr<DeviceStaging> staging_;
   Allreduce allreduce_;
   ShardExchange shard_exchange_;
-  Collectives collectives_;
-  /// If one team has all ranks.
+  /// Present if all ranks are on one host.
   std::optional<TeamCollectives> team_collectives_;
-  Shards shards_;
   std::vector<Buffer> buffers_;
   std::vector<std::byte> scratch_;
   std::uint64_t sequence_ = 0;
 };
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -1,66 +1,74 @@
-#include <gradsync/mpi.hpp>
+#include "comm/host/host_backend.hpp"
 
-#include <cstdlib>
-
-#include "comm/bootstrap/mpi/checks.hpp"
-#include "comm/bootstrap/mpi/side_channel.hpp"
-#include "comm/device/host/memory.hpp"
 #include "comm/health/monitor.hpp"
 #include "comm/host/worker.hpp"
-#if GRADSYNC_HAS_CUDA
-#include "comm/device/cuda/runtime.hpp"
-#endif
 
-namespace gradsync {
-namespace detail::mpi {
+namespace gradsync::detail::host {
 namespace {
 
-class MpiBackend final : public Backend {
+Capabilities host_capabilities(const Engine& engine) {
+  return {.name = engine.transport().names().backend,
+          .always_deterministic = engine.one_host(),
+          .reduces_host_memory = true,
+          .why_not_captured = "the host takes part in all that MPI does"};
+}
+
+class HostBackend final : public Backend {
  public:
-  MpiBackend(const Context& context, std::unique_ptr<Transport> transport,
-             std::shared_ptr<SharedAllocations> allocations, Tuning tuning)
-      : Backend(context),
+  HostBackend(const Context& context, std::shared_ptr<Engine> engine, std::shared_ptr<SharedAllocations> allocations,
+              Tuning tuning)
+      : Backend(context, host_capabilities(*engine), engine->local_work(context.device), std::make_shared<Order>()),
         tuning_(std::move(tuning)),
         allocations_(std::move(allocations)),
-        engine_(std::make_shared<Engine>(context, std::move(transport), allocations_, tuning_)),
+        engine_(std::move(engine)),
         worker_(context, engine_) {}
 
-  ~MpiBackend() override {
+  ~HostBackend() override {
     leave();
     const bool idle = worker_.quiesce();
     if (idle && context().failure->happened()) engine_->abandon();
     if (context().failure->memory_at_risk()) keep_forever(engine_);
   }
 
-  [[nodiscard]] std::string_view name() const override { return "mpi"; }
-  [[nodiscard]] bool always_deterministic() const override { return engine_->one_host(); }
-  [[nodiscard]] bool reduces_host_memory() const override { return true; }
+  static std::shared_ptr<Backend> start(const Context& context, const MakeTransport& make_transport,
+                                        const std::shared_ptr<SharedAllocations>& allocations, const Tuning& tuning) {
+    const FlightRecorder::Scope scope(*context.recorder, context.comm_id, {"start-up"});
+    return context.or_fail([&] {
+      auto engine = std::make_shared<Engine>(context, make_transport(), allocations, tuning);
+      return std::make_shared<HostBackend>(context, std::move(engine), allocations, tuning);
+    });
+  }
 
   void wait_stream(Stream stream, bool /*captured*/) override {
     if (DeviceBridge* bridge = engine_->bridge()) context().or_fail([&] { bridge->wait_stream(stream); });
   }
-  // The host takes part in every operation, so there is no ordering a stream but by waiting.
-  void order(Ticket ticket, Stream /*stream*/) override { worker_.wait(ticket); }
-  void synchronize(Ticket ticket) override { worker_.wait(ticket); }
-  bool done(Ticket ticket) override { return worker_.done(ticket); }
-  void quiesce() noexcept override { worker_.quiesce(); }
 
-  void barrier(Stream stream) override {
-    wait_stream(stream, false);
-    worker_.wait(submit({.kind = Kind::barrier, .label = {"barrier"}, .device = context().device}));
+  Ticket submit(const Operation& operation) override {
+    engine_->transport().require_running(operation.label.what);
+    const auto enqueue = [&](const Signature& signature, const Label& label) {
+      return worker_.submit(operation, label, signature);
+    };
+    return record_and_enqueue(operation, [&] { return operation.signature(); }, enqueue);
   }
 
-  void zero(std::span<const Segment> segments, DType dtype, Stream stream) override {
-    if (DeviceBridge* bridge = engine_->bridge()) {
-      context().or_fail([&] { bridge->zero(segments, dtype, stream); });
-    } else {
-      host::copy_segments(segments, dtype);
-    }
+  // The host takes part in every operation, so the only way to make a stream wait is for the host to wait.
+  void make_stream_wait(Ticket ticket, Stream /*stream*/) override { worker_.wait(ticket); }
+  void synchronize(Ticket ticket) override { worker_.wait(ticket); }
+  bool done(Ticket ticket) override { return worker_.done(ticket); }
+  void quiesce(Releasing /*releasing*/) noexcept override { worker_.quiesce(); }
+
+  std::shared_ptr<void> allocate(std::size_t size_bytes, Memory memory) override {
+    engine_->transport().require_running("allocate");
+    return own_memory(size_bytes, [&](std::size_t size) {
+      if (DeviceBridge* bridge = engine_->bridge()) return bridge->allocate(size, memory);
+      if (memory == Memory::control) return host::allocate(size);
+      return when_idle({"allocate"}, [&](const Wait& wait) { return engine_->allocate(size, wait); });
+    });
   }
 
   std::shared_ptr<Backend> split(int color, int key) override {
     std::unique_ptr<SideChannel> channel;
-    auto transport = in_turn({"split"}, [&](const Wait& wait) {
+    auto transport = when_idle({"split"}, [&](const Wait& wait) {
       auto made = engine_->split(color, key, wait);
       channel = context().monitor->split_channel(color, made ? made->rank() : 0, made ? made->size() : 0, wait);
       return made;
@@ -68,44 +76,22 @@ class MpiBackend final : public Backend {
     if (!transport) return nullptr;
     Context part = context().for_part(transport->rank(), transport->size());
     part.monitor = part.or_fail([&] { return std::make_shared<Monitor>(part, std::move(channel)); });
-    return start(part, [&] { return std::move(transport); }, std::make_shared<SharedAllocations>(), tuning_);
+    return start_backend(part, [&] { return std::move(transport); }, tuning_);
   }
 
-  std::shared_ptr<Backend> duplicate() override {
-    auto transport = in_turn({"making a Reducer"}, [&](const Wait& wait) { return engine_->split(0, 0, wait); });
+  std::shared_ptr<Backend> duplicate(Label label) override {
+    auto transport = when_idle(label, [&](const Wait& wait) { return engine_->split(0, 0, wait); });
     return start(context().for_new_communicator(), [&] { return std::move(transport); }, allocations_, tuning_);
   }
 
-  template <class MakeTransport>
-  static std::shared_ptr<Backend> start(const Context& context, MakeTransport make_transport,
-                                        std::shared_ptr<SharedAllocations> allocations, const Tuning& tuning) {
-    const FlightRecorder::Scope scope(*context.recorder, context.comm_id, {"start-up"});
-    return context.or_fail(
-        [&] { return std::make_shared<MpiBackend>(context, make_transport(), std::move(allocations), tuning); });
-  }
+  void warm_up(const std::function<std::vector<const Operation*>()>& /*list*/, Label /*label*/) override {}
 
  private:
-  void require_running(const char* call) const override {
-    if (!is_running()) reject("{}: MPI_Finalize has been called", call);
-  }
-
-  [[nodiscard]] const char* why_not_captured() const override { return "the host takes part in all that MPI does"; }
-
-  Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) override {
-    return worker_.submit(operation, label, signature);
-  }
-
-  std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) override {
-    if (memory == Memory::control) return host::allocate(size_bytes);
-    if (DeviceBridge* bridge = engine_->bridge()) return bridge->allocate(size_bytes);
-    return in_turn({"allocate"}, [&](const Wait& wait) { return engine_->allocate(size_bytes, wait); });
-  }
-
-  /// Uses the engine on this thread, after the operations issued so far and before any others.
+  /// Uses the engine on this thread, after the operations submitted so far and before any others.
   template <class Call>
-  std::invoke_result_t<Call, const Wait&> in_turn(Label label, Call call) {
-    require_running(label.what);
-    const std::lock_guard lock(turn());
+  std::invoke_result_t<Call, const Wait&> when_idle(Label label, Call call) {
+    engine_->transport().require_running(label.what);
+    const std::lock_guard lock(order()->mutex);
     worker_.quiesce();
     context().failure->refresh_and_check();
     const FlightRecorder::Scope scope(*context().recorder, context().comm_id, label);
@@ -118,37 +104,11 @@ class MpiBackend final : public Backend {
   Worker worker_;
 };
 
-Device device_for(const MpiOptions& options) {
-  if (!options.device) return Device::host();
-#if GRADSYNC_HAS_CUDA
-  cuda::require_device("make_mpi_group", *options.device);
-  return Device::cuda(*options.device);
-#else
-  reject("make_mpi_group: a device was given, but this gradsync was built without CUDA");
-#endif
-}
-
 }  // namespace
 
-ProcessGroup make_group(MPI_Comm communicator, const MpiOptions& options, const Tuning& tuning) {
-  const Place place = place_in(communicator, "make_mpi_group");
-  require_thread_multiple("make_mpi_group");
-  Context context = Context::make(place.rank, place.size, device_for(options), options.timeout, options.diagnostics);
-  context.monitor = context.or_fail([&] {
-    rendezvous(communicator, context.wait({"start-up"}));
-    return std::make_shared<Monitor>(context, make_side_channel(communicator, context.wait({"start-up"})));
-  });
-  const auto make_transport = [&] {
-    return Transport::split(communicator, 0, 0, tuning.host_id, context.wait({"start-up"}));
-  };
-  return Access::group(MpiBackend::start(context, make_transport, std::make_shared<SharedAllocations>(), tuning));
+std::shared_ptr<Backend> start_backend(const Context& context, const MakeTransport& make_transport,
+                                       const Tuning& tuning) {
+  return HostBackend::start(context, make_transport, std::make_shared<SharedAllocations>(), tuning);
 }
 
-}  // namespace detail::mpi
-
-ProcessGroup make_mpi_group(MPI_Comm communicator, const MpiOptions& options) {
-  const char* host_id = std::getenv("GRADSYNC_HOST_ID");
-  return detail::mpi::make_group(communicator, options, {.host_id = host_id == nullptr ? "" : host_id});
-}
-
-}  // namespace gradsync
+}  // namespace gradsync::detail::host

@@ -7,30 +7,29 @@
 #include "comm/device/host/reduce.hpp"
 #include "comm/group/operation.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
 /// Copies the elements [begin, begin + count) of `data` into an array of type `wire`, and back.
 inline void gather(Concatenation& data, std::size_t begin, std::size_t count, std::byte* to, DType wire) {
-  data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
-    host::convert(piece, to + (offset * size_of(wire)), wire);
-  });
+  data.for_each(begin, count,
+                [&](const Buffer& piece, std::size_t offset) { convert(piece, to + (offset * size_of(wire)), wire); });
 }
 
 inline void scatter(std::byte* from, DType wire, Concatenation& data, std::size_t begin, std::size_t count) {
   data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
-    host::convert({from + (offset * size_of(wire)), piece.count, wire}, piece.data, piece.dtype);
+    convert({from + (offset * size_of(wire)), piece.count, wire}, piece.data, piece.dtype);
   });
 }
 
-/// All of a reduction but its pointers and its count. Sums are formed in f32 anyway, so only a narrow wire counts.
-inline host::Reduction recipe_for(const Operation& operation, std::size_t ranks) {
+/// Fills in all of a `Reduction` but its pointers and its count.
+inline Reduction recipe_for(const op::Reduction& operation, std::size_t ranks) {
   const Arithmetic& arithmetic = operation.arithmetic;
-  const DType wire = operation.dtype == DType::f32 ? arithmetic.wire.value_or(DType::f32) : operation.dtype;
-  host::Reduction recipe{.from = wire,
-                         .to = wire,
-                         .op = arithmetic.op,
-                         .divisor = arithmetic.divisor(static_cast<int>(ranks)),
-                         .scale = arithmetic.scale};
+  const DType wire = arithmetic.wire_type(operation.dtype, Summation::at_owner);
+  Reduction recipe{.from = wire,
+                   .to = wire,
+                   .op = arithmetic.op,
+                   .divisor = arithmetic.divisor(static_cast<int>(ranks)),
+                   .scale = arithmetic.scale};
   if (operation.weights == nullptr) return recipe;
   const std::span weights(operation.weights, ranks);
   if (std::ranges::any_of(weights, [](double weight) { return weight != 1; })) recipe.weights = weights;
@@ -38,12 +37,12 @@ inline host::Reduction recipe_for(const Operation& operation, std::size_t ranks)
   return recipe;
 }
 
-inline void reduce(host::Reduction recipe, std::span<const void* const> sources, std::span<void* const> destinations,
+inline void reduce(Reduction recipe, std::span<const void* const> sources, std::span<void* const> destinations,
                    std::size_t count) {
   recipe.sources = sources;
   recipe.destinations = destinations;
   recipe.count = count;
-  host::reduce(recipe);
+  reduce(recipe);
 }
 
 /// Scratch memory only grows, so that a steady step allocates nothing.
@@ -52,4 +51,4 @@ inline std::byte* at_least(std::vector<std::byte>& scratch, std::size_t size_byt
   return scratch.data();
 }
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
 ShardExchange::ShardExchange(Transport& transport, HostTeam* team, SharedAllocations& allocations,
                              std::size_t stage_bytes, std::size_t message_bytes)
@@ -35,24 +35,36 @@ void ShardExchange::release(const Wait& wait) {
   if (team_ != nullptr) team_->barrier(wait);
 }
 
-void ShardExchange::run(std::span<const Buffer> buffers, const Operation& operation, const Wait& wait) {
-  shards_.assign(buffers, ranks_);
-  const bool shared = team_ != nullptr && placement_.meet(transport_.purpose(), buffers, wait);
-  if (operation.kind == Kind::gather_shards) {
-    shared ? gather_direct(wait) : gather_posted(operation.dtype, wait);
-  } else if (const host::Reduction recipe = recipe_for(operation, ranks_); shared && recipe.from == operation.dtype) {
-    reduce_direct(recipe, wait);
-  } else {
-    reduce_posted(recipe, operation.dtype, wait);
-  }
+void ShardExchange::reduce_scatter(std::span<const Buffer> buffers, Partition partition,
+                                   std::span<const Buffer> outputs, const op::Reduction& scatter, const Wait& wait) {
+  shards_.assign(buffers, partition, ranks_);
+  const Reduction recipe = recipe_for(scatter, ranks_);
+  const bool shared = team_ != nullptr && placement_.meet(transport_.tag(), buffers, wait);
+  shared&& recipe.from == scatter.dtype ? reduce_direct(recipe, outputs, wait)
+                                        : reduce_posted(recipe, outputs, scatter.dtype, wait);
   placement_.forget();
 }
 
-void ShardExchange::reduce_direct(const host::Reduction& recipe, const Wait& wait) {
-  shards_.for_each(self_, 0, shards_.longest(), [&](const Buffer& piece, std::size_t /*offset*/) {
+void ShardExchange::allgather(std::span<const Buffer> buffers, DType dtype, const Wait& wait) {
+  shards_.assign(buffers, Partition::shards, ranks_);
+  const bool shared = team_ != nullptr && placement_.meet(transport_.tag(), buffers, wait);
+  shared ? gather_direct(wait) : gather_posted(dtype, wait);
+  placement_.forget();
+}
+
+template <class Visit>
+void ShardExchange::for_each_own(std::span<const Buffer> outputs, std::size_t begin, std::size_t most, Visit visit) {
+  const Concatenation& own = shards_.of(self_);
+  shards_.for_each(self_, begin, most, [&](const Buffer& terms, std::size_t offset) {
+    visit(terms, part_of(outputs[own.current()], begin + offset - own.current_start(), 0).data, offset);
+  });
+}
+
+void ShardExchange::reduce_direct(const Reduction& recipe, std::span<const Buffer> outputs, const Wait& wait) {
+  for_each_own(outputs, 0, shards_.longest(), [&](const Buffer& terms, void* output, std::size_t /*offset*/) {
     const std::size_t index = shards_.of(self_).current();
-    for (std::size_t rank = 0; rank < ranks_; ++rank) sources_[rank] = placement_.twin(index, piece, rank);
-    reduce(recipe, sources_, {&piece.data, 1}, piece.count);
+    for (std::size_t rank = 0; rank < ranks_; ++rank) sources_[rank] = placement_.twin(index, terms, rank);
+    reduce(recipe, sources_, {&output, 1}, terms.count);
   });
   release(wait);
 }
@@ -68,11 +80,13 @@ void ShardExchange::gather_direct(const Wait& wait) {
 }
 
 // Slot r holds this rank's terms for owner r. Its own go there only to be narrowed.
-void ShardExchange::reduce_posted(const host::Reduction& recipe, DType dtype, const Wait& wait) {
+void ShardExchange::reduce_posted(const Reduction& recipe, std::span<const Buffer> outputs, DType dtype,
+                                  const Wait& wait) {
   const DType wire = recipe.from;
   const std::size_t width = size_of(wire);
   const std::size_t most = slot_bytes_ / width;
   for (std::size_t begin = 0; begin < shards_.longest(); begin += most) {
+    if (begin > 0) release(wait);
     const auto count = [&](std::size_t owner) { return shards_.count(owner, begin, most); };
     for (std::size_t owner = 0; owner < ranks_; ++owner) {
       if (owner != self_ || wire != dtype) gather(shards_.of(owner), begin, count(owner), outbox(owner), wire);
@@ -81,14 +95,13 @@ void ShardExchange::reduce_posted(const host::Reduction& recipe, DType dtype, co
       transport_.send(outbox(peer), count(peer) * width, static_cast<int>(peer));
       transport_.recv(inbox(peer, self_), count(self_) * width, static_cast<int>(peer));
     });
-    shards_.for_each(self_, begin, most, [&](const Buffer& piece, std::size_t offset) {
+    for_each_own(outputs, begin, most, [&](const Buffer& terms, void* output, std::size_t offset) {
       for (std::size_t rank = 0; rank < ranks_; ++rank) sources_[rank] = inbox(rank, self_) + (offset * width);
-      void* own = wire == dtype ? piece.data : outbox(self_) + (offset * width);
-      sources_[self_] = own;
-      reduce(recipe, sources_, {&own, 1}, piece.count);
-      host::convert({own, piece.count, wire}, piece.data, dtype);
+      if (wire == dtype) sources_[self_] = terms.data;
+      void* sum = wire == dtype ? output : outbox(self_) + (offset * width);
+      reduce(recipe, sources_, {&sum, 1}, terms.count);
+      if (wire != dtype) convert({sum, terms.count, wire}, output, dtype);
     });
-    release(wait);
   }
 }
 
@@ -97,6 +110,7 @@ void ShardExchange::gather_posted(DType dtype, const Wait& wait) {
   // All read the same, so it can fill a whole stage.
   const std::size_t most = (team_ != nullptr ? ranks_ : 1) * slot_bytes_ / width;
   for (std::size_t begin = 0; begin < shards_.longest(); begin += most) {
+    if (begin > 0) release(wait);
     const auto count = [&](std::size_t owner) { return shards_.count(owner, begin, most); };
     gather(shards_.of(self_), begin, count(self_), outbox(0), dtype);
     deliver(wait, [&](std::size_t peer) {
@@ -106,8 +120,7 @@ void ShardExchange::gather_posted(DType dtype, const Wait& wait) {
     for (std::size_t owner = 0; owner < ranks_; ++owner) {
       if (owner != self_) scatter(inbox(owner, 0), dtype, shards_.of(owner), begin, count(owner));
     }
-    release(wait);
   }
 }
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -7,23 +7,29 @@
 #include "comm/host/pieces.hpp"
 #include "comm/host/shm/placement.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
-/// `reduce_shards` and `gather_shards` of host memory. An owner always sums in rank order. In shared allocations it
-/// reads the others' memory directly. Otherwise shards are posted in rounds: through the stages on one host, and as
-/// messages across hosts.
+/// Reduce-scatter and allgather of shards, in host memory. The owner of a part always sums it in rank order. If the
+/// buffers lie in shared allocations, it reads the other ranks' memory directly. Otherwise the parts are posted in
+/// rounds: through the staging areas on one host, and as messages across hosts.
 class ShardExchange {
  public:
   /// `team` is null unless it has all ranks. A message carries up to `message_bytes`.
   ShardExchange(Transport& transport, HostTeam* team, SharedAllocations& allocations, std::size_t stage_bytes,
                 std::size_t message_bytes);
 
-  void run(std::span<const Buffer> buffers, const Operation& operation, const Wait& wait);
+  /// `outputs[i]` receives this rank's part of `buffers[i]`. Only the arithmetic of `scatter` is used.
+  void reduce_scatter(std::span<const Buffer> buffers, Partition partition, std::span<const Buffer> outputs,
+                      const op::Reduction& scatter, const Wait& wait);
+  void allgather(std::span<const Buffer> buffers, DType dtype, const Wait& wait);
 
  private:
-  void reduce_direct(const host::Reduction& recipe, const Wait& wait);
+  /// Calls `visit(terms, output, offset)` for the pieces of up to `most` of this rank's elements from `begin` on.
+  template <class Visit>
+  void for_each_own(std::span<const Buffer> outputs, std::size_t begin, std::size_t most, Visit visit);
+  void reduce_direct(const Reduction& recipe, std::span<const Buffer> outputs, const Wait& wait);
+  void reduce_posted(const Reduction& recipe, std::span<const Buffer> outputs, DType dtype, const Wait& wait);
   void gather_direct(const Wait& wait);
-  void reduce_posted(const host::Reduction& recipe, DType dtype, const Wait& wait);
   void gather_posted(DType dtype, const Wait& wait);
 
   /// Where to write slot `slot` of a round, and where to read that slot of rank `from`.
@@ -32,7 +38,8 @@ class ShardExchange {
   /// Ends the writing of a round. `post(peer)` starts the messages to and from a peer, if there are to be any.
   template <class Post>
   void deliver(const Wait& wait, Post post);
-  /// Ends its reading.
+  /// Waits until all ranks have read what this one has written. The next operation begins with a barrier, so the last
+  /// round of a staging area needs none.
   void release(const Wait& wait);
 
   Transport& transport_;
@@ -48,4 +55,4 @@ class ShardExchange {
   std::vector<std::byte> incoming_;
 };
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -1,18 +1,13 @@
 #pragma once
 
-#include <mpi.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <optional>
-#include <string>
 #include <vector>
 
-#include "comm/bootstrap/mpi/before_finalize.hpp"
-#include "comm/group/operation.hpp"
+#include "comm/health/failure.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
 /// Which ranks can share memory.
 struct Hosts {
@@ -25,77 +20,59 @@ struct Hosts {
   [[nodiscard]] const std::vector<int>& here() const { return members[host]; }
 };
 
-/// Messages on a communicator of the group's own.
-///
-/// Everything is built from MPI_Isend and MPI_Irecv. MPI's blocking collectives cannot time out; its non-blocking ones
-/// cannot be cancelled, report errors to MPI_COMM_WORLD's fatal handler, and allocate a copy of the data.
+/// Tagged point-to-point messages between a group's ranks, which is all that the host algorithms need of a network.
+/// One thread may use it at a time.
 class Transport {
  public:
-  /// Collective over `parent`. Null for a negative colour.
-  static std::unique_ptr<Transport> split(MPI_Comm parent, int color, int key, const std::string& host_id,
-                                          const Wait& wait);
-  ~Transport();
-  Transport(const Transport&) = delete;
-  Transport& operator=(const Transport&) = delete;
+  /// The names of the backend ("mpi") and of the library under it ("MPI").
+  struct Names {
+    const char* backend;
+    const char* library;
+  };
 
-  [[nodiscard]] MPI_Comm communicator() const { return communicator_; }
+  virtual ~Transport() = default;
+
+  [[nodiscard]] virtual Names names() const = 0;
+  /// Rejects `call` if the library has been shut down. Any thread may call this.
+  virtual void require_running(const char* call) const = 0;
+  /// These two start a message. In an exchange, send first. Otherwise the peer starts on its data before it has heard
+  /// of ours, its go-ahead queues behind that data, and the two directions of a TCP link take turns.
+  virtual void send(const void* data, std::size_t size_bytes, int peer) = 0;
+  virtual void recv(void* data, std::size_t size_bytes, int peer) = 0;
+  /// Waits for all messages that were started.
+  virtual void complete(const Wait& wait) = 0;
+  /// After a failure: cancels the receives, and returns whether no message is left that may touch memory.
+  virtual bool abandon() noexcept = 0;
+  /// Collective. Returns null for a negative colour.
+  virtual std::unique_ptr<Transport> split(int color, int key, const Wait& wait) = 0;
+
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] const Hosts& hosts() const { return hosts_; }
   /// Treats every rank as a host of its own from now on. All ranks do so together.
   void separate_hosts();
 
-  /// Says what the messages from now on belong to. They pair only with messages of the same digest, so that unlike
-  /// operations never exchange data.
-  void set_purpose(std::uint64_t digest) { purpose_ = digest; }
-  [[nodiscard]] std::uint64_t purpose() const { return purpose_; }
+  /// Messages from now on match only those with the same tag, so that mismatched operations never exchange data.
+  void set_tag(std::uint64_t tag) { tag_ = tag; }
+  [[nodiscard]] std::uint64_t tag() const { return tag_; }
 
-  /// Start a message. In an exchange, send first: otherwise the peer starts on its data before it has heard of ours,
-  /// its go-ahead queues behind that data, and the two directions of a TCP link take turns.
-  void send(const void* data, std::size_t size_bytes, int peer);
-  void recv(void* data, std::size_t size_bytes, int peer);
-  /// Waits for all messages that were started.
-  void complete(const Wait& wait);
-
-  /// The largest `value` of all ranks. It is a barrier too.
+  /// Returns the largest `value` of all ranks. It is a barrier too.
   std::uint64_t agree_on_max(std::uint64_t value, const Wait& wait);
-  /// The `value` of the first rank of this host.
+  /// Returns the `value` of the first rank of this host.
   std::uint64_t broadcast_on_host(std::uint64_t value, const Wait& wait);
 
-  /// After a failure: cancels the receives, and returns whether no message is left that may touch memory.
-  bool abandon() noexcept;
+ protected:
+  /// `host_ids` has a number for each rank, which is equal for ranks that can share memory.
+  Transport(int rank, std::span<const std::uint64_t> host_ids);
 
  private:
-  struct Message {
-    int peer;
-    int size_bytes;
-    bool incoming;
-  };
-
-  Transport() = default;
-  [[nodiscard]] int tag() const { return static_cast<int>(purpose_ % tags_); }
-  void find_hosts(const std::string& host_id);
-  void check_statuses(int outcome, const Wait& wait) const;
-  std::vector<int> unfinished_peers();
-
-  MPI_Comm communicator_ = MPI_COMM_NULL;
-  int rank_ = 0;
-  int size_ = 0;
+  int rank_;
+  int size_;
   Hosts hosts_;
-  std::uint64_t purpose_ = 0;
-  std::uint64_t tags_ = 0;
-  bool abandoned_ = false;
-  bool released_ = false;
-  /// Messages sent, less messages received.
-  std::int64_t balance_ = 0;
-  std::vector<Message> messages_;
-  std::vector<MPI_Request> requests_;
-  std::vector<MPI_Status> statuses_;
-  // Members, because MPI may touch them after a failed wait has returned.
+  std::uint64_t tag_ = 0;
+  // These are members because the network may touch them after a failed wait has returned.
   std::uint64_t own_value_ = 0;
   std::uint64_t other_value_ = 0;
-  /// Retires the communicator.
-  std::optional<BeforeFinalize> ending_;
 };
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -5,7 +5,7 @@
 #include <cfenv>
 #include <map>
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 namespace {
 
 // A caller that has helped is likely to again. For this long the thread does not ask to be woken, but looks by itself.
@@ -111,7 +111,7 @@ void Worker::help(std::unique_lock<std::mutex>& lock, Ticket ticket) {
   // With a device, even cleaning up after a failure calls CUDA.
   const auto can_help = [&] {
     return queue.ended < ticket && !queue.running && queue.engine->bridge() == nullptr &&
-           queue.engine->calls_no_vendor(queue.pending.front().operation);
+           queue.engine->calls_no_vendor(queue.pending.front().operation, queue.pending.front().signature);
   };
   if (!can_help()) return;
   std::fenv_t callers{};
@@ -130,8 +130,8 @@ Ticket Worker::submit(const Operation& operation, const Label& label, const Sign
   std::list<Queue::Job>& spare = queue.spare[{label.what, label.index}];
   if (spare.empty()) spare.emplace_back();
   Queue::Job& job = spare.front();
-  job.operation.loads.reserve(operation.loads.capacity());
   job.operation = operation;
+  if (Copies* copies = job.operation.copies()) copies->loads.reserve(operation.copies()->loads.capacity());
   job.operation.label = label;
   job.signature = signature;
   if (queue.pending.empty()) queue.since = Clock::now();
@@ -159,10 +159,11 @@ bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
     }
     queue.stuck = true;
     context.failure->mark_memory_at_risk();
-    context.failure->record({fmt::format("{} timed out: rank {} is stuck inside MPI or CUDA",
-                                         queue.pending.front().operation.label.text(), context.rank),
-                             {context.rank},
-                             true});
+    context.failure->record(
+        {fmt::format("{} timed out: rank {} is stuck inside {} or CUDA", queue.pending.front().operation.label.text(),
+                     context.rank, queue.engine->transport().names().library),
+         {context.rank},
+         true});
   }
   return queue.ended >= ticket;
 }
@@ -186,4 +187,4 @@ bool Worker::quiesce() noexcept {
   return await_end(lock, queue_->submitted);
 }
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -8,7 +8,7 @@
 
 #include "comm/host/engine.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
 /// The thread that runs a group's operations in order. MPI makes no progress outside its calls, so without one nothing
 /// would overlap. It sleeps whenever it has nothing to do.
@@ -43,4 +43,4 @@ class Worker {
   std::thread thread_;
 };
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

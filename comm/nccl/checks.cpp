@@ -28,12 +28,11 @@ void Checks::compare(const Signature& signature, const Label& label) {
               "the comparison kernel");
 }
 
-void Checks::compare_message(const Operation& operation, const Label& label) {
-  const bool sends = operation.kind == Kind::send;
-  const int peer = operation.peer;
+void Checks::compare_message(Call::Function function, std::span<const Buffer> buffers, int peer, const Label& label) {
+  const bool sends = function == Call::Function::send;
   // A digest of the list, and for the error's message its total count with its first type in the low byte.
   kernels::Words own{};
-  for (const Buffer& buffer : sends ? operation.inputs : operation.outputs) {
+  for (const Buffer& buffer : buffers) {
     if (buffer.count == 0) continue;
     own = {mix(own[0], buffer.dtype, buffer.count),
            (own[1] == 0 ? static_cast<std::uint64_t>(buffer.dtype) : own[1]) + (buffer.count << 8)};
@@ -41,8 +40,7 @@ void Checks::compare_message(const Operation& operation, const Label& label) {
   if (own[1] == 0) return;
   kernels::Words* words = &memory().words;
   if (sends) cuda::check(kernels::write_words(words, own, signals(), native()), "the comparison kernel");
-  stream_.add(
-      {sends ? Call::Function::send : Call::Function::recv, words, words, own.size(), ncclUint64, ncclSum, peer});
+  stream_.add({function, words, words, own.size(), ncclUint64, ncclSum, peer});
   stream_.launch();
   if (sends) return;
   cuda::check(
@@ -61,17 +59,12 @@ void Checks::sum_tokens(std::uint64_t history, float* skip, double* norm, const 
               "the token kernel");
 }
 
-void Checks::check_step(const Operation& operation, std::uint64_t history, const Label& label) {
-  auto* const skip = static_cast<float*>(operation.outputs[0].data);
-  auto* const norm = operation.outputs.size() > 1 ? static_cast<double*>(operation.outputs[1].data) : nullptr;
-  sum_tokens(history, skip, norm, label);
-  stream_.copy(operation.stores, DType::u8, {.only_if = skip});
+void Checks::check_step(const op::StepToken& token, std::uint64_t history, const Label& label) {
+  sum_tokens(history, token.skip_flag, token.norm, label);
+  stream_.copy(token.gradients, DType::u8, {.only_if = token.skip_flag});
 }
 
-// A message has no stale copy of its words to be mistaken for, so comparing them again is enough.
-void Checks::confirm(const Operation& operation, const Label& label) {
-  is_collective(operation.kind) ? sum_tokens(0, &memory().skip, nullptr, label) : compare_message(operation, label);
-}
+void Checks::confirm(const Label& label) { sum_tokens(0, &memory().skip, nullptr, label); }
 
 Finding explain_mismatch(const Signature& signature, const kernels::Words& seen, int rank, int size) {
   if (signature.kind == Kind::token) {

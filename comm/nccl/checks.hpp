@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <memory>
 
-#include "comm/health/signature.hpp"
 #include "comm/nccl/comm_stream.hpp"
 
 namespace gradsync::detail::nccl {
@@ -23,15 +22,15 @@ class Checks {
   /// Collective. All ranks must bring the same signature.
   void compare(const Signature& signature, const Label& label);
   /// Ahead of a send or a recv, whose other end must have the same types and counts.
-  void compare_message(const Operation& operation, const Label& label);
+  void compare_message(Call::Function function, std::span<const Buffer> buffers, int peer, const Label& label);
 
-  /// Collective. Ends a step by summing a token from each rank; see `Kind::token`. A rank's token is a hash of
+  /// Collective. Ends a step by summing a token from each rank; see `op::StepToken`. A rank's token is a hash of
   /// `history` and of a counter on the device, or a wrong one if the rank has failed. A rank records its failure before
   /// it aborts, so if any rank can have passed on garbage, or had another history, no rank finds the total that it
   /// expects.
-  void check_step(const Operation& operation, std::uint64_t history, const Label& label);
-  /// After an operation of the caller's: fails unless the ranks that took part were still healthy at its end.
-  void confirm(const Operation& operation, const Label& label);
+  void check_step(const op::StepToken& token, std::uint64_t history, const Label& label);
+  /// Collective. Follows a collective of the caller's, and fails unless all ranks were still healthy at its end.
+  void confirm(const Label& label);
 
  private:
   struct Memory;

@@ -5,7 +5,7 @@ namespace gradsync::detail::nccl {
 CommStream::CommStream(Context context, std::shared_ptr<Communicator> communicator, bool captured)
     : context_(std::move(context)),
       communicator_(std::move(communicator)),
-      kernels_(context_, view(), communicator_->settings().max_kernel_blocks, captured) {
+      kernels_(context_.device, context_.timeout, view(), communicator_->settings().max_kernel_blocks, captured) {
   // After a failure this may be kept for ever, and the monitor's thread must not be.
   context_.monitor = nullptr;
 }

@@ -5,9 +5,14 @@
 #include <vector>
 
 #include "comm/device/cuda/kernel_calls.hpp"
+#include "comm/group/cuda_memory.hpp"
+#include "comm/group/operation.hpp"
 #include "comm/nccl/communicator.hpp"
 
 namespace gradsync::detail::nccl {
+
+/// One rank has nothing in transit.
+inline Summation summation_on(std::size_t ranks) { return ranks > 1 ? Summation::in_transit : Summation::at_owner; }
 
 /// The stream that NCCL runs on, and the means to put NCCL calls and kernels on it. One thread may use it at a time.
 class CommStream {

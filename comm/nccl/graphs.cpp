@@ -12,7 +12,7 @@ void Graphs::launch(const Operation& operation, const Launcher::Terms& terms, co
     cuda::check(kernels::tick(&counter, cuda::native(launcher_.stream())), "the tick kernel");
   };
   leave_marker_in_graph();
-  const bool may_hang = !is_local(operation.kind);
+  const bool may_hang = !operation.is<op::Compute>();
   if (may_hang) tick(signals_->started_in_graphs);
   launcher_.launch(operation, terms, wait);
   if (may_hang) tick(signals_->ended_in_graphs);

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 
+#include "comm/nccl/event_timer.hpp"
 #include "comm/nccl/graphs.hpp"
 #include "comm/nccl/watchdog.hpp"
 
@@ -59,7 +60,7 @@ class LaunchQueue {
   };
 
   [[nodiscard]] kernels::Signals& signals() const { return *static_cast<kernels::Signals*>(signals_.get()); }
-  Ticket launch_now(const Operation& operation, const Launcher::Terms& terms, const Label& label);
+  Ticket launch_now(const Operation& operation, Kind kind, const Launcher::Terms& terms, const Label& label);
   void record_end(Ticket ticket);
   void shut_down() const noexcept;
 
@@ -68,6 +69,7 @@ class LaunchQueue {
   std::shared_ptr<Communicator> communicator_;
   std::shared_ptr<void> signals_;
   std::shared_ptr<Launcher> launcher_;
+  EventTimer timer_{context_};
   /// A hash of the collectives since the last token, outside graphs and inside them.
   std::array<std::uint64_t, 2> histories_{};
   std::atomic<bool> in_live_graph_ = false;

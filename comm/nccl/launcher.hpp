@@ -5,12 +5,11 @@
 #include <vector>
 
 #include "comm/nccl/checks.hpp"
-#include "comm/nccl/packer.hpp"
+#include "comm/nccl/reductions.hpp"
 
 namespace gradsync::detail::nccl {
 
-/// Turns an operation into kernels and NCCL calls on a stream of its own. NCCL works on the caller's buffers where it
-/// can, and the rest goes through a `Packer`. One thread may use this at a time.
+/// Turns an operation into kernels and NCCL calls on a stream of its own. One thread may use it at a time.
 class Launcher {
  public:
   /// What the group has decided about one operation. All but `may_block` must be the same on all ranks.
@@ -21,7 +20,7 @@ class Launcher {
     const Signature* compared = nullptr;
     /// See `Checks::confirm`.
     bool confirmed = false;
-    /// For `Kind::token`.
+    /// For `op::StepToken`.
     std::uint64_t history = 0;
     /// See `Communicator::launch`.
     bool may_block = false;
@@ -47,37 +46,35 @@ class Launcher {
 
  private:
   void dispatch(const Operation& operation, const Terms& terms, const Label& label);
-  [[nodiscard]] bool nccl_can_average(DType dtype, const Arithmetic& arithmetic) const;
-  [[nodiscard]] Packer::Reduction reduction_of(const Operation& operation, DType dtype) const;
-  [[nodiscard]] bool reduces_in_place(const Operation& operation, const Buffer& buffer, bool pack_small) const;
-  void add_reduction_in_place(Kind kind, const Buffer& buffer, ncclRedOp_t op);
-
-  /// An allreduce or a reduction of shards.
-  void reduce(const Operation& operation);
-  void reduce_packed(const Operation& operation, const Packer::Reduction& reduction);
-  void reduce_scatter(const Operation& operation);
-  void gather_shards(const Operation& operation);
-  void broadcast(const Operation& operation);
-  void exchange_blocks(const Operation& operation);
-  void send_or_receive(const Operation& operation, bool compared, const Label& label);
-  void norm(const Operation& operation);
-  void digest(const Operation& operation);
+  void run(const op::Compute& compute);
+  void run(const op::Allreduce& allreduce) { reductions_.launch(allreduce, terms_.sums_only); }
+  void run(const op::ReduceScatter& scatter) { reductions_.launch(scatter, terms_.sums_only); }
+  void run(const op::AllgatherShards& gather);
+  void run(const op::Allgather& gather);
+  void run(const op::Alltoall& exchange);
+  void run(const op::Broadcast& broadcast);
+  void run(const op::Send& send) { run_message(Call::Function::send, send.buffers, send.peer); }
+  void run(const op::Recv& recv) { run_message(Call::Function::recv, recv.buffers, recv.peer); }
+  /// The comparison of signatures, which comes first, is all that a barrier takes.
+  void run(const op::Barrier& /*barrier*/) {}
+  void run(const op::Norm& norm);
+  void run(const op::StepToken& token) { checks_.check_step(token, terms_.history, label_); }
+  void run_message(Call::Function function, std::span<const Buffer> buffers, int peer);
 
   CommStream stream_;
   Pipeline pipeline_;
   Packer packer_;
+  Reductions reductions_;
   Checks checks_;
-  cuda::Event followed_;
+  cuda::Event event_;
   std::size_t unpacked_bytes_;
-  bool sums_only_ = false;
-
-  // Kept between calls, so that a steady step allocates nothing.
-  std::vector<Segment> segments_;
-  std::vector<Buffer> in_place_;
-  std::vector<Buffer> sources_;
-  std::vector<Buffer> targets_;
+  /// Those of the operation that is being launched.
+  Terms terms_;
+  Label label_;
+  // These are kept between calls, so that a steady step allocates nothing.
+  std::vector<Buffer> packed_;
   Shards shards_;
-  Operation subtotals_{.kind = Kind::allreduce, .dtype = DType::f64};
+  op::Allreduce subtotals_{{.dtype = DType::f64}};
 };
 
 }  // namespace gradsync::detail::nccl

@@ -4,9 +4,9 @@
 #include <bit>
 #include <stdexcept>
 
+#include "comm/base/buffer.hpp"
 #include "comm/base/hash.hpp"
 #include "comm/base/reject.hpp"
-#include "comm/group/operation.hpp"
 #include "comm/health/failure.hpp"
 
 // Functions that are newer than the oldest supported release are weak symbols. The loader leaves them null in a library

@@ -10,7 +10,6 @@
 #include "comm/device/device_checks.hpp"
 #include "comm/group/host_exchange.hpp"
 #include "comm/health/monitor.hpp"
-#include "comm/nccl/bucket_timer.hpp"
 #include "comm/nccl/launch_queue.hpp"
 
 namespace gradsync::detail::nccl {
@@ -31,11 +30,35 @@ std::int64_t host_number() {
   return static_cast<std::int64_t>(hash_text(posed != nullptr ? posed : name.data()));
 }
 
+/// The inputs and outputs of a collective on the caller's buffers. What works in place has only outputs.
+auto buffers_of_collective(const Operation& operation) {
+  using Lists = std::array<std::span<const Buffer>, 2>;
+  return std::visit(
+      Overloaded{[](const op::Allreduce& op) { return Lists{{{}, op.buffers}}; },
+                 [](const op::ReduceScatter& op) { return Lists{op.buffers, op.outputs}; },
+                 [](const op::AllgatherShards& op) { return Lists{{{}, op.buffers}}; },
+                 [](const op::Allgather& op) { return Lists{op.inputs, op.outputs}; },
+                 [](const op::Alltoall& op) { return Lists{op.inputs, op.outputs}; },
+                 [](const op::Broadcast& op) { return Lists{{{}, op.buffers}}; },
+                 [](const op::Send&) { return Lists(); }, [](const op::Recv&) { return Lists(); },
+                 [](const op::Barrier&) { return Lists(); }, [](const op::Norm&) { return Lists(); },
+                 [](const op::StepToken&) { return Lists(); }, [](const op::Compute&) { return Lists(); }},
+      operation.body);
+}
+
+Capabilities nccl_capabilities(int ranks) {
+  return {.name = "nccl",
+          .summation = summation_on(static_cast<std::size_t>(ranks)),
+          .shares_order = ranks > 1,
+          .needs_step_token = ranks > 1};
+}
+
 /// A group, or one of its Reducers. They differ in their communicator and their graphs, and share the rest.
 class NcclBackend final : public Backend {
  public:
   NcclBackend(const Context& context, std::shared_ptr<LaunchQueue> queue, std::shared_ptr<Order> order)
-      : Backend(context, std::move(order)), queue_(std::move(queue)) {}
+      : Backend(context, nccl_capabilities(context.size), queue->launcher().kernels(), std::move(order)),
+        queue_(std::move(queue)) {}
 
   ~NcclBackend() override {
     leave();
@@ -58,25 +81,29 @@ class NcclBackend final : public Backend {
     });
   }
 
-  [[nodiscard]] std::string_view name() const override { return "nccl"; }
-  [[nodiscard]] bool always_deterministic() const override { return false; }
-  [[nodiscard]] bool reduces_host_memory() const override { return false; }
-  [[nodiscard]] bool shares_order() const override { return context().size > 1; }
-
   void wait_stream(Stream stream, bool captured) override {
     on_device([&] {
-      const std::lock_guard lock(turn());
+      const std::lock_guard lock(order()->mutex);
       captured ? graphs().wait_stream(stream) : queue_->launcher().wait_stream(stream);
     });
   }
-  void order(Ticket ticket, Stream stream) override {
+  Ticket submit(const Operation& operation) override {
+    const auto enqueue = [&](const Signature& signature, const Label& label) {
+      const cuda::DeviceScope scope(context().device);
+      return queue_->launch(operation, signature, by_caller(operation), operation.captured ? &graphs() : nullptr,
+                            context().comm_id, label);
+    };
+    return record_and_enqueue(operation, [&] { return sign(operation); }, enqueue);
+  }
+
+  void make_stream_wait(Ticket ticket, Stream stream) override {
     const bool captured = is_captured(context().device, stream);
     if (captured != (ticket == kCapturedTicket) && !done(ticket)) {
       reject("wait: a stream that is being captured cannot wait for an operation from before the capture");
     }
     on_device([&] {
       if (ticket != kCapturedTicket) return queue_->make_stream_wait(stream, ticket);
-      const std::lock_guard lock(turn());
+      const std::lock_guard lock(order()->mutex);
       graphs().make_stream_wait(stream);
     });
   }
@@ -88,33 +115,13 @@ class NcclBackend final : public Backend {
     reject_captured(ticket);
     return on_device([&] { return queue_->done(ticket); });
   }
-  void quiesce() noexcept override { queue_->quiesce(); }
-
-  void check_graphs_gone() noexcept override {
-    std::unique_lock lock(turn());
-    const auto graphs = graphs_;
-    lock.unlock();
-    // CUDA lets go of a destroyed graph on a thread of its own.
-    if (!graphs || in_live_graph_ || poll_until(Clock::now() + kGrace, [&] { return !graphs->any_alive(); })) return;
-    in_live_graph_ = true;
-    queue_->note_live_graph();
-    context().failure->mark_memory_at_risk();
-    context().log.warn(
-        "a CUDA graph still holds operations of a {} that is being destroyed, so the group's communicator and "
-        "memory are never released. Destroy the cudaGraphExec_t and the cudaGraph_t first",
-        context().comm_id == 0 ? "group" : "Reducer");
+  void quiesce(Releasing releasing) noexcept override {
+    queue_->quiesce();
+    if (releasing == Releasing::yes) check_graphs_gone();
   }
 
-  // The operation follows the stream, so its end is also the end of the stream's earlier work. Once the host has seen
-  // that end, the stream has nothing left to wait for.
-  void barrier(Stream stream) override {
-    wait_stream(stream, false);
-    const Ticket ticket = submit({.kind = Kind::barrier, .label = {"barrier"}, .device = context().device});
-    synchronize(ticket);
-  }
-
-  void zero(std::span<const Segment> segments, DType dtype, Stream stream) override {
-    on_device([&] { queue_->launcher().kernels().zero(segments, dtype, stream); });
+  std::shared_ptr<void> allocate(std::size_t size_bytes, Memory memory) override {
+    return own_memory(size_bytes, [&](std::size_t size) { return obtain(size, memory); });
   }
 
   std::shared_ptr<Backend> split(int color, int key) override {
@@ -132,35 +139,46 @@ class NcclBackend final : public Backend {
   }
 
   // The barrier is in the group's communicator, so a rank that does something else is named, whatever its Reducers are.
-  std::shared_ptr<Backend> duplicate() override {
-    synchronize(submit({.kind = Kind::barrier, .label = {"making a Reducer"}, .device = context().device}));
-    const std::lock_guard lock(turn());
+  std::shared_ptr<Backend> duplicate(Label label) override {
+    synchronize(submit({label, context().device, op::Barrier()}));
+    const std::lock_guard lock(order()->mutex);
     queue_->quiesce();
     context().failure->check();
     // The tables of Reducers that are gone would otherwise fill the cache.
     queue_->launcher().forget_tables();
-    return std::make_shared<NcclBackend>(context().for_new_communicator(), queue_, shared_order());
+    return std::make_shared<NcclBackend>(context().for_new_communicator(), queue_, order());
   }
 
   // NCCL connects for an algorithm when it first picks it, and holds up the host until all ranks have come.
-  void prepare(std::span<const Operation* const> operations, Label label) override {
+  void warm_up(const std::function<std::vector<const Operation*>()>& list, Label label) override {
     if (context().size == 1) return;
-    const auto sums_in_order = [](const Operation* operation) { return operation->arithmetic.deterministic; };
+    const std::vector<const Operation*> operations = list();
+    const auto sums_in_order = [](const Operation* operation) {
+      return operation->reduction() != nullptr && operation->reduction()->arithmetic.deterministic;
+    };
     if (!peer_probe_ && std::ranges::any_of(operations, sums_in_order)) connect_to_peers(label);
-    const std::lock_guard lock(turn());
+    const std::lock_guard lock(order()->mutex);
     const FlightRecorder::Scope scope(*context().recorder, context().comm_id, label);
     on_device(
         [&] { queue_->launcher().rehearse(operations, queue_->agreement.sums_only, context().wait(scope.label())); });
   }
 
-  void read_timings(std::span<Timing* const> timings) override {
-    on_device([&] {
-      std::call_once(timer_made_, [&] { timer_.emplace(); });
-      timer_->read(timings, context().wait({"reading the timings"}));
-    });
+ private:
+  void check_graphs_gone() noexcept {
+    std::unique_lock lock(order()->mutex);
+    const auto graphs = graphs_;
+    lock.unlock();
+    // CUDA lets go of a destroyed graph on a thread of its own.
+    if (!graphs || in_live_graph_ || poll_until(Clock::now() + kGrace, [&] { return !graphs->any_alive(); })) return;
+    in_live_graph_ = true;
+    queue_->note_live_graph();
+    context().failure->mark_memory_at_risk();
+    context().log.warn(
+        "a CUDA graph still holds operations of a {} that is being destroyed, so the group's communicator and "
+        "memory are never released. Destroy the cudaGraphExec_t and the cudaGraph_t first",
+        context().comm_id == 0 ? "group" : "Reducer");
   }
 
- private:
   /// Agrees on what all ranks must do alike. Being the first collective, it also makes NCCL connect.
   void introduce() {
     const bool compares =
@@ -186,11 +204,8 @@ class NcclBackend final : public Backend {
     const auto ranks = static_cast<std::size_t>(context().size);
     peer_probe_ = allocate(2 * ranks, Memory::group);
     const Buffer both{peer_probe_.get(), 2 * ranks, DType::u8, context().device};
-    synchronize(submit({.kind = Kind::alltoall,
-                        .label = label,
-                        .device = context().device,
-                        .inputs = {part_of(both, 0, ranks)},
-                        .outputs = {part_of(both, ranks, ranks)}}));
+    synchronize(
+        submit({label, context().device, op::Alltoall{{part_of(both, 0, ranks)}, {part_of(both, ranks, ranks)}}}));
   }
 
   template <class Body>
@@ -204,20 +219,18 @@ class NcclBackend final : public Backend {
   /// Runs a blocking collective after the operations issued so far and before any others.
   template <class Body>
   std::invoke_result_t<Body, const Label&> when_idle(Label label, Body call) {
-    const std::lock_guard lock(turn());
+    const std::lock_guard lock(order()->mutex);
     queue_->quiesce();
     const FlightRecorder::Scope scope(*context().recorder, context().comm_id, label);
     return context().or_fail([&] { return call(scope.label()); });
   }
-
-  [[nodiscard]] const char* why_not_captured() const override { return nullptr; }
 
   static void reject_captured(Ticket ticket) {
     if (ticket != kCapturedTicket) return;
     reject("this was captured in a CUDA graph, so only a stream of that capture can wait for it, and the host cannot");
   }
 
-  /// Needs the turn.
+  /// Needs the order's mutex.
   Graphs& graphs() {
     if (!graphs_) graphs_ = queue_->make_graphs();
     return *graphs_;
@@ -225,15 +238,15 @@ class NcclBackend final : public Backend {
 
   /// Whether the caller chose its buffers, so that neither the making of a Reducer nor a token vouches for it.
   [[nodiscard]] bool by_caller(const Operation& operation) const {
-    return context().comm_id == 0 || operation.kind == Kind::gather_shards;
+    return context().comm_id == 0 || operation.is<op::AllgatherShards>();
   }
 
   // NCCL picks the symmetric kernels by this rank's buffers alone, and they use this rank's offsets in every rank's
   // window. So where a buffer lies in a window is part of what all ranks must agree on.
-  [[nodiscard]] Signature sign(const Operation& operation) const override {
-    Signature signature = Signature::of(operation);
-    if (!by_caller(operation) || !is_collective(operation.kind)) return signature;
-    const auto add = [&](const std::vector<Buffer>& buffers, const std::vector<Buffer>& paired) {
+  [[nodiscard]] Signature sign(const Operation& operation) const {
+    Signature signature = operation.signature();
+    if (!by_caller(operation)) return signature;
+    const auto add = [&](std::span<const Buffer> buffers, std::span<const Buffer> paired, bool are_inputs) {
       for (std::size_t i = 0; i < buffers.size(); ++i) {
         const auto place = queue_->communicator().place_in_window(buffers[i].data);
         if (!place || buffers[i].count == 0) continue;
@@ -241,24 +254,19 @@ class NcclBackend final : public Backend {
         const bool own_block = i < paired.size() && paired[i].count > buffers[i].count &&
                                buffers[i].data == part_of(paired[i], self() * buffers[i].count, 0).data;
         if (!own_block && !signature.arena_offset) signature.arena_offset = place->offset;
-        signature.digest = mix(signature.digest, &buffers == &operation.inputs, i, place->window,
-                               own_block ? ~std::size_t{0} : place->offset);
+        signature.digest =
+            mix(signature.digest, are_inputs, i, place->window, own_block ? ~std::size_t{0} : place->offset);
       }
     };
-    add(operation.inputs, operation.outputs);
-    add(operation.outputs, operation.inputs);
+    const auto [inputs, outputs] = buffers_of_collective(operation);
+    add(inputs, outputs, true);
+    add(outputs, inputs, false);
     return signature;
   }
 
   [[nodiscard]] std::size_t self() const { return static_cast<std::size_t>(context().rank); }
 
-  Ticket enqueue(const Operation& operation, const Label& label, const Signature& signature) override {
-    const cuda::DeviceScope scope(context().device);
-    return queue_->launch(operation, signature, by_caller(operation), operation.captured ? &graphs() : nullptr,
-                          context().comm_id, label);
-  }
-
-  std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) override {
+  std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) {
     const cuda::DeviceScope scope(context().device);
     if (memory == Memory::control) return cuda::allocate_pinned(size_bytes, context().device, context().timeout);
     // Across hosts the symmetric kernels do not apply, and NCCL's others then wait on a window without heeding an
@@ -284,7 +292,7 @@ class NcclBackend final : public Backend {
 
   /// After a failure, aborting has done that.
   void close_window() noexcept {
-    const std::lock_guard lock(turn());
+    const std::lock_guard lock(order()->mutex);
     queue_->quiesce();
     if (context().failure->happened()) return;
     try {
@@ -303,8 +311,6 @@ class NcclBackend final : public Backend {
   /// Null until something is captured.
   std::shared_ptr<Graphs> graphs_;
   bool in_live_graph_ = false;
-  std::once_flag timer_made_;
-  std::optional<BucketTimer> timer_;
 };
 
 }  // namespace

@@ -1,13 +1,12 @@
-// What the factories of a backend that is not in this build answer.
-#include <gradsync/config.hpp>
+// The NCCL factories of a build without NCCL.
 #include <gradsync/nccl.hpp>
+
 #if GRADSYNC_HAS_MPI
 #include <gradsync/mpi.hpp>
 #endif
 
 #include "comm/base/reject.hpp"
 
-#if !GRADSYNC_HAS_NCCL
 namespace gradsync {
 namespace {
 
@@ -23,4 +22,3 @@ ProcessGroup make_nccl_group_from(ncclComm*, const NcclOptions&) { reject_nccl()
 ProcessGroup make_nccl_group(MPI_Comm, const NcclOptions&) { reject_nccl(); }
 
 }  // namespace gradsync
-#endif

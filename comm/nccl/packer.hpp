@@ -3,7 +3,6 @@
 #include <span>
 #include <vector>
 
-#include "comm/base/shards.hpp"
 #include "comm/nccl/pipeline.hpp"
 
 namespace gradsync::detail::nccl {
@@ -23,7 +22,7 @@ class Packer {
     /// Buffers that are not packed, but need the transform too. `wire` must then be `dtype`.
     std::span<const Segment> scaled_in_place{};
     /// If given, NCCL only moves the terms, and each owner sums them by this operation's arithmetic.
-    const Operation* in_rank_order = nullptr;
+    const op::Reduction* in_rank_order = nullptr;
     /// Takes more rounds rather than the large scratch memory.
     bool small_scratch = false;
   };

@@ -16,7 +16,7 @@ bool overlaps(const Buffer& buffer, const void* data, std::size_t length_bytes) 
 }  // namespace
 
 Pipeline::Pipeline(CommStream& stream, const Tuning& tuning, int most_blocks, bool captured)
-    : stream_(stream), copier_(stream.context(), side_.view(), most_blocks, captured) {
+    : stream_(stream), copier_(stream.context().device, stream.context().timeout, side_.view(), most_blocks, captured) {
   // However many ranks there are, each half must have room for the terms and the sum of a slice for each.
   const std::size_t least_bytes = 4 * stream.ranks() * 64 * sizeof(double);
   small_.size_bytes = std::max(tuning.small_scratch_bytes, least_bytes);

@@ -78,7 +78,7 @@ class Pipeline {
 
   CommStream& stream_;
   cuda::OwnedStream side_;
-  cuda::Copier copier_;
+  cuda::Kernels copier_;
   cuda::Event event_;
   Block small_;
   Block large_;

@@ -22,9 +22,6 @@ bool has_reached(std::uint32_t& counter, Ticket ticket) {
   return static_cast<std::int32_t>(read(counter) - static_cast<std::uint32_t>(ticket)) >= 0;
 }
 
-/// Whether it may be writing straight into weights, which no token can protect.
-bool overwrites(Kind kind) { return kind == Kind::broadcast || kind == Kind::allgather || kind == Kind::gather_shards; }
-
 }  // namespace
 
 /// Tells the device of a failure as that is recorded, and so before any abort.
@@ -88,7 +85,7 @@ Ticket Watchdog::begin_operation(const Label& label, Kind kind) {
   if (flights_.empty()) since_ = Clock::now();
   flights_.splice(flights_.end(), spare_, spare_.begin());
   const Ticket ticket = succeeded_ + flights_.size();
-  if (overwrites(kind) && context_.size > 1) alarm_->last_overwriting = ticket;
+  if (kind == Kind::overwriting && context_.size > 1) alarm_->last_overwriting = ticket;
   return ticket;
 }
 
@@ -99,7 +96,7 @@ void Watchdog::end_operation(std::size_t queue_entries) {
 }
 
 void Watchdog::note_captured(Kind kind) {
-  if (overwrites(kind) && context_.size > 1) alarm_->overwrites_in_graph = true;
+  if (kind == Kind::overwriting && context_.size > 1) alarm_->overwrites_in_graph = true;
 }
 
 void Watchdog::retire_locked() {

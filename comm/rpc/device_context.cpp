@@ -1,8 +1,9 @@
 #include "comm/rpc/device_context.hpp"
 
+#include "comm/base/buffer.hpp"
 #include "comm/base/reject.hpp"
+#include "comm/device/current_stream.hpp"
 #include "comm/device/device_checks.hpp"
-#include "comm/group/backend.hpp"
 
 namespace gradsync::detail::remote {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "comm/base/buffer.hpp"
 #include "comm/base/reject.hpp"
-#include "comm/group/operation.hpp"
 
 namespace gradsync::detail::remote {
 

@@ -1,6 +1,6 @@
 #include "comm/rpc/marshaller.hpp"
 
-#include "comm/group/operation.hpp"
+#include "comm/base/buffer.hpp"
 #include "comm/rpc/device_map.hpp"
 #include "comm/rpc/disposal.hpp"
 

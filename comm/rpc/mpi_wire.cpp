@@ -22,10 +22,10 @@
 #include <mutex>
 #include <tuple>
 
+#include "comm/base/buffer.hpp"
 #include "comm/bootstrap/mpi/before_finalize.hpp"
 #include "comm/bootstrap/mpi/checks.hpp"
 #include "comm/device/host/memory.hpp"
-#include "comm/group/operation.hpp"
 #include "comm/health/failure.hpp"
 
 // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests are completed by MPI_Test, or given up on

@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "comm/group/operation.hpp"
+#include "comm/base/buffer.hpp"
 #include "comm/rpc/disposal.hpp"
 
 namespace gradsync::detail::remote {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "comm/base/buffer.hpp"
 #include "comm/base/reject.hpp"
-#include "comm/group/operation.hpp"
 #include "reducer/autograd/messages.hpp"
 
 namespace gradsync::detail::remote {

@@ -1,10 +1,10 @@
 // The public handles.
 #include <fmt/format.h>
 
+#include "comm/base/buffer.hpp"
 #include "comm/base/log.hpp"
 #include "comm/base/reject.hpp"
 #include "comm/device/host/reduce.hpp"
-#include "comm/group/operation.hpp"
 #include "comm/health/failure.hpp"
 #include "reducer/autograd/backward.hpp"
 #include "reducer/autograd/pass.hpp"

@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <map>
 #include "comm/base/reject.hpp"
-#include "comm/group/operation.hpp"
-#include "reducer/step/step_runner.hpp"
+
+#include "comm/base/buffer.hpp"
+#include "reducer/reducer_core.hpp"
 
 namespace gradsync {
 namespace autograd {
@@ -34,12 +36,7 @@ Edge leaf(std::string name, Device device) {
 
 Edge leaf(Reducer& reducer, ParameterId id) {
   const Gradient held = reducer.gradient(id);
-  const std::shared_ptr<detail::ReducerCore>& core = detail::ReducerAccess::core(reducer);
-  const std::lock_guard lock(core->mutex);
-  if (id >= core->leaves.size()) core->leaves.resize(id + 1);
-  std::shared_ptr<void>& node = core->leaves[id];
-  if (!node) node = std::make_shared<detail::remote::ReducerNode>(core, id, held);
-  return {std::static_pointer_cast<detail::remote::ReducerNode>(node)};
+  return {detail::remote::ReducerNode::of(detail::ReducerAccess::core(reducer), id, held)};
 }
 
 }  // namespace autograd
@@ -55,14 +52,26 @@ ReducerNode::ReducerNode(std::weak_ptr<ReducerCore> reducer, ParameterId id, con
       id_(id),
       sum_{held.data, held.count, held.dtype, held.device} {}
 
+// A Reducer knows nothing of autograd, so its nodes are kept here, until a later call finds that it is gone.
+std::shared_ptr<ReducerNode> ReducerNode::of(const std::shared_ptr<ReducerCore>& reducer, ParameterId id,
+                                             const Gradient& held) {
+  static std::mutex mutex;
+  static std::map<std::weak_ptr<ReducerCore>, std::map<ParameterId, std::shared_ptr<ReducerNode>>, std::owner_less<>>
+      nodes;
+  const std::lock_guard lock(mutex);
+  std::erase_if(nodes, [](const auto& entry) { return entry.first.expired(); });
+  std::shared_ptr<ReducerNode>& node = nodes[reducer][id];
+  if (!node) node = std::make_shared<ReducerNode>(reducer, id, held);
+  return node;
+}
+
 void ReducerNode::add_and_mark(const Tensor& gradient, DeviceContexts& devices) {
   const std::shared_ptr<ReducerCore> reducer = reducer_.lock();
   if (!reducer) reject("it has reached {}, but that Reducer has been destroyed", name());
   require_like(sum_, gradient.buffer, *this);
   const std::lock_guard lock(mutex_);
   devices.of(device()).add(sum_, gradient.buffer, sum_.data, stream());
-  const std::lock_guard marking(reducer->mutex);
-  reducer->mark_ready(id_, {.stream = stream()});
+  reducer->runner.mark_ready(id_, {.stream = stream()});
 }
 
 void require_like(const Buffer& like, const Buffer& gradient, const Node& node) {

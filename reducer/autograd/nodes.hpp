@@ -54,6 +54,9 @@ struct LeafNode final : EndNode {
 /// A parameter has only one, so that its additions are ordered by one mutex and one stream.
 class ReducerNode final : public EndNode {
  public:
+  static std::shared_ptr<ReducerNode> of(const std::shared_ptr<ReducerCore>& reducer, ParameterId id,
+                                         const Gradient& held);
+
   ReducerNode(std::weak_ptr<ReducerCore> reducer, ParameterId id, const Gradient& held);
   void add_and_mark(const Tensor& gradient, DeviceContexts& devices);
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "comm/base/buffer.hpp"
 #include "comm/base/reject.hpp"
-#include "comm/group/operation.hpp"
 #include "comm/rpc/disposal.hpp"
 
 namespace gradsync::detail::remote {

@@ -62,7 +62,7 @@ void check_plan(const Plan& plan, const ParameterTable& table) {
   }
 }
 
-void settle_plan(ReducerOptions& options, const ParameterTable& table) {
+void load_plan(ReducerOptions& options, const ParameterTable& table) {
   if (options.plan && !options.plan_file.empty()) reject("Reducer: give `plan` or `plan_file`, and not both");
   if (!options.plan_file.empty()) options.plan = read_plan(options.plan_file, table.parameters());
   if (options.plan) check_plan(*options.plan, table);

@@ -24,6 +24,6 @@ Plan make_plan(const ParameterTable& table, std::span<const ParameterId> order, 
 void check_plan(const Plan& plan, const ParameterTable& table);
 
 /// Reads `plan_file` into `plan`, and checks that.
-void settle_plan(ReducerOptions& options, const ParameterTable& table);
+void load_plan(ReducerOptions& options, const ParameterTable& table);
 
 }  // namespace gradsync::detail

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "comm/base/buffer.hpp"
 #include "comm/base/reject.hpp"
-#include "comm/group/operation.hpp"
 
 namespace gradsync {
 

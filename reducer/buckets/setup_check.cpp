@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "comm/base/hash.hpp"
+#include "reducer/buckets/options.hpp"
 
 namespace gradsync::detail {
 namespace {
@@ -24,20 +25,10 @@ std::vector<Fact> facts_of(const ParameterTable& table, const ReducerOptions& op
     facts.push_back({std::move(topic), fmt::to_string(value)});
   };
   add("the version of gradsync", GRADSYNC_VERSION);
-  add("storage", name_of(options.storage));
-  add("find_unused_parameters", options.find_unused_parameters);
-  add("send_unused_contents", options.send_unused_contents);
-  add("op", name_of(options.op));
-  add("deterministic", options.deterministic);
-  add("overlap", options.overlap);
-  add("copy_back", options.copy_back);
-  add("bucket_bytes", options.bucket_bytes);
-  add("first_bucket_bytes", options.first_bucket_bytes);
-  add("step_agreement", options.step_agreement);
-  add("sharded", options.sharded);
-  add("wire_dtype", options.wire_dtype ? name_of(*options.wire_dtype) : "none");
-  add("compute_norm", options.compute_norm);
-
+  const Overloaded text_of{[](Storage storage) { return name_of(storage); }, [](ReduceOp op) { return name_of(op); },
+                           [](std::optional<DType> dtype) { return dtype ? name_of(*dtype) : "none"; },
+                           [](std::integral auto value) { return value; }};
+  for_each_shared_option(options, [&](const char* name, const auto& value) { add(name, text_of(value)); });
   for (ParameterId id = 0; id < table.size(); ++id) {
     const Parameter& parameter = table[id];
     add(fmt::format("parameter {}", id),
@@ -104,7 +95,7 @@ std::string share_text(Backend& backend, int from, const std::string& text) {
 
 SetupCheck::SetupCheck(Backend& backend, const ParameterTable& table, const ReducerOptions& options)
     : digests_(backend, 3, DType::i64),
-      met_at_us_(std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1)) {
+      created_at_us_(std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1)) {
   if (backend.context().size == 1) return;
   const std::vector<Fact> facts = facts_of(table, options);
   std::uint64_t digest = 0;
@@ -113,9 +104,9 @@ SetupCheck::SetupCheck(Backend& backend, const ParameterTable& table, const Redu
   const auto values = digests_.values<std::int64_t>();
   values[0] = static_cast<std::int64_t>(digest);
   values[1] = ~values[0];
-  values[2] = met_at_us_;
+  values[2] = created_at_us_;
   backend.synchronize(digests_.reduce(kLabel));
-  met_at_us_ = values[2];
+  created_at_us_ = values[2];
   if (values[0] != ~values[1]) fail_with_first_difference(backend, facts);
 }
 

@@ -12,12 +12,12 @@ class SetupCheck {
   SetupCheck(Backend& backend, const ParameterTable& table, const ReducerOptions& options);
 
   /// When the last rank came, in microseconds since 1970. It is the same on all ranks, so it can name their files.
-  [[nodiscard]] std::int64_t met_at_us() const { return met_at_us_; }
+  [[nodiscard]] std::int64_t created_at_us() const { return created_at_us_; }
 
  private:
   /// Kept, because releasing device memory waits for the whole device.
   HostExchange digests_;
-  std::int64_t met_at_us_;
+  std::int64_t created_at_us_;
 };
 
 }  // namespace gradsync::detail

@@ -73,9 +73,10 @@ TraceRecorder::~TraceRecorder() {
   std::ignore = poll_until(Clock::now() + kGrace, [&] { return write_timed_notes() || context_.failure->happened(); });
 }
 
-void TraceRecorder::begin(Stream stream, bool sync, double weight) {
+void TraceRecorder::begin(const Pass& pass, Stream stream) {
+  if (pass.captured) return cancel();
   listening_ = true;
-  add({Note::What::begin, sync, 0, weight}, stream);
+  add({Note::What::begin, pass.sync, 0, pass.weight}, stream);
 }
 
 void TraceRecorder::hook(ParameterId id, Stream stream) { add({Note::What::hook, false, id}, stream); }

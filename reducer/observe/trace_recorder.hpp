@@ -7,14 +7,13 @@
 #include <string>
 
 #include "comm/device/stopwatch.hpp"
-#include "comm/health/context.hpp"
-#include "reducer/buckets/parameter_table.hpp"
+#include "reducer/step/step_observer.hpp"
 
 namespace gradsync::detail {
 
 /// Writes one rank's passes to a trace, a window at a time. On a GPU a pass is written once the device has run it,
 /// which nothing waits for but the destructor. Trouble ends the recording with a warning, and not the training.
-class TraceRecorder {
+class TraceRecorder final : public StepObserver {
  public:
   /// Returns the folder to record in, `asked` or the environment's, and makes it. Empty for none. Throws `FileError`.
   static std::string prepare_folder(const std::string& asked);
@@ -22,16 +21,16 @@ class TraceRecorder {
   /// `name_us` is a time that all ranks have agreed on.
   TraceRecorder(const Context& context, const ParameterTable& table, const ReducerOptions& options,
                 std::int64_t name_us);
-  ~TraceRecorder();
+  ~TraceRecorder() override;
   TraceRecorder(const TraceRecorder&) = delete;
   TraceRecorder& operator=(const TraceRecorder&) = delete;
 
-  void begin(Stream stream, bool sync, double weight);
-  void hook(ParameterId id, Stream stream);
-  void end_backward(Stream stream, bool abandoned);
-  void end_pass(Stream stream);
-  /// Drops the window, and ignores all until the next `begin`.
-  void cancel();
+  void begin(const Pass& pass, Stream stream) override;
+  void hook(ParameterId id, Stream stream) override;
+  void end_backward(Stream stream, bool abandoned) override;
+  void end_pass(Stream stream) override;
+  /// Drops the window, and ignores all calls until the next `begin`.
+  void cancel() override;
 
  private:
   /// A call that waits for its time from the stopwatch.

@@ -1,84 +1,86 @@
 #include "reducer/reduction/dense_reduction.hpp"
 
+#include "reducer/buckets/options.hpp"
+
 namespace gradsync::detail {
+namespace {
 
-BucketAllreduce::BucketAllreduce(Backend& backend, const GradientStore& gradients, const ReducerOptions& options,
-                                 const Bucket& bucket, std::size_t index)
-    : backend_(backend),
-      gradients_(gradients),
-      options_(options),
-      members_(bucket.parameters),
-      operation_{.label = {"bucket", static_cast<std::int64_t>(index)},
-                 .device = backend.context().device,
-                 .dtype = gradients.home(members_[0]).dtype,
-                 .outputs = gradients.ranges(members_),
-                 .arithmetic = arithmetic(options, gradients.home(members_[0]).dtype),
-                 .loads_everything = options.storage == Storage::staged,
-                 .timing = options.record_timings ? std::make_shared<Timing>() : nullptr} {
-  operation_.until_token = backend.shares_order();
-  // How many there are changes with what a step leaves unused.
-  operation_.loads.reserve(members_.size());
-  if (!options.sharded) return;
-  // Each gradient is cut into shards by itself, so that no plan changes who owns what.
-  operation_.outputs.clear();
-  for (const ParameterId id : members_) operation_.outputs.push_back(as_buffer(gradients.home(id)));
-}
+class DenseReduction final : public BucketReduction {
+ public:
+  DenseReduction(Backend& backend, const GradientStore& store, const ReducerOptions& options)
+      : backend_(backend), store_(store), options_(options) {}
 
-Arithmetic BucketAllreduce::arithmetic(const ReducerOptions& options, DType dtype) {
-  const DType wire = options.wire_dtype.value_or(dtype);
-  const bool applies = dtype != DType::f64 && size_of(wire) != size_of(dtype);
-  return {options.op, 1, options.deterministic, applies ? std::optional(wire) : std::nullopt};
-}
-
-BucketTiming BucketAllreduce::sizes() const {
-  std::size_t count = 0;
-  for (const ParameterId id : members_) count += gradients_.home(id).count;
-  const DType dtype = operation_.dtype;
-  // What is summed in rank order, or by MPI, is widened only on arrival.
-  const bool widened_late = dtype != DType::f32 && (options_.deterministic || backend_.reduces_host_memory());
-  const bool widened_anyway = dtype == DType::f16 && backend_.context().size > 1;
-  const DType wire = widened_anyway ? DType::f32 : operation_.arithmetic.wire.value_or(dtype);
-  return {.size_bytes = count * size_of(dtype), .wire_bytes = count * size_of(widened_late ? dtype : wire)};
-}
-
-void BucketAllreduce::describe(const Window& window, const Contribution& contribution) {
-  const Context& context = backend_.context();
-  const bool alone = context.size == 1 && contribution.own_weight == 1;
-  const Kind reduction = options_.sharded ? Kind::reduce_shards : Kind::allreduce;
-  operation_.kind = alone ? Kind::local : reduction;
-  operation_.weights = contribution.weights;
-  operation_.loads.clear();
-  operation_.stores.clear();
-  for (const ParameterId id : members_) {
-    const Gradient& home = gradients_.home(id);
-    const bool staged = options_.storage == Storage::staged && window.used(id) && !contribution.abandoned &&
-                        !(alone && options_.copy_back);
-    if (!contribution.counts() || !(window.used(id) || options_.send_unused_contents)) {
-      operation_.loads.push_back({nullptr, home.data, home.count});
-    } else if (staged) {
-      operation_.loads.push_back({window.given(id), home.data, home.count});
-    }
-    if (!operation_.loads_everything) continue;
-    const Shard shard =
-        staged && options_.copy_back ? shard_of(home.count, options_, context.size, context.rank) : Shard();
-    const Buffer given{window.given(id), home.count, home.dtype};
-    operation_.stores.push_back(
-        {part_of(as_buffer(home), shard.begin, 0).data, part_of(given, shard.begin, 0).data, shard.count});
+  void set_plan(const Plan& plan) override {
+    buckets_.clear();
+    for (const Bucket& bucket : plan.buckets) buckets_.push_back(describe_bucket(bucket.parameters));
   }
-}
 
-const Operation& BucketAllreduce::sample(const Window& window, const double* weights) {
-  describe(window, {.weights = weights, .abandoned = true});
-  return operation_;
-}
+  Ticket launch(const BucketLaunch& bucket) override {
+    const Operation& operation = fill_in(bucket);
+    if (operation.is<op::Compute>() && bucket.copies.loads.empty() && !bucket.timing) return 0;
+    return backend_.submit(operation);
+  }
 
-Ticket BucketAllreduce::launch(const Window& window, const Contribution& contribution, std::int64_t step,
-                               bool captured) {
-  describe(window, contribution);
-  operation_.captured = captured;
-  operation_.label.step = step;
-  if (operation_.kind == Kind::local && operation_.loads.empty() && !operation_.timing) return 0;
-  return backend_.submit(operation_);
+  std::vector<const Operation*> sample(const BucketLaunch& bucket) override { return {&fill_in(bucket)}; }
+
+  [[nodiscard]] std::size_t wire_bytes(std::size_t index) const override { return buckets_[index].wire_bytes; }
+
+ private:
+  struct BucketOperations {
+    Operation collective;
+    /// Takes the collective's place on a single rank, where only the copies are left to do unless there is a weight.
+    Operation alone;
+    std::size_t wire_bytes = 0;
+  };
+
+  [[nodiscard]] BucketOperations describe_bucket(std::span<const ParameterId> members) const {
+    const Context& context = backend_.context();
+    const Capabilities& capabilities = backend_.capabilities();
+    op::Reduction reduction{.dtype = store_.home(members[0]).dtype, .arithmetic = arithmetic_of(options_)};
+    for (const ParameterId id : members) reduction.buffers.push_back(as_buffer(store_.home(id)));
+    const DType wire = reduction.arithmetic.wire_type(reduction.dtype, capabilities.summation);
+    BucketOperations bucket{.collective = {.device = context.device, .until_token = capabilities.needs_step_token},
+                            .alone = {.device = context.device, .body = op::Compute{reduction.dtype}},
+                            .wire_bytes = total_count(reduction.buffers) * size_of(wire)};
+    if (options_.sharded) {
+      // Each gradient is cut into shards by itself, so that no plan changes who owns what.
+      op::ReduceScatter scatter{reduction, Partition::shards};
+      for (const Buffer& home : reduction.buffers) {
+        scatter.outputs.push_back(
+            Slice::of(home, static_cast<std::size_t>(context.size), static_cast<std::size_t>(context.rank)));
+      }
+      bucket.collective.body = std::move(scatter);
+    } else {
+      reduction.buffers = store_.ranges(members);
+      bucket.collective.body = op::Allreduce{reduction};
+    }
+    // The number of loads changes with what a step leaves unused, and a steady step must allocate nothing.
+    for (Operation* operation : {&bucket.collective, &bucket.alone}) operation->copies()->loads.reserve(members.size());
+    return bucket;
+  }
+
+  const Operation& fill_in(const BucketLaunch& launch) {
+    BucketOperations& bucket = buckets_[launch.index];
+    Operation& operation = backend_.context().size == 1 && launch.own_weight == 1 ? bucket.alone : bucket.collective;
+    *operation.copies() = launch.copies;
+    if (op::Reduction* reduction = operation.reduction()) reduction->weights = launch.weights;
+    operation.label = launch.label;
+    operation.captured = launch.captured;
+    operation.timing = launch.timing;
+    return operation;
+  }
+
+  Backend& backend_;
+  const GradientStore& store_;
+  const ReducerOptions& options_;
+  std::vector<BucketOperations> buckets_;
+};
+
+}  // namespace
+
+std::unique_ptr<BucketReduction> make_dense_reduction(Backend& backend, const GradientStore& store,
+                                                      const ReducerOptions& options) {
+  return std::make_unique<DenseReduction>(backend, store, options);
 }
 
 }  // namespace gradsync::detail

@@ -4,16 +4,13 @@ namespace gradsync::detail {
 
 NormReduction::NormReduction(Backend& backend, bool deterministic)
     : backend_(backend),
-      on_host_(backend.allocate(2 * sizeof(double), Backend::Memory::control)),
-      on_device_(backend.context().device.is_host() ? on_host_
-                                                    : backend.allocate(2 * sizeof(double), Backend::Memory::group)),
-      operation_{.kind = Kind::norm,
-                 .label = {"the norm"},
-                 .device = backend.context().device,
-                 .dtype = DType::f64,
-                 .outputs = {{on_device_.get(), 2, DType::f64, backend.context().device}},
-                 .arithmetic = {.deterministic = deterministic},
-                 .report = on_host_.get()} {}
+      on_host_(backend.allocate(2 * sizeof(double), Memory::control)),
+      on_device_(backend.context().device.is_host() ? on_host_ : backend.allocate(2 * sizeof(double), Memory::group)),
+      operation_{{"the norm"},
+                 backend.context().device,
+                 op::Norm{.deterministic = deterministic,
+                          .result = static_cast<double*>(on_device_.get()),
+                          .host_result = static_cast<double*>(on_host_.get())}} {}
 
 GradientNorm NormReduction::value() const {
   const auto* report = static_cast<const double*>(on_host_.get());

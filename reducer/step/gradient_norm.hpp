@@ -18,9 +18,10 @@ class NormReduction {
   template <class ResultOf>
   Ticket submit(std::size_t parameter_count, ResultOf result_of, std::int64_t step, bool captured) {
     const Context& context = backend_.context();
-    operation_.inputs.clear();
+    std::vector<Buffer>& inputs = std::get<op::Norm>(operation_.body).inputs;
+    inputs.clear();
     for (ParameterId id = 0; id < parameter_count; ++id) {
-      operation_.inputs.push_back(
+      inputs.push_back(
           Slice::of(result_of(id), static_cast<std::size_t>(context.size), static_cast<std::size_t>(context.rank)));
     }
     operation_.label.step = step;

@@ -3,6 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
+
+#include "comm/base/reject.hpp"
 
 namespace gradsync::detail {
 namespace {
@@ -23,6 +26,15 @@ Report report_different_steps(std::span<const double> steps) {
 }
 
 }  // namespace
+
+void StepAgreement::check(const PassOptions& options) {
+  if (!options.sync) reject("begin: give the step number and the weight to the window's synchronised pass");
+  if (std::isnan(options.weight) || options.weight < 0 || options.weight > 0x1p64)
+    reject("begin: the weight is {}, and not from 0 to 2^64", options.weight);
+  if (const auto step = options.step.value_or(0); step < 0 || step >= std::int64_t{1} << 53) {
+    reject("begin: the step number is {}, and not from 0 to 2^53 - 1", step);
+  }
+}
 
 StepAgreement::StepAgreement(Backend& backend, bool deterministic)
     : backend_(backend),

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <optional>
 
+#include <gradsync/reducer.hpp>
+
 #include "comm/group/host_exchange.hpp"
 
 namespace gradsync::detail {
@@ -26,7 +28,8 @@ class StepAgreement {
     bool skipped = false;
   };
 
-  static constexpr std::int64_t kLargestStep = (std::int64_t{1} << 53) - 1;
+  /// Rejects a step number or a weight that is out of range.
+  static void check(const PassOptions& options);
 
   /// Collective.
   StepAgreement(Backend& backend, bool deterministic);
@@ -34,10 +37,8 @@ class StepAgreement {
   /// `step` is for messages.
   Ticket open(const Claim& claim, std::int64_t step);
   Ticket close(bool abandoned, std::int64_t step);
-  /// For `Operation::weights`.
-  [[nodiscard]] const double* weights() const {
-    return static_cast<const double*>(opening_.operation().outputs[0].data);
-  }
+  /// For `op::Reduction::weights`.
+  [[nodiscard]] const double* weights() const { return static_cast<const double*>(opening_.result()); }
 
   /// Waits for the opening.
   bool all_out_of_data();

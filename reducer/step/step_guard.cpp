@@ -3,16 +3,15 @@
 namespace gradsync::detail {
 
 StepGuard::StepGuard(Backend& backend, const GradientStore& gradients, const Allocation& norm)
-    : backend_(backend),
-      operation_{.kind = Kind::token, .label = {"the step token"}, .device = backend.context().device} {
-  const auto memory = operation_.device.is_host() ? Backend::Memory::control : Backend::Memory::group;
+    : backend_(backend), operation_{.label = {"the step token"}, .device = backend.context().device} {
+  const auto memory = operation_.device.is_host() ? Memory::control : Memory::group;
   skip_flag_ = Access::allocation(backend.allocate(sizeof(float), memory), sizeof(float), operation_.device);
-  operation_.outputs.push_back(skip_flag_.as(DType::f32));
-  if (norm.data() != nullptr) operation_.outputs.push_back(norm.as(DType::f64));
+  op::StepToken token{static_cast<float*>(skip_flag_.data()), static_cast<double*>(norm.data())};
   for (const auto& [dtype, segments] : gradients.zeroing()) {
     for (const Segment& segment : segments)
-      operation_.stores.push_back({nullptr, segment.to, segment.count * size_of(dtype)});
+      token.gradients.push_back({nullptr, segment.to, segment.count * size_of(dtype)});
   }
+  operation_.body = std::move(token);
 }
 
 Ticket StepGuard::submit(std::int64_t step, bool captured) {

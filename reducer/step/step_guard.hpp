@@ -7,8 +7,8 @@
 
 namespace gradsync::detail {
 
-/// Keeps garbage from an optimiser that is already on the stream. It owns the skip flag, and ends each step with a
-/// `Kind::token` where the backend needs one.
+/// Keeps corrupted gradients from an optimiser that is already on the stream. It owns the skip flag, and ends each step
+/// with a `op::StepToken` where the backend needs one.
 class StepGuard {
  public:
   /// Collective. `norm` may be empty.
@@ -20,10 +20,11 @@ class StepGuard {
   /// Says where the results are, if not in their homes. `result_of(id)` is a `Buffer`.
   template <class ResultOf>
   void protect(std::size_t parameter_count, ResultOf result_of) {
-    operation_.stores.clear();
+    std::vector<Segment>& gradients = std::get<op::StepToken>(operation_.body).gradients;
+    gradients.clear();
     for (ParameterId id = 0; id < parameter_count; ++id) {
       const Buffer result = result_of(id);
-      operation_.stores.push_back({nullptr, result.data, size_bytes(result)});
+      gradients.push_back({nullptr, result.data, size_bytes(result)});
     }
   }
   /// After all other collectives of the step.

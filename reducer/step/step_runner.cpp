@@ -2,111 +2,111 @@
 
 #include <algorithm>
 
-#include "comm/base/profiler_range.hpp"
-#include "comm/base/reject.hpp"
-#include "reducer/buckets/bucketing.hpp"
+#include "comm/device/current_stream.hpp"
+#include "reducer/step/capture.hpp"
 
 namespace gradsync::detail {
-namespace {
 
-/// Everything that can be rejected comes before the first collective, so that a rejection leaves the group as it was.
-ReducerOptions checked(ReducerOptions options, const ParameterTable& table, const Backend& parent) {
-  const Context& context = parent.context();
-  parent.forbid_capture("Reducer", current_stream(context.device));
-  if (options.storage > Storage::staged) reject("Reducer: {} is not a Storage", static_cast<int>(options.storage));
-  if (options.op != ReduceOp::mean && options.op != ReduceOp::sum) reject("Reducer: `op` must be mean or sum");
-  if (options.send_unused_contents && options.storage == Storage::staged) {
-    reject("Reducer: with Storage::staged an unused gradient has no contents, so send_unused_contents cannot be set");
-  }
-  if (const DType wire = options.wire_dtype.value_or(DType::f32); wire == DType::f64 || !is_floating(wire)) {
-    reject("Reducer: wire_dtype is {}, and not bf16, f16 or f32", name_of(wire));
-  }
-  settle_plan(options, table);
-  GradientStore::check(table, options.storage, context.device);
-  options.trace_folder = TraceRecorder::prepare_folder(options.trace_folder);
-  if (context.size == 1) {
-    options.overlap = options.sharded = false;
-    options.wire_dtype.reset();
-  }
-  return options;
-}
-
-}  // namespace
-
-ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, ReducerOptions options)
-    : table_(std::move(parameters)),
-      options_(checked(std::move(options), table_, parent)),
-      backend_(parent.duplicate()),
-      same_model_(*backend_, table_, options_),
-      gradients_(*backend_, table_, options_),
-      planner_(*backend_, table_, options_),
-      norm_(options_.compute_norm ? std::make_optional<NormReduction>(*backend_, options_.deterministic)
-                                  : std::nullopt),
-      guard_(*backend_, gradients_, norm_ ? norm_->buffer() : Allocation()),
-      window_(table_),
+StepRunner::StepRunner(Parts parts)
+    : on_device_(!parts.backend.context().device.is_host()),
+      failure_(*parts.backend.context().failure),
+      parts_(std::move(parts)),
+      window_(parts_.table),
       queue_({}, 0) {
-  if (options_.record_timings) stopwatch_ = Stopwatch::on(context().device);
-  if (!options_.trace_folder.empty())
-    recorder_ = std::make_unique<TraceRecorder>(context(), table_, options_, same_model_.met_at_us());
-  if (options_.find_unused_parameters && context().size > 1) used_map_.emplace(*backend_, table_.size());
-  if (options_.step_agreement) agreement_ = std::make_unique<StepAgreement>(*backend_, options_.deterministic);
-  adopt(planner_.first_plan());
-  prepare({"making a Reducer"});
+  copies_.loads.reserve(parts_.table.size());
+  set_plan(parts_.rebuilder.first_plan());
+  warm_up({"making a Reducer"});
   context().recorder->report_progress(context().comm_id, [this] { return progress(); });
 }
 
-ReducerCore::~ReducerCore() {
+StepRunner::~StepRunner() {
   context().recorder->report_progress(context().comm_id, {});
-  if (phase_ == Phase::in_pass && pass_.ticket != 0) fail("destroyed its Reducer after a bucket had left");
-  backend_->quiesce();
-  backend_->check_graphs_gone();
+  if (in_pass() && result_.last != 0) fail("destroyed its Reducer after a bucket was launched");
+  parts_.backend.quiesce(Backend::Releasing::yes);
 }
 
-// Nothing is thrown until the backend has let go of the gradients, which the caller is then free to release.
-[[gnu::hot]] void ReducerCore::check_group(bool ask_others) const {
-  if (ask_others) failure_.refresh();
-  if (!failure_.happened()) return;
-  backend_->quiesce();
-  failure_.check();
+template <class Call>
+void StepRunner::or_fail(Lock& lock, Call call) {
+  try {
+    call();
+  } catch (...) {
+    failure_.record_current_exception(context().rank);
+    throw_failure(lock);
+  }
 }
 
-void ReducerCore::fail(std::string_view cause) const {
+// The caller may release the gradients as soon as it sees the error.
+void StepRunner::throw_failure(Lock& lock) {
+  without_lock(lock, [&] {
+    parts_.backend.quiesce(Backend::Releasing::no);
+    failure_.check();
+  });
+  std::abort();  // Not reached: only a group that has failed gets here.
+}
+
+void StepRunner::fail(std::string_view cause) const {
   failure_.record({fmt::format("step {} failed: rank {} {}", step_, context().rank, cause), {context().rank}});
 }
 
-[[gnu::hot]] void ReducerCore::require_pass(const char* call) const {
-  if (phase_ != Phase::in_pass) reject("{}: no pass is running; call `begin` first", call);
+[[gnu::hot]] void StepRunner::require_pass(const char* call) const {
+  if (!in_pass()) reject("{}: no pass is running; call `begin` first", call);
 }
 
-void ReducerCore::adopt(Plan plan) {
-  queue_ = BucketQueue(std::move(plan), table_.size());
-  buckets_.clear();
-  for (const Bucket& bucket : queue_.plan().buckets) {
-    buckets_.emplace_back(*backend_, gradients_, options_, bucket, buckets_.size());
-  }
-  context().log.info("{} parameters in {} buckets", table_.size(), buckets_.size());
-  prepared_ = false;
+void StepRunner::require_agreement(const char* call) const {
+  if (!parts_.collectives.agreement) reject("{}: it needs ReducerOptions::step_agreement", call);
 }
 
-// Not part of `adopt`, because this is collective and any one rank may ask for the plan.
-void ReducerCore::prepare(Label label) {
-  std::vector<const Operation*> operations;
-  operations.reserve(buckets_.size() + 1);
-  for (BucketAllreduce& bucket : buckets_) operations.push_back(&bucket.sample(window_, contribution().weights));
-  operations.push_back(&guard_.operation());
-  backend_->prepare(operations, label);
-  prepared_ = true;
+void StepRunner::check_stream(const char* call, Stream stream) const {
+  if (on_device_) require_same_capture(parts_.backend, call, stream, pass_.captured);
+}
+
+void StepRunner::set_plan(Plan plan) {
+  queue_ = BucketQueue(std::move(plan), parts_.table.size());
+  parts_.reduction.set_plan(queue_.plan());
+  context().log.info("{} parameters in {} buckets", parts_.table.size(), queue_.plan().buckets.size());
+  warmed_up_ = false;
+}
+
+void StepRunner::update_plan(Lock& lock) {
+  if (!parts_.rebuilder.awaits_order()) return;
+  auto plan = without_lock(lock, [&] {
+    parts_.backend.synchronize(last_token_);
+    return parts_.rebuilder.take_new_plan();
+  });
+  if (plan) set_plan(std::move(*plan));
+}
+
+Plan StepRunner::plan() {
+  Lock held = lock();
+  update_plan(held);
+  return queue_.plan();
+}
+
+// This is not part of `set_plan`, because it is collective and any one rank may ask for the plan.
+void StepRunner::warm_up(Label label) {
+  const auto list = [&] {
+    std::vector<const Operation*> operations;
+    for (std::size_t index = 0; index < queue_.plan().buckets.size(); ++index) {
+      std::ranges::copy(parts_.reduction.sample(describe_bucket(index, {.abandoned = true})),
+                        std::back_inserter(operations));
+    }
+    operations.push_back(&parts_.collectives.guard.operation());
+    return operations;
+  };
+  parts_.backend.warm_up(list, label);
+  warmed_up_ = true;
 }
 
 // A parameter that one rank does not use, or a step that it abandons, delays that rank's buckets until `finish`. Other
 // collectives in the same order would then overtake them on that rank alone. So such a Reducer overlaps only once a
 // step has shown that there are none.
-bool ReducerCore::overlap_is_at_risk() const {
-  return (options_.find_unused_parameters || options_.step_agreement) && backend_->shares_order();
+bool StepRunner::overlap_is_at_risk() const {
+  const ReducerOptions& options = parts_.options;
+  return (options.find_unused_parameters || options.step_agreement) && parts_.backend.capabilities().shares_order;
 }
 
-void ReducerCore::note_interleaving() {
-  if (backend_->others_collectives() != pass_.others_collectives) {
+void StepRunner::note_interleaving() {
+  if (parts_.backend.others_collectives() != pass_.others_collectives) {
     if (interleaved_ != true && overlap_is_at_risk()) {
       context().log.info("step {} had other collectives among its buckets, so later steps do not overlap", step_);
     }
@@ -116,233 +116,312 @@ void ReducerCore::note_interleaving() {
   }
 }
 
-// What a step's small collectives have brought to the host may be garbage until its token has been checked.
-void ReducerCore::await_last_token() {
-  if (last_token_ != 0) backend_->synchronize(last_token_);
-}
-
-const Plan& ReducerCore::plan() {
-  if (planner_.awaits_order()) await_last_token();
-  if (auto plan = planner_.take_new_plan()) adopt(std::move(*plan));
-  return queue_.plan();
-}
-
-void ReducerCore::zero_gradients(const StreamOptions& options) {
-  check_group(false);
-  if (options_.storage == Storage::staged)
-    reject("zero_gradients: with Storage::staged the caller holds the gradients");
-  if (phase_ == Phase::in_pass && (window_.any_fired_in_pass() || pass_.ticket != 0)) {
-    reject("zero_gradients: this pass has begun to mark gradients; call `finish` or `cancel` first");
+const StepAgreement::Outcome& StepRunner::decide(Lock& lock) {
+  if (result_.undecided) {
+    StepAgreement::Outcome agreed = without_lock(lock, [&] {
+      parts_.backend.synchronize(last_token_);
+      return parts_.collectives.agreement->outcome();
+    });
+    if (!agreed.step) agreed.step = result_.outcome.step;
+    step_ = agreed.step.value_or(0) + 1;
+    result_.outcome = agreed;
+    result_.undecided = false;
   }
-  gradients_.zero(*backend_, stream_or_current(options.stream, context().device));
+  return result_.outcome;
 }
 
-void ReducerCore::begin(const PassOptions& options) {
-  check_group(true);
-  if (phase_ == Phase::in_pass) reject("begin: a pass is running already; call `finish` or `cancel` first");
-  check_options(options);
-  outcome();
-  start_pass(options.sync, options.stream, {options.step.value_or(step_), options.weight});
+void StepRunner::begin(const PassOptions& options) {
+  failure_.refresh();
+  Lock held = lock();
+  check_group(held);
+  if (in_pass()) reject("begin: a pass is running already; call `finish` or `cancel` first");
+  if (options.step || options.weight != 1) {
+    require_agreement(options.step ? "begin with a step number" : "begin with a weight");
+    StepAgreement::check(options);
+  }
+  decide(held);
+  start_pass(held, options.sync, options.stream, {options.step.value_or(step_), options.weight});
 }
 
-void ReducerCore::start_pass(bool sync, std::optional<Stream> named, const StepAgreement::Claim& claim) {
+void StepRunner::start_pass(Lock& lock, bool sync, std::optional<Stream> named, const StepAgreement::Claim& claim) {
   const Stream stream = stream_or_current(named, context().device);
-  const bool captured = on_device_ && check_capture(sync, stream);
-  if (sync) plan();
+  const bool captured = on_device_ && check_capture(parts_.backend, parts_.options, stream, sync && !ran_final_plan_);
+  if (sync) update_plan(lock);
   step_ = claim.step.value_or(step_);
-  if (sync && !prepared_) prepare({.what = "connecting for the new plan", .step = step_});
+  if (sync && !warmed_up_) without_lock(lock, [&] { warm_up({.what = "connecting for the new plan", .step = step_}); });
+
   phase_ == Phase::between_windows ? window_.reset() : window_.begin_pass();
   queue_.reset();
-  stamps_.assign(sync && options_.record_timings ? buckets_.size() : 0, {});
-  pass_ = {.sync = sync,
-           .stream = stream,
+  pass_ = {.stream = stream,
            .captured = captured,
-           .steady = planner_.is_final(),
-           .overlap = options_.overlap && !(overlap_is_at_risk() && interleaved_.value_or(true)),
-           .began = Clock::now(),
-           .collectives = backend_->collectives(),
-           .others_collectives = backend_->others_collectives(),
+           .overlap = parts_.options.overlap && !(overlap_is_at_risk() && interleaved_.value_or(true)),
+           .has_final_plan = parts_.rebuilder.is_final(),
            .claim = claim,
-           .outcome = {step_, sync ? static_cast<double>(context().size) : 0}};
+           .collectives = parts_.backend.collectives(),
+           .others_collectives = parts_.backend.others_collectives()};
+  result_ = {.sync = sync,
+             .buckets = std::move(result_.buckets),
+             .outcome = {step_, sync ? static_cast<double>(context().size) : 0}};
+  result_.buckets.assign(sync ? queue_.plan().buckets.size() : 0, 0);
   ++pass_number_;
   phase_ = Phase::in_pass;
-  if (recorder_) captured ? recorder_->cancel() : recorder_->begin(stream, sync, claim.weight);
-  if (!stopwatch_) return;
-  stopwatch_->reset();
-  context().or_fail([&] { stopwatch_->lap(stream); });
+  or_fail(lock, [&] {
+    for (StepObserver* observer : parts_.observers)
+      observer->begin({sync, captured, claim.weight, queue_.plan()}, stream);
+  });
 }
 
-[[gnu::cold]] void ReducerCore::fail_firing(ParameterId id, Window::Firing firing) const {
-  if (firing == Window::Firing::one_too_many) {
+[[gnu::cold]] void StepRunner::fail_hook(Lock& lock, ParameterId id, Window::HookResult hook) {
+  const ParameterTable& table = parts_.table;
+  if (hook == Window::HookResult::one_too_many) {
     fail(
         fmt::format("marked {} ready {} times in one pass, but its `hooks` is {}. For a tied weight or a recomputed "
                     "layer, declare how often its hook fires",
-                    table_.quoted(id), std::int64_t{table_[id].hooks} + 1, table_[id].hooks));
+                    table.quoted(id), std::int64_t{table[id].hooks} + 1, table[id].hooks));
   } else {
-    fail(fmt::format("marked {} ready after marking it unused", table_.quoted(id)));
+    fail(fmt::format("marked {} ready after marking it unused", table.quoted(id)));
   }
-  check_group(false);
+  throw_failure(lock);
 }
 
 // A layer's work has emptied the caches by the time its hook fires, so a hook costs what it touches. The functions
 // marked hot are laid out together.
-[[gnu::hot]] void ReducerCore::mark_ready(ParameterId id, const HookOptions& options) {
-  check_group(false);
-  table_.check_id("mark_ready", id);
+[[gnu::hot]] void StepRunner::mark_ready(ParameterId id, const HookOptions& options) {
+  Lock held = lock();
+  check_group(held);
+  const ParameterTable& table = parts_.table;
+  table.check_id("mark_ready", id);
   require_pass("mark_ready");
-  if (options.gradient.has_value() != (options_.storage == Storage::staged)) {
+  if (options.gradient.has_value() != (parts_.options.storage == Storage::staged)) {
     reject("mark_ready: {} was given {} `gradient`, but Storage::staged, and only it, takes one with every hook",
-           table_.quoted(id), options.gradient ? "a" : "no");
+           table.quoted(id), options.gradient ? "a" : "no");
   }
-  if (options.gradient) GradientStore::check("mark_ready", table_, id, *options.gradient, context().device);
-  // The stream of the pass is followed once for each launch. Any other has to be caught now, while it is known.
+  if (options.gradient) GradientStore::check("mark_ready", table, id, *options.gradient, context().device);
+
+  // Each launch waits for the stream of the pass. Any other stream must be waited for now, while it is known.
   const Stream stream = options.stream.value_or(pass_.stream);
   const bool other_stream = on_device_ && (stream != pass_.stream || is_per_thread(stream));
-  if (other_stream) require_same_capture("mark_ready", stream);
+  if (other_stream) check_stream("mark_ready", stream);
 
-  const Window::Firing firing = window_.fire(id, options.gradient ? options.gradient->data : nullptr);
-  if (firing == Window::Firing::one_too_many || firing == Window::Firing::declared_unused) fail_firing(id, firing);
-  if (other_stream) backend_->wait_stream(stream, pass_.captured);
-  if (recorder_) recorder_->hook(id, stream);
-  if (firing == Window::Firing::last) settle(id);
+  using enum Window::HookResult;
+  const Window::HookResult hook = window_.fire(id, options.gradient ? options.gradient->data : nullptr);
+  if (hook == one_too_many || hook == declared_unused) fail_hook(held, id, hook);
+  if (other_stream) parts_.backend.wait_stream(stream, pass_.captured);
+  for (StepObserver* observer : parts_.observers) observer->hook(id, stream);
+  if (hook == last) add_to_bucket(held, id);
 }
 
-void ReducerCore::mark_unused(ParameterId id) {
-  check_group(false);
-  table_.check_id("mark_unused", id);
+void StepRunner::mark_unused(ParameterId id) {
+  Lock held = lock();
+  check_group(held);
+  parts_.table.check_id("mark_unused", id);
   require_pass("mark_unused");
-  if (!options_.find_unused_parameters) reject("mark_unused: it needs find_unused_parameters");
-  if (window_.fired_in_pass(id)) reject("mark_unused: {} has been marked ready in this pass", table_.quoted(id));
-  if (window_.declare_unused(id)) settle(id);
+  if (!parts_.options.find_unused_parameters) reject("mark_unused: it needs find_unused_parameters");
+  if (window_.fired_in_pass(id)) reject("mark_unused: {} has been marked ready in this pass", parts_.table.quoted(id));
+  if (window_.declare_unused(id)) add_to_bucket(held, id);
 }
 
-[[gnu::hot]] void ReducerCore::settle(ParameterId id) {
-  if (!pass_.sync) return;
+[[gnu::hot]] void StepRunner::add_to_bucket(Lock& lock, ParameterId id) {
+  if (!result_.sync) return;
   const auto full = queue_.fill(id);
   if (!full) return;
-  if (!stamps_.empty()) stamps_[*full].ready = Clock::now();
-  if (pass_.overlap) launch_full_buckets();
+  for (StepObserver* observer : parts_.observers) observer->bucket_ready(*full);
+  if (pass_.overlap) or_fail(lock, [&] { launch_full_buckets(); });
 }
 
-void ReducerCore::launch_full_buckets() {
-  try {
-    while (const auto index = queue_.take()) {
-      require_same_capture("launching a bucket", pass_.stream);
-      open_agreement();
-      if (on_device_) backend_->wait_stream(pass_.stream, pass_.captured);
-      if (!stamps_.empty()) stamps_[*index].launched = Clock::now();
-      const Ticket ticket = buckets_[*index].launch(window_, contribution(), step_, pass_.captured);
-      pass_.ticket = std::max(pass_.ticket, ticket);
-      pass_.last_bucket_submitted = ticket != 0;
-      context().log.debug("step {}: bucket {} has left", step_, *index);
-    }
-  } catch (...) {
-    failure_.record_current_exception(context().rank);
-    check_group(false);
+BucketLaunch StepRunner::describe_bucket(std::size_t index, const Contribution& contribution) {
+  copies_.loads.clear();
+  copies_.stores.clear();
+  for (const ParameterId id : queue_.plan().buckets[index].parameters) {
+    parts_.store.add_copies(id, window_.local(id), contribution, copies_);
+  }
+  const auto& agreement = parts_.collectives.agreement;
+  return {index,
+          copies_,
+          agreement ? agreement->weights() : nullptr,
+          contribution.weight,
+          {"bucket", static_cast<std::int64_t>(index), step_},
+          pass_.captured};
+}
+
+void StepRunner::launch_full_buckets() {
+  while (const auto index = queue_.take()) {
+    check_stream("launching a bucket", pass_.stream);
+    open_agreement();
+    if (on_device_) parts_.backend.wait_stream(pass_.stream, pass_.captured);
+    BucketLaunch bucket = describe_bucket(*index, contribution());
+    for (StepObserver* observer : parts_.observers) observer->bucket_launching(bucket);
+    result_.buckets[*index] = parts_.reduction.launch(bucket);
+    result_.last = std::max(result_.last, result_.buckets[*index]);
+    context().log.debug("step {}: bucket {} is launched", step_, *index);
   }
 }
 
-void ReducerCore::check_nothing_missing() const {
+// This is put off until something else must be launched, so that `cancel` affects no other rank for as long as
+// possible.
+void StepRunner::open_agreement() {
+  const auto& agreement = parts_.collectives.agreement;
+  if (agreement && result_.last == 0) result_.last = agreement->open(pass_.claim, step_);
+}
+
+void StepRunner::check_nothing_missing(Lock& lock) {
   std::size_t missing = 0;
   ParameterId first = 0;
-  for (ParameterId id = 0; id < table_.size(); ++id) {
+  for (ParameterId id = 0; id < parts_.table.size(); ++id) {
     if (!window_.used(id) && missing++ == 0) first = id;
   }
   if (missing == 0) return;
   fail(fmt::format("has no gradient for {}{}. If a step may leave parameters out, set find_unused_parameters",
-                   table_.quoted(first), missing > 1 ? fmt::format(" (and {} more)", missing - 1) : ""));
-  check_group(false);
+                   parts_.table.quoted(first), missing > 1 ? fmt::format(" (and {} more)", missing - 1) : ""));
+  throw_failure(lock);
 }
 
-void ReducerCore::reduce_the_rest() {
-  if (!options_.find_unused_parameters && contribution().counts()) check_nothing_missing();
-  open_agreement();
-  for (ParameterId id = 0; id < table_.size(); ++id) {
-    if (!window_.settled(id)) settle(id);
-  }
-  launch_full_buckets();
-  if (on_device_ && !pass_.last_bucket_submitted) submit_empty_operation();
-  const auto result_of = [&](ParameterId id) { return as_buffer(pass_.abandoned ? gradients_.home(id) : result(id)); };
-  if (norm_) pass_.ticket = norm_->submit(table_.size(), result_of, step_, pass_.captured);
-  if (options_.storage == Storage::staged && backend_->shares_order()) guard_.protect(table_.size(), result_of);
-  if (used_map_) pass_.ticket = used_map_->send(window_, step_);
-  if (agreement_) pass_.ticket = agreement_->close(pass_.abandoned, step_);
-  for (std::size_t index = 0; index < stamps_.size(); ++index) {
-    stamps_[index].timing = buckets_[index].timing();
-    stamps_[index].sizes = buckets_[index].sizes();
-  }
+// If the pass has submitted nothing since its last hook, the stream of `finish` waits for the pass's streams by this.
+void StepRunner::submit_empty_operation() {
+  parts_.backend.wait_stream(pass_.stream, pass_.captured);
+  result_.last = parts_.backend.submit({.device = context().device, .captured = pass_.captured});
 }
 
-void ReducerCore::finish(const StreamOptions& options) {
-  check_group(true);
+void StepRunner::submit_after_buckets() {
+  auto& [norm, guard, used_map, agreement] = parts_.collectives;
+  const std::size_t count = parts_.table.size();
+  const auto result_of = [&](ParameterId id) {
+    return as_buffer(parts_.store.result(id, pass_.abandoned ? LocalGradient() : window_.local(id), true));
+  };
+  if (on_device_ && (result_.buckets.empty() || result_.buckets.back() == 0)) submit_empty_operation();
+  if (norm) result_.last = norm->submit(count, result_of, step_, pass_.captured);
+  if (used_map) result_.last = used_map->send(window_, step_);
+  if (agreement) result_.last = agreement->close(pass_.abandoned, step_);
+  result_.collectives = parts_.backend.collectives() - pass_.collectives;
+  result_.last = std::max(result_.last, parts_.rebuilder.share(window_.order(), contribution().counts(), step_));
+  if (!parts_.backend.capabilities().needs_step_token) return;
+  if (parts_.options.storage == Storage::staged) guard.protect(count, result_of);
+  result_.last = guard.submit(step_, pass_.captured);
+  if (!pass_.captured) last_token_ = result_.last;
+}
+
+std::uint64_t StepRunner::finish(const StreamOptions& options) {
+  failure_.refresh();
+  Lock held = lock();
+  check_group(held);
   require_pass("finish");
-  const Stream stream = stream_or_current(options.stream, context().device);
-  require_same_capture("finish", stream);
-  require_same_capture("finish", pass_.stream);
-  pass_.sync ? end_step(stream) : end_accumulation(stream);
+  end_pass(held, stream_or_current(options.stream, context().device));
+  return pass_number_;
 }
 
-// Where a pass has sent nothing, this is what the stream of `finish` waits for, and so for the pass's own streams.
-void ReducerCore::submit_empty_operation() {
-  backend_->wait_stream(pass_.stream, pass_.captured);
-  pass_.ticket = backend_->submit({.device = context().device, .captured = pass_.captured});
+void StepRunner::end_pass(Lock& lock, Stream stream) {
+  check_stream("finish", stream);
+  check_stream("finish", pass_.stream);
+  result_.sync ? end_step(lock, stream) : end_accumulation(stream);
 }
 
-void ReducerCore::end_accumulation(Stream stream) {
+void StepRunner::end_accumulation(Stream stream) {
   if (pass_.captured) {
-    // A capture may end here, and must not leave the group's stream hanging in it.
+    // A capture may end here, so the group's stream must be joined back to it.
     submit_empty_operation();
-    backend_->order(pass_.ticket, stream);
+    parts_.backend.make_stream_wait(result_.last, stream);
   } else if (on_device_) {
     // The pass that reduces these gradients may run on another stream.
-    backend_->wait_stream(pass_.stream, false);
+    parts_.backend.wait_stream(pass_.stream, false);
   }
-  if (stopwatch_) context().or_fail([&] { stopwatch_->lap(pass_.stream); });
-  if (recorder_) {
-    recorder_->end_backward(pass_.stream, false);
-    recorder_->end_pass(pass_.stream);
+  for (StepObserver* observer : parts_.observers) {
+    observer->end_backward(pass_.stream, false);
+    observer->end_pass(pass_.stream);
   }
-  pass_.collectives = 0;
   phase_ = Phase::between_passes;
 }
 
-void ReducerCore::end_step(Stream stream) {
+void StepRunner::end_step(Lock& lock, Stream stream) {
   const ProfilerRange range({"finish", step_});
-  try {
-    if (stopwatch_) stopwatch_->lap(pass_.stream);
-    if (recorder_) recorder_->end_backward(pass_.stream, pass_.abandoned);
+  or_fail(lock, [&] {
+    for (StepObserver* observer : parts_.observers) observer->end_backward(pass_.stream, pass_.abandoned);
     note_interleaving();
-    reduce_the_rest();
-    pass_.collectives = backend_->collectives() - pass_.collectives;
-    pass_.ticket = std::max(pass_.ticket, planner_.share(window_.order(), contribution().counts(), step_));
-    if (backend_->shares_order()) {
-      pass_.ticket = guard_.submit(step_, pass_.captured);
-      if (!pass_.captured) last_token_ = pass_.ticket;
+    if (!parts_.options.find_unused_parameters && contribution().counts()) check_nothing_missing(lock);
+    open_agreement();
+    for (ParameterId id = 0; id < parts_.table.size(); ++id) {
+      if (!window_.complete(id)) add_to_bucket(lock, id);
     }
-    backend_->order(pass_.ticket, stream);
-    if (stopwatch_) stopwatch_->lap(stream);
-    if (recorder_) recorder_->end_pass(stream);
-  } catch (...) {
-    failure_.record_current_exception(context().rank);
-    check_group(false);
-  }
+    launch_full_buckets();
+    if (const auto& used_map = parts_.collectives.used_map) without_lock(lock, [&] { used_map->await_room(); });
+    submit_after_buckets();
+    without_lock(lock, [&] { parts_.backend.make_stream_wait(result_.last, stream); });
+    for (StepObserver* observer : parts_.observers) observer->end_pass(stream);
+  });
   ++step_;
-  warmed_up_ = pass_.steady;
+  ran_final_plan_ = pass_.has_final_plan;
   phase_ = Phase::between_windows;
-  pass_.undecided = agreement_ != nullptr;
-  // Where the host has waited anyway, nobody is handed the mean of different steps.
-  if (backend_->reduces_host_memory()) outcome();
+  result_.undecided = parts_.collectives.agreement != nullptr;
+  // Where the host has waited anyway, it checks the step numbers now, so that nobody gets the mean of different steps.
+  if (parts_.backend.capabilities().reduces_host_memory) decide(lock);
 }
 
-void ReducerCore::cancel() {
-  if (phase_ == Phase::in_pass && pass_.ticket != 0) {
-    fail(agreement_ ? "cancelled it after a bucket had left; `abandon` can do that"
-                    : "cancelled it after a bucket had left");
-    backend_->quiesce();
+std::uint64_t StepRunner::abandon(const StreamOptions& options) {
+  failure_.refresh();
+  Lock held = lock();
+  check_group(held);
+  require_agreement("abandon");
+  const Stream stream = stream_or_current(options.stream, context().device);
+  if (!in_pass() || !result_.sync) {
+    // The step must not overtake what an accumulating pass has put on its stream.
+    if (in_pass()) end_pass(held, stream);
+    decide(held);
+    start_pass(held, true, options.stream, {.weight = 0});
   }
-  if (recorder_) recorder_->cancel();
+  pass_.abandoned = true;
+  end_step(held, stream);
+  return pass_number_;
+}
+
+std::optional<std::uint64_t> StepRunner::join(const StreamOptions& options) {
+  failure_.refresh();
+  Lock held = lock();
+  check_group(held);
+  require_agreement("join");
+  if (phase_ != Phase::between_windows)
+    reject("join: a window is open; end it with a synchronised pass, or `cancel` it");
+  decide(held);
+  start_pass(held, true, options.stream, {.weight = 0, .out_of_data = true});
+  open_agreement();
+  if (without_lock(held, [&] { return parts_.collectives.agreement->all_out_of_data(); })) {
+    for (StepObserver* observer : parts_.observers) observer->cancel();
+    phase_ = Phase::between_windows;
+    return std::nullopt;
+  }
+  end_step(held, pass_.stream);
+  return pass_number_;
+}
+
+void StepRunner::cancel() {
+  Lock held = lock();
+  if (in_pass() && result_.last != 0) {
+    fail(parts_.collectives.agreement ? "cancelled it after a bucket was launched; `abandon` can do that"
+                                      : "cancelled it after a bucket was launched");
+    without_lock(held, [&] { parts_.backend.quiesce(Backend::Releasing::no); });
+  }
+  for (StepObserver* observer : parts_.observers) observer->cancel();
   ++pass_number_;
   phase_ = Phase::between_windows;
+}
+
+Progress StepRunner::progress() {
+  // A call that is waiting, or is held up in a launch, is in a collective. The flight recorder knows which.
+  Lock held(mutex_, std::defer_lock);
+  if (!poll_until(Clock::now() + std::chrono::milliseconds(20), [&] { return held.try_lock(); }) || waiting_) return {};
+
+  if (phase_ == Phase::between_windows) return {step_, false, fmt::format("has not begun step {}", step_)};
+  if (phase_ == Phase::between_passes || !result_.sync) return {step_, true, "is still accumulating gradients"};
+  const auto unmarked = [&](ParameterId id) {
+    return !window_.complete(id) && parts_.table[id].hooks != kUnknownHooks;
+  };
+  for (const Bucket& bucket : queue_.plan().buckets) {
+    const auto first = std::ranges::find_if(bucket.parameters, unmarked);
+    if (first == bucket.parameters.end()) continue;
+    const auto more = std::ranges::count_if(bucket.parameters, unmarked) - 1;
+    return {step_, true,
+            fmt::format("has not marked {:.500} ready{}", parts_.table.quoted(*first),
+                        more > 0 ? fmt::format(" (and {} more)", more) : "")};
+  }
+  return {step_, true, "has not called `finish`"};
 }
 
 }  // namespace gradsync::detail

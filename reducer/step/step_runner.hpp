@@ -1,176 +1,168 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <memory>
+#include <condition_variable>
 #include <mutex>
-#include <optional>
 #include <vector>
 
 #include "reducer/buckets/bucket_queue.hpp"
 #include "reducer/buckets/bucket_rebuilder.hpp"
-#include "reducer/buckets/setup_check.hpp"
-#include "reducer/observe/trace_recorder.hpp"
-#include "reducer/reduction/dense_reduction.hpp"
-#include "reducer/step/gradient_norm.hpp"
-#include "reducer/step/step_agreement.hpp"
-#include "reducer/step/step_guard.hpp"
-#include "reducer/step/used_map.hpp"
+#include "reducer/step/step_collectives.hpp"
+#include "reducer/step/step_observer.hpp"
 
 namespace gradsync::detail {
 
-/// The course of a Reducer's passes. The public handles lock `mutex` around every call.
-class ReducerCore {
+/// Decides when a Reducer's buckets are launched. It counts the hooks of a pass, hands each full bucket to the
+/// `BucketReduction` in plan order, and ends a step with the `StepCollectives`.
+///
+/// Every method is thread-safe, or takes the `Lock` that `lock` returns. Launches happen under that lock, which fixes
+/// their order. Waits never do: a call that must wait releases the mutex, and keeps other calls from changing the pass
+/// until it is back.
+class StepRunner : public Inheritable {
  public:
-  ReducerCore(Backend& parent, std::vector<Parameter> parameters, ReducerOptions options);
-  ~ReducerCore();
-  ReducerCore(const ReducerCore&) = delete;
-  ReducerCore& operator=(const ReducerCore&) = delete;
+  using Lock = std::unique_lock<std::mutex>;
 
-  // For `Reducer`.
-  [[nodiscard]] Gradient gradient(ParameterId id) const;
-  [[nodiscard]] Allocation arena() const;
-  [[nodiscard]] Shard shard(ParameterId id, std::optional<int> rank) const;
-  [[nodiscard]] Allocation norm_buffer() const;
-  [[nodiscard]] Allocation skip_flag() const { return guard_.skip_flag(); }
-  Work allgather_shards(BufferList parameters, const StreamOptions& options);
-  void zero_gradients(const StreamOptions& options);
+  /// All of these must outlive the runner.
+  struct Parts {
+    Backend& backend;
+    const ParameterTable& table;
+    const ReducerOptions& options;
+    const GradientStore& store;
+    BucketRebuilder& rebuilder;
+    StepCollectives& collectives;
+    BucketReduction& reduction;
+    std::vector<StepObserver*> observers;
+  };
+
+  /// Collective.
+  explicit StepRunner(Parts parts);
+  /// Waits for what is in flight.
+  ~StepRunner();
+  StepRunner(const StepRunner&) = delete;
+  StepRunner& operator=(const StepRunner&) = delete;
+
+  // These are the `Reducer`'s calls of the same names. Those that end a pass return its number.
+
   void begin(const PassOptions& options);
   void mark_ready(ParameterId id, const HookOptions& options);
   void mark_unused(ParameterId id);
-  void finish(const StreamOptions& options);
-  void abandon(const StreamOptions& options);
-  /// Returns false if all ranks have joined.
-  bool join(const StreamOptions& options);
+  std::uint64_t finish(const StreamOptions& options);
+  std::uint64_t abandon(const StreamOptions& options);
+  std::optional<std::uint64_t> join(const StreamOptions& options);
   void cancel();
-  const Plan& plan();
+  Plan plan();
 
-  // For `Step`.
-  /// Changes whenever the last pass's outcome stops being valid.
+  [[nodiscard]] Lock lock() {
+    Lock lock(mutex_);
+    while (waiting_) [[unlikely]]
+      done_waiting_.wait(lock);
+    return lock;
+  }
+
+  // These need the lock.
+
+  /// Runs `wait` with the mutex released. Meanwhile `lock()` does not return on other threads.
+  template <class Call>
+  auto without_lock(Lock& lock, Call wait) {
+    const auto resume = [this](Lock* released) {
+      released->lock();
+      waiting_ = false;
+      done_waiting_.notify_all();
+    };
+    waiting_ = true;
+    lock.unlock();
+    const std::unique_ptr<Lock, decltype(resume)> at_exit(&lock, resume);
+    return wait();
+  }
+  /// Throws the group's error if it has failed, once the backend has let go of the gradients.
+  void check_group(Lock& lock) {
+    if (failure_.happened()) [[unlikely]]
+      throw_failure(lock);
+  }
+  [[nodiscard]] bool in_pass() const { return phase_ == Phase::in_pass; }
+  [[nodiscard]] const Window& window() const { return window_; }
+  /// Changes whenever the last result stops being valid.
   [[nodiscard]] std::uint64_t pass_number() const { return pass_number_; }
-  bool reduced();
-  std::int64_t number();
-  double total_weight();
-  bool used(ParameterId id);
-  [[nodiscard]] Gradient result(ParameterId id) const;
-  void synchronize();
-  [[nodiscard]] std::size_t collectives() const { return pass_.collectives; }
-  StepStatistics statistics(const char* call);
-  GradientNorm norm();
-
-  std::mutex mutex;
-  /// The nodes of distributed autograd that feed the gradients, by parameter. Empty unless that is used.
-  std::vector<std::shared_ptr<void>> leaves;
+  /// That of the pass that is running, or else of the last.
+  [[nodiscard]] const StepResult& result() const { return result_; }
+  /// Reads the ranks' agreement into the result, if that is still to be done. It may wait.
+  const StepAgreement::Outcome& decide(Lock& lock);
 
  private:
   enum class Phase : std::uint8_t { between_windows, between_passes, in_pass };
 
   struct Pass {
-    bool sync = false;
     Stream stream{};
-    /// Into a CUDA graph.
+    /// Whether it goes into a CUDA graph.
     bool captured = false;
-    /// Its plan is the final one.
-    bool steady = false;
     /// Whether a bucket is launched as soon as it is full.
     bool overlap = false;
-    /// On one rank a bucket may have nothing to submit.
-    bool last_bucket_submitted = false;
-    Clock::time_point began{};
-    /// The last operation submitted.
-    Ticket ticket = 0;
-    /// The group's count at `begin`, and from `finish` on the difference.
-    std::uint64_t collectives = 0;
-    /// `Backend::others_collectives` at `begin`.
-    std::uint64_t others_collectives = 0;
-    StepAgreement::Claim claim{};
+    bool has_final_plan = false;
     bool abandoned = false;
-    /// This rank's guess, for as long as `undecided`.
-    StepAgreement::Outcome outcome{};
-    bool undecided = false;
-    /// What `stopwatch_` has said so far: `begin`, the call of `finish`, and its end.
-    std::array<double, 3> laps_us{};
-    std::size_t laps = 0;
+    StepAgreement::Claim claim{};
+    /// The backend's two counts at `begin`.
+    std::uint64_t collectives = 0;
+    std::uint64_t others_collectives = 0;
   };
 
-  struct Stamps {
-    BucketTiming sizes{};
-    Clock::time_point ready{};
-    Clock::time_point launched{};
-    std::shared_ptr<Timing> timing{};
-  };
-
-  [[nodiscard]] const Context& context() const { return backend_->context(); }
-  void check_group(bool ask_others) const;
+  [[nodiscard]] const Context& context() const { return parts_.backend.context(); }
+  [[nodiscard]] Contribution contribution() const { return {pass_.claim.weight, pass_.abandoned}; }
+  /// Runs `call`, and fails the group with whatever it throws.
+  template <class Call>
+  void or_fail(Lock& lock, Call call);
+  [[noreturn]] void throw_failure(Lock& lock);
+  /// Records a failure for which this rank is to blame.
+  void fail(std::string_view cause) const;
   void require_pass(const char* call) const;
   void require_agreement(const char* call) const;
-  void fail(std::string_view cause) const;
+  void check_stream(const char* call, Stream stream) const;
 
-  void adopt(Plan plan);
-  void prepare(Label label);
+  void set_plan(Plan plan);
+  void update_plan(Lock& lock);
+  void warm_up(Label label);
   [[nodiscard]] bool overlap_is_at_risk() const;
   void note_interleaving();
-  void await_last_token();
-  void check_options(const PassOptions& options) const;
-  /// Whether a pass on `stream` is captured. Rejects one that cannot be.
-  [[nodiscard]] bool check_capture(bool sync, Stream stream) const;
-  void require_same_capture(const char* call, Stream stream) const;
-  void start_pass(bool sync, std::optional<Stream> named, const StepAgreement::Claim& claim);
 
-  void fail_firing(ParameterId id, Window::Firing firing) const;
-  void settle(ParameterId id);
+  void start_pass(Lock& lock, bool sync, std::optional<Stream> named, const StepAgreement::Claim& claim);
+  [[noreturn]] void fail_hook(Lock& lock, ParameterId id, Window::HookResult hook);
+  /// No more hooks will come for `id` in this pass.
+  void add_to_bucket(Lock& lock, ParameterId id);
+  BucketLaunch describe_bucket(std::size_t index, const Contribution& contribution);
   void launch_full_buckets();
-  void check_nothing_missing() const;
-  [[nodiscard]] Contribution contribution() const;
   void open_agreement();
-  void reduce_the_rest();
+  void check_nothing_missing(Lock& lock);
   void submit_empty_operation();
+  void submit_after_buckets();
+  void end_pass(Lock& lock, Stream stream);
   void end_accumulation(Stream stream);
-  void end_step(Stream stream);
-  const StepAgreement::Outcome& outcome();
+  void end_step(Lock& lock, Stream stream);
+  /// Tells the ranks that are waiting for this one what it is doing.
   Progress progress();
 
-  ParameterTable table_;
-  ReducerOptions options_;
-  std::shared_ptr<Backend> backend_;
-  // Copied out of the context, to save each hook some cache misses.
-  Failure& failure_ = *context().failure;
-  bool on_device_ = !context().device.is_host();
-  SetupCheck same_model_;
-  GradientStore gradients_;
-  BucketRebuilder planner_;
-  std::optional<UsedMap> used_map_;
-  std::unique_ptr<StepAgreement> agreement_;
-  std::optional<NormReduction> norm_;
-  StepGuard guard_;
-  /// With `record_timings`.
-  std::unique_ptr<Stopwatch> stopwatch_;
-  /// Null unless a trace is recorded.
-  std::unique_ptr<TraceRecorder> recorder_;
-
+  // What every hook touches comes first, to save it cache misses.
+  std::mutex mutex_;
+  bool waiting_ = false;
+  Phase phase_ = Phase::between_windows;
+  bool on_device_;
+  Failure& failure_;
+  Parts parts_;
   Window window_;
   BucketQueue queue_;
-  std::vector<BucketAllreduce> buckets_;
-
-  Phase phase_ = Phase::between_windows;
   Pass pass_;
-  /// A step has run with the final plan.
+  StepResult result_;
+
+  std::condition_variable done_waiting_;
+  /// Those of the bucket that is being launched.
+  Copies copies_;
+  /// Whether `Backend::warm_up` has seen the present plan, and whether a step has run with the final one.
   bool warmed_up_ = false;
-  /// `Backend::prepare` has seen the present buckets.
-  bool prepared_ = false;
-  /// Whether the group has been given other operations during a step. Not known until one has been played.
+  bool ran_final_plan_ = false;
+  /// Whether the group is given other operations during a step. This is not known until one has run.
   std::optional<bool> interleaved_;
-  /// Of the last step outside a graph, if it ended with a token.
+  /// The token of the last step outside a graph. What that step brought to the host may be corrupted until it is done.
   Ticket last_token_ = 0;
-  std::vector<Stamps> stamps_;
   std::uint64_t pass_number_ = 0;
   /// The number of the step that is running, or else of the next.
   std::int64_t step_ = 0;
-};
-
-struct ReducerAccess {
-  /// Null if it has been moved from.
-  static const std::shared_ptr<ReducerCore>& core(const Reducer& reducer) { return reducer.core_; }
 };
 
 }  // namespace gradsync::detail

@@ -20,18 +20,18 @@ void Window::begin_pass() {
   any_fired_ = false;
 }
 
-[[gnu::hot]] Window::Firing Window::fire(ParameterId id, void* given) {
+[[gnu::hot]] Window::HookResult Window::fire(ParameterId id, void* given) {
   Entry& entry = entries_[id];
-  if (entry.settled) return entry.fired == 0 ? Firing::declared_unused : Firing::one_too_many;
+  if (entry.complete) return entry.fired == 0 ? HookResult::declared_unused : HookResult::one_too_many;
   any_fired_ = true;
   entry.used = true;
   entry.given = given;
-  if (++entry.fired != entry.hooks) return Firing::more_to_come;
-  entry.settled = true;
+  if (++entry.fired != entry.hooks) return HookResult::more_to_come;
+  entry.complete = true;
   order_.push_back(id);
-  return Firing::last;
+  return HookResult::last;
 }
 
-bool Window::declare_unused(ParameterId id) { return !std::exchange(entries_[id].settled, true); }
+bool Window::declare_unused(ParameterId id) { return !std::exchange(entries_[id].complete, true); }
 
 }  // namespace gradsync::detail

@@ -3,14 +3,15 @@
 #include <cstdint>
 #include <vector>
 
-#include "reducer/buckets/parameter_table.hpp"
+#include "reducer/storage/gradient_store.hpp"
 
 namespace gradsync::detail {
 
-/// What the hooks have said in this pass, and in the passes since the last reduction.
+/// Counts the hooks of the current pass, and remembers which parameters were used in the *window*: the passes since
+/// the last reduction.
 class Window {
  public:
-  enum class Firing : std::uint8_t { more_to_come, last, one_too_many, declared_unused };
+  enum class HookResult : std::uint8_t { more_to_come, last, one_too_many, declared_unused };
 
   explicit Window(const ParameterTable& table);
 
@@ -19,17 +20,16 @@ class Window {
   void begin_pass();
 
   /// `given` is the caller's memory, with staged storage.
-  Firing fire(ParameterId id, void* given);
+  HookResult fire(ParameterId id, void* given);
   /// Returns false if that was said before in this pass.
   bool declare_unused(ParameterId id);
 
   [[nodiscard]] bool fired_in_pass(ParameterId id) const { return entries_[id].fired > 0; }
   [[nodiscard]] bool any_fired_in_pass() const { return any_fired_; }
   /// Whether no more hooks are expected for it in this pass.
-  [[nodiscard]] bool settled(ParameterId id) const { return entries_[id].settled; }
+  [[nodiscard]] bool complete(ParameterId id) const { return entries_[id].complete; }
   [[nodiscard]] bool used(ParameterId id) const { return entries_[id].used; }
-  /// The last memory given in the window, or null.
-  [[nodiscard]] void* given(ParameterId id) const { return entries_[id].given; }
+  [[nodiscard]] LocalGradient local(ParameterId id) const { return {entries_[id].used, entries_[id].given}; }
   /// The parameters whose last hook has fired in this pass, in that order.
   [[nodiscard]] const std::vector<ParameterId>& order() const { return order_; }
 
@@ -37,7 +37,7 @@ class Window {
   struct Entry {
     std::int64_t fired = 0;
     int hooks = 0;
-    bool settled = false;
+    bool complete = false;
     bool used = false;
     void* given = nullptr;
   };

@@ -6,6 +6,7 @@
 
 #include "comm/base/reject.hpp"
 #include "comm/device/device_checks.hpp"
+#include "reducer/buckets/options.hpp"
 
 namespace gradsync::detail {
 namespace {
@@ -26,16 +27,16 @@ std::vector<ParameterId> by_address(std::size_t parameter_count, GradientOf grad
   return ids;
 }
 
-/// Only plain allreduces of the homes keep the promises of `Backend::Memory::arena`. The packed modes have little to
+/// Only plain allreduces of the homes keep the promises of `Memory::arena`. The packed modes have little to
 /// gain from it, and may gather into the arena on one rank and into the caller's memory on another.
-Backend::Memory memory_for_arena(const ParameterTable& table, const ReducerOptions& options) {
+Memory memory_for_arena(const ParameterTable& table, const ReducerOptions& options) {
   const auto is_plain = [&](const Parameter& parameter) {
     const DType dtype = parameter.dtype;
     return (dtype == DType::f32 || dtype == DType::bf16) &&
-           size_of(options.wire_dtype.value_or(dtype)) == size_of(dtype);
+           arithmetic_of(options).wire_type(dtype, Summation::in_transit) == dtype;
   };
   const bool plain = !options.sharded && !options.deterministic && std::ranges::all_of(table.parameters(), is_plain);
-  return plain ? Backend::Memory::arena : Backend::Memory::group;
+  return plain ? Memory::arena : Memory::group;
 }
 
 }  // namespace
@@ -76,7 +77,7 @@ void GradientStore::check(const ParameterTable& table, Storage storage, Device d
 }
 
 GradientStore::GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options)
-    : homes_(table.size()) {
+    : options_(options), rank_(backend.context().rank), world_size_(backend.context().size), homes_(table.size()) {
   const Storage storage = options.storage;
   if (storage == Storage::inplace) {
     for (ParameterId id = 0; id < table.size(); ++id) {
@@ -98,7 +99,7 @@ GradientStore::GradientStore(Backend& backend, const ParameterTable& table, cons
 
 // Type by type in reverse registration order, so that a bucket of the first plan is one range and a bucket of any
 // similar plan is few.
-void GradientStore::lay_out_arena(Backend& backend, const ParameterTable& table, Backend::Memory memory) {
+void GradientStore::lay_out_arena(Backend& backend, const ParameterTable& table, Memory memory) {
   std::vector<std::size_t> offsets(table.size());
   std::size_t size_bytes = 0;
   for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
@@ -163,8 +164,28 @@ std::vector<Buffer> GradientStore::ranges(std::span<const ParameterId> members) 
   return merged;
 }
 
-void GradientStore::zero(Backend& backend, Stream stream) const {
-  for (const auto& [dtype, segments] : zeroing_) backend.zero(segments, dtype, stream);
+Gradient GradientStore::result(ParameterId id, const LocalGradient& local, bool reduced) const {
+  Gradient gradient = home(id);
+  if (local.given != nullptr && (options_.copy_back || !reduced)) gradient.data = local.given;
+  return gradient;
+}
+
+void GradientStore::add_copies(ParameterId id, const LocalGradient& local, const Contribution& contribution,
+                               Copies& copies) const {
+  const Buffer own = as_buffer(home(id));
+  // A single rank's unweighted gradient is its own result, and can stay where the caller has it.
+  const bool stays = world_size_ == 1 && contribution.weight == 1 && options_.copy_back;
+  const bool staged = options_.storage == Storage::staged && local.used && !contribution.abandoned && !stays;
+  if (!contribution.counts() || !(local.used || options_.send_unused_contents)) {
+    copies.loads.push_back({nullptr, own.data, own.count});
+  } else if (staged) {
+    copies.loads.push_back({local.given, own.data, own.count});
+  }
+  if (options_.storage != Storage::staged) return;
+  copies.loads_everything = true;
+  const Shard shard = staged && options_.copy_back ? shard_of(own.count, options_, world_size_, rank_) : Shard();
+  const Buffer given{local.given, own.count, own.dtype};
+  copies.stores.push_back({part_of(own, shard.begin, 0).data, part_of(given, shard.begin, 0).data, shard.count});
 }
 
 }  // namespace gradsync::detail

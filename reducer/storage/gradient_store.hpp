@@ -22,8 +22,25 @@ inline Shard shard_of(std::size_t count, const ReducerOptions& options, int rank
   return {slice.begin, slice.count};
 }
 
-/// Where the gradients are reduced: each one's *home*, which never moves. With `inplace` the homes are the caller's
-/// memory; otherwise they lie in one arena.
+/// What this rank has for a parameter when its bucket is launched.
+struct LocalGradient {
+  /// Whether a hook has fired for it since the last reduction.
+  bool used = false;
+  /// With staged storage, the caller's memory that the last hook named, or null.
+  void* given = nullptr;
+};
+
+/// How this rank takes part in a step.
+struct Contribution {
+  double weight = 1;
+  /// The caller gave up on the step, and may have released its staged gradients already.
+  bool abandoned = false;
+
+  [[nodiscard]] bool counts() const { return weight > 0 && !abandoned; }
+};
+
+/// Where the gradients live. Each has a *home*, where it is reduced and which never moves. With `inplace` the homes are
+/// the caller's memory, and otherwise they lie in one arena. It uses a backend only while it is constructed.
 class GradientStore {
  public:
   /// Rejects what the caller gave, or failed to give, for this storage. It involves no other rank.
@@ -32,7 +49,7 @@ class GradientStore {
   static void check(const char* call, const ParameterTable& table, ParameterId id, const Gradient& gradient,
                     Device device);
 
-  /// Collective.
+  /// Collective. The options must outlive it.
   GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options);
 
   [[nodiscard]] const Gradient& home(ParameterId id) const { return homes_[id].gradient; }
@@ -42,9 +59,12 @@ class GradientStore {
   /// The homes of `members`, merged where they are adjacent on every rank. The list has the same shape on all ranks.
   [[nodiscard]] std::vector<Buffer> ranges(std::span<const ParameterId> members) const;
 
-  /// What zeroes all homes, by type.
+  /// Where the result of a pass is. `reduced` is false if the pass only accumulated.
+  [[nodiscard]] Gradient result(ParameterId id, const LocalGradient& local, bool reduced) const;
+  /// Appends what must be copied into the home of `id` before it is reduced, and out of it afterwards.
+  void add_copies(ParameterId id, const LocalGradient& local, const Contribution& contribution, Copies& copies) const;
+  /// The segments that zero all homes, by type.
   [[nodiscard]] const auto& zeroing() const { return zeroing_; }
-  void zero(Backend& backend, Stream stream) const;
 
  private:
   struct Home {
@@ -55,15 +75,17 @@ class GradientStore {
     std::optional<ParameterId> next{};
   };
 
-  void lay_out_arena(Backend& backend, const ParameterTable& table, Backend::Memory memory);
+  void lay_out_arena(Backend& backend, const ParameterTable& table, Memory memory);
   void link_neighbours();
   void keep_common_links(Backend& backend);
 
+  const ReducerOptions& options_;
+  int rank_;
+  int world_size_;
   Allocation arena_;
   /// Kept, because releasing device memory waits for the whole device.
   std::unique_ptr<HostExchange> links_;
   std::vector<Home> homes_;
-  /// All homes, by type.
   std::vector<std::pair<DType, std::vector<Segment>>> zeroing_;
 };
 

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "comm/base/reject.hpp"
+#include "reducer/buckets/options.hpp"
 #include "reducer/files/limits.hpp"
-#include "reducer/reduction/dense_reduction.hpp"
 
 namespace gradsync {
 namespace detail {
@@ -117,21 +117,19 @@ Curve allreduce_curve(const CostModel& costs, const Scenario& scenario) {
   return costs.within_host && local > 1 ? slower_of(between, curve_for(*costs.within_host, local)) : between;
 }
 
-DType wire_type(const CostModel& model, const Scenario& scenario, DType dtype) {
-  const DType asked = BucketAllreduce::arithmetic(scenario.options, dtype).wire.value_or(dtype);
-  if (size_of(dtype) > 2 || scenario.ranks == 1) return asked;
-  const std::optional<Link>& link = scenario.ranks > scenario.ranks_per_host ? model.between_hosts : model.within_host;
-  if (scenario.options.deterministic || (link && link->over_mpi)) return dtype;
-  return dtype == DType::f16 ? DType::f32 : asked;
+DType wire_type(const CostModel& costs, const Scenario& scenario, DType dtype) {
+  const std::optional<Link>& link = scenario.ranks > scenario.ranks_per_host ? costs.between_hosts : costs.within_host;
+  const bool at_owner = scenario.ranks == 1 || (link && link->over_mpi);
+  return arithmetic_of(scenario.options).wire_type(dtype, at_owner ? Summation::at_owner : Summation::in_transit);
 }
 
-Curve bucket_curve(const CostModel& model, const Scenario& scenario, DType dtype) {
+Curve bucket_curve(const CostModel& costs, const Scenario& scenario, DType dtype) {
   const ReducerOptions& options = scenario.options;
   double traffic =
-      static_cast<double>(size_of(wire_type(model, scenario, dtype))) / static_cast<double>(size_of(dtype));
+      static_cast<double>(size_of(wire_type(costs, scenario, dtype))) / static_cast<double>(size_of(dtype));
   // Only the reduce-scatter is widened. The allgather that follows it has the gradients' own type.
   if (traffic > 1 && !options.sharded) traffic = (traffic + 1) / 2;
-  std::vector<AllreduceTime> knots = allreduce_curve(model, scenario).knots();
+  std::vector<AllreduceTime> knots = allreduce_curve(costs, scenario).knots();
   for (AllreduceTime& knot : knots) {
     knot.size_bytes /= traffic;
     // An allreduce is a reduce-scatter and an allgather, which cost alike.

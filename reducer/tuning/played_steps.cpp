@@ -26,7 +26,7 @@ PlayedPass play_hooks(const TracePass& pass, const ParameterTable& parameters, d
   for (const TraceFiring& firing : pass.ready) {
     parameters.check_id("the trace", firing.parameter);
     now_us = std::max(now_us, played.begin_us + (firing.at_us * time_scale));
-    if (window.fire(firing.parameter, nullptr) == Window::Firing::last) fired_us[firing.parameter] = now_us;
+    if (window.fire(firing.parameter, nullptr) == Window::HookResult::last) fired_us[firing.parameter] = now_us;
   }
   played.end_us = std::max(played.end_us, now_us);
   played.order = complete_order(window.order(), parameters.size());

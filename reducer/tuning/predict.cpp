@@ -91,7 +91,7 @@ Prediction predict(const Trace& trace, const CostModel& cost_model, const Scenar
   using namespace detail;
   const ParameterTable parameters(trace.parameters);
   ReducerOptions options = scenario.options;
-  settle_plan(options, parameters);
+  load_plan(options, parameters);
   const Curve allreduce = allreduce_curve(cost_model, scenario);
   const std::vector<PlayedStep> played = played_steps(trace, parameters, scenario);
   BucketQueue queue(options.plan

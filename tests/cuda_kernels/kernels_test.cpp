@@ -23,8 +23,7 @@ class Kernels : public testing::Test {
 
   static cudaStream_t stream() { return detail::cuda::native(current_stream(Device::cuda(0))); }
   static detail::cuda::Kernels make_kernels() {
-    return {detail::Context::make(0, 1, Device::cuda(0), std::chrono::seconds(30), {}),
-            current_stream(Device::cuda(0))};
+    return {Device::cuda(0), std::chrono::seconds(30), current_stream(Device::cuda(0))};
   }
 
   /// Copies segments of these lengths between every pair of alignments, with a gap after each that must stay as it is.
@@ -124,7 +123,9 @@ TEST_F(Kernels, DigestAsTheHostDoes) {
       expected.push_back(detail::host::digest({bytes.data(), count, dtype}));
     }
   }
-  const std::vector<std::byte> got = encode(machine_->read(detail::as_bytes(kernels.digest(buffers))), DType::u8);
+  const Buffer digests = machine_->buffer(Values(expected.size()), DType::i64);
+  kernels.digest(buffers, static_cast<std::uint64_t*>(digests.data));
+  const std::vector<std::byte> got = encode(machine_->read(detail::as_bytes(digests)), DType::u8);
   EXPECT_TRUE(std::ranges::equal(got, std::as_bytes(std::span(expected))));
 }
 

@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "comm/host/tuning.hpp"
+#include "comm/host/mpi/mpi_group.hpp"
 #if GRADSYNC_HAS_NCCL
 #include "comm/nccl/start_from_mpi.hpp"
 #endif
@@ -30,13 +30,13 @@ std::map<std::string, ProcessGroup>& shared_groups() {
 }
 
 ProcessGroup make_mpi(const Setup& setup, std::chrono::milliseconds timeout, const Diagnostics& diagnostics) {
-  detail::mpi::Tuning tuning;
+  detail::host::Tuning tuning;
   if (setup.small_rounds) tuning = {.stage_bytes = 2048, .round_bytes = 4096};
   // Alternating, so that a host's ranks are not neighbours and three ranks make unequal hosts.
   if (setup.hosts == Setup::Hosts::two) tuning.host_id = std::to_string(world::rank() % 2);
   if (setup.hosts == Setup::Hosts::one_each) tuning.host_id = std::to_string(world::rank());
   const MpiOptions options{setup.on_device ? std::optional(devices.own) : std::nullopt, timeout, diagnostics};
-  return detail::mpi::make_group(MPI_COMM_WORLD, options, tuning);
+  return detail::host::make_group(MPI_COMM_WORLD, options, tuning);
 }
 
 ProcessGroup make_nccl([[maybe_unused]] const Setup& setup, std::chrono::milliseconds timeout,

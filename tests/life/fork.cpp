@@ -69,7 +69,7 @@ void child_writes_and_reads(const Job& job) {
 
 void child_touches_large_memory(const Job& job) {
   const ProcessGroup group = job.make_group();
-  Reducer reducer(group, {{.shape = {(detail::mpi::ForkGuard::kMostCopiedBytes / sizeof(float)) + 1}}});
+  Reducer reducer(group, {{.shape = {(detail::host::ForkGuard::kMostCopiedBytes / sizeof(float)) + 1}}});
   const Allocation small = group.allocate(4);
   volatile float* gradient = static_cast<float*>(reducer.gradient(0).data);
   const auto faults = [](int status) { return WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV; };

@@ -6,7 +6,9 @@ example_headers = declare_dependency(include_directories: public_include, depend
 example = executable('train', 'train.cpp', dependencies: gradsync_dep)
 fashion_mnist = executable('fashion_mnist', 'fashion_mnist/dataset.cpp', 'fashion_mnist/main.cpp',
   'fashion_mnist/network.cpp', dependencies: [gradsync_dep, zlib])
-pipeline = executable('pipeline', 'pipeline/main.cpp', dependencies: gradsync_dep)
+if has_rpc
+  pipeline = executable('pipeline', 'pipeline/main.cpp', dependencies: gradsync_dep)
+endif
 
 gpu_examples = {
   'flat_trainer': static_library('flat_trainer', 'flat_trainer.c', dependencies: example_headers,

@@ -38,7 +38,7 @@ void train(Model& model) {
     reducer.begin();
     for (const auto id : {Model::kBias, Model::kWeight}) {
       model.backward(id, reducer.gradient(id));  // written where it will be reduced
-      reducer.mark_ready(id);                    // a full bucket leaves now
+      reducer.mark_ready(id);                    // launches a bucket that is full
     }
     model.update(reducer.finish());  // every rank holds the mean
   }

@@ -30,28 +30,6 @@ kernels::Type kernel_type(DType dtype) {
   }
 }
 
-Copier::Copier(const Context& context, Stream stream, int most_blocks, bool captured)
-    : device_tables_(allocate_device(kTableBytes, context.device, context.timeout)),
-      pinned_tables_(allocate_pinned(kTableBytes, context.device, context.timeout)),
-      tables_(std::make_unique<kernels::TableCache>(static_cast<kernels::Entry*>(device_tables_.get()),
-                                                    static_cast<kernels::Entry*>(pinned_tables_.get()), kCachedEntries,
-                                                    !captured)) {
-  check(kernels::load_kernels(), "loading the kernels");
-  int processors = 0;
-  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, context.device.index()),
-        "cudaDeviceGetAttribute");
-  if (most_blocks == 0) most_blocks = kernels::kBlocksPerProcessor * processors;
-  queue_ = {native(stream), static_cast<std::size_t>(most_blocks), tables_.get()};
-}
-
-void Copier::copy(std::span<const Segment> segments, DType from, DType to, kernels::Transform transform) const {
-  if (!segments.empty()) launch_copy(segments, from, to, transform, queue_);
-}
-
-void Copier::zero(std::span<const Segment> segments, DType dtype, Stream stream) const {
-  launch_copy(segments, dtype, dtype, {}, {native(stream), queue_.most_blocks});
-}
-
 /// Only the addresses of its members are used on the host.
 struct Kernels::Workspace {
   std::array<double, kernels::kPartials> partials;
@@ -59,10 +37,29 @@ struct Kernels::Workspace {
   std::array<std::uint64_t, kMostDigests> digests;
 };
 
-Kernels::Kernels(const Context& context, Stream stream, int most_blocks, bool captured)
-    : Copier(context, stream, most_blocks, captured),
-      device_(context.device),
-      workspace_(allocate_device(sizeof(Workspace), device_, context.timeout)) {}
+Kernels::Kernels(Device device, Timeout timeout, Stream stream, int most_blocks, bool captured)
+    : device_(device),
+      device_tables_(allocate_device(kTableBytes, device, timeout)),
+      pinned_tables_(allocate_pinned(kTableBytes, device, timeout)),
+      tables_(std::make_unique<kernels::TableCache>(static_cast<kernels::Entry*>(device_tables_.get()),
+                                                    static_cast<kernels::Entry*>(pinned_tables_.get()), kCachedEntries,
+                                                    !captured)),
+      workspace_(allocate_device(sizeof(Workspace), device, timeout)) {
+  check(kernels::load_kernels(), "loading the kernels");
+  int processors = 0;
+  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device.index()), "cudaDeviceGetAttribute");
+  if (most_blocks == 0) most_blocks = kernels::kBlocksPerProcessor * processors;
+  queue_ = {native(stream), static_cast<std::size_t>(most_blocks), tables_.get()};
+}
+
+void Kernels::copy(std::span<const Segment> segments, DType from, DType to, kernels::Transform transform) const {
+  if (!segments.empty()) launch_copy(segments, from, to, transform, queue_);
+}
+
+void Kernels::zero(std::span<const Segment> segments, DType dtype, Stream stream) const {
+  const DeviceScope scope(device_);
+  launch_copy(segments, dtype, dtype, {}, {native(stream), queue_.most_blocks});
+}
 
 Kernels::Workspace& Kernels::workspace() const { return *static_cast<Workspace*>(workspace_.get()); }
 
@@ -81,35 +78,19 @@ Buffer Kernels::sum_squares(std::span<const Buffer> buffers) {
   return {subtotals, kernels::kSubtotals, DType::f64, device_};
 }
 
-Buffer Kernels::digest(std::span<const Buffer> buffers) {
-  std::uint64_t* digests = workspace().digests.data();
-  check(cudaMemsetAsync(digests, 0, sizeof(Workspace::digests), queue().stream), "cudaMemsetAsync");
+void Kernels::digest(std::span<const Buffer> buffers, std::uint64_t* digests) {
+  std::uint64_t* sums = workspace().digests.data();
+  check(cudaMemsetAsync(sums, 0, sizeof(Workspace::digests), queue().stream), "cudaMemsetAsync");
   for (const std::size_t width : {1U, 2U, 4U, 8U}) {
     segments_.clear();
     for (std::size_t i = 0; i < buffers.size(); ++i) {
-      if (size_of(buffers[i].dtype) == width) segments_.push_back({buffers[i].data, digests + i, buffers[i].count});
+      if (size_of(buffers[i].dtype) == width) segments_.push_back({buffers[i].data, sums + i, buffers[i].count});
     }
     // Without the cache, whose room is for the tables of every step.
     check(kernels::add_digests(segments_, width, {queue().stream, queue().most_blocks}), "the digest kernel");
   }
-  return {digests, buffers.size(), DType::i64, device_};
-}
-
-void zero_now(void* data, std::size_t size_bytes, const Context& context) {
-  const OwnedStream stream;
-  check(cudaMemsetAsync(data, 0, size_bytes, stream.get()), "cudaMemsetAsync");
-  const Wait wait = context.wait({"allocate"});
-  if (!wait.until([&] { return stream.idle(); })) {
-    wait.time_out(fmt::format("the device of rank {} does not respond", context.rank), {context.rank});
-  }
-}
-
-std::shared_ptr<void> allocate_zeroed(std::size_t size_bytes, const Context& context) {
-  const DeviceScope scope(context.device);
-  const OutsideCapture outside;
-  auto memory = allocate_device(size_bytes, context.device, context.timeout);
-  zero_now(memory.get(), size_bytes, context);
-  return memory;
+  const Segment result{sums, digests, buffers.size()};
+  copy({&result, 1}, DType::i64);
 }
 
 }  // namespace gradsync::detail::cuda

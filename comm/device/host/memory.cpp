@@ -7,6 +7,7 @@
 #include <cstring>
 #include <system_error>
 
+#include "comm/device/host/reduce.hpp"
 #include "cuda_kernels/digest_term.hpp"
 
 namespace gradsync::detail::host {
@@ -52,6 +53,12 @@ std::uint64_t digest(const Buffer& buffer) {
     case 4: return digest_words<std::uint32_t>(buffer);
     default: return digest_words<std::uint64_t>(buffer);
   }
+}
+
+Buffer HostWork::sum_squares(std::span<const Buffer> buffers) {
+  sum_ = 0;
+  for (const Buffer& buffer : buffers) sum_ += host::sum_squares(buffer);
+  return {&sum_, 1, DType::f64};
 }
 
 }  // namespace gradsync::detail::host

@@ -4,7 +4,7 @@
 #include <memory>
 #include <span>
 
-#include "comm/group/operation.hpp"
+#include "comm/device/local_work.hpp"
 
 namespace gradsync::detail::host {
 
@@ -15,5 +15,19 @@ void copy_segments(std::span<const Segment> segments, DType dtype);
 
 /// See `kernels::digest_term`.
 std::uint64_t digest(const Buffer& buffer);
+
+class HostWork final : public LocalWork {
+ public:
+  [[nodiscard]] Stream stream() const override { return {}; }
+  void copy(std::span<const Segment> segments, DType dtype) const override { copy_segments(segments, dtype); }
+  void zero(std::span<const Segment> segments, DType dtype, Stream /*stream*/) const override { copy(segments, dtype); }
+  Buffer sum_squares(std::span<const Buffer> buffers) override;
+  void digest(std::span<const Buffer> buffers, std::uint64_t* digests) override {
+    std::ranges::transform(buffers, digests, host::digest);
+  }
+
+ private:
+  double sum_ = 0;
+};
 
 }  // namespace gradsync::detail::host

@@ -16,7 +16,7 @@
 #include <utility>
 #include <vector>
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 namespace {
 
 class GuardedMappings {
@@ -137,4 +137,4 @@ ForkGuard::ForkGuard(std::span<std::byte> mapping, std::span<std::byte> callers)
 
 ForkGuard::~ForkGuard() { GuardedMappings::get().remove(start_); }
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <span>
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
 /// Keeps a shared mapping from forked children for as long as it lives.
 ///
@@ -26,4 +26,4 @@ class ForkGuard {
   std::byte* start_;
 };
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

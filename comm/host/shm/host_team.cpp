@@ -10,7 +10,7 @@
 #include <climits>
 #include <thread>
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 namespace {
 
 using namespace std::chrono_literals;
@@ -156,4 +156,4 @@ std::optional<Report> HostTeam::poll() {
                 shared.timed_out};
 }
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

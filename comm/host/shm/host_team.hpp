@@ -7,7 +7,7 @@
 
 #include "comm/host/shm/shared_memory.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
 /// What a rank is about to do.
 struct Intent {
@@ -58,4 +58,4 @@ class HostTeam final : public Alarm {
   std::uint32_t meetings_ = 0;
 };
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -7,7 +7,7 @@
 #include "comm/base/hash.hpp"
 #include "comm/host/shm/host_team.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
 /// Where an operation's buffers lie in shared allocations, which lets a rank reach the other members' directly.
 class Placement {
@@ -15,8 +15,8 @@ class Placement {
   Placement(HostTeam* team, SharedAllocations& allocations) : team_(team), allocations_(allocations) {}
 
   /// Meets the team, and returns whether all members have passed the same parts of the same allocations.
-  bool meet(std::uint64_t purpose, std::span<const Buffer> buffers, const Wait& wait, std::size_t holes = 0) {
-    return team_->meet({purpose, locate(buffers), holes}, wait);
+  bool meet(std::uint64_t tag, std::span<const Buffer> buffers, const Wait& wait, std::size_t holes = 0) {
+    return team_->meet({tag, locate(buffers), holes}, wait);
   }
 
   /// If they have: where `member` has what this rank has in `piece`, a part of buffer number `index`.
@@ -47,4 +47,4 @@ class Placement {
   std::vector<std::shared_ptr<SharedMemory>> homes_;
 };
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

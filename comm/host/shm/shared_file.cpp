@@ -14,7 +14,7 @@
 #include <fstream>
 #include <limits>
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 namespace {
 
 std::size_t available_memory_bytes() {
@@ -88,4 +88,4 @@ int SharedFile::reserve(std::size_t offset, std::size_t size_bytes) const {
   return 0;
 }
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
 /// A file in memory that one rank of a host creates and the others open. Calls return 0 or an errno.
 class SharedFile {
@@ -44,4 +44,4 @@ class SharedFile {
   int descriptor_ = -1;
 };
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -11,7 +11,7 @@
 
 #include "comm/host/shm/shared_file.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 namespace {
 
 constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
@@ -116,4 +116,4 @@ std::shared_ptr<SharedMemory> SharedAllocations::find(const Buffer& buffer, std:
   return nullptr;
 }
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -8,10 +8,11 @@
 #include <system_error>
 #include <vector>
 
+#include "comm/base/buffer.hpp"
 #include "comm/host/shm/fork_guard.hpp"
 #include "comm/host/transport.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
 /// One zeroed part for each rank of a host, mapped by all of them. It has no name by the time it has any pages, so
 /// the system reclaims it however the processes end. Forked children do not share it.
@@ -54,4 +55,4 @@ class SharedAllocations {
   std::vector<std::weak_ptr<SharedMemory>> allocations_;
 };
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

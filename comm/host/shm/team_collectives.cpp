@@ -2,35 +2,33 @@
 
 #include <cstring>
 
-#include "comm/device/host/reduce.hpp"
-
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
 TeamCollectives::TeamCollectives(HostTeam& team, SharedAllocations& allocations, std::size_t stage_bytes)
     : team_(team), placement_(&team, allocations), half_bytes_(stage_bytes / 2), sources_(team.size()) {}
 
-void TeamCollectives::run(const Operation& operation, const Round& round, std::uint64_t purpose, const Wait& wait) {
+void TeamCollectives::run(const Round& round, std::optional<int> root, std::uint64_t tag, const Wait& wait) {
   const std::size_t self = team_.self();
   // An input that is a block of the output lies elsewhere on each rank, but the output does not.
   const bool in_output =
-      round.read.number == 0 || (operation.kind == Kind::allgather && round.read.first == round.written.at(self));
+      round.read.number == 0 || (!root && round.read.number == 1 && round.read.first == round.written.at(self));
   const Blocks& offered = in_output ? round.written : round.read;
   const Buffer extent{offered.first, ((offered.number - 1) * offered.stride_bytes) + round.block_bytes(), DType::u8};
-  const bool shared = placement_.meet(purpose, {&extent, 1}, wait);
+  const bool shared = placement_.meet(tag, {&extent, 1}, wait);
   if (shared && round.count > 0) {
     for (std::size_t member = 0; member < team_.size(); ++member) {
       const std::size_t block = (in_output ? member : self) % offered.number;
       sources_[member] = placement_.twin(0, {offered.at(block)}, member);
     }
-    take(operation, round, 0, round.block_bytes());
+    take(round, root, 0, round.block_bytes());
     team_.barrier(wait);
   } else {
-    run_staged(operation, round, wait);
+    run_staged(round, root, wait);
   }
   placement_.forget();
 }
 
-void TeamCollectives::run_staged(const Operation& operation, const Round& round, const Wait& wait) {
+void TeamCollectives::run_staged(const Round& round, std::optional<int> root, const Wait& wait) {
   const std::size_t self = team_.self();
   const std::size_t slots = std::max<std::size_t>(round.read.number, 1);
   const std::size_t slot_bytes = half_bytes_ / slots;
@@ -46,28 +44,15 @@ void TeamCollectives::run_staged(const Operation& operation, const Round& round,
       sources_[member] = team_.stage(member) + half + (self % slots * slot_bytes);
     }
     if (round.read.number > 0) sources_[self] = round.read.at(self % slots) + offset;
-    take(operation, round, offset, size_bytes);
+    take(round, root, offset, size_bytes);
   }
 }
 
-void TeamCollectives::take(const Operation& operation, const Round& round, std::size_t offset, std::size_t size_bytes) {
-  if (operation.kind == Kind::reduce_scatter) {
-    const Arithmetic& arithmetic = operation.arithmetic;
-    void* result = round.written.first + offset;
-    host::reduce({sources_,
-                  round.dtype,
-                  {&result, 1},
-                  round.dtype,
-                  size_bytes / size_of(round.dtype),
-                  arithmetic.op,
-                  arithmetic.divisor(static_cast<int>(team_.size())),
-                  arithmetic.scale});
-    return;
-  }
+void TeamCollectives::take(const Round& round, std::optional<int> root, std::size_t offset, std::size_t size_bytes) {
   for (std::size_t block = 0; block < round.written.number; ++block) {
-    const void* from = sources_[operation.kind == Kind::broadcast ? static_cast<std::size_t>(operation.peer) : block];
+    const void* from = sources_[root ? static_cast<std::size_t>(*root) : block];
     if (std::byte* to = round.written.at(block) + offset; to != from) std::memmove(to, from, size_bytes);
   }
 }
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

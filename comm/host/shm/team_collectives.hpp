@@ -5,9 +5,9 @@
 #include "comm/host/collectives.hpp"
 #include "comm/host/shm/placement.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
-/// Broadcast, allgather, alltoall and reduce-scatter among the ranks of one host. Each rank *offers* what the others
+/// Broadcast, allgather and alltoall among the ranks of one host. Each rank *offers* what the others
 /// need, and then takes what it needs. It offers it where it lies if that is in a shared allocation, and else in its
 /// stage.
 class TeamCollectives {
@@ -15,12 +15,13 @@ class TeamCollectives {
   /// `team` has all ranks.
   TeamCollectives(HostTeam& team, SharedAllocations& allocations, std::size_t stage_bytes);
 
-  void run(const Operation& operation, const Round& round, std::uint64_t purpose, const Wait& wait);
+  /// `root` is given for a broadcast.
+  void run(const Round& round, std::optional<int> root, std::uint64_t tag, const Wait& wait);
 
  private:
-  void run_staged(const Operation& operation, const Round& round, const Wait& wait);
+  void run_staged(const Round& round, std::optional<int> root, const Wait& wait);
   /// Writes `size_bytes` of each block from `offset` on, given each rank's offer to this one in `sources_`.
-  void take(const Operation& operation, const Round& round, std::size_t offset, std::size_t size_bytes);
+  void take(const Round& round, std::optional<int> root, std::size_t offset, std::size_t size_bytes);
 
   HostTeam& team_;
   Placement placement_;
@@ -29,4 +30,4 @@ class TeamCollectives {
   std::vector<const void*> sources_;
 };
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -4,7 +4,7 @@
 
 #include "comm/device/host/memory.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 namespace {
 
 constexpr std::size_t kSmallestHole = 2048;
@@ -40,7 +40,7 @@ void ZeroLoads::load(std::span<const Segment> loads, std::span<const Buffer> buf
     if (const auto hole = wanted ? position_in(buffers, segment) : std::nullopt) {
       own_.push_back(*hole);
     } else {
-      host::copy_segments({&segment, 1}, dtype);
+      copy_segments({&segment, 1}, dtype);
     }
   }
   std::ranges::sort(own_, {}, &Slice::begin);
@@ -77,4 +77,4 @@ std::size_t ZeroLoads::advance(std::size_t begin, std::size_t most) {
   return most;
 }
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

@@ -6,7 +6,7 @@
 
 #include "comm/host/shm/host_team.hpp"
 
-namespace gradsync::detail::mpi {
+namespace gradsync::detail::host {
 
 /// The loads of an allreduce that stand for unused gradients. Writing their zeros only to read them again would cost
 /// half as much as the reduction. So where ranks read each other's memory, they tell each other of these *holes*.
@@ -50,4 +50,4 @@ class ZeroLoads {
   std::size_t position_ = 0;
 };
 
-}  // namespace gradsync::detail::mpi
+}  // namespace gradsync::detail::host

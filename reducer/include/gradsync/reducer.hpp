@@ -163,7 +163,6 @@ class GRADSYNC_API Step {
  private:
   friend class Reducer;
   Step(std::weak_ptr<detail::ReducerCore> core, std::uint64_t pass);
-  [[nodiscard]] std::shared_ptr<detail::ReducerCore> core(const char* call) const;
 
   std::weak_ptr<detail::ReducerCore> core_;
   std::uint64_t pass_;
@@ -246,6 +245,7 @@ class GRADSYNC_API Reducer final {
 
  private:
   friend detail::ReducerAccess;
+  explicit Reducer(std::shared_ptr<detail::ReducerCore> core);
   [[nodiscard]] detail::ReducerCore& core() const;
 
   std::shared_ptr<detail::ReducerCore> core_;

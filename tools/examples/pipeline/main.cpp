@@ -105,7 +105,7 @@ float train_step(rpc::Agent& agent, const autograd::Engine& engine, Stage& stage
   }
   for (std::size_t i = 0; i < batches.size(); ++i) {
     const Tensor loss = tape::loss(outputs[i].get().tensors[0], batches[i].target, 1.0F / (kMicroBatches * kRows));
-    autograd::backward(context, {{loss}});  // on both stages; the last one sends their buckets off
+    autograd::backward(context, {{loss}});  // on both stages; the last one launches their buckets
     total += tape::at(loss, 0, 0);
   }
 

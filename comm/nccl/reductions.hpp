@@ -1,0 +1,47 @@
+#pragma once
+
+#include <vector>
+
+#include "comm/nccl/packer.hpp"
+
+namespace gradsync::detail::nccl {
+
+/// Launches allreduces and reduce-scatters. Each buffer is either reduced *directly*, where it lies, or *packed* into
+/// scratch memory by a `Packer`. Packing is needed to change the wire type and to sum in rank order, and it pays for
+/// many small buffers. One kernel packs some buffers and scales the others, and one NCCL group takes them all.
+class Reductions {
+ public:
+  Reductions(CommStream& stream, Pipeline& pipeline, Packer& packer, const Tuning& tuning)
+      : stream_(stream), pipeline_(pipeline), packer_(packer), unpacked_bytes_(tuning.unpacked_bytes) {}
+
+  // These leave packed rounds pending in the pipeline, and leave the stores to the caller unless `loads_everything`.
+  // `sums_only` rules out `ncclAvg`.
+
+  void launch(const op::Allreduce& allreduce, bool sums_only);
+  void launch(const op::ReduceScatter& scatter, bool sums_only);
+
+ private:
+  [[nodiscard]] Packer::Reduction recipe_for(const op::Reduction& reduction, bool sums_only) const;
+  [[nodiscard]] bool scatters_directly(const op::ReduceScatter& scatter, const Buffer& buffer) const;
+  void clear_lists();
+  /// Launches the direct calls, when nothing is packed.
+  void launch_direct(const op::Reduction& reduction, const kernels::Transform& transform);
+  /// Where the loads and stores are a whole copy, makes packing and unpacking take their place. `target_of(home)` is
+  /// the part of a buffer that receives a result.
+  template <class TargetOf>
+  void begin_packing(const op::Reduction& reduction, TargetOf target_of);
+
+  CommStream& stream_;
+  Pipeline& pipeline_;
+  Packer& packer_;
+  std::size_t unpacked_bytes_;
+  // These are kept between calls, so that a steady step allocates nothing.
+  /// The direct buffers that a kernel must scale.
+  std::vector<Segment> scaled_;
+  /// What is packed, and where it is unpacked to.
+  std::vector<Buffer> sources_;
+  std::vector<Buffer> targets_;
+  Shards shards_;
+};
+
+}  // namespace gradsync::detail::nccl

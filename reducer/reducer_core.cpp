@@ -1,0 +1,65 @@
+#include "reducer/reducer_core.hpp"
+
+#include "comm/base/reject.hpp"
+#include "comm/group/submit.hpp"
+#include "reducer/buckets/bucketing.hpp"
+
+namespace gradsync::detail {
+namespace {
+
+/// Everything that can be rejected comes before the first collective, so that a rejection leaves the group as it was.
+ReducerOptions checked(ReducerOptions options, const ParameterTable& table, const Backend& parent) {
+  const Context& context = parent.context();
+  forbid_capture(parent, "Reducer", current_stream(context.device));
+  if (options.storage > Storage::staged) reject("Reducer: {} is not a Storage", static_cast<int>(options.storage));
+  if (options.op != ReduceOp::mean && options.op != ReduceOp::sum) reject("Reducer: `op` must be mean or sum");
+  if (options.send_unused_contents && options.storage == Storage::staged) {
+    reject("Reducer: with Storage::staged an unused gradient has no contents, so send_unused_contents cannot be set");
+  }
+  if (const DType wire = options.wire_dtype.value_or(DType::f32); wire == DType::f64 || !is_floating(wire)) {
+    reject("Reducer: wire_dtype is {}, and not bf16, f16 or f32", name_of(wire));
+  }
+  load_plan(options, table);
+  GradientStore::check(table, options.storage, context.device);
+  options.trace_folder = TraceRecorder::prepare_folder(options.trace_folder);
+  if (context.size == 1) {
+    options.overlap = options.sharded = false;
+    options.wire_dtype.reset();
+  }
+  return options;
+}
+
+std::vector<StepObserver*> without_nulls(std::vector<StepObserver*> observers) {
+  std::erase(observers, nullptr);
+  return observers;
+}
+
+}  // namespace
+
+ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, ReducerOptions given,
+                         const MakeReduction& make_reduction)
+    : table(std::move(parameters)),
+      options(checked(std::move(given), table, parent)),
+      backend(parent.duplicate({"making a Reducer"})),
+      setup_check(*backend, table, options),
+      store(*backend, table, options),
+      rebuilder(*backend, table, options),
+      collectives(*backend, table, store, options),
+      reduction(make_reduction(*backend, store, options)),
+      timer(options.record_timings ? std::make_unique<StepTimer>(backend->context(), table, *reduction) : nullptr),
+      recorder(options.trace_folder.empty()
+                   ? nullptr
+                   : std::make_unique<TraceRecorder>(backend->context(), table, options, setup_check.created_at_us())),
+      runner({*backend, table, options, store, rebuilder, collectives, *reduction,
+              without_nulls({timer.get(), recorder.get()})}) {}
+
+Reducer ReducerAccess::make(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options,
+                            const MakeReduction& make_reduction) {
+  Backend& parent = Access::backend(group);
+  parent.require_own("Reducer");
+  auto core = std::make_shared<ReducerCore>(parent, std::move(parameters), options, make_reduction);
+  Inheritable::track({core, &core->runner});
+  return Reducer(std::move(core));
+}
+
+}  // namespace gradsync::detail

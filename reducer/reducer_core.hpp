@@ -1,0 +1,38 @@
+#pragma once
+
+#include "reducer/buckets/setup_check.hpp"
+#include "reducer/observe/step_timer.hpp"
+#include "reducer/observe/trace_recorder.hpp"
+#include "reducer/step/step_runner.hpp"
+
+namespace gradsync::detail {
+
+/// Makes and owns the parts of a `Reducer`, and does nothing else. Making them is collective, so their order matters.
+class ReducerCore {
+ public:
+  ReducerCore(Backend& parent, std::vector<Parameter> parameters, ReducerOptions given,
+              const MakeReduction& make_reduction);
+
+  const ParameterTable table;
+  const ReducerOptions options;
+  const std::shared_ptr<Backend> backend;
+  const SetupCheck setup_check;
+  const GradientStore store;
+  BucketRebuilder rebuilder;
+  StepCollectives collectives;
+  const std::unique_ptr<BucketReduction> reduction;
+  /// These two are null unless the options ask for them.
+  const std::unique_ptr<StepTimer> timer;
+  const std::unique_ptr<TraceRecorder> recorder;
+  StepRunner runner;
+};
+
+struct ReducerAccess {
+  /// Makes a Reducer that reduces its buckets in another way than the options would choose.
+  static Reducer make(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options,
+                      const MakeReduction& make_reduction);
+  /// Null if the Reducer has been moved from.
+  static const std::shared_ptr<ReducerCore>& core(const Reducer& reducer) { return reducer.core_; }
+};
+
+}  // namespace gradsync::detail

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "reducer/reduction/bucket_reduction.hpp"
+
+namespace gradsync::detail {
+
+/// Is told how a Reducer's passes go, to time or record them. The calls come in order, under the Reducer's mutex, and
+/// must not wait for the device.
+class StepObserver {
+ public:
+  struct Pass {
+    bool sync = false;
+    /// Whether it goes into a CUDA graph.
+    bool captured = false;
+    double weight = 1;
+    const Plan& plan;
+  };
+
+  virtual ~StepObserver() = default;
+
+  virtual void begin(const Pass& pass, Stream stream) = 0;
+  virtual void hook(ParameterId /*id*/, Stream /*stream*/) {}
+  /// The last gradient of the bucket is ready.
+  virtual void bucket_ready(std::size_t /*index*/) {}
+  /// The bucket is about to be launched. An observer may set its `timing`.
+  virtual void bucket_launching(BucketLaunch& /*bucket*/) {}
+  /// `finish` or `abandon` has been called.
+  virtual void end_backward(Stream stream, bool abandoned) = 0;
+  /// The pass's results are safe to use on `stream`.
+  virtual void end_pass(Stream stream) = 0;
+  /// The window has been dropped.
+  virtual void cancel() {}
+};
+
+}  // namespace gradsync::detail
