@@ -54,7 +54,7 @@ def read_sources(build: Path) -> dict[Path, tuple[str, ...]]:
     return {
         (build / entry["file"]).resolve(): flags_of(entry["command"])
         for entry in entries
-        if entry["file"].endswith(".cpp")
+        if entry["file"].endswith(".cpp") and "/tests/released/" not in entry["file"]
     }
 
 

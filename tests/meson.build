@@ -85,6 +85,7 @@ if has_mpi
     'reducer/step/hook_orders_suite.cpp',
     'reducer/observe/observing_suite.cpp',
     'comm/nccl/packing_suite.cpp',
+    'reducer/reduction/new_reduction_suite.cpp',
     'reducer/reduction/results_suite.cpp',
     'reducer/step/shared_order_suite.cpp',
     'reducer/step/steps_suite.cpp',
@@ -120,14 +121,18 @@ if has_mpi
     endif
   endforeach
 
-  subdir('reducer/autograd')
+  if has_rpc
+    subdir('reducer/autograd')
+  endif
   subdir('tools/install')
   subdir('life')
   subdir('tools/python')
+  subdir('released')
 endif
 
 subdir('faults')
 subdir('tools/cli')
+test('layers', python, args: [run_unittest, files('test_layers.py')], env: local)
 test('docs', python, args: [run_unittest, files('docs/test_docs.py')], env: local)
 if has_nccl
   subdir('sim/real_nccl')
@@ -150,7 +155,9 @@ if has_mpi and has_nccl
       env: with_real_nccl + {'GRADSYNC_SIM_RANKS_PER_HOST': ranks_per_host})
   endforeach
   subdir('costs')
-  subdir('tools/gpu')
+  if has_rpc
+    subdir('tools/gpu')
+  endif
 endif
 
 # Only compiled here; ./fuzz runs them.
