@@ -59,7 +59,7 @@ void start_mpi(std::optional<int> communicator, const std::optional<std::string>
   int running = 0;
   MPI_Initialized(&running);
   // This comes first where it can, because MPI_Init aborts the process under some launchers.
-  if (running == 0 && detail::mpi_world_will_be_one()) detail::refuse_to_run_alone({}, evidence);
+  if (running == 0 && detail::mpi_world_will_be_one()) detail::reject_to_run_alone({}, evidence);
   if (!communicator) MpiLifetime::get().start(std::chrono::milliseconds(limit_ms));
 
   int ended = 0;
@@ -68,7 +68,7 @@ void start_mpi(std::optional<int> communicator, const std::optional<std::string>
   if (running == 0 || ended != 0) return;
   int world_size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &world_size);
-  if (world_size == 1 && communicator_of(communicator) != MPI_COMM_SELF) detail::refuse_to_run_alone({}, evidence);
+  if (world_size == 1 && communicator_of(communicator) != MPI_COMM_SELF) detail::reject_to_run_alone({}, evidence);
 }
 
 void add_mpi_functions(std::vector<PyMethodDef>& functions) {
