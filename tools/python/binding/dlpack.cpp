@@ -92,7 +92,6 @@ struct Exported {
   std::vector<std::int64_t> strides;
   Tensor tensor;
   bool versioned;
-  pid_t owner = getpid();
 };
 
 Exported describe(const Allocation& allocation, std::size_t offset_bytes, std::vector<std::int64_t> shape, DType dtype,
@@ -125,8 +124,7 @@ Ref make_capsule(Exported exported) {
   managed->tensor.strides = context->strides.data();
   managed->context = context.get();
   managed->release = [](Managed* self) {
-    // As with a handle, a forked child leaves it alone.
-    if (auto* own = static_cast<Exported*>(self->context); own->owner == getpid()) delete own;
+    delete static_cast<Exported*>(self->context);
     delete self;
   };
   // A consumer renames the capsule when it takes the tensor over.
