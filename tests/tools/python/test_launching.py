@@ -135,7 +135,7 @@ class Launching(unittest.TestCase):
     def test_a_rank_that_exits_first_says_that_it_waits_and_lets_the_other_finish(self):
         program = """
             gradsync.init().barrier()
-            gradsync._lifetime._longest_timeout_ms = gradsync._lifetime.LEAST_PATIENCE_MS = 1000
+            gradsync._lifetime._longest_timeout_ms = gradsync._lifetime.MIN_TIMEOUT_MS = 1000
             if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
                 while "rank 1 has ended, and has waited 2 s" not in open("errors").read():
                     time.sleep(0.05)

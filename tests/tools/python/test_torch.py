@@ -235,7 +235,7 @@ class Torch(unittest.TestCase):
     def losing_steps(self):
         model = wrap(nn.Linear(2, 1).to(DEVICE))
         # The wrapper does this only on a GPU, since only there can a step be lost after backward.
-        model._heeded_flag = _optimizers.SkipFlag(model.skip_flag, GROUP)
+        model._skip_flag_guard = _optimizers.SkipFlagGuard(model.skip_flag, GROUP)
         self.addCleanup(model.close)
         return model
 

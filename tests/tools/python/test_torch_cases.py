@@ -440,8 +440,8 @@ class ChangedModules(Case):
         if RANK == 0:
             with torch.no_grad():
                 self.assertEqual(torch.optim.swa_utils.AveragedModel(model)().item(), 1)
-        twin = copy.deepcopy(model)
-        self.assert_steps(twin.module, lambda: (2 * twin()).backward(), [3.0])
+        clone = copy.deepcopy(model)
+        self.assert_steps(clone.module, lambda: (2 * clone()).backward(), [3.0])
         self.assertEqual(net.gradients(), [1.5])
 
     def test_unfreezing_counts_inside_the_forward_pass_and_in_a_checkpointed_wrapper(self):

@@ -1,5 +1,5 @@
-// Buffers from DLPack capsules. A capsule is only read, not consumed, so its tensor lives for as long as Python keeps
-// it.
+// Converts DLPack capsules to buffers. A capsule is read but not consumed, so its tensor stays alive for as long as
+// Python holds the capsule.
 #pragma once
 
 #include <gradsync/buffer.hpp>
@@ -12,18 +12,18 @@ namespace gradsync::python {
 
 template <>
 struct Convert<Buffer> {
-  /// Refuses a tensor that is not contiguous, or whose type or device the library does not have.
+  /// Rejects a tensor that is not contiguous, or whose dtype or device the library does not support.
   static Buffer from(PyObject* capsule);
 };
 
-/// Buffers that are only moved, so that those of other types can count as bytes.
-struct Movables {
+/// Buffers for a collective that does no arithmetic, so a tensor of an unsupported dtype is accepted as bytes.
+struct RawBuffers {
   std::vector<Buffer> buffers;
 };
 
 template <>
-struct Convert<Movables> {
-  static Movables from(PyObject* capsules);
+struct Convert<RawBuffers> {
+  static RawBuffers from(PyObject* capsules);
 };
 
 template <>
@@ -32,17 +32,17 @@ struct Convert<Gradient> {
     const Buffer buffer = Convert<Buffer>::from(capsule);
     return {buffer.data, buffer.count, buffer.dtype, buffer.device};
   }
-  /// Its address.
+  /// Python receives only the gradient's address.
   static Ref to(const Gradient& gradient) { return checked(PyLong_FromVoidPtr(gradient.data)); }
 };
 
-/// A `cudaStream_t` as a number.
+/// Python passes a `cudaStream_t` as an integer.
 template <>
 struct Convert<Stream> {
   static Stream from(PyObject* number) { return Stream(checked_value(PyLong_AsVoidPtr(number))); }
 };
 
-/// None for the host.
+/// Python receives the CUDA device's index, or None for the host.
 template <>
 struct Convert<Device> {
   static Ref to(Device device) { return to_python(device.is_host() ? std::nullopt : std::optional(device.index())); }

@@ -10,7 +10,7 @@
 
 namespace gradsync::python {
 
-/// For MPI too, which uses some of it. The device comes separately.
+/// An MPI group takes its timeout and diagnostics from these options too. The device is a separate argument.
 template <>
 struct Convert<NcclOptions> {
   static NcclOptions from(PyObject* object) {
@@ -42,7 +42,7 @@ namespace {
 
 using Group = const Handle<ProcessGroup>&;
 using Buffers = const std::vector<Buffer>&;
-using OnStream = std::optional<Stream>;
+using MaybeStream = std::optional<Stream>;
 
 NcclOptions on_device(NcclOptions options, int device) {
   options.device = device;
@@ -50,22 +50,23 @@ NcclOptions on_device(NcclOptions options, int device) {
 }
 
 #if GRADSYNC_HAS_MPI
-/// `handle` is Fortran's, as mpi4py's `py2f` gives it.
+/// `handle` is a communicator's Fortran handle, as mpi4py's `py2f` returns it.
 MPI_Comm communicator_of(std::optional<int> handle) { return handle ? MPI_Comm_f2c(*handle) : MPI_COMM_WORLD; }
 
-/// `framework` says that a framework knows of other ranks, if one does.
-void start_mpi(std::optional<int> communicator, const std::optional<std::string>& framework, std::int64_t limit_ms) {
-  const auto evidence = framework ? framework : detail::evidence_of_other_ranks();
-  int running = 0;
-  MPI_Initialized(&running);
-  // This comes first where it can, because MPI_Init aborts the process under some launchers.
-  if (running == 0 && detail::mpi_world_will_be_one()) detail::reject_to_run_alone({}, evidence);
+/// `framework_evidence` is set if PyTorch knows of other ranks, and is quoted in the error if MPI does not.
+void start_mpi(std::optional<int> communicator, const std::optional<std::string>& framework_evidence,
+               std::int64_t limit_ms) {
+  const auto evidence = framework_evidence ? framework_evidence : detail::evidence_of_other_ranks();
+  int initialized = 0;
+  MPI_Initialized(&initialized);
+  // Check before MPI_Init if possible, because MPI_Init aborts the process under some launchers.
+  if (initialized == 0 && detail::mpi_world_will_be_one()) detail::reject_to_run_alone({}, evidence);
   if (!communicator) MpiLifetime::get().start(std::chrono::milliseconds(limit_ms));
 
-  int ended = 0;
-  MPI_Initialized(&running);
-  MPI_Finalized(&ended);
-  if (running == 0 || ended != 0) return;
+  int finalized = 0;
+  MPI_Initialized(&initialized);
+  MPI_Finalized(&finalized);
+  if (initialized == 0 || finalized != 0) return;
   int world_size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &world_size);
   if (world_size == 1 && communicator_of(communicator) != MPI_COMM_SELF) detail::reject_to_run_alone({}, evidence);
@@ -74,13 +75,13 @@ void start_mpi(std::optional<int> communicator, const std::optional<std::string>
 void add_mpi_functions(std::vector<PyMethodDef>& functions) {
   functions.insert(
       functions.end(),
-      {define("mpi_start", [](std::optional<int> communicator, const std::optional<std::string>& framework,
-                              std::int64_t limit_ms) { start_mpi(communicator, framework, limit_ms); }),
-       define("mpi_end",
-              [](bool finalize, std::int64_t quiet_ms, std::optional<std::int64_t> limit_ms) {
+      {define("mpi_start", [](std::optional<int> communicator, const std::optional<std::string>& framework_evidence,
+                              std::int64_t limit_ms) { start_mpi(communicator, framework_evidence, limit_ms); }),
+       define("mpi_finalize_at_exit",
+              [](bool finalize, std::int64_t warn_after_ms, std::optional<std::int64_t> limit_ms) {
                 using std::chrono::milliseconds;
-                MpiLifetime::get().end_at_exit({finalize, milliseconds(quiet_ms),
-                                                limit_ms ? std::optional(milliseconds(*limit_ms)) : std::nullopt});
+                MpiLifetime::get().finalize_at_exit({finalize, milliseconds(warn_after_ms),
+                                                     limit_ms ? std::optional(milliseconds(*limit_ms)) : std::nullopt});
               }),
        define("mpi_group",
               [](std::optional<int> communicator, std::optional<int> device, const NcclOptions& options) {
@@ -105,32 +106,35 @@ std::vector<PyMethodDef> group_functions() {
              [](const std::string& path, int rank, int size, int device, const NcclOptions& options) {
                return make_nccl_group(directory_store(path), rank, size, on_device(options, device));
              }),
-      define("group_place",
+      define("group_info",
              [](Group group) {
                return std::tuple(group->rank(), group->size(), group->device(), std::string(group->backend()));
              }),
       define("allreduce",
-             [](Group group, Buffers buffers, ReduceOp op, double scale, bool deterministic, OnStream stream) {
+             [](Group group, Buffers buffers, ReduceOp op, double scale, bool deterministic, MaybeStream stream) {
                return group->allreduce(buffers, {op, scale, deterministic, stream});
              }),
-      define(
-          "reduce_scatter",
-          [](Group group, Buffers inputs, Buffers outputs, ReduceOp op, double scale, bool deterministic,
-             OnStream stream) { return group->reduce_scatter(inputs, outputs, {op, scale, deterministic, stream}); }),
-      define("broadcast", [](Group group, const Movables& all, int root,
-                             OnStream stream) { return group->broadcast(all.buffers, root, {stream}); }),
-      define("allgather", [](Group group, const Movables& inputs, const Movables& outputs,
-                             OnStream stream) { return group->allgather(inputs.buffers, outputs.buffers, {stream}); }),
-      define("alltoall", [](Group group, const Movables& inputs, const Movables& outputs,
-                            OnStream stream) { return group->alltoall(inputs.buffers, outputs.buffers, {stream}); }),
-      define("send", [](Group group, const Movables& all, int peer,
-                        OnStream stream) { return group->send(all.buffers, peer, {stream}); }),
-      define("recv", [](Group group, const Movables& all, int peer,
-                        OnStream stream) { return group->recv(all.buffers, peer, {stream}); }),
-      define("barrier", [](Group group, OnStream stream) { group->barrier({stream}); }),
+      define("reduce_scatter",
+             [](Group group, Buffers inputs, Buffers outputs, ReduceOp op, double scale, bool deterministic,
+                MaybeStream stream) {
+               return group->reduce_scatter(inputs, outputs, {op, scale, deterministic, stream});
+             }),
+      define("broadcast", [](Group group, const RawBuffers& raw, int root,
+                             MaybeStream stream) { return group->broadcast(raw.buffers, root, {stream}); }),
+      define("allgather",
+             [](Group group, const RawBuffers& inputs, const RawBuffers& outputs, MaybeStream stream) {
+               return group->allgather(inputs.buffers, outputs.buffers, {stream});
+             }),
+      define("alltoall", [](Group group, const RawBuffers& inputs, const RawBuffers& outputs,
+                            MaybeStream stream) { return group->alltoall(inputs.buffers, outputs.buffers, {stream}); }),
+      define("send", [](Group group, const RawBuffers& raw, int peer,
+                        MaybeStream stream) { return group->send(raw.buffers, peer, {stream}); }),
+      define("recv", [](Group group, const RawBuffers& raw, int peer,
+                        MaybeStream stream) { return group->recv(raw.buffers, peer, {stream}); }),
+      define("barrier", [](Group group, MaybeStream stream) { group->barrier({stream}); }),
       define("compare_replicas",
-             [](Group group, const Movables& all, OnStream stream) {
-               const auto found = group->compare_replicas(all.buffers, {stream});
+             [](Group group, const RawBuffers& raw, MaybeStream stream) {
+               const auto found = group->compare_replicas(raw.buffers, {stream});
                return found ? std::optional(std::tuple(found->buffer, found->ranks)) : std::nullopt;
              }),
       define("split", [](Group group, int color, int key) { return group->split(color, key); }),
@@ -143,7 +147,7 @@ std::vector<PyMethodDef> group_functions() {
       define("check", [](Group group) { group->check(); }),
       define("write_flight_record",
              [](Group group, const std::string& folder) { return group->write_flight_record(folder); }),
-      define("work_wait", [](const Handle<Work>& work, OnStream stream) { work->wait({stream}); }),
+      define("work_wait", [](const Handle<Work>& work, MaybeStream stream) { work->wait({stream}); }),
       define("work_synchronize", [](const Handle<Work>& work) { work->synchronize(); }),
       define("work_done", [](const Handle<Work>& work) { return work->done(); })};
 #if GRADSYNC_HAS_MPI

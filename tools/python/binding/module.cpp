@@ -1,4 +1,4 @@
-// gradsync._core, which the package's classes wrap. _core.pyi lists what it has.
+// The extension module gradsync._core, which the package's classes wrap. _core.pyi declares its functions.
 #include <atomic>
 #include <thread>
 
@@ -23,7 +23,7 @@ PyObject* close_handle(PyObject* /*module*/, PyObject* handle) {
   try {
     Box::of(handle).close();
     return Py_NewRef(Py_None);
-  } catch (const Raised&) {
+  } catch (const ErrorAlreadySet&) {
     return nullptr;
   }
 }
@@ -50,7 +50,7 @@ PyModuleDef& module_definition() {
 void raise_current_exception() noexcept {
   try {
     throw;
-  } catch (const Raised&) {
+  } catch (const ErrorAlreadySet&) {
     return;
   } catch (const TimeoutError& error) {
     raise_as("GroupTimeoutError", error, error.culprits());
@@ -70,13 +70,13 @@ void raise_current_exception() noexcept {
 Callback::Callback(PyObject* function)
     : function_(Py_NewRef(function), [](PyObject* object) {
         try {
-          const Locked locked;
+          const GilAcquire gil;
           Py_DecRef(object);
         } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): the process is ending
         }
       }) {}
 
-Callback::Locked::Locked() {
+Callback::GilAcquire::GilAcquire() {
   ++callbacks_running;
   if (callbacks_stopped) {
     --callbacks_running;
@@ -85,7 +85,7 @@ Callback::Locked::Locked() {
   state_ = PyGILState_Ensure();
 }
 
-Callback::Locked::~Locked() {
+Callback::GilAcquire::~GilAcquire() {
   PyGILState_Release(state_);
   --callbacks_running;
 }
@@ -97,7 +97,7 @@ void Callback::stop_all() {
   }
 }
 
-void Callback::throw_pythons_error() {
+void Callback::throw_python_error() {
   PyObject* type = nullptr;
   PyObject* value = nullptr;
   PyObject* traceback = nullptr;
@@ -112,5 +112,5 @@ void Callback::throw_pythons_error() {
 
 }  // namespace gradsync::python
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming): Python's name for it
+// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming): Python requires this name
 PyMODINIT_FUNC PyInit__core() { return PyModuleDef_Init(&gradsync::python::module_definition()); }

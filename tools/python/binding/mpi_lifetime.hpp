@@ -1,5 +1,5 @@
-// Starting and ending MPI for Python. MPI_Init and MPI_Finalize wait for all ranks with no deadline, and must be called
-// by the same thread. So a thread of their own calls them, and Python's thread keeps the time.
+// Initialises and finalises MPI for Python. MPI_Init and MPI_Finalize wait for all ranks with no timeout, and must be
+// called by the same thread. So a dedicated thread calls both, and Python's thread waits for it with a timeout.
 #pragma once
 
 #include <mpi.h>
@@ -26,30 +26,30 @@ namespace gradsync::python {
 
 class MpiLifetime {
  public:
-  struct Ending {
+  struct ExitOptions {
     /// Without MPI_Finalize, the launcher ends the other ranks and reports a failure.
     bool finalize = false;
-    /// How long to wait for the other ranks before saying so.
-    std::chrono::milliseconds quiet{};
-    /// How long to wait for them at all, if there is a limit.
+    /// How long to wait in MPI_Finalize before printing a warning.
+    std::chrono::milliseconds warn_after{};
+    /// How long to wait in MPI_Finalize before exiting with a failure. By default there is no limit.
     std::optional<std::chrono::milliseconds> limit{};
   };
 
-  /// It is never destroyed, because its thread may never end.
+  /// The instance is never destroyed, because its thread may never end.
   static MpiLifetime& get() {
     static auto* const lifetime = new MpiLifetime;
     return *lifetime;
   }
 
-  /// Starts MPI unless it is running. After a `TimeoutError`, another call goes on waiting for the same start.
+  /// Initialises MPI unless that has been done. After a `TimeoutError`, another call waits for the same MPI_Init.
   void start(std::chrono::milliseconds limit) {
     if (owner_ != 0 && owner_ != getpid())
       throw UsageError("this process is a forked child, and only its parent can use MPI");
     const std::lock_guard lock(mutex_);
     if (owner_ == 0) {
-      int running = 0;
-      MPI_Initialized(&running);
-      if (running != 0) return;
+      int initialized = 0;
+      MPI_Initialized(&initialized);
+      if (initialized != 0) return;
       start_thread();
     }
     if (tools::wait_while_running(initialized_, limit)) return;
@@ -57,10 +57,10 @@ class MpiLifetime {
                        ": MPI_Init is still waiting for a rank; it is not known which rank is at fault");
   }
 
-  /// Arranges the end of an MPI that `start` began. Only `on_exit` knows the status of `sys.exit`.
-  void end_at_exit(const Ending& ending) {
+  /// Finalises MPI at exit if `start` initialised it. Unlike `atexit`, `on_exit` is told the status of `sys.exit`.
+  void finalize_at_exit(const ExitOptions& options) {
     if (owner_ != getpid()) return;
-    ending_ = ending;
+    exit_options_ = options;
     on_exit([](int status, void*) { get().end(status); }, nullptr);
   }
 
@@ -87,28 +87,28 @@ class MpiLifetime {
   void end(int status) {
     if (owner_ != getpid()) return;
     if (initialized_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
-      // MPI's own destructors would run under the thread that is still inside MPI_Init.
+      // A normal exit would run MPI's destructors while the dedicated thread is still inside MPI_Init.
       (void)std::fflush(nullptr);
       std::_Exit(status);
     }
     int ended = 0;
     MPI_Finalized(&ended);
-    if (status != 0 || ended != 0 || !ending_.finalize) return;
+    if (status != 0 || ended != 0 || !exit_options_.finalize) return;
 
     int rank = 0;
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     const std::future<void> finalized = finalize_done_.get_future();
     finalize_wanted_.set_value();
-    if (ending_.limit) {
-      if (tools::wait_while_running(finalized, *ending_.limit)) return;
-      say("MPI_Finalize has not returned: a group has failed, and a rank is not exiting");
+    if (exit_options_.limit) {
+      if (tools::wait_while_running(finalized, *exit_options_.limit)) return;
+      warn("MPI_Finalize has not returned: a group has failed, and a rank is not exiting");
       std::_Exit(EXIT_FAILURE);
     }
     // Another rank may be writing a checkpoint, for however long that takes.
-    auto waited = ending_.quiet;
+    auto waited = exit_options_.warn_after;
     for (auto next = waited; !tools::wait_while_running(finalized, next); next = waited, waited *= 2) {
-      say("rank " + std::to_string(rank) + " has ended, and has waited " + in_seconds(waited) +
-          " in MPI_Finalize. A rank that does not say this is still working, or is stopped");
+      warn("rank " + std::to_string(rank) + " has ended, and has waited " + in_seconds(waited) +
+           " in MPI_Finalize. A rank that does not say this is still working, or is stopped");
     }
   }
 
@@ -118,16 +118,16 @@ class MpiLifetime {
     return text.str();
   }
 
-  static void say(const std::string& line) { (void)std::fputs(("gradsync: " + line + "\n").c_str(), stderr); }
+  static void warn(const std::string& line) { (void)std::fputs(("gradsync: " + line + "\n").c_str(), stderr); }
 
   std::mutex mutex_;
-  /// The process that has the thread, or 0.
+  /// The process that started the dedicated thread, or 0 if none has.
   std::atomic<pid_t> owner_ = 0;
   std::promise<void> initialize_done_;
   std::future<void> initialized_ = initialize_done_.get_future();
   std::promise<void> finalize_wanted_;
   std::promise<void> finalize_done_;
-  Ending ending_;
+  ExitOptions exit_options_;
 };
 
 }  // namespace gradsync::python

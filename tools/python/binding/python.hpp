@@ -1,4 +1,4 @@
-// Calling C++ functions from Python through the stable ABI: values both ways, errors, and the interpreter's lock.
+// Exposes C++ functions through Python's stable ABI: converts arguments, results and errors, and releases the GIL.
 #pragma once
 
 #include <Python.h>
@@ -17,42 +17,42 @@
 
 namespace gradsync::python {
 
-/// Python's error indicator has been set.
-struct Raised {};
+/// Thrown when a call of Python's C API has failed and has set Python's error indicator.
+struct ErrorAlreadySet {};
 
-/// A reference, for use while holding the lock.
+/// An owned reference. The GIL must be held while it is used or destroyed.
 using Ref = std::unique_ptr<PyObject, void (*)(PyObject*)>;
 
-/// Takes over what a call of Python's has returned.
+/// Owns the new reference that a call of the C API has returned, or throws if the call failed.
 inline Ref checked(PyObject* object) {
-  if (object == nullptr) throw Raised();
+  if (object == nullptr) throw ErrorAlreadySet();
   return {object, Py_DecRef};
 }
 
 template <class T>
 T checked_value(T value) {
-  if (PyErr_Occurred() != nullptr) throw Raised();
+  if (PyErr_Occurred() != nullptr) throw ErrorAlreadySet();
   return value;
 }
 
-/// Lets other threads run Python for a scope. A store or a log sink may need to, for this thread's wait to end.
-class Unlocked {
+/// Releases the GIL for a scope. A wait in the library may depend on a store or a log sink that is written in Python.
+class GilRelease {
  public:
-  Unlocked() = default;
-  ~Unlocked() { PyEval_RestoreThread(state_); }
-  Unlocked(const Unlocked&) = delete;
-  Unlocked& operator=(const Unlocked&) = delete;
+  GilRelease() = default;
+  ~GilRelease() { PyEval_RestoreThread(state_); }
+  GilRelease(const GilRelease&) = delete;
+  GilRelease& operator=(const GilRelease&) = delete;
 
  private:
   PyThreadState* state_ = PyEval_SaveThread();
 };
 
-/// `Convert<T>::from` reads a Python object as a `T`, and `to` makes one. A class with no conversion of its own travels
-/// as a *handle*: a capsule that can be closed before Python lets go of it.
+/// `Convert<T>::from` reads a Python object as a `T`, and `to` makes one. A class with no conversion of its own becomes
+/// a *handle*: a capsule that owns the C++ object, and that can be closed before Python collects it.
 template <class T>
 struct Convert;
 
-/// What a handle holds.
+/// The contents of a handle. `value` is null once the handle is closed.
 struct Box {
   std::shared_ptr<void> value;
   const std::type_info* type;
@@ -63,7 +63,7 @@ struct Box {
 
   void close() {
     std::shared_ptr<void> last = std::move(value);
-    const Unlocked unlocked;
+    const GilRelease no_gil;
     last.reset();
   }
 };
@@ -85,8 +85,8 @@ template <class T>
 struct Convert {
   static Ref to(T value) {  // NOLINT(performance-unnecessary-value-param): some types can only be copied
     auto box = std::make_unique<Box>(std::make_shared<T>(std::move(value)), &typeid(T));
-    Ref capsule = checked(PyCapsule_New(box.get(), Box::kName, [](PyObject* dying) {
-      std::unique_ptr<Box>(static_cast<Box*>(PyCapsule_GetPointer(dying, Box::kName)))->close();
+    Ref capsule = checked(PyCapsule_New(box.get(), Box::kName, [](PyObject* self) {
+      std::unique_ptr<Box>(static_cast<Box*>(PyCapsule_GetPointer(self, Box::kName)))->close();
     }));
     std::ignore = box.release();
     return capsule;
@@ -115,7 +115,7 @@ struct Convert<T> {
   static Ref to(T value) { return checked(PyLong_FromLongLong(static_cast<long long>(value))); }
 };
 
-/// As their numbers. The library checks them.
+/// Enumerations are passed as integers, whose range the library checks.
 template <class T>
   requires std::is_enum_v<T>
 struct Convert<T> {
@@ -129,7 +129,7 @@ struct Convert<double> {
   static Ref to(double value) { return checked(PyFloat_FromDouble(value)); }
 };
 
-/// Bytes that are not UTF-8, as in a path, survive both ways.
+/// Bytes that are not valid UTF-8, which a path may contain, are preserved in both directions.
 template <>
 struct Convert<std::string> {
   static std::string from(PyObject* object) {
@@ -137,7 +137,7 @@ struct Convert<std::string> {
     return {PyBytes_AsString(bytes.get()), static_cast<std::size_t>(PyBytes_Size(bytes.get()))};
   }
   static Ref to(std::string_view text) {
-    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size goes with it
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size is passed too
     return checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape"));
   }
 };
@@ -175,22 +175,22 @@ struct Convert<std::tuple<Ts...>> {
   }
 };
 
-/// For structs, which come as objects with attributes of the same names.
+/// Reads one field of a struct, which Python passes as an object with an attribute for each field.
 template <class T>
 void read(PyObject* object, const char* name, T& field) {
   field = Convert<T>::from(checked(PyObject_GetAttrString(object, name)).get());
 }
 
-/// Turns the exception being handled into Python's.
+/// Sets Python's error indicator from the C++ exception that is being handled.
 void raise_current_exception() noexcept;
 
 template <class Result, class... Arguments, std::size_t... Index>
-Ref call_unlocked(Result (*function)(Arguments...), [[maybe_unused]] PyObject* const* given, Py_ssize_t count,
-                  std::index_sequence<Index...> /*indices*/) {
+Ref call_without_gil(Result (*function)(Arguments...), [[maybe_unused]] PyObject* const* given, Py_ssize_t count,
+                     std::index_sequence<Index...> /*indices*/) {
   if (count != sizeof...(Arguments)) throw UsageError("the number of arguments is wrong");
   std::tuple<std::decay_t<Arguments>...> arguments{Convert<std::decay_t<Arguments>>::from(given[Index])...};
   const auto call = [&] {
-    const Unlocked unlocked;
+    const GilRelease no_gil;
     return std::apply(function, arguments);
   };
   if constexpr (std::is_void_v<Result>) {
@@ -206,12 +206,12 @@ constexpr auto indices_of(Result (* /*function*/)(Arguments...)) {
   return std::index_sequence_for<Arguments...>();
 }
 
-/// A function of the module, from a lambda with no captures. It runs without the lock.
+/// Makes a function of the module from a lambda with no captures. The lambda runs with the GIL released.
 template <class Lambda>
 PyMethodDef define(const char* name, Lambda /*lambda*/) {
   const auto entry = [](PyObject* /*module*/, PyObject* const* given, Py_ssize_t count) -> PyObject* {
     try {
-      return call_unlocked(+Lambda(), given, count, indices_of(+Lambda())).release();
+      return call_without_gil(+Lambda(), given, count, indices_of(+Lambda())).release();
     } catch (...) {
       raise_current_exception();
       return nullptr;
@@ -227,34 +227,34 @@ class Callback {
 
   template <class... Arguments>
   std::optional<std::string> operator()(Arguments... arguments) const {
-    const Locked locked;
+    const GilAcquire gil;
     try {
       const Ref result =
           checked(PyObject_CallFunctionObjArgs(function_.get(), to_python(std::move(arguments)).get()..., nullptr));
       return PyUnicode_Check(result.get()) != 0 ? std::optional(Convert<std::string>::from(result.get()))
                                                 : std::nullopt;
-    } catch (const Raised&) {
-      throw_pythons_error();
+    } catch (const ErrorAlreadySet&) {
+      throw_python_error();
     }
   }
 
-  /// From now on no callback runs. Python would end any thread that asks for its lock while it shuts down.
+  /// Disables all callbacks, because Python kills a thread that acquires the GIL during interpreter shutdown.
   static void stop_all();
 
  private:
-  class Locked {
+  class GilAcquire {
    public:
     /// Throws after `stop_all`.
-    Locked();
-    ~Locked();
-    Locked(const Locked&) = delete;
-    Locked& operator=(const Locked&) = delete;
+    GilAcquire();
+    ~GilAcquire();
+    GilAcquire(const GilAcquire&) = delete;
+    GilAcquire& operator=(const GilAcquire&) = delete;
 
    private:
     PyGILState_STATE state_;
   };
 
-  [[noreturn]] static void throw_pythons_error();
+  [[noreturn]] static void throw_python_error();
 
   std::shared_ptr<PyObject> function_;
 };
@@ -264,7 +264,6 @@ struct Convert<Callback> {
   static Callback from(PyObject* object) { return Callback(object); }
 };
 
-// The parts of the module.
 std::vector<PyMethodDef> dlpack_functions();
 std::vector<PyMethodDef> group_functions();
 std::vector<PyMethodDef> reducer_functions();

@@ -17,7 +17,7 @@ struct Convert<Parameter> {
   }
 };
 
-/// A list of ids.
+/// In Python a bucket is a list of parameter ids.
 template <>
 struct Convert<Bucket> {
   static Bucket from(PyObject* object) { return {Convert<std::vector<ParameterId>>::from(object)}; }
@@ -59,56 +59,56 @@ struct Convert<ReducerOptions> {
 };
 
 std::vector<PyMethodDef> reducer_functions() {
-  using Own = const Handle<Reducer>&;
-  using Done = const Handle<Step>&;
+  using ReducerHandle = const Handle<Reducer>&;
+  using StepHandle = const Handle<Step>&;
   using MaybeStream = std::optional<Stream>;
-  return {define("reducer", [](const Handle<ProcessGroup>& group, const std::vector<Parameter>& parameters,
-                               const ReducerOptions& options) { return Reducer(*group, parameters, options); }),
-          define("gradient", [](Own reducer, ParameterId id) { return reducer->gradient(id); }),
-          define("arena", [](Own reducer) { return reducer->arena(); }),
-          define("norm_buffer", [](Own reducer) { return reducer->norm_buffer(); }),
-          define("skip_flag", [](Own reducer) { return reducer->skip_flag(); }),
-          define("shard",
-                 [](Own reducer, ParameterId id, std::optional<int> rank) {
-                   const Shard shard = reducer->shard(id, rank);
-                   return std::tuple(shard.begin, shard.count);
-                 }),
-          define("plan", [](Own reducer) { return reducer->plan().buckets; }),
-          define("zero_gradients", [](Own reducer, MaybeStream stream) { reducer->zero_gradients({stream}); }),
-          define("begin", [](Own reducer, bool sync, MaybeStream stream, std::optional<std::int64_t> step,
-                             double weight) { reducer->begin({sync, stream, step, weight}); }),
-          define("mark_ready", [](Own reducer, ParameterId id, std::optional<Gradient> gradient,
-                                  MaybeStream stream) { reducer->mark_ready(id, {gradient, stream}); }),
-          define("mark_unused", [](Own reducer, ParameterId id) { reducer->mark_unused(id); }),
-          define("finish", [](Own reducer, MaybeStream stream) { return reducer->finish({stream}); }),
-          define("abandon", [](Own reducer, MaybeStream stream) { return reducer->abandon({stream}); }),
-          define("join", [](Own reducer, MaybeStream stream) { return reducer->join({stream}); }),
-          define("cancel", [](Own reducer) { reducer->cancel(); }),
-          define("allgather_shards",
-                 [](Own reducer, const std::vector<std::optional<Buffer>>& given, std::optional<int> device,
-                    MaybeStream stream) {
-                   const Buffer left_out{.device = device ? Device::cuda(*device) : Device::host()};
-                   std::vector<Buffer> buffers;
-                   buffers.reserve(given.size());
-                   for (const auto& buffer : given) buffers.push_back(buffer.value_or(left_out));
-                   return reducer->allgather_shards(buffers, {stream});
-                 }),
-          define("step_outcome",
-                 [](Done step) { return std::tuple(step->reduced(), step->number(), step->total_weight()); }),
-          define("step_collectives", [](Done step) { return step->collectives(); }),
-          define("step_used", [](Done step, ParameterId id) { return step->used(id); }),
-          define("step_gradient", [](Done step, ParameterId id) { return step->gradient(id); }),
-          define("step_synchronize", [](Done step) { step->synchronize(); }),
-          define("step_norm",
-                 [](Done step) {
-                   const GradientNorm norm = step->norm();
-                   return std::tuple(norm.value, norm.finite);
-                 }),
-          define("step_statistics", [](Done step) {
-            const StepStatistics s = step->statistics();
-            return std::tuple(s.backward_us, s.exposed_us, s.communication_us, s.gradient_bytes, s.wire_bytes,
-                              s.buckets);
-          })};
+  return {
+      define("reducer", [](const Handle<ProcessGroup>& group, const std::vector<Parameter>& parameters,
+                           const ReducerOptions& options) { return Reducer(*group, parameters, options); }),
+      define("gradient", [](ReducerHandle reducer, ParameterId id) { return reducer->gradient(id); }),
+      define("arena", [](ReducerHandle reducer) { return reducer->arena(); }),
+      define("norm_buffer", [](ReducerHandle reducer) { return reducer->norm_buffer(); }),
+      define("skip_flag", [](ReducerHandle reducer) { return reducer->skip_flag(); }),
+      define("shard",
+             [](ReducerHandle reducer, ParameterId id, std::optional<int> rank) {
+               const Shard shard = reducer->shard(id, rank);
+               return std::tuple(shard.begin, shard.count);
+             }),
+      define("plan", [](ReducerHandle reducer) { return reducer->plan().buckets; }),
+      define("zero_gradients", [](ReducerHandle reducer, MaybeStream stream) { reducer->zero_gradients({stream}); }),
+      define("begin", [](ReducerHandle reducer, bool sync, MaybeStream stream, std::optional<std::int64_t> step,
+                         double weight) { reducer->begin({sync, stream, step, weight}); }),
+      define("mark_ready", [](ReducerHandle reducer, ParameterId id, std::optional<Gradient> gradient,
+                              MaybeStream stream) { reducer->mark_ready(id, {gradient, stream}); }),
+      define("mark_unused", [](ReducerHandle reducer, ParameterId id) { reducer->mark_unused(id); }),
+      define("finish", [](ReducerHandle reducer, MaybeStream stream) { return reducer->finish({stream}); }),
+      define("abandon", [](ReducerHandle reducer, MaybeStream stream) { return reducer->abandon({stream}); }),
+      define("join", [](ReducerHandle reducer, MaybeStream stream) { return reducer->join({stream}); }),
+      define("cancel", [](ReducerHandle reducer) { reducer->cancel(); }),
+      define("allgather_shards",
+             [](ReducerHandle reducer, const std::vector<std::optional<Buffer>>& given, std::optional<int> device,
+                MaybeStream stream) {
+               const Buffer skipped{.device = device ? Device::cuda(*device) : Device::host()};
+               std::vector<Buffer> buffers;
+               buffers.reserve(given.size());
+               for (const auto& buffer : given) buffers.push_back(buffer.value_or(skipped));
+               return reducer->allgather_shards(buffers, {stream});
+             }),
+      define("step_outcome",
+             [](StepHandle step) { return std::tuple(step->reduced(), step->number(), step->total_weight()); }),
+      define("step_collectives", [](StepHandle step) { return step->collectives(); }),
+      define("step_used", [](StepHandle step, ParameterId id) { return step->used(id); }),
+      define("step_gradient", [](StepHandle step, ParameterId id) { return step->gradient(id); }),
+      define("step_synchronize", [](StepHandle step) { step->synchronize(); }),
+      define("step_norm",
+             [](StepHandle step) {
+               const GradientNorm norm = step->norm();
+               return std::tuple(norm.value, norm.finite);
+             }),
+      define("step_statistics", [](StepHandle step) {
+        const StepStatistics s = step->statistics();
+        return std::tuple(s.backward_us, s.exposed_us, s.communication_us, s.gradient_bytes, s.wire_bytes, s.buckets);
+      })};
 }
 
 }  // namespace gradsync::python

@@ -1,10 +1,10 @@
 """Averages gradients across ranks while backward is still running. For PyTorch, see `gradsync.torch`.
 
-The classes mirror those of the C++ library, and take any tensor that speaks DLPack. A stream is a `cudaStream_t` as a
-number, such as PyTorch's `Stream.cuda_stream`, and None is CUDA's default stream.
+The classes mirror those of the C++ library, and take any tensor that supports DLPack. A stream is a `cudaStream_t` as
+an integer, such as PyTorch's `Stream.cuda_stream`, and None is CUDA's default stream.
 """
 
-from . import _nvidia  # noqa: F401  (before the compiled part)
+from . import _nvidia  # noqa: F401  (it must load NCCL before _core does)
 
 # isort: split
 from . import _core

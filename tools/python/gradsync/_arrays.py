@@ -1,4 +1,4 @@
-"""Tensors in and out, by DLPack, and the names of enumerations."""
+"""Passes tensors to and from the library by DLPack, and converts the names of enumerations to their values."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ DType = Literal["f64", "f32", "f16", "bf16", "i64", "i32", "u8"]
 ReduceOp = Literal["sum", "mean", "min", "max"]
 
 _HOST, _CUDA = 1, 2  # DLPack's device types
-_DEFAULT_STREAM = 1  # and its number for CUDA's
+_DEFAULT_STREAM = 1  # DLPack's number for CUDA's default stream
 
 
 class Tensor(Protocol):
-    """Contiguous, writable, and on the host or a CUDA device."""
+    """Any DLPack tensor that is contiguous, writable, and on the host or a CUDA device."""
 
     def __dlpack__(self, *, stream: Any = ...) -> Any: ...
     def __dlpack_device__(self) -> Any: ...
@@ -24,7 +24,7 @@ class Tensor(Protocol):
 Tensors = Tensor | Sequence[Tensor]
 
 
-def number_of(name: str, choices: Any) -> int:
+def enum_value(name: str, choices: Any) -> int:
     """`choices` is a Literal of the names of a C++ enumeration, in order."""
     if name not in get_args(choices):
         raise UsageError(f"{name!r} is not one of {', '.join(get_args(choices))}")
@@ -32,11 +32,11 @@ def number_of(name: str, choices: Any) -> int:
 
 
 def size_bytes(shape: Sequence[int], dtype: DType) -> int:
-    return math.prod(shape) * (8, 4, 2, 2, 8, 4, 1)[number_of(dtype, DType)]
+    return math.prod(shape) * (8, 4, 2, 2, 8, 4, 1)[enum_value(dtype, DType)]
 
 
 def capsule_of(tensor: Tensor, stream: int | None) -> object:
-    """It keeps the tensor's memory alive. The tensor's producer makes `stream` wait for what it has queued."""
+    """The capsule keeps the tensor's memory alive. The framework makes `stream` wait for the tensor's pending work."""
     if not hasattr(tensor, "__dlpack__"):
         raise UsageError(f"a {type(tensor).__name__} is not a tensor: it has no __dlpack__")
     on_cuda = tensor.__dlpack_device__()[0] == _CUDA
@@ -48,12 +48,12 @@ def capsules_of(tensors: Tensors, stream: int | None) -> list[object]:
 
 
 class Array:
-    """Memory of the library's, for a framework's `from_dlpack`. It lives for as long as any tensor made from it."""
+    """Library memory to pass to a framework's `from_dlpack`. It stays valid while any tensor made from it lives."""
 
     def __init__(
         self, allocation: "_core.Handle", shape: Sequence[int], dtype: DType, address: int | None = None
     ) -> None:
-        start, _, self.device = _core.allocation_place(allocation)
+        start, _, self.device = _core.allocation_info(allocation)
         self.shape = tuple(shape)
         self.dtype = dtype
         self._allocation = allocation
@@ -70,8 +70,8 @@ class Array:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """The contents are ordered with a stream by `finish` or `wait`, and not here."""
+        """`stream` is ignored: it is `Reducer.finish` or `Work.wait` that makes a stream wait for the contents."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError("gradsync shares its memory where it lies, and makes no copy")
+            raise BufferError("gradsync cannot copy an Array or export it to another device")
         versioned = max_version is not None and max_version[0] >= 1
-        return _core.to_dlpack(self._allocation, self._offset, self.shape, number_of(self.dtype, DType), versioned)
+        return _core.to_dlpack(self._allocation, self._offset, self.shape, enum_value(self.dtype, DType), versioned)

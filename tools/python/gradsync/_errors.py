@@ -2,11 +2,11 @@ from collections.abc import Sequence
 
 
 class Error(RuntimeError):
-    """The base of all that gradsync raises."""
+    """The base class of gradsync's exceptions."""
 
 
 class UsageError(Error):
-    """The call was refused and nothing has changed."""
+    """The call was rejected and nothing has changed."""
 
 
 class FileError(Error):
@@ -14,7 +14,7 @@ class FileError(Error):
 
 
 class GroupError(Error):
-    """The group has failed for good, along with its Reducers. `culprits` are the ranks to blame, if they are known."""
+    """The group and its Reducers have failed permanently. `culprits` are the ranks at fault, if they are known."""
 
     def __init__(self, message: str, culprits: Sequence[int] = ()) -> None:
         super().__init__(message)
@@ -22,4 +22,4 @@ class GroupError(Error):
 
 
 class GroupTimeoutError(GroupError):
-    """A `GroupError` because a wait reached the group's timeout."""
+    """The group has failed because a wait reached its timeout."""

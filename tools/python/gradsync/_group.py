@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from . import _core, _lifetime
-from ._arrays import Array, DType, ReduceOp, Tensors, capsules_of, number_of, size_bytes
+from ._arrays import Array, DType, ReduceOp, Tensors, capsules_of, enum_value, size_bytes
 from ._errors import Error, GroupError
 
 
@@ -12,11 +12,11 @@ class Divergence(NamedTuple):
     tensor: int
     """The position in the list of the first tensor that differs."""
     ranks: list[int]
-    """Those that are outvoted on it, or all of them if there is a tie."""
+    """The ranks that disagree with the most common value of that tensor, or all ranks if there is a tie."""
 
 
 class Work(_lifetime.Resource):
-    """An operation that has been issued. It keeps its tensors alive, so dropping it unawaited blocks until it ends."""
+    """An asynchronous operation. It keeps its tensors alive, so dropping it without a wait blocks until it ends."""
 
     def __init__(self, handle: "_core.Handle", capsules: Sequence[object], stream: int | None, wait: bool) -> None:
         super().__init__(handle)
@@ -47,14 +47,14 @@ class Work(_lifetime.Resource):
 
 
 class Group(_lifetime.Resource):
-    """Ranks that communicate, from `init` or another factory.
+    """A process group, made by `init` or another factory.
 
-    An operation takes one tensor or a list. It is waited for before it returns, unless `wait` is false.
+    An operation takes one tensor or a list. It calls `Work.wait` before it returns, unless `wait` is false.
     """
 
     def __init__(self, handle: "_core.Handle") -> None:
         super().__init__(handle)
-        self.rank, self.size, self.device, self.backend = _core.group_place(handle)
+        self.rank, self.size, self.device, self.backend = _core.group_info(handle)
 
     def allreduce(
         self,
@@ -66,11 +66,11 @@ class Group(_lifetime.Resource):
         stream: int | None = None,
         wait: bool = True,
     ) -> Work:
-        """In place. All ranks end with the same bits."""
-        held = capsules_of(tensors, stream)
+        """Reduces in place. The result is bitwise identical on all ranks."""
+        capsules = capsules_of(tensors, stream)
         return Work(
-            _core.allreduce(self._handle, held, number_of(op, ReduceOp), scale, deterministic, stream),
-            held,
+            _core.allreduce(self._handle, capsules, enum_value(op, ReduceOp), scale, deterministic, stream),
+            capsules,
             stream,
             wait,
         )
@@ -86,17 +86,17 @@ class Group(_lifetime.Resource):
         stream: int | None = None,
         wait: bool = True,
     ) -> Work:
-        """Each input has `size` blocks as long as its output, and rank r receives the reduction of the blocks r."""
+        """Each input has `size` blocks as long as its output, and rank r receives block r, reduced over all ranks."""
         read, written = capsules_of(inputs, stream), capsules_of(outputs, stream)
         handle = _core.reduce_scatter(
-            self._handle, read, written, number_of(op, ReduceOp), scale, deterministic, stream
+            self._handle, read, written, enum_value(op, ReduceOp), scale, deterministic, stream
         )
         return Work(handle, read + written, stream, wait)
 
     def broadcast(self, tensors: Tensors, root: int = 0, *, stream: int | None = None, wait: bool = True) -> Work:
-        """In place, of any types. Small tensors travel together."""
-        held = capsules_of(tensors, stream)
-        return Work(_core.broadcast(self._handle, held, root, stream), held, stream, wait)
+        """Broadcasts in place. The tensors may have any dtypes, and small ones are coalesced."""
+        capsules = capsules_of(tensors, stream)
+        return Work(_core.broadcast(self._handle, capsules, root, stream), capsules, stream, wait)
 
     def allgather(self, inputs: Tensors, outputs: Tensors, *, stream: int | None = None, wait: bool = True) -> Work:
         """Each output has `size` blocks as long as its input, and block r receives rank r's input."""
@@ -109,15 +109,15 @@ class Group(_lifetime.Resource):
         return Work(_core.alltoall(self._handle, read, written, stream), read + written, stream, wait)
 
     def send(self, tensors: Tensors, peer: int, *, stream: int | None = None, wait: bool = True) -> Work:
-        held = capsules_of(tensors, stream)
-        return Work(_core.send(self._handle, held, peer, stream), held, stream, wait)
+        capsules = capsules_of(tensors, stream)
+        return Work(_core.send(self._handle, capsules, peer, stream), capsules, stream, wait)
 
     def recv(self, tensors: Tensors, peer: int, *, stream: int | None = None, wait: bool = True) -> Work:
-        held = capsules_of(tensors, stream)
-        return Work(_core.recv(self._handle, held, peer, stream), held, stream, wait)
+        capsules = capsules_of(tensors, stream)
+        return Work(_core.recv(self._handle, capsules, peer, stream), capsules, stream, wait)
 
     def barrier(self, *, stream: int | None = None, timeout: float | None = None) -> None:
-        """It may wait for `timeout` seconds, if that is longer than the group's timeout."""
+        """`timeout`, in seconds, replaces the group's timeout for this barrier if it is longer."""
         with contextlib.nullcontext() if timeout is None else self.extended_timeout(timeout):
             _core.barrier(self._handle, stream)
 
@@ -125,8 +125,8 @@ class Group(_lifetime.Resource):
     def extended_timeout(self, seconds: float) -> Iterator[None]:
         """Within the block, and for at most `seconds`, no wait times out on any rank of this process's open groups.
 
-        It is enough that the slow rank enters the block, such as the one that writes a checkpoint. That rank is late
-        in all its groups, such as the one that the PyTorch wrapper makes for itself.
+        Only the straggler needs to enter the block, such as the rank that writes a checkpoint. All open groups are
+        covered because that rank delays them all, including the one that the PyTorch wrapper makes for itself.
         """
         limit_ms = round(min(seconds, 1e9) * 1e3)
         with contextlib.ExitStack() as extensions:
@@ -138,17 +138,17 @@ class Group(_lifetime.Resource):
             yield
 
     def compare_replicas(self, tensors: Tensors, *, stream: int | None = None) -> Divergence | None:
-        """Blocking. None if all ranks hold the same bits."""
+        """A blocking collective. Returns None if the tensors are bitwise identical on all ranks."""
         found = _core.compare_replicas(self._handle, capsules_of(tensors, stream), stream)
         return None if found is None else Divergence(*found)
 
     def split(self, color: int, key: int = 0) -> "Group | None":
-        """Ranks with the same `color` form a new group, in the order of `key`. A negative one joins none."""
+        """Ranks with the same `color` form a new group, ordered by `key`. A negative `color` returns None."""
         handle = _core.split(self._handle, color, key)
         return None if handle is None else Group(handle)
 
     def allocate(self, shape: Sequence[int], dtype: DType = "f32") -> Array:
-        """Collective. Zeros, in the memory that the backend reduces fastest."""
+        """Collective. Returns zeros in the kind of memory that the backend reduces fastest."""
         return Array(_core.allocate(self._handle, size_bytes(shape, dtype)), shape, dtype)
 
     def abort(self, reason: str) -> None:
@@ -172,6 +172,6 @@ class Group(_lifetime.Resource):
             return  # It is closed already, or it belongs to the parent of this forked child.
         super().close()
 
-    def _leave_with(self, error: BaseException) -> None:
+    def _abort_with(self, error: BaseException) -> None:
         with contextlib.suppress(Error):
             self.abort(f"{type(error).__name__}: {error}")

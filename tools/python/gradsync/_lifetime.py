@@ -1,4 +1,4 @@
-"""Closes what is still open when Python exits, in the same order on all ranks, and then ends MPI if we began it."""
+"""Closes open resources at exit, in the same order on all ranks, and then finalises MPI if gradsync initialised it."""
 
 import atexit
 import contextlib
@@ -15,8 +15,8 @@ from ._errors import GroupError
 Self = TypeVar("Self", bound="Resource")
 
 _open: "weakref.WeakKeyDictionary[Resource, None]" = weakref.WeakKeyDictionary()
-# The least time that the other ranks get to start or to exit. Python alone can take seconds to do either.
-LEAST_PATIENCE_MS = 10_000
+# The shortest timeout for the other ranks to start or to exit, since Python alone can take seconds to do either.
+MIN_TIMEOUT_MS = 10_000
 
 _failed = False
 _start_failed = False
@@ -32,13 +32,13 @@ class Resource:
         _open[self] = None
 
     def close(self) -> None:
-        """Waits for what is in flight. All ranks should close a group or a Reducer at the same point."""
+        """Waits for pending operations. All ranks should close a group or a Reducer at the same point."""
         self._closed = True
         _core.close(self._handle)
         _open.pop(self, None)
 
-    def _leave_with(self, error: BaseException) -> None:
-        """Tells the other ranks, which have not seen `error` and would go on waiting."""
+    def _abort_with(self, error: BaseException) -> None:
+        """Aborts the group, because the other ranks have not seen `error` and would go on waiting."""
 
     def __enter__(self: Self) -> Self:
         return self
@@ -47,7 +47,7 @@ class Resource:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if error is not None and self in _open and not (isinstance(error, SystemExit) and not error.code):
-            self._leave_with(error)
+            self._abort_with(error)
         self.close()
 
     def __del__(self) -> None:
@@ -61,7 +61,7 @@ def still_open(kind: type[Self]) -> list[Self]:
 
 @contextlib.contextmanager
 def starting(timeout_ms: int) -> Iterator[None]:
-    """Surrounds the start of a group. A failure is forgotten once another attempt has succeeded."""
+    """Wraps a group's creation. Its timeout and whether it failed decide how long MPI_Finalize may wait at exit."""
     global _longest_timeout_ms, _start_failed
     _longest_timeout_ms = max(_longest_timeout_ms, timeout_ms)
     try:
@@ -83,18 +83,18 @@ def _close_all() -> None:
     resources = list(_open)[::-1]
     if uncaught is not None:
         for resource in resources:
-            resource._leave_with(uncaught)
+            resource._abort_with(uncaught)
     for resource in resources:
         resource.close()
     _core.stop_callbacks()
     if _core.build()[1]:
-        quiet_ms = min(max(_longest_timeout_ms // 3, 1000), 30_000)
-        limit_ms = max(_longest_timeout_ms, LEAST_PATIENCE_MS) if _failed or _start_failed else None
-        _core.mpi_end(uncaught is None, quiet_ms, limit_ms)
+        warn_after_ms = min(max(_longest_timeout_ms // 3, 1000), 30_000)
+        limit_ms = max(_longest_timeout_ms, MIN_TIMEOUT_MS) if _failed or _start_failed else None
+        _core.mpi_finalize_at_exit(uncaught is None, warn_after_ms, limit_ms)
 
 
 def _forget_inherited() -> None:
-    """What a forked child has inherited is its parent's to close."""
+    """A forked child must not close the resources that it inherits, because its parent still uses them."""
     for resource in list(_open):
         resource._closed = True
     _open.clear()

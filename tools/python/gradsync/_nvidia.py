@@ -1,6 +1,6 @@
 """Loads NCCL from its wheel, if that is installed.
 
-A process gets one libnccl.so.2, the first that is asked for. PyTorch fails to import with one older than its wheel's.
+A process uses the first libnccl.so.2 that it loads, and PyTorch fails to import if that is older than its wheel's.
 """
 
 import ctypes

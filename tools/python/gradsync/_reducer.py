@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Literal, NamedTuple
 
 from . import _core, _lifetime
-from ._arrays import Array, DType, ReduceOp, Tensor, capsule_of, number_of, size_bytes
+from ._arrays import Array, DType, ReduceOp, Tensor, capsule_of, enum_value, size_bytes
 from ._group import Group, Work
 
 Storage = Literal["views", "inplace", "staged"]
@@ -21,7 +21,7 @@ class Parameter:
     hooks: int = 1
     """How often `mark_ready` is called in a pass, or UNKNOWN_HOOKS."""
     gradient: Tensor | None = None
-    """With the storage "inplace", and only then."""
+    """Required with the storage "inplace", and rejected with any other."""
 
 
 class GradientNorm(NamedTuple):
@@ -50,7 +50,7 @@ class StepStatistics:
 
 
 class Step:
-    """The outcome of a pass, until its Reducer's next `begin` or `cancel`."""
+    """The result of a backward pass. It is valid until its Reducer's next `begin` or `cancel`."""
 
     def __init__(self, reducer: "Reducer", handle: "_core.Handle") -> None:
         self._reducer = reducer
@@ -78,7 +78,7 @@ class Step:
         return _core.step_used(self._handle, id)
 
     def gradient(self, id: int) -> Tensor:
-        """Where the result is: the caller's own tensor, or an `Array`."""
+        """The reduced gradient: the caller's own tensor, or an `Array`."""
         return self._reducer._tensor_at(id, _core.step_gradient(self._handle, id))
 
     def norm(self) -> GradientNorm:
@@ -124,7 +124,7 @@ class Reducer(_lifetime.Resource):
         self._parameters = list(parameters)
         self._pass_stream: int | None = None
         # The caller's tensors that the library may use, each with the capsule that keeps its memory alive.
-        self._given = {
+        self._caller_gradients = {
             id: (p.gradient, capsule_of(p.gradient, None))
             for id, p in enumerate(self._parameters)
             if p.gradient is not None
@@ -133,17 +133,17 @@ class Reducer(_lifetime.Resource):
             SimpleNamespace(
                 name=p.name,
                 shape=p.shape,
-                dtype=number_of(p.dtype, DType),
+                dtype=enum_value(p.dtype, DType),
                 hooks=p.hooks,
-                gradient=self._given.get(id, (None, None))[1],
+                gradient=self._caller_gradients.get(id, (None, None))[1],
             )
             for id, p in enumerate(self._parameters)
         ]
         options = SimpleNamespace(
-            storage=number_of(storage, Storage),
+            storage=enum_value(storage, Storage),
             find_unused_parameters=find_unused_parameters,
             send_unused_contents=send_unused_contents,
-            op=number_of(op, ReduceOp),
+            op=enum_value(op, ReduceOp),
             deterministic=deterministic,
             overlap=overlap,
             copy_back=copy_back,
@@ -153,7 +153,7 @@ class Reducer(_lifetime.Resource):
             record_timings=record_timings,
             step_agreement=step_agreement,
             sharded=sharded,
-            wire_dtype=None if wire_dtype is None else number_of(wire_dtype, DType),
+            wire_dtype=None if wire_dtype is None else enum_value(wire_dtype, DType),
             compute_norm=compute_norm,
             trace_folder=os.fspath(trace_folder),
             plan_file=os.fspath(plan_file),
@@ -163,14 +163,14 @@ class Reducer(_lifetime.Resource):
 
     def _tensor_at(self, id: int, address: int) -> Tensor:
         if self._arena is not None:
-            start, size, _ = _core.allocation_place(self._arena)
+            start, size, _ = _core.allocation_info(self._arena)
             shape, dtype = self._parameters[id].shape, self._parameters[id].dtype
             if start <= address <= start + size - size_bytes(shape, dtype):
                 return Array(self._arena, shape, dtype, address)
-        return self._given[id][0]
+        return self._caller_gradients[id][0]
 
     def gradient(self, id: int) -> Tensor:
-        """Where backward writes the gradient. With "views" it is an `Array`, for the framework's `from_dlpack`."""
+        """The tensor that backward writes to. With "views" it is an `Array`, for the framework's `from_dlpack`."""
         return self._tensor_at(id, _core.gradient(self._handle, id))
 
     def zero_gradients(self, *, stream: int | None = None) -> None:
@@ -179,35 +179,35 @@ class Reducer(_lifetime.Resource):
     def begin(
         self, *, sync: bool = True, stream: int | None = None, step: int | None = None, weight: float = 1
     ) -> None:
-        """`stream` is that of the pass's hooks and of its `finish`, unless they name another."""
+        """Starts a backward pass. `stream` is the default for its calls of `mark_ready` and `finish`."""
         _core.begin(self._handle, sync, stream, step, weight)
         self._pass_stream = stream
 
     def mark_ready(self, id: int, gradient: Tensor | None = None, *, stream: int | None = None) -> None:
-        """The hook. `gradient` is given with "staged", and only then."""
+        """Call it from the autograd hook. `gradient` is required with "staged", and rejected with other storage."""
         if gradient is None:
             _core.mark_ready(self._handle, id, None, stream)
             return
-        capsule = capsule_of(gradient, self._or_of_pass(stream))
+        capsule = capsule_of(gradient, self._stream_or_default(stream))
         _core.mark_ready(self._handle, id, capsule, stream)
-        self._given[id] = (gradient, capsule)
+        self._caller_gradients[id] = (gradient, capsule)
 
     def mark_unused(self, id: int) -> None:
         _core.mark_unused(self._handle, id)
 
     def finish(self, *, stream: int | None = None) -> Step:
-        return Step(self, _core.finish(self._handle, self._or_of_pass(stream)))
+        return Step(self, _core.finish(self._handle, self._stream_or_default(stream)))
 
     def cancel(self) -> None:
-        """Drops the window. Once a bucket has left, that fails the group."""
+        """Cancels the passes since the last reduction. If a bucket has been launched, this fails the group."""
         _core.cancel(self._handle)
 
     def abandon(self, *, stream: int | None = None) -> Step:
-        """With `step_agreement`: in place of `finish`, makes all ranks skip this step."""
-        return Step(self, _core.abandon(self._handle, self._or_of_pass(stream)))
+        """Call it instead of `finish` to make all ranks skip this step. Needs `step_agreement`."""
+        return Step(self, _core.abandon(self._handle, self._stream_or_default(stream)))
 
     def join(self, *, stream: int | None = None) -> Step | None:
-        """With `step_agreement`, for a rank with no more data: takes part in the others' step. None once all have."""
+        """With `step_agreement`, a rank with no more data shadows the others' step. None once all have joined."""
         handle = _core.join(self._handle, stream)
         return None if handle is None else Step(self, handle)
 
@@ -219,12 +219,12 @@ class Reducer(_lifetime.Resource):
     def allgather_shards(
         self, parameters: Sequence[Tensor | None], *, stream: int | None = None, wait: bool = True
     ) -> Work:
-        """Gives all ranks each other's shards, in place. There is a tensor for each parameter, or None to skip it."""
-        held = [None if tensor is None else capsule_of(tensor, stream) for tensor in parameters]
-        return Work(_core.allgather_shards(self._handle, held, self._group.device, stream), held, stream, wait)
+        """Allgathers the shards in place. Pass a tensor for each parameter, or None to skip that parameter."""
+        capsules = [None if tensor is None else capsule_of(tensor, stream) for tensor in parameters]
+        return Work(_core.allgather_shards(self._handle, capsules, self._group.device, stream), capsules, stream, wait)
 
     def norm_buffer(self) -> Array:
-        """With `compute_norm`: the norm, and then 1 if it is not finite and else 0. `finish` makes them safe to use."""
+        """With `compute_norm`, holds the norm and a flag that is 1 if it is not finite. Read it after `finish`."""
         return Array(_core.norm_buffer(self._handle), (2,), "f64")
 
     def skip_flag(self) -> Array:
@@ -235,8 +235,8 @@ class Reducer(_lifetime.Resource):
         """The ids in each bucket, in launch order."""
         return _core.plan(self._handle)
 
-    def _or_of_pass(self, stream: int | None) -> int | None:
+    def _stream_or_default(self, stream: int | None) -> int | None:
         return self._pass_stream if stream is None else stream
 
-    def _leave_with(self, error: BaseException) -> None:
-        self._group._leave_with(error)
+    def _abort_with(self, error: BaseException) -> None:
+        self._group._abort_with(error)

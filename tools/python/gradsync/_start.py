@@ -1,4 +1,4 @@
-"""Starting a group."""
+"""Creates process groups, and finds the rendezvous that suits the launcher."""
 
 import operator
 import os
@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any, Literal, Protocol, get_args
 
 from . import _core, _lifetime
-from ._arrays import number_of
+from ._arrays import enum_value
 from ._errors import GroupError, GroupTimeoutError, UsageError
 from ._group import Group
 
@@ -24,13 +24,13 @@ _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 @dataclass(frozen=True, kw_only=True)
 class GroupOptions:
     timeout: float = 300
-    """The limit of each wait, in seconds."""
+    """How long each wait may take, in seconds."""
     check_operations: bool = False
     flight_record_folder: str | os.PathLike[str] = ""
     log_sink: Callable[[LogLevel, int, str], object] | None = None
-    """Takes the level, the rank and the line, on any thread."""
+    """Is called with the level, the rank and the line, from any thread."""
     log_level: LogLevel | None = None
-    # For NCCL.
+    # Only NCCL groups use the rest.
     min_ctas: int = 0
     max_ctas: int = 0
     max_kernel_blocks: int = 0
@@ -39,20 +39,20 @@ class GroupOptions:
     compare_collectives: bool = True
 
 
-# What `init` was last given for each device. The PyTorch wrapper's default group takes it over.
+# The options that `init` was last given for each device. The PyTorch wrapper's default group uses them.
 options_of_init: dict[int | None, GroupOptions] = {}
 
 
 class Store(Protocol):
-    """Text by key, for all ranks. It is called from the library's threads for as long as the group lives."""
+    """A key-value store that all ranks share. The library's threads call it for as long as the group lives."""
 
     def set(self, key: str, value: str, /) -> object: ...
     def get(self, key: str, /) -> str | None:
-        """None at once if there is no value yet."""
+        """Returns None, without blocking, if the key has no value yet."""
 
 
 class _NamedDevice(Protocol):
-    """Such as a `torch.device`."""
+    """An object such as a `torch.device`, whose `str` is the device's name."""
 
     @property
     def type(self) -> str: ...
@@ -72,19 +72,19 @@ class _TorchStore:
         return self._store.get(key).decode() if self._store.check([key]) else None
 
 
-def _for_core(options: GroupOptions | None) -> SimpleNamespace:
+def _core_options(options: GroupOptions | None) -> SimpleNamespace:
     options = options or GroupOptions()
     fields = SimpleNamespace(**vars(options), timeout_ms=round(min(options.timeout, 1e9) * 1e3))
     fields.flight_record_folder = os.fspath(options.flight_record_folder)
     if options.log_level is not None:
-        fields.log_level = number_of(options.log_level, LogLevel)
+        fields.log_level = enum_value(options.log_level, LogLevel)
     if (sink := options.log_sink) is not None:
         fields.log_sink = lambda level, rank, line: sink(get_args(LogLevel)[level], rank, line)
     return fields
 
 
 def _cuda_index(device: Device) -> int | None:
-    """None for the host."""
+    """Returns None for the host."""
     if device is None or hasattr(device, "__index__"):
         return None if device is None else operator.index(device)  # type: ignore[arg-type]
     kind, _, index = str(device).partition(":")
@@ -105,7 +105,7 @@ def _required_cuda_index(device: Device) -> int:
 
 
 def _evidence_from_torch() -> str | None:
-    """Words that say so, if PyTorch knows of several ranks. `mp.spawn` sets no variable that tells."""
+    """If PyTorch knows of several ranks, says how, for an error message. `mp.spawn` sets no environment variable."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         size = distributed.get_world_size()
@@ -124,12 +124,12 @@ def _start_mpi(communicator: Any, timeout_ms: int) -> int | None:
     handle = None if communicator is None else communicator.py2f()
     if handle is None and not any(name in os.environ for name in _MPI_RANKS):
         os.environ.setdefault("OMPI_MCA_ess_singleton_isolated", "1")
-    _core.mpi_start(handle, _evidence_from_torch(), max(timeout_ms, _lifetime.LEAST_PATIENCE_MS))
+    _core.mpi_start(handle, _evidence_from_torch(), max(timeout_ms, _lifetime.MIN_TIMEOUT_MS))
     return handle
 
 
 def _torch_variables_describe_the_job() -> bool:
-    """A platform may set them around another launcher, to count its own containers."""
+    """A cluster platform may set RANK and WORLD_SIZE to count its containers, and run another launcher in them."""
     size = os.environ.get("WORLD_SIZE", "")
     if "MASTER_ADDR" not in os.environ or "RANK" not in os.environ or not size.isdecimal():
         return False
@@ -141,7 +141,7 @@ def _torch_variables_describe_the_job() -> bool:
 def _torch_rendezvous(timeout_ms: int) -> tuple[Store, int, int]:
     import torch.distributed
 
-    limit = timedelta(milliseconds=max(timeout_ms, _lifetime.LEAST_PATIENCE_MS))
+    limit = timedelta(milliseconds=max(timeout_ms, _lifetime.MIN_TIMEOUT_MS))
     began = time.monotonic()
     try:
         store, rank, size = next(torch.distributed.rendezvous("env://", timeout=limit))
@@ -153,20 +153,20 @@ def _torch_rendezvous(timeout_ms: int) -> tuple[Store, int, int]:
 
 
 def local_rank() -> int:
-    """This process's rank within its host, by its launcher, which is the usual number of its GPU."""
+    """This process's rank within its host, as set by the launcher. It is usually the index of its GPU."""
     return next((int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ), 0)
 
 
 def mpi_group(device: Device = None, options: GroupOptions | None = None, *, communicator: Any = None) -> Group:
-    """Over shared memory and MPI. `communicator` is mpi4py's; by default MPI is started, and all ranks take part."""
-    index, fields = _cuda_index(device), _for_core(options)
+    """A group over shared memory and MPI. `communicator` is mpi4py's; the default initialises MPI and is its world."""
+    index, fields = _cuda_index(device), _core_options(options)
     with _lifetime.starting(fields.timeout_ms):
         return Group(_core.mpi_group(_start_mpi(communicator, fields.timeout_ms), index, fields))
 
 
 def nccl_group(device: Device, options: GroupOptions | None = None, *, communicator: Any = None) -> Group:
-    """Over NCCL, meeting through MPI as `mpi_group` does."""
-    index, fields = _required_cuda_index(device), _for_core(options)
+    """An NCCL group whose rendezvous goes through MPI. `communicator` is as for `mpi_group`."""
+    index, fields = _required_cuda_index(device), _core_options(options)
     with _lifetime.starting(fields.timeout_ms):
         return Group(_core.nccl_group_from_mpi(_start_mpi(communicator, fields.timeout_ms), index, fields))
 
@@ -174,8 +174,8 @@ def nccl_group(device: Device, options: GroupOptions | None = None, *, communica
 def nccl_group_from_store(
     store: Store | str | os.PathLike[str], rank: int, size: int, device: Device, options: GroupOptions | None = None
 ) -> Group:
-    """Over NCCL, meeting through `store` or through a directory that all ranks share."""
-    index, fields = _required_cuda_index(device), _for_core(options)
+    """An NCCL group whose rendezvous goes through `store`, which may be a directory that all ranks share."""
+    index, fields = _required_cuda_index(device), _core_options(options)
     with _lifetime.starting(fields.timeout_ms):
         if isinstance(store, str | os.PathLike):
             return Group(_core.nccl_group_from_directory(os.fspath(store), rank, size, index, fields))
@@ -185,7 +185,7 @@ def nccl_group_from_store(
 def init(device: Device = None, options: GroupOptions | None = None) -> Group:
     """A group of all ranks that mpirun or torchrun started: over NCCL with a CUDA `device`, and else over MPI.
 
-    `device` is a CUDA device's number, a `torch.device` or its name. A process that no launcher started is a group of
+    `device` is a CUDA device's index, a `torch.device` or its name. A process that no launcher started is a group of
     one. If a launcher or torch.distributed knows of other ranks that cannot be reached, this raises `UsageError`.
     """
     index = _cuda_index(device)
@@ -195,5 +195,5 @@ def init(device: Device = None, options: GroupOptions | None = None) -> Group:
         return mpi_group(None, options)
     if not _torch_variables_describe_the_job():
         return nccl_group(index, options)
-    store, rank, size = _torch_rendezvous(_for_core(options).timeout_ms)
+    store, rank, size = _torch_rendezvous(_core_options(options).timeout_ms)
     return nccl_group_from_store(store, rank, size, index, options)

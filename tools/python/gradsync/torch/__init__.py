@@ -1,4 +1,4 @@
-"""`DistributedDataParallel`, in place of PyTorch's."""
+"""A drop-in replacement for PyTorch's `DistributedDataParallel`."""
 
 import contextlib
 import copy
@@ -33,7 +33,7 @@ def _default_group(device: int | None) -> Group:
 
 
 def default_group(device: torch.device | str | int = "cpu") -> Group:
-    """All ranks that the launcher started, for tensors on `device`. The first call for a device is collective.
+    """The group of all ranks, for tensors on `device`. The first call for a device is collective.
 
     The group has the options that `gradsync.init` was last given for that device.
     """
@@ -48,7 +48,7 @@ def _or_true(option: bool | None) -> bool:
 
 
 class _Forward(NamedTuple):
-    """What the end of a forward pass needs to know of its beginning."""
+    """The state that `_begin_forward` passes to `_end_forward`."""
 
     log_before: tuple[bool | None, bool]
     synchronised: bool
@@ -57,7 +57,7 @@ class _Forward(NamedTuple):
 
 
 class DistributedDataParallel(torch.nn.Module):
-    """Gives all ranks rank 0's parameters and buffers, and from then on averages the gradients during each backward.
+    """Broadcasts rank 0's parameters and buffers, and from then on averages the gradients during each backward.
 
     The arguments up to `static_graph` mean what they do in PyTorch, but `process_group` is a `gradsync.Group`. The
     rest are the Reducer's. None stands for an argument's default.
@@ -105,14 +105,14 @@ class DistributedDataParallel(torch.nn.Module):
         self.output_device = device.index if device_ids else None
         self.find_unused_parameters = bool(find_unused_parameters)
         self.require_backward_grad_sync = True
-        # It is 1 once a step has been lost after backward returned.
+        # The flag is 1 once a step has been lost after backward returned.
         with torch.inference_mode(False):
             self.skip_flag = torch.zeros((), dtype=torch.float32, device=device)
         can_lose_steps = device.type == "cuda" and group.size > 1
-        self._heeded_flag = _optimizers.SkipFlag(self.skip_flag, group) if can_lose_steps else None
+        self._skip_flag_guard = _optimizers.SkipFlagGuard(self.skip_flag, group) if can_lose_steps else None
         self._input_device = device if device_ids else None
         self._init_sync = _or_true(init_sync)
-        self._buffers_are_due = True
+        self._require_buffer_sync = True
         self._options: dict[str, Any] = {
             "as_view": None if gradient_as_bucket_view is None else bool(gradient_as_bucket_view),
             "find_unused_parameters": bool(find_unused_parameters or static_graph),
@@ -139,15 +139,15 @@ class DistributedDataParallel(torch.nn.Module):
         if self._attaches_later:
             self._begin_forward_of_copy()
         synchroniser = self._synchroniser
-        begun = None if synchroniser is None or synchroniser.closed else self._begin_forward(synchroniser)
-        if begun is None:
+        state = None if synchroniser is None or synchroniser.closed else self._begin_forward(synchroniser)
+        if state is None:
             return self.module(*args, **kwargs)
         try:
             output = self.module(*args, **kwargs)
         except BaseException:
-            self._end_forward(begun, None, failed=True)
+            self._end_forward(state, None, failed=True)
             raise
-        self._end_forward(begun, output, failed=False)
+        self._end_forward(state, output, failed=False)
         return output
 
     @contextlib.contextmanager
@@ -160,75 +160,75 @@ class DistributedDataParallel(torch.nn.Module):
             self.require_backward_grad_sync = before
 
     def compare_replicas(self) -> tuple[str, list[int]] | None:
-        """Collective. The first parameter whose bits differ between ranks, with the ranks outvoted on it, or None."""
-        self._replica.follow(self.module)
+        """Collective. Returns the first parameter that differs between ranks and the ranks in the minority, or None."""
+        self._replica.set_module(self.module)
         named = self._replica.parameters()
         found = _tensors.compare(self.process_group, list(named.values()))
         return None if found is None else (list(named)[found.tensor], found.ranks)
 
     def close(self) -> None:
-        """Collective. Takes the hooks off the module, which trains on alone. Its gradients stay valid."""
+        """Collective. Removes the hooks, so that the module trains locally from now on. Its gradients stay valid."""
         if self._synchroniser is not None:
             self._synchroniser.close()
-        self._synchroniser = self._heeded_flag = None
+        self._synchroniser = self._skip_flag_guard = None
         self._attaches_later = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedDataParallel":
         """Wraps a copy of the module, in the same group."""
-        twin = memo[id(self)] = object.__new__(type(self))
+        clone = memo[id(self)] = object.__new__(type(self))
         memo[id(self.process_group)] = self.process_group
-        unattached = dict.fromkeys(("_synchroniser", "_heeded_flag", "_replica", "_log"))
-        twin.__dict__.update(copy.deepcopy(vars(self) | unattached, memo))
-        twin._replica, twin._log = Replica(twin.module), ForwardLog()
-        twin._attaches_later = self._attaches_later or self._synchroniser is not None
-        if self._heeded_flag is not None:
-            twin._heeded_flag = _optimizers.SkipFlag(twin.skip_flag, twin.process_group)
-        return twin
+        unattached = dict.fromkeys(("_synchroniser", "_skip_flag_guard", "_replica", "_log"))
+        clone.__dict__.update(copy.deepcopy(vars(self) | unattached, memo))
+        clone._replica, clone._log = Replica(clone.module), ForwardLog()
+        clone._attaches_later = self._attaches_later or self._synchroniser is not None
+        if self._skip_flag_guard is not None:
+            clone._skip_flag_guard = _optimizers.SkipFlagGuard(clone.skip_flag, clone.process_group)
+        return clone
 
     def __getstate__(self) -> dict[str, Any]:
         raise UsageError("the wrapper cannot be pickled or copied shallowly; use its `.module`, or its state_dict()")
 
     @not_compiled
     def _begin_forward_of_copy(self) -> None:
-        self._replica.follow(self.module)
+        self._replica.set_module(self.module)
         if not (torch.is_grad_enabled() and self._trained_parameters()):
-            self._sync_buffers(contents(self).buffers, due_next=False)
+            self._sync_buffers(contents(self).buffers, sync_next=False)
             return
         if in_functional_call():
             raise UsageError("a copy of the wrapper cannot start inside functional_call; call it once outside it first")
         self._attach()
         self._attaches_later = False
 
-    def _sync_buffers(self, buffers: list[torch.Tensor], due_next: bool) -> None:
-        if self.broadcast_buffers and self._buffers_are_due and self.process_group.size > 1:
+    def _sync_buffers(self, buffers: list[torch.Tensor], sync_next: bool) -> None:
+        if self.broadcast_buffers and self._require_buffer_sync and self.process_group.size > 1:
             self._replica.sync_buffers(self.process_group, buffers)
         # Setting an attribute of a module is slow.
-        if self._buffers_are_due != due_next:
-            self._buffers_are_due = due_next
+        if self._require_buffer_sync != sync_next:
+            self._require_buffer_sync = sync_next
 
     @not_compiled
     def _begin_forward(self, synchroniser: Synchroniser) -> _Forward | None:
         sync, trains = self.require_backward_grad_sync, torch.is_grad_enabled()
-        self._replica.follow(self.module)
-        inside = contents(self)
-        parameters = inside.parameters if trains else []
+        self._replica.set_module(self.module)
+        walked = contents(self)
+        parameters = walked.parameters if trains else []
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        # Checkpointing may run the forward pass again during backward, and the reentrant kind only then records it.
+        # Checkpointing may rerun the forward pass during backward. The reentrant kind builds the graph only then.
         recomputes = in_backward()
         if not recomputes:
-            synchroniser.drop_broken_pass()
+            synchroniser.cancel_failed_pass()
         if trains:
             if not recomputes:
-                synchroniser.end_step(trained)
-            synchroniser = self._follow_module(synchroniser, trained)
-            if inside.has_backward_hooks or any(map(post_accumulate_hooks, trained)):
-                synchroniser.separate_gradients()
+                synchroniser.before_forward(trained)
+            synchroniser = self._reattach_if_changed(synchroniser, trained)
+            if walked.has_backward_hooks or any(map(post_accumulate_hooks, trained)):
+                synchroniser.always_copy_gradients()
         if recomputes:
             if not synchroniser.in_pass():
-                self._log.expect_unless_waiting(sync)
-            self._buffers_are_due |= trains and sync
+                self._log.expect_if_none_pending(sync)
+            self._require_buffer_sync |= trains and sync
             return None
-        self._sync_buffers(inside.buffers, due_next=trains and sync)
+        self._sync_buffers(walked.buffers, sync_next=trains and sync)
         frozen = [p for p in parameters if not p.requires_grad] if len(trained) < len(parameters) else []
         return _Forward(self._log.begin_forward(sync), trains and sync, trained, frozen)
 
@@ -239,44 +239,44 @@ class DistributedDataParallel(torch.nn.Module):
             return
         unfrozen = [parameter for parameter in forward.frozen if parameter.requires_grad]
         if unfrozen or (forward.trained and synchroniser.nodes_may_change()):
-            synchroniser = self._follow_module(synchroniser, unfrozen)
+            synchroniser = self._reattach_if_changed(synchroniser, unfrozen)
         if forward.synchronised:
             any_trained = any(map(synchroniser.covers, forward.trained or unfrozen))
-            synchroniser.watch(_tensors.tensors_in(output), any_trained)
+            synchroniser.hook_outputs(_tensors.tensors_in(output), any_trained)
 
-    def _follow_module(self, synchroniser: Synchroniser, trained: list[torch.Tensor]) -> Synchroniser:
-        """Attaches anew if parameters have been unfrozen, added, replaced or converted."""
-        fits = synchroniser.follow_parameters()
+    def _reattach_if_changed(self, synchroniser: Synchroniser, trained: list[torch.Tensor]) -> Synchroniser:
+        """Builds a new Synchroniser if parameters have been unfrozen, added, replaced or converted."""
+        fits = synchroniser.refresh_hooks()
         if fits and synchroniser.covers_all(trained):
             return synchroniser
-        # What `functional_call` has put in the module is the rank's own.
-        is_lent = in_functional_call()
-        shared = filter(self._replica.knows, trained) if is_lent else self._trained_parameters().values()
+        # The tensors that `functional_call` has put in the module are local to this rank, and are not averaged.
+        is_functional = in_functional_call()
+        shared = filter(self._replica.knows, trained) if is_functional else self._trained_parameters().values()
         if fits and synchroniser.covers_all(shared):
             return synchroniser
-        if is_lent or synchroniser.in_pass():
+        if is_functional or synchroniser.in_pass():
             raise UsageError(
                 "the trained parameters have changed, which cannot take effect inside "
-                f"{'functional_call' if is_lent else 'a backward pass'}; call the wrapper once outside it first"
+                f"{'functional_call' if is_functional else 'a backward pass'}; call the wrapper once outside it first"
             )
         if (device := self._replica.check()) not in (None, self.device):
             raise UsageError(f"the module has moved from {self.device} to {device}; wrap it after moving it")
         return self._attach()
 
     def _trained_parameters(self) -> dict[str, torch.Tensor]:
-        # Any other tensor in a parameter's place is only lent to the module.
+        # A plain tensor in a parameter's place is a temporary substitute, such as one from `functional_call`.
         named = {name: p for name, p in self._replica.parameters().items() if isinstance(p, torch.nn.Parameter)}
-        # One that has been frozen may still have a gradient to average, or be unfrozen in the next step.
+        # A parameter that has been frozen may still have a gradient to average, or be unfrozen in the next step.
         covers = self._synchroniser.covers if self._synchroniser is not None else lambda _: False
         return {name: p for name, p in named.items() if p.requires_grad or (covers(p) and p.dtype in _tensors.DTYPES)}
 
     def _attach(self) -> Synchroniser:
-        """Collective. Starts over with the parameters that are or were trained. If it raises, nothing is taken down."""
+        """Collective. Hooks the parameters that are or were trained. If it raises, the old hooks stay in place."""
         group, before = self.process_group, self._synchroniser
         with torch.inference_mode(False):
             new = Synchroniser(group, self._trained_parameters(), self._log, self.skip_flag, **self._options)
         try:
-            self._replica.take_in_parameters(group, self._init_sync)
+            self._replica.register_parameters(group, self._init_sync)
         except BaseException:
             new.close()
             raise

@@ -1,4 +1,9 @@
-"""Drives a Reducer from autograd's hooks."""
+"""Drives a Reducer from autograd's hooks.
+
+Each parameter's AccumulateGrad node has a hook, and so has each output of the module. The first hook to run in a
+backward pass calls `Reducer.begin` and queues a callback for the end of the pass. A parameter's hook loads its gradient
+into its slot and marks it ready. The callback marks the rest, calls `Reducer.finish` and writes the means to `.grad`.
+"""
 
 import functools
 import operator
@@ -13,13 +18,13 @@ from .. import _core
 from .._errors import UsageError
 from .._group import Group
 from .._reducer import Reducer, Step
-from ._drift import HookedWeights, MixedGradients
+from ._drift import HookUpdateCheck, LocalPassCheck
 from ._forward_log import ForwardLog
 from ._internals import (
     accumulates_everywhere,
     accumulators,
     after_backward,
-    graph_task,
+    graph_task_id,
     in_backward,
     post_accumulate_hooks,
     tensor_hooks,
@@ -31,31 +36,31 @@ _shape = operator.attrgetter("shape")
 _node_hooks = operator.attrgetter("node_hooks")
 
 
-def _call_if_alive(own: "weakref.ref[Synchroniser]", method: Callable[..., None], *args: Any) -> None:
-    if (alive := own()) is not None and not alive.closed:
+def _call_if_alive(weak_self: "weakref.ref[Synchroniser]", method: Callable[..., None], *args: Any) -> None:
+    if (alive := weak_self()) is not None and not alive.closed:
         method(alive, *args)
 
 
 class _Pass:
-    """A backward pass that counts. Only autograd holds its callback, so an exception in backward drops that."""
+    """A running backward pass. Only autograd holds its callback, so a dead `callback` means that backward raised."""
 
-    def __init__(self, sync: bool, extra: bool, callback: Callable[[], None]) -> None:
+    def __init__(self, sync: bool, is_extra: bool, callback: Callable[[], None]) -> None:
         self.sync = sync
         # Whether another pass has been averaged since the last forward pass.
-        self.extra = extra
-        self.firings: dict[int, int] = {}
+        self.is_extra = is_extra
+        self.hook_calls: dict[int, int] = {}
         self.marked: set[int] = set()
         self.callback = weakref.ref(callback)
 
 
 class Synchroniser:
-    """Each synchronised backward pass ends with every `.grad` averaged.
+    """Averages every `.grad` by the end of each synchronised backward pass.
 
-    A gradient that the pass did not reach is sent as it stands. The mean of what has been averaged before is itself,
-    so any number of passes may follow one forward pass, each over any of the parameters.
+    A gradient that the pass did not reach is sent unchanged. Averaging a mean again does not change it, so any number
+    of backward passes may follow one forward pass, each over any of the parameters.
 
-    Autograd accumulates a gradient once in a pass, but reentrant checkpointing does so once for each use. So a gradient
-    is marked by its hook only when that has been seen to fire once a pass, and until then at the end of the pass.
+    A hook normally runs once in a pass, but under reentrant checkpointing it runs once for each use. So a hook marks
+    its gradient ready only if earlier passes have called it once; other gradients are marked at the end of the pass.
     """
 
     def __init__(
@@ -71,19 +76,19 @@ class Synchroniser:
         self._slots: list[Slot] = []
         self._group = group
         self._log = log
-        self._finds_unused: bool = options["find_unused_parameters"]
+        self._find_unused_parameters: bool = options["find_unused_parameters"]
         self._overlaps: bool = options["overlap"]
         self._reducer = Reducer(group, [declare(*item) for item in named.items()], send_unused_contents=True, **options)
         self._skip_flag = skip_flag
         self._own_skip_flag = torch.from_dlpack(self._reducer.skip_flag())
         self._ids = {id(parameter): index for index, parameter in enumerate(named.values())}
-        self._most_firings = [0] * len(named)
-        # The parameters that their hooks may mark.
-        self._early: set[int] = set()
+        self._max_hook_calls = [0] * len(named)
+        # The parameters whose hooks may mark them ready, so that their allreduce overlaps with backward.
+        self._overlapped: set[int] = set()
         self._pass: _Pass | None = None
-        # The last graph task that has been averaged, or that has been found to go round the wrapper.
-        self._settled_task = -1
-        # The last graph task that has gone through an output, but accumulates only for its `inputs`, if at all.
+        # The last graph task that has been averaged or found to bypass the wrapper. Its graph is not searched again.
+        self._last_task = -1
+        # The last `backward(inputs=...)` or `autograd.grad` call that has gone through an output of the module.
         self._task_through_output = -1
         # The parameters that have had a gradient since the last reduction, and those of them from a pass that raised.
         self._used: set[int] = set()
@@ -94,21 +99,22 @@ class Synchroniser:
         self._awaited: set[int] = set()
         # The parameters that have themselves been outputs since the last reduction.
         self._returned: set[int] = set()
-        self._hooked = HookedWeights(group)
-        self._local = MixedGradients(group, self._slots)
+        self._hook_update_check = HookUpdateCheck(group)
+        self._local_pass_check = LocalPassCheck(group, self._slots)
 
-        # Weak, so that the parameters do not keep a wrapper alive that its user has dropped.
-        own = weakref.ref(self)
-        self._weakly = functools.partial(functools.partial, _call_if_alive, own)
+        # The hooks hold weak references, so that the parameters do not keep a dropped wrapper alive.
+        weak_self = weakref.ref(self)
+        self._weak_callback = functools.partial(functools.partial, _call_if_alive, weak_self)
         for index, (name, parameter) in enumerate(named.items()):
-            hook, on_touch = functools.partial(self._hook, own, index), self._weakly(Synchroniser._on_touch, index)
-            self._slots.append(Slot(name, parameter, self._reducer.gradient(index), as_view, hook, on_touch))
+            hook = functools.partial(self._hook, weak_self, index)
+            on_access = self._weak_callback(Synchroniser._on_access, index)
+            self._slots.append(Slot(name, parameter, self._reducer.gradient(index), as_view, hook, on_access))
         self._parameters = list(named.values())
-        # The parameters' nodes and shapes when the slots last followed them.
-        self._followed: object = None
+        # The parameters' nodes and shapes at the last `refresh_hooks`.
+        self._hooked_nodes: object = None
         self._nodes_have_changed = False
         with torch.enable_grad():
-            self.follow_parameters()
+            self.refresh_hooks()
         synchronisers.add(self)
 
     def covers(self, parameter: torch.Tensor) -> bool:
@@ -117,54 +123,54 @@ class Synchroniser:
     def covers_all(self, parameters: Iterable[torch.Tensor]) -> bool:
         return all(map(self._ids.__contains__, map(id, parameters)))
 
-    def follow_parameters(self) -> bool:
-        """Finds nodes that `swap_tensors` or a conversion has replaced. False if a slot no longer fits."""
+    def refresh_hooks(self) -> bool:
+        """Hooks any node that `swap_tensors` or a conversion has replaced. Returns false if a slot no longer fits."""
         edges = accumulators(self._parameters)
         now = edges, list(map(_shape, self._parameters))
-        if edges is None or now == self._followed:
+        if edges is None or now == self._hooked_nodes:
             return True
-        self._nodes_have_changed = self._followed is not None
-        fits = [slot.follow(node) for slot, (node, _) in zip(self._slots, edges, strict=True)]
-        self._followed = now if all(fits) else None
+        self._nodes_have_changed = self._hooked_nodes is not None
+        fits = [slot.hook_node(node) for slot, (node, _) in zip(self._slots, edges, strict=True)]
+        self._hooked_nodes = now if all(fits) else None
         return all(fits)
 
     def nodes_may_change(self) -> bool:
-        """Whether to look again after a forward pass, which may itself convert or offload its parameters."""
-        return self._nodes_have_changed or self._settled_task == -1
+        """Whether to refresh the hooks after a forward pass, which may itself convert or offload its parameters."""
+        return self._nodes_have_changed or self._last_task == -1
 
     def continue_from(self, other: "Synchroniser") -> None:
-        """Takes over the gradients that have been accumulated in `no_sync`, and those that are yet to come."""
+        """Takes over the gradients accumulated in `no_sync`, and the nodes of graphs that have yet to run backward."""
         for old_index, old in enumerate(other._slots):
             if (index := self._ids.get(id(old.parameter))) is not None:
                 self._slots[index].continue_from(old)
                 if old_index in other._used:
                     self._used.add(index)
 
-    def separate_gradients(self) -> None:
-        """From now on no `.grad` is averaged in place, so hooks may do with it what they like."""
+    def always_copy_gradients(self) -> None:
+        """From now on no `.grad` is averaged in place, so the user's hooks may read and change it."""
         for slot in self._slots:
-            slot.separate = True
+            slot.always_copy = True
 
-    def drop_broken_pass(self) -> None:
-        """Outside backward, a pass is still open only if an exception ended it."""
-        if (broken := self._pass) is None:
+    def cancel_failed_pass(self) -> None:
+        """Cancels the open pass, if any. Outside backward, a pass is still open only if an exception ended it."""
+        if (failed := self._pass) is None:
             return
         self._pass = None
         self._reducer.cancel()
         for slot in self._slots:
             slot.end_pass()
-        if broken.sync:
-            self._unaveraged.update(broken.firings)
+        if failed.sync:
+            self._unaveraged.update(failed.hook_calls)
 
-    def end_step(self, present: Iterable[torch.Tensor]) -> None:
-        """Before a forward pass, when no more backward passes are expected for the one before it."""
+    def before_forward(self, trained: Iterable[torch.Tensor]) -> None:
+        """Ends the previous step, for which no more backward passes are expected."""
         if self._unaveraged:
             self._group.check()
         self._awaited.clear()
         if self._missing:
-            self._require_used(self._indices(present))
+            self._require_used(self._indices(trained))
             self._missing.clear()
-        self._local.before_forward()
+        self._local_pass_check.before_forward()
 
     def _indices(self, parameters: Iterable[torch.Tensor]) -> Iterator[int]:
         return (index for index in map(self._ids.get, map(id, parameters)) if index is not None)
@@ -178,26 +184,26 @@ class Synchroniser:
             )
 
     def require_averaged(self, optimizer: torch.optim.Optimizer) -> None:
-        """Before an optimiser's step, which must not apply what is still this rank's own."""
+        """Raises before an optimiser's step if that would apply a gradient that has not been averaged."""
         indices = self._indices(parameter for group in optimizer.param_groups for parameter in group["params"])
         if (first := next(indices, None)) is None:
             return
-        local, unstepped = self._local, self._hooked.unstepped
+        local, unstepped = self._local_pass_check, self._hook_update_check.unstepped
         is_unfinished = in_backward() or self._running_pass() or self._unaveraged
         if is_unfinished or self._awaited or self._missing or local.mixed or unstepped:
-            held = [first, *indices]
-            self._require_finished(held)
-            self._require_used(held)
-            local.before_step(held)
-            self._awaited.difference_update(held)
-            unstepped.difference_update(self._slots[index] for index in held)
-        local.means_are_waiting = False
+            stepped = [first, *indices]
+            self._require_finished(stepped)
+            self._require_used(stepped)
+            local.before_step(stepped)
+            self._awaited.difference_update(stepped)
+            unstepped.difference_update(self._slots[index] for index in stepped)
+        local.has_unapplied_means = False
 
-    def _require_finished(self, held: Iterable[int]) -> None:
-        for index in held:
+    def _require_finished(self, stepped: Iterable[int]) -> None:
+        for index in stepped:
             slot = self._slots[index]
             if not in_backward():
-                self.drop_broken_pass()
+                self.cancel_failed_pass()
             elif self._pass is not None or self._sync_of_backward() is not None:
                 raise UsageError(
                     f"an optimiser steps {slot.name!r} inside backward, before its gradient has been averaged. "
@@ -210,28 +216,28 @@ class Synchroniser:
     def in_pass(self) -> bool:
         return self._running_pass() is not None
 
-    def watch(self, outputs: Iterable[torch.Tensor], any_trained: bool) -> None:
+    def hook_outputs(self, outputs: Iterable[torch.Tensor], any_trained: bool) -> None:
         """Makes every backward pass through `outputs` take part in a reduction, even if it reaches no parameter."""
-        if any_trained or self._finds_unused:
-            hook = self._weakly(Synchroniser._on_output)
+        if any_trained or self._find_unused_parameters:
+            hook = self._weak_callback(Synchroniser._on_output)
             tensors = list(outputs)
             for node in {tensor.grad_fn for tensor in tensors} - {None}:
                 node.register_prehook(hook)
-            if self._finds_unused:
+            if self._find_unused_parameters:
                 self._returned.update(self._indices(tensors))
 
     def close(self) -> None:
-        self._let_go()
+        self._remove_hooks()
         self._reducer.close()
 
     def __del__(self) -> None:
-        self._let_go()
+        self._remove_hooks()
 
-    def _let_go(self) -> None:
+    def _remove_hooks(self) -> None:
         if self.closed:
             return
         self.closed = True
-        self._followed = None
+        self._hooked_nodes = None
         while self._slots:
             self._slots.pop().close()
 
@@ -241,31 +247,31 @@ class Synchroniser:
 
     def _running_pass(self) -> _Pass | None:
         if self._pass is not None and self._pass.callback() is None:
-            self.drop_broken_pass()
+            self.cancel_failed_pass()
         return self._pass
 
     def _sync_of_backward(self) -> bool | None:
-        if graph_task() == self._task_through_output:
+        if graph_task_id() == self._task_through_output:
             return True
-        sync = self._log.sync_of_backward(search=graph_task() != self._settled_task)
+        sync = self._log.sync_of_backward(search=graph_task_id() != self._last_task)
         if sync is None:
-            self._settled_task = graph_task()
+            self._last_task = graph_task_id()
         return sync
 
     def _begin(self, sync: bool) -> _Pass:
         self._log.begin_backward()
-        extra = sync and self._log.averaged
-        if extra:
-            # If one rank alone makes such a pass, it must not be paired with the others' next step.
+        is_extra = sync and self._log.averaged
+        if is_extra:
+            # If only this rank makes an extra pass, this mismatched collective keeps it from joining the next step.
             self._used_anywhere(())
         self._reducer.begin(sync=sync, stream=current_stream(self._group.device))
-        callback = self._weakly(Synchroniser._finish)
-        self._pass = _Pass(sync, extra, callback)
+        callback = self._weak_callback(Synchroniser._finish)
+        self._pass = _Pass(sync, is_extra, callback)
         after_backward(callback)
         if not sync:
             return self._pass
         slots = self._slots if self._has_other_hooks() else ()
-        self._hooked.begin_pass(slots)
+        self._hook_update_check.begin_pass(slots)
         for slot in slots:
             if len(slot.node_hooks) > 1:
                 # Another wrapper may write its mean into a shared gradient before this pass ends.
@@ -281,35 +287,35 @@ class Synchroniser:
 
     def _on_output(self, _gradients: object) -> None:
         if not accumulates_everywhere():
-            self._task_through_output = graph_task()
+            self._task_through_output = graph_task_id()
         elif self._running_pass() is None:
             self._begin(sync=True)
 
-    def _on_touch(self, index: int) -> None:
+    def _on_access(self, index: int) -> None:
         if not in_backward() and self._log.knows_this_thread():
-            self.drop_broken_pass()
+            self.cancel_failed_pass()
         if (running := self._running_pass()) is not None:
-            self.separate_gradients()
+            self.always_copy_gradients()
             if index not in running.marked:
-                self._slots[index].rescue()
+                self._slots[index].allow_access()
 
     @staticmethod
     def _hook(
-        own: "weakref.ref[Synchroniser]", index: int, _outgoing: object, incoming: Sequence[torch.Tensor | None]
+        weak_self: "weakref.ref[Synchroniser]", index: int, _outgoing: object, incoming: Sequence[torch.Tensor | None]
     ) -> None:
-        """It runs for each parameter in each pass, so it does the usual case of `_on_gradient` with few calls."""
-        if (self := own()) is None or self.closed:
+        """The AccumulateGrad hook. It runs for every parameter, so it inlines the usual case of `_on_gradient`."""
+        if (self := weak_self()) is None or self.closed:
             return
         running = self._pass
         if (
             running is not None
             and running.sync
-            and index in self._early
+            and index in self._overlapped
             and running.callback() is not None
             and self._slots[index].load_in_place(incoming[0])
         ):
             self._used.add(index)
-            running.firings[index] = 1
+            running.hook_calls[index] = 1
             running.marked.add(index)
             device = self._group.device
             _core.mark_ready(self._reducer._handle, index, None, None if device is None else current_stream(device))
@@ -320,12 +326,12 @@ class Synchroniser:
         slot = self._slots[index]
         running = self._pass
         if running is None or running.callback() is None:
-            self.drop_broken_pass()
+            self.cancel_failed_pass()
             if (sync := index in self._awaited or self._sync_of_backward()) is None:
-                # A later reduction would change this gradient even if no rank uses the parameter in it.
-                slot.move_out()
+                # In the slot, a later reduction would overwrite this local gradient even if no rank used the parameter.
+                slot.unalias()
                 self._unaveraged.discard(index)
-                self._local.note_local(index, incoming)
+                self._local_pass_check.note_local(index, incoming)
                 return
             running = self._begin(sync)
         gradient = slot.parameter.grad
@@ -334,10 +340,10 @@ class Synchroniser:
                 raise UsageError(f"a hook has taken the gradient of {slot.name!r} away before it was averaged")
             return
         self._used.add(index)
-        firings = running.firings[index] = running.firings.get(index, 0) + 1
+        hook_calls = running.hook_calls[index] = running.hook_calls.get(index, 0) + 1
         if not running.sync:
-            slot.adopt(gradient, incoming)
-            if firings == 1:
+            slot.try_alias(gradient, incoming)
+            if hook_calls == 1:
                 self._mark(running, index)
             return
         if index in running.marked:
@@ -345,7 +351,7 @@ class Synchroniser:
                 f"the gradient of {slot.name!r} grew after it had been sent, as it had not in earlier passes. "
                 "Checkpoint with use_reentrant=False, or set overlap=False"
             )
-        if slot.load(gradient, incoming) and index in self._early:
+        if slot.load(gradient, incoming) and index in self._overlapped:
             self._mark(running, index)
 
     def _mark(self, running: _Pass, index: int) -> None:
@@ -356,71 +362,71 @@ class Synchroniser:
     def _finish(self) -> None:
         if (running := self._pass) is None:
             return
-        # In a steady step the hooks have marked every gradient, and there is nothing to learn.
+        # In a steady step the hooks have marked every gradient, so the counts of hook calls have not changed.
         is_steady = running.sync and len(running.marked) == len(self._slots)
-        for index, firings in () if is_steady else running.firings.items():
-            if firings > self._most_firings[index]:
-                self._most_firings[index] = firings
-                self._early.discard(index)
-                if firings == 1 and self._overlaps:
-                    self._early.add(index)
+        for index, hook_calls in () if is_steady else running.hook_calls.items():
+            if hook_calls > self._max_hook_calls[index]:
+                self._max_hook_calls[index] = hook_calls
+                self._overlapped.discard(index)
+                if hook_calls == 1 and self._overlaps:
+                    self._overlapped.add(index)
         if running.sync:
             try:
                 self._average(running, is_steady)
             except BaseException:
-                self.drop_broken_pass()
+                self.cancel_failed_pass()
                 raise
         else:
             self._reducer.finish(stream=current_stream(self._group.device))
         self._pass = None
-        self._settled_task = graph_task()
+        self._last_task = graph_task_id()
         if running.sync:
-            self._hooked.end_pass()
+            self._hook_update_check.end_pass()
 
     def _average(self, running: _Pass, is_steady: bool) -> None:
         slots = self._slots
-        # The Reducer plans from this order, so those that will always be late come last.
-        late = [] if is_steady else [index for index in running.firings if index not in running.marked]
-        late.sort(key=lambda index: running.firings[index] > 1)
-        idle = [] if is_steady else [index for index in range(len(slots)) if index not in running.firings]
-        for index in idle:
+        # The Reducer rebuilds its buckets from this order, so gradients that can never overlap are marked last.
+        unmarked = [] if is_steady else [index for index in running.hook_calls if index not in running.marked]
+        unmarked.sort(key=lambda index: running.hook_calls[index] > 1)
+        unreached = [] if is_steady else [index for index in range(len(slots)) if index not in running.hook_calls]
+        for index in unreached:
             if not slots[index].loaded:
                 slots[index].load(slots[index].parameter.grad)
-        for index in (*late, *idle):
-            slots[index].borrow()
-            if index in self._used or not self._finds_unused:
+        for index in (*unmarked, *unreached):
+            slots[index].swap_in()
+            if index in self._used or not self._find_unused_parameters:
                 self._mark(running, index)
         step = self._reducer.finish(stream=current_stream(self._group.device))
-        # The wrapper's flag outlives this Reducer. On the host a step that is lost has raised by now.
+        # The wrapper's flag outlives this Reducer. The host needs no flag, since a lost step has raised by now.
         if self._group.device is not None:
             self._skip_flag.copy_(self._own_skip_flag)
 
-        for index in (*late, *idle):
-            slots[index].give_back()
-        unused = self._find_unused(running, step, [index for index in idle if index not in self._used])
+        for index in (*unmarked, *unreached):
+            slots[index].swap_out()
+        unused = self._find_unused(running, step, [index for index in unreached if index not in self._used])
         for index in unused:
             slots[index].end_pass()
         for slot in [slot for index, slot in enumerate(slots) if index not in unused] if unused else slots:
-            slot.deliver()
-        if running.extra:
-            self._awaited.intersection_update(idle)
-        elif self._finds_unused:
+            slot.store_mean()
+        if running.is_extra:
+            self._awaited.intersection_update(unreached)
+        elif self._find_unused_parameters:
             self._awaited = unused & self._returned
         else:
-            self._awaited = {index for index in idle if slots[index].parameter.requires_grad}
+            self._awaited = {index for index in unreached if slots[index].parameter.requires_grad}
         self._returned.clear()
-        self._local.note_averaged(unused)
+        self._local_pass_check.note_averaged(unused)
         self._used.clear()
         self._unaveraged.clear()
         self._log.averaged = True
 
     def _find_unused(self, running: _Pass, step: Step, unused_here: list[int]) -> set[int]:
         """Those of `unused_here` whose `.grad` stays as it is, because no other rank has used them either."""
-        if self._finds_unused:
+        if self._find_unused_parameters:
             return {index for index in unused_here if not step.used(index)}
         slots = self._slots
         unset = [index for index in unused_here if slots[index].parameter.grad is None]
-        if running.extra:
+        if running.is_extra:
             used = self._used_anywhere(unused_here)
             unused = set(unset) - set(used.nonzero().flatten().tolist()) if unset else set()
             self._missing &= unused

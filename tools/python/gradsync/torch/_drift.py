@@ -1,6 +1,8 @@
-"""Notices the two ways in which a rank's own gradient can reach its weights: in a hook, and by a local pass.
+"""Detects replicas that drift apart because a weight was updated with a rank's local gradient instead of the mean.
 
-Ranks communicate here only once that may have happened, since one rank alone may have hooks or make a local pass.
+That can happen in a parameter's hook, or after a *local* backward pass, which bypasses the wrapper. Each rank watches
+for a sign of it without communicating: a weight's version counter, or its *fingerprint* (its sum and its norm). Only
+after such a sign do the ranks compare the tensors, since one rank alone may have hooks or make a local pass.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,13 +11,13 @@ import torch
 
 from .._errors import UsageError
 from .._group import Group
-from ._internals import graph_task, post_accumulate_hooks, tensor_hooks, version
+from ._internals import graph_task_id, post_accumulate_hooks, tensor_hooks, version
 from ._slot import Slot
 from ._tensors import compare
 
-# A change through `.data` shows only in a weight's values. They are read in this many passes after a hook has appeared,
-# and for as long as no optimiser is seen to update that weight.
-_READ_PASSES = 3
+# A change through `.data` does not bump the version counter. So a weight is fingerprinted in this many passes after a
+# hook is added to it, and for as long as no optimiser has stepped it.
+_CHECKED_PASSES = 3
 
 
 def _fingerprint(parameter: torch.Tensor) -> torch.Tensor:
@@ -36,8 +38,8 @@ def _first_different(group: Group, named: Sequence[tuple[str, torch.Tensor]]) ->
     return None if found is None else named[found.tensor][0]
 
 
-class HookedWeights:
-    """A hook may change its parameter, but not by this rank's own gradient as a hand-written optimiser would."""
+class HookUpdateCheck:
+    """Raises if a hook changes its parameter differently on each rank, as a hand-written optimiser would."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -58,15 +60,15 @@ class HookedWeights:
                 self._hooks[slot] = count, passes
                 if passes == 1:
                     self.unstepped.add(slot)
-                fingerprint = _fingerprint(parameter) if passes <= _READ_PASSES or slot in self.unstepped else None
+                fingerprint = _fingerprint(parameter) if passes <= _CHECKED_PASSES or slot in self.unstepped else None
                 self._before.append((slot, version(parameter), fingerprint))
 
     def end_pass(self) -> None:
         before, self._before = self._before, []
         changed = [
             (slot.name, slot.parameter)
-            for slot, number, fingerprint in before
-            if version(slot.parameter) != number
+            for slot, old_version, fingerprint in before
+            if version(slot.parameter) != old_version
             or (fingerprint is not None and _has_changed(slot.parameter, fingerprint))
         ]
         if (name := _first_different(self._group, changed)) is not None:
@@ -76,56 +78,56 @@ class HookedWeights:
             )
 
 
-class MixedGradients:
-    """The gradients that a local pass has reached while the step's means were neither applied nor zeroed.
+class LocalPassCheck:
+    """Tracks *mixed* gradients: those that a local pass has added to before their means were applied or zeroed.
 
-    Such a pass may add the same on all ranks, as a penalty on the weights does, or its result may be thrown away.
-    So it is an error only if an update uses gradients that differ.
+    Such a pass may add the same on all ranks, as a penalty on the weights does, or its result may be discarded.
+    So this raises only if an update uses gradients that differ between ranks.
     """
 
     def __init__(self, group: Group, slots: Sequence[Slot]) -> None:
         self._group = group
         self._slots = slots
         # Whether a pass has been averaged since the last forward pass and the last step of an optimiser.
-        self.means_are_waiting = False
-        # By index, each with the fingerprint of its weight.
+        self.has_unapplied_means = False
+        # Maps the index of each mixed gradient to the fingerprint of its weight.
         self.mixed: dict[int, torch.Tensor] = {}
         self._task = -1
 
     def note_local(self, index: int, incoming: torch.Tensor | None) -> None:
-        """From the hook of a pass that stays local, when `incoming` has been added to the gradient."""
+        """Called from the hook in a local pass, after autograd has added `incoming` to the gradient."""
         slot = self._slots[index]
         # Another wrapper may be averaging this pass.
-        if not self.means_are_waiting or len(slot.node_hooks) > 1:
+        if not self.has_unapplied_means or len(slot.node_hooks) > 1:
             return
-        if self._task != graph_task():
-            self._task = graph_task()
+        if self._task != graph_task_id():
+            self._task = graph_task_id()
             gradient = slot.parameter.grad
             earlier = gradient if gradient is None or incoming is None else gradient - incoming
             others = (other.parameter.grad for other in self._slots if other is not slot)
             if not _is_nonzero(earlier) and not any(map(_is_nonzero, others)):
-                self.means_are_waiting = False
+                self.has_unapplied_means = False
                 self.mixed.clear()
                 return
         if index not in self.mixed:
             self.mixed[index] = _fingerprint(slot.parameter)
 
-    def note_averaged(self, left_out: set[int]) -> None:
-        self.means_are_waiting = True
+    def note_averaged(self, unused: set[int]) -> None:
+        self.has_unapplied_means = True
         if self.mixed:
-            self.mixed = {index: self.mixed[index] for index in left_out & self.mixed.keys()}
+            self.mixed = {index: self.mixed[index] for index in unused & self.mixed.keys()}
 
-    def before_step(self, held: Sequence[int]) -> None:
-        slots = [self._slots[index] for index in sorted(self.mixed.keys() & held)]
+    def before_step(self, stepped: Sequence[int]) -> None:
+        slots = [self._slots[index] for index in sorted(self.mixed.keys() & stepped)]
         if any(_is_nonzero(slot.parameter.grad) for slot in slots):
             gradients = [(slot.name, slot.parameter.grad) for slot in slots]
             self._require_same([(name, gradient.to_dense()) for name, gradient in gradients if gradient is not None])
-        for index in held:
+        for index in stepped:
             self.mixed.pop(index, None)
 
     def before_forward(self) -> None:
-        """An update that is written by hand shows only now, in the weights."""
-        self.means_are_waiting = False
+        """Catches a hand-written update, which calls no optimiser hook and so shows only as a change in the weights."""
+        self.has_unapplied_means = False
         if mixed := self.mixed:
             self.mixed = {}
             slots = [self._slots[index] for index in sorted(mixed)]

@@ -1,4 +1,4 @@
-"""Tells whether a backward pass follows from a forward pass of the wrapper."""
+"""Decides whether a backward pass belongs to a forward pass of the wrapper, and so whether to average it."""
 
 import bisect
 import inspect
@@ -10,7 +10,7 @@ from types import FrameType
 import torch
 from torch.autograd.graph import Node
 
-from ._internals import leaves, next_node_number, node_number
+from ._internals import leaves, next_sequence_nr, sequence_nr
 
 # Older forward passes are still recognised by the hooks on their outputs.
 _REMEMBERED_PASSES = 4096
@@ -29,8 +29,8 @@ def _roots(frame: FrameType | None) -> Iterator[Node]:
         frame = frame.f_back
 
 
-class _Spans:
-    """Autograd numbers the nodes of each thread in order, so the nodes of a forward pass have a span of numbers."""
+class _SequenceRanges:
+    """The range of autograd sequence numbers that each forward pass on one thread has given to its nodes."""
 
     def __init__(self) -> None:
         self._starts: list[int] = []
@@ -39,23 +39,23 @@ class _Spans:
     def open(self, sync: bool) -> None:
         if len(self._starts) == 2 * _REMEMBERED_PASSES:
             del self._starts[:_REMEMBERED_PASSES], self._ends_and_syncs[:_REMEMBERED_PASSES]
-        start = next_node_number()
-        # A thread that has ended may pass its identifier on, and the new one numbers its nodes from 0.
+        start = next_sequence_nr()
+        # A new thread may reuse the identifier of one that has ended, and its sequence numbers start from 0.
         if self._starts and start < self._starts[-1]:
             del self._starts[:], self._ends_and_syncs[:]
         self._starts.append(start)
         self._ends_and_syncs.append((_RUNNING, sync))
 
     def close(self) -> None:
-        end, (_, sync) = next_node_number(), self._ends_and_syncs.pop()
+        end, (_, sync) = next_sequence_nr(), self._ends_and_syncs.pop()
         if end == self._starts[-1]:
             self._starts.pop()
         else:
             self._ends_and_syncs.append((end, sync))
 
     def sync_of(self, node: Node) -> bool | None:
-        """None if no forward pass made the node."""
-        number = node_number(node)
+        """Whether the forward pass that made the node was synchronised, or None if no forward pass made it."""
+        number = sequence_nr(node)
         index = bisect.bisect_right(self._starts, number) - 1
         if index < 0:
             return None
@@ -64,10 +64,11 @@ class _Spans:
 
 
 class ForwardLog:
-    """The wrapper's forward passes. Each is synchronised, or else was made in `no_sync`.
+    """Records the wrapper's forward passes. Each is synchronised, or else was made in `no_sync`.
 
-    As under DDP, the first backward pass after a forward pass counts, whatever its graph. Any other counts if its graph
-    has a node that a forward pass made. That holds however the graph's tensors got out of the module.
+    As under DDP, the first backward pass after a forward pass belongs to it, whatever its graph. For any later one, the
+    graph is searched from its roots for a node whose sequence number lies in the range of a forward pass. That works
+    even for tensors that the module did not return.
     """
 
     def __init__(self) -> None:
@@ -75,13 +76,13 @@ class ForwardLog:
         self._expected: bool | None = None
         # Whether gradients have been averaged since the last synchronised forward pass.
         self.averaged = False
-        self._spans: dict[int, _Spans] = {}
+        self._ranges: dict[int, _SequenceRanges] = {}
 
     def expect(self, sync: bool) -> None:
         self._expected = sync or bool(self._expected)
         self.averaged = self.averaged and not sync
 
-    def expect_unless_waiting(self, sync: bool) -> None:
+    def expect_if_none_pending(self, sync: bool) -> None:
         if self._expected is None:
             self.expect(sync)
 
@@ -91,46 +92,46 @@ class ForwardLog:
         if torch.is_grad_enabled():
             self.expect(sync)
         thread = threading.get_ident()
-        if thread not in self._spans:
+        if thread not in self._ranges:
             alive = set(sys._current_frames())
-            self._spans = {other: spans for other, spans in self._spans.items() if other in alive}
-            self._spans[thread] = _Spans()
-        self._spans[thread].open(sync)
+            self._ranges = {other: ranges for other, ranges in self._ranges.items() if other in alive}
+            self._ranges[thread] = _SequenceRanges()
+        self._ranges[thread].open(sync)
         return before
 
     def end_forward(self, before: tuple[bool | None, bool], failed: bool) -> None:
-        self._spans[threading.get_ident()].close()
+        self._ranges[threading.get_ident()].close()
         if failed and self._expected is not None:
             self._expected, self.averaged = before
 
     def knows_this_thread(self) -> bool:
-        return threading.get_ident() in self._spans
+        return threading.get_ident() in self._ranges
 
     def begin_backward(self) -> None:
         self._expected = None
 
     def sync_of_backward(self, search: bool = True) -> bool | None:
-        """From a hook: whether the running pass is to be synchronised, or None if it goes round the wrapper."""
+        """Called from a hook. Returns whether to synchronise the running pass, or None if it bypasses the wrapper."""
         if self._expected or not search:
             return self._expected
         found = self._expected
         # On a GPU the hook runs on a thread of autograd's, while the thread that called `backward` waits.
         roots = {thread: list(_roots(sys._current_frames().get(thread))) for thread in list(sys._current_frames())}
-        # If it is none of the threads that make forward passes, the graph may be from any of them.
-        is_foreign = not any(roots.get(thread) for thread in self._spans)
-        for thread, spans in self._spans.items():
-            waiting = [root for some in roots.values() for root in some] if is_foreign else roots.get(thread, [])
-            seen = set(waiting)
-            while waiting:
-                node = waiting.pop()
-                sync = spans.sync_of(node)
+        # If the thread that called `backward` has made no forward pass, the graph may be from any thread that has.
+        is_foreign = not any(roots.get(thread) for thread in self._ranges)
+        for thread, ranges in self._ranges.items():
+            stack = [root for some in roots.values() for root in some] if is_foreign else roots.get(thread, [])
+            seen = set(stack)
+            while stack:
+                node = stack.pop()
+                sync = ranges.sync_of(node)
                 if sync:
                     return True
                 if sync is not None:
                     found = False
                     continue
-                for following, _ in node.next_functions:
-                    if following is not None and following not in seen:
-                        seen.add(following)
-                        waiting.append(following)
+                for successor, _ in node.next_functions:
+                    if successor is not None and successor not in seen:
+                        seen.add(successor)
+                        stack.append(successor)
         return found

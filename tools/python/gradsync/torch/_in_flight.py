@@ -1,4 +1,8 @@
-"""Notices when a `.grad` is touched while its memory belongs to the Reducer."""
+"""Detects an access to a `.grad` while the Reducer may be averaging it in place.
+
+From its hook to the end of backward, such a tensor's class is `InFlight`, so every operation on it goes through
+`__torch_function__`. If the gradient is not yet marked ready, it gets a private copy and the operation goes ahead.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,13 +19,11 @@ _METADATA = frozenset(
     }
 )
 
-# By the tensor's id: its parameter's name, and a function that makes it an ordinary tensor again, if that can be done.
+# Maps a tensor's id to its parameter's name and a function that tries to make it an ordinary tensor again.
 _guards: dict[int, tuple[str, Callable[[], None]]] = {}
 
 
 class InFlight(torch.Tensor):
-    """The class of such a `.grad`, from its hook to the end of the backward pass."""
-
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
@@ -30,11 +32,11 @@ class InFlight(torch.Tensor):
         for tensor in [] if name in _METADATA else leaves((args, kwargs)):
             if type(tensor) is not InFlight:
                 continue
-            parameter_name, rescue = _guards[id(tensor)]
-            rescue()
+            parameter_name, on_access = _guards[id(tensor)]
+            on_access()
             if type(tensor) is not InFlight:
                 continue
-            # DDP overwrites such a change with the mean, so leaving it out gives the same result.
+            # DDP overwrites an in-place change with the mean, so skipping the change gives the same result.
             changes = name.endswith("_") and not name.endswith("__")
             if args and tensor is args[0] and (changes or name in ("data", "detach")):
                 return tensor
@@ -45,9 +47,9 @@ class InFlight(torch.Tensor):
         return torch.Tensor.__torch_function__(function, (torch.Tensor,), args, kwargs)
 
 
-def guard(tensor: torch.Tensor, guardian: tuple[str, Callable[[], None]]) -> None:
+def guard(tensor: torch.Tensor, entry: tuple[str, Callable[[], None]]) -> None:
     """The caller keeps `tensor` alive until `release`."""
-    _guards[id(tensor)] = guardian
+    _guards[id(tensor)] = entry
     tensor.__class__ = InFlight
 
 

@@ -1,4 +1,4 @@
-"""Every use of a name that PyTorch keeps private."""
+"""Holds every use of PyTorch's private APIs, so that a new version of PyTorch can break only this file."""
 
 import inspect
 import operator
@@ -13,19 +13,19 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# The number of the backward pass that this thread is running, or -1.
-graph_task = torch._C._current_graph_task_id
-# The number of the next autograd node that this thread makes.
-next_node_number = torch.autograd._get_sequence_nr
+# The id of the backward pass that this thread is running, or -1.
+graph_task_id = torch._C._current_graph_task_id
+# The sequence number of the next autograd node that this thread makes.
+next_sequence_nr = torch.autograd._get_sequence_nr
 # False in `torch.autograd.grad` and in `backward(inputs=...)`.
 accumulates_everywhere = torch.autograd._is_checkpoint_valid
 
 
 def in_backward() -> bool:
-    return graph_task() != -1
+    return graph_task_id() != -1
 
 
-def node_number(node: Node) -> int:
+def sequence_nr(node: Node) -> int:
     return node._sequence_nr()
 
 
@@ -36,9 +36,9 @@ class _Probe(torch.autograd.Function):
 
 
 def accumulators(parameters: Sequence[torch.Tensor]) -> tuple[tuple[Node | None, int], ...] | None:
-    """The edge to each parameter's AccumulateGrad node; a frozen one has no node. None inside `torch.func`.
+    """Returns the edge to each parameter's AccumulateGrad node, which a frozen one lacks, or None inside `torch.func`.
 
-    One node over all parameters is much cheaper than a view of each.
+    One probe node over all parameters is much cheaper than the usual way, which makes a view of each.
     """
     if torch._C._are_functorch_transforms_active():
         return None
@@ -47,13 +47,13 @@ def accumulators(parameters: Sequence[torch.Tensor]) -> tuple[tuple[Node | None,
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From a hook: calls `callback` when the outermost backward pass has ended. An exception drops it instead."""
+    """Queues `callback` from a hook, for the end of the outermost backward pass. If that raises, it is never called."""
 
     def at_end() -> None:
-        # Reentrant checkpointing runs a pass of its own inside a node. Its successors belong to the pass around it.
+        # Reentrant checkpointing runs a nested pass inside a node, whose successors belong to the outer pass.
         node = torch._C._current_autograd_node()
         successors = (
-            [] if node is None else [following for following, _ in node.next_functions if following is not None]
+            [] if node is None else [successor for successor, _ in node.next_functions if successor is not None]
         )
         if not successors:
             callback()
@@ -64,13 +64,13 @@ def after_backward(callback: Callable[[], None]) -> None:
                 handles.pop().remove()
             after_backward(callback)
 
-        handles = [following.register_prehook(in_outer_pass) for following in successors]
+        handles = [successor.register_prehook(in_outer_pass) for successor in successors]
 
     torch.autograd.Variable._execution_engine.queue_callback(at_end)
 
 
-def storage_holders(storage: torch.UntypedStorage) -> int:
-    """The number of tensors over `storage`."""
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """The number of tensors that share `storage`."""
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
@@ -80,12 +80,12 @@ tensor_hooks = operator.attrgetter("_backward_hooks")
 
 
 def version(tensor: torch.Tensor) -> int:
-    """It grows with each change in place that does not go through `.data`."""
+    """The version counter grows with each in-place change, except one made through `.data`."""
     return tensor._version
 
 
 class Contents(NamedTuple):
-    """Of a module and all modules in it. A tied tensor is listed for each module that has it."""
+    """What a module and all its submodules hold. A tied tensor is listed once for each module that has it."""
 
     parameters: list[torch.Tensor]
     buffers: list[torch.Tensor]
@@ -93,9 +93,9 @@ class Contents(NamedTuple):
 
 
 def contents(root: torch.nn.Module) -> Contents:
-    """One walk, which is several times faster than `Module.parameters` and in another order."""
-    for_all = torch.nn.modules.module
-    hooked = bool(for_all._global_backward_hooks or for_all._global_backward_pre_hooks)
+    """Walks the module tree once. This is several times faster than `Module.parameters`, but has another order."""
+    global_hooks = torch.nn.modules.module
+    hooked = bool(global_hooks._global_backward_hooks or global_hooks._global_backward_pre_hooks)
     parameters: list[torch.Tensor | None] = []
     buffers: list[torch.Tensor | None] = []
     modules, seen = [root], {id(root), id(None)}
@@ -128,7 +128,7 @@ def in_functional_call() -> bool:
 
 
 def spawn_index() -> int | None:
-    """The number that `torch.multiprocessing.spawn` has given this process, which only its call stack holds."""
+    """The index that `torch.multiprocessing.spawn` has given this process. It is stored only on the call stack."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None:
         if frame.f_code.co_name == "_wrap" and frame.f_globals.get("__name__") == "torch.multiprocessing.spawn":
@@ -137,7 +137,7 @@ def spawn_index() -> int | None:
     return None
 
 
-def heeds_found_inf(optimizer: torch.optim.Optimizer) -> bool:
+def supports_found_inf(optimizer: torch.optim.Optimizer) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 

@@ -5,8 +5,8 @@ would still move the weights. So while a skip flag is 1:
 
 - A fused optimiser's kernels do nothing, as the flag is merged into its `found_inf`. GradScaler sets and deletes that
   attribute around each step, so the merge lasts only for the step.
-- Any other optimiser raises before its step, for which the host waits for the flag.
-- A CUDA graph cannot wait on the host, so there the step is made and then undone.
+- Any other optimiser raises before its step. Reading the flag synchronises the host with the device.
+- The host cannot read the flag during CUDA graph capture, so the graph makes the step and then undoes it.
 """
 
 import functools
@@ -20,11 +20,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from .._errors import UsageError
 from .._group import Group
 from ._backward import synchronisers
-from ._internals import heeds_found_inf, not_compiled
+from ._internals import not_compiled, supports_found_inf
 
 
-class SkipFlag:
-    """Optimisers on its device heed `tensor` for as long as this lives."""
+class SkipFlagGuard:
+    """While this object lives, every optimiser on the device of `tensor` checks that flag before its step."""
 
     def __init__(self, tensor: torch.Tensor, group: Group) -> None:
         self.tensor = tensor
@@ -33,8 +33,8 @@ class SkipFlag:
         _flags.add(self)
 
 
-_flags: weakref.WeakSet[SkipFlag] = weakref.WeakSet()
-# What is left to do after an optimiser's step. Each function takes the optimiser.
+_flags: weakref.WeakSet[SkipFlagGuard] = weakref.WeakSet()
+# Maps an optimiser to the clean-up that is due after its step. The function takes the optimiser.
 _after_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 
 
@@ -83,7 +83,7 @@ def _guard_step(optimizer: Any) -> None:
     if not flags:
         return
     _end_step(optimizer)
-    if heeds_found_inf(optimizer) and all(group.get("fused") for group in groups):
+    if supports_found_inf(optimizer) and all(group.get("fused") for group in groups):
         _merge_into_found_inf(optimizer, [flag.tensor for flag in flags])
     elif _is_capturing(flags[0].tensor):
         _undo_if_lost(optimizer, _any_of([flag.tensor for flag in flags]))
@@ -103,7 +103,7 @@ def _merge_into_found_inf(optimizer: Any, flags: list[torch.Tensor]) -> None:
     optimizer.found_inf = merged = _any_of(flags if found_inf is None else [found_inf, *flags])
 
     def restore(optimizer: Any) -> None:
-        # After a step that raised, GradScaler may have set it anew.
+        # After a step that raised, GradScaler may have replaced `found_inf`.
         if getattr(optimizer, "found_inf", None) is not merged:
             return
         optimizer.found_inf = found_inf

@@ -1,4 +1,4 @@
-"""The parameters and buffers that a module has in common with the other ranks."""
+"""Checks and broadcasts the parameters and buffers that are replicated on all ranks."""
 
 import hashlib
 import itertools
@@ -20,7 +20,7 @@ def _in_name_order(named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str,
 
 
 def _distinct(named: Iterable[tuple[str, torch.Tensor]]) -> Named:
-    """A tied tensor has its first name."""
+    """Keeps only the first name of a tied tensor."""
     first: dict[int, tuple[str, torch.Tensor]] = {}
     for name, tensor in named:
         first.setdefault(id(tensor), (name, tensor))
@@ -28,31 +28,31 @@ def _distinct(named: Iterable[tuple[str, torch.Tensor]]) -> Named:
 
 
 class Replica:
-    """Ranks pair their tensors by name. A tensor is the rank's own if all its names are on DDP's ignore list."""
+    """Ranks match their tensors by name. A tensor is not replicated if all its names are on DDP's ignore list."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._ignored = ignored_names(module)
-        # The parameters that have been taken in. Holding them keeps their ids from being reused.
+        # The parameters that have been registered. Holding them keeps their ids from being reused.
         self._known: dict[int, torch.Tensor] = {}
         self._seen_buffers: list[torch.Tensor] = []
         self._buffers: Named = {}
 
-    def follow(self, module: torch.nn.Module) -> None:
+    def set_module(self, module: torch.nn.Module) -> None:
         """The user may have put another module in the wrapper."""
         if module is not self._module:
             self._module, self._ignored = module, ignored_names(module)
 
     def parameters(self) -> Named:
-        return _distinct(self._shared(self._module.named_parameters(remove_duplicate=False)))
+        return _distinct(self._replicated(self._module.named_parameters(remove_duplicate=False)))
 
     def check(self) -> torch.device | None:
         """Rejects what cannot be synchronised. Returns the one device of all tensors, if there are any."""
         named = self.parameters() | self._find_buffers()
-        for name, part in self._module.named_modules():
+        for name, submodule in self._module.named_modules():
             weight = f"{name}.weight".lstrip(".")
-            is_table = isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag)
-            if is_table and part.sparse and weight in named and part.weight.requires_grad:
+            is_embedding = isinstance(submodule, torch.nn.Embedding | torch.nn.EmbeddingBag)
+            if is_embedding and submodule.sparse and weight in named and submodule.weight.requires_grad:
                 raise UsageError(f"{weight!r} has sparse gradients, which gradsync does not take; set sparse=False")
         first: tuple[str, torch.device] | None = None
         for name, tensor in named.items():
@@ -67,9 +67,9 @@ class Replica:
     def knows(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._known
 
-    def take_in_parameters(self, group: Group, sync: bool) -> None:
-        """Collective with `sync`, which gives rank 0's values to each parameter that is seen for the first time."""
-        named = _distinct(_in_name_order(self._shared(self._module.named_parameters(remove_duplicate=False))))
+    def register_parameters(self, group: Group, sync: bool) -> None:
+        """With `sync` this is collective, and broadcasts from rank 0 each parameter that is seen for the first time."""
+        named = _distinct(_in_name_order(self._replicated(self._module.named_parameters(remove_duplicate=False))))
         if sync:
             new = {name: parameter for name, parameter in named.items() if not self.knows(parameter)}
             _require_same(group, new, "parameters")
@@ -89,17 +89,17 @@ class Replica:
             _tensors.broadcast(group, list(self._buffers.values()))
 
     def sync_first_buffers(self, group: Group) -> None:
-        """Collective, even for a rank that has none."""
+        """Collective, even for a rank that has no buffers."""
         self._seen_buffers, self._buffers = contents(self._module).buffers, self._find_buffers()
         _require_same(group, self._buffers, "buffers")
         if self._buffers:
             _tensors.broadcast(group, list(self._buffers.values()))
 
-    def _shared(self, named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+    def _replicated(self, named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
         return [(name, tensor) for name, tensor in named if name not in self._ignored]
 
     def _find_buffers(self) -> Named:
-        return _distinct(_in_name_order(self._shared(self._module.named_buffers(remove_duplicate=False))))
+        return _distinct(_in_name_order(self._replicated(self._module.named_buffers(remove_duplicate=False))))
 
 
 def _check_tensor(name: str, tensor: torch.Tensor) -> None:
@@ -114,7 +114,7 @@ def _check_tensor(name: str, tensor: torch.Tensor) -> None:
 
 
 def _require_same(group: Group, named: Mapping[str, torch.Tensor], what: str) -> None:
-    """Collective. All ranks raise unless they have the same names, shapes and types."""
+    """Collective. All ranks raise unless they have the same names, shapes and dtypes."""
     device, stream = _tensors.device_of(group), _tensors.current_stream(group.device)
     lines = [f"{name!r} ({tensor.dtype}, {list(tensor.shape)})" for name, tensor in named.items()]
     text = "\n".join(lines).encode()

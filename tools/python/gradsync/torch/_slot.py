@@ -8,19 +8,19 @@ from torch.autograd.graph import Node
 
 from .._errors import UsageError
 from . import _in_flight
-from ._internals import post_accumulate_hooks, storage_holders
+from ._internals import post_accumulate_hooks, storage_use_count
 from ._tensors import gradient_strides
 
 
 class Slot:
-    """A parameter's place in the arena.
+    """One parameter's part of a bucket, which DDP calls its bucket view.
 
-    Where nobody could tell, `.grad` is an alias of the slot, so the mean needs no copying. Otherwise `.grad` is
-    *separate*, as under DDP: it is copied to the slot, and the mean is copied back. It is so if other code sees it
-    during backward, if its memory is the user's, or if its parameter's layout has changed.
+    If the user cannot observe the difference, `.grad` is made an *alias* of the slot and is averaged in place.
+    Otherwise it is copied to the slot and the mean is copied back, as under DDP. That is the case if other code reads
+    it during backward, if the user owns its memory, or if its parameter's strides have changed.
 
-    An alias that the user has *kept* after `.grad` was reset must not change. Then the slot is borrowed only for the
-    end of the pass and restored, and later gradients are separate.
+    An old alias that the user has *kept* after `.grad` was reset must keep its values. The new gradient is then
+    *deferred*: it is swapped into the slot only for the reduction at the end of the pass. Later gradients are copied.
     """
 
     def __init__(
@@ -30,39 +30,39 @@ class Slot:
         memory: Any,
         as_view: bool | None,
         hook: Callable[..., None],
-        on_touch: Callable[[], None],
+        on_access: Callable[[], None],
     ) -> None:
         self.name = name
         self.parameter = parameter
-        self.separate = as_view is False
-        # Whether this pass has taken the gradient yet.
+        self.always_copy = as_view is False
+        # Whether the running pass has loaded the gradient yet.
         self.loaded = False
         self._always_view = as_view is True
         self._memory = memory
-        self._kind = parameter.dtype, parameter.shape, parameter.device
+        self._metadata = parameter.dtype, parameter.shape, parameter.device
         self._parameter_strides = parameter.stride()
         self._strides = gradient_strides(parameter)
         self._make_view()
         self._hook = hook
-        self._guardian = name, on_touch
+        self._guard_entry = name, on_access
         self._guarded: torch.Tensor | None = None
-        # With a kept alias: first the gradient that waits for the slot, and then the alias's values.
-        self._waiting: torch.Tensor | None = None
+        # These hold the deferred gradient until `swap_in`, the kept alias's values until `swap_out`, and then the mean.
+        self._deferred: torch.Tensor | None = None
         self._kept: torch.Tensor | None = None
         self._mean: torch.Tensor | None = None
         self._node: Node | None = None
         self._handle: torch.utils.hooks.RemovableHandle | None = None
-        # All hooks on the node. Any but this slot's is the user's or another wrapper's.
+        # All hooks on the AccumulateGrad node: this slot's, and any that the user or another wrapper has added.
         self.node_hooks: dict[int, object] = {}
 
-    def follow(self, node: Node | None) -> bool:
+    def hook_node(self, node: Node | None) -> bool:
         """Hooks the parameter's AccumulateGrad node, whose hooks run after all those of the tensor.
 
         Returns false if the parameter no longer fits the slot.
         """
         parameter = self.parameter
-        if (parameter.dtype, parameter.shape, parameter.device) != self._kind:
-            # The node insists on the old shape for as long as it lives.
+        if (parameter.dtype, parameter.shape, parameter.device) != self._metadata:
+            # The node rejects gradients of the new shape, so release it and let autograd make another.
             self._node = None
             return False
         if node is not None and node is not self._node:
@@ -75,25 +75,25 @@ class Slot:
         return True
 
     def continue_from(self, other: "Slot") -> None:
-        """A parameter that is frozen for now shows no node, but an earlier graph may still lead to the one it had."""
-        if self._node is None and self._kind == other._kind:
-            self.follow(other._node)
+        """Hooks the old node of a parameter that is now frozen, because an earlier graph may still lead to it."""
+        if self._node is None and self._metadata == other._metadata:
+            self.hook_node(other._node)
 
     def close(self) -> None:
         self.end_pass()
         if self._handle is not None:
             self._handle.remove()
         self._node = self._handle = None
-        self.move_out()
+        self.unalias()
 
-    def adopt(self, gradient: torch.Tensor, incoming: torch.Tensor | None = None) -> bool:
-        """Makes `gradient` an alias if nobody could tell, and returns whether it is one. `incoming` is autograd's."""
+    def try_alias(self, gradient: torch.Tensor, incoming: torch.Tensor | None = None) -> bool:
+        """Makes `gradient` an alias if that is safe, and returns whether it is one. `incoming` is the node's input."""
         if gradient.layout != torch.strided:
             raise UsageError(f"{self.name!r} has a sparse gradient, which gradsync does not take")
         if gradient.requires_grad:
             raise UsageError(f"the gradient of {self.name!r} has a graph; use torch.autograd.grad with create_graph")
         if not self._may_alias() or type(gradient) is not torch.Tensor:
-            self.move_out()
+            self.unalias()
             return False
         if self._is_alias(gradient):
             return True
@@ -105,31 +105,31 @@ class Slot:
         return True
 
     def load(self, gradient: torch.Tensor | None, incoming: torch.Tensor | None = None) -> bool:
-        """Takes what this rank contributes; None stands for zeros. Returns false if that must wait for `borrow`."""
+        """Puts the local gradient in the slot, or zeros for None. Returns false if it is deferred until `swap_in`."""
         self.loaded = True
         if self._guarded is not None:
             self._unguard()
-        if gradient is not None and self.adopt(gradient, incoming):
+        if gradient is not None and self.try_alias(gradient, incoming):
             self._guarded = gradient
-            _in_flight.guard(gradient, self._guardian)
+            _in_flight.guard(gradient, self._guard_entry)
             return True
         if self._is_kept():
-            self.separate = True
-            target = self._waiting = torch.empty_like(self._view)
+            self.always_copy = True
+            target = self._deferred = torch.empty_like(self._view)
         else:
-            target, self._waiting = self._view, None
+            target, self._deferred = self._view, None
         target.zero_() if gradient is None else target.copy_(gradient)
-        return self._waiting is None
+        return self._deferred is None
 
     def load_in_place(self, incoming: torch.Tensor | None) -> bool:
-        """The usual cases of `load`, with few calls: `.grad` is an alias already, or autograd has just made it.
+        """The fast path of `load`, for when `.grad` is an alias already, or autograd has just made it.
 
         Returns false, having done nothing, in any other case.
         """
         parameter = self.parameter
         gradient = parameter.grad
         if (
-            self.separate
+            self.always_copy
             or self.loaded
             or type(gradient) is not torch.Tensor
             or gradient.layout is not torch.strided
@@ -154,16 +154,16 @@ class Slot:
         else:
             gradient.data = self._view.copy_(gradient)
         self.loaded, self._guarded = True, gradient
-        _in_flight.guard(gradient, self._guardian)
+        _in_flight.guard(gradient, self._guard_entry)
         return True
 
-    def borrow(self) -> None:
-        if self._waiting is not None:
+    def swap_in(self) -> None:
+        if self._deferred is not None:
             self._kept = self._view.clone()
-            self._view.copy_(self._waiting)
-            self._waiting = None
+            self._view.copy_(self._deferred)
+            self._deferred = None
 
-    def give_back(self) -> None:
+    def swap_out(self) -> None:
         if self._kept is not None:
             self._mean = self._view.clone()
             self._view.copy_(self._kept)
@@ -172,8 +172,8 @@ class Slot:
     def mean(self) -> torch.Tensor:
         return self._view if self._mean is None else self._mean
 
-    def deliver(self) -> None:
-        """Gives `.grad` the mean, and ends the pass."""
+    def store_mean(self) -> None:
+        """Writes the mean to `.grad`, and ends the pass."""
         parameter = self.parameter
         gradient = parameter.grad
         if gradient is None:
@@ -196,41 +196,41 @@ class Slot:
 
     def end_pass(self) -> None:
         self._unguard()
-        self.give_back()
+        self.swap_out()
         self.loaded = False
-        self._waiting = self._mean = None
+        self._deferred = self._mean = None
 
-    def move_out(self) -> bool:
-        """Gives `.grad` memory of its own if it is an alias. Returns false if views of it hold it where it is."""
+    def unalias(self) -> bool:
+        """Gives `.grad` memory of its own if it is an alias. Returns false if it cannot move, because it has views."""
         gradient = self._guarded if self._guarded is not None else self.parameter.grad
         self._unguard()
         if type(gradient) is torch.Tensor and gradient.layout == torch.strided and self._is_alias(gradient):
-            if not self._always_view and storage_holders(self._storage) > 2:
+            if not self._always_view and storage_use_count(self._storage) > 2:
                 return False
             gradient.data = gradient.clone()
         return True
 
-    def rescue(self) -> None:
-        """Hands a loaded alias back to the user before it is sent. What is sent stays as it was loaded."""
-        if not self.move_out():
-            self._waiting = self._view.clone()
+    def allow_access(self) -> None:
+        """Lets the user access a loaded alias before it is marked ready. The values that were loaded are still sent."""
+        if not self.unalias():
+            self._deferred = self._view.clone()
 
     def _make_view(self) -> None:
-        self._view = torch.from_dlpack(self._memory).as_strided(self._kind[1], self._strides).data
+        self._view = torch.from_dlpack(self._memory).as_strided(self._metadata[1], self._strides).data
         self._storage = self._view.untyped_storage()
         self._address = self._view.data_ptr()
 
     def _may_alias(self) -> bool:
-        return not self.separate and len(self.node_hooks) < 2 and self.parameter.stride() == self._parameter_strides
+        return not self.always_copy and len(self.node_hooks) < 2 and self.parameter.stride() == self._parameter_strides
 
     def _is_alias(self, gradient: torch.Tensor) -> bool:
         return gradient.data_ptr() == self._address and gradient.stride() == self._strides
 
     def _is_kept(self) -> bool:
-        # `share_memory_` on an alias takes the whole storage elsewhere.
+        # `share_memory_` on an alias moves the view's storage too, so the view no longer points into the arena.
         if self._view.data_ptr() != self._address:
             self._make_view()
-        return not self._always_view and storage_holders(self._storage) > 1
+        return not self._always_view and storage_use_count(self._storage) > 1
 
 
 def _is_shared(gradient: torch.Tensor, incoming: torch.Tensor | None) -> bool:
@@ -239,4 +239,4 @@ def _is_shared(gradient: torch.Tensor, incoming: torch.Tensor | None) -> bool:
         return False
     storage = gradient.untyped_storage()
     # Only memory from PyTorch's allocator is resizable, which versions before 2.3 may not tell.
-    return storage_holders(storage) > 1 or not (hasattr(storage, "resizable") and storage.resizable())
+    return storage_use_count(storage) > 1 or not (hasattr(storage, "resizable") and storage.resizable())

@@ -1,4 +1,4 @@
-"""PyTorch's tensors in the library's terms."""
+"""Converts PyTorch's tensors, dtypes and streams to the library's, and runs collectives on tensors of any layout."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -17,7 +17,7 @@ DTYPES: dict[torch.dtype, DType] = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
 }
-_PLAIN = frozenset({*DTYPES, torch.int64, torch.int32, torch.uint8})
+_EXPORTABLE_DTYPES = frozenset({*DTYPES, torch.int64, torch.int32, torch.uint8})
 
 
 def current_stream(device: int | None) -> int | None:
@@ -25,7 +25,7 @@ def current_stream(device: int | None) -> int | None:
 
 
 def gradient_strides(parameter: torch.Tensor) -> tuple[int, ...]:
-    """As autograd lays a gradient out: like its parameter, unless that has gaps or overlaps."""
+    """Autograd gives a gradient the strides of its parameter, if the parameter is dense and non-overlapping."""
     return parameter.stride() if parameter.is_contiguous() else torch.empty_like(parameter, device="meta").stride()
 
 
@@ -34,24 +34,24 @@ def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
 
 
 def declare(name: str, parameter: torch.Tensor) -> Parameter:
-    # Ranks compare names, and would add up unrelated elements if they laid a gradient out differently.
+    # The strides go into the name, which ranks compare. With different strides they would sum unrelated elements.
     layout = "" if parameter.is_contiguous() else f" (strides {', '.join(map(str, gradient_strides(parameter)))})"
     return Parameter(name + layout, tuple(parameter.shape), DTYPES[gradient_dtype(parameter)])
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in _PLAIN and tensor.is_contiguous() and not tensor.is_neg()
+def _is_exportable(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in _EXPORTABLE_DTYPES and tensor.is_contiguous() and not tensor.is_neg()
 
 
-def _row_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy of the values in row-major order. DLPack knows no lazy conjugate, and not every type."""
-    row = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device)
-    row.view(tensor.shape).copy_(tensor.detach())
-    return row if tensor.dtype in _PLAIN else row.view(torch.uint8)
+def _flat_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Copies the values in row-major order, since DLPack cannot express a lazy conjugate or every dtype."""
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device)
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return flat if tensor.dtype in _EXPORTABLE_DTYPES else flat.view(torch.uint8)
 
 
-def _overwrite(tensor: torch.Tensor, row: torch.Tensor) -> None:
-    target, values = tensor.data, row.view(tensor.dtype).view(tensor.shape)
+def _overwrite(tensor: torch.Tensor, flat: torch.Tensor) -> None:
+    target, values = tensor.data, flat.view(tensor.dtype).view(tensor.shape)
     for axis, stride in enumerate(target.stride()):
         # An expanded tensor cannot be written to.
         if stride == 0:
@@ -60,29 +60,29 @@ def _overwrite(tensor: torch.Tensor, row: torch.Tensor) -> None:
 
 
 def broadcast(group: Group, tensors: Sequence[torch.Tensor]) -> None:
-    """From rank 0. Autograd does not count it as a change, so an earlier forward pass can still be differentiated."""
+    """Broadcasts from rank 0 without bumping version counters, so an earlier forward pass can still run backward."""
     stream = current_stream(group.device)
 
-    def start(rows: list[torch.Tensor]) -> "_core.Handle":
+    def start(sent: list[torch.Tensor]) -> "_core.Handle":
         # This runs before every forward pass, and `Tensor.__dlpack__` is several times slower.
-        return _core.broadcast(group._handle, [to_dlpack(row) for row in rows], 0, stream)
+        return _core.broadcast(group._handle, [to_dlpack(flat) for flat in sent], 0, stream)
 
     tensors = [tensor for tensor in tensors if tensor.numel()]
-    rows = [tensor if _is_plain(tensor) else _row_of(tensor) for tensor in tensors]
+    sent = [tensor if _is_exportable(tensor) else _flat_copy(tensor) for tensor in tensors]
     try:
-        work = start(rows)
+        work = start(sent)
     except UsageError:
         # The library rejects tensors that overlap, before it has sent anything.
-        rows = [_row_of(tensor) for tensor in tensors]
-        work = start(rows)
+        sent = [_flat_copy(tensor) for tensor in tensors]
+        work = start(sent)
     _core.work_wait(work, stream)
-    for tensor, row in zip(tensors, rows, strict=True):
-        if row is not tensor and group.rank != 0:
-            _overwrite(tensor, row)
+    for tensor, flat in zip(tensors, sent, strict=True):
+        if flat is not tensor and group.rank != 0:
+            _overwrite(tensor, flat)
 
 
 def compare(group: Group, tensors: Sequence[torch.Tensor]) -> Divergence | None:
-    capsules = [to_dlpack(tensor.detach() if _is_plain(tensor) else _row_of(tensor)) for tensor in tensors]
+    capsules = [to_dlpack(tensor.detach() if _is_exportable(tensor) else _flat_copy(tensor)) for tensor in tensors]
     found = _core.compare_replicas(group._handle, capsules, current_stream(group.device))
     return None if found is None else Divergence(*found)
 
