@@ -4,7 +4,7 @@ package_sources = {
   '': ['__init__.py', '_arrays.py', '_core.pyi', '_errors.py', '_group.py', '_lifetime.py', '_nvidia.py', '_reducer.py',
        '_start.py', 'py.typed'],
   'torch': ['__init__.py', '_backward.py', '_drift.py', '_forward_log.py', '_in_flight.py', '_internals.py',
-            '_optimizers.py', '_replica.py', '_slot.py', '_tensors.py'],
+            '_optimizers.py', '_replica.py', '_slot.py', '_tensors.py', '_used_parameters.py'],
 }
 if get_option('wheel')
   foreach folder, names : package_sources

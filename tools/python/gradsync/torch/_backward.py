@@ -17,7 +17,7 @@ import torch
 from .. import _core
 from .._errors import UsageError
 from .._group import Group
-from .._reducer import Reducer, Step
+from .._reducer import Reducer
 from ._drift import HookUpdateCheck, LocalPassCheck
 from ._forward_log import ForwardLog
 from ._internals import (
@@ -30,7 +30,8 @@ from ._internals import (
     tensor_hooks,
 )
 from ._slot import Slot
-from ._tensors import current_stream, declare, device_of
+from ._tensors import current_stream, declare
+from ._used_parameters import UsedParameters
 
 _shape = operator.attrgetter("shape")
 _node_hooks = operator.attrgetter("node_hooks")
@@ -76,7 +77,6 @@ class Synchroniser:
         self._slots: list[Slot] = []
         self._group = group
         self._log = log
-        self._find_unused_parameters: bool = options["find_unused_parameters"]
         self._overlaps: bool = options["overlap"]
         self._reducer = Reducer(group, [declare(*item) for item in named.items()], send_unused_contents=True, **options)
         self._skip_flag = skip_flag
@@ -90,15 +90,7 @@ class Synchroniser:
         self._last_task = -1
         # The last `backward(inputs=...)` or `autograd.grad` call that has gone through an output of the module.
         self._task_through_output = -1
-        # The parameters that have had a gradient since the last reduction, and those of them from a pass that raised.
-        self._used: set[int] = set()
-        self._unaveraged: set[int] = set()
-        # The parameters that no pass has given a gradient, although find_unused_parameters is off.
-        self._missing: set[int] = set()
-        # The parameters that DDP would still wait for. Any pass that reaches one counts, whatever its graph.
-        self._awaited: set[int] = set()
-        # The parameters that have themselves been outputs since the last reduction.
-        self._returned: set[int] = set()
+        self._used = UsedParameters(group, self._slots, options["find_unused_parameters"])
         self._hook_update_check = HookUpdateCheck(group)
         self._local_pass_check = LocalPassCheck(group, self._slots)
 
@@ -143,8 +135,8 @@ class Synchroniser:
         for old_index, old in enumerate(other._slots):
             if (index := self._ids.get(id(old.parameter))) is not None:
                 self._slots[index].continue_from(old)
-                if old_index in other._used:
-                    self._used.add(index)
+                if old_index in other._used.locally:
+                    self._used.locally.add(index)
 
     def always_copy_gradients(self) -> None:
         """From now on no `.grad` is averaged in place, so the user's hooks may read and change it."""
@@ -160,28 +152,15 @@ class Synchroniser:
         for slot in self._slots:
             slot.end_pass()
         if failed.sync:
-            self._unaveraged.update(failed.hook_calls)
+            self._used.unaveraged.update(failed.hook_calls)
 
     def before_forward(self, trained: Iterable[torch.Tensor]) -> None:
         """Ends the previous step, for which no more backward passes are expected."""
-        if self._unaveraged:
-            self._group.check()
-        self._awaited.clear()
-        if self._missing:
-            self._require_used(self._indices(trained))
-            self._missing.clear()
+        self._used.before_forward(self._indices(trained))
         self._local_pass_check.before_forward()
 
     def _indices(self, parameters: Iterable[torch.Tensor]) -> Iterator[int]:
         return (index for index in map(self._ids.get, map(id, parameters)) if index is not None)
-
-    def _require_used(self, indices: Iterable[int]) -> None:
-        if missing := sorted(self._missing.intersection(indices)):
-            more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
-            self._fail(
-                f'the last step had no gradient for "{self._slots[missing[0]].name}"{more}. '
-                "If a step may leave parameters out, set find_unused_parameters"
-            )
 
     def require_averaged(self, optimizer: torch.optim.Optimizer) -> None:
         """Raises before an optimiser's step if that would apply a gradient that has not been averaged."""
@@ -189,42 +168,39 @@ class Synchroniser:
         if (first := next(indices, None)) is None:
             return
         local, unstepped = self._local_pass_check, self._hook_update_check.unstepped
-        is_unfinished = in_backward() or self._running_pass() or self._unaveraged
-        if is_unfinished or self._awaited or self._missing or local.mixed or unstepped:
+        is_unfinished = in_backward() or self._running_pass() or self._used.unaveraged
+        if is_unfinished or self._used.awaited or self._used.missing or local.mixed or unstepped:
             stepped = [first, *indices]
             self._require_finished(stepped)
-            self._require_used(stepped)
+            self._used.require_used(stepped)
             local.before_step(stepped)
-            self._awaited.difference_update(stepped)
+            self._used.awaited.difference_update(stepped)
             unstepped.difference_update(self._slots[index] for index in stepped)
         local.has_unapplied_means = False
 
     def _require_finished(self, stepped: Iterable[int]) -> None:
         for index in stepped:
-            slot = self._slots[index]
             if not in_backward():
                 self.cancel_failed_pass()
             elif self._pass is not None or self._sync_of_backward() is not None:
                 raise UsageError(
-                    f"an optimiser steps {slot.name!r} inside backward, before its gradient has been averaged. "
-                    "Call `step` after backward has returned"
+                    f"an optimiser steps {self._slots[index].name!r} inside backward, before its gradient has been "
+                    "averaged. Call `step` after backward has returned"
                 )
-            if index in self._unaveraged and slot.parameter.grad is not None and slot.parameter.grad.any():
-                self._group.check()
-                raise UsageError(f"the gradient of {slot.name!r} has not been averaged, since its backward pass raised")
+            self._used.require_averaged(index)
 
     def in_pass(self) -> bool:
         return self._running_pass() is not None
 
     def hook_outputs(self, outputs: Iterable[torch.Tensor], any_trained: bool) -> None:
         """Makes every backward pass through `outputs` take part in a reduction, even if it reaches no parameter."""
-        if any_trained or self._find_unused_parameters:
+        if any_trained or self._used.find_unused_parameters:
             hook = self._weak_callback(Synchroniser._on_output)
             tensors = list(outputs)
             for node in {tensor.grad_fn for tensor in tensors} - {None}:
                 node.register_prehook(hook)
-            if self._find_unused_parameters:
-                self._returned.update(self._indices(tensors))
+            if self._used.find_unused_parameters:
+                self._used.returned.update(self._indices(tensors))
 
     def close(self) -> None:
         self._remove_hooks()
@@ -240,10 +216,6 @@ class Synchroniser:
         self._hooked_nodes = None
         while self._slots:
             self._slots.pop().close()
-
-    def _fail(self, reason: str) -> None:
-        self._group.abort(reason)
-        self._group.check()
 
     def _running_pass(self) -> _Pass | None:
         if self._pass is not None and self._pass.callback() is None:
@@ -263,7 +235,7 @@ class Synchroniser:
         is_extra = sync and self._log.averaged
         if is_extra:
             # If only this rank makes an extra pass, this mismatched collective keeps it from joining the next step.
-            self._used_anywhere(())
+            self._used.allreduce_used_map(())
         self._reducer.begin(sync=sync, stream=current_stream(self._group.device))
         callback = self._weak_callback(Synchroniser._finish)
         self._pass = _Pass(sync, is_extra, callback)
@@ -314,7 +286,7 @@ class Synchroniser:
             and running.callback() is not None
             and self._slots[index].load_in_place(incoming[0])
         ):
-            self._used.add(index)
+            self._used.locally.add(index)
             running.hook_calls[index] = 1
             running.marked.add(index)
             device = self._group.device
@@ -327,10 +299,10 @@ class Synchroniser:
         running = self._pass
         if running is None or running.callback() is None:
             self.cancel_failed_pass()
-            if (sync := index in self._awaited or self._sync_of_backward()) is None:
+            if (sync := index in self._used.awaited or self._sync_of_backward()) is None:
                 # In the slot, a later reduction would overwrite this local gradient even if no rank used the parameter.
                 slot.unalias()
-                self._unaveraged.discard(index)
+                self._used.unaveraged.discard(index)
                 self._local_pass_check.note_local(index, incoming)
                 return
             running = self._begin(sync)
@@ -339,7 +311,7 @@ class Synchroniser:
             if incoming is not None and slot.parameter.requires_grad:
                 raise UsageError(f"a hook has taken the gradient of {slot.name!r} away before it was averaged")
             return
-        self._used.add(index)
+        self._used.locally.add(index)
         hook_calls = running.hook_calls[index] = running.hook_calls.get(index, 0) + 1
         if not running.sync:
             slot.try_alias(gradient, incoming)
@@ -347,10 +319,11 @@ class Synchroniser:
                 self._mark(running, index)
             return
         if index in running.marked:
-            self._fail(
+            self._group.abort(
                 f"the gradient of {slot.name!r} grew after it had been sent, as it had not in earlier passes. "
                 "Checkpoint with use_reentrant=False, or set overlap=False"
             )
+            self._group.check()
         if slot.load(gradient, incoming) and index in self._overlapped:
             self._mark(running, index)
 
@@ -394,7 +367,7 @@ class Synchroniser:
                 slots[index].load(slots[index].parameter.grad)
         for index in (*unmarked, *unreached):
             slots[index].swap_in()
-            if index in self._used or not self._find_unused_parameters:
+            if index in self._used.locally or not self._used.find_unused_parameters:
                 self._mark(running, index)
         step = self._reducer.finish(stream=current_stream(self._group.device))
         # The wrapper's flag outlives this Reducer. The host needs no flag, since a lost step has raised by now.
@@ -403,47 +376,14 @@ class Synchroniser:
 
         for index in (*unmarked, *unreached):
             slots[index].swap_out()
-        unused = self._find_unused(running, step, [index for index in unreached if index not in self._used])
+        unused = self._used.find_unused(step, unreached, running.is_extra)
         for index in unused:
             slots[index].end_pass()
         for slot in [slot for index, slot in enumerate(slots) if index not in unused] if unused else slots:
             slot.store_mean()
-        if running.is_extra:
-            self._awaited.intersection_update(unreached)
-        elif self._find_unused_parameters:
-            self._awaited = unused & self._returned
-        else:
-            self._awaited = {index for index in unreached if slots[index].parameter.requires_grad}
-        self._returned.clear()
+        self._used.after_reduction(unreached, unused, running.is_extra)
         self._local_pass_check.note_averaged(unused)
-        self._used.clear()
-        self._unaveraged.clear()
         self._log.averaged = True
-
-    def _find_unused(self, running: _Pass, step: Step, unused_here: list[int]) -> set[int]:
-        """Those of `unused_here` whose `.grad` stays as it is, because no other rank has used them either."""
-        if self._find_unused_parameters:
-            return {index for index in unused_here if not step.used(index)}
-        slots = self._slots
-        unset = [index for index in unused_here if slots[index].parameter.grad is None]
-        if running.is_extra:
-            used = self._used_anywhere(unused_here)
-            unused = set(unset) - set(used.nonzero().flatten().tolist()) if unset else set()
-            self._missing &= unused
-            return unused
-        # Ranks that reached all parameters join no further collective. A mean of zeros leaves it open whether one of
-        # them has a `.grad` where this rank has None, so the next forward pass fails unless a later pass settles that.
-        nonzero = torch.stack([slots[index].mean().any() for index in unset]).tolist() if unset else []
-        unused = {index for index, is_nonzero in zip(unset, nonzero, strict=True) if not is_nonzero}
-        self._missing = {index for index in unused if self._used and slots[index].parameter.requires_grad}
-        return unused
-
-    def _used_anywhere(self, unused_here: Sequence[int]) -> torch.Tensor:
-        used = torch.ones(len(self._slots), dtype=torch.uint8, device=device_of(self._group))
-        if unused_here:
-            used[list(unused_here)] = 0
-        self._group.allreduce(used, "max", stream=current_stream(self._group.device))
-        return used
 
 
 synchronisers: weakref.WeakSet[Synchroniser] = weakref.WeakSet()
