@@ -4,36 +4,16 @@ import contextlib
 import copy
 import gc
 import importlib
-import os
-import tempfile
 import unittest
 from unittest import mock
 
 import gradsync
 import torch
-import torch.distributed as dist
-from gradsync.torch import DistributedDataParallel, _optimizers
+from gradsync.torch import _optimizers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-ON_GPU = "TORCHELASTIC_RUN_ID" in os.environ
-DEVICE = torch.device("cuda", gradsync.local_rank() % torch.cuda.device_count()) if ON_GPU else torch.device("cpu")
-GROUP = gradsync.init(DEVICE.index, gradsync.GroupOptions(timeout=60))
-RANK = GROUP.rank
-OLDEST_TORCH = torch.__version__ < "2.4"
-
-
-def setUpModule():
-    torch.set_num_threads(1)
-    torch.backends.cudnn.deterministic = True
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    folder = tempfile.TemporaryDirectory()
-    path = torch.tensor(list(folder.name.encode()), dtype=torch.uint8, device=DEVICE)
-    GROUP.broadcast(path)
-    dist.init_process_group("gloo", f"file://{bytes(path.tolist()).decode()}/store", rank=RANK, world_size=GROUP.size)
-    unittest.addModuleCleanup(folder.cleanup)
-    unittest.addModuleCleanup(dist.destroy_process_group)
-    unittest.addModuleCleanup(GROUP.barrier)
+from torch_ranks import DEVICE, GROUP, OLDEST_TORCH, ON_GPU, RANK, needs_recent_torch, wrap
+from torch_ranks import setUpModule as setUpModule
 
 
 def optional(name):
@@ -46,16 +26,8 @@ def optional(name):
         raise
 
 
-def needs_recent_torch(reason):
-    return unittest.skipIf(OLDEST_TORCH, f"in PyTorch 2.3 {reason}")
-
-
 def data(*shape):
     return torch.randn(*shape, device=DEVICE)
-
-
-def wrap(module, **options):
-    return DistributedDataParallel(module, **{"process_group": GROUP} | options)
 
 
 def backward(model, step):

@@ -16,9 +16,9 @@ import warnings
 
 import torch
 import torch.distributed as dist
-from test_torch import GROUP, OLDEST_TORCH, RANK, setUpModule, wrap  # noqa: F401
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch_ranks import GROUP, OLDEST_TORCH, RANK, setUpModule, wrap  # noqa: F401
 
 WIDTH, STEPS = 8, 5
 

@@ -1,0 +1,43 @@
+"""A model whose right gradients are known, for tests that both of two ranks run under mpirun.
+
+Rank r's input X is r + 1, so the mean gradient of a weight that multiplies it is 1.5.
+"""
+
+import unittest
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch_ranks import RANK, wrap
+
+X = torch.tensor([RANK + 1.0])
+
+
+class Weights(nn.Module):
+    """Weights of 1 named a, b and c. Its forward pass is the function that it is given."""
+
+    def __init__(self, names: str = "a") -> None:
+        super().__init__()
+        for name in names:
+            self.register_parameter(name, nn.Parameter(torch.ones(1)))
+
+    def forward(self, path: Callable[["Weights"], Any] = lambda self: self.a * X) -> Any:
+        return path(self)
+
+    def gradients(self) -> list[float | None]:
+        return [None if p.grad is None else p.grad.item() for p in self.parameters()]
+
+
+def wrapped(names: str = "a", **options: Any) -> tuple[Weights, nn.Module]:
+    net = Weights(names)
+    return net, wrap(net, **options)
+
+
+class Case(unittest.TestCase):
+    def assert_steps(self, net: Weights, step: Callable[[], object], right: list[float]) -> None:
+        """The first step learns and the later ones overlap, with new gradients and then with zeroed ones."""
+        for set_to_none in (True, True, True, False, False):
+            net.zero_grad(set_to_none)
+            step()
+            self.assertEqual(net.gradients(), right)
