@@ -71,32 +71,30 @@ void start_mpi(std::optional<int> communicator, const std::optional<std::string>
   MPI_Comm_size(MPI_COMM_WORLD, &world_size);
   if (world_size == 1 && communicator_of(communicator) != MPI_COMM_SELF) detail::reject_to_run_alone({}, evidence);
 }
-
-void add_mpi_functions(std::vector<PyMethodDef>& functions) {
-  functions.insert(
-      functions.end(),
-      {define("mpi_start", [](std::optional<int> communicator, const std::optional<std::string>& framework_evidence,
-                              std::int64_t limit_ms) { start_mpi(communicator, framework_evidence, limit_ms); }),
-       define("mpi_finalize_at_exit",
-              [](bool finalize, std::int64_t warn_after_ms, std::optional<std::int64_t> limit_ms) {
-                using std::chrono::milliseconds;
-                MpiLifetime::get().finalize_at_exit({finalize, milliseconds(warn_after_ms),
-                                                     limit_ms ? std::optional(milliseconds(*limit_ms)) : std::nullopt});
-              }),
-       define("mpi_group",
-              [](std::optional<int> communicator, std::optional<int> device, const NcclOptions& options) {
-                return make_mpi_group(communicator_of(communicator), {device, options.timeout, options.diagnostics});
-              }),
-       define("nccl_group_from_mpi", [](std::optional<int> communicator, int device, const NcclOptions& options) {
-         return make_nccl_group(communicator_of(communicator), on_device(options, device));
-       })});
-}
 #endif
 
 }  // namespace
 
 std::vector<PyMethodDef> group_functions() {
-  std::vector<PyMethodDef> functions{
+  return {
+#if GRADSYNC_HAS_MPI
+      define("mpi_start", [](std::optional<int> communicator, const std::optional<std::string>& framework_evidence,
+                             std::int64_t limit_ms) { start_mpi(communicator, framework_evidence, limit_ms); }),
+      define("mpi_finalize_at_exit",
+             [](bool finalize, std::int64_t warn_after_ms, std::optional<std::int64_t> limit_ms) {
+               using std::chrono::milliseconds;
+               MpiLifetime::get().finalize_at_exit({finalize, milliseconds(warn_after_ms),
+                                                    limit_ms ? std::optional(milliseconds(*limit_ms)) : std::nullopt});
+             }),
+      define("mpi_group",
+             [](std::optional<int> communicator, std::optional<int> device, const NcclOptions& options) {
+               return make_mpi_group(communicator_of(communicator), {device, options.timeout, options.diagnostics});
+             }),
+      define("nccl_group_from_mpi",
+             [](std::optional<int> communicator, int device, const NcclOptions& options) {
+               return make_nccl_group(communicator_of(communicator), on_device(options, device));
+             }),
+#endif
       define("evidence_of_other_ranks", [] { return detail::evidence_of_other_ranks(); }),
       define("nccl_group_from_store",
              [](const Callback& set, const Callback& get, int rank, int size, int device, const NcclOptions& options) {
@@ -150,10 +148,6 @@ std::vector<PyMethodDef> group_functions() {
       define("work_wait", [](const Handle<Work>& work, MaybeStream stream) { work->wait({stream}); }),
       define("work_synchronize", [](const Handle<Work>& work) { work->synchronize(); }),
       define("work_done", [](const Handle<Work>& work) { return work->done(); })};
-#if GRADSYNC_HAS_MPI
-  add_mpi_functions(functions);
-#endif
-  return functions;
 }
 
 }  // namespace gradsync::python

@@ -68,12 +68,8 @@ class Group(_lifetime.Resource):
     ) -> Work:
         """Reduces in place. The result is bitwise identical on all ranks."""
         capsules = capsules_of(tensors, stream)
-        return Work(
-            _core.allreduce(self._handle, capsules, enum_value(op, ReduceOp), scale, deterministic, stream),
-            capsules,
-            stream,
-            wait,
-        )
+        handle = _core.allreduce(self._handle, capsules, enum_value(op, ReduceOp), scale, deterministic, stream)
+        return Work(handle, capsules, stream, wait)
 
     def reduce_scatter(
         self,

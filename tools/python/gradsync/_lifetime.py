@@ -6,7 +6,6 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator
-from types import TracebackType
 from typing import TypeVar
 
 from . import _core
@@ -43,9 +42,7 @@ class Resource:
     def __enter__(self: Self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and self in _open and not (isinstance(error, SystemExit) and not error.code):
             self._abort_with(error)
         self.close()

@@ -23,24 +23,21 @@ __all__ = ["DistributedDataParallel", "default_group"]
 _default_groups: dict[tuple[int | None, float | None], Group] = {}
 
 
-def _default_group(device: int | None) -> Group:
-    options = options_of_init.get(device)
-    # Only the timeout calls for a new group, since options such as `log_sink` may differ between ranks.
-    key = device, None if options is None else options.timeout
-    if key not in _default_groups:
-        _default_groups[key] = init(device, options)
-    return _default_groups[key]
-
-
 def default_group(device: torch.device | str | int = "cpu") -> Group:
     """The group of all ranks, for tensors on `device`. The first call for a device is collective.
 
     The group has the options that `gradsync.init` was last given for that device.
     """
     device = torch.device(device)
-    if device.type != "cuda":
-        return _default_group(None)
-    return _default_group(torch.cuda.current_device() if device.index is None else device.index)
+    index = None
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+    options = options_of_init.get(index)
+    # Only the timeout calls for a new group, since options such as `log_sink` may differ between ranks.
+    key = index, None if options is None else options.timeout
+    if key not in _default_groups:
+        _default_groups[key] = init(index, options)
+    return _default_groups[key]
 
 
 def _or_true(option: bool | None) -> bool:

@@ -234,7 +234,7 @@ class Synchroniser:
         self._log.begin_backward()
         is_extra = sync and self._log.averaged
         if is_extra:
-            # If only this rank makes an extra pass, this mismatched collective keeps it from joining the next step.
+            # If only this rank makes an extra pass, this fails the group rather than join the others' next step.
             self._used.allreduce_used_map(())
         self._reducer.begin(sync=sync, stream=current_stream(self._group.device))
         callback = self._weak_callback(Synchroniser._finish)
@@ -320,7 +320,7 @@ class Synchroniser:
             return
         if index in running.marked:
             self._group.abort(
-                f"the gradient of {slot.name!r} grew after it had been sent, as it had not in earlier passes. "
+                f"the gradient of {slot.name!r} grew after it was marked ready, unlike in earlier passes. "
                 "Checkpoint with use_reentrant=False, or set overlap=False"
             )
             self._group.check()

@@ -41,8 +41,8 @@ class InFlight(torch.Tensor):
             if args and tensor is args[0] and (changes or name in ("data", "detach")):
                 return tensor
             raise UsageError(
-                f"the gradient of {parameter_name!r} was read while it was being averaged in place, as it had not been "
-                "in earlier passes. Set gradient_as_bucket_view=False"
+                f"the gradient of {parameter_name!r} was read while it was being averaged in place, unlike in "
+                "earlier passes. Set gradient_as_bucket_view=False"
             )
         return torch.Tensor.__torch_function__(function, (torch.Tensor,), args, kwargs)
 

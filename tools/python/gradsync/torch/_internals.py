@@ -17,16 +17,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 graph_task_id = torch._C._current_graph_task_id
 # The sequence number of the next autograd node that this thread makes.
 next_sequence_nr = torch.autograd._get_sequence_nr
+sequence_nr = operator.methodcaller("_sequence_nr")
 # False in `torch.autograd.grad` and in `backward(inputs=...)`.
 accumulates_everywhere = torch.autograd._is_checkpoint_valid
 
 
 def in_backward() -> bool:
     return graph_task_id() != -1
-
-
-def sequence_nr(node: Node) -> int:
-    return node._sequence_nr()
 
 
 class _Probe(torch.autograd.Function):
@@ -52,9 +49,8 @@ def after_backward(callback: Callable[[], None]) -> None:
     def at_end() -> None:
         # Reentrant checkpointing runs a nested pass inside a node, whose successors belong to the outer pass.
         node = torch._C._current_autograd_node()
-        successors = (
-            [] if node is None else [successor for successor, _ in node.next_functions if successor is not None]
-        )
+        edges = () if node is None else node.next_functions
+        successors = [successor for successor, _ in edges if successor is not None]
         if not successors:
             callback()
             return
@@ -77,11 +73,8 @@ def storage_use_count(storage: torch.UntypedStorage) -> int:
 # Each takes a parameter, and returns a collection of its hooks or None.
 post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
 tensor_hooks = operator.attrgetter("_backward_hooks")
-
-
-def version(tensor: torch.Tensor) -> int:
-    """The version counter grows with each in-place change, except one made through `.data`."""
-    return tensor._version
+# A tensor's version counter grows with each in-place change, except one made through `.data`.
+version = operator.attrgetter("_version")
 
 
 class Contents(NamedTuple):

@@ -19,14 +19,6 @@ def _in_name_order(named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str,
     return sorted(named, key=operator.itemgetter(0))
 
 
-def _distinct(named: Iterable[tuple[str, torch.Tensor]]) -> Named:
-    """Keeps only the first name of a tied tensor."""
-    first: dict[int, tuple[str, torch.Tensor]] = {}
-    for name, tensor in named:
-        first.setdefault(id(tensor), (name, tensor))
-    return dict(first.values())
-
-
 class Replica:
     """Ranks match their tensors by name. A tensor is not replicated if all its names are on DDP's ignore list."""
 
@@ -44,7 +36,7 @@ class Replica:
             self._module, self._ignored = module, ignored_names(module)
 
     def parameters(self) -> Named:
-        return _distinct(self._replicated(self._module.named_parameters(remove_duplicate=False)))
+        return self._replicated(self._module.named_parameters(remove_duplicate=False))
 
     def check(self) -> torch.device | None:
         """Rejects what cannot be synchronised. Returns the one device of all tensors, if there are any."""
@@ -69,7 +61,7 @@ class Replica:
 
     def register_parameters(self, group: Group, sync: bool) -> None:
         """With `sync` this is collective, and broadcasts from rank 0 each parameter that is seen for the first time."""
-        named = _distinct(_in_name_order(self._replicated(self._module.named_parameters(remove_duplicate=False))))
+        named = self._replicated(_in_name_order(self._module.named_parameters(remove_duplicate=False)))
         if sync:
             new = {name: parameter for name, parameter in named.items() if not self.knows(parameter)}
             _require_same(group, new, "parameters")
@@ -92,14 +84,18 @@ class Replica:
         """Collective, even for a rank that has no buffers."""
         self._seen_buffers, self._buffers = contents(self._module).buffers, self._find_buffers()
         _require_same(group, self._buffers, "buffers")
-        if self._buffers:
-            _tensors.broadcast(group, list(self._buffers.values()))
+        self.sync_buffers(group, self._seen_buffers)
 
-    def _replicated(self, named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
-        return [(name, tensor) for name, tensor in named if name not in self._ignored]
+    def _replicated(self, named: Iterable[tuple[str, torch.Tensor]]) -> Named:
+        """Leaves out the ignored names, and keeps only the first remaining name of a tied tensor."""
+        first: dict[int, tuple[str, torch.Tensor]] = {}
+        for name, tensor in named:
+            if name not in self._ignored:
+                first.setdefault(id(tensor), (name, tensor))
+        return dict(first.values())
 
     def _find_buffers(self) -> Named:
-        return _distinct(_in_name_order(self._replicated(self._module.named_buffers(remove_duplicate=False))))
+        return self._replicated(_in_name_order(self._module.named_buffers(remove_duplicate=False)))
 
 
 def _check_tensor(name: str, tensor: torch.Tensor) -> None:

@@ -29,14 +29,11 @@ def gradient_strides(parameter: torch.Tensor) -> tuple[int, ...]:
     return parameter.stride() if parameter.is_contiguous() else torch.empty_like(parameter, device="meta").stride()
 
 
-def gradient_dtype(parameter: torch.Tensor) -> torch.dtype:
-    return getattr(parameter, "grad_dtype", None) or parameter.dtype
-
-
 def declare(name: str, parameter: torch.Tensor) -> Parameter:
     # The strides go into the name, which ranks compare. With different strides they would sum unrelated elements.
     layout = "" if parameter.is_contiguous() else f" (strides {', '.join(map(str, gradient_strides(parameter)))})"
-    return Parameter(name + layout, tuple(parameter.shape), DTYPES[gradient_dtype(parameter)])
+    dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
+    return Parameter(name + layout, tuple(parameter.shape), DTYPES[dtype])
 
 
 def _is_exportable(tensor: torch.Tensor) -> bool:
