@@ -26,4 +26,6 @@ if __name__ == "__main__":
         os.environ["SIMULATED"] = assemble(Path(folder, "simulated"), simulated[0])
     # PyTorch takes several times as long to import without its bytecode.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    # The tests share few cores, on which the threads of OpenMP and OpenBLAS would spin while they wait for each other.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.execvp(command[0], command)

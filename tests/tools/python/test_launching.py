@@ -1,6 +1,6 @@
 """Whole programs: how they start under each launcher, and how they end.
 
-SIMULATED is the package on the simulated device.
+SIMULATED is the package on the simulated device. Some programs lower MIN_TIMEOUT_MS, so as not to wait its 10 s.
 """
 
 import os
@@ -69,10 +69,10 @@ class Launching(unittest.TestCase):
             with self.subTest(env):
                 self.assert_prints(run([sys.executable], program, **env), f"{next(iter(env))} is 2")
 
-    def test_processes_that_only_torch_distributed_knows_of_do_not_train_alone(self):
+    def test_processes_that_torch_spawned_do_not_train_alone_with_torch_distributed_or_without(self):
         program = """
             import torch, torch.distributed as dist
-            def work(rank):
+            def with_distributed(rank):
                 dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
                 try:
                     gradsync.init(torch.device("cpu"))
@@ -80,22 +80,14 @@ class Launching(unittest.TestCase):
                     say(error)
                 dist.barrier()
                 dist.destroy_process_group()
-            if __name__ == "__main__":
+            def without(rank):
+                if rank == 1:
+                    gradsync.init()
+            for work in (with_distributed, without):
                 torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
         """
         result = run([sys.executable], program, GLOO_SOCKET_IFNAME="lo")
         self.assertEqual(result.stdout.count("torch.distributed has 2 ranks"), 2, result.stderr)
-
-    def test_processes_that_torch_spawned_do_not_train_alone_even_without_torch_distributed(self):
-        program = """
-            import torch
-            def work(rank):
-                if rank == 1:
-                    gradsync.init()
-            if __name__ == "__main__":
-                torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
-        """
-        result = run([sys.executable], program)
         self.assertNotEqual(result.returncode, 0)
         self.assertRegex(result.stderr, "UsageError: .*torch.multiprocessing started this as process 1")
 
@@ -111,6 +103,7 @@ class Launching(unittest.TestCase):
             if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
                 time.sleep(150)
                 say("still here")
+            gradsync._lifetime.MIN_TIMEOUT_MS = 1000
             gradsync.init(options=gradsync.GroupOptions(timeout=1))
         """
         result = run(MPIRUN, program)
@@ -119,6 +112,7 @@ class Launching(unittest.TestCase):
 
     def test_init_can_be_tried_again_when_the_rank_has_come(self):
         program = """
+            gradsync._lifetime.MIN_TIMEOUT_MS = 1000
             if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
                 try:
                     gradsync.init(options=gradsync.GroupOptions(timeout=1))
@@ -181,6 +175,7 @@ class Launching(unittest.TestCase):
     def test_a_timeout_has_its_own_class_and_the_late_rank_does_not_hold_up_the_exit(self):
         program = """
             group = gradsync.init(options=gradsync.GroupOptions(timeout=3))
+            gradsync._lifetime.MIN_TIMEOUT_MS = 1000
             try:
                 time.sleep(150) if group.rank == 0 else group.barrier()
             except gradsync.GroupTimeoutError as error:
@@ -195,9 +190,10 @@ class Launching(unittest.TestCase):
         program = """
             class Slow:
                 def __del__(self, sleep=time.sleep, write=os.write):
-                    sleep(12)
+                    sleep(3)
                     write(1, b"collected")
             group = gradsync.init()
+            gradsync._lifetime.MIN_TIMEOUT_MS = 1000
             slow = Slow() if group.rank == 0 else None
             part = group.split(0)
             group.barrier()
@@ -229,7 +225,7 @@ class Launching(unittest.TestCase):
         """
         self.assert_prints(run(MPIRUN, program), "mean 2.0\n" * 4)
 
-    def test_a_data_loaders_workers_can_collect_a_model_whose_gradients_were_too_large_to_copy(self):
+    def test_forked_children_can_collect_or_run_a_model_whose_gradients_were_too_large_to_copy(self):
         program = """
             import gc, torch
             from gradsync.torch import DistributedDataParallel, default_group
@@ -247,13 +243,7 @@ class Launching(unittest.TestCase):
                     model.zero_grad(set_to_none=False)
                     model(batch).sum().backward()
                     say("mean", model.module.weight.grad.unique().tolist())
-        """
-        self.assert_prints(run(MPIRUN, program), "mean [2.0]\n" * 8)
 
-    def test_a_child_can_run_the_model_and_exit_when_its_gradients_were_too_large_to_copy(self):
-        program = """
-            import torch
-            from gradsync.torch import DistributedDataParallel
             model = DistributedDataParallel(torch.nn.Linear(2100, 2100))
             model.module.register_buffer("count", torch.zeros(1))
             model(torch.ones(2100)).sum().backward()
@@ -263,7 +253,8 @@ class Launching(unittest.TestCase):
             say("status", os.wait()[1])
         """
         result = run(MPIRUN, program, OMP_NUM_THREADS="1")
-        self.assert_prints(result, "status 0\n" * 2)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        self.assertCountEqual(result.stdout.splitlines(), ["mean [2.0]"] * 8 + ["status 0"] * 2)
         self.assertNotIn("Exception ignored", result.stderr)
 
     @unittest.skipUnless("SIMULATED" in os.environ, "needs NCCL")
