@@ -1,4 +1,4 @@
-"""A model whose right gradients are known, for tests that both of two ranks run under mpirun.
+"""A model whose gradients are known, for tests that both of two ranks run under mpirun.
 
 Rank r's input X is r + 1, so the mean gradient of a weight that multiplies it is 1.5.
 """
@@ -15,7 +15,7 @@ X = torch.tensor([RANK + 1.0])
 
 
 class Weights(nn.Module):
-    """Weights of 1 named a, b and c. Its forward pass is the function that it is given."""
+    """Has a weight of 1 for each letter in `names`. Its forward pass calls the function that it is given."""
 
     def __init__(self, names: str = "a") -> None:
         super().__init__()
@@ -35,9 +35,9 @@ def wrapped(names: str = "a", **options: Any) -> tuple[Weights, nn.Module]:
 
 
 class Case(unittest.TestCase):
-    def assert_steps(self, net: Weights, step: Callable[[], object], right: list[float]) -> None:
-        """The first step learns and the later ones overlap, with new gradients and then with zeroed ones."""
+    def assert_steps(self, net: Weights, step: Callable[[], object], expected: list[float]) -> None:
+        """Checks five steps, since only the later ones overlap: with `.grad` set to None, and then zeroed."""
         for set_to_none in (True, True, True, False, False):
             net.zero_grad(set_to_none)
             step()
-            self.assertEqual(net.gradients(), right)
+            self.assertEqual(net.gradients(), expected)

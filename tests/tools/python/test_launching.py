@@ -98,7 +98,7 @@ class Launching(unittest.TestCase):
             program = "say('size', gradsync.init(f'cuda:{gradsync.local_rank()}').size)"
             self.assert_prints(run(MPIRUN, program, PYTHONPATH=os.environ["SIMULATED"], **platform), "size 2")
 
-    def test_init_does_not_wait_for_a_rank_that_never_comes(self):
+    def test_init_does_not_wait_for_a_rank_that_never_starts(self):
         program = """
             if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
                 time.sleep(150)
@@ -110,7 +110,7 @@ class Launching(unittest.TestCase):
         self.assertEqual((result.returncode, result.stdout), (1, ""), result.stderr)
         self.assertRegex(result.stderr, "GroupTimeoutError: start-up timed out .* not known")
 
-    def test_init_can_be_tried_again_when_the_rank_has_come(self):
+    def test_init_can_be_retried_once_the_straggler_has_started(self):
         program = """
             gradsync._lifetime.MIN_TIMEOUT_MS = 1000
             if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
@@ -148,7 +148,7 @@ class Launching(unittest.TestCase):
         self.assert_prints(run(with_errors_in_a_file, program), "saved")
 
     def test_an_exception_on_one_rank_reaches_the_other_long_before_the_timeout(self):
-        # The news may reach rank 0 while it is still finishing `init`.
+        # The abort may reach rank 0 while it is still finishing `init`.
         program = """
             try:
                 group = gradsync.init()
@@ -172,7 +172,7 @@ class Launching(unittest.TestCase):
         result = run(MPIRUN, program)
         self.assertEqual((result.returncode, result.stdout), (3, ""))
 
-    def test_a_timeout_has_its_own_class_and_the_late_rank_does_not_hold_up_the_exit(self):
+    def test_a_timeout_has_its_own_class_and_the_straggler_does_not_hold_up_the_exit(self):
         program = """
             group = gradsync.init(options=gradsync.GroupOptions(timeout=3))
             gradsync._lifetime.MIN_TIMEOUT_MS = 1000
@@ -186,7 +186,7 @@ class Launching(unittest.TestCase):
         self.assertIn("MPI_Finalize has not returned", result.stderr)
         self.assertEqual(result.returncode, 1)
 
-    def test_a_failure_that_all_ranks_have_dealt_with_is_a_clean_exit_however_slowly_python_ends(self):
+    def test_a_failure_that_all_ranks_have_handled_is_a_clean_exit_however_slowly_python_ends(self):
         program = """
             class Slow:
                 def __del__(self, sleep=time.sleep, write=os.write):
@@ -286,7 +286,7 @@ class Launching(unittest.TestCase):
             import ctypes
             group = gradsync.init(gradsync.local_rank(), gradsync.GroupOptions(timeout=60))
             reducer = gradsync.Reducer(group, [gradsync.Parameter("w", (4,))], compute_norm=True)
-            # The simulated device's memory is the host's underneath.
+            # The simulated device's memory is host memory, so ctypes can write to it.
             ctypes.c_float.from_address(gradsync._core.gradient(reducer._handle, 0)).value = 2 + 2 * group.rank
             reducer.begin()
             reducer.mark_ready(0)

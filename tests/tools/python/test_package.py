@@ -24,7 +24,7 @@ class Package(unittest.TestCase):
     def assert_all(self, tensor, value):
         np.testing.assert_array_equal(np.from_dlpack(tensor), value)
 
-    def test_operations(self):
+    def test_collectives_and_point_to_point(self):
         group, ranks = self.group, np.arange(self.size)
         a, b = np.full((2, 3), self.own, np.float32), np.array([self.rank])
         group.allreduce([a, b], "max")
@@ -44,7 +44,7 @@ class Package(unittest.TestCase):
             self.assert_all(share, 0)
         group.barrier()
 
-    def test_a_longer_limit_for_a_stretch_or_a_barrier(self):
+    def test_an_extended_timeout_for_a_block_or_a_barrier(self):
         with gradsync.init(options=GroupOptions(timeout=3)) as group:
             if self.rank == 0:
                 with group.extended_timeout(3600):
@@ -71,14 +71,14 @@ class Package(unittest.TestCase):
             with Reducer(self.group, [Parameter(name, (2,)) for name in "ab"], plan_file=path) as reducer:
                 self.assertEqual(reducer.plan(), [[0], [1]])
 
-    def test_replicas_of_any_type(self):
+    def test_replicas_of_any_dtype(self):
         state = [np.zeros(3), np.array([self.rank == 1]), np.full(2, 1j * self.rank)]
         self.assertEqual(self.group.compare_replicas(state), (1, [1] if self.size > 2 else [0, 1]))
         self.group.broadcast(state, 1)
         self.assertIsNone(self.group.compare_replicas(state))
         self.assertEqual((state[1][0], state[2][1]), (True, 1j))
 
-    def test_what_cannot_be_reduced_is_refused_by_name(self):
+    def test_a_tensor_that_cannot_be_reduced_is_rejected_with_the_reason(self):
         for tensor, words in [
             (np.zeros((4, 4))[:, :2], "not contiguous"),
             (np.zeros(2, complex), "complex128"),
@@ -113,7 +113,7 @@ class Package(unittest.TestCase):
             gc.collect()
             self.assert_all(gradient, self.mean)
 
-    def test_shards_and_agreement(self):
+    def test_sharding_and_step_agreement(self):
         parameters = [Parameter("w", (1000,)), Parameter("b", (), "f64")]
         with Reducer(
             self.group,

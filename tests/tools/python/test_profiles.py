@@ -1,4 +1,4 @@
-"""Profiles that the installed PyTorch records of its own DDP. GRADSYNC is the command."""
+"""Imports profiles that the installed PyTorch records of its own DDP. GRADSYNC is the path of the command."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The adapter beside PyTorch's DDP. Every rank runs this: under mpirun on the CPU, or under torchrun on GPUs."""
+"""Compares the wrapper with PyTorch's DDP. Every rank runs this: under mpirun on the CPU, or under torchrun on GPUs."""
 
 import contextlib
 import copy
@@ -50,22 +50,22 @@ class Torch(unittest.TestCase):
     def setUp(self):
         torch.manual_seed(RANK)
 
-    def train(self, model, play, steps, set_to_none):
+    def train(self, model, run_step, steps, set_to_none):
         # Weight decay moves a parameter whose gradient is zeros, and not one whose gradient is None.
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=0.01)
         torch.manual_seed(100 + RANK)
         for step in range(steps):
             optimizer.zero_grad(set_to_none)
-            play(model, step)
+            run_step(model, step)
             optimizer.step()
 
-    def assert_like_ddp(self, module, play=backward, steps=4, set_to_none=True, reference=None, **options):
+    def assert_like_ddp(self, module, run_step=backward, steps=4, set_to_none=True, reference=None, **options):
         module.to(DEVICE)
         before = copy.deepcopy(module.state_dict())
         theirs = nn.parallel.DistributedDataParallel((reference or copy.deepcopy(module)).to(DEVICE), **options)
         ours = wrap(module, **options)
         for model in (theirs, ours):
-            self.train(model, play, steps, set_to_none)
+            self.train(model, run_step, steps, set_to_none)
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-5, atol=1e-6)
         self.assertEqual([p.grad is None for p in ours.parameters()], [p.grad is None for p in theirs.parameters()])
         self.assertFalse(all(torch.equal(before[name], value) for name, value in module.state_dict().items()))
@@ -73,16 +73,16 @@ class Torch(unittest.TestCase):
         ours.close()
 
     def test_resnet_18_in_channels_last_with_its_batch_norm_buffers(self):
-        def play(model, step):
+        def run_step(model, step):
             images = data(4, 3, 32, 32).contiguous(memory_format=torch.channels_last)
             nn.functional.cross_entropy(model(images), torch.randint(1000, (4,), device=DEVICE)).backward()
             self.assertEqual(model.module.conv1.weight.grad.stride(), model.module.conv1.weight.stride())
 
         resnet = optional("torchvision").models.resnet18().to(memory_format=torch.channels_last)
-        self.assert_like_ddp(resnet, play, steps=20)
+        self.assert_like_ddp(resnet, run_step, steps=20)
 
     def test_gpt_2_with_its_tied_embedding(self):
-        def play(model, step):
+        def run_step(model, step):
             tokens = torch.randint(1000, (2, 32), device=DEVICE)
             model(tokens, labels=tokens).loss.backward()
 
@@ -92,10 +92,10 @@ class Torch(unittest.TestCase):
         )
         gpt = transformers.GPT2LMHeadModel(config)
         self.assertIs(gpt.lm_head.weight, gpt.transformer.wte.weight)
-        self.assert_like_ddp(gpt, play, steps=20, bucket_cap_mb=0.5)
+        self.assert_like_ddp(gpt, run_step, steps=20, bucket_cap_mb=0.5)
 
     def test_accumulation_with_either_way_of_zeroing(self):
-        def play(model, step):
+        def run_step(model, step):
             for _ in range(2):
                 with model.no_sync():
                     backward(model, step)
@@ -103,7 +103,7 @@ class Torch(unittest.TestCase):
             backward(model, step)
 
         for set_to_none in (True, False):
-            self.assert_like_ddp(Blocks(), play, set_to_none=set_to_none, bucket_cap_mb=1e-4)
+            self.assert_like_ddp(Blocks(), run_step, set_to_none=set_to_none, bucket_cap_mb=1e-4)
 
     @needs_recent_torch("DDP does not average what only a micro-batch has used")
     def test_unused_parameters_on_some_ranks_on_all_and_in_some_passes(self):
@@ -112,19 +112,19 @@ class Torch(unittest.TestCase):
                 x = getattr(self, name)(x)
             return {"out": [2 * x]}
 
-        def play(model, step):
+        def run_step(model, step):
             for names in [[["ab"], ["a"]], [["a"], ["c"]], [["b", "a"], ["a", "a"]], [["a"], ["a"]]][step][RANK % 2]:
-                with model.no_sync() if step == 2 and not played else contextlib.nullcontext():
+                with model.no_sync() if step == 2 and not passes_run else contextlib.nullcontext():
                     model(data(4, 8).requires_grad_(), names)["out"][0].square().mean().backward()
-                played.append(names)
-            played.clear()
+                passes_run.append(names)
+            passes_run.clear()
 
-        played = []
+        passes_run = []
         for set_to_none in (True, False):
-            self.assert_like_ddp(Blocks(path), play, set_to_none=set_to_none, find_unused_parameters=True)
+            self.assert_like_ddp(Blocks(path), run_step, set_to_none=set_to_none, find_unused_parameters=True)
 
     def test_a_rank_whose_backward_reaches_no_parameter_takes_part(self):
-        # DDP cannot do this, so it is no reference.
+        # DDP cannot do this, so it cannot serve as the reference.
         module = Blocks(lambda self, x: self.a[0](x) if RANK == 0 else 2 * x).to(DEVICE)
         model = wrap(module, find_unused_parameters=True)
         for _ in range(3):
@@ -149,7 +149,7 @@ class Torch(unittest.TestCase):
             reference.load_state_dict(module.state_dict())
             self.assert_like_ddp(module, reference=reference, bucket_cap_mb=1e-4)
 
-    def test_a_gradient_that_grows_after_it_has_left_is_an_error(self):
+    def test_a_gradient_that_grows_after_it_was_marked_ready_is_an_error(self):
         def path(self, x, uses):
             for _ in range(uses):
                 x = checkpoint(self.a, x, use_reentrant=True)
@@ -160,7 +160,7 @@ class Torch(unittest.TestCase):
             for uses in (1, 2):
                 model(data(4, 8).requires_grad_(), uses).sum().backward()
 
-    def test_a_forgotten_parameter_is_an_error_by_name(self):
+    def test_an_unused_parameter_raises_an_error_that_names_it(self):
         with GROUP.split(0) as group, self.assertRaisesRegex(gradsync.GroupError, 'no gradient for "b.0.weight"'):
             self.train(wrap(Blocks(lambda self, x: self.a(x)).to(DEVICE), process_group=group), backward, 2, True)
 
@@ -170,7 +170,7 @@ class Torch(unittest.TestCase):
         self.assert_like_ddp(module)
 
     def test_layers_may_be_unfrozen_replaced_and_frozen_in_mid_run(self):
-        def play(model, step):
+        def run_step(model, step):
             if step == 1:
                 model.module.b.requires_grad_(True)
             if step == 2:
@@ -186,7 +186,7 @@ class Torch(unittest.TestCase):
         module = Blocks().to(DEVICE)
         module.b.requires_grad_(False)
         model = wrap(module)
-        self.train(model, play, 5, True)
+        self.train(model, run_step, 5, True)
         self.assertIsNone(model.compare_replicas())
 
     def test_grad_scaler_skips_a_step_on_all_ranks_if_one_overflows(self):
@@ -204,7 +204,7 @@ class Torch(unittest.TestCase):
             self.assertEqual(torch.equal(before, model.module.a[0].weight), step == 1)
         self.assertEqual((scaler.get_scale(), model.compare_replicas()), (512, None))
 
-    def losing_steps(self):
+    def model_that_can_lose_steps(self):
         model = wrap(nn.Linear(2, 1).to(DEVICE))
         # The wrapper does this only on a GPU, since only there can a step be lost after backward.
         model._skip_flag_guard = _optimizers.SkipFlagGuard(model.skip_flag, GROUP)
@@ -213,7 +213,7 @@ class Torch(unittest.TestCase):
 
     @needs_recent_torch("no optimiser is fused on the CPU")
     def test_a_fused_optimiser_skips_a_lost_step_with_a_scaler_or_without(self):
-        model = self.losing_steps()
+        model = self.model_that_can_lose_steps()
         optimizer = torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.5, fused=True)
         for scaler in (torch.amp.GradScaler(DEVICE.type, enabled=enabled) for enabled in (True, False)):
             for lost in (False, True):
@@ -227,7 +227,7 @@ class Torch(unittest.TestCase):
                 self.assertFalse(hasattr(optimizer, "found_inf"))
 
     def test_any_other_optimiser_raises_before_a_lost_step_even_one_lost_in_its_closure(self):
-        model = self.losing_steps()
+        model = self.model_that_can_lose_steps()
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.5)
 
         def closure():
@@ -247,8 +247,8 @@ class Torch(unittest.TestCase):
                     step()
                 self.assertEqual(torch.equal(model.module.weight, before), lost)
 
-    def test_a_lost_step_is_undone_where_the_host_cannot_wait(self):
-        model = self.losing_steps()
+    def test_a_lost_step_is_undone_under_cuda_graph_capture(self):
+        model = self.model_that_can_lose_steps()
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.5)
         model(torch.ones(2, device=DEVICE)).sum().backward()
         optimizer.step()
@@ -262,15 +262,15 @@ class Torch(unittest.TestCase):
 
     @needs_recent_torch("DDP's second forward pass invalidates the buffers of the first")
     def test_a_gradient_penalty_and_two_forward_passes_for_one_backward(self):
-        def play(model, step):
+        def run_step(model, step):
             x = data(4, 8).requires_grad_()
             (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
             (slope.square().mean() + model(data(4, 8)).mean()).backward()
 
-        self.assert_like_ddp(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)), play)
+        self.assert_like_ddp(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1)), run_step)
 
-    def test_gradients_that_are_moved_from_under_the_wrapper(self):
-        def play(model, step):
+    def test_gradients_whose_storage_the_user_replaces(self):
+        def run_step(model, step):
             backward(model, step)
             for parameter in model.parameters():
                 parameter.grad.data = parameter.grad.data.clamp(-0.01, 0.01)
@@ -280,17 +280,17 @@ class Torch(unittest.TestCase):
             model.share_memory()
 
         for set_to_none in (True, False):
-            for one in (play, share):
+            for one in (run_step, share):
                 self.assert_like_ddp(Blocks(), one, set_to_none=set_to_none)
 
-    def test_a_pass_that_goes_round_the_wrapper_is_local(self):
-        def play(model, step):
+    def test_a_pass_that_bypasses_the_wrapper_is_local(self):
+        def run_step(model, step):
             if RANK == 0:
                 backward(model.module, step)
                 model.zero_grad()
             backward(model, step)
 
-        self.assert_like_ddp(Blocks(), play)
+        self.assert_like_ddp(Blocks(), run_step)
 
     def test_an_earlier_wrapper_of_the_module_does_nothing(self):
         module = Blocks().to(DEVICE)
@@ -300,13 +300,13 @@ class Torch(unittest.TestCase):
         earlier.close()
 
     def test_one_forward_pass_outside_no_sync_is_enough(self):
-        def play(model, step):
+        def run_step(model, step):
             first = model(data(4, 8))
             with model.no_sync():
                 second = model(data(4, 8))
             (first + second).square().mean().backward()
 
-        self.assert_like_ddp(Blocks(), play)
+        self.assert_like_ddp(Blocks(), run_step)
 
     def test_each_of_two_backward_passes_is_averaged_and_so_is_a_checkpointed_wrapper(self):
         def twice(model, step):
@@ -316,19 +316,19 @@ class Torch(unittest.TestCase):
         def checkpointed(model, step):
             checkpoint(model, data(4, 8).requires_grad_(), use_reentrant=True).square().mean().backward()
 
-        for play in (twice, checkpointed):
+        for run_step in (twice, checkpointed):
             model = wrap(Blocks().to(DEVICE))
-            self.train(model, play, 3, True)
+            self.train(model, run_step, 3, True)
             self.assertIsNone(model.compare_replicas())
             model.close()
 
-    def test_what_ddp_is_told_to_ignore_stays_each_ranks_own(self):
+    def test_what_ddp_is_told_to_ignore_is_not_replicated(self):
         module = Blocks()
         module._ddp_params_and_buffers_to_ignore = ["b.0.weight", "b.0.bias"]
         self.assert_like_ddp(module)
         self.assertIsNotNone(GROUP.compare_replicas(module.b[0].weight.detach()))
 
-    def test_an_exception_in_backward_before_anything_has_left_is_survived(self):
+    def test_an_exception_in_backward_before_any_bucket_is_launched_is_recoverable(self):
         model = wrap(Blocks().to(DEVICE))
         x = data(4, 8).requires_grad_()
         x.register_hook(lambda _: 1 / 0)
@@ -337,7 +337,7 @@ class Torch(unittest.TestCase):
         self.train(model, backward, 2, True)
         self.assertIsNone(model.compare_replicas())
 
-    def test_drift_is_found_and_a_dropped_wrapper_lets_go(self):
+    def test_drift_is_found_and_a_dropped_wrapper_removes_its_hooks(self):
         module = Blocks().to(DEVICE)
         model = wrap(module)
         backward(model, 0)
@@ -350,7 +350,7 @@ class Torch(unittest.TestCase):
             backward(module, 0)
         self.assertIsNotNone(GROUP.compare_replicas(module.a[0].weight.grad))
 
-    def test_what_is_not_taken_is_refused_by_name(self):
+    def test_an_unsupported_parameter_is_rejected_with_an_error_that_names_it(self):
         for module, words in [
             (nn.Sequential(nn.Embedding(5, 2, sparse=True)), "'0.weight' has sparse gradients"),
             (nn.Linear(2, 2, dtype=torch.complex64), "'weight' is torch.complex64"),
@@ -364,7 +364,7 @@ class Torch(unittest.TestCase):
             model = wrap(sparse)
             model(torch.tensor([1], device=DEVICE)).sum().backward()
 
-    def test_ranks_that_lay_a_weight_out_differently_are_refused(self):
+    def test_ranks_with_different_strides_for_a_weight_are_rejected(self):
         module = nn.Conv2d(3, 3, 3).to(DEVICE, memory_format=torch.channels_last if RANK else torch.contiguous_format)
         with GROUP.split(0) as group, self.assertRaisesRegex(gradsync.GroupError, "strides"):
             wrap(module, process_group=group)

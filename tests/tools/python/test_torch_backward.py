@@ -12,14 +12,14 @@ from torch_ranks import setUpModule as setUpModule
 
 
 def raising(tensor):
-    """Backward raises when it has gone through everything that uses the result."""
+    """Returns a copy of `tensor` whose hook raises, once backward has run everything that uses the copy."""
     result = tensor.clone().requires_grad_() * 1
     result.register_hook(lambda _: 1 / 0)
     return result
 
 
 class BackwardPasses(Case):
-    def test_one_for_each_head(self):
+    def test_a_pass_for_each_head(self):
         net, model = wrapped("ab")
 
         def step():
@@ -28,15 +28,15 @@ class BackwardPasses(Case):
 
         self.assert_steps(net, step, [1.5, 1.5])
 
-    def test_one_for_each_of_the_inputs(self):
+    def test_a_pass_for_each_of_the_inputs(self):
         def step():
             loss = model(lambda self: (self.a + self.b) * X)
             loss.backward(inputs=[net.a], retain_graph=True)
             self.assertEqual(net.a.grad.item(), 1.5)
             loss.backward(inputs=[net.b])
 
-        for finds_unused in (False, True):
-            net, model = wrapped("ab", find_unused_parameters=finds_unused)
+        for find_unused in (False, True):
+            net, model = wrapped("ab", find_unused_parameters=find_unused)
             self.assert_steps(net, step, [1.5, 1.5])
 
     def test_inside_the_forward_pass_even_under_no_grad(self):
@@ -85,8 +85,8 @@ class BackwardPasses(Case):
             y.backward()
             (net.b * y.detach()).backward()
 
-        for returns, finds_unused in ((False, False), (True, False), (True, True)):
-            net, model = wrapped("ab", find_unused_parameters=finds_unused)
+        for returns, find_unused in ((False, False), (True, False), (True, True)):
+            net, model = wrapped("ab", find_unused_parameters=find_unused)
             self.assert_steps(net, lambda returns=returns: step(returns), [1.5, 1.5])
 
     def test_a_local_pass_on_top_of_the_mean_cannot_be_applied(self):
@@ -121,15 +121,15 @@ class BackwardPasses(Case):
     def test_a_penalty_on_the_weights_may_have_a_pass_of_its_own(self):
         net, model = wrapped()
         optimizer = torch.optim.SGD(net.parameters(), lr=1)
-        for right in (-1.5, -4.0, -6.5):
+        for expected in (-1.5, -4.0, -6.5):
             optimizer.zero_grad()
             model().backward()
             net.a.sum().backward()
             optimizer.step()
-            self.assertEqual(net.a.item(), right)
+            self.assertEqual(net.a.item(), expected)
 
     def test_one_rank_may_train_the_module_once_the_means_are_applied_or_zeroed(self):
-        for between, right in (("step", -3.0), ("none", 0.0), ("zeros", 0.0)):
+        for between, expected in (("step", -3.0), ("none", 0.0), ("zeros", 0.0)):
             net, model = wrapped()
             optimizer = torch.optim.SGD(net.parameters(), lr=1)
             model().backward()
@@ -137,10 +137,10 @@ class BackwardPasses(Case):
             if RANK == 0:
                 net().backward()
                 optimizer.step()
-                self.assertEqual(net.a.item(), right)
+                self.assertEqual(net.a.item(), expected)
             model().backward()
 
-    def test_an_optimiser_is_stopped_if_a_gradient_is_none_here_and_may_be_zero_elsewhere(self):
+    def test_an_optimiser_raises_if_a_gradient_is_none_here_and_may_be_zero_elsewhere(self):
         with GROUP.split(0) as group:
             net, model = wrapped("ab", process_group=group)
             model(lambda self: self.a * X + (0 if RANK else 0 * self.b)).backward()
@@ -173,7 +173,7 @@ class BackwardPasses(Case):
         model(lambda self: self.c * 1).backward()
         self.assertEqual(net.gradients(), [0.5, 0.5, 1.0])
 
-    def test_after_an_exception_an_optimiser_is_stopped_and_a_retry_is_averaged(self):
+    def test_after_an_exception_an_optimiser_raises_and_a_retry_is_averaged(self):
         net, model = wrapped()
         optimizer = torch.optim.SGD(net.parameters(), lr=1)
         x = X.clone().requires_grad_() * 1

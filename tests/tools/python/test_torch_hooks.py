@@ -9,7 +9,7 @@ from torch_ranks import setUpModule as setUpModule
 
 
 def as_hook(function):
-    """Drops the result, which PyTorch would reject or take for a gradient."""
+    """Drops the result, which PyTorch would reject or treat as a new gradient."""
 
     def hook(tensor):
         function(tensor)
@@ -17,7 +17,7 @@ def as_hook(function):
     return hook
 
 
-class TouchedGradients(Case):
+class Hooks(Case):
     def test_a_hook_added_after_wrapping_runs_before_the_mean_is_taken(self):
         net, model = wrapped()
         net.a.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", p.grad / 2))
@@ -59,7 +59,7 @@ class TouchedGradients(Case):
                     model().backward()
                 self.assertEqual(net.a.item(), 1)
 
-    def test_a_hook_may_change_its_weight_but_not_by_the_ranks_own_gradient(self):
+    def test_a_hook_may_change_its_weight_but_not_by_the_local_gradient(self):
         net, model = wrapped()
         hook = net.a.register_post_accumulate_grad_hook(as_hook(lambda p: p.clamp_(max=1)))
         self.assert_steps(net, lambda: model().backward(), [1.5])
@@ -128,6 +128,6 @@ class TouchedGradients(Case):
                 else:
                     step(model, lambda gradient, seen=seen: seen.append(gradient.item()))
                     self.assertEqual(seen, [RANK + 1])
-                # The other rank must get this far before this one drops its pass, which fails the group.
+                # The other rank must get this far before this one cancels its pass, which fails the group.
                 GROUP.barrier()
                 model.close()

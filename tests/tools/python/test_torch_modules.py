@@ -12,7 +12,7 @@ from torch_ranks import setUpModule as setUpModule
 
 
 class ChangedModules(Case):
-    def test_functional_call_leaves_the_ranks_own_tensors_alone_and_averaging_on(self):
+    def test_functional_call_leaves_local_tensors_alone_and_keeps_averaging(self):
         net = Weights()
         net.register_buffer("count", torch.zeros(1))
         model = wrap(net)
@@ -23,7 +23,7 @@ class ChangedModules(Case):
         self.assertEqual(net.gradients(), [2.5])
         self.assert_steps(net, lambda: model().backward(), [1.5])
 
-    def test_a_rejected_change_leaves_averaging_on(self):
+    def test_a_rejected_change_does_not_stop_averaging(self):
         net, model = wrapped()
         net.b = nn.Parameter(torch.ones(1, dtype=torch.complex64))
         for _ in range(2):
@@ -102,7 +102,7 @@ class ChangedModules(Case):
             model = wrap(net)
             self.assert_steps(net, step, [1.5, 1.5])
 
-    def test_a_parameter_may_change_its_type_and_its_shape(self):
+    def test_a_parameter_may_change_its_dtype_and_its_shape(self):
         net, model = wrapped()
         self.assert_steps(net, lambda: model().backward(), [1.5])
         net.double()

@@ -39,9 +39,9 @@ class Options(Case):
         model().backward()
         view = net.a.grad.view(-1)
         net.a.register_post_accumulate_grad_hook(lambda p: None)
-        for right in (3.0, 4.5):
+        for expected in (3.0, 4.5):
             model().backward()
-            self.assertEqual((view.item(), net.gradients()), (right, [right]))
+            self.assertEqual((view.item(), net.gradients()), (expected, [expected]))
 
     def test_an_assigned_gradient_receives_the_mean(self):
         for view in (None, False):

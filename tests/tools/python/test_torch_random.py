@@ -39,7 +39,7 @@ class Table(nn.Embedding):
         return x + super().forward(torch.randint(5, (len(x),)))
 
 
-class Odd(nn.Module):
+class Unusual(nn.Module):
     """A scalar, a transposed weight, an f32 weight among f64 ones, and buffers that are replaced or are not numbers."""
 
     def __init__(self):
@@ -61,7 +61,7 @@ LAYERS = {
     "batch norm": lambda: nn.BatchNorm1d(WIDTH),
     "layer norm": lambda: nn.LayerNorm(WIDTH),
     "table": Table,
-    "odd": Odd,
+    "unusual": Unusual,
 }
 
 
@@ -89,51 +89,51 @@ OUTPUTS = {
 
 
 class Model(nn.Module):
-    def __init__(self, plan):
+    def __init__(self, program):
         super().__init__()
-        self.plan = plan
+        self.program = program
         self.first = nn.Linear(WIDTH, WIDTH)
-        self.layers = nn.ModuleList(LAYERS[kind]() for kind in plan.layers)
+        self.layers = nn.ModuleList(LAYERS[kind]() for kind in program.layers)
         self.heads = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
-        if plan.tied:
+        if program.tied:
             self.heads[0].weight = self.first.weight
-        if plan.frozen:
+        if program.frozen:
             self.layers[0].requires_grad_(False)
-        if plan.ignored:
+        if program.ignored:
             self._ddp_params_and_buffers_to_ignore = ["heads.1.bias"]
 
     def forward(self, x, skipped=(), between=None, inside=None):
         x = self.first(x)
         for index, layer in enumerate(self.layers):
             if index not in skipped:
-                recomputed = index == 1 and self.plan.reentrant is not None and torch.is_grad_enabled()
-                x = (checkpoint(layer, x, use_reentrant=self.plan.reentrant) if recomputed else layer(x)).tanh()
+                recomputed = index == 1 and self.program.reentrant is not None and torch.is_grad_enabled()
+                x = (checkpoint(layer, x, use_reentrant=self.program.reentrant) if recomputed else layer(x)).tanh()
         x = between(x) if between else x
         heads = tuple(head(x).square().mean() for head in self.heads)
-        return inside(heads) if inside else OUTPUTS[self.plan.output][0](heads)
+        return inside(heads) if inside else OUTPUTS[self.program.output][0](heads)
 
 
-class ByHand(nn.Module):
-    """The reference where DDP is none."""
+class ManualAllreduce(nn.Module):
+    """The reference for calls that DDP cannot handle. It allreduces all gradients after each backward pass."""
 
     def __init__(self, module):
         super().__init__()
         self.module, self.sync, self.buffers_are_due = module, True, True
         self.shared = [
-            p for name, p in module.named_parameters() if not (module.plan.ignored and name == "heads.1.bias")
+            p for name, p in module.named_parameters() if not (module.program.ignored and name == "heads.1.bias")
         ]
         for tensor in [*self.shared, *module.buffers()]:
-            self.take_from_rank_0(tensor)
+            self.broadcast(tensor)
 
     @staticmethod
-    def take_from_rank_0(tensor):
+    def broadcast(tensor):
         values = tensor.detach().to(torch.float64).contiguous().clone()
         dist.broadcast(values, 0)
         tensor.data.copy_(values)
 
     def forward(self, *args, **kwargs):
         for buffer in self.module.buffers() if self.buffers_are_due else ():
-            self.take_from_rank_0(buffer)
+            self.broadcast(buffer)
         self.buffers_are_due = self.sync and torch.is_grad_enabled()
         return self.module(*args, **kwargs)
 
@@ -155,30 +155,30 @@ class ByHand(nn.Module):
 
 
 class Run:
-    """One program on one wrapper. `seen` collects everything that the program looks at."""
+    """One program on one wrapper. `seen` collects everything that the program records."""
 
-    def __init__(self, plan, make_wrapper):
-        torch.manual_seed(1000 * plan.seed + RANK)
-        self.plan, self.own_random = plan, random.Random(1000 * plan.seed + RANK)
+    def __init__(self, program, make_wrapper):
+        torch.manual_seed(1000 * program.seed + RANK)
+        self.program, self.own_random = program, random.Random(1000 * program.seed + RANK)
         self.seen, self.kept, self.nodes = [], [], []
-        self.module = Model(plan)
+        self.module = Model(program)
         self.on_activation = None
         self.add_hooks("before wrapping")
         self.model = make_wrapper(self.module)
         self.add_hooks("after wrapping")
         self.optimizer = torch.optim.SGD(self.module.parameters(), lr=0.02, momentum=0.9, weight_decay=0.01)
         self.flat = None
-        for step, calls in enumerate(plan.calls):
+        for step, calls in enumerate(program.calls):
             self.add_hooks(step)
-            if plan.change and plan.change[0] == step:
-                getattr(self, plan.change[1])()
-            getattr(self, plan.zeroing[step])()
+            if program.change and program.change[0] == step:
+                getattr(self, program.change[1])()
+            getattr(self, program.zeroing[step])()
             getattr(self, calls)()
-            self.look([p.grad for p in self.module.parameters()], self.kept, self.flat)
+            self.record([p.grad for p in self.module.parameters()], self.kept, self.flat)
             self.optimizer.step()
-        self.look(list(self.module.state_dict().values()))
+        self.record(list(self.module.state_dict().values()))
 
-    def look(self, *groups):
+    def record(self, *groups):
         for group in groups:
             tensors = group if isinstance(group, list) else [group]
             self.seen += [None if tensor is None else tensor.detach().clone() for tensor in tensors]
@@ -187,21 +187,21 @@ class Run:
         return [p for p in self.module.parameters() if p.requires_grad]
 
     def forward(self, model=None, **options):
-        may_skip = self.plan.options.get("find_unused_parameters")
-        skipped = [index for index in range(len(self.plan.layers)) if may_skip and self.own_random.random() < 0.4]
+        may_skip = self.program.options.get("find_unused_parameters")
+        skipped = [index for index in range(len(self.program.layers)) if may_skip and self.own_random.random() < 0.4]
         options.setdefault("between", self.on_activation)
         output = (model or self.model)(torch.randn(4, WIDTH), skipped, **options)
-        return None if "inside" in options else OUTPUTS[self.plan.output][1](output)
+        return None if "inside" in options else OUTPUTS[self.program.output][1](output)
 
     def backward(self, loss, **options):
         loss.backward(**options)
-        if isinstance(self.model, ByHand) and self.model.sync:
+        if isinstance(self.model, ManualAllreduce) and self.model.sync:
             self.model.average()
 
     # Hooks
 
     def add_hooks(self, moment):
-        for kind, when, choice in self.plan.hooks:
+        for kind, when, choice in self.program.hooks:
             if when == moment:
                 trained = self.trained()
                 getattr(self, kind)(trained[choice % len(trained)])
@@ -222,18 +222,18 @@ class Run:
         parameter.register_post_accumulate_grad_hook(lambda p: self.kept.append(p.grad.detach()))
 
     def read_all_when_accumulated(self, parameter):
-        parameter.register_post_accumulate_grad_hook(lambda _: self.look([p.grad for p in self.trained()]))
+        parameter.register_post_accumulate_grad_hook(lambda _: self.record([p.grad for p in self.trained()]))
 
     def clamp_on_node(self, parameter):
         def hook(*_):
-            self.look(parameter.grad)
+            self.record(parameter.grad)
             parameter.grad.data.clamp_(-0.01, 0.01)
 
         self.nodes.append(parameter.view_as(parameter).grad_fn.next_functions[0][0])
         self.nodes[-1].register_hook(hook)
 
     def read_in_module_hook(self, _parameter):
-        self.module.layers[-1].register_full_backward_hook(lambda *_: self.look(self.module.heads[1].weight.grad))
+        self.module.layers[-1].register_full_backward_hook(lambda *_: self.record(self.module.heads[1].weight.grad))
 
     def scale_in_activation_hook(self, _parameter):
         def hook(_gradient):
@@ -251,7 +251,7 @@ class Run:
         self.optimizer.zero_grad(set_to_none=False)
 
     def leave_gradients(self):
-        """The step adds to the last one's mean."""
+        """The step accumulates onto the previous step's mean."""
 
     def keep_gradients(self):
         forms = [lambda g: g, lambda g: g.detach(), lambda g: g[None], lambda g: torch.from_numpy(g.numpy())]
@@ -286,7 +286,7 @@ class Run:
     def unfreeze(self):
         self.module.requires_grad_(True)
 
-    # Calls that DDP takes
+    # Calls that DDP supports
 
     def plain(self):
         self.backward(sum(self.forward()))
@@ -295,7 +295,7 @@ class Run:
         with self.model.no_sync():
             self.plain()
             self.plain()
-        self.look([p.grad for p in self.module.parameters()])
+        self.record([p.grad for p in self.module.parameters()])
         self.plain()
 
     def two_steps_in_one(self):
@@ -307,15 +307,15 @@ class Run:
 
     def evaluate_first(self):
         with torch.no_grad():
-            self.look(list(self.forward()))
+            self.record(list(self.forward()))
         self.plain()
 
-    def go_round_on_one_rank(self):
+    def bypass_on_one_rank(self):
         self.plain()
         if RANK == 0:
-            self.look(list(self.forward(self.module)))
+            self.record(list(self.forward(self.module)))
             sum(self.forward(self.module)).backward()
-            self.look([p.grad for p in self.module.parameters()])
+            self.record([p.grad for p in self.module.parameters()])
         self.optimizer.zero_grad()
         self.plain()
 
@@ -343,7 +343,7 @@ class Run:
         loss, trained = sum(self.forward()), self.trained()
         halves = [trained[::2], trained[1::2]]
         # Each rank may have its own order. A hook would then also scale the other rank's share from the first pass.
-        for half in halves[:: -1 if RANK and not self.plan.hooks else 1]:
+        for half in halves[:: -1 if RANK and not self.program.hooks else 1]:
             self.backward(loss, inputs=half, retain_graph=True)
 
     # Calls that DDP rejects or leaves local
@@ -383,7 +383,7 @@ class Run:
 
 
 DDP_CALLS = [
-    *("plain", "accumulate", "two_steps_in_one", "two_forward_passes", "evaluate_first", "go_round_on_one_rank"),
+    *("plain", "accumulate", "two_steps_in_one", "two_forward_passes", "evaluate_first", "bypass_on_one_rank"),
     *("add_a_penalty", "cut_after_the_output", "raise_in_a_micro_batch", "half_the_parameters_at_a_time"),
 ]
 OTHER_CALLS = [
@@ -391,63 +391,67 @@ OTHER_CALLS = [
     *("cut_inside_the_module", "an_old_graph_after_no_sync"),
 ]
 EARLY_HOOKS = ["scale_incoming", "scale_accumulated", "replace_accumulated"]
-# These see gradients that have been handed to the wrapper.
+# These hooks access gradients after the wrapper's own hook has run.
 LATE_HOOKS = [
     *("keep_accumulated", "read_all_when_accumulated", "clamp_on_node", "read_in_module_hook"),
     "scale_in_activation_hook",
 ]
 
 
-def make_plan(seed):
-    """The same on all ranks."""
+def make_program(seed):
+    """Draws the program for a seed. It is the same on all ranks."""
     r = random.Random(seed)
-    plan = types.SimpleNamespace(seed=seed, by_hand=r.random() < 0.35)
-    plan.layers = r.choices(list(LAYERS), k=r.randint(2, 4))
-    plan.tied, plan.frozen, plan.ignored = (r.random() < 0.25 for _ in range(3))
-    finds_unused, view = r.random() < 0.35, r.choice([None, None, None, False, True])
-    plan.options = {"find_unused_parameters": finds_unused, "bucket_cap_mb": r.choice([25, 1e-3, 1e-5])}
-    plan.options |= {} if view is None else {"gradient_as_bucket_view": view}
-    plan.options |= {"broadcast_buffers": False} if not plan.by_hand and r.random() < 0.2 else {}
-    plan.own_options = {"overlap": r.random() < 0.9, "deterministic": r.random() < 0.2}
-    plan.output = r.choice(list(OUTPUTS)[: 2 if finds_unused and not plan.by_hand else None])
-    plan.reentrant = r.choice([None, None, False, True])
-    if plan.reentrant and finds_unused and not plan.by_hand:
-        plan.reentrant = False
+    program = types.SimpleNamespace(seed=seed, manual=r.random() < 0.35)
+    program.layers = r.choices(list(LAYERS), k=r.randint(2, 4))
+    program.tied, program.frozen, program.ignored = (r.random() < 0.25 for _ in range(3))
+    find_unused, view = r.random() < 0.35, r.choice([None, None, None, False, True])
+    program.options = {"find_unused_parameters": find_unused, "bucket_cap_mb": r.choice([25, 1e-3, 1e-5])}
+    program.options |= {} if view is None else {"gradient_as_bucket_view": view}
+    program.options |= {"broadcast_buffers": False} if not program.manual and r.random() < 0.2 else {}
+    program.own_options = {"overlap": r.random() < 0.9, "deterministic": r.random() < 0.2}
+    program.output = r.choice(list(OUTPUTS)[: 2 if find_unused and not program.manual else None])
+    program.reentrant = r.choice([None, None, False, True])
+    if program.reentrant and find_unused and not program.manual:
+        program.reentrant = False
 
-    hooks = EARLY_HOOKS + ([] if plan.by_hand or view else LATE_HOOKS)
+    hooks = EARLY_HOOKS + ([] if program.manual or view else LATE_HOOKS)
     moments = ["before wrapping", "after wrapping", 1, 3]
-    plan.hooks = [(r.choice(hooks), r.choice(moments), r.randrange(100)) for _ in range(r.choice([0, 0, 1, 2, 3]))]
+    program.hooks = [(r.choice(hooks), r.choice(moments), r.randrange(100)) for _ in range(r.choice([0, 0, 1, 2, 3]))]
 
-    calls = DDP_CALLS + (2 * OTHER_CALLS if plan.by_hand else [])
-    if plan.reentrant:
-        # Neither takes a layer that is recomputed more often than before, and PyTorch takes no `inputs`.
+    calls = DDP_CALLS + (2 * OTHER_CALLS if program.manual else [])
+    if program.reentrant:
+        # Neither wrapper allows a layer to be recomputed more often than before, and PyTorch rejects `inputs` here.
         calls = [name for name in calls if name not in ("two_forward_passes", "half_the_parameters_at_a_time")]
-    if not plan.by_hand and (finds_unused or any(kind in LATE_HOOKS for kind, _, _ in plan.hooks)):
+    if not program.manual and (find_unused or any(kind in LATE_HOOKS for kind, _, _ in program.hooks)):
         calls = [name for name in calls if name != "half_the_parameters_at_a_time"]
-    if not plan.by_hand and finds_unused:
-        # DDP looks for unused parameters only in the last forward pass, and takes a local pass for a use.
-        calls = [name for name in calls if name not in ("two_forward_passes", "go_round_on_one_rank")]
-    if not plan.by_hand and OLDEST_TORCH:
-        # That DDP overwrites saved buffers, and does not average what only a micro-batch has used.
-        failing = ["two_forward_passes", *(("accumulate", "raise_in_a_micro_batch") if finds_unused else ())]
+    if not program.manual and find_unused:
+        # DDP looks for unused parameters only in the last forward pass, and counts a local pass as a use.
+        calls = [name for name in calls if name not in ("two_forward_passes", "bypass_on_one_rank")]
+    if not program.manual and OLDEST_TORCH:
+        # The DDP of PyTorch 2.3 overwrites saved buffers, and does not average what only a micro-batch has used.
+        failing = ["two_forward_passes", *(("accumulate", "raise_in_a_micro_batch") if find_unused else ())]
         calls = [name for name in calls if name not in failing]
-    plan.calls = r.choices(calls, k=STEPS)
+    program.calls = r.choices(calls, k=STEPS)
 
     zeroing = ["set_to_none", "set_to_none", "set_to_zero", "leave_gradients"]
     zeroing += [] if view else ["keep_gradients", "assign_flat_buffer"]
-    plan.zeroing = r.choices(r.sample(zeroing, r.randint(1, 3)), k=STEPS)
+    program.zeroing = r.choices(r.sample(zeroing, r.randint(1, 3)), k=STEPS)
 
-    # DDP follows none of these. After a change of layout it even permutes the gradient's elements.
+    # DDP supports none of these changes. After a change of layout it even permutes the gradient's elements.
     changes = ["to_channels_last", "convert_and_back", "unfreeze"]
-    changes += ["swap_tensors"] if not OLDEST_TORCH and not plan.hooks else []
-    plan.change = (r.randrange(STEPS), r.choice(changes)) if plan.by_hand and r.random() < 0.6 else None
-    return plan
+    changes += ["swap_tensors"] if not OLDEST_TORCH and not program.hooks else []
+    program.change = (r.randrange(STEPS), r.choice(changes)) if program.manual and r.random() < 0.6 else None
+    return program
 
 
-def difference(plan):
-    reference = ByHand if plan.by_hand else lambda module: nn.parallel.DistributedDataParallel(module, **plan.options)
-    theirs = Run(plan, reference)
-    ours = Run(plan, lambda module: wrap(module, **plan.options, **plan.own_options))
+def difference(program):
+    reference = (
+        ManualAllreduce
+        if program.manual
+        else lambda module: nn.parallel.DistributedDataParallel(module, **program.options)
+    )
+    theirs = Run(program, reference)
+    ours = Run(program, lambda module: wrap(module, **program.options, **program.own_options))
     drift = ours.model.compare_replicas()
     ours.model.close()
     try:
@@ -458,20 +462,20 @@ def difference(plan):
 
 
 class RandomPrograms(unittest.TestCase):
-    def test_each_gives_what_the_reference_does(self):
+    def test_each_program_matches_the_reference(self):
         torch.set_default_dtype(torch.float64)
         self.addCleanup(torch.set_default_dtype, torch.float32)
         failures = []
         ranges = [span.split(":") for span in os.environ.get("SEEDS", "0:200").split(",")]
         for seed in (seed for first, end in ranges for seed in range(int(first), int(end))):
-            plan = make_plan(seed)
+            program = make_program(seed)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 try:
-                    if found := difference(plan):
-                        failures.append(f"{plan}\n{found}")
+                    if found := difference(program):
+                        failures.append(f"{program}\n{found}")
                 except Exception as error:
                     GROUP.abort(f"seed {seed} raised")
-                    raise AssertionError("\n\n".join([*failures, f"{plan} raised"])) from error
+                    raise AssertionError("\n\n".join([*failures, f"{program} raised"])) from error
         if failures:
             self.fail("\n\n".join(failures))
