@@ -36,4 +36,5 @@ def needs_recent_torch(reason: str) -> Any:
 
 
 def wrap(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:
-    return DistributedDataParallel(module, **{"process_group": GROUP} | options)
+    options.setdefault("process_group", GROUP)
+    return DistributedDataParallel(module, **options)
