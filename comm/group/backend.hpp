@@ -24,8 +24,10 @@ inline constexpr Ticket kCapturedTicket = ~Ticket{0};
 enum class Memory : std::uint8_t {
   /// On the group's device, as `ProcessGroup::allocate` gives it.
   group,
-  /// On the host, where the device's kernels can reach it too.
+  /// On the host, where the backend's operations can reach it.
   control,
+  /// Like `control`, and the kernels of an `op::Compute` can reach it too.
+  mapped,
   /// Like `group`, but all ranks promise to allreduce the same parts of it, as f32 or bf16.
   arena,
 };

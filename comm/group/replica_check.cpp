@@ -12,7 +12,7 @@ constexpr std::size_t kMostDigests = LocalWork::kMostDigests;
 
 ReplicaCheck::ReplicaCheck(Backend& backend)
     : backend_(backend),
-      digests_(backend.allocate(kMostDigests * sizeof(std::uint64_t), Memory::control)),
+      digests_(backend.allocate(kMostDigests * sizeof(std::uint64_t), Memory::mapped)),
       extremes_(backend, 2 * kMostDigests, DType::i64),
       votes_(backend, static_cast<std::size_t>(backend.context().size), DType::i64) {}
 

@@ -32,7 +32,7 @@ class CudaBridge final : public DeviceBridge {
   }
 
   std::shared_ptr<void> allocate(std::size_t size_bytes, Memory memory) override {
-    if (memory != Memory::control) return cuda::allocate_zeroed(size_bytes, context_);
+    if (memory != Memory::mapped) return cuda::allocate_zeroed(size_bytes, context_);
     const cuda::DeviceScope scope(context_.device);
     return cuda::allocate_pinned(size_bytes, context_.device, context_.timeout);
   }

@@ -140,7 +140,9 @@ void Engine::run(const op::Norm& norm, const Task& task) {
   allreduce_.run({&total, 1}, {.dtype = DType::f64, .arithmetic = {.deterministic = norm.deterministic}}, task.wait);
   result[0] = std::sqrt(result[0]);
   result[1] = std::isfinite(result[0]) ? 0 : 1;
-  if (task.staging != nullptr) bridge()->copy(norm.result, result, 2 * sizeof(double));
+  if (task.staging == nullptr) return;
+  std::copy_n(result, 2, reinterpret_cast<double*>(bridge()->pinned()));
+  bridge()->copy(norm.result, bridge()->pinned(), 2 * sizeof(double));
 }
 
 // Rounds bound the memory in between, and keep each message within MPI's `int` counts. The last round is always

@@ -60,8 +60,9 @@ class HostBackend final : public Backend {
   std::shared_ptr<void> allocate(std::size_t size_bytes, Memory memory) override {
     engine_->transport().require_running("allocate");
     return own_memory(size_bytes, [&](std::size_t size) {
-      if (DeviceBridge* bridge = engine_->bridge()) return bridge->allocate(size, memory);
-      if (memory == Memory::control) return host::allocate(size);
+      DeviceBridge* bridge = engine_->bridge();
+      if (bridge != nullptr && memory != Memory::control) return bridge->allocate(size, memory);
+      if (memory == Memory::control || memory == Memory::mapped) return host::allocate(size);
       return when_idle({"allocate"}, [&](const Wait& wait) { return engine_->allocate(size, wait); });
     });
   }

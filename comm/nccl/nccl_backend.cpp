@@ -268,7 +268,8 @@ class NcclBackend final : public Backend {
 
   std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) {
     const cuda::DeviceScope scope(context().device);
-    if (memory == Memory::control) return cuda::allocate_pinned(size_bytes, context().device, context().timeout);
+    if (memory == Memory::control || memory == Memory::mapped)
+      return cuda::allocate_pinned(size_bytes, context().device, context().timeout);
     // Across hosts the symmetric kernels do not apply, and NCCL's others then wait on a window without heeding an
     // abort.
     const bool window = memory == Memory::arena && queue_->communicator().settings().register_memory &&

@@ -6,6 +6,8 @@
 #include <gradsync/trace.hpp>
 #if GRADSYNC_HAS_MPI
 #include <gradsync/mpi.hpp>
+#endif
+#if GRADSYNC_HAS_RPC
 #include <gradsync/rpc_mpi.hpp>
 #endif
 

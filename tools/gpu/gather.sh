@@ -21,7 +21,7 @@ touch "$out/gpu-check.packed"
 "$root/tools/gpu/bundle_mpi.sh" "$out"
 
 install -s "$build/$command" "$out/bin/gradsync"
-for program in tests/{suite,kernels,autograd/autograd,faults/job,gpu_check/count-gpus} "$examples"/{flat_trainer,from_nccl}; do
+for program in tests/{suite,kernels,reducer/autograd/autograd,faults/job,tools/gpu/count-gpus} "$examples"/{flat_trainer,from_nccl}; do
   install -s "$build/$program$sim" "$out/bin/${program##*/}"
 done
 install -s "$build"/tools/{mpi,thread}_peer "$out/bin/"

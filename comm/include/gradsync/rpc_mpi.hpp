@@ -4,6 +4,10 @@
 #include <gradsync/mpi.hpp>
 #include <gradsync/rpc.hpp>
 
+#if !GRADSYNC_HAS_RPC
+#error "This gradsync was built without RPC. Build it with -Drpc=enabled."
+#endif
+
 namespace gradsync::rpc {
 
 /// Creates this process's agent, with a communicator of its own. It is collective and blocking, and needs
