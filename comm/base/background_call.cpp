@@ -38,8 +38,6 @@ class ReserveThread {
     queue_->changed.notify_one();
     idle ? thread_.join() : thread_.detach();
   }
-  ReserveThread(const ReserveThread&) = delete;
-  ReserveThread& operator=(const ReserveThread&) = delete;
 
   void add(std::shared_ptr<BackgroundJob> job) {
     const std::lock_guard lock(queue_->mutex);

@@ -18,8 +18,6 @@ class BackgroundCall {
   explicit BackgroundCall(std::function<void()> call);
   /// Leaves the call behind unless it has been joined.
   ~BackgroundCall();
-  BackgroundCall(const BackgroundCall&) = delete;
-  BackgroundCall& operator=(const BackgroundCall&) = delete;
 
   /// Waits for the call to end, and returns whether it has.
   [[nodiscard]] bool ends_by(Clock::time_point deadline) const;

@@ -23,8 +23,6 @@ class DirectoryStore {
  public:
   explicit DirectoryStore(const std::string& path) : directory_(std::filesystem::absolute(path)) {}
   ~DirectoryStore() { close(reserve_); }
-  DirectoryStore(const DirectoryStore&) = delete;
-  DirectoryStore& operator=(const DirectoryStore&) = delete;
 
   void set(const std::string& key, const std::string& value) {
     std::filesystem::create_directories(directory_);

@@ -30,8 +30,6 @@ class BeforeFinalize {
     MPI_Comm_delete_attr(MPI_COMM_SELF, key_);
     MPI_Comm_free_keyval(&key_);
   }
-  BeforeFinalize(const BeforeFinalize&) = delete;
-  BeforeFinalize& operator=(const BeforeFinalize&) = delete;
 
  private:
   std::function<void()> action_;

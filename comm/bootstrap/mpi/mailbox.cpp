@@ -4,8 +4,6 @@
 
 #include "comm/bootstrap/mpi/checks.hpp"
 
-// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests are completed by MPI_Test, or given up on
-
 namespace gradsync::detail::mpi {
 
 Mailbox::Mailbox(MPI_Comm communicator) : communicator_(communicator) {
@@ -71,5 +69,3 @@ bool Mailbox::flushed() {
 }
 
 }  // namespace gradsync::detail::mpi
-
-// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)

@@ -6,8 +6,6 @@
 #include "comm/bootstrap/mpi/checks.hpp"
 #include "comm/bootstrap/mpi/roll_call.hpp"
 
-// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests are completed by MPI_Test, perhaps in a later call
-
 namespace gradsync::detail::mpi {
 namespace {
 
@@ -104,5 +102,3 @@ void time_out_with_roll_call(MPI_Comm communicator, const Wait& wait) {
 }
 
 }  // namespace gradsync::detail::mpi
-
-// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)

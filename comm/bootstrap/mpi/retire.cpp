@@ -7,8 +7,6 @@
 #include "comm/bootstrap/mpi/checks.hpp"
 #include "comm/bootstrap/mpi/mailbox.hpp"
 
-// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests are completed by a later call's MPI_Test
-
 namespace gradsync::detail::mpi {
 namespace {
 
@@ -137,5 +135,3 @@ void retire(MPI_Comm communicator, Retirement retirement) noexcept {
 void finish_retirements_at_finalize() { Retirements::get(); }
 
 }  // namespace gradsync::detail::mpi
-
-// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)

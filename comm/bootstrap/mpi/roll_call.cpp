@@ -17,7 +17,6 @@ RollCall::RollCall(MPI_Comm communicator) : communicator_(communicator) {
   heard_[static_cast<std::size_t>(rank_)] = true;
 }
 
-// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): an empty message has no buffer to wait for
 void RollCall::tell(int peer) {
   MPI_Request request = MPI_REQUEST_NULL;
   check(MPI_Isend(nullptr, 0, MPI_BYTE, peer, kTag, communicator_, &request), "MPI_Isend");
@@ -25,7 +24,6 @@ void RollCall::tell(int peer) {
   told_[static_cast<std::size_t>(peer)] = true;
   begun_ = true;
 }
-// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
 
 void RollCall::listen() {
   while (true) {

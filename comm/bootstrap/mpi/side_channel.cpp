@@ -22,7 +22,6 @@ std::unique_ptr<SideChannel> split_channel(MPI_Comm parent, int color, int key, 
 
 class MpiChannel final : public SideChannel {
  public:
-  // NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): the mailbox completes its receive with MPI_Test
   MpiChannel(MPI_Comm own, Clock::duration patience)
       : communicator_(own), patience_(patience), mailbox_(std::make_shared<Mailbox>(own)) {
     MPI_Comm_rank(own, &rank_);
