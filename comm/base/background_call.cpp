@@ -13,19 +13,7 @@
 namespace gradsync::detail {
 namespace {
 
-struct BackgroundJob {
-  std::function<void()> call;
-  std::promise<void> result{};
-
-  void run() {
-    try {
-      std::exchange(call, {})();
-      result.set_value();
-    } catch (...) {
-      result.set_exception(std::current_exception());
-    }
-  }
-};
+using BackgroundJob = std::packaged_task<void()>;
 
 class ReserveThread {
  public:
@@ -62,7 +50,7 @@ class ReserveThread {
       if (queue.jobs.empty()) return;
       const auto job = queue.jobs.front();
       lock.unlock();
-      job->run();
+      (*job)();
       lock.lock();
       queue.jobs.pop_front();
     }
@@ -75,10 +63,11 @@ class ReserveThread {
 }  // namespace
 
 BackgroundCall::BackgroundCall(std::function<void()> call) {
-  const auto job = std::make_shared<BackgroundJob>(std::move(call));
-  result_ = job->result.get_future();
+  // The exchange destroys what the call has captured before the result becomes ready.
+  const auto job = std::make_shared<BackgroundJob>([call = std::move(call)]() mutable { std::exchange(call, {})(); });
+  result_ = job->get_future();
   try {
-    thread_ = std::thread([job] { job->run(); });
+    thread_ = std::thread([job] { (*job)(); });
   } catch (const std::system_error&) {
     if (const auto reserve = PerProcess<ReserveThread>::get()) {
       reserve->add(job);

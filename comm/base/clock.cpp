@@ -43,33 +43,22 @@ class Ticker {
     // A forked child has no ticker.
     [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, lift_ceiling);
     const std::lock_guard lock(mutex_);
-    thread_ = std::thread([this] { run(); });
+    thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
     // The process may be stopped before the thread first runs.
     tick();
   }
-  ~Ticker() {
-    {
-      const std::lock_guard lock(mutex_);
-      stopping_ = true;
-    }
-    changed_.notify_one();
-    thread_.join();
-  }
-  Ticker(const Ticker&) = delete;
-  Ticker& operator=(const Ticker&) = delete;
 
  private:
-  void run() {
+  void run(const std::stop_token& stop) {
     pthread_setname_np(pthread_self(), "gradsync-clock");
     std::unique_lock lock(mutex_);
-    while (!changed_.wait_for(lock, kTickPeriod, [&] { return stopping_; })) tick();
+    while (!stopped_.wait_for(lock, stop, kTickPeriod, [&] { return stop.stop_requested(); })) tick();
     lift_ceiling();
   }
 
   std::mutex mutex_;
-  std::condition_variable changed_;
-  bool stopping_ = false;
-  std::thread thread_;
+  std::condition_variable_any stopped_;
+  std::jthread thread_;
 };
 
 }  // namespace
