@@ -37,7 +37,7 @@ endif
 if has_mpi
   comm_sources += files(
     'bootstrap/mpi/checks.cpp', 'bootstrap/mpi/mailbox.cpp', 'bootstrap/mpi/rendezvous.cpp', 'bootstrap/mpi/retire.cpp',
-    'bootstrap/mpi/roll_call.cpp', 'bootstrap/mpi/side_channel.cpp',
+    'bootstrap/mpi/side_channel.cpp',
     'host/allreduce.cpp', 'host/collectives.cpp', 'host/device_staging.cpp', 'host/engine.cpp', 'host/host_backend.cpp',
     'host/shard_exchange.cpp', 'host/transport.cpp', 'host/worker.cpp',
     'host/shm/fork_guard.cpp', 'host/shm/host_team.cpp', 'host/shm/shared_file.cpp', 'host/shm/shared_memory.cpp',
