@@ -1,9 +1,7 @@
-#include <gradsync/stream.hpp>
+#include "comm/device/current_stream.hpp"
 
 #include <algorithm>
 #include <utility>
-
-#include "comm/device/current_stream.hpp"
 
 namespace gradsync {
 

@@ -16,13 +16,8 @@ Context Context::make(int rank, int size, Device device, Timeout timeout, Diagno
 }
 
 Context Context::for_part(int part_rank, int part_size) const {
-  return {part_rank,
-          part_size,
-          device,
-          timeout,
-          diagnostics,
-          std::make_shared<Failure>(" [ranks as numbered in a split group]", failure->extensions()),
-          FlightRecorder::make(recorder.get())};
+  auto own = std::make_shared<Failure>(" [ranks as numbered in a split group]", failure->extensions());
+  return {part_rank, part_size, device, timeout, diagnostics, std::move(own), FlightRecorder::make(recorder.get())};
 }
 
 Context Context::for_new_communicator() const {

@@ -16,10 +16,7 @@ class Extensions {
   /// No wait times out before this.
   [[nodiscard]] Clock::time_point not_before() const { return not_before_; }
   /// Until when this rank's own extensions postpone the deadlines.
-  [[nodiscard]] Clock::time_point own_end() const {
-    const std::lock_guard lock(mutex_);
-    return own_end_locked();
-  }
+  [[nodiscard]] Clock::time_point own_end() const { return own_end_; }
 
   void open(Clock::time_point limit) {
     const std::lock_guard lock(mutex_);
@@ -40,15 +37,16 @@ class Extensions {
   }
 
  private:
-  [[nodiscard]] Clock::time_point own_end_locked() const {
-    return open_.empty() ? closed_end_ : std::max(closed_end_, *open_.rbegin());
+  void update() {
+    own_end_ = open_.empty() ? closed_end_ : std::max(closed_end_, *open_.rbegin());
+    not_before_ = std::max(granted_, own_end_.load());
   }
-  void update() { not_before_ = std::max(granted_, own_end_locked()); }
 
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
   std::multiset<Clock::time_point> open_;
   Clock::time_point closed_end_;
   Clock::time_point granted_;
+  std::atomic<Clock::time_point> own_end_;
   std::atomic<Clock::time_point> not_before_;
 };
 

@@ -5,7 +5,6 @@
 #include <array>
 #include <fstream>
 #include <nlohmann/json.hpp>
-#include <random>
 
 namespace gradsync::detail {
 namespace {
@@ -26,15 +25,6 @@ OrderedJson to_json(const FlightRecorder::Record& record) {
 }
 
 }  // namespace
-
-FlightRecorder::Scope::Scope(FlightRecorder& recorder, int comm_id, Label label, bool collective)
-    : recorder_(recorder), label_(recorder.note(comm_id, label, Signature::of(label.what), collective)) {
-  recorder_.advance(label_, State::started);
-}
-
-FlightRecorder::Scope::~Scope() { recorder_.advance(label_, State::done); }
-
-FlightRecorder::FlightRecorder() : file_id_(std::random_device()()) {}
 
 std::shared_ptr<FlightRecorder> FlightRecorder::make(const FlightRecorder* parent) {
   auto made = std::make_shared<FlightRecorder>();

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <random>
 #include <vector>
 
 #include "comm/health/failure.hpp"
@@ -41,8 +42,11 @@ class FlightRecorder {
   /// Records a blocking call for as long as it lasts.
   class Scope {
    public:
-    Scope(FlightRecorder& recorder, int comm_id, Label label, bool collective = true);
-    ~Scope();
+    Scope(FlightRecorder& recorder, int comm_id, Label label, bool collective = true)
+        : recorder_(recorder), label_(recorder.note(comm_id, label, Signature::of(label.what), collective)) {
+      recorder_.advance(label_, State::started);
+    }
+    ~Scope() { recorder_.advance(label_, State::done); }
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
 
@@ -53,8 +57,6 @@ class FlightRecorder {
     Label label_;
   };
 
-  /// Communicator 0 starts out open.
-  FlightRecorder();
   /// The recorders of a group and of those split from it know each other, because a rank that waits in one of them is
   /// not to blame for being late in another.
   static std::shared_ptr<FlightRecorder> make(const FlightRecorder* parent = nullptr);
@@ -114,7 +116,7 @@ class FlightRecorder {
   std::mutex progress_mutex_;
   std::map<int, std::function<Progress()>> progress_;
   /// Keeps the files of different groups and runs apart.
-  std::uint32_t file_id_;
+  std::uint32_t file_id_ = std::random_device()();
 };
 
 }  // namespace gradsync::detail

@@ -180,15 +180,13 @@ std::optional<Testimonies> SideProtocol::seek_verdict() {
   return inquiry_.testimonies(context_.recorder->status());
 }
 
-void SideProtocol::flush() {
+void SideProtocol::announce_and_flush(const SideChannel::Message& message) {
+  channel_->announce(message);
   std::ignore = poll_until(Clock::now() + 500ms, [&] { return channel_->flushed(); });
 }
 
 void SideProtocol::announce_failure() {
-  attempt([&] {
-    channel_->announce({Topic::failure, encode(context_.failure->report())});
-    flush();
-  });
+  attempt([&] { announce_and_flush({Topic::failure, encode(context_.failure->report())}); });
 }
 
 void SideProtocol::announce_departure() {
@@ -198,8 +196,7 @@ void SideProtocol::announce_departure() {
   attempt([&] {
     Status status = context_.recorder->status();
     status.depart();
-    channel_->announce({Topic::departure, encode(Answer{.rank = context_.rank, .status = std::move(status)})});
-    flush();
+    announce_and_flush({Topic::departure, encode(Answer{.rank = context_.rank, .status = std::move(status)})});
   });
 }
 

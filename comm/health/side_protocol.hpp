@@ -47,7 +47,7 @@ class SideProtocol {
   void watch(const std::optional<FlightRecorder::Record>& subject);
   void report_stall(const FlightRecorder::Record& subject);
   std::optional<Testimonies> seek_verdict();
-  void flush();
+  void announce_and_flush(const SideChannel::Message& message);
 
   Context context_;
   SideChannel* channel_;

@@ -134,8 +134,9 @@ Complaint complain_of_lateness(const Status& status, const Record& subject) {
   return {Blame::elsewhere, fmt::format("{}: it is in {}", text, busy)};
 }
 
-Complaint complain_of_status(const Testimony& answer, const Status& status, const Record& subject, int self,
-                             Occasion occasion) {
+Complaint complain_of_status(const Testimony& answer, const Record& subject, int self, Occasion occasion) {
+  if (!answer.status) return {};
+  const Status& status = *answer.status;
   if (Complaint complaint = complain_of_leaving(status, subject, self); complaint.blame != Blame::none)
     return complaint;
   const auto issued = has_issued(status, subject, self);
@@ -153,16 +154,16 @@ Complaint complain_of_status(const Testimony& answer, const Status& status, cons
 }
 
 Complaint complain(const Testimony& answer, const Record& subject, int self, Occasion occasion) {
-  Complaint complaint =
-      answer.status ? complain_of_status(answer, *answer.status, subject, self, occasion) : Complaint{};
+  Complaint complaint = complain_of_status(answer, subject, self, occasion);
   if (answer.reply == Testimony::Reply::answered || complaint.blame <= Blame::absent) return complaint;
   if (answer.reply == Testimony::Reply::pending) return {};
   return {answer.status ? Blame::fell_silent : Blame::silent, kSilence};
 }
 
-Finding word(const std::map<std::string, std::vector<int>>& ranks_by_complaint) {
+Finding word(const std::map<std::string, std::vector<int>>& ranks_by_complaint, Blame blame, const Record& subject,
+             int self) {
   constexpr std::size_t kMostClauses = 4;
-  Finding finding;
+  Finding finding{.hopeless = blame == Blame::left};
   std::size_t clauses = 0;
   std::size_t unnamed = 0;
   for (const auto& [text, ranks] : ranks_by_complaint) {
@@ -175,15 +176,8 @@ Finding word(const std::map<std::string, std::vector<int>>& ranks_by_complaint) 
     finding.cause += fmt::format("{}{}{} {}", clauses > 1 ? "; " : "", each ? "each of " : "", name_ranks(ranks), text);
   }
   if (unnamed > 0) finding.cause += fmt::format("; {} more ranks are late", unnamed);
-  return finding;
-}
-
-Finding word(const std::map<std::string, std::vector<int>>& ranks_by_complaint, Blame blame, const Record& subject,
-             int self) {
-  Finding finding = word(ranks_by_complaint);
   if (is_message(subject))
     finding.cause = fmt::format("rank {} is in {}, but {}", self, subject.signature.text(), finding.cause);
-  finding.hopeless = blame == Blame::left;
   return finding;
 }
 

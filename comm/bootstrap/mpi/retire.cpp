@@ -23,11 +23,23 @@ class RetiredCommunicator {
   /// Returns true once nothing is left to do.
   bool advance() noexcept {
     try {
-      return try_to_advance();
+      if (!sums_) start_sum();
+      const auto& mailbox = retirement_.mailbox;
+      if (mailbox) mailbox->receive();
+      if (!is_complete(request_)) return false;
+      const std::vector<std::int64_t>& sums = *sums_;
+      if (mailbox) {
+        int rank = 0;
+        MPI_Comm_rank(communicator_, &rank);
+        if (mailbox->received() < sums[kFirstMailbox + static_cast<std::size_t>(rank)] || !mailbox->flushed())
+          return false;
+        retirement_.mailbox.reset();
+      }
+      if (sums[kBalance] == 0 && sums[kUsers] == 0) MPI_Comm_free(&communicator_);
     } catch (const std::exception&) {
       give_up();
-      return true;
     }
+    return true;
   }
 
   /// A collective cannot be cancelled, so its buffer has to stay.
@@ -52,23 +64,6 @@ class RetiredCommunicator {
     check(MPI_Iallreduce(MPI_IN_PLACE, sums.data(), static_cast<int>(sums.size()), MPI_INT64_T, MPI_SUM, communicator_,
                          &request_),
           "MPI_Iallreduce");
-  }
-
-  bool try_to_advance() {
-    if (!sums_) start_sum();
-    const auto& mailbox = retirement_.mailbox;
-    if (mailbox) mailbox->receive();
-    if (!is_complete(request_)) return false;
-    const std::vector<std::int64_t>& sums = *sums_;
-    if (mailbox) {
-      int rank = 0;
-      MPI_Comm_rank(communicator_, &rank);
-      if (mailbox->received() < sums[kFirstMailbox + static_cast<std::size_t>(rank)] || !mailbox->flushed())
-        return false;
-      retirement_.mailbox.reset();
-    }
-    if (sums[kBalance] == 0 && sums[kUsers] == 0) MPI_Comm_free(&communicator_);
-    return true;
   }
 
   MPI_Comm communicator_;

@@ -157,33 +157,24 @@ HWY_INLINE std::size_t sum_from(std::size_t at, D d, const Reduction& reduction,
   return at;
 }
 
-/// Applies `operation` to `value` and `operand` in f64. `D` has no more lanes than a vector has doubles.
-template <class D, class Operation>
-HWY_INLINE hn::Vec<D> in_f64(D d, hn::Vec<D> value, double operand, Operation operation) {
-  const hn::Rebind<double, D> wide;
-  if constexpr (std::is_same_v<hn::TFromD<D>, double>) {
-    return operation(value, hn::Set(d, operand));
-  } else if constexpr (hn::MaxLanes(D()) == 1) {
-    // Highway's own scalar conversion saturates where it should overflow.
-    return hn::Set(d, static_cast<float>(operation(static_cast<double>(hn::GetLane(value)), operand)));
-  } else {
-    return hn::DemoteTo(d, operation(hn::PromoteTo(wide, value), hn::Set(wide, operand)));
-  }
+template <bool Divides, class V>
+HWY_INLINE V multiply_or_divide(V a, V b) {
+  return Divides ? a / b : a * b;
 }
 
-struct Times {
-  template <class V>
-  HWY_INLINE V operator()(V a, V b) const {
-    return a * b;
+/// Multiplies or divides `value` by `operand` in f64. `D` has no more lanes than a vector has doubles.
+template <bool Divides, class D>
+HWY_INLINE hn::Vec<D> in_f64(D d, hn::Vec<D> value, double operand) {
+  const hn::Rebind<double, D> wide;
+  if constexpr (std::is_same_v<hn::TFromD<D>, double>) {
+    return multiply_or_divide<Divides>(value, hn::Set(d, operand));
+  } else if constexpr (hn::MaxLanes(D()) == 1) {
+    // Highway's own scalar conversion saturates where it should overflow.
+    return hn::Set(d, static_cast<float>(multiply_or_divide<Divides, double>(hn::GetLane(value), operand)));
+  } else {
+    return hn::DemoteTo(d, multiply_or_divide<Divides>(hn::PromoteTo(wide, value), hn::Set(wide, operand)));
   }
-};
-
-struct Over {
-  template <class V>
-  HWY_INLINE V operator()(V a, V b) const {
-    return a / b;
-  }
-};
+}
 
 /// As `sum_from`, for weights and divisors that f32 may not hold.
 template <class From, class To, class D>
@@ -193,9 +184,9 @@ HWY_INLINE std::size_t weigh_from(std::size_t at, D d, const Reduction& reductio
     auto total = hn::Neg(hn::Zero(d));
     for (std::size_t s = 0; s < reduction.sources.size(); ++s) {
       const auto term = load(d, static_cast<const From*>(reduction.sources[s]) + at);
-      total = hn::Add(total, reduction.weights.empty() ? term : in_f64(d, term, reduction.weights[s], Times()));
+      total = hn::Add(total, reduction.weights.empty() ? term : in_f64<false>(d, term, reduction.weights[s]));
     }
-    store<To>(d, hn::Mul(in_f64(d, total, reduction.divisor, Over()), scale), reduction.destinations, at);
+    store<To>(d, hn::Mul(in_f64<true>(d, total, reduction.divisor), scale), reduction.destinations, at);
   }
   return at;
 }
