@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "comm/health/failure.hpp"
+#include "comm/health/messages.hpp"
 #include "comm/health/signature.hpp"
-#include "comm/health/status.hpp"
 
 namespace gradsync::detail {
 
