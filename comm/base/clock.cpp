@@ -21,19 +21,19 @@ constexpr std::chrono::milliseconds kTickPeriod{100};
 constexpr std::chrono::milliseconds kLongestGap{300};
 
 struct alignas(64) ClockState {
-  std::atomic<Clock::duration> left_out{};
+  std::atomic<Clock::duration> stopped_for{};
   std::atomic<Clock::time_point> ceiling = Clock::time_point::max();
 };
 constinit ClockState clock_state;
 
 Clock::duration steady_time() { return std::chrono::steady_clock::now().time_since_epoch(); }
 
-void lift_ceiling() { clock_state.ceiling = Clock::time_point::max(); }
+void remove_ceiling() { clock_state.ceiling = Clock::time_point::max(); }
 
 void tick() {
   const Clock::duration steady = steady_time();
-  const auto now = std::min(Clock::time_point(steady - clock_state.left_out.load()), clock_state.ceiling.load());
-  clock_state.left_out = steady - now.time_since_epoch();
+  const auto now = std::min(Clock::time_point(steady - clock_state.stopped_for.load()), clock_state.ceiling.load());
+  clock_state.stopped_for = steady - now.time_since_epoch();
   clock_state.ceiling = now + kLongestGap;
 }
 
@@ -41,7 +41,7 @@ class Ticker {
  public:
   Ticker() {
     // A forked child has no ticker.
-    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, lift_ceiling);
+    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, remove_ceiling);
     const std::lock_guard lock(mutex_);
     thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
     // The process may be stopped before the thread first runs.
@@ -53,7 +53,7 @@ class Ticker {
     pthread_setname_np(pthread_self(), "gradsync-clock");
     std::unique_lock lock(mutex_);
     while (!stopped_.wait_for(lock, stop, kTickPeriod, [&] { return stop.stop_requested(); })) tick();
-    lift_ceiling();
+    remove_ceiling();
   }
 
   std::mutex mutex_;
@@ -66,8 +66,8 @@ class Ticker {
 // The order of the three reads keeps the result right if the process is stopped between any two of them.
 Clock::time_point Clock::now() noexcept {
   const time_point ceiling = clock_state.ceiling;
-  const duration left_out = clock_state.left_out;
-  return std::min(time_point(steady_time() - left_out), ceiling);
+  const duration stopped_for = clock_state.stopped_for;
+  return std::min(time_point(steady_time() - stopped_for), ceiling);
 }
 
 std::shared_ptr<const void> watch_for_stops() { return PerProcess<Ticker>::get_or_make(); }

@@ -27,15 +27,15 @@ class DirectoryStore {
   void set(const std::string& key, const std::string& value) {
     std::filesystem::create_directories(directory_);
     // Renamed into place, so that a reader never sees half a value.
-    const auto draft = directory_ / fmt::format(".{}.{:x}", key, std::random_device()());
+    const auto temporary = directory_ / fmt::format(".{}.{:x}", key, std::random_device()());
     const int error = with_descriptor([&] {
-      std::ofstream file(draft, std::ios::binary);
+      std::ofstream file(temporary, std::ios::binary);
       file << value;
       file.close();
       return file ? 0 : errno;
     });
-    if (error != 0) throw std::system_error(error, std::generic_category(), "cannot write " + draft.string());
-    std::filesystem::rename(draft, directory_ / key);
+    if (error != 0) throw std::system_error(error, std::generic_category(), "cannot write " + temporary.string());
+    std::filesystem::rename(temporary, directory_ / key);
   }
 
   std::optional<std::string> get(const std::string& key) {

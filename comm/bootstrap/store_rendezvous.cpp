@@ -37,7 +37,7 @@ class Rendezvous {
     store_.set(hello_key(rank_), nonce);
     std::string answer;
     if (!poll([&] { return (answer = store_.get(id_key(rank_)).value_or("")).starts_with(nonce); })) {
-      const Finding finding = judge_rank_0();
+      const Finding finding = diagnose_missing_id();
       give_up();
       wait_.time_out_with(finding);
     }
@@ -49,7 +49,7 @@ class Rendezvous {
   void wait_for_all_ranks(const std::string& id) const {
     const std::string all_here = id + kAllHere;
     try {
-      const bool in_time = rank_ == 0 ? hand_out(id) : poll([&] { return hello(0) == all_here; });
+      const bool in_time = rank_ == 0 ? distribute_id(id) : poll([&] { return hello(0) == all_here; });
       if (!in_time) time_out(id);
     } catch (const GroupError&) {
       give_up();
@@ -75,7 +75,7 @@ class Rendezvous {
     });
   }
 
-  [[nodiscard]] bool hand_out(const std::string& id) const {
+  [[nodiscard]] bool distribute_id(const std::string& id) const {
     store_.set(hello_key(0), id);
     std::vector<std::string> answered(static_cast<std::size_t>(size_));
     std::vector<int> missing(answered.size() - 1);
@@ -91,16 +91,16 @@ class Rendezvous {
     });
   }
 
-  static Finding not_known(const std::vector<int>& gave_up) {
+  static Finding gave_up_finding(const std::vector<int>& gave_up) {
     return {fmt::format("{} gave up waiting for the others, in this start-up or in an earlier one with the same store",
                         name_ranks(gave_up))};
   }
 
   /// For a rank that has got no id.
-  [[nodiscard]] Finding judge_rank_0() const {
+  [[nodiscard]] Finding diagnose_missing_id() const {
     const auto began = Clock::now();
     const std::string theirs = hello(0);
-    if (theirs == kGaveUp) return not_known({0});
+    if (theirs == kGaveUp) return gave_up_finding({0});
     // Rank 0 makes two calls for each rank in a round, and may have just missed this rank in the one before.
     const bool may_be_busy =
         !theirs.empty() && !theirs.ends_with(kAllHere) && (Clock::now() - began) * 8 * size_ > timeout_;
@@ -111,7 +111,7 @@ class Rendezvous {
   [[noreturn]] void time_out(const std::string& id) const {
     // Lower ranks go first, so that not all of them read every key.
     std::this_thread::sleep_for(100ms * static_cast<int>(std::bit_width(static_cast<unsigned>(rank_))));
-    std::vector<int> never_came;
+    std::vector<int> missing;
     std::vector<int> gave_up;
     bool unanswered = false;
     for (int rank = 1; rank < size_; ++rank) {
@@ -120,11 +120,11 @@ class Rendezvous {
       if (theirs.ends_with(kNonceEnd)) {
         unanswered = unanswered || !store_.get(id_key(rank)).value_or("").starts_with(theirs);
       } else if (theirs != id) {
-        (theirs == kGaveUp ? gave_up : never_came).push_back(rank);
+        (theirs == kGaveUp ? gave_up : missing).push_back(rank);
       }
     }
-    if (!never_came.empty()) wait_.time_out_with({"still waiting for " + name_ranks(never_came), never_came});
-    if (!gave_up.empty()) wait_.time_out_with(not_known(gave_up));
+    if (!missing.empty()) wait_.time_out_with({"still waiting for " + name_ranks(missing), missing});
+    if (!gave_up.empty()) wait_.time_out_with(gave_up_finding(gave_up));
     // A rank that has not been given the id cannot answer an inquiry, however healthy it is.
     const std::string cause = "not all ranks have finished the rendezvous";
     if (unanswered) wait_.time_out_with({cause});

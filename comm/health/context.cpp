@@ -21,11 +21,11 @@ Context Context::for_part(int part_rank, int part_size) const {
 }
 
 Context Context::for_new_communicator() const {
-  Context twin = *this;
-  twin.comm_id = recorder->open_communicator();
+  Context copy = *this;
+  copy.comm_id = recorder->open_communicator();
   // A Reducer's operations follow from what the ranks compared when they made it.
-  twin.diagnostics.check_operations = false;
-  return twin;
+  copy.diagnostics.check_operations = false;
+  return copy;
 }
 
 }  // namespace gradsync::detail

@@ -29,38 +29,38 @@ Failure::Failure(std::string suffix, std::shared_ptr<Extensions> extensions)
   }
 }
 
-void Failure::listen_to(const std::shared_ptr<Alarm>& alarm) {
+void Failure::listen_to(const std::shared_ptr<Alarm>& notifier) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(alarms_, [](const auto& known) { return known.expired(); });
-  alarms_.push_back(alarm);
+  std::erase_if(notifiers_, [](const auto& known) { return known.expired(); });
+  notifiers_.push_back(notifier);
 }
 
-void Failure::assign(const std::shared_ptr<Investigator>& investigator) {
+void Failure::set_diagnoser(const std::shared_ptr<Diagnoser>& diagnoser) {
   const std::lock_guard lock(mutex_);
-  investigator_ = investigator;
+  diagnoser_ = diagnoser;
 }
 
-std::shared_ptr<Investigator> Failure::investigator() const {
+std::shared_ptr<Diagnoser> Failure::diagnoser() const {
   const std::lock_guard lock(mutex_);
-  return investigator_.lock();
+  return diagnoser_.lock();
 }
 
-void Failure::keep(Report report, bool here) {
+void Failure::record_first(Report report, bool here) {
   {
     const std::lock_guard lock(mutex_);
     if (happened()) return;
     report_ = std::move(report);
     if (here) report_.message += suffix_;
-    for (const auto& known : alarms_) {
-      const auto alarm = known.lock();
-      if (!alarm) continue;
-      damage_ += alarm->damage();
-      alarm->publish(report_);
+    for (const auto& known : notifiers_) {
+      const auto notifier = known.lock();
+      if (!notifier) continue;
+      local_consequence_ += notifier->damage();
+      notifier->publish(report_);
     }
     // Only now may a caller see the error, and so start to overwrite memory that other ranks were reading.
     happened_.store(true, std::memory_order_release);
   }
-  if (const auto assigned = investigator()) assigned->group_failed(here);
+  if (const auto current = diagnoser()) current->group_failed(here);
 }
 
 void Failure::record_current_exception(int rank) {
@@ -68,10 +68,10 @@ void Failure::record_current_exception(int rank) {
     throw;
   } catch (const std::exception& error) {
     const bool from_peer = dynamic_cast<const PeerError*>(&error) != nullptr;
-    const Investigation inquiry = from_peer ? investigate({}, Occasion::error) : Investigation{};
-    if (const auto& finding = inquiry.finding) {
+    const Diagnosis diagnosis = from_peer ? investigate({}, Occasion::error) : Diagnosis{};
+    if (const auto& finding = diagnosis.finding) {
       record({fmt::format("{}, and rank {} saw {}", finding->cause, rank, error.what()), finding->culprits});
-    } else if (from_peer && !inquiry.all_answered) {
+    } else if (from_peer && !diagnosis.all_answered) {
       record({fmt::format("rank {} saw {}{}", rank, error.what(), kCulpritUnknown)});
     } else {
       record({fmt::format("rank {} failed: {}", rank, error.what()), {rank}});
@@ -81,14 +81,14 @@ void Failure::record_current_exception(int rank) {
   }
 }
 
-Investigation Failure::investigate(const Label& label, Occasion occasion) {
-  const auto assigned = investigator();
-  return assigned && !happened() ? assigned->investigate(label, occasion) : Investigation{};
+Diagnosis Failure::investigate(const Label& label, Occasion occasion) {
+  const auto current = diagnoser();
+  return current && !happened() ? current->investigate(label, occasion) : Diagnosis{};
 }
 
 void Failure::await_news_spread() const {
-  if (const auto assigned = news_spread_ ? nullptr : investigator()) assigned->await_news_spread();
-  news_spread_ = true;
+  if (const auto current = propagated_ ? nullptr : diagnoser()) current->await_news_spread();
+  propagated_ = true;
 }
 
 void Failure::raise(Report report) {
@@ -101,21 +101,21 @@ void Failure::check() const {
 }
 
 void Failure::refresh() {
-  std::optional<Report> news;
+  std::optional<Report> published;
   {
     const std::lock_guard lock(mutex_);
-    for (const auto& known : alarms_) {
-      if (const auto alarm = known.lock(); alarm && !news) news = alarm->poll();
+    for (const auto& known : notifiers_) {
+      if (const auto notifier = known.lock(); notifier && !published) published = notifier->poll();
     }
   }
-  if (news) adopt(std::move(*news));
+  if (published) adopt(std::move(*published));
 }
 
 void Failure::throw_first() const {
   // A caller that hears of the failure may end the process, or overwrite memory that other ranks are still reading.
   await_news_spread();
-  if (report_.timed_out) throw TimeoutError(report_.message + damage_, report_.culprits);
-  throw GroupError(report_.message + damage_, report_.culprits);
+  if (report_.timed_out) throw TimeoutError(report_.message + local_consequence_, report_.culprits);
+  throw GroupError(report_.message + local_consequence_, report_.culprits);
 }
 
 bool Wait::run(std::function<void()> call) const {
@@ -136,9 +136,9 @@ void Wait::time_out(std::string_view cause, std::vector<int> culprits) const {
 void Wait::time_out_waiting_for(std::vector<int> ranks) const {
   std::ranges::sort(ranks);
   ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
-  const Investigation inquiry = failure_.investigate(label_, Occasion::timeout);
-  if (inquiry.finding) time_out_with(*inquiry.finding);
-  if (inquiry.asked) time_out_with({"it has not finished"});
+  const Diagnosis diagnosis = failure_.investigate(label_, Occasion::timeout);
+  if (diagnosis.finding) time_out_with(*diagnosis.finding);
+  if (diagnosis.asked) time_out_with({"it has not finished"});
   time_out_with({"still waiting for " + name_ranks(ranks), ranks});
 }
 
@@ -175,13 +175,13 @@ std::string name_ranks(std::span<const int> ranks) {
 
 RankGroups group_by_value(std::span<const std::optional<std::uint64_t>> answers) {
   RankGroups groups;
-  std::map<std::uint64_t, std::size_t> places;
+  std::map<std::uint64_t, std::size_t> group_of_value;
   for (std::size_t rank = 0; rank < answers.size(); ++rank) {
     const auto answer = answers[rank];
     if (!answer) continue;
-    const std::size_t place = places.try_emplace(*answer, places.size()).first->second;
-    groups.resize(places.size());
-    groups[place].push_back(static_cast<int>(rank));
+    const std::size_t group = group_of_value.try_emplace(*answer, group_of_value.size()).first->second;
+    groups.resize(group_of_value.size());
+    groups[group].push_back(static_cast<int>(rank));
   }
   std::ranges::stable_sort(groups, std::greater(), &std::vector<int>::size);
   return groups;

@@ -55,7 +55,7 @@ struct Finding {
 };
 
 /// What came of asking the other ranks.
-struct Investigation {
+struct Diagnosis {
   /// Nothing if there is no evidence against any rank.
   std::optional<Finding> finding{};
   /// Whether there was a side channel to ask on.
@@ -64,11 +64,11 @@ struct Investigation {
 };
 
 /// What a failure needs from the side channel.
-class Investigator {
+class Diagnoser {
  public:
-  virtual ~Investigator() = default;
+  virtual ~Diagnoser() = default;
   /// Call only if the group is about to fail. Returns within `kLongestInquiry`, and the other calls within `kGrace`.
-  virtual Investigation investigate(const Label& label, Occasion occasion) = 0;
+  virtual Diagnosis investigate(const Label& label, Occasion occasion) = 0;
   /// `here`, and not on a rank that has told this one.
   virtual void group_failed(bool here) noexcept = 0;
   /// After a failure: waits until the flight record is written, and the other ranks should have heard.
@@ -84,13 +84,13 @@ class Failure {
 
   [[nodiscard]] const std::shared_ptr<Extensions>& extensions() const { return extensions_; }
 
-  void listen_to(const std::shared_ptr<Alarm>& alarm);
-  void assign(const std::shared_ptr<Investigator>& investigator);
+  void listen_to(const std::shared_ptr<Alarm>& notifier);
+  void set_diagnoser(const std::shared_ptr<Diagnoser>& diagnoser);
 
   /// Keeps `report` if it is the first, and tells the other ranks.
-  void record(Report report) { keep(std::move(report), true); }
+  void record(Report report) { record_first(std::move(report), true); }
   /// Keeps another rank's report if it is the first.
-  void adopt(Report report) { keep(std::move(report), false); }
+  void adopt(Report report) { record_first(std::move(report), false); }
   /// Records the exception being handled as a failure of rank `rank`, unless the group has failed already.
   void record_current_exception(int rank);
   /// Records `report`, then throws the first error.
@@ -109,7 +109,7 @@ class Failure {
   [[nodiscard]] const Report& report() const noexcept { return report_; }
 
   /// Asks the other ranks who is to blame, for a group that is about to fail.
-  Investigation investigate(const Label& label, Occasion occasion);
+  Diagnosis investigate(const Label& label, Occasion occasion);
   /// After a failure: waits until the other ranks should have heard of it.
   void await_news_spread() const;
 
@@ -118,8 +118,8 @@ class Failure {
   [[nodiscard]] bool memory_at_risk() const noexcept { return memory_at_risk_; }
 
  private:
-  void keep(Report report, bool here);
-  std::shared_ptr<Investigator> investigator() const;
+  void record_first(Report report, bool here);
+  std::shared_ptr<Diagnoser> diagnoser() const;
   [[noreturn]] void throw_first() const;
 
   std::string suffix_;
@@ -127,11 +127,11 @@ class Failure {
   std::shared_ptr<const void> clock_thread_;
   std::shared_ptr<const void> reserve_thread_;
   mutable std::mutex mutex_;
-  mutable std::atomic<bool> news_spread_ = false;
-  std::vector<std::weak_ptr<Alarm>> alarms_;
-  std::weak_ptr<Investigator> investigator_;
+  mutable std::atomic<bool> propagated_ = false;
+  std::vector<std::weak_ptr<Alarm>> notifiers_;
+  std::weak_ptr<Diagnoser> diagnoser_;
   Report report_;
-  std::string damage_;
+  std::string local_consequence_;
   std::atomic<bool> happened_ = false;
   std::atomic<bool> memory_at_risk_ = false;
 };

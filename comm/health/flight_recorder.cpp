@@ -28,11 +28,11 @@ OrderedJson to_json(const FlightRecorder::Record& record) {
 
 std::shared_ptr<FlightRecorder> FlightRecorder::make(const FlightRecorder* parent) {
   auto made = std::make_shared<FlightRecorder>();
-  if (parent != nullptr) made->family_ = parent->family_;
-  Family& family = *made->family_;
-  const std::lock_guard lock(family.mutex);
-  std::erase_if(family.members, [](const auto& member) { return member.expired(); });
-  family.members.push_back(made);
+  if (parent != nullptr) made->related_ = parent->related_;
+  Related& related = *made->related_;
+  const std::lock_guard lock(related.mutex);
+  std::erase_if(related.members, [](const auto& member) { return member.expired(); });
+  related.members.push_back(made);
   return made;
 }
 
@@ -64,14 +64,14 @@ void FlightRecorder::report_progress(int comm_id, std::function<Progress()> prog
 
 FlightRecorder::Record* FlightRecorder::at(std::uint64_t number) {
   if (number >= oldest()) return &ring_[number % kCapacity];
-  const auto found = overdue_.find(number);
-  return found == overdue_.end() ? nullptr : &found->second;
+  const auto found = evicted_.find(number);
+  return found == evicted_.end() ? nullptr : &found->second;
 }
 
 std::vector<const FlightRecorder::Record*> FlightRecorder::kept() {
   std::vector<const Record*> records;
-  records.reserve(overdue_.size() + kCapacity);
-  for (const auto& [number, record] : overdue_) records.push_back(&record);
+  records.reserve(evicted_.size() + kCapacity);
+  for (const auto& [number, record] : evicted_) records.push_back(&record);
   for (std::uint64_t number = oldest(); number < next_; ++number) records.push_back(at(number));
   return records;
 }
@@ -80,7 +80,7 @@ Label FlightRecorder::note(int comm_id, Label label, const Signature& signature,
   const std::lock_guard lock(mutex_);
   label.record = next_++;
   Record& slot = ring_[label.record % kCapacity];
-  if (slot.label.record != 0 && slot.state != State::done) overdue_.emplace(slot.label.record, slot);
+  if (slot.label.record != 0 && slot.state != State::done) evicted_.emplace(slot.label.record, slot);
   slot = {label,     comm_id,       collective ? ++communicators_[comm_id] : 0,
           signature, State::issued, std::chrono::system_clock::now()};
   if (collective && shared_order) slot.position = ++last_position_;
@@ -92,7 +92,7 @@ Label FlightRecorder::note(int comm_id, Label label, const Signature& signature,
 void FlightRecorder::advance(const Label& label, State state) {
   const std::lock_guard lock(mutex_);
   if (Record* record = at(label.record)) record->state = std::max(record->state, state);
-  if (state == State::done) overdue_.erase(label.record);
+  if (state == State::done) evicted_.erase(label.record);
 }
 
 std::optional<FlightRecorder::Record> FlightRecorder::find(const Label& label) {
@@ -105,7 +105,7 @@ std::optional<FlightRecorder::Record> FlightRecorder::find(const Label& label) {
 }
 
 const FlightRecorder::Record* FlightRecorder::oldest_unfinished_locked() {
-  if (!overdue_.empty()) return &overdue_.begin()->second;
+  if (!evicted_.empty()) return &evicted_.begin()->second;
   unfinished_ = std::max(unfinished_, oldest());
   while (unfinished_ < next_ && at(unfinished_)->state == State::done) ++unfinished_;
   return unfinished_ < next_ ? at(unfinished_) : nullptr;
@@ -159,8 +159,8 @@ std::string FlightRecorder::describe(const Record& record) const {
 }
 
 std::string FlightRecorder::busy_elsewhere() {
-  const std::lock_guard lock(family_->mutex);
-  for (const auto& known : family_->members) {
+  const std::lock_guard lock(related_->mutex);
+  for (const auto& known : related_->members) {
     const auto member = known.lock();
     const auto record = member && member.get() != this ? member->oldest_unfinished() : std::nullopt;
     if (record) return record->label.text_with_step() + " of another group";
@@ -202,11 +202,11 @@ std::filesystem::path FlightRecorder::write(const std::filesystem::path& folder,
   std::filesystem::create_directories(folder, error);
   if (!error) {
     // Renamed into place, because the launcher may kill this process at any moment.
-    const auto draft = folder / fmt::format(".{}.{:x}", path.filename().string(), std::random_device()());
-    std::ofstream file(draft);
+    const auto temporary = folder / fmt::format(".{}.{:x}", path.filename().string(), std::random_device()());
+    std::ofstream file(temporary);
     file << document.dump(1, ' ', false, OrderedJson::error_handler_t::replace) << '\n';
     file.close();
-    file ? std::filesystem::rename(draft, path, error) : error.assign(errno, std::generic_category());
+    file ? std::filesystem::rename(temporary, path, error) : error.assign(errno, std::generic_category());
   }
   if (error) throw FileError(fmt::format("{}: {}", path.string(), error.message()));
   return path;

@@ -80,12 +80,12 @@ class FlightRecorder {
   std::filesystem::path write(const std::filesystem::path& folder, int rank, int size, const Failure& failure);
 
  private:
-  struct Family {
+  struct Related {
     std::mutex mutex;
     std::vector<std::weak_ptr<FlightRecorder>> members;
   };
 
-  /// The oldest unfinished operation of another member of the family, or nothing.
+  /// The oldest unfinished operation of another member of the related, or nothing.
   std::string busy_elsewhere();
   /// Null if it is no longer kept.
   Record* at(std::uint64_t number);
@@ -100,7 +100,7 @@ class FlightRecorder {
   std::mutex mutex_;
   std::vector<Record> ring_{kCapacity};
   /// Pushed out of the ring before they were done. They are the ones that a diagnosis is about.
-  std::map<std::uint64_t, Record> overdue_;
+  std::map<std::uint64_t, Record> evicted_;
   std::uint64_t next_ = 1;
   /// All before it are done.
   std::uint64_t unfinished_ = 1;
@@ -110,7 +110,7 @@ class FlightRecorder {
   std::map<int, std::uint64_t> closed_communicators_;
   int communicators_opened_ = 1;
   std::map<int, MessageCounts> messages_;
-  std::shared_ptr<Family> family_ = std::make_shared<Family>();
+  std::shared_ptr<Related> related_ = std::make_shared<Related>();
   std::uint64_t last_position_ = 0;
 
   std::mutex progress_mutex_;

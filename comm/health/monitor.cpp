@@ -12,7 +12,7 @@
 
 namespace gradsync::detail {
 
-class Monitor::Thread final : public Investigator, public std::enable_shared_from_this<Thread> {
+class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_this<Thread> {
  public:
   Thread(const Context& context, std::unique_ptr<SideChannel> channel)
       : context_(context), channel_(std::move(channel)), protocol_(context, channel_.get()) {}
@@ -22,14 +22,14 @@ class Monitor::Thread final : public Investigator, public std::enable_shared_fro
     {
       const std::lock_guard lock(mutex_);
       thread_ = std::thread([self = shared_from_this()] { self->run(); });
-      own_id_ = thread_.get_id();
+      thread_id_ = thread_.get_id();
       running_ = true;
     }
-    if (channel_) sign_off_at_exit();
+    if (channel_) stop_at_exit();
   }
 
   /// Returns whether the thread has ended.
-  bool sign_off() {
+  bool signal_and_wait() {
     std::unique_lock lock(mutex_);
     stopping_ = true;
     changed_.notify_all();
@@ -37,23 +37,23 @@ class Monitor::Thread final : public Investigator, public std::enable_shared_fro
   }
 
   void stop() {
-    const bool ended = sign_off();
+    const bool ended = signal_and_wait();
     if (thread_.joinable()) ended ? thread_.join() : thread_.detach();
     if (ended) channel_.reset();
   }
 
   [[nodiscard]] SideChannel* channel() const { return channel_.get(); }
 
-  Investigation investigate(const Label& label, Occasion occasion) override {
+  Diagnosis investigate(const Label& label, Occasion occasion) override {
     if (!has_channel_) return {};
     const auto subject = context_.recorder->find(label).value_or(FlightRecorder::Record{});
     std::unique_lock lock(mutex_);
     verdict_wanted_ = true;
     changed_.notify_all();
-    changed_.wait_until(lock, Clock::now() + kLongestInquiry, [&] { return testimonies_ || !running_; });
-    if (!testimonies_) return {.asked = true};
-    const auto answered = [](const Testimony& testimony) { return testimony.reply == Testimony::Reply::answered; };
-    return {judge(subject, context_.rank, *testimonies_, occasion), true, std::ranges::all_of(*testimonies_, answered)};
+    changed_.wait_until(lock, Clock::now() + kLongestInquiry, [&] { return statuses_ || !running_; });
+    if (!statuses_) return {.asked = true};
+    const auto answered = [](const Testimony& peer) { return peer.reply == Testimony::Reply::answered; };
+    return {judge(subject, context_.rank, *statuses_, occasion), true, std::ranges::all_of(*statuses_, answered)};
   }
 
   void group_failed(bool here) noexcept override {
@@ -72,7 +72,7 @@ class Monitor::Thread final : public Investigator, public std::enable_shared_fro
     written_ = true;
     changed_.notify_all();
     // `abort` throws nothing, and may be the process's last act too.
-    if (std::this_thread::get_id() != own_id_)
+    if (std::this_thread::get_id() != thread_id_)
       changed_.wait_until(lock, Clock::now() + kGrace, [&] { return !running_; });
   }
 
@@ -86,28 +86,28 @@ class Monitor::Thread final : public Investigator, public std::enable_shared_fro
 
  private:
   /// The monitors of the groups that are alive.
-  struct Roster {
+  struct LiveMonitors {
     std::mutex mutex;
     std::vector<std::weak_ptr<Thread>> threads;
   };
 
   // A program may call `exit` or `MPI_Finalize`, or return from `main`, with a group that it never released.
-  void sign_off_at_exit() {
+  void stop_at_exit() {
     channel_->before_closing([self = weak_from_this()] {
-      if (const auto alive = self.lock()) alive->sign_off();
+      if (const auto alive = self.lock()) alive->signal_and_wait();
     });
     [[maybe_unused]] static const int registered = std::atexit([] {
-      const auto roster = PerProcess<Roster>::get();
-      if (!roster) return;
-      const std::lock_guard lock(roster->mutex);
-      for (const auto& known : roster->threads) {
-        if (const auto alive = known.lock()) alive->sign_off();
+      const auto live = PerProcess<LiveMonitors>::get();
+      if (!live) return;
+      const std::lock_guard lock(live->mutex);
+      for (const auto& known : live->threads) {
+        if (const auto alive = known.lock()) alive->signal_and_wait();
       }
     });
-    roster_ = PerProcess<Roster>::get_or_make();
-    const std::lock_guard lock(roster_->mutex);
-    std::erase_if(roster_->threads, [](const auto& known) { return known.expired(); });
-    roster_->threads.push_back(weak_from_this());
+    live_monitors_ = PerProcess<LiveMonitors>::get_or_make();
+    const std::lock_guard lock(live_monitors_->mutex);
+    std::erase_if(live_monitors_->threads, [](const auto& known) { return known.expired(); });
+    live_monitors_->threads.push_back(weak_from_this());
   }
 
   void run() {
@@ -119,10 +119,10 @@ class Monitor::Thread final : public Investigator, public std::enable_shared_fro
       if (stopping_ || failed_) break;
       wanted = verdict_wanted_;
       lock.unlock();
-      auto testimonies = protocol_.attend(wanted, Clock::now() - wake_at);
+      auto statuses = protocol_.poll(wanted, Clock::now() - wake_at);
       lock.lock();
-      if (!testimonies || testimonies_) continue;
-      testimonies_ = std::move(testimonies);
+      if (!statuses || statuses_) continue;
+      statuses_ = std::move(statuses);
       changed_.notify_all();
     }
     const bool failed = failed_;
@@ -141,7 +141,7 @@ class Monitor::Thread final : public Investigator, public std::enable_shared_fro
   bool has_channel_ = channel_ != nullptr && context_.size > 1;
   /// The thread's own.
   SideProtocol protocol_;
-  std::shared_ptr<Roster> roster_;
+  std::shared_ptr<LiveMonitors> live_monitors_;
   std::thread thread_;
 
   std::mutex mutex_;
@@ -152,15 +152,15 @@ class Monitor::Thread final : public Investigator, public std::enable_shared_fro
   bool failed_ = false;
   bool failed_here_ = false;
   bool written_ = false;
-  std::thread::id own_id_;
+  std::thread::id thread_id_;
   /// A wait has failed, and its thread needs the others' answers. That happens once: the group fails next.
   bool verdict_wanted_ = false;
-  std::optional<Testimonies> testimonies_;
+  std::optional<Testimonies> statuses_;
 };
 
 Monitor::Monitor(const Context& context, std::unique_ptr<SideChannel> channel)
     : thread_(std::make_shared<Thread>(context, std::move(channel))) {
-  context.failure->assign(thread_);
+  context.failure->set_diagnoser(thread_);
   try {
     thread_->start();
   } catch (const std::system_error& error) {

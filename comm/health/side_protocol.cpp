@@ -11,11 +11,11 @@ SideProtocol::SideProtocol(Context context, SideChannel* channel)
     : context_(std::move(context)),
       channel_(channel),
       period_(channel_ != nullptr ? channel_->period() : 100ms),
-      patience_(std::min<Timeout>(context_.timeout / 3, 30s)),
+      stall_threshold_(std::min<Timeout>(context_.timeout / 3, 30s)),
       inquiry_(context_.rank, context_.size) {}
 
 // One turn is long enough for a question to be written and read.
-Clock::duration SideProtocol::turn() const {
+Clock::duration SideProtocol::stagger_delay() const {
   const auto turns = static_cast<int>(std::bit_width(static_cast<unsigned>(context_.rank)));
   const Clock::duration latency = channel_ != nullptr ? channel_->latency() : 0s;
   return std::min<Clock::duration>(turns * period_, 700ms) + std::min<Clock::duration>(turns * 6 * latency, 3s);
@@ -23,39 +23,39 @@ Clock::duration SideProtocol::turn() const {
 
 // The group can do without its side channel, so trouble there is no reason to fail it.
 template <class Call>
-void SideProtocol::attempt(Call call) {
+void SideProtocol::try_channel(Call call) {
   if (channel_ == nullptr) return;
   try {
     call();
   } catch (const std::exception& error) {
-    if (!std::exchange(complained_, true)) context_.log.warn("the side channel does not work: {}", error.what());
+    if (!std::exchange(warned_, true)) context_.log.warn("the side channel does not work: {}", error.what());
     channel_works_ = false;
     inquiry_.note_disturbance();
   }
 }
 
-std::optional<Testimonies> SideProtocol::attend(bool verdict_wanted, Clock::duration overslept) {
+std::optional<Testimonies> SideProtocol::poll(bool verdict_wanted, Clock::duration overslept) {
   if (context_.recorder->all_communicators_closed()) {
     announce_departure();
     return std::nullopt;
   }
   inquiry_.note_delay(overslept);
   channel_works_ = true;
-  attempt([&] { listen(); });
-  std::optional<Testimonies> testimonies;
+  try_channel([&] { receive(); });
+  std::optional<Testimonies> statuses;
   if (verdict_wanted) {
-    testimonies = seek_verdict();
+    statuses = collect_statuses();
   } else {
-    watch(context_.recorder->oldest_unfinished());
+    check_for_stall(context_.recorder->oldest_unfinished());
   }
-  attempt([&] {
-    ask();
+  try_channel([&] {
+    send_question();
     renew_lease();
   });
-  return testimonies;
+  return statuses;
 }
 
-void SideProtocol::listen() {
+void SideProtocol::receive() {
   const std::vector<int> awaited = inquiry_.awaited();
   const auto began = Clock::now();
   const auto messages = channel_->receive(awaited);
@@ -63,9 +63,9 @@ void SideProtocol::listen() {
   for (const SideChannel::Message& message : messages) {
     switch (message.topic) {
       case Topic::failure: return context_.failure->adopt(decode<Report>(message.text));
-      case Topic::question: hear(decode<Question>(message.text)); break;
+      case Topic::question: handle(decode<Question>(message.text)); break;
       case Topic::answer:
-      case Topic::departure: hear(decode<Answer>(message.text)); break;
+      case Topic::departure: handle(decode<Answer>(message.text)); break;
       case Topic::lease:
         lease_end_ = Clock::now() + Timeout(decode<Lease>(message.text).milliseconds);
         context_.failure->extensions()->grant(lease_end_);
@@ -75,11 +75,11 @@ void SideProtocol::listen() {
   inquiry_.note_listened(began);
 }
 
-void SideProtocol::hear(const Question& question) {
-  (question.final ? others_asked_finally_at_ : others_asked_at_) = Clock::now();
+void SideProtocol::handle(const Question& question) {
+  (question.final ? others_asked_final_at_ : others_asked_at_) = Clock::now();
   if (inquiry_.running()) {
-    const bool outranked = question.final == inquiry_.is_final() ? question.asker < context_.rank : question.final;
-    if (outranked && !concluded_) {
+    const bool superseded = question.final == inquiry_.is_final() ? question.asker < context_.rank : question.final;
+    if (superseded && !collected_) {
       inquiry_.end();
       stall_ = Stall::handled;
     } else {
@@ -91,7 +91,7 @@ void SideProtocol::hear(const Question& question) {
   last_answered_ = question;
 }
 
-void SideProtocol::hear(Answer answer) {
+void SideProtocol::handle(Answer answer) {
   inquiry_.note_answer(answer, Clock::now());
   if (answer.status.departed) departed_[answer.rank] = std::move(answer.status);
 }
@@ -101,10 +101,10 @@ void SideProtocol::begin_inquiry(bool final) {
   for (const auto& [rank, status] : departed_) inquiry_.note_answer({.rank = rank, .status = status}, Clock::now());
 }
 
-void SideProtocol::ask() {
+void SideProtocol::send_question() {
   const auto began = Clock::now();
   const auto question = inquiry_.due(began);
-  if (!question || concluded_) return;
+  if (!question || collected_) return;
   channel_->announce({Topic::question, encode(*question)});
   inquiry_.note_sent(began, Clock::now());
 }
@@ -116,7 +116,7 @@ void SideProtocol::renew_lease() {
   if (!extending_since_) extending_since_ = now;
   // Where many ranks have an extension, the first lease serves for all. So they take turns, unless one has long waited.
   const Clock::duration eighth = context_.timeout / 8;
-  const Clock::duration stagger = std::min(turn(), eighth);
+  const Clock::duration stagger = std::min(stagger_delay(), eighth);
   const bool urgent = others_asked_at_ > now - context_.timeout;
   if (!urgent && now < *extending_since_ + stagger) return;
   const auto end = std::min(limit, now + context_.timeout);
@@ -125,7 +125,7 @@ void SideProtocol::renew_lease() {
   lease_end_ = end;
 }
 
-void SideProtocol::watch(const std::optional<FlightRecorder::Record>& subject) {
+void SideProtocol::check_for_stall(const std::optional<FlightRecorder::Record>& subject) {
   const auto now = Clock::now();
   const std::uint64_t number = subject ? subject->label.record : 0;
   if (std::exchange(watched_, number) != number || !subject) {
@@ -137,12 +137,12 @@ void SideProtocol::watch(const std::optional<FlightRecorder::Record>& subject) {
   if (const auto finding = judge_departures(*subject, context_.rank, departed_))
     return context_.failure->record({subject->label.failed(finding->cause), finding->culprits});
 
-  if (stall_ == Stall::none && now >= watched_since_ + patience_ + turn()) {
+  if (stall_ == Stall::none && now >= watched_since_ + stall_threshold_ + stagger_delay()) {
     const auto recently = [&](const auto& when) { return when && now < *when + inquiry_.silence_limit(); };
-    const bool leaves_it =
-        (others_asked_at_ > watched_since_ && recently(others_asked_at_)) || recently(others_asked_finally_at_);
-    stall_ = leaves_it ? Stall::handled : Stall::asking;
-    if (!leaves_it && channel_ != nullptr) begin_inquiry(false);
+    const bool defer =
+        (others_asked_at_ > watched_since_ && recently(others_asked_at_)) || recently(others_asked_final_at_);
+    stall_ = defer ? Stall::handled : Stall::asking;
+    if (!defer && channel_ != nullptr) begin_inquiry(false);
   }
   if (stall_ == Stall::asking && (channel_ == nullptr || !channel_works_ || inquiry_.settled())) report_stall(*subject);
 }
@@ -156,12 +156,12 @@ void SideProtocol::report_stall(const FlightRecorder::Record& subject) {
     return context_.failure->record({subject.label.failed(finding->cause), finding->culprits});
   if (Clock::now() < context_.failure->extensions()->not_before()) return;
   context_.log.warn("{} has waited {:.3g} s of {:g}{}", subject.label.text_with_step(),
-                    std::chrono::duration<double>(patience_).count(), seconds(context_.timeout),
+                    std::chrono::duration<double>(stall_threshold_).count(), seconds(context_.timeout),
                     finding ? ": " + finding->cause : "");
 }
 
-std::optional<Testimonies> SideProtocol::seek_verdict() {
-  if (concluded_) return std::nullopt;
+std::optional<Testimonies> SideProtocol::collect_statuses() {
+  if (collected_) return std::nullopt;
   const auto now = Clock::now();
   if (!verdict_wanted_since_) {
     verdict_wanted_since_ = now;
@@ -170,12 +170,12 @@ std::optional<Testimonies> SideProtocol::seek_verdict() {
     if (!oldest || oldest->label.record != watched_) inquiry_.end();
   }
   const Clock::duration waited = now - *verdict_wanted_since_;
-  const bool leaves_it = others_asked_finally_at_ && now < *others_asked_finally_at_ + inquiry_.silence_limit();
-  if (!inquiry_.is_final() && !leaves_it && (inquiry_.running() || waited >= turn())) begin_inquiry(true);
+  const bool defer = others_asked_final_at_ && now < *others_asked_final_at_ + inquiry_.silence_limit();
+  if (!inquiry_.is_final() && !defer && (inquiry_.running() || waited >= stagger_delay())) begin_inquiry(true);
 
   const bool gives_up = waited >= (channel_works_ ? kLongestInquiry - 1s : kGrace);
   if (!gives_up && !(inquiry_.is_final() && inquiry_.settled())) return std::nullopt;
-  concluded_ = true;
+  collected_ = true;
   if (!inquiry_.is_final()) begin_inquiry(true);
   return inquiry_.testimonies(context_.recorder->status());
 }
@@ -186,14 +186,14 @@ void SideProtocol::announce_and_flush(const SideChannel::Message& message) {
 }
 
 void SideProtocol::announce_failure() {
-  attempt([&] { announce_and_flush({Topic::failure, encode(context_.failure->report())}); });
+  try_channel([&] { announce_and_flush({Topic::failure, encode(context_.failure->report())}); });
 }
 
 void SideProtocol::announce_departure() {
   if (std::exchange(departure_announced_, true)) return;
   // At a job's end the store may be gone already, which is worth no warning.
-  complained_ = true;
-  attempt([&] {
+  warned_ = true;
+  try_channel([&] {
     Status status = context_.recorder->status();
     status.depart();
     announce_and_flush({Topic::departure, encode(Answer{.rank = context_.rank, .status = std::move(status)})});

@@ -24,45 +24,45 @@ class SideProtocol {
   /// `channel` may be null.
   SideProtocol(Context context, SideChannel* channel);
 
-  /// How often `attend` should be called. Any thread may ask.
+  /// How often `poll` should be called. Any thread may ask.
   [[nodiscard]] Clock::duration period() const { return period_; }
 
   /// Handles what has arrived and sends what is due. `overslept` is how late this call comes. Once a verdict is wanted,
   /// some call within `kLongestInquiry` returns what the ranks have said, unless another rank gives the verdict first.
-  std::optional<Testimonies> attend(bool verdict_wanted, Clock::duration overslept);
+  std::optional<Testimonies> poll(bool verdict_wanted, Clock::duration overslept);
   void announce_failure();
   void announce_departure();
 
  private:
   /// How long this rank lets lower ones go first.
-  [[nodiscard]] Clock::duration turn() const;
+  [[nodiscard]] Clock::duration stagger_delay() const;
   template <class Call>
-  void attempt(Call call);
-  void listen();
-  void hear(const Question& question);
-  void hear(Answer answer);
+  void try_channel(Call call);
+  void receive();
+  void handle(const Question& question);
+  void handle(Answer answer);
   void begin_inquiry(bool final);
-  void ask();
+  void send_question();
   void renew_lease();
-  void watch(const std::optional<FlightRecorder::Record>& subject);
+  void check_for_stall(const std::optional<FlightRecorder::Record>& subject);
   void report_stall(const FlightRecorder::Record& subject);
-  std::optional<Testimonies> seek_verdict();
+  std::optional<Testimonies> collect_statuses();
   void announce_and_flush(const SideChannel::Message& message);
 
   Context context_;
   SideChannel* channel_;
   Clock::duration period_;
   /// How long a wait may last before it is a stall.
-  Clock::duration patience_;
-  bool complained_ = false;
+  Clock::duration stall_threshold_;
+  bool warned_ = false;
   bool channel_works_ = true;
 
   Inquiry inquiry_;
   Question last_answered_{};
   std::optional<Clock::time_point> others_asked_at_;
-  std::optional<Clock::time_point> others_asked_finally_at_;
+  std::optional<Clock::time_point> others_asked_final_at_;
   std::optional<Clock::time_point> verdict_wanted_since_;
-  bool concluded_ = false;
+  bool collected_ = false;
 
   /// The number of the oldest unfinished flight record, or 0.
   std::uint64_t watched_ = 0;

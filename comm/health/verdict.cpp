@@ -21,7 +21,7 @@ const CommunicatorStatus::Collective* find_collective(const Testimony& answer, i
   return found == own->nearby.end() ? nullptr : &*found;
 }
 
-std::optional<Finding> find_difference(const Testimonies& answers, int comm_id, std::uint64_t sequence) {
+std::optional<Finding> find_mismatch_at(const Testimonies& answers, int comm_id, std::uint64_t sequence) {
   std::vector<std::optional<std::uint64_t>> digests(answers.size());
   for (std::size_t rank = 0; rank < answers.size(); ++rank) {
     if (const auto* issued = find_collective(answers[rank], comm_id, sequence)) digests[rank] = issued->digest;
@@ -38,7 +38,7 @@ std::optional<Finding> find_difference(const Testimonies& answers, int comm_id, 
 }
 
 /// The first place, up to the subject's, at which the ranks launched collectives of different communicators.
-std::optional<Finding> find_crossing(const Record& subject, int self, const Testimonies& answers) {
+std::optional<Finding> find_order_mismatch(const Record& subject, int self, const Testimonies& answers) {
   const auto launch_at = [&](int rank, std::uint64_t position) -> const Launch* {
     const auto& answer = answers[static_cast<std::size_t>(rank)].status;
     if (!answer) return nullptr;
@@ -73,7 +73,7 @@ enum class Blame : std::uint8_t {
   /// It has not answered since this rank began to wait.
   silent,
   /// It has stopped answering.
-  fell_silent,
+  stopped_answering,
   /// It is waiting in another operation.
   elsewhere,
   /// Its device has not reached the operation.
@@ -81,9 +81,9 @@ enum class Blame : std::uint8_t {
   none
 };
 
-constexpr const char* kSilence = "gave no answer (it is stopped, killed or cut off)";
+constexpr const char* kNoAnswerText = "gave no answer (it is stopped, killed or cut off)";
 
-struct Complaint {
+struct Evidence {
   Blame blame = Blame::none;
   /// Follows the rank's name.
   std::string text{};
@@ -112,7 +112,7 @@ std::optional<bool> has_issued(const Status& status, const Record& subject, int 
   return subject.comm_id >= status.communicators_opened ? std::optional(false) : std::nullopt;
 }
 
-Complaint complain_of_leaving(const Status& status, const Record& subject, int self) {
+Evidence departure_evidence(const Status& status, const Record& subject, int self) {
   const CommunicatorStatus* communicator = find_communicator(status, subject.comm_id);
   const bool closed = status.departed || (communicator != nullptr && communicator->closed);
   if (!closed || has_issued(status, subject, self) != false) return {};
@@ -121,7 +121,7 @@ Complaint complain_of_leaving(const Status& status, const Record& subject, int s
           fmt::format("has {} without issuing it", left_group ? "left the group" : "destroyed its Reducer")};
 }
 
-Complaint complain_of_lateness(const Status& status, const Record& subject) {
+Evidence straggler_evidence(const Status& status, const Record& subject) {
   const CommunicatorStatus* communicator = find_communicator(status, subject.comm_id);
   std::string text = communicator != nullptr && !communicator->progress.text.empty()
                          ? describe(communicator->progress, subject)
@@ -134,39 +134,37 @@ Complaint complain_of_lateness(const Status& status, const Record& subject) {
   return {Blame::elsewhere, fmt::format("{}: it is in {}", text, busy)};
 }
 
-Complaint complain_of_status(const Testimony& answer, const Record& subject, int self, Occasion occasion) {
+Evidence status_evidence(const Testimony& answer, const Record& subject, int self, Occasion occasion) {
   if (!answer.status) return {};
   const Status& status = *answer.status;
-  if (Complaint complaint = complain_of_leaving(status, subject, self); complaint.blame != Blame::none)
-    return complaint;
+  if (Evidence evidence = departure_evidence(status, subject, self); evidence.blame != Blame::none) return evidence;
   const auto issued = has_issued(status, subject, self);
   if (status.departed) {
     if (!status.busy_with.empty()) return {Blame::silent, "has ended in the middle of " + status.busy_with};
-    return issued ? Complaint{} : Complaint{Blame::fell_silent, "has left the group"};
+    return issued ? Evidence{} : Evidence{Blame::stopped_answering, "has left the group"};
   }
   if (occasion == Occasion::error) return {};
   // A peer that has issued its end of a message may be held up by an earlier one.
-  if (issued == false || (is_message(subject) && !status.busy_with.empty()))
-    return complain_of_lateness(status, subject);
+  if (issued == false || (is_message(subject) && !status.busy_with.empty())) return straggler_evidence(status, subject);
   const auto* collective = find_collective(answer, subject.comm_id, subject.sequence);
   if (collective == nullptr || collective->started) return {};
   return {Blame::behind, "has issued it, but not finished the work that comes first on its stream"};
 }
 
-Complaint complain(const Testimony& answer, const Record& subject, int self, Occasion occasion) {
-  Complaint complaint = complain_of_status(answer, subject, self, occasion);
-  if (answer.reply == Testimony::Reply::answered || complaint.blame <= Blame::absent) return complaint;
+Evidence evidence_against(const Testimony& answer, const Record& subject, int self, Occasion occasion) {
+  Evidence evidence = status_evidence(answer, subject, self, occasion);
+  if (answer.reply == Testimony::Reply::answered || evidence.blame <= Blame::absent) return evidence;
   if (answer.reply == Testimony::Reply::pending) return {};
-  return {answer.status ? Blame::fell_silent : Blame::silent, kSilence};
+  return {answer.status ? Blame::stopped_answering : Blame::silent, kNoAnswerText};
 }
 
-Finding word(const std::map<std::string, std::vector<int>>& ranks_by_complaint, Blame blame, const Record& subject,
-             int self) {
+Finding make_finding(const std::map<std::string, std::vector<int>>& ranks_by_text, Blame blame, const Record& subject,
+                     int self) {
   constexpr std::size_t kMostClauses = 4;
   Finding finding{.hopeless = blame == Blame::left};
   std::size_t clauses = 0;
   std::size_t unnamed = 0;
-  for (const auto& [text, ranks] : ranks_by_complaint) {
+  for (const auto& [text, ranks] : ranks_by_text) {
     finding.culprits.insert(finding.culprits.end(), ranks.begin(), ranks.end());
     if (++clauses > kMostClauses) {
       unnamed += ranks.size();
@@ -188,20 +186,20 @@ std::optional<Finding> find_stragglers(const Record& subject, int self, const Te
   for (int rank = 0; rank < std::ssize(answers); ++rank) {
     if (is_message(subject) && rank != subject.signature.peer) continue;
     const Testimony& answer = answers[static_cast<std::size_t>(rank)];
-    const Complaint complaint = complain(answer, subject, self, occasion);
-    by_blame[complaint.blame][complaint.text].push_back(rank);
-    if (answer.reply != Testimony::Reply::answered && complaint.blame > Blame::absent) unanswered.push_back(rank);
+    const Evidence evidence = evidence_against(answer, subject, self, occasion);
+    by_blame[evidence.blame][evidence.text].push_back(rank);
+    if (answer.reply != Testimony::Reply::answered && evidence.blame > Blame::absent) unanswered.push_back(rank);
     any_pending = any_pending || answer.reply == Testimony::Reply::pending;
   }
-  const auto& [blame, complaints] = *by_blame.begin();
+  const auto& [blame, ranks_by_text] = *by_blame.begin();
   // A rank that waits for something else may be waiting for one that has not answered yet.
   if (blame == Blame::none || (blame >= Blame::elsewhere && any_pending)) return std::nullopt;
-  Finding finding = word(complaints, blame, subject, self);
+  Finding finding = make_finding(ranks_by_text, blame, subject, self);
   if (finding.culprits.size() == answers.size()) return std::nullopt;
   // A straggler may be waiting for a dead rank in a collective of the caller's own. Or else the straggler is at fault,
   // and the other rank has only lost its side channel. Nothing tells these apart.
   if (blame == Blame::absent && !unanswered.empty())
-    return Finding{fmt::format("{} {}, and {}", name_ranks(unanswered), kSilence, finding.cause)};
+    return Finding{fmt::format("{} {}, and {}", name_ranks(unanswered), kNoAnswerText, finding.cause)};
   return finding;
 }
 
@@ -209,13 +207,13 @@ std::optional<Finding> find_stragglers(const Record& subject, int self, const Te
 std::optional<Finding> find_root_cause(const Record& subject, int self, const Testimonies& answers, Occasion occasion) {
   if (!is_message(subject)) return std::nullopt;
   const Testimony& peer = answers.at(static_cast<std::size_t>(subject.signature.peer));
-  if (complain(peer, subject, self, occasion).blame != Blame::elsewhere) return std::nullopt;
+  if (evidence_against(peer, subject, self, occasion).blame != Blame::elsewhere) return std::nullopt;
   std::vector<int> silent;
   for (int rank = 0; rank < std::ssize(answers); ++rank) {
     if (answers[static_cast<std::size_t>(rank)].reply == Testimony::Reply::silent) silent.push_back(rank);
   }
   if (silent.empty()) return std::nullopt;
-  return word({{kSilence, silent}}, Blame::silent, subject, self);
+  return make_finding({{kNoAnswerText, silent}}, Blame::silent, subject, self);
 }
 
 }  // namespace
@@ -225,10 +223,10 @@ std::optional<Finding> judge(const Record& subject, int self, const Testimonies&
   // have nothing to do with them.
   constexpr std::uint64_t kHistory = 8;
   const std::uint64_t back = occasion == Occasion::stall ? 1 : kHistory;
-  std::optional<Finding> finding = find_crossing(subject, self, answers);
+  std::optional<Finding> finding = find_order_mismatch(subject, self, answers);
   for (auto sequence = std::max(subject.sequence, back) - back + 1; sequence <= subject.sequence && !finding;
        ++sequence) {
-    finding = find_difference(answers, subject.comm_id, sequence);
+    finding = find_mismatch_at(answers, subject.comm_id, sequence);
   }
   if (!finding) finding = find_root_cause(subject, self, answers, occasion);
   if (!finding && (subject.sequence != 0 || is_message(subject) || occasion == Occasion::error))
@@ -238,13 +236,13 @@ std::optional<Finding> judge(const Record& subject, int self, const Testimonies&
 }
 
 std::optional<Finding> judge_departures(const Record& subject, int self, const std::map<int, Status>& departed) {
-  std::map<std::string, std::vector<int>> complaints;
+  std::map<std::string, std::vector<int>> ranks_by_text;
   for (const auto& [rank, status] : departed) {
     if (is_message(subject) && rank != subject.signature.peer) continue;
-    const Complaint complaint = complain_of_leaving(status, subject, self);
-    if (complaint.blame == Blame::left) complaints[complaint.text].push_back(rank);
+    const Evidence evidence = departure_evidence(status, subject, self);
+    if (evidence.blame == Blame::left) ranks_by_text[evidence.text].push_back(rank);
   }
-  return complaints.empty() ? std::nullopt : std::optional(word(complaints, Blame::left, subject, self));
+  return ranks_by_text.empty() ? std::nullopt : std::optional(make_finding(ranks_by_text, Blame::left, subject, self));
 }
 
 }  // namespace gradsync::detail

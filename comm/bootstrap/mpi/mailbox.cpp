@@ -10,11 +10,11 @@ Mailbox::Mailbox(MPI_Comm communicator) : communicator_(communicator) {
   int size = 0;
   MPI_Comm_size(communicator, &size);
   sent_.resize(static_cast<std::size_t>(size));
-  expect_message();
+  post_receive();
 }
 
 Mailbox::~Mailbox() {
-  const auto let_go = [](MPI_Request& request, const std::shared_ptr<const std::string>& buffer) {
+  const auto release = [](MPI_Request& request, const std::shared_ptr<const std::string>& buffer) {
     int finished = 0;
     MPI_Test(&request, &finished, MPI_STATUS_IGNORE);
     if (finished != 0 || request == MPI_REQUEST_NULL) return;
@@ -22,11 +22,11 @@ Mailbox::~Mailbox() {
     keep_forever(buffer);
   };
   if (incoming_ != MPI_REQUEST_NULL) MPI_Cancel(&incoming_);
-  let_go(incoming_, inbox_);
-  for (Outgoing& message : outgoing_) let_go(message.request, message.text);
+  release(incoming_, inbox_);
+  for (Outgoing& message : outgoing_) release(message.request, message.text);
 }
 
-void Mailbox::expect_message() {
+void Mailbox::post_receive() {
   check(MPI_Irecv(inbox_->data(), SideChannel::kMostBytes, MPI_CHAR, MPI_ANY_SOURCE, MPI_ANY_TAG, communicator_,
                   &incoming_),
         "MPI_Irecv");
@@ -47,7 +47,7 @@ std::vector<SideChannel::Message> Mailbox::receive() {
   // Open MPI may need one call to take a message off the wire, and another to say so.
   for (int idle_calls = 0; idle_calls < 2;) {
     // A receive that has failed leaves no request behind.
-    if (incoming_ == MPI_REQUEST_NULL) expect_message();
+    if (incoming_ == MPI_REQUEST_NULL) post_receive();
     MPI_Status status{};
     if (!is_complete(incoming_, &status)) {
       ++idle_calls;

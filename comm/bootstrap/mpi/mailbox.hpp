@@ -39,7 +39,7 @@ class Mailbox {
     MPI_Request request = MPI_REQUEST_NULL;
   };
 
-  void expect_message();
+  void post_receive();
 
   MPI_Comm communicator_;
   std::shared_ptr<std::string> inbox_ = std::make_shared<std::string>(SideChannel::kMostBytes, '\0');

@@ -17,9 +17,9 @@ class RollCall {
     int size = 0;
     MPI_Comm_size(communicator, &size);
     MPI_Comm_rank(communicator, &rank_);
-    heard_.resize(static_cast<std::size_t>(size));
-    told_.resize(heard_.size());
-    heard_[static_cast<std::size_t>(rank_)] = true;
+    present_.resize(static_cast<std::size_t>(size));
+    pinged_.resize(present_.size());
+    present_[static_cast<std::size_t>(rank_)] = true;
   }
 
   /// Receives and answers the messages that have arrived.
@@ -34,25 +34,25 @@ class RollCall {
       if (found == 0 || size_bytes != 0) return;
       check(MPI_Recv(nullptr, 0, MPI_BYTE, status.MPI_SOURCE, kTag, communicator_, MPI_STATUS_IGNORE), "MPI_Recv");
       const auto peer = static_cast<std::size_t>(status.MPI_SOURCE);
-      heard_[peer] = true;
-      if (!told_[peer]) tell(status.MPI_SOURCE);
+      present_[peer] = true;
+      if (!pinged_[peer]) ping(status.MPI_SOURCE);
     }
   }
 
   /// Asks all ranks, waits 1.5 s at most, and returns the ranks that have never sent this one a message.
   std::vector<int> find_silent() {
-    for (int peer = 0; peer < std::ssize(heard_); ++peer) {
-      if (peer != rank_) tell(peer);
+    for (int peer = 0; peer < std::ssize(present_); ++peer) {
+      if (peer != rank_) ping(peer);
     }
     // Counted in pauses and not by the clock, so that a rank that is itself starved of time blames nobody for that.
     constexpr int kPauses = 150;
-    for (int pauses = 0; pauses < kPauses && !std::ranges::all_of(heard_, std::identity()); ++pauses) {
+    for (int pauses = 0; pauses < kPauses && !std::ranges::all_of(present_, std::identity()); ++pauses) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
       listen();
     }
     std::vector<int> silent;
-    for (int peer = 0; peer < std::ssize(heard_); ++peer) {
-      if (!heard_[static_cast<std::size_t>(peer)]) silent.push_back(peer);
+    for (int peer = 0; peer < std::ssize(present_); ++peer) {
+      if (!present_[static_cast<std::size_t>(peer)]) silent.push_back(peer);
     }
     return silent;
   }
@@ -63,18 +63,18 @@ class RollCall {
  private:
   static constexpr int kTag = 32'749;
 
-  void tell(int peer) {
+  void ping(int peer) {
     MPI_Request request = MPI_REQUEST_NULL;
     check(MPI_Isend(nullptr, 0, MPI_BYTE, peer, kTag, communicator_, &request), "MPI_Isend");
     if (!is_complete(request)) MPI_Request_free(&request);
-    told_[static_cast<std::size_t>(peer)] = true;
+    pinged_[static_cast<std::size_t>(peer)] = true;
     begun_ = true;
   }
 
   MPI_Comm communicator_;
   int rank_ = 0;
-  std::vector<bool> heard_;
-  std::vector<bool> told_;
+  std::vector<bool> present_;
+  std::vector<bool> pinged_;
   bool begun_ = false;
 };
 
@@ -83,14 +83,14 @@ struct StartUpState {
   struct Round {
     RendezvousPayload payload;
     /// The rank did not start the round before in the same call.
-    bool just_came;
+    bool just_arrived;
   };
 
   RollCall roll_call;
   std::shared_ptr<Round> round = std::make_shared<Round>();
   MPI_Request request = MPI_REQUEST_NULL;
   /// It expires when the thread that was left in a blocking collective gets out.
-  std::weak_ptr<void> left_behind{};
+  std::weak_ptr<void> abandoned_call{};
 
   static StartUpState& of(MPI_Comm communicator) {
     static const int key = [] {
@@ -126,13 +126,13 @@ RendezvousPayload rendezvous(MPI_Comm communicator, const Wait& wait, const Rend
       return ready();
     });
   };
-  if (!await([&] { return state.left_behind.expired(); }))
+  if (!await([&] { return state.abandoned_call.expired(); }))
     wait.time_out("an earlier start-up on this communicator is still inside MPI");
 
-  bool just_came = true;
+  bool just_arrived = true;
   do {
     if (state.request == MPI_REQUEST_NULL) {
-      *state.round = {payload, std::exchange(just_came, false)};
+      *state.round = {payload, std::exchange(just_arrived, false)};
       check(MPI_Iallreduce(MPI_IN_PLACE, state.round.get(), sizeof(StartUpState::Round), MPI_BYTE, MPI_BOR,
                            communicator, &state.request),
             "MPI_Iallreduce");
@@ -144,7 +144,7 @@ RendezvousPayload rendezvous(MPI_Comm communicator, const Wait& wait, const Rend
     }
     // If the last rank came just before the deadline, the next round gets the time to finish.
     deadline = std::max(deadline, Clock::now() + std::chrono::seconds(1));
-  } while (state.round->just_came);
+  } while (state.round->just_arrived);
 
   if (state.roll_call.begun()) {
     state.roll_call.listen();
@@ -160,7 +160,7 @@ bool run_collective(MPI_Comm communicator, const Wait& wait, std::function<void(
     const auto until_return = std::move(inside);
     call();
   });
-  if (!in_time) StartUpState::of(communicator).left_behind = observer;
+  if (!in_time) StartUpState::of(communicator).abandoned_call = observer;
   return in_time;
 }
 

@@ -18,7 +18,7 @@ class RetiredCommunicator {
   [[nodiscard]] bool failed() const {
     return retirement_.failed || (retirement_.mailbox && retirement_.mailbox->carried_failure());
   }
-  [[nodiscard]] Clock::duration patience() const { return failed() ? kGrace : retirement_.patience; }
+  [[nodiscard]] Clock::duration finalize_timeout() const { return failed() ? kGrace : retirement_.patience; }
 
   /// Returns true once nothing is left to do.
   bool advance() noexcept {
@@ -107,7 +107,7 @@ class Retirements {
     for (const Backoff backoff; !waiting_.empty(); backoff.pause()) {
       waiting_.remove_if([&](RetiredCommunicator& retired) {
         if (retired.advance()) return true;
-        const bool overdue = Clock::now() - began > retired.patience();
+        const bool overdue = Clock::now() - began > retired.finalize_timeout();
         if (overdue) retired.give_up();
         return overdue;
       });

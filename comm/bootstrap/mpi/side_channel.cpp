@@ -22,8 +22,8 @@ std::unique_ptr<SideChannel> split_channel(MPI_Comm parent, int color, int key, 
 
 class MpiChannel final : public SideChannel {
  public:
-  MpiChannel(MPI_Comm own, Clock::duration patience)
-      : communicator_(own), patience_(patience), mailbox_(std::make_shared<Mailbox>(own)) {
+  MpiChannel(MPI_Comm own, Clock::duration finalize_timeout)
+      : communicator_(own), finalize_timeout_(finalize_timeout), mailbox_(std::make_shared<Mailbox>(own)) {
     MPI_Comm_rank(own, &rank_);
     MPI_Comm_size(own, &size_);
   }
@@ -85,14 +85,15 @@ class MpiChannel final : public SideChannel {
     } catch (const std::exception&) {
       failed = true;
     }
-    retire(communicator_,
-           {.patience = patience_, .mailbox = std::move(mailbox_), .in_use = split_unfinished_, .failed = failed});
+    retire(
+        communicator_,
+        {.patience = finalize_timeout_, .mailbox = std::move(mailbox_), .in_use = split_unfinished_, .failed = failed});
   }
 
   /// Keeps MPI_Finalize from starting under a call.
   std::mutex mutex_;
   MPI_Comm communicator_;
-  Clock::duration patience_;
+  Clock::duration finalize_timeout_;
   int rank_ = 0;
   int size_ = 0;
   /// Null once the channel is closed.
@@ -105,13 +106,13 @@ class MpiChannel final : public SideChannel {
 
 /// Null for a negative colour, and at the deadline.
 std::unique_ptr<SideChannel> split_channel(MPI_Comm parent, int color, int key, const Wait& wait) {
-  const auto patience = std::max<Clock::duration>(wait.deadline() - Clock::now(), kGrace);
+  const auto finalize_timeout = std::max<Clock::duration>(wait.deadline() - Clock::now(), kGrace);
   const auto own = std::make_shared<MPI_Comm>(MPI_COMM_NULL);
   const bool in_time = run_collective(parent, wait, [=] {
     check(MPI_Comm_split(parent, color < 0 ? MPI_UNDEFINED : color, key, own.get()), "MPI_Comm_split");
     if (color >= 0) check(MPI_Comm_set_errhandler(*own, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
   });
-  return in_time && color >= 0 ? std::make_unique<MpiChannel>(*own, patience) : nullptr;
+  return in_time && color >= 0 ? std::make_unique<MpiChannel>(*own, finalize_timeout) : nullptr;
 }
 
 }  // namespace
