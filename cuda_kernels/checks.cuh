@@ -17,7 +17,7 @@ GRADSYNC_ANYWHERE std::uint64_t load_signal(const std::uint64_t& word) {
 #endif
 }
 
-/// The host sees this thread's earlier writes no later than this one.
+/// Writes a word that the host polls. The host sees this thread's earlier writes no later than this one.
 GRADSYNC_ANYWHERE void store_signal(std::uint64_t& word, std::uint64_t value) {
 #ifdef __CUDA_ARCH__
   __threadfence_system();
@@ -28,7 +28,7 @@ GRADSYNC_ANYWHERE void store_signal(std::uint64_t& word, std::uint64_t value) {
 #endif
 }
 
-/// Once the group has failed, whatever a check sees is a consequence and not worth reporting.
+/// Reports only the first failure, because a mismatch after the group has failed is just a consequence.
 GRADSYNC_ANYWHERE void report_mismatch(Signals& signals, std::uint64_t id, const Words& seen) {
   if (load_signal(signals.failed) != 0) return;
   signals.seen = seen;
@@ -84,7 +84,7 @@ struct MakeTokenKernel {
 
   GRADSYNC_ANYWHERE void operator()(Thread thread) const {
     if (thread.index != 0) return;
-    // An odd token has no multiple that equals it, so an allreduce that did nothing cannot pass.
+    // The token is odd, so `own * ranks` differs from `own`, and an allreduce that did nothing fails the check.
     token->own = digest_term(history, ++token->counter) | 1;
     // A failed rank sends an unrelated number. One such as 0 or -own could be cancelled by a second failed rank's.
     token->total = load_signal(signals->failed) == 0 ? token->own : digest_term(token->own, token->counter);

@@ -1,4 +1,3 @@
-// The body of the copy kernel.
 #pragma once
 
 #include "cuda_kernels/tiles.cuh"

@@ -1,4 +1,4 @@
-// The bodies of the kernels that read arrays and leave a few numbers. Their threads never wait for each other.
+// The bodies of the kernels that compute norms and digests. Their threads never synchronise with each other.
 #pragma once
 
 #include <cmath>
@@ -28,7 +28,7 @@ GRADSYNC_ANYWHERE void read_tile(const Segment& segment, std::size_t tile, std::
 
 template <class T>
 struct SquaresKernel {
-  /// One for each thread.
+  /// The partial sums, one for each thread of the grid.
   double* partials = nullptr;
   Tiles tiles;
 
@@ -46,7 +46,7 @@ struct SquaresKernel {
   }
 };
 
-/// One block.
+/// Runs as one block, in which each thread adds up one column of the partial sums.
 struct SubtotalKernel {
   const double* partials = nullptr;
   double* subtotals = nullptr;
@@ -59,7 +59,7 @@ struct SubtotalKernel {
   }
 };
 
-/// One block.
+/// Runs as one block, whose first thread adds up the subtotals and takes the square root.
 struct RootKernel {
   const double* subtotals = nullptr;
   double* result = nullptr;

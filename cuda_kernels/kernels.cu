@@ -41,7 +41,7 @@ Entry add_entry(Body& body, const Segment& segment) {
   return entry;
 }
 
-/// Leaves `tiles.resident` null if the table is short after all, or the cache has no room.
+/// Puts the table in the device's cache. `tiles.resident` stays null if it fits in the arguments or the cache is full.
 template <class Body>
 cudaError_t place_table(Body& body, std::span<const Segment> segments, const Queue& queue) {
   std::vector<Entry>& draft = queue.tables->draft();
@@ -52,7 +52,7 @@ cudaError_t place_table(Body& body, std::span<const Segment> segments, const Que
   return draft.size() > kInlineEntries ? queue.tables->place_draft(queue.stream, body.tiles.resident) : cudaSuccess;
 }
 
-/// One launch, unless the table fits neither the launch nor the queue's cache.
+/// Launches once if the table fits in the kernel's arguments or in the cache, and else once per `kInlineEntries`.
 template <class Body>
 cudaError_t launch_tiled(Body body, std::span<const Segment> segments, const Queue& queue) {
   Tiles& tiles = body.tiles;
@@ -119,7 +119,7 @@ cudaError_t sum_in_order(const OrderedSum& sum, Type type, const Queue& queue) {
 
 // NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes there
 cudaError_t add_squares(std::span<const Segment> segments, Type type, double* partials, cudaStream_t stream) {
-  // With a fixed grid and no cache, nothing but the counts decides which thread adds what.
+  // A fixed grid and no table cache make the order of additions depend only on the segments' counts.
   return with_float(type, [&](auto zero) {
     return launch_tiled(SquaresKernel<decltype(zero)>{partials, {}}, segments, {stream, kPartials / kBlockThreads});
   });

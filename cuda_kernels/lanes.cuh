@@ -1,4 +1,4 @@
-// Elements, and runs of them ("lanes") that move in 128-bit accesses.
+// Vectorised loads and stores. A *run* is a group of adjacent elements (its lanes) that moves in 128-bit accesses.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -29,7 +29,7 @@ namespace gradsync::kernels {
 inline constexpr std::size_t kVectorBytes = sizeof(uint4);
 inline constexpr unsigned kBlockThreads = 256;
 
-// Plain bits, unlike CUDA's own types, so that a run of them can be copied as one vector.
+// These are plain bits, in place of __half and __nv_bfloat16, so that an array of them can be copied as one vector.
 enum class F16 : std::uint16_t {};
 enum class BF16 : std::uint16_t {};
 
@@ -83,8 +83,7 @@ struct Runs {
   std::size_t edges;
 };
 
-/// Runs are aligned for the side that is written. The side that is read may be aligned differently; then it is read
-/// by element.
+/// Loads one run. Runs are aligned to the destination, so a source with another alignment is read element by element.
 template <std::size_t Lanes, class T>
 GRADSYNC_ANYWHERE std::array<T, Lanes> load_lanes(const T* from) {
   GRADSYNC_ASSUME_GLOBAL(from);
@@ -128,7 +127,7 @@ GRADSYNC_ANYWHERE void store_lanes(const std::array<T, Lanes>& lanes, T* to) {
   }
 }
 
-/// Where a thread stands in its launch.
+/// A thread's blockIdx.x, gridDim.x and threadIdx.x, passed as values so that a kernel's body also runs on the host.
 struct Thread {
   std::size_t block;
   std::size_t blocks;

@@ -3,7 +3,7 @@ if has_cuda
   nvcc_args = ['-std=c++20', '-O3', '-lineinfo', '-ccbin', cpp.cmd_array()[-1], '-I' + meson.project_source_root(),
                '--expt-relaxed-constexpr', '-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra']
   if cpp.get_id() == 'clang'
-    # It finds hundreds in the stubs that nvcc generates.
+    # Clang finds hundreds of unused functions in the stubs that nvcc generates.
     nvcc_args += '-Xcompiler=-Wno-unused-function'
   endif
   if get_option('werror')

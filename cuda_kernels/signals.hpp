@@ -7,7 +7,7 @@ namespace gradsync::kernels {
 
 using Words = std::array<std::uint64_t, 2>;
 
-/// What a device and its host tell each other through pinned memory, so that the host needs no CUDA call to listen.
+/// Flags and counters in pinned memory that the GPU and the host share, so that the host can poll without a CUDA call.
 struct Signals {
   /// The low bits of the numbers of the last operations that the group's stream has started and ended.
   std::uint32_t started = 0;
@@ -26,7 +26,7 @@ struct Signals {
   Words seen{};
 };
 
-/// In device memory.
+/// A checksum in device memory that the ranks allreduce after a step, to confirm that all of them finished it.
 struct StepToken {
   /// Counts the tokens made, so that each replay of a graph has a new one.
   std::uint64_t counter = 0;

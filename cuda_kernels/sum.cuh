@@ -1,4 +1,3 @@
-// The body of the rank-order sum.
 #pragma once
 
 #include "cuda_kernels/kernels.hpp"
@@ -22,7 +21,7 @@ struct SumKernel {
   }
 
  private:
-  /// Rounded by itself: nvcc would otherwise fuse it with the addition that follows.
+  /// Multiplies with its own rounding. nvcc would otherwise fuse it into an FMA, and differ from the host's bits.
   static GRADSYNC_ANYWHERE Wide<T> product(double term, double weight) {
 #ifdef __CUDA_ARCH__
     return static_cast<Wide<T>>(__dmul_rn(term, weight));
@@ -33,7 +32,7 @@ struct SumKernel {
 
   template <std::size_t Lanes>
   GRADSYNC_ANYWHERE void add_up(std::size_t at) const {
-    // Negative zero is the one start that changes no sum, not even that of negative zeros.
+    // Start from -0, because it is the identity of addition: starting from +0 would turn a sum of -0 into +0.
     std::array<Wide<T>, Lanes> total{};
     GRADSYNC_UNROLL
     for (std::size_t i = 0; i < Lanes; ++i) total[i] = -0.0F;

@@ -1,5 +1,5 @@
-// How a kernel learns of its segments. They are cut into tiles of equal size and blocks take tiles, so the work is
-// shared out by bytes however unequal the segments are.
+// A kernel receives its segments as a table. Each segment is cut into tiles of equal size, and the blocks share out the
+// tiles, so the work is balanced however unequal the segments are.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -18,11 +18,11 @@ struct Entry {
   std::size_t first_tile = 0;
 };
 
-/// So many entries travel in the launch itself, whose arguments then stay under 4 KiB.
+/// A table of up to this many entries is passed in the kernel's arguments, which then stay under CUDA's 4 KiB limit.
 inline constexpr std::size_t kInlineEntries = 120;
 
-/// Longer tables, in device memory. A step repeats the tables of the step before, so each is uploaded once. None is
-/// evicted to make room, because a queued kernel or a graph may still read it. For use on one stream.
+/// Keeps tables that are too long for a kernel's arguments in device memory. Steps repeat their tables, so each is
+/// uploaded once. None is evicted, because a queued kernel or a graph may still read it. Use a cache on one stream.
 class TableCache {
  public:
   /// Both arrays have `capacity` entries and outlive the cache. A stream that is being captured does not run its
@@ -30,7 +30,7 @@ class TableCache {
   TableCache(Entry* on_device, Entry* pinned, std::size_t capacity, bool reuse)
       : on_device_(on_device), pinned_(pinned), capacity_(capacity), reuse_(reuse) {}
 
-  /// Where to put a table together.
+  /// Returns the host vector in which the caller builds a table before calling `place_draft`.
   std::vector<Entry>& draft() { return draft_; }
 
   /// Sets `resident` to the draft's copy on the device, or to null if there is no room for it.
@@ -51,7 +51,7 @@ class TableCache {
     return cudaMemcpyAsync(on_device_ + at, pinned_ + at, size_bytes, cudaMemcpyHostToDevice, stream);
   }
 
-  /// No kernel or graph may still read a table.
+  /// Call this only when no queued kernel or graph can still read a table.
   void clear() {
     used_ = 0;
     known_.clear();

@@ -1,4 +1,3 @@
-// A kernel's view of its table.
 #pragma once
 
 #include "cuda_kernels/lanes.cuh"
@@ -9,8 +8,8 @@ namespace gradsync::kernels {
 inline constexpr std::size_t kRunsPerThread = 4;
 inline constexpr std::size_t kRunsPerTile = kRunsPerThread * kBlockThreads;
 
-/// Calls `use(run, load(run))` for a thread's runs of a tile that are below `whole`. All loads are issued before the
-/// first use, to keep several in flight; but fewer of narrow integers, which take a register each and would spill.
+/// Calls `use(run, load(run))` for a thread's runs of a tile that are below `whole`. Several loads are issued before
+/// the first use, to hide latency. Narrow integers get fewer, since each takes a whole register and they would spill.
 template <class Load, class Use>
 GRADSYNC_ANYWHERE void for_each_run(std::size_t tile, std::size_t thread, std::size_t whole, Load load, Use use) {
   using Lanes = decltype(load(0));
@@ -32,7 +31,7 @@ GRADSYNC_ANYWHERE void for_each_run(std::size_t tile, std::size_t thread, std::s
   }
 }
 
-/// A segment without a whole run still needs a tile for its edges.
+/// A segment too short for a whole run still needs one tile, for its unaligned head and tail.
 constexpr std::size_t tiles_for(std::size_t runs) {
   return std::max<std::size_t>(1, (runs + kRunsPerTile - 1) / kRunsPerTile);
 }
@@ -40,7 +39,7 @@ constexpr std::size_t tiles_for(std::size_t runs) {
 struct Tiles {
   std::size_t count = 0;
   std::size_t entry_count = 0;
-  /// Takes the place of `carried`, unless it is null.
+  /// The table in device memory. If this is null, the table is in `carried`, which is part of the kernel's arguments.
   const Entry* resident = nullptr;
   std::array<Entry, kInlineEntries> carried;
 

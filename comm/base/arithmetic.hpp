@@ -14,7 +14,7 @@ inline const char* name_of(ReduceOp op) {
   return kNames.at(static_cast<std::size_t>(op));
 }
 
-/// Where a backend adds the ranks' terms.
+/// Where a backend adds up the ranks' contributions to an element, which are called its terms.
 enum class Summation : std::uint8_t {
   /// The rank that owns an element receives its terms and adds them in the wide type, as the host backend does.
   at_owner,
@@ -22,13 +22,12 @@ enum class Summation : std::uint8_t {
   in_transit,
 };
 
-/// How a reduction combines its terms.
 struct Arithmetic {
   ReduceOp op = ReduceOp::sum;
   double scale = 1;
   /// Makes every backend sum at the owner, in rank order.
   bool deterministic = false;
-  /// The wire type that the caller asked for. `wire_type` says what comes of that.
+  /// The wire type that the caller asked for. `wire_type` decides which one is actually used.
   std::optional<DType> wire{};
 
   bool operator==(const Arithmetic&) const = default;

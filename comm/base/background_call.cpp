@@ -37,7 +37,7 @@ class ReserveThread {
   struct Queue {
     std::mutex mutex;
     std::condition_variable changed;
-    /// The first is the one running.
+    /// A job stays at the front of the queue while it runs.
     std::deque<std::shared_ptr<BackgroundJob>> jobs;
     bool stopping = false;
   };

@@ -1,4 +1,3 @@
-// Arithmetic on buffers, and views of them.
 #pragma once
 
 #include <algorithm>
@@ -23,17 +22,17 @@ constexpr std::size_t round_up(std::size_t value, std::size_t unit) { return cei
 
 inline std::byte* bytes_of(const Buffer& buffer) { return static_cast<std::byte*>(buffer.data); }
 inline std::size_t size_bytes(const Buffer& buffer) { return buffer.count * size_of(buffer.dtype); }
-/// `count` elements from number `begin` on. A null buffer stands for zeros, and so do its parts.
+/// Returns the elements [begin, begin + count). A null buffer stands for zeros, so its parts are null too.
 inline Buffer part_of(const Buffer& buffer, std::size_t begin, std::size_t count) {
   void* data = buffer.data == nullptr ? nullptr : bytes_of(buffer) + (begin * size_of(buffer.dtype));
   return {data, count, buffer.dtype, buffer.device};
 }
 inline Buffer as_bytes(const Buffer& buffer) { return {buffer.data, size_bytes(buffer), DType::u8, buffer.device}; }
 std::size_t total_count(std::span<const Buffer> buffers);
-/// "the host" or "CUDA device 1".
+/// Returns "the host" or, for example, "CUDA device 1".
 std::string describe(Device device);
 
-/// Rejects a buffer whose pointer or size cannot be right. `what` begins the message.
+/// Throws `UsageError`, starting with `what`, if the pointer is null or misaligned or the count is impossibly large.
 void check_buffer(std::string_view what, const Buffer& buffer);
 
 /// Buffers of one type, seen as a single array.
@@ -56,7 +55,7 @@ class Concatenation {
     }
   }
 
-  /// Which buffer the piece being visited is from, and where that buffer begins in the array.
+  /// During `for_each`, these give the index of the buffer being visited and its offset in the whole array.
   [[nodiscard]] std::size_t current() const { return index_; }
   [[nodiscard]] std::size_t current_start() const { return start_; }
 

@@ -1,7 +1,7 @@
-// A process is not told that it was stopped: a library cannot take SIGCONT, and a frozen cgroup gets no signal at all.
-// So a thread ticks, and the clock may run only a little past the last tick. When the process is resumed, every thread
-// sees the clock at that ceiling, whichever of them runs first. The next tick adds the rest of the gap to the time that
-// is left out. A process that is starved of CPU time for as long looks the same, and its deadlines move too.
+// A library cannot be notified that its process was suspended: it may not take over SIGCONT, and a frozen cgroup gets
+// no signal. So a thread ticks every 100 ms, and the clock may run only up to a ceiling 300 ms past the last tick.
+// After a suspension every thread reads that ceiling, and the next tick adds the rest of the gap to `stopped_for`,
+// which all later readings subtract. A process that is starved of CPU time looks the same, so its deadlines move too.
 #include "comm/base/clock.hpp"
 
 #include <pthread.h>
@@ -40,11 +40,11 @@ void tick() {
 class Ticker {
  public:
   Ticker() {
-    // A forked child has no ticker.
+    // A forked child has no ticker thread to raise the ceiling, so its clock must not have one.
     [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, remove_ceiling);
     const std::lock_guard lock(mutex_);
     thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
-    // The process may be stopped before the thread first runs.
+    // Tick once now, because the process may be suspended before the thread first runs.
     tick();
   }
 

@@ -20,7 +20,7 @@ struct Clock {
   static time_point now() noexcept;
 };
 
-/// `Clock` notices stops for as long as the result is held. Throws `std::system_error` if no thread can be started.
+/// `Clock` leaves out suspensions only while the result is held. Throws `std::system_error` if no thread can start.
 [[nodiscard]] std::shared_ptr<const void> watch_for_stops();
 
 }  // namespace gradsync::detail

@@ -26,25 +26,25 @@ Timeout checked_timeout(Timeout timeout);
 class Backoff {
  public:
   void pause() const;
-  /// For how long `pause` would sleep now; 0 if it would yield.
+  /// Returns how long `pause` would sleep now, or 0 if it would only yield.
   [[nodiscard]] Clock::duration sleep() const;
 
  private:
   Clock::time_point start_ = Clock::now();
 };
 
-/// Whether `ready()` came true before `deadline`.
+/// Polls `ready()`, and returns whether it became true before `deadline`.
 template <class Ready>
 [[nodiscard]] bool poll_until(Clock::time_point deadline, Ready ready) {
   for (const Backoff backoff; !ready(); backoff.pause()) {
-    // This process may itself have been paused, so look once more before blaming anyone.
+    // This thread may have been descheduled since the last poll, so poll once more before reporting a timeout.
     if (Clock::now() >= deadline) return ready();
   }
   return true;
 }
 
-/// Paces a polling loop whose end leaves a GPU idle until it is noticed. It notices within about 30 us, and gives way
-/// to other threads meanwhile.
+/// Paces a polling loop in which any delay in noticing the end leaves a GPU idle. It yields or sleeps so briefly that
+/// the end is noticed within about 30 us.
 class ClosePacing {
  public:
   ClosePacing() = default;
@@ -56,12 +56,11 @@ class ClosePacing {
 
  private:
   Clock::time_point start_ = Clock::now();
-  /// The thread's own timer slack, once this has changed it.
+  /// The thread's original timer slack, which the destructor restores. It is -1 until `pause` changes the slack.
   int slack_ns_ = -1;
 };
 
-/// Runs `call` as a `BackgroundCall`, and returns whether it ended before `deadline`. What it throws in time is
-/// rethrown.
+/// Runs `call` as a `BackgroundCall`. Returns false if it has not ended by `deadline`, and rethrows what it threw.
 [[nodiscard]] bool run_until(Clock::time_point deadline, std::function<void()> call);
 
 }  // namespace gradsync::detail

@@ -12,7 +12,7 @@ namespace gradsync::detail {
 
 class Inheritable::Registry {
  public:
-  /// It is never destroyed, because a group may be a static too.
+  /// The registry is never destroyed, because a group with static storage may use it during exit.
   static Registry& get() {
     static auto* const registry = new Registry;
     return *registry;
@@ -27,7 +27,7 @@ class Inheritable::Registry {
  private:
   struct Entry {
     std::weak_ptr<Inheritable> object;
-    /// Set in a child only.
+    /// A forked child takes this reference, so that the object's destructor never runs there.
     std::shared_ptr<Inheritable> kept{};
   };
 

@@ -1,5 +1,5 @@
-// What a forked child inherits. It has the parent's objects but none of their threads, and their shared memory, sockets
-// and communicators are still the parent's. So the child neither uses nor destroys them.
+// A forked child has copies of the parent's objects but none of their threads, and their shared memory, sockets and
+// communicators still belong to the parent. So the child must neither use nor destroy those objects.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,7 @@ namespace gradsync::detail {
 /// The base of an object that belongs to the process that made it.
 class Inheritable {
  public:
-  /// From now on a forked child marks `object` as inherited, and keeps a reference to it for good.
+  /// Registers `object`, so that a later fork marks the child's copy as inherited and never destroys it.
   static void track(const std::shared_ptr<Inheritable>& object);
 
   /// Throws `UsageError` in a forked child. Call it before taking a lock, which may have been held at the fork.

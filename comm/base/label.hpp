@@ -19,13 +19,13 @@ struct Label {
   /// The number of the operation's entry in the flight recorder, or 0.
   std::uint64_t record = 0;
 
-  /// "bucket 1".
+  /// Returns, for example, "bucket 1".
   [[nodiscard]] std::string text() const { return index < 0 ? what : fmt::format("{} {}", what, index); }
-  /// "bucket 1 of step 7".
+  /// Returns, for example, "bucket 1 of step 7".
   [[nodiscard]] std::string text_with_step() const {
     return step < 0 ? text() : fmt::format("{} of step {}", text(), step);
   }
-  /// "step 7 failed in bucket 1: `cause`".
+  /// Returns, for example, "step 7 failed in bucket 1: " followed by `cause`.
   [[nodiscard]] std::string failed(std::string_view cause) const {
     return step < 0 ? fmt::format("{} failed: {}", text(), cause)
                     : fmt::format("step {} failed in {}: {}", step, text(), cause);

@@ -8,8 +8,8 @@
 
 namespace gradsync::detail {
 
-/// The process's one `T`, which lives for as long as anybody holds it. A forked child neither finds nor destroys its
-/// parent's, whose threads it lacks.
+/// A per-process singleton that lives while any `shared_ptr` to it exists. A forked child neither finds nor destroys
+/// its parent's instance, because the child lacks that instance's threads.
 template <class T>
 class PerProcess {
  public:
@@ -25,7 +25,7 @@ class PerProcess {
     return instance;
   }
 
-  /// Null if nobody holds one.
+  /// Returns the instance, or null if none is alive.
   static std::shared_ptr<T> get() {
     Slot& own = slot();
     const std::lock_guard lock(own.mutex);

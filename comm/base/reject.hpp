@@ -8,7 +8,6 @@
 
 namespace gradsync::detail {
 
-/// Throws a `UsageError`.
 template <class... Args>
 [[noreturn]] void reject(fmt::format_string<Args...> format, Args&&... args) {
   throw UsageError(fmt::format(format, std::forward<Args>(args)...));

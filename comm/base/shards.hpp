@@ -35,15 +35,15 @@ class Shards {
     }
   }
 
-  /// The length of the longest array, which is the first.
+  /// Returns the length of the longest owner's array, which is always that of owner 0.
   [[nodiscard]] std::size_t longest() const { return arrays_[0].count; }
-  /// How many of the elements [begin, begin + most) the owner has.
+  /// Returns how many of the elements [begin, begin + most) exist in the owner's array.
   [[nodiscard]] std::size_t count(std::size_t owner, std::size_t begin, std::size_t most) const {
     return std::min(most, arrays_[owner].count - std::min(begin, arrays_[owner].count));
   }
   Concatenation& of(std::size_t owner) { return arrays_[owner].pieces; }
 
-  /// As `Concatenation::for_each`, up to the end of the owner's array.
+  /// Like `Concatenation::for_each` on the owner's array, but stops early at the end of that array.
   template <class Visit>
   void for_each(std::size_t owner, std::size_t begin, std::size_t most, Visit visit) {
     of(owner).for_each(begin, count(owner, begin, most), visit);

@@ -1,6 +1,6 @@
-// What a launcher's variables say about the job. A process that MPI's own launcher did not start gets a world of one
-// from MPI_Init, and would train alone without noticing. This is the one rule against that. It is all inline, so that
-// the command and the Python package can apply it before they start MPI.
+// Detects a job that was started by the wrong launcher. If MPI's own launcher did not start a process, MPI_Init gives
+// it a world size of 1, and it would silently train alone. Everything here is inline, so that the command and the
+// Python package can check before they start MPI.
 #pragma once
 
 #include <cstdlib>
@@ -13,13 +13,13 @@
 
 namespace gradsync::detail {
 
-/// 0 if the variable is not set or is no number.
+/// Returns 0 if the variable is unset or is not a number.
 inline long number_in_environment(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? 0 : std::strtol(value, nullptr, 10);
 }
 
-/// Words such as "WORLD_SIZE is 2", if a launcher has started this process as one of several.
+/// Returns text such as "WORLD_SIZE is 2" if a launcher has started this process as one of several.
 inline std::optional<std::string> evidence_of_other_ranks() {
   const auto first_above = [](long most, std::initializer_list<const char*> names) -> std::optional<std::string> {
     for (const char* name : names) {
@@ -27,19 +27,19 @@ inline std::optional<std::string> evidence_of_other_ranks() {
     }
     return std::nullopt;
   };
-  // Not SLURM_NTASKS, which a batch script has too. Not RANK alone, which has other meanings.
+  // SLURM_NTASKS is ignored because a batch script has it too, and RANK because other programs use that name.
   const auto size = first_above(1, {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE",
                                     "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"});
   return size ? size : first_above(0, {"SLURM_PROCID", "PMIX_RANK", "PMI_RANK", "PMI_ID"});
 }
 
-/// Before MPI_Init: whether it is certain that MPI's world will have one rank.
+/// Predicts, before MPI_Init, whether the world size is certain to be 1.
 inline bool mpi_world_will_be_one() {
   if (const long size = number_in_environment("OMPI_COMM_WORLD_SIZE"); size > 0) return size == 1;
   return std::getenv("PMIX_RANK") == nullptr && std::getenv("PMI_RANK") == nullptr && std::getenv("PMI_ID") == nullptr;
 }
 
-/// For a process that is alone in MPI's world. Throws `UsageError` if there is evidence that it should not be.
+/// Call this if MPI's world size is 1. Throws `UsageError` if there is evidence that other ranks were started.
 inline void reject_to_run_alone(std::string_view call,
                                 const std::optional<std::string>& evidence = evidence_of_other_ranks()) {
   if (!evidence) return;

@@ -17,8 +17,8 @@
 namespace gradsync {
 namespace {
 
-/// A rank that has run out of file descriptors must still be able to answer the others, or they would take it for dead.
-/// So the store keeps one descriptor in reserve.
+/// A store with one file for each key. It keeps a spare file descriptor, so that a rank that has run out of descriptors
+/// can still answer the other ranks and is not reported as dead.
 class DirectoryStore {
  public:
   explicit DirectoryStore(const std::string& path) : directory_(std::filesystem::absolute(path)) {}
@@ -26,7 +26,7 @@ class DirectoryStore {
 
   void set(const std::string& key, const std::string& value) {
     std::filesystem::create_directories(directory_);
-    // Renamed into place, so that a reader never sees half a value.
+    // Write a temporary file and rename it, so that a reader never sees half a value.
     const auto temporary = directory_ / fmt::format(".{}.{:x}", key, std::random_device()());
     const int error = with_descriptor([&] {
       std::ofstream file(temporary, std::ios::binary);
@@ -56,7 +56,7 @@ class DirectoryStore {
  private:
   static int open_reserve() { return open("/", O_PATH | O_CLOEXEC); }
 
-  /// `use` opens and closes one file, and returns 0 or the `errno`.
+  /// Calls `use`, which opens and closes a file and returns 0 or `errno`. Retries with the spare descriptor if needed.
   template <class Use>
   int with_descriptor(Use use) {
     int error = use();

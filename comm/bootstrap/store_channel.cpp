@@ -1,6 +1,6 @@
-// A store cannot notify, so ranks poll. Each topic has a key for its last message, and each rank one for its last
-// answer. A value counts as a message when it has changed. Whoever writes a topic's key then changes the `news` key
-// too, so a rank that has nothing to hear reads only that one.
+// The side channel over a key-value store. A store cannot notify, so ranks poll. Each topic has a key for its last
+// message, each rank has a key for its last answer, and a changed value counts as a new message. After writing a
+// topic's key, a rank also changes the key `<prefix>-news`, so an idle poll has to read only that one.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -20,7 +20,7 @@ class StoreChannel final : public SideChannel {
       : store_(std::move(store)), prefix_(std::move(prefix)), rank_(rank), size_(size) {}
 
   void announce(const Message& message) override {
-    // Another rank's departure may overwrite this one, and an inquiry then still finds it.
+    // Also store a departure as this rank's answer, because another rank's departure may overwrite the shared key.
     if (message.topic == Topic::departure) answer(rank_, message.text);
     const std::string key = topic_key(message.topic);
     store_.set(key, seen_[key] = stamped(message.text));
@@ -30,7 +30,7 @@ class StoreChannel final : public SideChannel {
   void answer(int /*asker*/, const std::string& text) override { store_.set(answer_key(rank_), stamped(text)); }
 
   std::vector<Message> receive(std::span<const int> awaited) override {
-    // Nothing counts as seen until all reads have worked.
+    // Update `seen_` only after all reads succeed, so that an exception from the store loses no message.
     std::map<std::string, std::string> changes;
     latency_ = {};
     const auto changed = [&](const std::string& key) {
@@ -56,7 +56,7 @@ class StoreChannel final : public SideChannel {
 
   bool flushed() override { return true; }
 
-  // Slower in a large group, for the sake of the store.
+  // A larger group polls less often, to limit the load on the store.
   [[nodiscard]] Clock::duration period() const override {
     return std::min<Clock::duration>(40ms + (size_ * 200us), 250ms);
   }

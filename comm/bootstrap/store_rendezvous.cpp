@@ -18,7 +18,7 @@ constexpr char kNonceEnd = '-';
 std::string hello_key(int rank) { return fmt::format("gradsync-hello-{}", rank); }
 std::string id_key(int rank) { return fmt::format("gradsync-id-{}", rank); }
 
-/// One rank's part in the rendezvous. It owns what it uses, because it runs on a thread that may be left behind.
+/// One rank's part in the rendezvous. It owns what it uses, because its thread is detached if the store hangs.
 class Rendezvous {
  public:
   Rendezvous(Store store, const Context& context)
@@ -63,7 +63,7 @@ class Rendezvous {
 
   void give_up() const { store_.set(hello_key(rank_), std::string(kGaveUp)); }
 
-  /// Like `Wait::until`, at a pace that suits a store that all ranks use.
+  /// Like `Wait::until`, but polls less often, because all ranks share the store.
   template <class Ready>
   [[nodiscard]] bool poll(Ready ready) const {
     const auto began = Clock::now();
@@ -96,12 +96,12 @@ class Rendezvous {
                         name_ranks(gave_up))};
   }
 
-  /// For a rank that has got no id.
+  /// Decides whether rank 0 is to blame when this rank has timed out waiting for the id.
   [[nodiscard]] Finding diagnose_missing_id() const {
     const auto began = Clock::now();
     const std::string theirs = hello(0);
     if (theirs == kGaveUp) return gave_up_finding({0});
-    // Rank 0 makes two calls for each rank in a round, and may have just missed this rank in the one before.
+    // Rank 0 makes two store calls per rank in each sweep and may have just missed this rank, so allow a few sweeps.
     const bool may_be_busy =
         !theirs.empty() && !theirs.ends_with(kAllHere) && (Clock::now() - began) * 8 * size_ > timeout_;
     if (may_be_busy) return {"the store is too slow for rank 0 to have reached this rank"};
@@ -109,7 +109,7 @@ class Rendezvous {
   }
 
   [[noreturn]] void time_out(const std::string& id) const {
-    // Lower ranks go first, so that not all of them read every key.
+    // Lower ranks diagnose first and report to the rest, so that not every rank has to read every key.
     std::this_thread::sleep_for(100ms * static_cast<int>(std::bit_width(static_cast<unsigned>(rank_))));
     std::vector<int> missing;
     std::vector<int> gave_up;
@@ -139,7 +139,7 @@ class Rendezvous {
   Wait wait_;
 };
 
-/// The store's functions are the caller's, and may never return.
+/// Runs `call` on a thread that can be abandoned, because the store's functions are user code and may never return.
 void use_store(const Context& context, const Wait& wait, std::function<void()> call) {
   const auto deadline = wait.deadline() + kGrace + (context.monitor ? kLongestInquiry : 0s);
   if (!context.or_fail([&] { return run_until(deadline, std::move(call)); }))

@@ -1,9 +1,9 @@
-// How ranks that share nothing but a store come to hold the same id, and know that all of them do.
+// The rendezvous through a key-value store, which gives all ranks rank 0's id and confirms that they all have it.
 //
-// A store may hold the keys of an earlier group, and joining with its id would hang. So rank r writes a fresh nonce to
-// `hello-r`; rank 0 answers in `id-r` with that nonce and the id; and rank r replaces its hello with the id. When all
-// have, rank 0 says so in `hello-0`. Only then does any rank go on, so that all of them can hear of an error in what
-// follows. A rank that gives up says so in its hello, and is then not blamed by one that comes later still.
+// A store may hold the keys of an earlier group, and joining with that id would hang. So rank r writes a fresh nonce to
+// `hello-r`, rank 0 answers in `id-r` with that nonce and the id, and rank r replaces its nonce with the id. When all
+// have, rank 0 says so in `hello-0`. No rank continues before that, so all can be told of a later error. A rank that
+// times out records that in `hello-r`, so that a rank that arrives even later does not blame it.
 #pragma once
 
 #include <string>
@@ -14,10 +14,10 @@
 
 namespace gradsync::detail {
 
-/// For the ranks other than 0. Returns rank 0's id.
+/// Every rank except rank 0 calls this first. Returns rank 0's id.
 std::string receive_id(const Store& store, const Context& context);
 
-/// Collective. Rank 0 hands out `id` meanwhile, which is a word of at least 32 hexadecimal digits.
+/// Returns when all ranks have `id`, a string of at least 32 hexadecimal digits. Rank 0 distributes it in this call.
 void wait_for_all_ranks(const Store& store, const Context& context, const std::string& id);
 
 }  // namespace gradsync::detail

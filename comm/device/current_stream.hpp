@@ -11,7 +11,7 @@ namespace gradsync::detail {
 
 using CurrentStreams = std::vector<std::pair<Device, Stream>>;
 
-/// This thread's. A device that is not among them has the default stream.
+/// Returns this thread's current stream for each device. A device that is not listed uses the default stream.
 CurrentStreams& current_streams();
 
 inline Stream stream_or_current(const std::optional<Stream>& named, Device device) {

@@ -46,7 +46,7 @@ bool is_captured([[maybe_unused]] Device device, [[maybe_unused]] Stream stream)
     const cuda::DeviceScope scope(device);
     cuda::check(cudaStreamIsCapturing(cuda::native(stream), &status), "cudaStreamIsCapturing");
   } catch (const std::runtime_error&) {
-    return false;  // As above.
+    return false;  // The device is broken, which the operation itself will report as the group's failure.
   }
   return status != cudaStreamCaptureStatusNone;
 #else

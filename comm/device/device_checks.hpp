@@ -1,4 +1,3 @@
-// What CUDA says about a caller's pointers and streams.
 #pragma once
 
 #include <string_view>
@@ -7,14 +6,14 @@
 
 namespace gradsync::detail {
 
-/// Rejects a buffer that says it is on a CUDA device, which must exist, while its pointer is another device's or is
-/// ordinary host memory. `call` begins the message.
+/// Throws `UsageError`, starting with `call`, if a CUDA buffer's pointer really belongs to another device or to
+/// ordinary host memory. The buffer's device must exist.
 void check_address(std::string_view call, const Buffer& buffer);
 
-/// The CUDA device that this thread has chosen, or else the host.
+/// Returns this thread's current CUDA device, or the host if the thread has no CUDA context.
 Device chosen_device();
 
-/// Whether `stream` is being captured into a CUDA graph. Never on the host.
+/// Returns whether `stream` is being captured into a CUDA graph, which is always false for the host.
 bool is_captured(Device device, Stream stream);
 
 }  // namespace gradsync::detail

@@ -8,8 +8,8 @@
 
 namespace gradsync::detail {
 
-/// Work that involves no other rank, on the host or on a GPU. The host does it at once. A GPU puts kernels on
-/// `stream()`, in order, and their pointers may also refer to pinned host memory. One thread may use this at a time.
+/// Copies, norms and checksums that involve no other rank. The host implementation runs them at once. The GPU one
+/// enqueues kernels on `stream()`, and also accepts pointers to pinned memory. One thread may use this at a time.
 class LocalWork {
  public:
   static constexpr std::size_t kMostDigests = 1024;
@@ -20,7 +20,7 @@ class LocalWork {
   virtual void copy(std::span<const Segment> segments, DType dtype) const = 0;
   /// Zeroes the segments' destinations on the caller's `stream`. Any thread may call this at any time.
   virtual void zero(std::span<const Segment> segments, DType dtype, Stream stream) const = 0;
-  /// Returns a few f64 that add up to the sum of the squares. They lie on this device until the next call.
+  /// Returns f64 partial sums whose total is the sum of squares. They are on this device, valid until the next call.
   virtual Buffer sum_squares(std::span<const Buffer> buffers) = 0;
   /// Writes a 64-bit digest of each of up to `kMostDigests` buffers. See `kernels::digest_term`.
   virtual void digest(std::span<const Buffer> buffers, std::uint64_t* digests) = 0;

@@ -34,7 +34,7 @@ struct DeviceLap {
 };
 #endif
 
-// Each lap is measured from the one before, because CUDA gives intervals as floats.
+// Each lap is measured from the one before, because CUDA's elapsed times are floats and lose precision when long.
 template <class Lap>
 class Laps final : public Stopwatch {
  public:
@@ -62,7 +62,7 @@ class Laps final : public Stopwatch {
  private:
   Device device_;
   std::list<Lap> pending_;
-  /// The last one.
+  /// Holds the lap that was taken last, from which the next one is measured.
   std::list<Lap> taken_;
   std::list<Lap> spare_;
   double now_us_ = 0;

@@ -13,9 +13,9 @@ class Stopwatch {
   static std::unique_ptr<Stopwatch> on(Device device);
   virtual ~Stopwatch() = default;
 
-  /// Notes when `stream` gets here.
+  /// Records a lap: the time at which `stream` reaches this point.
   virtual void lap(Stream stream) = 0;
-  /// The oldest lap not yet taken, in microseconds since some earlier time. Nothing if it has not been reached.
+  /// Removes the oldest lap and returns its time (in us, from an arbitrary origin) if the stream has reached it.
   virtual std::optional<double> take() = 0;
   /// Drops the laps not yet taken.
   virtual void reset() = 0;

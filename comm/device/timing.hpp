@@ -18,7 +18,7 @@ struct Timing {
   std::function<void(std::span<Timing* const>)> read_events;
 };
 
-/// Makes the times of finished operations valid. They must all be of one backend.
+/// Fills in `started` and `done` from CUDA events, if any. The operations must be finished, and of one backend.
 inline void resolve(std::span<Timing* const> timings) {
   if (!timings.empty() && timings[0]->read_events) timings[0]->read_events(timings);
 }

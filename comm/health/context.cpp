@@ -23,7 +23,7 @@ Context Context::for_part(int part_rank, int part_size) const {
 Context Context::for_new_communicator() const {
   Context copy = *this;
   copy.comm_id = recorder->open_communicator();
-  // A Reducer's operations follow from what the ranks compared when they made it.
+  // A Reducer needs no check of each operation: the ranks compared its parameters and options when they made it.
   copy.diagnostics.check_operations = false;
   return copy;
 }

@@ -10,11 +10,10 @@ namespace gradsync::detail {
 
 class Monitor;
 
-/// What all parts of one group share. A Reducer's differs from its group's in the communicator alone.
+/// The state that all parts of one group share. A Reducer has a copy with its own `comm_id`.
 struct Context {
   /// Checks the timeout, and adds what the environment asks for to `diagnostics`.
   static Context make(int rank, int size, Device device, Timeout timeout, Diagnostics diagnostics);
-  /// For a group that is split off this one.
   [[nodiscard]] Context for_part(int part_rank, int part_size) const;
   [[nodiscard]] Context for_new_communicator() const;
 
@@ -40,7 +39,7 @@ struct Context {
   std::shared_ptr<Failure> failure = std::make_shared<Failure>();
   std::shared_ptr<FlightRecorder> recorder = FlightRecorder::make();
   int comm_id = 0;
-  /// Null until the ranks have met.
+  /// The monitor is null until the rendezvous has set up the side channel.
   std::shared_ptr<Monitor> monitor{};
   Log log{rank, diagnostics};
 };

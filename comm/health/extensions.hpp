@@ -9,13 +9,13 @@
 
 namespace gradsync::detail {
 
-/// What postpones the deadlines of a group and of the groups split from it: this rank's `TimeoutExtension`s, and the
-/// leases that other ranks send during theirs. Thread-safe.
+/// Tracks how far the deadlines of a group, and of the groups split from it, are postponed. This rank's own
+/// `TimeoutExtension`s call `open` and `close`, and a lease from another rank's extension calls `grant`. Thread-safe.
 class Extensions {
  public:
-  /// No wait times out before this.
+  /// Returns the time before which no wait may time out.
   [[nodiscard]] Clock::time_point not_before() const { return not_before_; }
-  /// Until when this rank's own extensions postpone the deadlines.
+  /// Like `not_before`, but counts only this rank's own extensions.
   [[nodiscard]] Clock::time_point own_end() const { return own_end_; }
 
   void open(Clock::time_point limit) {
@@ -23,7 +23,7 @@ class Extensions {
     open_.insert(limit);
     update();
   }
-  /// Waits that are under way get up to `timeout` more.
+  /// Ends the extension opened with `limit`. Waits in progress get `timeout` more, but not beyond `limit`.
   void close(Clock::time_point limit, Clock::duration timeout) {
     const std::lock_guard lock(mutex_);
     closed_end_ = std::max(closed_end_, std::min(limit, Clock::now() + timeout));

@@ -112,7 +112,7 @@ void Failure::refresh() {
 }
 
 void Failure::throw_first() const {
-  // A caller that hears of the failure may end the process, or overwrite memory that other ranks are still reading.
+  // The other ranks must know first, because the caller may now exit or overwrite memory that they are reading.
   await_news_spread();
   if (report_.timed_out) throw TimeoutError(report_.message + local_consequence_, report_.culprits);
   throw GroupError(report_.message + local_consequence_, report_.culprits);
@@ -120,7 +120,7 @@ void Failure::throw_first() const {
 
 bool Wait::run(std::function<void()> call) const {
   BackgroundCall running(std::move(call));
-  // The deadline can move both ways.
+  // Read the deadline again every 100 ms, because opening or closing a `TimeoutExtension` moves it.
   while (!running.ends_by(std::min(deadline(), Clock::now() + std::chrono::milliseconds(100)))) {
     if (Clock::now() >= deadline()) return false;
   }
@@ -197,7 +197,7 @@ std::vector<int> outvoted(const RankGroups& groups) {
 }
 
 void keep_forever(std::shared_ptr<const void> owner) {
-  // Reachable to the end, so that leak checkers stay quiet; never destroyed, so that exit does not release it.
+  // The list is never destroyed, so exit frees nothing in it, and it stays reachable, so leak checkers report nothing.
   static auto* const mutex = new std::mutex;
   static auto* const kept = new std::vector<std::shared_ptr<const void>>;
   const std::lock_guard lock(*mutex);

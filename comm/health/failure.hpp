@@ -26,60 +26,62 @@ struct Report {
   bool timed_out = false;
 };
 
-/// An error of a vendor's library that another rank may have caused.
+/// An error from NCCL or MPI that may have been caused by another rank, such as a lost connection.
 class PeerError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// A way for a report to reach nearby ranks or a device in step with their collectives, which a side channel is too
-/// slow for.
+/// Passes a failure to the ranks on this host (through shared memory) or to this rank's GPU (through pinned memory).
+/// They must know of it before they continue a collective, and the side channel is too slow for that.
 class Alarm {
  public:
   virtual ~Alarm() = default;
-  /// Neither call blocks.
+  /// Neither `publish` nor `poll` may block.
   virtual void publish(const Report& report) noexcept = 0;
   virtual std::optional<Report> poll() = 0;
-  /// What a failure now would cost this rank alone, as the end of its error's message. Asked just before `publish`.
+  /// Returns text for this rank's error, saying which of its data a failure now corrupts. Called before `publish`.
   [[nodiscard]] virtual std::string damage() const { return {}; }
 };
 
+/// Why the other ranks are asked for their status: a wait is slow, a wait has timed out, or a call has failed.
 enum class Occasion : std::uint8_t { stall, timeout, error };
 
 /// Who is at fault, and why.
 struct Finding {
   std::string cause{};
   std::vector<int> culprits{};
-  /// No amount of waiting would help.
+  /// True if waiting longer cannot help, because collectives are mismatched or a rank has left.
   bool hopeless = false;
 };
 
-/// What came of asking the other ranks.
+/// The result of asking the other ranks for their status.
 struct Diagnosis {
-  /// Nothing if there is no evidence against any rank.
+  /// The finding is empty if there is no evidence against any rank.
   std::optional<Finding> finding{};
   /// Whether there was a side channel to ask on.
   bool asked = false;
   bool all_answered = false;
 };
 
-/// What a failure needs from the side channel.
+/// The interface through which a `Failure` uses the group's `Monitor`.
 class Diagnoser {
  public:
   virtual ~Diagnoser() = default;
-  /// Call only if the group is about to fail. Returns within `kLongestInquiry`, and the other calls within `kGrace`.
+  /// Call this only if the group is about to fail. It takes up to `kLongestInquiry`, and the others up to `kGrace`.
   virtual Diagnosis investigate(const Label& label, Occasion occasion) = 0;
-  /// `here`, and not on a rank that has told this one.
+  /// `here` is true if the failure began on this rank, and false if another rank reported it.
   virtual void group_failed(bool here) noexcept = 0;
-  /// After a failure: waits until the flight record is written, and the other ranks should have heard.
+  /// After a failure, waits until the flight record is written and the other ranks have had time to get the report.
   virtual void await_news_spread() = 0;
 };
 
-/// The first error of a group, shared with the private groups of its Reducers.
+/// The first error of a group and its Reducers. Any thread may record one; the first is sent to the other ranks, and
+/// every later call on the group throws it.
 class Failure {
  public:
-  /// `suffix` ends the message of a failure that is recorded on this rank. Throws `GroupError` if the process cannot
-  /// start the threads that deadlines need.
+  /// `suffix` is appended to the message of a failure that begins on this rank. Throws `GroupError` if the process
+  /// cannot start the threads that deadlines need.
   explicit Failure(std::string suffix = {}, std::shared_ptr<Extensions> extensions = std::make_shared<Extensions>());
 
   [[nodiscard]] const std::shared_ptr<Extensions>& extensions() const { return extensions_; }
@@ -99,21 +101,21 @@ class Failure {
   [[nodiscard]] bool happened() const noexcept { return happened_.load(std::memory_order_acquire); }
   /// Throws the first error, if there is one.
   void check() const;
-  /// Asks the alarms for news.
+  /// Polls the notifiers, and adopts a failure that another rank has published through one of them.
   void refresh();
   void refresh_and_check() {
     refresh();
     check();
   }
-  /// Valid once `happened()`.
+  /// The report may be read only after `happened()` has returned true.
   [[nodiscard]] const Report& report() const noexcept { return report_; }
 
   /// Asks the other ranks who is to blame, for a group that is about to fail.
   Diagnosis investigate(const Label& label, Occasion occasion);
-  /// After a failure: waits until the other ranks should have heard of it.
+  /// After a failure, waits until the other ranks have had time to receive the report.
   void await_news_spread() const;
 
-  /// Says that an operation could not be stopped. Memory that it may write to is never released from then on.
+  /// Records that an operation could not be aborted, so that memory it may still write to is never freed.
   void mark_memory_at_risk() noexcept { memory_at_risk_ = true; }
   [[nodiscard]] bool memory_at_risk() const noexcept { return memory_at_risk_; }
 
@@ -136,7 +138,7 @@ class Failure {
   std::atomic<bool> memory_at_risk_ = false;
 };
 
-/// Everything that can end a wait early: the group's failure and the deadline.
+/// One blocking wait, which ends early if the group fails or the deadline passes. `label` names it in errors.
 class Wait {
  public:
   Wait(Failure& failure, Timeout timeout, Label label, Clock::time_point start = Clock::now())
@@ -144,7 +146,7 @@ class Wait {
 
   [[nodiscard]] Failure& failure() const { return failure_; }
   [[nodiscard]] const Label& label() const { return label_; }
-  /// A `TimeoutExtension` on any rank can move it.
+  /// The deadline is not fixed: a `TimeoutExtension` on any rank can move it.
   [[nodiscard]] Clock::time_point deadline() const {
     return std::max(start_ + timeout_, failure_.extensions()->not_before());
   }
@@ -158,19 +160,19 @@ class Wait {
       if (Clock::now() >= deadline()) return ready();
     }
   }
-  /// `run_until` the deadline.
+  /// Like `run_until`, but follows this wait's deadline as it moves.
   [[nodiscard]] bool run(std::function<void()> call) const;
 
   /// Fails the group because the deadline has passed. `cause` ends the message, unless asking the other ranks gives a
   /// better one.
   [[noreturn]] void time_out(std::string_view cause, std::vector<int> culprits = {}) const;
-  /// `ranks` may be waiting for others in turn, so they are the culprits only if there is no side channel to ask on.
+  /// Like `time_out`, but blames `ranks` only if there is no side channel, since they may be waiting for others.
   [[noreturn]] void time_out_waiting_for(std::vector<int> ranks) const;
-  /// Asks nobody.
+  /// Like `time_out`, but reports `finding` without asking the other ranks.
   [[noreturn]] void time_out_with(Finding finding) const;
-  /// Fails the group for a cause that the other ranks may be able to explain better.
+  /// Fails the group with `cause`, unless asking the other ranks reveals a mismatch or a rank that has left.
   [[noreturn]] void fail_with_inquiry(std::string_view cause, std::vector<int> culprits) const;
-  /// Fails the group for any other cause.
+  /// Fails the group with `cause`, without asking the other ranks.
   [[noreturn]] void fail(std::string_view cause, std::vector<int> culprits = {}) const;
 
  private:
@@ -180,18 +182,17 @@ class Wait {
   Clock::time_point start_;
 };
 
-/// Ends the message of an error that has no culprits.
+/// This is appended to the message of an error that names no culprit.
 inline constexpr const char* kCulpritUnknown = "; it is not known which rank is at fault";
 
-/// "rank 1, rank 2 and 14 more".
+/// Returns, for example, "rank 1 and rank 2". Beyond eight ranks it ends with "and 14 more".
 std::string name_ranks(std::span<const int> ranks);
 
-/// The ranks that gave each answer to one question: the largest group first, and of equals the one with the lowest
-/// rank.
+/// Ranks grouped by a value that they reported. The largest group is first, and ties go to the lowest rank.
 using RankGroups = std::vector<std::vector<int>>;
-/// `answers` are by rank.
+/// `answers` is indexed by rank. A rank without a value is in no group.
 RankGroups group_by_value(std::span<const std::optional<std::uint64_t>> answers);
-/// Of two groups or more: the ranks outside the largest, or all of them if there is a tie.
+/// Given at least two groups, returns the ranks outside the largest, or all ranks if the two largest are tied.
 std::vector<int> outvoted(const RankGroups& groups);
 
 /// Keeps `owner` alive for the rest of the process, because something that cannot be stopped may still use it.

@@ -46,7 +46,7 @@ void FlightRecorder::close_communicator(int comm_id) {
   const std::lock_guard lock(mutex_);
   constexpr std::size_t kMostClosedCommunicators = 16;
   closed_communicators_.insert(communicators_.extract(comm_id));
-  // The oldest Reducer's goes first. The group's is communicator 0, and stays.
+  // Forget the oldest Reducer's communicator, but never number 0, which is the group's own.
   if (closed_communicators_.size() > kMostClosedCommunicators)
     closed_communicators_.erase(closed_communicators_.upper_bound(0));
 }
@@ -135,7 +135,7 @@ std::vector<CommunicatorStatus::Collective> FlightRecorder::nearby(int comm_id) 
   return found;
 }
 
-// Buckets that cross may well finish, so that the trouble shows only at the end of their step.
+// This looks far back, because buckets launched in different orders may finish, and fail only at the end of the step.
 std::vector<Launch> FlightRecorder::launches() {
   constexpr std::uint64_t kBefore = 60;
   constexpr std::uint64_t kAfter = 3;
@@ -201,7 +201,7 @@ std::filesystem::path FlightRecorder::write(const std::filesystem::path& folder,
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (!error) {
-    // Renamed into place, because the launcher may kill this process at any moment.
+    // Write a temporary file and rename it, because the launcher may kill this process at any moment.
     const auto temporary = folder / fmt::format(".{}.{:x}", path.filename().string(), std::random_device()());
     std::ofstream file(temporary);
     file << document.dump(1, ' ', false, OrderedJson::error_handler_t::replace) << '\n';

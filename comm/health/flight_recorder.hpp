@@ -17,7 +17,8 @@
 
 namespace gradsync::detail {
 
-/// The last operations of one rank of a group, in all its communicators (see `CommunicatorStatus`). Thread-safe.
+/// A ring buffer of one rank's last operations in a group and its Reducers. It supplies the `Status` with which the
+/// rank answers other ranks, and the flight record file. `CommunicatorStatus` defines the terms. Thread-safe.
 class FlightRecorder {
  public:
   static constexpr std::size_t kCapacity = 2048;
@@ -25,17 +26,17 @@ class FlightRecorder {
   enum class State : std::uint8_t { issued, started, done };
 
   struct Record {
-    /// Its `record` is this record's number, counted from 1.
+    /// `label.record` is this record's number, counted from 1.
     Label label{};
     int comm_id = 0;
-    /// 0 if it is not a collective.
+    /// The collective's sequence number in its communicator, or 0 if the operation is not a collective.
     std::uint64_t sequence = 0;
     Signature signature{};
     State state = State::issued;
     std::chrono::system_clock::time_point issued_at{};
-    /// See `Launch`. 0 if it has none.
+    /// The `Launch::position` of the collective, or 0 if the backend does not launch in one shared order.
     std::uint64_t position = 0;
-    /// Which of this rank's sends to its peer, or receives from it, this is. Counted from 1.
+    /// For a send or a receive, its number among those with the same peer and direction, counted from 1.
     std::uint64_t message_number = 0;
   };
 
@@ -57,21 +58,21 @@ class FlightRecorder {
     Label label_;
   };
 
-  /// The recorders of a group and of those split from it know each other, because a rank that waits in one of them is
-  /// not to blame for being late in another.
+  /// Links the new recorder with `parent`, that of the group it is split from, so that a rank that is blocked in one of
+  /// the groups is not blamed as the straggler of another.
   static std::shared_ptr<FlightRecorder> make(const FlightRecorder* parent = nullptr);
 
   int open_communicator();
   void close_communicator(int comm_id);
   bool all_communicators_closed();
-  /// `progress` is called from another thread and must not wait long. Once it has been replaced it is not running.
+  /// Sets a Reducer's progress callback, which the monitor thread calls. On return the old one is no longer running.
   void report_progress(int comm_id, std::function<Progress()> progress);
 
   /// Returns `label` with the number of the new record. `shared_order` is `Capabilities::shares_order`.
   Label note(int comm_id, Label label, const Signature& signature, bool collective, bool shared_order = false);
   void advance(const Label& label, State state);
 
-  /// Without a number in `label`, the newest unfinished record.
+  /// Returns the record numbered `label.record`, or the newest unfinished record if that number is 0.
   std::optional<Record> find(const Label& label);
   std::optional<Record> oldest_unfinished();
   Status status();
@@ -85,12 +86,12 @@ class FlightRecorder {
     std::vector<std::weak_ptr<FlightRecorder>> members;
   };
 
-  /// The oldest unfinished operation of another member of the related, or nothing.
+  /// Describes an unfinished operation of a linked recorder, or returns an empty string if there is none.
   std::string busy_elsewhere();
-  /// Null if it is no longer kept.
+  /// Returns null if the record has been overwritten.
   Record* at(std::uint64_t number);
   [[nodiscard]] std::uint64_t oldest() const { return next_ > kCapacity ? next_ - kCapacity : 1; }
-  /// Oldest first.
+  /// Returns all records that are still stored, oldest first.
   std::vector<const Record*> kept();
   const Record* oldest_unfinished_locked();
   std::vector<CommunicatorStatus::Collective> nearby(int comm_id);
@@ -99,14 +100,13 @@ class FlightRecorder {
 
   std::mutex mutex_;
   std::vector<Record> ring_{kCapacity};
-  /// Pushed out of the ring before they were done. They are the ones that a diagnosis is about.
+  /// Records that left the ring unfinished. They are kept because a hang is most likely to be in one of them.
   std::map<std::uint64_t, Record> evicted_;
   std::uint64_t next_ = 1;
-  /// All before it are done.
+  /// All records in the ring with a lower number than this are done.
   std::uint64_t unfinished_ = 1;
-  /// The last sequence of each open communicator.
+  /// The last sequence number of each open communicator, and of the last few closed ones, by `comm_id`.
   std::map<int, std::uint64_t> communicators_{{0, 0}};
-  /// Likewise of the last few that were closed.
   std::map<int, std::uint64_t> closed_communicators_;
   int communicators_opened_ = 1;
   std::map<int, MessageCounts> messages_;
@@ -115,7 +115,7 @@ class FlightRecorder {
 
   std::mutex progress_mutex_;
   std::map<int, std::function<Progress()>> progress_;
-  /// Keeps the files of different groups and runs apart.
+  /// A random part of the file name, so that different groups and runs do not overwrite each other's files.
   std::uint32_t file_id_ = std::random_device()();
 };
 

@@ -7,7 +7,7 @@ namespace {
 
 constexpr std::chrono::seconds kShortestSilence{2};
 constexpr std::chrono::milliseconds kRepeatPeriod{400};
-/// Hearing a question and answering it takes a rank up to about this many calls of a store.
+/// A rank needs up to about this many store calls to read a question and write its answer.
 constexpr int kCallsToAnswer = 12;
 
 }  // namespace
@@ -36,8 +36,8 @@ void Inquiry::note_sent(Clock::time_point began, Clock::time_point ended) {
   const Clock::time_point first = first_sent_at_.value_or(ended);
   first_sent_at_ = first;
   note_delay((ended - began) / 2);
-  // A stall may last for minutes, so its question comes ever more seldom. The other ranks take the repeats of a final
-  // one as a sign that a verdict will follow.
+  // A stall may last for minutes, so questions about it back off. A final question is repeated at a fixed rate, because
+  // the other ranks hold back their own for as long as they keep receiving it.
   repeat_at_ = ended + kRepeatPeriod + (question_.final ? Clock::duration() : ended - first);
   for (Rank& rank : ranks_) {
     if (!rank.answered && !rank.asked_at) rank.asked_at = ended;
@@ -49,7 +49,7 @@ void Inquiry::note_answer(const Answer& answer, Clock::time_point now) {
   if (!running() || (!ours && !answer.status.departed)) return;
   Rank& rank = ranks_.at(static_cast<std::size_t>(answer.rank));
   if (rank.answered && !answer.status.departed) return;
-  // A straggler that was stopped for a minute says nothing about how long an answer takes.
+  // Ignore the delay of a rank that already counts as silent: it was probably suspended, and is no guide to others.
   if (ours && rank.asked_at && reply_of(rank) == Testimony::Reply::pending)
     slowest_answer_ = std::max(slowest_answer_, now - *rank.asked_at);
   rank.status = answer.status;

@@ -9,35 +9,32 @@
 
 namespace gradsync::detail {
 
-/// One rank's questions to the others about where they are, and what has come of them. It sends nothing and reads no
-/// clock; its `Monitor` does both.
+/// Tracks one rank's request for the other ranks' statuses (a `Question`) and their answers. It does no I/O and reads
+/// no clock; `SideProtocol` does both. A question is repeated until all ranks have answered, because a store keeps only
+/// the last question and each rank's last answer, so either can be overwritten unread.
 ///
-/// A store keeps only the last question and each rank's last answer, so either can be overwritten before it is read.
-/// A question is therefore repeated until all ranks have answered it.
-///
-/// A rank that does not answer may be dead, or merely slow. It counts as silent only once this rank has listened to a
-/// working channel for `silence_limit`, which grows with every delay that this rank has seen: of the channel, of its
-/// own thread, and of the other answers.
+/// A rank that does not answer may be dead or merely slow. It counts as silent only after this rank has polled a
+/// working channel for `silence_limit`, which grows with the delays seen in the channel, this thread and other answers.
 class Inquiry {
  public:
   Inquiry(int self, int size) : self_(self), size_(size) {}
 
-  /// Puts a new question. The silence of ranks that have not answered the one before goes on counting.
+  /// Starts a new question. For a rank that has not answered the previous one, the silence timer keeps running.
   void begin(bool final);
   /// Forgets all answers and delays.
   void end();
   [[nodiscard]] bool running() const { return !ranks_.empty(); }
   [[nodiscard]] bool is_final() const { return running() && question_.final; }
 
-  /// The question, if it is time to send it or to repeat it.
+  /// Returns the question if it is time to send or repeat it.
   [[nodiscard]] std::optional<Question> due(Clock::time_point now) const;
   void note_sent(Clock::time_point began, Clock::time_point ended);
   void note_answer(const Answer& answer, Clock::time_point now);
-  /// All that had arrived by `began` has been noted.
+  /// Records that every answer that arrived before `began` has been passed to `note_answer`.
   void note_listened(Clock::time_point began) { listened_at_ = began; }
-  /// One call of the channel took this long, or this rank's thread woke this late.
+  /// Records that a call on the channel took this long, or that the monitor thread woke this late.
   void note_delay(Clock::duration delay) { longest_delay_ = std::max(longest_delay_, delay); }
-  /// The question may not have reached anybody, so silence counts anew from when it is next sent.
+  /// Call this if the question may have been lost. The timers start again when it is next sent.
   void note_disturbance();
 
   /// The ranks that have not answered the last question.

@@ -27,7 +27,7 @@ std::string dump(const nlohmann::json& value) {
 }  // namespace
 
 std::string encode(Report report) {
-  // A byte takes at most 6 as JSON, and a rank at most 11.
+  // These limits keep it under `SideChannel::kMostBytes`: in JSON a character takes up to 6 bytes, and a rank 11.
   report.message.resize(std::min<std::size_t>(report.message.size(), 4096));
   report.culprits.resize(std::min<std::size_t>(report.culprits.size(), 2048));
   return dump(report);
@@ -38,10 +38,10 @@ std::string encode(const Question& question) { return dump(question); }
 std::string encode(const Lease& lease) { return dump(lease); }
 
 std::string encode(Answer answer) {
-  // The counts for a peer that is left out are taken to be 0, so all of them must fit.
+  // The receiver reads a missing peer as zero messages, so send the counts of all peers or of none.
   constexpr std::size_t kMostPeers = 512;
   if (answer.status.messages.size() > kMostPeers) answer.status.messages = {{MessageCounts::kNotKnown, {}}};
-  // Only a rank with dozens of Reducers has too much to say.
+  // Drop the details of the newest communicators until the answer fits. Only dozens of Reducers make it too long.
   auto& communicators = answer.status.communicators;
   for (auto communicator = communicators.rbegin();
        communicator != communicators.rend() && dump(answer).size() > SideChannel::kMostBytes; ++communicator) {

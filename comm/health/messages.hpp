@@ -1,4 +1,4 @@
-// What travels on the side channel, as JSON.
+// The messages of the side channel, which are sent as JSON.
 #pragma once
 
 #include <cstdint>
@@ -10,11 +10,11 @@
 
 namespace gradsync::detail {
 
-/// Where a Reducer stands.
+/// How far a Reducer has got in its current step.
 struct Progress {
   std::int64_t step = -1;
   bool in_pass = false;
-  /// Follows "rank 2": `has not marked "w" ready`. Empty if it is not known.
+  /// A phrase that follows the rank's name in an error, such as `has not marked "w" ready`. It is empty if unknown.
   std::string text{};
 };
 
@@ -28,9 +28,9 @@ struct CommunicatorStatus {
     bool started = false;
   };
 
-  /// The last sequence issued.
+  /// The sequence number of the last collective that the rank has issued.
   std::uint64_t issued = 0;
-  /// Those around the first that is unfinished, in order.
+  /// The collectives just before and after the first unfinished one, in order.
   std::vector<Collective> nearby{};
   Progress progress{};
   /// Whether the group or the Reducer has been destroyed, so that `issued` is final.
@@ -39,37 +39,38 @@ struct CommunicatorStatus {
 
 /// How many sends and receives a rank has issued with one peer.
 struct MessageCounts {
-  /// In place of a peer, this says that there were too many peers to list.
+  /// This key in `Status::messages` means that the rank had too many peers to list.
   static constexpr int kNotKnown = -1;
 
   std::uint64_t sends = 0;
   std::uint64_t receives = 0;
 };
 
-/// A collective's place where all communicators share one order, as on NCCL.
+/// A collective's place in the launch order, for a backend such as NCCL on which all communicators share one order.
 struct Launch {
-  /// Counted from 1, over all communicators.
+  /// The position is counted from 1, across all communicators.
   std::uint64_t position = 0;
   int comm_id = 0;
   std::string text{};
 };
 
+/// What a rank reports about itself when another rank asks.
 struct Status {
-  /// The open ones, and the last few that were closed.
+  /// The open communicators and the last few closed ones, by `comm_id`.
   std::map<int, CommunicatorStatus> communicators{};
   int communicators_opened = 0;
   /// The oldest unfinished operation in any communicator. Empty if there is none.
   std::string busy_with{};
-  /// Otherwise, one in a group that this one was split from or into.
+  /// If `busy_with` is empty, an unfinished operation in a group that is related to this one by a split.
   std::string busy_elsewhere{};
-  /// Those around the first that is unfinished, in order.
+  /// The launches just before and after the first unfinished one, in order.
   std::vector<Launch> launches{};
-  /// By peer.
+  /// The counts of sends and receives, by the peer's rank.
   std::map<int, MessageCounts> messages{};
   /// Whether the rank has left the group, and will issue nothing more.
   bool departed = false;
 
-  /// Keeps only what the others need to know of a rank that has left.
+  /// Marks the rank as departed, and drops the details that the other ranks no longer need.
   void depart() {
     departed = true;
     launches.clear();
@@ -77,6 +78,7 @@ struct Status {
   }
 };
 
+/// Asks all other ranks for their `Status`.
 struct Question {
   int asker = 0;
   /// Counts the asker's questions from 1.
@@ -92,7 +94,7 @@ struct Lease {
   std::int64_t milliseconds = 0;
 };
 
-/// A departure is an answer to no question.
+/// A rank that leaves the group also sends an `Answer`, unasked and with an empty `question`.
 struct Answer {
   int rank = 0;
   Question question{};
@@ -104,7 +106,7 @@ std::string encode(const Question& question);
 std::string encode(const Lease& lease);
 std::string encode(Answer answer);
 
-/// For the four types above. Throws for anything else.
+/// `Message` is `Report`, `Question`, `Lease` or `Answer`. Throws if `text` does not encode one.
 template <class Message>
 Message decode(const std::string& text);
 

@@ -28,7 +28,7 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
     if (channel_) stop_at_exit();
   }
 
-  /// Returns whether the thread has ended.
+  /// Tells the thread to stop, waits up to `kGrace`, and returns whether it has ended.
   bool signal_and_wait() {
     std::unique_lock lock(mutex_);
     stopping_ = true;
@@ -71,7 +71,7 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
     lock.lock();
     written_ = true;
     changed_.notify_all();
-    // `abort` throws nothing, and may be the process's last act too.
+    // Wait until the report is sent: `abort` throws nothing that would wait, and the process may exit right after.
     if (std::this_thread::get_id() != thread_id_)
       changed_.wait_until(lock, Clock::now() + kGrace, [&] { return !running_; });
   }
@@ -85,7 +85,6 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
   }
 
  private:
-  /// The monitors of the groups that are alive.
   struct LiveMonitors {
     std::mutex mutex;
     std::vector<std::weak_ptr<Thread>> threads;
@@ -139,7 +138,7 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
   Context context_;
   std::unique_ptr<SideChannel> channel_;
   bool has_channel_ = channel_ != nullptr && context_.size > 1;
-  /// The thread's own.
+  /// Only the monitor thread uses the protocol, except for its `period`.
   SideProtocol protocol_;
   std::shared_ptr<LiveMonitors> live_monitors_;
   std::thread thread_;
@@ -153,7 +152,7 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
   bool failed_here_ = false;
   bool written_ = false;
   std::thread::id thread_id_;
-  /// A wait has failed, and its thread needs the others' answers. That happens once: the group fails next.
+  /// Set when a failing wait needs the other ranks' statuses. It is never cleared, because the group fails next.
   bool verdict_wanted_ = false;
   std::optional<Testimonies> statuses_;
 };

@@ -7,24 +7,24 @@
 
 namespace gradsync::detail {
 
-/// A thread that attends to a group's side channel, whatever the rank's other threads are stuck in. It connects
-/// those threads to the `SideProtocol`, which decides what to send.
+/// Owns the thread that runs a group's `SideProtocol`, so that the rank answers and reports failures even while its
+/// other threads are blocked. Those threads reach it through the group's `Failure`.
 class Monitor {
  public:
-  /// Without a channel there are still warnings and flight records, but no names.
+  /// `channel` may be null. Stall warnings and flight records then still work, but other ranks cannot be asked.
   Monitor(const Context& context, std::unique_ptr<SideChannel> channel);
   ~Monitor();
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
 
   [[nodiscard]] bool has_channel() const;
-  /// See `SideChannel::split`. Null too if there is no channel.
+  /// Calls `SideChannel::split`, or returns null if there is no channel.
   [[nodiscard]] std::unique_ptr<SideChannel> split_channel(int color, int rank, int size, const Wait& wait) const;
 
  private:
   class Thread;
 
-  /// Shared with the thread, which is left behind if it is stuck in the caller's store.
+  /// The thread shares this state, because it is detached if it is stuck in a call to the user's store.
   std::shared_ptr<Thread> thread_;
 };
 

@@ -13,15 +13,15 @@
 
 namespace gradsync::detail {
 
-/// A way between a group's ranks that does not depend on its collectives. A healthy step sends nothing on it.
-/// One thread uses it, except for `split`.
+/// Carries control messages between a group's ranks, over MPI or a store, and works even if the collectives hang. A
+/// healthy step sends nothing on it. Only the monitor thread uses it, except for `split`.
 class SideChannel {
  public:
   enum class Topic : std::uint8_t { failure, question, answer, lease, departure };
 
   struct Message {
     Topic topic;
-    /// ASCII, and no longer than `kMostBytes`.
+    /// The text is ASCII, and no longer than `kMostBytes`.
     std::string text;
   };
 
@@ -29,11 +29,11 @@ class SideChannel {
 
   virtual ~SideChannel() = default;
 
-  /// To all other ranks. Of several on one topic at about the same time, only the last need arrive. A departure need
-  /// reach only the nearest ranks, and any that asks a question later.
+  /// Sends to all other ranks. If several messages on one topic are sent at about the same time, only the last has to
+  /// arrive. A departure has to reach only the nearest ranks, and any rank that later asks a question.
   virtual void announce(const Message& message) = 0;
   virtual void answer(int asker, const std::string& text) = 0;
-  /// What has arrived. Answers need arrive only from the `awaited` ranks, and may be to anybody's question.
+  /// Returns new messages. It may omit answers from ranks not in `awaited`, and include answers to others' questions.
   virtual std::vector<Message> receive(std::span<const int> awaited) = 0;
   /// Whether what was sent would still arrive if this process ended now.
   virtual bool flushed() = 0;
@@ -46,12 +46,11 @@ class SideChannel {
   // NOLINTNEXTLINE(performance-unnecessary-value-param): an override keeps it
   virtual void before_closing(std::function<void()> /*action*/) {}
 
-  /// Collective. The channel of the part with this colour, in which this is `rank` of `size`. Null for a negative
-  /// colour.
+  /// All ranks call this. Returns the channel of the new group with this `color`, or null if `color` is negative.
   virtual std::unique_ptr<SideChannel> split(int color, int rank, int size, const Wait& wait) = 0;
 };
 
-/// Over keys that begin with `prefix`.
+/// Makes a side channel that uses the store's keys that begin with `prefix`.
 std::unique_ptr<SideChannel> make_store_channel(Store store, std::string prefix, int rank, int size);
 
 }  // namespace gradsync::detail

@@ -14,14 +14,14 @@ SideProtocol::SideProtocol(Context context, SideChannel* channel)
       stall_threshold_(std::min<Timeout>(context_.timeout / 3, 30s)),
       inquiry_(context_.rank, context_.size) {}
 
-// One turn is long enough for a question to be written and read.
+// Rank r waits about log2(r) turns, each long enough for a lower rank's question to be written and read.
 Clock::duration SideProtocol::stagger_delay() const {
   const auto turns = static_cast<int>(std::bit_width(static_cast<unsigned>(context_.rank)));
   const Clock::duration latency = channel_ != nullptr ? channel_->latency() : 0s;
   return std::min<Clock::duration>(turns * period_, 700ms) + std::min<Clock::duration>(turns * 6 * latency, 3s);
 }
 
-// The group can do without its side channel, so trouble there is no reason to fail it.
+// The group works without its side channel, so an error there is logged once and does not fail the group.
 template <class Call>
 void SideProtocol::try_channel(Call call) {
   if (channel_ == nullptr) return;
@@ -114,7 +114,7 @@ void SideProtocol::renew_lease() {
   const auto now = Clock::now();
   if (limit <= now) return extending_since_.reset();
   if (!extending_since_) extending_since_ = now;
-  // Where many ranks have an extension, the first lease serves for all. So they take turns, unless one has long waited.
+  // One rank's lease covers all ranks with an extension, so stagger them, unless a peer has just reported a stall.
   const Clock::duration eighth = context_.timeout / 8;
   const Clock::duration stagger = std::min(stagger_delay(), eighth);
   const bool urgent = others_asked_at_ > now - context_.timeout;
@@ -147,7 +147,7 @@ void SideProtocol::check_for_stall(const std::optional<FlightRecorder::Record>& 
   if (stall_ == Stall::asking && (channel_ == nullptr || !channel_works_ || inquiry_.settled())) report_stall(*subject);
 }
 
-// The inquiry stays open, so that a rank that never answers has been silent for long when a verdict is wanted.
+// The inquiry stays open, so that if the wait later times out, a dead rank already counts as silent.
 void SideProtocol::report_stall(const FlightRecorder::Record& subject) {
   stall_ = Stall::handled;
   const auto finding =
@@ -165,7 +165,7 @@ std::optional<Testimonies> SideProtocol::collect_statuses() {
   const auto now = Clock::now();
   if (!verdict_wanted_since_) {
     verdict_wanted_since_ = now;
-    // What was heard about an operation that has finished since is no evidence.
+    // Discard answers about an earlier stall, because that operation has finished since.
     const auto oldest = context_.recorder->oldest_unfinished();
     if (!oldest || oldest->label.record != watched_) inquiry_.end();
   }
@@ -191,7 +191,7 @@ void SideProtocol::announce_failure() {
 
 void SideProtocol::announce_departure() {
   if (std::exchange(departure_announced_, true)) return;
-  // At a job's end the store may be gone already, which is worth no warning.
+  // Suppress the warning about a broken channel, because the store may already be gone at the end of a job.
   warned_ = true;
   try_channel([&] {
     Status status = context_.recorder->status();

@@ -9,14 +9,14 @@
 
 namespace gradsync::detail {
 
-/// What a rank says on the side channel, and what it does about what it hears. One thread uses it.
+/// Decides what a rank sends on the side channel, and how it reacts to messages. Only the monitor thread uses it.
 ///
-/// - A failure is passed on to all ranks.
-/// - A rank that has waited for a third of the timeout asks the others where they are, and warns of the straggler.
-///   A rank whose wait has failed asks again, for the verdict. All ranks that wait get there at about the same time, so
-///   they take turns, twice as many in each, and leave the asking to one that has begun. Of two that begin at once, the
-///   lower rank goes on.
-/// - A rank that leaves says how many operations it has issued, so that one that waits for a later one fails at once.
+/// - A rank that fails sends its report to all ranks.
+/// - A rank that has waited for a third of the timeout (a stall) asks the others for their status, and logs the
+///   straggler. When its wait fails it asks a final question, to name the culprit. To keep all waiting ranks from
+///   asking at once, each delays by a time that grows with log2(rank), and defers to a rank that is already asking. If
+///   two begin together, the lower rank continues.
+/// - A rank that leaves sends how many operations it has issued, so that a rank waiting for a later one fails at once.
 /// - A rank within a `TimeoutExtension` keeps sending leases, each of which postpones the others' deadlines by one
 ///   timeout. If it dies the leases stop, so nobody waits for it until the extension's end.
 class SideProtocol {
@@ -27,14 +27,14 @@ class SideProtocol {
   /// How often `poll` should be called. Any thread may ask.
   [[nodiscard]] Clock::duration period() const { return period_; }
 
-  /// Handles what has arrived and sends what is due. `overslept` is how late this call comes. Once a verdict is wanted,
-  /// some call within `kLongestInquiry` returns what the ranks have said, unless another rank gives the verdict first.
+  /// Handles new messages and sends what is due. `overslept` is how late this call is. Once `verdict_wanted` is set, a
+  /// call within `kLongestInquiry` returns all ranks' statuses, unless another rank reports the failure first.
   std::optional<Testimonies> poll(bool verdict_wanted, Clock::duration overslept);
   void announce_failure();
   void announce_departure();
 
  private:
-  /// How long this rank lets lower ones go first.
+  /// Returns how long this rank waits before it asks, so that lower ranks ask first.
   [[nodiscard]] Clock::duration stagger_delay() const;
   template <class Call>
   void try_channel(Call call);

@@ -8,7 +8,7 @@
 
 namespace gradsync::detail {
 
-/// Ends the message about ranks whose buckets have crossed with other collectives.
+/// This ends the error for ranks that launched their buckets and other collectives in different orders.
 inline constexpr const char* kOrderRule =
     "the ranks launched their collectives in different orders (a group and its Reducers share one order, which "
     "`overlap = false` makes independent of the hooks)";
@@ -30,12 +30,12 @@ constexpr bool is_collective(Kind kind) { return kind <= Kind::collective; }
 
 /// What must be equal about an operation on all ranks that take part in it.
 struct Signature {
-  /// For a collective that has no buffers to compare, such as a split. `what` is a string literal.
+  /// Makes the signature of a collective without buffers, such as a split. `what` must be a string literal.
   static Signature of(const char* what, Kind kind = Kind::collective);
   static Signature of(const char* what, Kind kind, std::span<const Buffer> buffers, int peer = -1,
                       const std::optional<Arithmetic>& arithmetic = {});
 
-  /// "allreduce (mean) of 1000 f32 elements".
+  /// Returns, for example, "allreduce (mean) of 1000 f32 elements".
   [[nodiscard]] std::string text() const;
 
   const char* what = "";

@@ -37,7 +37,7 @@ std::optional<Finding> find_mismatch_at(const Testimonies& answers, int comm_id,
       outvoted(groups), true};
 }
 
-/// The first place, up to the subject's, at which the ranks launched collectives of different communicators.
+/// Finds the first launch position, up to the subject's, at which ranks launched for different communicators.
 std::optional<Finding> find_order_mismatch(const Record& subject, int self, const Testimonies& answers) {
   const auto launch_at = [&](int rank, std::uint64_t position) -> const Launch* {
     const auto& answer = answers[static_cast<std::size_t>(rank)].status;
@@ -66,17 +66,17 @@ std::optional<Finding> find_order_mismatch(const Record& subject, int self, cons
 
 /// The kinds of evidence against a rank, strongest first. Only the ranks with the strongest kind are named.
 enum class Blame : std::uint8_t {
-  /// It has left the group or destroyed its Reducer, and so will never do its part.
+  /// The rank has left the group or destroyed its Reducer, so it will never issue the operation.
   left,
-  /// It says itself that it has not done its part, and that it waits in no operation.
+  /// The rank reports that it has not issued the operation, and is not blocked in any other.
   absent,
-  /// It has not answered since this rank began to wait.
+  /// The rank has not answered since this rank began to wait.
   silent,
-  /// It has stopped answering.
+  /// The rank answered an earlier question, but not the last.
   stopped_answering,
-  /// It is waiting in another operation.
+  /// The rank is blocked in another operation.
   elsewhere,
-  /// Its device has not reached the operation.
+  /// The rank has issued the operation, but its stream has not reached it.
   behind,
   none
 };
@@ -85,7 +85,7 @@ constexpr const char* kNoAnswerText = "gave no answer (it is stopped, killed or 
 
 struct Evidence {
   Blame blame = Blame::none;
-  /// Follows the rank's name.
+  /// A phrase that follows the rank's name in the error.
   std::string text{};
 };
 
@@ -98,7 +98,7 @@ bool is_message(const Record& subject) {
   return subject.signature.kind == Kind::send || subject.signature.kind == Kind::recv;
 }
 
-/// Whether the rank has issued its part of `subject`. Nothing if its status does not tell.
+/// Returns whether the rank has issued its part of `subject`, or nothing if its status does not show that.
 std::optional<bool> has_issued(const Status& status, const Record& subject, int self) {
   if (is_message(subject)) {
     if (status.messages.contains(MessageCounts::kNotKnown)) return std::nullopt;
@@ -144,7 +144,7 @@ Evidence status_evidence(const Testimony& answer, const Record& subject, int sel
     return issued ? Evidence{} : Evidence{Blame::stopped_answering, "has left the group"};
   }
   if (occasion == Occasion::error) return {};
-  // A peer that has issued its end of a message may be held up by an earlier one.
+  // A peer that has issued the matching send or receive may still be blocked in an earlier one.
   if (issued == false || (is_message(subject) && !status.busy_with.empty())) return straggler_evidence(status, subject);
   const auto* collective = find_collective(answer, subject.comm_id, subject.sequence);
   if (collective == nullptr || collective->started) return {};
@@ -196,14 +196,14 @@ std::optional<Finding> find_stragglers(const Record& subject, int self, const Te
   if (blame == Blame::none || (blame >= Blame::elsewhere && any_pending)) return std::nullopt;
   Finding finding = make_finding(ranks_by_text, blame, subject, self);
   if (finding.culprits.size() == answers.size()) return std::nullopt;
-  // A straggler may be waiting for a dead rank in a collective of the caller's own. Or else the straggler is at fault,
-  // and the other rank has only lost its side channel. Nothing tells these apart.
+  // Blame nobody if there is both a straggler and a silent rank. The straggler may be waiting for the silent rank
+  // outside gradsync, or the silent rank may only have lost its side channel, and the two cases look the same.
   if (blame == Blame::absent && !unanswered.empty())
     return Finding{fmt::format("{} {}, and {}", name_ranks(unanswered), kNoAnswerText, finding.cause)};
   return finding;
 }
 
-/// A message's peer may itself be waiting for a rank that is gone.
+/// If the peer of a send or receive is blocked in another operation, blames the silent ranks instead of that peer.
 std::optional<Finding> find_root_cause(const Record& subject, int self, const Testimonies& answers, Occasion occasion) {
   if (!is_message(subject)) return std::nullopt;
   const Testimony& peer = answers.at(static_cast<std::size_t>(subject.signature.peer));
@@ -219,8 +219,8 @@ std::optional<Finding> find_root_cause(const Record& subject, int self, const Te
 }  // namespace
 
 std::optional<Finding> judge(const Record& subject, int self, const Testimonies& answers, Occasion occasion) {
-  // Mismatched collectives can seem to finish, and leave a later one to hang. But a wait that has not failed yet may
-  // have nothing to do with them.
+  // Mismatched collectives can appear to finish and make a later one hang, so earlier ones are compared too. That is
+  // skipped for a stall, which may be unrelated to them.
   constexpr std::uint64_t kHistory = 8;
   const std::uint64_t back = occasion == Occasion::stall ? 1 : kHistory;
   std::optional<Finding> finding = find_order_mismatch(subject, self, answers);

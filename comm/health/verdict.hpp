@@ -9,25 +9,25 @@
 
 namespace gradsync::detail {
 
-/// What an inquiry has learnt of one rank.
 struct Testimony {
-  /// To the last question. A `pending` rank has not answered, but may only be slow.
+  /// Whether the rank has answered the last question. A `pending` rank may just be slow; a `silent` one has timed out.
   enum class Reply : std::uint8_t { answered, pending, silent };
 
-  /// Its last answer, which is to an earlier question unless it has `answered`.
+  /// The rank's latest answer, which belongs to an earlier question unless `reply` is `answered`.
   std::optional<Status> status{};
   Reply reply = Reply::answered;
 };
 
-/// By rank, this one included.
+/// One entry for each rank, including this one.
 using Testimonies = std::vector<Testimony>;
 
-/// Who is holding up `subject`, an operation of rank `self`; nothing if there is no evidence. After an error only ranks
-/// that differ, have left or are silent are named, since lateness causes none.
+/// Finds the ranks that hold up `subject`, an operation of rank `self`, or returns nothing if there is no evidence. It
+/// looks first for collectives launched in different orders, then for mismatched collectives, then for ranks that have
+/// left, are silent or are stragglers. Stragglers are not blamed for an error, since being late does not cause one.
 std::optional<Finding> judge(const FlightRecorder::Record& subject, int self, const Testimonies& answers,
                              Occasion occasion);
 
-/// Those of the `departed` ranks that left without doing their part of `subject`.
+/// Blames the `departed` ranks that left the group without issuing their part of `subject`, if there are any.
 std::optional<Finding> judge_departures(const FlightRecorder::Record& subject, int self,
                                         const std::map<int, Status>& departed);
 

@@ -11,8 +11,8 @@
 
 namespace gradsync::detail::mpi {
 
-/// Calls `action` once: as MPI_Finalize begins, or else when this is destroyed. MPI_Finalize begins by deleting the
-/// attributes of MPI_COMM_SELF, which is the one notice that it gives. A forked child never calls `action`.
+/// Calls `action` once: when MPI_Finalize begins, or when this object is destroyed if that is earlier. It uses the
+/// delete callback of an attribute of MPI_COMM_SELF, which MPI_Finalize runs first. A forked child never calls it.
 class BeforeFinalize {
  public:
   explicit BeforeFinalize(std::function<void()> action) : action_(std::move(action)) {

@@ -49,8 +49,8 @@ struct Place {
   int size = 0;
 };
 
-/// This rank's place in the caller's communicator, which is rejected if a group cannot be made from it, or if the
-/// launcher started other ranks that MPI does not know of.
+/// Returns the rank and size in the caller's communicator. Throws `UsageError` if a group cannot be made from it, or if
+/// the launcher started other ranks that MPI does not know of.
 Place place_in(MPI_Comm communicator, std::string_view call);
 
 }  // namespace gradsync::detail::mpi

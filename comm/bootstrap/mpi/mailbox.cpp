@@ -44,9 +44,9 @@ void Mailbox::send(int peer, SideChannel::Topic topic, const std::shared_ptr<con
 std::vector<SideChannel::Message> Mailbox::receive() {
   flushed();
   std::vector<SideChannel::Message> messages;
-  // Open MPI may need one call to take a message off the wire, and another to say so.
+  // Open MPI may need one MPI_Test to make progress on a message, and a second to report it complete.
   for (int idle_calls = 0; idle_calls < 2;) {
-    // A receive that has failed leaves no request behind.
+    // Post a new receive if the last one has completed or failed, since both leave a null request.
     if (incoming_ == MPI_REQUEST_NULL) post_receive();
     MPI_Status status{};
     if (!is_complete(incoming_, &status)) {

@@ -12,8 +12,8 @@
 
 namespace gradsync::detail::mpi {
 
-/// The requests of a side channel. They outlive the channel, until its communicator has been drained. One thread may
-/// use it at a time.
+/// Owns the pending MPI sends and the receive of a side channel. It outlives the channel, until `retire` has drained
+/// the communicator. One thread may use it at a time.
 class Mailbox {
  public:
   explicit Mailbox(MPI_Comm communicator);

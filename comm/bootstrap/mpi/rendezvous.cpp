@@ -10,7 +10,8 @@
 namespace gradsync::detail::mpi {
 namespace {
 
-/// Finds out who is missing when start-up has timed out.
+/// Finds the missing ranks when start-up has timed out. A rank that times out sends an empty message to all ranks, and
+/// each rank that is in the rendezvous replies. It uses the caller's communicator, since the group has none yet.
 class RollCall {
  public:
   explicit RollCall(MPI_Comm communicator) : communicator_(communicator) {
@@ -30,7 +31,7 @@ class RollCall {
       MPI_Status status{};
       check(MPI_Iprobe(MPI_ANY_SOURCE, kTag, communicator_, &found, &status), "MPI_Iprobe");
       if (found != 0) MPI_Get_count(&status, MPI_BYTE, &size_bytes);
-      // A message with contents is the caller's.
+      // A message that is not empty belongs to the application, so leave it queued.
       if (found == 0 || size_bytes != 0) return;
       check(MPI_Recv(nullptr, 0, MPI_BYTE, status.MPI_SOURCE, kTag, communicator_, MPI_STATUS_IGNORE), "MPI_Recv");
       const auto peer = static_cast<std::size_t>(status.MPI_SOURCE);
@@ -44,7 +45,7 @@ class RollCall {
     for (int peer = 0; peer < std::ssize(present_); ++peer) {
       if (peer != rank_) ping(peer);
     }
-    // Counted in pauses and not by the clock, so that a rank that is itself starved of time blames nobody for that.
+    // Count sleeps and not elapsed time, so that a rank that is starved of CPU time does not blame the others.
     constexpr int kPauses = 150;
     for (int pauses = 0; pauses < kPauses && !std::ranges::all_of(present_, std::identity()); ++pauses) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
@@ -78,18 +79,18 @@ class RollCall {
   bool begun_ = false;
 };
 
-/// What start-up keeps with a communicator from one attempt to the next.
+/// The state that survives from one attempt at start-up to the next, stored as an attribute of the communicator.
 struct StartUpState {
   struct Round {
     RendezvousPayload payload;
-    /// The rank did not start the round before in the same call.
+    /// True if this is the first round that the rank has started in the current call.
     bool just_arrived;
   };
 
   RollCall roll_call;
   std::shared_ptr<Round> round = std::make_shared<Round>();
   MPI_Request request = MPI_REQUEST_NULL;
-  /// It expires when the thread that was left in a blocking collective gets out.
+  /// This expires when a thread that was abandoned in a blocking collective returns from it.
   std::weak_ptr<void> abandoned_call{};
 
   static StartUpState& of(MPI_Comm communicator) {
@@ -118,7 +119,7 @@ struct StartUpState {
 RendezvousPayload rendezvous(MPI_Comm communicator, const Wait& wait, const RendezvousPayload& payload) {
   StartUpState& state = StartUpState::of(communicator);
   auto deadline = wait.deadline();
-  // A start-up in which all ranks come at once does not even look at the caller's messages.
+  // Wait before probing for roll calls, so that a prompt start-up never probes the application's messages.
   const auto listen_from = Clock::now() + std::chrono::milliseconds(100);
   const auto await = [&](auto ready) {
     return poll_until(deadline, [&] {

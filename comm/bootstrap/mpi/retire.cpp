@@ -20,7 +20,7 @@ class RetiredCommunicator {
   }
   [[nodiscard]] Clock::duration finalize_timeout() const { return failed() ? kGrace : retirement_.patience; }
 
-  /// Returns true once nothing is left to do.
+  /// Makes progress without blocking, and returns true once nothing is left to do.
   bool advance() noexcept {
     try {
       if (!sums_) start_sum();
@@ -42,14 +42,14 @@ class RetiredCommunicator {
     return true;
   }
 
-  /// A collective cannot be cancelled, so its buffer has to stay.
+  /// Stops waiting. MPI cannot cancel the allreduce, so its buffer is never freed.
   void give_up() noexcept {
     if (request_ != MPI_REQUEST_NULL) keep_forever(sums_);
     retirement_.mailbox.reset();
   }
 
  private:
-  // The positions in the sum. The counts of messages to each rank's mailbox come last.
+  // The indices into the allreduced array. It ends with the number of messages sent to each rank's mailbox.
   static constexpr std::size_t kBalance = 0;
   static constexpr std::size_t kUsers = 1;
   static constexpr std::size_t kFirstMailbox = 2;
@@ -73,10 +73,10 @@ class RetiredCommunicator {
   MPI_Request request_ = MPI_REQUEST_NULL;
 };
 
-/// There is one for the process, as there is one MPI.
+/// The process-wide list of communicators that are waiting to be freed.
 class Retirements {
  public:
-  /// It is never destroyed, because a group may be a static too.
+  /// The list is never destroyed, because a group with static storage may use it during exit.
   static Retirements& get() {
     static auto* const retirements = new Retirements;
     return *retirements;

@@ -1,9 +1,9 @@
-// Freeing the library's own communicators.
+// Frees the library's own MPI communicators safely, without blocking.
 //
-// Open MPI gives a freed communicator's number to a new one, which then receives any message that was on its way to the
-// old, and may crash over it. Releasing a group must not wait for the other ranks either. So each rank *retires* the
-// communicator, which starts a non-blocking sum of the ranks' counts of messages. The communicator is freed once that
-// shows that none is on its way. Later retirements make the progress, and MPI_Finalize begins by finishing them all.
+// Open MPI reuses a freed communicator's id, so a message still in flight would reach the new communicator and may
+// crash it. So each rank *retires* the communicator instead: it starts an MPI_Iallreduce of its message counts, and
+// frees the communicator once the sums show that no message is in flight. Later calls of `retire` poll the earlier
+// ones, and MPI_Finalize begins by finishing them all.
 #pragma once
 
 #include <mpi.h>
@@ -20,21 +20,21 @@ class Mailbox;
 struct Retirement {
   /// How long MPI_Finalize waits for the other ranks to retire the communicator.
   Clock::duration patience = kGrace;
-  /// Messages sent, less messages received.
+  /// The number of messages that this rank has sent, minus the number that it has received.
   std::int64_t balance = 0;
-  /// If one rank has a mailbox, all have. It goes on receiving until it has all that was sent to it.
+  /// A side channel's mailbox, which keeps receiving until it is drained. All ranks must pass one, or none may.
   std::shared_ptr<Mailbox> mailbox{};
-  /// Something may still use the communicator, so no rank frees it.
+  /// True if an abandoned call may still use the communicator. No rank frees it then.
   bool in_use = false;
-  /// A rank may be dead, and a collective with it can be fatal. So nothing is sent before MPI_Finalize, which then
-  /// waits for no longer than `kGrace`.
+  /// True if a rank may be dead, which can make a collective crash. The allreduce is then put off until MPI_Finalize,
+  /// which waits for it for at most `kGrace`.
   bool failed = false;
 };
 
-/// It does not block. Every rank of `communicator` should call it.
+/// Every rank of `communicator` should call this. It does not block.
 void retire(MPI_Comm communicator, Retirement retirement = {}) noexcept;
 
-/// Makes MPI_Finalize finish the retirements, after the notices that are asked for from now on.
+/// Makes MPI_Finalize finish all retirements, after running the action of any `BeforeFinalize` made from now on.
 void finish_retirements_at_finalize();
 
 }  // namespace gradsync::detail::mpi

@@ -15,7 +15,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Every rank of a healthy job departs, and that must not cost a message between every two of them.
+/// A departure is sent only to ranks this near, so that a normal shutdown does not cost a message for every pair.
 constexpr int kDepartureReach = 16;
 
 std::unique_ptr<SideChannel> split_channel(MPI_Comm parent, int color, int key, const Wait& wait);
@@ -41,7 +41,7 @@ class MpiChannel final : public SideChannel {
   void answer(int asker, const std::string& text) override {
     const std::lock_guard lock(mutex_);
     if (!mailbox_) return;
-    // The asker may be too far from the ranks that have left to have heard them.
+    // Forward the departures too, because the asker may be beyond `kDepartureReach` of the ranks that left.
     for (const auto& departure : departures_) mailbox_->send(asker, Topic::answer, departure);
     mailbox_->send(asker, Topic::answer, std::make_shared<const std::string>(text));
   }
@@ -77,7 +77,7 @@ class MpiChannel final : public SideChannel {
     const std::lock_guard lock(mutex_);
     bool failed = split_unfinished_;
     try {
-      // MPI sends nothing outside its calls, and this rank may make no other for a long time.
+      // Flush now: MPI makes progress only inside its calls, and this rank may make no other for a long time.
       std::ignore = poll_until(Clock::now() + 500ms, [&] {
         mailbox_->receive();
         return mailbox_->carried_failure() || mailbox_->flushed();
@@ -90,13 +90,13 @@ class MpiChannel final : public SideChannel {
         {.patience = finalize_timeout_, .mailbox = std::move(mailbox_), .in_use = split_unfinished_, .failed = failed});
   }
 
-  /// Keeps MPI_Finalize from starting under a call.
+  /// `close` takes this mutex, so that MPI_Finalize cannot proceed while another thread is in one of these calls.
   std::mutex mutex_;
   MPI_Comm communicator_;
   Clock::duration finalize_timeout_;
   int rank_ = 0;
   int size_ = 0;
-  /// Null once the channel is closed.
+  /// The mailbox is null once the channel is closed.
   std::shared_ptr<Mailbox> mailbox_;
   std::vector<std::shared_ptr<const std::string>> departures_;
   std::function<void()> before_closing_;
@@ -104,7 +104,7 @@ class MpiChannel final : public SideChannel {
   BeforeFinalize finalizing_{[this] { close(); }};
 };
 
-/// Null for a negative colour, and at the deadline.
+/// Returns null if `color` is negative or the split times out.
 std::unique_ptr<SideChannel> split_channel(MPI_Comm parent, int color, int key, const Wait& wait) {
   const auto finalize_timeout = std::max<Clock::duration>(wait.deadline() - Clock::now(), kGrace);
   const auto own = std::make_shared<MPI_Comm>(MPI_COMM_NULL);

@@ -9,9 +9,9 @@
 
 namespace gradsync::detail::mpi {
 
-/// Collective, after a `rendezvous`. A side channel between the ranks of `parent`, on a communicator of its own. It
-/// needs `MPI_THREAD_MULTIPLE`, and falls silent by itself at `MPI_Finalize`. What it has sent is delivered even if it
-/// is destroyed at once.
+/// Makes a side channel on a new communicator with the ranks of `parent`. All of them call this, after a `rendezvous`.
+/// The channel needs `MPI_THREAD_MULTIPLE`, and closes itself at `MPI_Finalize`. Messages that it has sent are
+/// delivered even if it is destroyed at once.
 std::unique_ptr<SideChannel> make_side_channel(MPI_Comm parent, const Wait& wait);
 
 }  // namespace gradsync::detail::mpi

@@ -30,7 +30,7 @@ kernels::Type kernel_type(DType dtype) {
   }
 }
 
-/// Only the addresses of its members are used on the host.
+/// The layout of the kernels' scratch memory on the device. The host only takes the addresses of its members.
 struct Kernels::Workspace {
   std::array<double, kernels::kPartials> partials;
   std::array<double, kernels::kSubtotals> subtotals;
@@ -86,7 +86,7 @@ void Kernels::digest(std::span<const Buffer> buffers, std::uint64_t* digests) {
     for (std::size_t i = 0; i < buffers.size(); ++i) {
       if (size_of(buffers[i].dtype) == width) segments_.push_back({buffers[i].data, sums + i, buffers[i].count});
     }
-    // Without the cache, whose room is for the tables of every step.
+    // Bypass the table cache, whose space is reserved for tables that every step reuses.
     check(kernels::add_digests(segments_, width, {queue().stream, queue().most_blocks}), "the digest kernel");
   }
   const Segment result{sums, digests, buffers.size()};

@@ -1,4 +1,3 @@
-// The kernels, in the terms of comm/.
 #pragma once
 
 #include <memory>
@@ -11,14 +10,14 @@
 
 namespace gradsync::detail::cuda {
 
-/// For floating-point types.
+/// Converts a floating-point `DType` to the kernels' own enum. Any other type becomes `byte`.
 kernels::Type kernel_type(DType dtype);
 
 /// Launches kernels on one stream, and owns the segment tables that they read.
 class Kernels final : public LocalWork {
  public:
-  /// `device` must be current. A `most_blocks` of 0 picks a limit that suits the device. With `captured`, launches go
-  /// into CUDA graphs. Releasing the memory is given up on after `timeout`.
+  /// `device` must be current. A `most_blocks` of 0 picks a grid limit that suits the device. Set `captured` if the
+  /// launches are captured into CUDA graphs. The destructor waits up to `timeout` for each allocation to be freed.
   Kernels(Device device, Timeout timeout, Stream stream, int most_blocks = 0, bool captured = false);
 
   [[nodiscard]] const kernels::Queue& queue() const { return queue_; }
@@ -30,7 +29,7 @@ class Kernels final : public LocalWork {
   void zero(std::span<const Segment> segments, DType dtype, Stream stream) const override;
   Buffer sum_squares(std::span<const Buffer> buffers) override;
   void digest(std::span<const Buffer> buffers, std::uint64_t* digests) override;
-  /// Makes room for new tables. The stream must be idle, and no graph may hold any of its launches.
+  /// Empties the cache of segment tables. The stream must be idle, and no graph may hold any of its launches.
   void forget_tables() { tables_->clear(); }
 
  private:

@@ -16,7 +16,7 @@ bool completed(cudaError_t status, const char* call) {
   return status == cudaSuccess;
 }
 
-/// The driver is reached through the runtime, because a program that links it does not start without a GPU.
+/// Looks up a driver function at run time, because a program linked against libcuda cannot start without a driver.
 template <class Function>
 Function* driver_function(const char* name) {
   void* function = nullptr;
@@ -40,7 +40,7 @@ bool supports_multicast(Device device) {
   CUdevice handle = 0;
   check_driver(driver_function<decltype(cuDeviceGet)>("cuDeviceGet")(&handle, device.index()), "cuDeviceGet");
   int supported = 0;
-  // A driver from before multicast rejects the attribute.
+  // An older driver does not know this attribute and returns an error, which counts as no support.
   return driver_function<decltype(cuDeviceGetAttribute)>("cuDeviceGetAttribute")(
              &supported, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, handle) == CUDA_SUCCESS &&
          supported != 0;

@@ -17,21 +17,21 @@ namespace gradsync::detail::cuda {
 
 void check(cudaError_t status, const char* call);
 
-/// Rejects a device that does not exist. `call` begins the message.
+/// Throws `UsageError`, starting with `call`, if the CUDA device does not exist.
 void require_device(std::string_view call, int device);
 
 /// Whether an NVSwitch can sum for the device, as NCCL's NVLS needs.
 bool supports_multicast(Device device);
 
-/// Makes `stream` write a word of pinned memory when it gets here, after everything that its earlier work wrote. That
-/// takes no kernel. Not for a stream that is being captured.
+/// Enqueues a write of `value` to pinned memory, visible after all earlier writes of `stream`. It uses
+/// cuStreamWriteValue32 and launches no kernel. The stream must not be capturing.
 void write_when_reached(Stream stream, std::uint32_t* pinned, std::uint32_t value);
 
-/// The runtime cannot tell a thread that chose device 0 from one that chose nothing. The driver can.
+/// Returns whether this thread has a current CUDA context. cudaGetDevice cannot tell: it reports device 0 if not.
 bool thread_has_context();
 
-/// Makes a device current for a scope, so that the calling thread's own choice is left as it was. A thread that has
-/// made none keeps this device, because going back to device 0 would create a context there.
+/// Makes a device current for a scope, like PyTorch's CUDAGuard. A thread that had no context keeps this device
+/// afterwards, because switching back to device 0 would create a context there.
 class DeviceScope {
  public:
   explicit DeviceScope(Device device);
@@ -44,7 +44,7 @@ class DeviceScope {
   int previous_ = 0;
 };
 
-/// Prepares a thread of the library's own. Its queries will not break a graph capture on another thread.
+/// Sets the device of a library thread, and a capture mode in which its calls cannot break another thread's capture.
 void adopt_thread(Device device);
 
 /// For a scope, lets this thread allocate and query although a graph is being captured, without breaking the capture.
@@ -63,8 +63,7 @@ inline cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(str
 
 // Streams, events and memory are made on the current device.
 
-/// A stream with no implicit order with the default stream. It has the highest priority, so that its few blocks do
-/// not queue up behind all of backward's.
+/// A non-blocking stream. It has the highest priority, so that its small kernels do not wait behind backward's.
 class OwnedStream {
  public:
   OwnedStream();
@@ -88,19 +87,19 @@ class Event {
   /// Makes `stream` wait for the latest `record`. The event may be recorded again at once.
   void make_stream_wait(Stream stream) const;
   [[nodiscard]] bool reached() const;
-  /// Both are timed, and have been reached.
+  /// Both events must have been made with `Timed::yes`, and must have completed.
   [[nodiscard]] double microseconds_since(const Event& other) const;
 
  private:
   std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> event_;
 };
 
-// Releasing memory may wait for the whole device, so it is given up on after `timeout`.
+// Freeing CUDA memory may synchronise the device, so the deleters of these pointers wait for at most `timeout`.
 
 std::shared_ptr<void> own(void* data, cudaError_t (*release)(void*), Device device, Timeout timeout);
-/// Not zeroed.
+/// The memory is not initialised.
 std::shared_ptr<void> allocate_device(std::size_t size_bytes, Device device, Timeout timeout);
-/// Zeroed.
+/// The memory is zeroed, and mapped for the device.
 std::shared_ptr<void> allocate_pinned(std::size_t size_bytes, Device device, Timeout timeout);
 
 }  // namespace gradsync::detail::cuda

@@ -8,12 +8,12 @@
 
 namespace gradsync::detail::host {
 
-/// Zeroed private memory that starts on a page. Its pages cost nothing until they are used.
+/// Returns zeroed, page-aligned memory from mmap. Pages are committed only when they are first used.
 std::shared_ptr<void> allocate(std::size_t size_bytes);
 
 void copy_segments(std::span<const Segment> segments, DType dtype);
 
-/// See `kernels::digest_term`.
+/// Returns the same 64-bit checksum of the buffer as the GPU kernel does (see `kernels::digest_term`).
 std::uint64_t digest(const Buffer& buffer);
 
 class HostWork final : public LocalWork {

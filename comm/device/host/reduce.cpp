@@ -24,19 +24,19 @@ namespace hn = hwy::HWY_NAMESPACE;
 // Highway's f16 conversions are exact only where the processor has instructions for them. Elsewhere they lose Inf and
 // NaN, which would hide an overflow from loss scaling.
 constexpr bool kHardwareF16 = HWY_ARCH_X86 != 0 && HWY_TARGET <= HWY_AVX2;
-// Likewise its emulated vectors saturate where narrowing an f64 should overflow.
+// Highway's emulated vectors saturate when they narrow a large f64, where the result should be Inf.
 constexpr bool kHardwareVectors = HWY_TARGET != HWY_EMU128;
 
 constexpr std::size_t kLineBytes = 64;
-// The processor's own prefetcher stops at each page boundary; this one does not. It fetches into the second-level
-// cache, which can have more misses outstanding than the first.
+// Prefetch in software, because the hardware prefetcher stops at each page boundary. The target is the L2 cache, which
+// can have more misses outstanding than L1.
 constexpr std::size_t kPrefetchBytes = 4096;
 constexpr int kSecondLevel = 2;
 
 template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-/// A vector of pairs of bf16 widens to their low or their high halves in one instruction, with no shuffle.
+/// Which bf16 to load from each 32-bit lane. Taking only the low or the high one needs one instruction and no shuffle.
 enum class Take : std::uint8_t { all, low, high };
 constexpr std::uint32_t kHighHalf = 0xFFFF0000;
 
@@ -62,15 +62,15 @@ HWY_INLINE hn::Vec<D> load(D d, const T* from) {
   }
 }
 
-/// Puts the nearest bf16 in each lane's high half, where Highway's own conversion truncates. It may spoil a NaN whose
-/// low half is not zero.
+/// Rounds each f32 lane to the nearest bf16, left in its high half, because Highway's own conversion truncates. It may
+/// corrupt a NaN whose low half is not zero.
 template <class D32, class V>
 HWY_INLINE hn::Vec<D32> round_to_high_half(D32 d32, V value) {
   const auto bits = hn::BitCast(d32, value);
   return hn::Add(bits, hn::Add(hn::Set(d32, 0x7FFF), hn::And(hn::ShiftRight<16>(bits), hn::Set(d32, 1))));
 }
 
-/// For sums of bf16 alone, whose NaNs have zero low halves.
+/// Rounds and interleaves two vectors as bf16. Use it only for sums of bf16, whose NaNs have zero low halves.
 template <class D, class Destinations>
 HWY_INLINE void store_pairs(D /*d*/, hn::Vec<D> low, hn::Vec<D> high, const Destinations& destinations,
                             std::size_t at) {
@@ -176,7 +176,7 @@ HWY_INLINE hn::Vec<D> in_f64(D d, hn::Vec<D> value, double operand) {
   }
 }
 
-/// As `sum_from`, for weights and divisors that f32 may not hold.
+/// Like `sum_from`, but applies the weights and the divisor in f64, because f32 may not represent them exactly.
 template <class From, class To, class D>
 HWY_INLINE std::size_t weigh_from(std::size_t at, D d, const Reduction& reduction) {
   const auto scale = hn::Set(d, static_cast<Wide<From>>(reduction.scale));
@@ -201,7 +201,7 @@ void sum(const Reduction& reduction) {
     if (weighs) {
       at = weigh_from<From, To>(0, hn::Rebind<Wide<From>, hn::ScalableTag<double>>(), reduction);
     } else if (reduction.sources.size() == 2 && reduction.destinations.size() == 2) {
-      // With their number fixed, the pointers stay in registers and the loops over them vanish.
+      // Special-case two ranks: with fixed-size arrays the pointers stay in registers and their loops are unrolled.
       const std::pair two{std::array{reduction.sources[0], reduction.sources[1]},
                           std::array{reduction.destinations[0], reduction.destinations[1]}};
       at = sum_from<From, To>(0, d, reduction, two);
@@ -265,7 +265,7 @@ auto value_of(T element) {
   }
 }
 
-/// Minima, maxima and sums of integers. They carry control messages, not gradients, so plain code will do.
+/// Computes min, max and integer sums. These carry control values and not gradients, so they are not vectorised.
 template <class T>
 void reduce_by_element(const Reduction& reduction) {
   for (std::size_t i = 0; i < reduction.count; ++i) {
@@ -277,7 +277,7 @@ void reduce_by_element(const Reduction& reduction) {
       } else if (reduction.op == ReduceOp::max) {
         if (value_of(next) > value_of(result)) result = next;
       } else if constexpr (std::is_integral_v<T>) {
-        // Unsigned, so that it wraps as NCCL's does.
+        // Add as unsigned, so that an overflow wraps around as it does in NCCL.
         result = static_cast<T>(static_cast<std::uint64_t>(result) + static_cast<std::uint64_t>(next));
       }
     }

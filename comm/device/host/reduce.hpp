@@ -18,11 +18,11 @@ struct Reduction {
   std::span<void* const> destinations{};
   DType to = DType::f32;
   std::size_t count = 0;
-  /// `mean` is the same as `sum` here: `divisor` makes the difference.
+  /// `mean` is treated as `sum`, so the caller must set `divisor` to get a mean.
   ReduceOp op = ReduceOp::sum;
   double divisor = 1;
   double scale = 1;
-  /// One for each source, or none. A term is multiplied by its weight in f64, and rounded to the wide type.
+  /// Empty, or one weight for each source. A term is multiplied by its weight in f64, and rounded to the wide type.
   std::span<const double> weights{};
 };
 
@@ -31,7 +31,7 @@ void reduce(const Reduction& reduction);
 /// Copies `from`, rounding to nearest even or widening if `dtype` is not its own.
 void convert(const Buffer& from, void* to, DType dtype);
 
-/// In f64, in an order that the count alone decides.
+/// Sums the squares in f64. The order of additions depends only on the count, so every CPU gives the same bits.
 double sum_squares(const Buffer& buffer);
 
 }  // namespace gradsync::detail::host
