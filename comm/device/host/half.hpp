@@ -12,12 +12,6 @@ enum class BF16 : std::uint16_t {};
 
 inline float widen(BF16 value) { return std::bit_cast<float>(static_cast<std::uint32_t>(value) << 16); }
 
-inline BF16 to_bf16(float value) {
-  const auto bits = std::bit_cast<std::uint32_t>(value);
-  const std::uint32_t rounded = std::isnan(value) ? bits | 0x400000U : bits + 0x7FFFU + ((bits >> 16) & 1U);
-  return static_cast<BF16>(rounded >> 16);
-}
-
 inline float widen(F16 value) {
   const auto bits = static_cast<std::uint32_t>(value);
   const std::uint32_t magnitude = bits & 0x7FFFU;
