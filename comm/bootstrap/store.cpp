@@ -17,27 +17,25 @@
 namespace gradsync {
 namespace {
 
-/// A rank that has run out of file descriptors must still be able to answer the others, or they would take it for dead.
-/// So the store keeps one descriptor in reserve.
+/// A store with one file for each key. It keeps a spare file descriptor, so that a rank that has run out of descriptors
+/// can still answer the other ranks and is not reported as dead.
 class DirectoryStore {
  public:
   explicit DirectoryStore(const std::string& path) : directory_(std::filesystem::absolute(path)) {}
   ~DirectoryStore() { close(reserve_); }
-  DirectoryStore(const DirectoryStore&) = delete;
-  DirectoryStore& operator=(const DirectoryStore&) = delete;
 
   void set(const std::string& key, const std::string& value) {
     std::filesystem::create_directories(directory_);
-    // Renamed into place, so that a reader never sees half a value.
-    const auto draft = directory_ / fmt::format(".{}.{:x}", key, std::random_device()());
+    // Write a temporary file and rename it, so that a reader never sees half a value.
+    const auto temporary = directory_ / fmt::format(".{}.{:x}", key, std::random_device()());
     const int error = with_descriptor([&] {
-      std::ofstream file(draft, std::ios::binary);
+      std::ofstream file(temporary, std::ios::binary);
       file << value;
       file.close();
       return file ? 0 : errno;
     });
-    if (error != 0) throw std::system_error(error, std::generic_category(), "cannot write " + draft.string());
-    std::filesystem::rename(draft, directory_ / key);
+    if (error != 0) throw std::system_error(error, std::generic_category(), "cannot write " + temporary.string());
+    std::filesystem::rename(temporary, directory_ / key);
   }
 
   std::optional<std::string> get(const std::string& key) {
@@ -58,7 +56,7 @@ class DirectoryStore {
  private:
   static int open_reserve() { return open("/", O_PATH | O_CLOEXEC); }
 
-  /// `use` opens and closes one file, and returns 0 or the `errno`.
+  /// Calls `use`, which opens and closes a file and returns 0 or `errno`. Retries with the spare descriptor if needed.
   template <class Use>
   int with_descriptor(Use use) {
     int error = use();

@@ -16,21 +16,16 @@ Context Context::make(int rank, int size, Device device, Timeout timeout, Diagno
 }
 
 Context Context::for_part(int part_rank, int part_size) const {
-  return {part_rank,
-          part_size,
-          device,
-          timeout,
-          diagnostics,
-          std::make_shared<Failure>(" [ranks as numbered in a split group]", failure->extensions()),
-          FlightRecorder::make(recorder.get())};
+  auto own = std::make_shared<Failure>(" [ranks as numbered in a split group]", failure->extensions());
+  return {part_rank, part_size, device, timeout, diagnostics, std::move(own), FlightRecorder::make(recorder.get())};
 }
 
 Context Context::for_new_communicator() const {
-  Context twin = *this;
-  twin.comm_id = recorder->open_communicator();
-  // A Reducer's operations follow from what the ranks compared when they made it.
-  twin.diagnostics.check_operations = false;
-  return twin;
+  Context copy = *this;
+  copy.comm_id = recorder->open_communicator();
+  // A Reducer needs no check of each operation: the ranks compared its parameters and options when they made it.
+  copy.diagnostics.check_operations = false;
+  return copy;
 }
 
 }  // namespace gradsync::detail

@@ -9,24 +9,21 @@
 
 namespace gradsync::detail {
 
-/// What postpones the deadlines of a group and of the groups split from it: this rank's `TimeoutExtension`s, and the
-/// leases that other ranks send during theirs. Thread-safe.
+/// Tracks how far the deadlines of a group, and of the groups split from it, are postponed. This rank's own
+/// `TimeoutExtension`s call `open` and `close`, and a lease from another rank's extension calls `grant`. Thread-safe.
 class Extensions {
  public:
-  /// No wait times out before this.
+  /// Returns the time before which no wait may time out.
   [[nodiscard]] Clock::time_point not_before() const { return not_before_; }
-  /// Until when this rank's own extensions postpone the deadlines.
-  [[nodiscard]] Clock::time_point own_end() const {
-    const std::lock_guard lock(mutex_);
-    return own_end_locked();
-  }
+  /// Like `not_before`, but counts only this rank's own extensions.
+  [[nodiscard]] Clock::time_point own_end() const { return own_end_; }
 
   void open(Clock::time_point limit) {
     const std::lock_guard lock(mutex_);
     open_.insert(limit);
     update();
   }
-  /// Waits that are under way get up to `timeout` more.
+  /// Ends the extension opened with `limit`. Waits in progress get `timeout` more, but not beyond `limit`.
   void close(Clock::time_point limit, Clock::duration timeout) {
     const std::lock_guard lock(mutex_);
     closed_end_ = std::max(closed_end_, std::min(limit, Clock::now() + timeout));
@@ -40,15 +37,16 @@ class Extensions {
   }
 
  private:
-  [[nodiscard]] Clock::time_point own_end_locked() const {
-    return open_.empty() ? closed_end_ : std::max(closed_end_, *open_.rbegin());
+  void update() {
+    own_end_ = open_.empty() ? closed_end_ : std::max(closed_end_, *open_.rbegin());
+    not_before_ = std::max(granted_, own_end_.load());
   }
-  void update() { not_before_ = std::max(granted_, own_end_locked()); }
 
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
   std::multiset<Clock::time_point> open_;
   Clock::time_point closed_end_;
   Clock::time_point granted_;
+  std::atomic<Clock::time_point> own_end_;
   std::atomic<Clock::time_point> not_before_;
 };
 

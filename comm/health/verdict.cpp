@@ -21,7 +21,7 @@ const CommunicatorStatus::Collective* find_collective(const Testimony& answer, i
   return found == own->nearby.end() ? nullptr : &*found;
 }
 
-std::optional<Finding> find_difference(const Testimonies& answers, int comm_id, std::uint64_t sequence) {
+std::optional<Finding> find_mismatch_at(const Testimonies& answers, int comm_id, std::uint64_t sequence) {
   std::vector<std::optional<std::uint64_t>> digests(answers.size());
   for (std::size_t rank = 0; rank < answers.size(); ++rank) {
     if (const auto* issued = find_collective(answers[rank], comm_id, sequence)) digests[rank] = issued->digest;
@@ -37,8 +37,8 @@ std::optional<Finding> find_difference(const Testimonies& answers, int comm_id, 
       outvoted(groups), true};
 }
 
-/// The first place, up to the subject's, at which the ranks launched collectives of different communicators.
-std::optional<Finding> find_crossing(const Record& subject, int self, const Testimonies& answers) {
+/// Finds the first launch position, up to the subject's, at which ranks launched for different communicators.
+std::optional<Finding> find_order_mismatch(const Record& subject, int self, const Testimonies& answers) {
   const auto launch_at = [&](int rank, std::uint64_t position) -> const Launch* {
     const auto& answer = answers[static_cast<std::size_t>(rank)].status;
     if (!answer) return nullptr;
@@ -66,26 +66,26 @@ std::optional<Finding> find_crossing(const Record& subject, int self, const Test
 
 /// The kinds of evidence against a rank, strongest first. Only the ranks with the strongest kind are named.
 enum class Blame : std::uint8_t {
-  /// It has left the group or destroyed its Reducer, and so will never do its part.
+  /// The rank has left the group or destroyed its Reducer, so it will never issue the operation.
   left,
-  /// It says itself that it has not done its part, and that it waits in no operation.
+  /// The rank reports that it has not issued the operation, and is not blocked in any other.
   absent,
-  /// It has not answered since this rank began to wait.
+  /// The rank has not answered since this rank began to wait.
   silent,
-  /// It has stopped answering.
-  fell_silent,
-  /// It is waiting in another operation.
+  /// The rank answered an earlier question, but not the last.
+  stopped_answering,
+  /// The rank is blocked in another operation.
   elsewhere,
-  /// Its device has not reached the operation.
+  /// The rank has issued the operation, but its stream has not reached it.
   behind,
   none
 };
 
-constexpr const char* kSilence = "gave no answer (it is stopped, killed or cut off)";
+constexpr const char* kNoAnswerText = "gave no answer (it is stopped, killed or cut off)";
 
-struct Complaint {
+struct Evidence {
   Blame blame = Blame::none;
-  /// Follows the rank's name.
+  /// A phrase that follows the rank's name in the error.
   std::string text{};
 };
 
@@ -98,7 +98,7 @@ bool is_message(const Record& subject) {
   return subject.signature.kind == Kind::send || subject.signature.kind == Kind::recv;
 }
 
-/// Whether the rank has issued its part of `subject`. Nothing if its status does not tell.
+/// Returns whether the rank has issued its part of `subject`, or nothing if its status does not show that.
 std::optional<bool> has_issued(const Status& status, const Record& subject, int self) {
   if (is_message(subject)) {
     if (status.messages.contains(MessageCounts::kNotKnown)) return std::nullopt;
@@ -112,7 +112,7 @@ std::optional<bool> has_issued(const Status& status, const Record& subject, int 
   return subject.comm_id >= status.communicators_opened ? std::optional(false) : std::nullopt;
 }
 
-Complaint complain_of_leaving(const Status& status, const Record& subject, int self) {
+Evidence departure_evidence(const Status& status, const Record& subject, int self) {
   const CommunicatorStatus* communicator = find_communicator(status, subject.comm_id);
   const bool closed = status.departed || (communicator != nullptr && communicator->closed);
   if (!closed || has_issued(status, subject, self) != false) return {};
@@ -121,7 +121,7 @@ Complaint complain_of_leaving(const Status& status, const Record& subject, int s
           fmt::format("has {} without issuing it", left_group ? "left the group" : "destroyed its Reducer")};
 }
 
-Complaint complain_of_lateness(const Status& status, const Record& subject) {
+Evidence straggler_evidence(const Status& status, const Record& subject) {
   const CommunicatorStatus* communicator = find_communicator(status, subject.comm_id);
   std::string text = communicator != nullptr && !communicator->progress.text.empty()
                          ? describe(communicator->progress, subject)
@@ -134,38 +134,37 @@ Complaint complain_of_lateness(const Status& status, const Record& subject) {
   return {Blame::elsewhere, fmt::format("{}: it is in {}", text, busy)};
 }
 
-Complaint complain_of_status(const Testimony& answer, const Status& status, const Record& subject, int self,
-                             Occasion occasion) {
-  if (Complaint complaint = complain_of_leaving(status, subject, self); complaint.blame != Blame::none)
-    return complaint;
+Evidence status_evidence(const Testimony& answer, const Record& subject, int self, Occasion occasion) {
+  if (!answer.status) return {};
+  const Status& status = *answer.status;
+  if (Evidence evidence = departure_evidence(status, subject, self); evidence.blame != Blame::none) return evidence;
   const auto issued = has_issued(status, subject, self);
   if (status.departed) {
     if (!status.busy_with.empty()) return {Blame::silent, "has ended in the middle of " + status.busy_with};
-    return issued ? Complaint{} : Complaint{Blame::fell_silent, "has left the group"};
+    return issued ? Evidence{} : Evidence{Blame::stopped_answering, "has left the group"};
   }
   if (occasion == Occasion::error) return {};
-  // A peer that has issued its end of a message may be held up by an earlier one.
-  if (issued == false || (is_message(subject) && !status.busy_with.empty()))
-    return complain_of_lateness(status, subject);
+  // A peer that has issued the matching send or receive may still be blocked in an earlier one.
+  if (issued == false || (is_message(subject) && !status.busy_with.empty())) return straggler_evidence(status, subject);
   const auto* collective = find_collective(answer, subject.comm_id, subject.sequence);
   if (collective == nullptr || collective->started) return {};
   return {Blame::behind, "has issued it, but not finished the work that comes first on its stream"};
 }
 
-Complaint complain(const Testimony& answer, const Record& subject, int self, Occasion occasion) {
-  Complaint complaint =
-      answer.status ? complain_of_status(answer, *answer.status, subject, self, occasion) : Complaint{};
-  if (answer.reply == Testimony::Reply::answered || complaint.blame <= Blame::absent) return complaint;
+Evidence evidence_against(const Testimony& answer, const Record& subject, int self, Occasion occasion) {
+  Evidence evidence = status_evidence(answer, subject, self, occasion);
+  if (answer.reply == Testimony::Reply::answered || evidence.blame <= Blame::absent) return evidence;
   if (answer.reply == Testimony::Reply::pending) return {};
-  return {answer.status ? Blame::fell_silent : Blame::silent, kSilence};
+  return {answer.status ? Blame::stopped_answering : Blame::silent, kNoAnswerText};
 }
 
-Finding word(const std::map<std::string, std::vector<int>>& ranks_by_complaint) {
+Finding make_finding(const std::map<std::string, std::vector<int>>& ranks_by_text, Blame blame, const Record& subject,
+                     int self) {
   constexpr std::size_t kMostClauses = 4;
-  Finding finding;
+  Finding finding{.hopeless = blame == Blame::left};
   std::size_t clauses = 0;
   std::size_t unnamed = 0;
-  for (const auto& [text, ranks] : ranks_by_complaint) {
+  for (const auto& [text, ranks] : ranks_by_text) {
     finding.culprits.insert(finding.culprits.end(), ranks.begin(), ranks.end());
     if (++clauses > kMostClauses) {
       unnamed += ranks.size();
@@ -175,15 +174,8 @@ Finding word(const std::map<std::string, std::vector<int>>& ranks_by_complaint) 
     finding.cause += fmt::format("{}{}{} {}", clauses > 1 ? "; " : "", each ? "each of " : "", name_ranks(ranks), text);
   }
   if (unnamed > 0) finding.cause += fmt::format("; {} more ranks are late", unnamed);
-  return finding;
-}
-
-Finding word(const std::map<std::string, std::vector<int>>& ranks_by_complaint, Blame blame, const Record& subject,
-             int self) {
-  Finding finding = word(ranks_by_complaint);
   if (is_message(subject))
     finding.cause = fmt::format("rank {} is in {}, but {}", self, subject.signature.text(), finding.cause);
-  finding.hopeless = blame == Blame::left;
   return finding;
 }
 
@@ -194,47 +186,47 @@ std::optional<Finding> find_stragglers(const Record& subject, int self, const Te
   for (int rank = 0; rank < std::ssize(answers); ++rank) {
     if (is_message(subject) && rank != subject.signature.peer) continue;
     const Testimony& answer = answers[static_cast<std::size_t>(rank)];
-    const Complaint complaint = complain(answer, subject, self, occasion);
-    by_blame[complaint.blame][complaint.text].push_back(rank);
-    if (answer.reply != Testimony::Reply::answered && complaint.blame > Blame::absent) unanswered.push_back(rank);
+    const Evidence evidence = evidence_against(answer, subject, self, occasion);
+    by_blame[evidence.blame][evidence.text].push_back(rank);
+    if (answer.reply != Testimony::Reply::answered && evidence.blame > Blame::absent) unanswered.push_back(rank);
     any_pending = any_pending || answer.reply == Testimony::Reply::pending;
   }
-  const auto& [blame, complaints] = *by_blame.begin();
+  const auto& [blame, ranks_by_text] = *by_blame.begin();
   // A rank that waits for something else may be waiting for one that has not answered yet.
   if (blame == Blame::none || (blame >= Blame::elsewhere && any_pending)) return std::nullopt;
-  Finding finding = word(complaints, blame, subject, self);
+  Finding finding = make_finding(ranks_by_text, blame, subject, self);
   if (finding.culprits.size() == answers.size()) return std::nullopt;
-  // A straggler may be waiting for a dead rank in a collective of the caller's own. Or else the straggler is at fault,
-  // and the other rank has only lost its side channel. Nothing tells these apart.
+  // Blame nobody if there is both a straggler and a silent rank. The straggler may be waiting for the silent rank
+  // outside gradsync, or the silent rank may only have lost its side channel, and the two cases look the same.
   if (blame == Blame::absent && !unanswered.empty())
-    return Finding{fmt::format("{} {}, and {}", name_ranks(unanswered), kSilence, finding.cause)};
+    return Finding{fmt::format("{} {}, and {}", name_ranks(unanswered), kNoAnswerText, finding.cause)};
   return finding;
 }
 
-/// A message's peer may itself be waiting for a rank that is gone.
+/// If the peer of a send or receive is blocked in another operation, blames the silent ranks instead of that peer.
 std::optional<Finding> find_root_cause(const Record& subject, int self, const Testimonies& answers, Occasion occasion) {
   if (!is_message(subject)) return std::nullopt;
   const Testimony& peer = answers.at(static_cast<std::size_t>(subject.signature.peer));
-  if (complain(peer, subject, self, occasion).blame != Blame::elsewhere) return std::nullopt;
+  if (evidence_against(peer, subject, self, occasion).blame != Blame::elsewhere) return std::nullopt;
   std::vector<int> silent;
   for (int rank = 0; rank < std::ssize(answers); ++rank) {
     if (answers[static_cast<std::size_t>(rank)].reply == Testimony::Reply::silent) silent.push_back(rank);
   }
   if (silent.empty()) return std::nullopt;
-  return word({{kSilence, silent}}, Blame::silent, subject, self);
+  return make_finding({{kNoAnswerText, silent}}, Blame::silent, subject, self);
 }
 
 }  // namespace
 
 std::optional<Finding> judge(const Record& subject, int self, const Testimonies& answers, Occasion occasion) {
-  // Mismatched collectives can seem to finish, and leave a later one to hang. But a wait that has not failed yet may
-  // have nothing to do with them.
+  // Mismatched collectives can appear to finish and make a later one hang, so earlier ones are compared too. That is
+  // skipped for a stall, which may be unrelated to them.
   constexpr std::uint64_t kHistory = 8;
   const std::uint64_t back = occasion == Occasion::stall ? 1 : kHistory;
-  std::optional<Finding> finding = find_crossing(subject, self, answers);
+  std::optional<Finding> finding = find_order_mismatch(subject, self, answers);
   for (auto sequence = std::max(subject.sequence, back) - back + 1; sequence <= subject.sequence && !finding;
        ++sequence) {
-    finding = find_difference(answers, subject.comm_id, sequence);
+    finding = find_mismatch_at(answers, subject.comm_id, sequence);
   }
   if (!finding) finding = find_root_cause(subject, self, answers, occasion);
   if (!finding && (subject.sequence != 0 || is_message(subject) || occasion == Occasion::error))
@@ -244,13 +236,13 @@ std::optional<Finding> judge(const Record& subject, int self, const Testimonies&
 }
 
 std::optional<Finding> judge_departures(const Record& subject, int self, const std::map<int, Status>& departed) {
-  std::map<std::string, std::vector<int>> complaints;
+  std::map<std::string, std::vector<int>> ranks_by_text;
   for (const auto& [rank, status] : departed) {
     if (is_message(subject) && rank != subject.signature.peer) continue;
-    const Complaint complaint = complain_of_leaving(status, subject, self);
-    if (complaint.blame == Blame::left) complaints[complaint.text].push_back(rank);
+    const Evidence evidence = departure_evidence(status, subject, self);
+    if (evidence.blame == Blame::left) ranks_by_text[evidence.text].push_back(rank);
   }
-  return complaints.empty() ? std::nullopt : std::optional(word(complaints, Blame::left, subject, self));
+  return ranks_by_text.empty() ? std::nullopt : std::optional(make_finding(ranks_by_text, Blame::left, subject, self));
 }
 
 }  // namespace gradsync::detail

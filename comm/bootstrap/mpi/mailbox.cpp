@@ -4,19 +4,17 @@
 
 #include "comm/bootstrap/mpi/checks.hpp"
 
-// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests are completed by MPI_Test, or given up on
-
 namespace gradsync::detail::mpi {
 
 Mailbox::Mailbox(MPI_Comm communicator) : communicator_(communicator) {
   int size = 0;
   MPI_Comm_size(communicator, &size);
   sent_.resize(static_cast<std::size_t>(size));
-  expect_message();
+  post_receive();
 }
 
 Mailbox::~Mailbox() {
-  const auto let_go = [](MPI_Request& request, const std::shared_ptr<const std::string>& buffer) {
+  const auto release = [](MPI_Request& request, const std::shared_ptr<const std::string>& buffer) {
     int finished = 0;
     MPI_Test(&request, &finished, MPI_STATUS_IGNORE);
     if (finished != 0 || request == MPI_REQUEST_NULL) return;
@@ -24,11 +22,11 @@ Mailbox::~Mailbox() {
     keep_forever(buffer);
   };
   if (incoming_ != MPI_REQUEST_NULL) MPI_Cancel(&incoming_);
-  let_go(incoming_, inbox_);
-  for (Outgoing& message : outgoing_) let_go(message.request, message.text);
+  release(incoming_, inbox_);
+  for (Outgoing& message : outgoing_) release(message.request, message.text);
 }
 
-void Mailbox::expect_message() {
+void Mailbox::post_receive() {
   check(MPI_Irecv(inbox_->data(), SideChannel::kMostBytes, MPI_CHAR, MPI_ANY_SOURCE, MPI_ANY_TAG, communicator_,
                   &incoming_),
         "MPI_Irecv");
@@ -46,10 +44,10 @@ void Mailbox::send(int peer, SideChannel::Topic topic, const std::shared_ptr<con
 std::vector<SideChannel::Message> Mailbox::receive() {
   flushed();
   std::vector<SideChannel::Message> messages;
-  // Open MPI may need one call to take a message off the wire, and another to say so.
+  // Open MPI may need one MPI_Test to make progress on a message, and a second to report it complete.
   for (int idle_calls = 0; idle_calls < 2;) {
-    // A receive that has failed leaves no request behind.
-    if (incoming_ == MPI_REQUEST_NULL) expect_message();
+    // Post a new receive if the last one has completed or failed, since both leave a null request.
+    if (incoming_ == MPI_REQUEST_NULL) post_receive();
     MPI_Status status{};
     if (!is_complete(incoming_, &status)) {
       ++idle_calls;
@@ -71,5 +69,3 @@ bool Mailbox::flushed() {
 }
 
 }  // namespace gradsync::detail::mpi
-
-// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)

@@ -2,28 +2,96 @@
 
 #include <algorithm>
 #include <memory>
+#include <thread>
+#include <vector>
 
 #include "comm/bootstrap/mpi/checks.hpp"
-#include "comm/bootstrap/mpi/roll_call.hpp"
-
-// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests are completed by MPI_Test, perhaps in a later call
 
 namespace gradsync::detail::mpi {
 namespace {
 
-/// What start-up keeps with a communicator from one attempt to the next.
+/// Finds the missing ranks when start-up has timed out. A rank that times out sends an empty message to all ranks, and
+/// each rank that is in the rendezvous replies. It uses the caller's communicator, since the group has none yet.
+class RollCall {
+ public:
+  explicit RollCall(MPI_Comm communicator) : communicator_(communicator) {
+    int size = 0;
+    MPI_Comm_size(communicator, &size);
+    MPI_Comm_rank(communicator, &rank_);
+    present_.resize(static_cast<std::size_t>(size));
+    pinged_.resize(present_.size());
+    present_[static_cast<std::size_t>(rank_)] = true;
+  }
+
+  /// Receives and answers the messages that have arrived.
+  void listen() {
+    while (true) {
+      int found = 0;
+      int size_bytes = 0;
+      MPI_Status status{};
+      check(MPI_Iprobe(MPI_ANY_SOURCE, kTag, communicator_, &found, &status), "MPI_Iprobe");
+      if (found != 0) MPI_Get_count(&status, MPI_BYTE, &size_bytes);
+      // A message that is not empty belongs to the application, so leave it queued.
+      if (found == 0 || size_bytes != 0) return;
+      check(MPI_Recv(nullptr, 0, MPI_BYTE, status.MPI_SOURCE, kTag, communicator_, MPI_STATUS_IGNORE), "MPI_Recv");
+      const auto peer = static_cast<std::size_t>(status.MPI_SOURCE);
+      present_[peer] = true;
+      if (!pinged_[peer]) ping(status.MPI_SOURCE);
+    }
+  }
+
+  /// Asks all ranks, waits 1.5 s at most, and returns the ranks that have never sent this one a message.
+  std::vector<int> find_silent() {
+    for (int peer = 0; peer < std::ssize(present_); ++peer) {
+      if (peer != rank_) ping(peer);
+    }
+    // Count sleeps and not elapsed time, so that a rank that is starved of CPU time does not blame the others.
+    constexpr int kPauses = 150;
+    for (int pauses = 0; pauses < kPauses && !std::ranges::all_of(present_, std::identity()); ++pauses) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      listen();
+    }
+    std::vector<int> silent;
+    for (int peer = 0; peer < std::ssize(present_); ++peer) {
+      if (!present_[static_cast<std::size_t>(peer)]) silent.push_back(peer);
+    }
+    return silent;
+  }
+
+  /// Whether this rank has sent any message.
+  [[nodiscard]] bool begun() const { return begun_; }
+
+ private:
+  static constexpr int kTag = 32'749;
+
+  void ping(int peer) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    check(MPI_Isend(nullptr, 0, MPI_BYTE, peer, kTag, communicator_, &request), "MPI_Isend");
+    if (!is_complete(request)) MPI_Request_free(&request);
+    pinged_[static_cast<std::size_t>(peer)] = true;
+    begun_ = true;
+  }
+
+  MPI_Comm communicator_;
+  int rank_ = 0;
+  std::vector<bool> present_;
+  std::vector<bool> pinged_;
+  bool begun_ = false;
+};
+
+/// The state that survives from one attempt at start-up to the next, stored as an attribute of the communicator.
 struct StartUpState {
   struct Round {
     RendezvousPayload payload;
-    /// The rank did not start the round before in the same call.
-    bool just_came;
+    /// True if this is the first round that the rank has started in the current call.
+    bool just_arrived;
   };
 
   RollCall roll_call;
   std::shared_ptr<Round> round = std::make_shared<Round>();
   MPI_Request request = MPI_REQUEST_NULL;
-  /// It expires when the thread that was left in a blocking collective gets out.
-  std::weak_ptr<void> left_behind{};
+  /// This expires when a thread that was abandoned in a blocking collective returns from it.
+  std::weak_ptr<void> abandoned_call{};
 
   static StartUpState& of(MPI_Comm communicator) {
     static const int key = [] {
@@ -51,7 +119,7 @@ struct StartUpState {
 RendezvousPayload rendezvous(MPI_Comm communicator, const Wait& wait, const RendezvousPayload& payload) {
   StartUpState& state = StartUpState::of(communicator);
   auto deadline = wait.deadline();
-  // A start-up in which all ranks come at once does not even look at the caller's messages.
+  // Wait before probing for roll calls, so that a prompt start-up never probes the application's messages.
   const auto listen_from = Clock::now() + std::chrono::milliseconds(100);
   const auto await = [&](auto ready) {
     return poll_until(deadline, [&] {
@@ -59,13 +127,13 @@ RendezvousPayload rendezvous(MPI_Comm communicator, const Wait& wait, const Rend
       return ready();
     });
   };
-  if (!await([&] { return state.left_behind.expired(); }))
+  if (!await([&] { return state.abandoned_call.expired(); }))
     wait.time_out("an earlier start-up on this communicator is still inside MPI");
 
-  bool just_came = true;
+  bool just_arrived = true;
   do {
     if (state.request == MPI_REQUEST_NULL) {
-      *state.round = {payload, std::exchange(just_came, false)};
+      *state.round = {payload, std::exchange(just_arrived, false)};
       check(MPI_Iallreduce(MPI_IN_PLACE, state.round.get(), sizeof(StartUpState::Round), MPI_BYTE, MPI_BOR,
                            communicator, &state.request),
             "MPI_Iallreduce");
@@ -77,7 +145,7 @@ RendezvousPayload rendezvous(MPI_Comm communicator, const Wait& wait, const Rend
     }
     // If the last rank came just before the deadline, the next round gets the time to finish.
     deadline = std::max(deadline, Clock::now() + std::chrono::seconds(1));
-  } while (state.round->just_came);
+  } while (state.round->just_arrived);
 
   if (state.roll_call.begun()) {
     state.roll_call.listen();
@@ -93,7 +161,7 @@ bool run_collective(MPI_Comm communicator, const Wait& wait, std::function<void(
     const auto until_return = std::move(inside);
     call();
   });
-  if (!in_time) StartUpState::of(communicator).left_behind = observer;
+  if (!in_time) StartUpState::of(communicator).abandoned_call = observer;
   return in_time;
 }
 
@@ -104,5 +172,3 @@ void time_out_with_roll_call(MPI_Comm communicator, const Wait& wait) {
 }
 
 }  // namespace gradsync::detail::mpi
-
-// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)

@@ -7,8 +7,6 @@
 #include "comm/bootstrap/mpi/checks.hpp"
 #include "comm/bootstrap/mpi/mailbox.hpp"
 
-// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests are completed by a later call's MPI_Test
-
 namespace gradsync::detail::mpi {
 namespace {
 
@@ -20,26 +18,38 @@ class RetiredCommunicator {
   [[nodiscard]] bool failed() const {
     return retirement_.failed || (retirement_.mailbox && retirement_.mailbox->carried_failure());
   }
-  [[nodiscard]] Clock::duration patience() const { return failed() ? kGrace : retirement_.patience; }
+  [[nodiscard]] Clock::duration finalize_timeout() const { return failed() ? kGrace : retirement_.patience; }
 
-  /// Returns true once nothing is left to do.
+  /// Makes progress without blocking, and returns true once nothing is left to do.
   bool advance() noexcept {
     try {
-      return try_to_advance();
+      if (!sums_) start_sum();
+      const auto& mailbox = retirement_.mailbox;
+      if (mailbox) mailbox->receive();
+      if (!is_complete(request_)) return false;
+      const std::vector<std::int64_t>& sums = *sums_;
+      if (mailbox) {
+        int rank = 0;
+        MPI_Comm_rank(communicator_, &rank);
+        if (mailbox->received() < sums[kFirstMailbox + static_cast<std::size_t>(rank)] || !mailbox->flushed())
+          return false;
+        retirement_.mailbox.reset();
+      }
+      if (sums[kBalance] == 0 && sums[kUsers] == 0) MPI_Comm_free(&communicator_);
     } catch (const std::exception&) {
       give_up();
-      return true;
     }
+    return true;
   }
 
-  /// A collective cannot be cancelled, so its buffer has to stay.
+  /// Stops waiting. MPI cannot cancel the allreduce, so its buffer is never freed.
   void give_up() noexcept {
     if (request_ != MPI_REQUEST_NULL) keep_forever(sums_);
     retirement_.mailbox.reset();
   }
 
  private:
-  // The positions in the sum. The counts of messages to each rank's mailbox come last.
+  // The indices into the allreduced array. It ends with the number of messages sent to each rank's mailbox.
   static constexpr std::size_t kBalance = 0;
   static constexpr std::size_t kUsers = 1;
   static constexpr std::size_t kFirstMailbox = 2;
@@ -56,23 +66,6 @@ class RetiredCommunicator {
           "MPI_Iallreduce");
   }
 
-  bool try_to_advance() {
-    if (!sums_) start_sum();
-    const auto& mailbox = retirement_.mailbox;
-    if (mailbox) mailbox->receive();
-    if (!is_complete(request_)) return false;
-    const std::vector<std::int64_t>& sums = *sums_;
-    if (mailbox) {
-      int rank = 0;
-      MPI_Comm_rank(communicator_, &rank);
-      if (mailbox->received() < sums[kFirstMailbox + static_cast<std::size_t>(rank)] || !mailbox->flushed())
-        return false;
-      retirement_.mailbox.reset();
-    }
-    if (sums[kBalance] == 0 && sums[kUsers] == 0) MPI_Comm_free(&communicator_);
-    return true;
-  }
-
   MPI_Comm communicator_;
   Retirement retirement_;
   /// Null until the sum has started.
@@ -80,10 +73,10 @@ class RetiredCommunicator {
   MPI_Request request_ = MPI_REQUEST_NULL;
 };
 
-/// There is one for the process, as there is one MPI.
+/// The process-wide list of communicators that are waiting to be freed.
 class Retirements {
  public:
-  /// It is never destroyed, because a group may be a static too.
+  /// The list is never destroyed, because a group with static storage may use it during exit.
   static Retirements& get() {
     static auto* const retirements = new Retirements;
     return *retirements;
@@ -114,7 +107,7 @@ class Retirements {
     for (const Backoff backoff; !waiting_.empty(); backoff.pause()) {
       waiting_.remove_if([&](RetiredCommunicator& retired) {
         if (retired.advance()) return true;
-        const bool overdue = Clock::now() - began > retired.patience();
+        const bool overdue = Clock::now() - began > retired.finalize_timeout();
         if (overdue) retired.give_up();
         return overdue;
       });
@@ -137,5 +130,3 @@ void retire(MPI_Comm communicator, Retirement retirement) noexcept {
 void finish_retirements_at_finalize() { Retirements::get(); }
 
 }  // namespace gradsync::detail::mpi
-
-// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)

@@ -15,16 +15,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Every rank of a healthy job departs, and that must not cost a message between every two of them.
+/// A departure is sent only to ranks this near, so that a normal shutdown does not cost a message for every pair.
 constexpr int kDepartureReach = 16;
 
 std::unique_ptr<SideChannel> split_channel(MPI_Comm parent, int color, int key, const Wait& wait);
 
 class MpiChannel final : public SideChannel {
  public:
-  // NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): the mailbox completes its receive with MPI_Test
-  MpiChannel(MPI_Comm own, Clock::duration patience)
-      : communicator_(own), patience_(patience), mailbox_(std::make_shared<Mailbox>(own)) {
+  MpiChannel(MPI_Comm own, Clock::duration finalize_timeout)
+      : communicator_(own), finalize_timeout_(finalize_timeout), mailbox_(std::make_shared<Mailbox>(own)) {
     MPI_Comm_rank(own, &rank_);
     MPI_Comm_size(own, &size_);
   }
@@ -42,7 +41,7 @@ class MpiChannel final : public SideChannel {
   void answer(int asker, const std::string& text) override {
     const std::lock_guard lock(mutex_);
     if (!mailbox_) return;
-    // The asker may be too far from the ranks that have left to have heard them.
+    // Forward the departures too, because the asker may be beyond `kDepartureReach` of the ranks that left.
     for (const auto& departure : departures_) mailbox_->send(asker, Topic::answer, departure);
     mailbox_->send(asker, Topic::answer, std::make_shared<const std::string>(text));
   }
@@ -78,7 +77,7 @@ class MpiChannel final : public SideChannel {
     const std::lock_guard lock(mutex_);
     bool failed = split_unfinished_;
     try {
-      // MPI sends nothing outside its calls, and this rank may make no other for a long time.
+      // Flush now: MPI makes progress only inside its calls, and this rank may make no other for a long time.
       std::ignore = poll_until(Clock::now() + 500ms, [&] {
         mailbox_->receive();
         return mailbox_->carried_failure() || mailbox_->flushed();
@@ -86,17 +85,18 @@ class MpiChannel final : public SideChannel {
     } catch (const std::exception&) {
       failed = true;
     }
-    retire(communicator_,
-           {.patience = patience_, .mailbox = std::move(mailbox_), .in_use = split_unfinished_, .failed = failed});
+    retire(
+        communicator_,
+        {.patience = finalize_timeout_, .mailbox = std::move(mailbox_), .in_use = split_unfinished_, .failed = failed});
   }
 
-  /// Keeps MPI_Finalize from starting under a call.
+  /// `close` takes this mutex, so that MPI_Finalize cannot proceed while another thread is in one of these calls.
   std::mutex mutex_;
   MPI_Comm communicator_;
-  Clock::duration patience_;
+  Clock::duration finalize_timeout_;
   int rank_ = 0;
   int size_ = 0;
-  /// Null once the channel is closed.
+  /// The mailbox is null once the channel is closed.
   std::shared_ptr<Mailbox> mailbox_;
   std::vector<std::shared_ptr<const std::string>> departures_;
   std::function<void()> before_closing_;
@@ -104,15 +104,15 @@ class MpiChannel final : public SideChannel {
   BeforeFinalize finalizing_{[this] { close(); }};
 };
 
-/// Null for a negative colour, and at the deadline.
+/// Returns null if `color` is negative or the split times out.
 std::unique_ptr<SideChannel> split_channel(MPI_Comm parent, int color, int key, const Wait& wait) {
-  const auto patience = std::max<Clock::duration>(wait.deadline() - Clock::now(), kGrace);
+  const auto finalize_timeout = std::max<Clock::duration>(wait.deadline() - Clock::now(), kGrace);
   const auto own = std::make_shared<MPI_Comm>(MPI_COMM_NULL);
   const bool in_time = run_collective(parent, wait, [=] {
     check(MPI_Comm_split(parent, color < 0 ? MPI_UNDEFINED : color, key, own.get()), "MPI_Comm_split");
     if (color >= 0) check(MPI_Comm_set_errhandler(*own, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
   });
-  return in_time && color >= 0 ? std::make_unique<MpiChannel>(*own, patience) : nullptr;
+  return in_time && color >= 0 ? std::make_unique<MpiChannel>(*own, finalize_timeout) : nullptr;
 }
 
 }  // namespace
