@@ -1,5 +1,5 @@
-// Calls straight to NCCL, with two ranks as threads. These run both on the model and on NVIDIA's library, which keeps
-// the model true to it.
+// Tests that call NCCL directly, with two ranks as threads. They run on both the model and NVIDIA's library, which
+// checks that the model behaves like the library.
 #include <gtest/gtest.h>
 #include <nccl.h>
 
@@ -51,7 +51,7 @@ class BareNccl : public testing::Test {
   }
 
   ncclComm_t& communicator(int rank) { return communicators_.at(static_cast<std::size_t>(rank)); }
-  [[nodiscard]] std::uint64_t grown(std::uint64_t Counts::* counter) const {
+  [[nodiscard]] std::uint64_t increase_in(std::uint64_t Counts::* counter) const {
     return counts(0).*counter - before_.*counter;
   }
 
@@ -60,7 +60,7 @@ class BareNccl : public testing::Test {
     return ncclAllReduce(data, data, kCount, type, op, communicator(rank), nullptr);
   }
 
-  /// The first element after a sum in which each rank gives its number plus one.
+  /// Allreduces `rank + 1`, waits for the device, and returns the first element of the sum.
   float finished_sum(int rank) {
     const DeviceArray<float> values(kCount, static_cast<float>(rank + 1));
     EXPECT_EQ(sum(rank, values.data()), ncclSuccess);
@@ -73,7 +73,7 @@ class BareNccl : public testing::Test {
   Counts before_;
 };
 
-/// From 2.22, NCCL connects at the first use and not at start-up.
+/// Since 2.22, NCCL connects when a collective is first used instead of when the communicator is created.
 class BareLazyNccl : public BareNccl {
  protected:
   void SetUp() override {
@@ -89,9 +89,9 @@ TEST_F(BareLazyNccl, OnlyTheFirstLaunchWaitsForTheOtherRank) {
   EXPECT_EQ(first.get(), ncclSuccess);
   EXPECT_EQ(sum(0, values.data()), ncclSuccess);
   EXPECT_EQ(start_on(1, [&](int rank) { return finished_sum(rank); }).get(), 5);
-  EXPECT_EQ(grown(&Counts::connections), 1U);
-  EXPECT_EQ(grown(&Counts::inline_connections), 1U);
-  EXPECT_EQ(grown(&Counts::nccl_launches), 2U);
+  EXPECT_EQ(increase_in(&Counts::connections), 1U);
+  EXPECT_EQ(increase_in(&Counts::inline_connections), 1U);
+  EXPECT_EQ(increase_in(&Counts::nccl_launches), 2U);
 }
 
 TEST_F(BareLazyNccl, ASimulatedGroupConnectsAndLaunchesNothing) {
@@ -101,10 +101,10 @@ TEST_F(BareLazyNccl, ASimulatedGroupConnectsAndLaunchesNothing) {
     sum<float>(rank, nullptr);
     EXPECT_EQ(ncclGroupSimulateEnd(&info), ncclSuccess);
   });
-  EXPECT_EQ(grown(&Counts::connections), 1U);
-  EXPECT_EQ(grown(&Counts::nccl_launches), 0U);
+  EXPECT_EQ(increase_in(&Counts::connections), 1U);
+  EXPECT_EQ(increase_in(&Counts::nccl_launches), 0U);
   on_both([&](int rank) { EXPECT_EQ(finished_sum(rank), 3); });
-  EXPECT_EQ(grown(&Counts::inline_connections), 0U);
+  EXPECT_EQ(increase_in(&Counts::inline_connections), 0U);
 }
 
 TEST_F(BareLazyNccl, AnAbortInsideAGroupEndsALaunchThatIsBlocked) {
@@ -155,10 +155,10 @@ TEST_F(BareNccl, TheFirstSendToAPeerWaitsForItAndTakesMemory) {
   };
   EXPECT_EQ(start_on(1, receive).get(), 4);
   EXPECT_EQ(send.get(), ncclSuccess);
-  EXPECT_GE(grown(&Counts::nccl_device_bytes), 16U << 20);
+  EXPECT_GE(increase_in(&Counts::nccl_device_bytes), 16U << 20);
 }
 
-TEST_F(BareNccl, AGraphHoldsUpTheEndOfItsCommunicator) {
+TEST_F(BareNccl, AGraphBlocksFinalizingItsCommunicator) {
   std::array<cudaGraphExec_t, kRanks> graphs{};
   on_both([&](int rank) {
     const DeviceArray<float> values(kCount, 1);
@@ -177,7 +177,7 @@ TEST_F(BareNccl, AGraphHoldsUpTheEndOfItsCommunicator) {
     cudaStreamDestroy(stream);
     EXPECT_EQ(*values.data(), 8);
   });
-  EXPECT_EQ(grown(&Counts::nccl_launches), 1U);
+  EXPECT_EQ(increase_in(&Counts::nccl_launches), 1U);
   auto finalize = start_on(0, [&](int rank) { return ncclCommFinalize(communicator(rank)); });
   EXPECT_TRUE(stays_blocked(finalize));
   for (cudaGraphExec_t executable : graphs) cudaGraphExecDestroy(executable);
@@ -198,7 +198,8 @@ TEST(BareNcclStartUp, RejectsTwoRanksOnOneGpu) {
   EXPECT_NE(std::string_view(ncclGetLastError(nullptr)).find("GPU"), std::string_view::npos);
 }
 
-/// The faults of windows need other versions, or more ranks, in NVIDIA's library.
+/// These tests run only on the model, because NVIDIA's library shows these faults only in other versions or with more
+/// ranks.
 class ModelledWindow : public BareNccl {
  protected:
   void SetUp() override {
@@ -216,7 +217,7 @@ class ModelledWindow : public BareNccl {
 TEST_F(ModelledWindow, IsNullWithoutSymmetricMemory) {
   const Setting symmetric(symmetric_memory, false);
   on_both([&](int rank) { EXPECT_EQ(open_window(rank, DeviceArray<float>(kCount, 0)), nullptr); });
-  EXPECT_EQ(grown(&Counts::windows), 0U);
+  EXPECT_EQ(increase_in(&Counts::windows), 0U);
 }
 
 TEST_F(ModelledWindow, DropsAnAverage) {
@@ -250,7 +251,7 @@ TEST_F(ModelledWindow, OfDoublesBlocksEachLaunchInSpiteOfAnAbort) {
   on_both([](int) { cudaDeviceSynchronize(); });
 }
 
-TEST(ModelledVersion, AFunctionThatItLacksIsAMisuse) {
+TEST(ModelledVersion, CallingAFunctionThatItLacksEndsTheProcess) {
   if (real_nccl()) GTEST_SKIP() << "only for the model";
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const Setting old(nccl_version, 22605);

@@ -35,7 +35,7 @@ using Retained = std::vector<std::shared_ptr<void>>;
 std::mutex capture_mutex;
 thread_local cudaStreamCaptureMode own_mode = cudaStreamCaptureModeGlobal;
 
-/// The streams that are being captured, each with the nodes that its next one follows.
+/// Maps each stream that is being captured to the nodes on which its next node will depend.
 std::map<cudaStream_t, CapturedPoint>& captured_streams() {
   static auto* const streams = new std::map<cudaStream_t, CapturedPoint>;
   return *streams;

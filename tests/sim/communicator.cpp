@@ -20,7 +20,7 @@ bool blocking_unless_forced(bool blocking) {
   return forced == "1" || (blocking && forced != "0");
 }
 
-/// NCCL says success while a split or a registration is still running.
+/// NCCL returns ncclSuccess, not ncclInProgress, while a split or a window registration is still running.
 ncclResult_t hide_progress(ncclResult_t status) { return status == ncclInProgress ? ncclSuccess : status; }
 
 }  // namespace
@@ -104,7 +104,7 @@ ncclResult_t ncclComm::finish_init() {
   return start(init_fault_, call, [] { return true; });
 }
 
-void ncclComm::put_kernel(Operations operations, cudaStream_t stream, bool hangs) {
+void ncclComm::enqueue_kernel(Operations operations, cudaStream_t stream, bool hangs) {
   const auto uses = [&](const Window& window) {
     return std::ranges::any_of(operations, [&](const sim::Operation& operation) {
       return sim::holds(window.memory, operation.from) || sim::holds(window.memory, operation.to);
@@ -134,13 +134,13 @@ ncclResult_t ncclComm::launch(Operations operations, cudaStream_t stream) {
   if (!sim::real_nccl()) sim::count(device_, &sim::Counts::nccl_launches);
   if (sim::on_library_thread()) sim::count(device_, &sim::Counts::nccl_launches_off_thread);
   operations_ = std::move(operations);
-  // After a launch that goes wrong later, the kernel spins until it is aborted.
+  // If the injected fault is an asynchronous error or silence, the launch succeeds and its kernel spins until aborted.
   const Fault fault = sim::next_fault(device_);
   const auto call = [&] { return host_side_->launch(operations_, stream); };
   return start(fault == Fault::rejection ? fault : Fault::none, call, [=, this] {
-    // In non-blocking mode it is NCCL's own thread that a full queue holds up.
+    // In non-blocking mode, a full launch queue blocks NCCL's own thread instead of the caller.
     if (!blocking_ && !sim::has_room(stream)) return false;
-    put_kernel(std::move(operations_), stream, fault != Fault::none);
+    enqueue_kernel(std::move(operations_), stream, fault != Fault::none);
     if (fault == Fault::async_error) next_error_ = ncclRemoteError;
     return true;
   });

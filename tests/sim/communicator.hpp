@@ -1,3 +1,6 @@
+// Models an NCCL communicator: blocking and non-blocking calls, sticky errors, injected faults, aborts, and the order
+// of its kernels. It leaves connecting and allocating to a `HostSide`, and moving data to an `Exchange`. NCCL's
+// background threads are not modelled, so a non-blocking call makes progress only when it is polled.
 #pragma once
 
 #include <nccl.h>
@@ -14,12 +17,13 @@
 #include "tests/sim/scheduler.hpp"
 #include "tests/sim/state.hpp"
 
-/// A simulated NCCL communicator. Each call goes to the host side first, and leaves a *job* for when that is over, such
-/// as putting the kernel on its stream. In non-blocking mode a job gets on when it is polled and at no other time. So
-/// whatever is put on a stream without polling first lands ahead of NCCL's kernel.
+/// Each call goes to the host side first, and leaves a *job* to run once the host side has finished, such as enqueueing
+/// the kernel. In non-blocking mode the job runs only inside `poll`, so anything that the caller enqueues on the stream
+/// without polling first runs ahead of NCCL's kernel.
 struct ncclComm {  // NOLINT(readability-identifier-naming)
  public:
-  /// Held by every call. NCCL's calls on one communicator are not thread-safe, so overlapping is a misuse.
+  /// A guard that every call holds. NCCL's calls on one communicator are not thread-safe, so overlapping calls end the
+  /// process.
   class Call {
    public:
     explicit Call(ncclComm* communicator, const char* misuse = "two threads are inside NCCL on one communicator");
@@ -44,16 +48,16 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] bool blocking() const { return blocking_; }
 
-  /// The latched error, or ncclInProgress while there is a job.
+  /// Advances the current job. Returns the sticky error if there is one, or ncclInProgress while the job is unfinished.
   ncclResult_t poll();
-  /// Whether a new call may be made. If not, that is latched as an error too.
+  /// Returns ncclSuccess if a new call may be made. A call while a job is unfinished becomes the sticky error.
   ncclResult_t admit();
 
-  // Only the second of these may block.
+  // `begin_init` never blocks, and `finish_init` may.
   void begin_init(const ncclUniqueId& id, ncclConfig_t* config);
   ncclResult_t finish_init();
   ncclResult_t launch(Operations operations, cudaStream_t stream);
-  /// Connects what a launch would, and launches nothing.
+  /// Implements ncclGroupSimulateEnd, which makes the connections that a launch would need but launches nothing.
   ncclResult_t simulate(const Operations& operations, cudaStream_t stream, ncclSimInfo_t* info);
   ncclResult_t register_window(void* data, std::size_t size_bytes, ncclWindow_t* window, int flags);
   ncclResult_t deregister_window(ncclWindow_t window);
@@ -62,13 +66,14 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   /// Makes kernels and blocked calls stop waiting. It is the only call that may overlap another one.
   void set_abort_flag();
 
-  // These three wait for the kernels, and so for ever while a graph has a kernel of this communicator.
+  // These three wait for the communicator's kernels. They cannot finish while a CUDA graph contains one of those
+  // kernels.
   ncclResult_t finalize();
   ncclResult_t destroy();
   void finish_abort();
 
  private:
-  /// What kernels use. They may outlive the communicator.
+  /// The state that kernels use. It is shared with them, because they may outlive the communicator.
   struct Link {
     gradsync::sim::Fabric fabric;
     std::atomic<bool> aborted = false;
@@ -80,11 +85,11 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
     gradsync::sim::Point last_kernel{};
   };
 
-  /// Unless `fault` strikes, makes the `call` to the host side, and then polls `job` until it returns true.
+  /// Unless `fault` is injected, makes `call` to the host side, and then polls `job` until it returns true.
   template <class HostCall>
   ncclResult_t start(gradsync::sim::Fault fault, HostCall call, std::function<bool()> job);
   void advance();
-  void put_kernel(Operations operations, cudaStream_t stream, bool hangs);
+  void enqueue_kernel(Operations operations, cudaStream_t stream, bool hangs);
   void await_kernels();
 
   [[nodiscard]] bool in_graph() const { return graph_token_.use_count() > 1; }
@@ -97,15 +102,15 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   gradsync::sim::Fault init_fault_ = gradsync::sim::Fault::none;
   std::atomic<bool> in_call_ = false;
   ncclResult_t error_ = ncclSuccess;
-  /// Surfaces at the next poll, after the launch that caused it has been reported a success.
+  /// An asynchronous error. The next poll reports it, after the launch that caused it has returned success.
   ncclResult_t next_error_ = ncclSuccess;
   std::function<bool()> job_;
   std::uint64_t idle_polls_ = 0;
-  /// Those of the launch that is in progress.
+  /// The operations of the launch that is in progress.
   Operations operations_;
   gradsync::sim::Point last_kernel_;
   std::vector<Window> windows_;
   std::uint64_t splits_ = 0;
-  /// The communicator being split off, until the caller is given it.
+  /// The new communicator of a split that is in progress.
   std::unique_ptr<ncclComm> child_;
 };

@@ -1,4 +1,5 @@
-// The calls of the CUDA runtime that the project makes. One that is missing here fails to link.
+// Implements the CUDA runtime and driver calls that gradsync makes, on top of the simulator's streams and memory. The
+// rest of CUDA is not modelled, so a new runtime call fails to link until it is added here.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
@@ -85,18 +86,18 @@ cudaError_t allocate_if_admitted(void** data, std::size_t size_bytes, sim::Memor
   return *data == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
 }
 
-/// By device. Only the scheduler's thread uses it.
+/// How many host functions are running on each device. Only the scheduler's thread uses this.
 std::array<int, sim::kDevices> running_host_functions{};
 
-cudaError_t ask(const CUevent_st::Record& record, bool blocks, cudaError_t if_captured) {
+cudaError_t query(const CUevent_st::Record& record, bool blocks, cudaError_t if_captured) {
   if (record.captured.graph) return sim::reject_query(record.captured, if_captured);
   if (const cudaError_t status = sim::admit_unsafe_call(); status != cudaSuccess) return status;
   if (blocks) sim::await(record.point);
   return sim::reached(record.point) ? cudaSuccess : cudaErrorNotReady;
 }
 
-cudaError_t ask(cudaStream_t stream, bool blocks) {
-  return ask({sim::end_of(stream), sim::captured_end_of(stream)}, blocks, cudaErrorStreamCaptureUnsupported);
+cudaError_t query(cudaStream_t stream, bool blocks) {
+  return query({sim::end_of(stream), sim::captured_end_of(stream)}, blocks, cudaErrorStreamCaptureUnsupported);
 }
 
 template <class Body>
@@ -195,8 +196,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamQuery(cudaStream_t stream) { return ask(stream, false); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return ask(stream, true); }
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return query(stream, false); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return query(stream, true); }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   sim::count(sim::device_of(stream), &sim::Counts::event_waits);
@@ -240,9 +241,9 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t event) { return ask(event->latest(), false, cudaErrorCapturedEvent); }
+cudaError_t cudaEventQuery(cudaEvent_t event) { return query(event->latest(), false, cudaErrorCapturedEvent); }
 
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return ask(event->latest(), true, cudaErrorCapturedEvent); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return query(event->latest(), true, cudaErrorCapturedEvent); }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   for (cudaEvent_t event : {start, end}) {
@@ -289,7 +290,7 @@ cudaError_t cudaMemsetAsync(void* data, int value, std::size_t size_bytes, cudaS
   return cudaSuccess;
 }
 
-// As in CUDA, pageable memory is read before the call returns, and written before it returns too.
+// As in CUDA, a copy from pageable memory reads it before the call returns, and a copy to it blocks until it is done.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size_bytes, cudaMemcpyKind /*kind*/,
                             cudaStream_t stream) {
   if (size_bytes == 0) return cudaSuccess;
@@ -307,7 +308,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size_bytes, 
   return cudaSuccess;
 }
 
-// On a thread of its own, so that a function which blocks does not hold up the scheduler.
+// The function runs on its own thread, so that it cannot block the scheduler.
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* argument) {
   const int device = sim::device_of(stream);
   sim::count(device, &sim::Counts::host_functions);

@@ -1,4 +1,4 @@
-// The ways in which the simulated device holds up the host, which the library's tests rely on.
+// Tests the ways in which the simulated device blocks the host, which the library's tests rely on.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <gtest/gtest.h>
@@ -24,7 +24,7 @@ class SimulatedDevice : public testing::Test {
     for (cudaStream_t stream : {stream_, other_stream_}) cudaStreamDestroy(stream);
   }
 
-  void hold_stream() {
+  void block_stream() {
     submit(stream_, [this] { return released_.load(); });
   }
 
@@ -35,8 +35,8 @@ class SimulatedDevice : public testing::Test {
 
 TEST_F(SimulatedDevice, AFullQueueBlocksItsCallerAndOtherThreads) {
   const Setting depth(launch_queue_depth, 3);
-  for (int task = 0; task < 3; ++task) hold_stream();
-  auto fourth = std::async(std::launch::async, [&] { hold_stream(); });
+  for (int task = 0; task < 3; ++task) block_stream();
+  auto fourth = std::async(std::launch::async, [&] { block_stream(); });
   EXPECT_TRUE(stays_blocked(fourth));
   auto query = std::async(std::launch::async, [&] { return cudaStreamQuery(other_stream_); });
   EXPECT_TRUE(stays_blocked(query));
@@ -44,7 +44,7 @@ TEST_F(SimulatedDevice, AFullQueueBlocksItsCallerAndOtherThreads) {
   EXPECT_EQ(query.get(), cudaSuccess);
 }
 
-TEST_F(SimulatedDevice, AHostFunctionThatBlocksHoldsUpThoseOfOtherStreams) {
+TEST_F(SimulatedDevice, ABlockedHostFunctionBlocksThoseOfOtherStreams) {
   std::promise<void> entered;
   std::function<void()> block = [&] {
     entered.set_value();
@@ -67,7 +67,7 @@ TEST_F(SimulatedDevice, AStreamWritesAWordAfterItsEarlierWork) {
   cudaGetDriverEntryPoint("cuStreamWriteValue32", &function, cudaEnableDefault);
 #endif
   const DeviceArray<cuuint32_t> word(1, 0);
-  hold_stream();
+  block_stream();
   reinterpret_cast<decltype(&cuStreamWriteValue32)>(function)(stream_, reinterpret_cast<CUdeviceptr>(word.data()), 7,
                                                               0);
   auto poll = std::async(std::launch::async, [&] {

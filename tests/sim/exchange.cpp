@@ -13,10 +13,10 @@ namespace {
 
 using Kind = Operation::Kind;
 
-/// A reduction goes in slices, so that the terms which a rank collects stay in its cache.
+/// A reduction is done in slices of this size, so that the terms which a rank receives stay in the CPU's cache.
 constexpr std::size_t kSliceBytes = std::size_t{256} << 10;
 
-/// Gets on with each peer's transfers in their order, and drops those that are done. Returns whether any bytes moved.
+/// Advances each peer's transfers in order, and removes those that are finished. Returns whether any bytes moved.
 template <class Transfer, class Move>
 bool drain(std::vector<Transfer>& transfers, Move move) {
   bool moved_any = false;
@@ -71,7 +71,7 @@ void Exchange::add_collective(const Operation& operation) {
   const std::size_t width = width_of(operation.type);
   const std::size_t count = operation.size_bytes(fabric_.size()) / width;
   const bool rooted = operation.kind == Kind::broadcast || operation.kind == Kind::reduce;
-  // Each rank has a part of the larger buffer. A root has all of it.
+  // The larger buffer is divided into one part for each rank. In a broadcast or a reduce, the root's part is all of it.
   const auto offset = [&](std::size_t rank) {
     if (rooted) return rank > static_cast<std::size_t>(operation.peer) ? count * width : 0;
     return count * rank / ranks * width;

@@ -1,3 +1,7 @@
+// Models the data movement of one NCCL kernel. Like NCCL, it compares nothing between ranks, so mismatched collectives
+// hang or corrupt data. A group's collectives run largest first, and then all its sends and receives progress together.
+// Terms are added in ring order and rounded after each addition. NCCL's other algorithms, protocols and channels are
+// not modelled.
 #pragma once
 
 #include <cstddef>
@@ -12,17 +16,15 @@
 
 namespace gradsync::sim {
 
-/// It is a misuse for the device not to reach the buffers that `rank` uses in `operation`.
+/// Ends the process unless the buffers that `rank` uses in `operation` are in device or pinned memory.
 void require_buffers(const Operation& operation, int rank, int world_size);
 
-/// What one NCCL kernel does: phases of transfers, each followed by some arithmetic. Like NCCL it compares nothing
-/// between ranks, so a mismatch hangs or corrupts. The collectives run largest first, and then all sends and receives
-/// make progress together. Sums go round a ring and are rounded at every hop.
+/// One kernel's work, as a sequence of phases. Each phase is a set of transfers followed by some arithmetic.
 class Exchange {
  public:
   Exchange(Fabric& fabric, std::vector<Operation> operations);
 
-  /// Moves what it can, and returns whether all is done.
+  /// Moves as much data as it can without blocking, and returns whether the kernel has finished.
   bool advance();
 
  private:
@@ -44,12 +46,12 @@ class Exchange {
   void add_collective(const Operation& operation);
   /// Reduces `parts[r]` of all ranks into rank r's `result`.
   void reduce_parts(const Parts& parts, std::byte* result, const Operation& operation);
-  /// Copies each rank's `own` to where `parts` has that rank's part, which is at `to` and onwards.
+  /// Allgathers each rank's `own` into the buffer at `to`, which `parts` divides among the ranks.
   void gather_parts(const Parts& parts, const std::byte* own, std::byte* to);
 
   Fabric& fabric_;
   std::deque<Phase> phases_;
-  /// Where the terms of each reduction arrive.
+  /// The buffers that receive the peers' terms, one for each reduction.
   std::vector<std::unique_ptr<std::byte[]>> terms_;  // NOLINT(modernize-avoid-c-arrays): left uninitialised
 };
 

@@ -10,8 +10,8 @@ namespace {
 
 constexpr std::size_t kRingBytes = std::size_t{256} << 10;
 
-/// After an abort either counter of a ring may have overtaken the other.
-std::size_t lead_of(std::size_t ahead, std::size_t behind) { return ahead > behind ? ahead - behind : 0; }
+/// Subtracts without going below zero, because after an abort either counter of a ring may have overtaken the other.
+std::size_t saturating_sub(std::size_t ahead, std::size_t behind) { return ahead > behind ? ahead - behind : 0; }
 
 }  // namespace
 
@@ -35,22 +35,22 @@ Fabric::Fabric(std::uint64_t id, int rank, int size)
 Fabric::Ring& Fabric::ring(int from, int to) const { return static_cast<Ring*>(file_.data())[(from * size_) + to]; }
 
 std::size_t Fabric::send(int peer, std::span<const std::byte> bytes) {
-  Ring& wire = ring(rank_, peer);
-  const std::size_t at = wire.written % kRingBytes;
-  const std::size_t room = waits_ ? lead_of(wire.read + kRingBytes, wire.written) : kRingBytes;
+  Ring& buffer = ring(rank_, peer);
+  const std::size_t at = buffer.written % kRingBytes;
+  const std::size_t room = waits_ ? saturating_sub(buffer.read + kRingBytes, buffer.written) : kRingBytes;
   const std::size_t moved = std::min({bytes.size(), kRingBytes - at, room});
-  std::copy_n(bytes.begin(), moved, wire.bytes.begin() + at);
-  wire.written += moved;
+  std::copy_n(bytes.begin(), moved, buffer.bytes.begin() + at);
+  buffer.written += moved;
   return moved;
 }
 
 std::size_t Fabric::receive(int peer, std::span<std::byte> bytes) {
-  Ring& wire = ring(peer, rank_);
-  const std::size_t at = wire.read % kRingBytes;
-  const std::size_t arrived = waits_ ? lead_of(wire.written, wire.read) : kRingBytes;
+  Ring& buffer = ring(peer, rank_);
+  const std::size_t at = buffer.read % kRingBytes;
+  const std::size_t arrived = waits_ ? saturating_sub(buffer.written, buffer.read) : kRingBytes;
   const std::size_t moved = std::min({bytes.size(), kRingBytes - at, arrived});
-  std::copy_n(wire.bytes.begin() + at, moved, bytes.begin());
-  wire.read += moved;
+  std::copy_n(buffer.bytes.begin() + at, moved, bytes.begin());
+  buffer.read += moved;
   return moved;
 }
 

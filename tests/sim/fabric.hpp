@@ -1,3 +1,6 @@
+// Models the links between the ranks of one communicator, as a ring buffer in shared memory for each direction of each
+// pair. No call blocks. As on NVLink, a dead rank causes no error and only stops sending. Bandwidth, latency and
+// topology are not modelled.
 #pragma once
 
 #include <cstddef>
@@ -8,11 +11,9 @@
 
 namespace gradsync::sim {
 
-/// The number that the ranks of a communicator find their shared files by.
+/// Returns the id of a communicator that is split from `parent_id`. Its ranks find their shared files by that id.
 std::uint64_t id_of_child(std::uint64_t parent_id, std::uint64_t split, int color);
 
-/// The wires between the ranks of one communicator. Nothing here blocks, and a rank that is gone just falls silent, as
-/// it does on NVLink.
 class Fabric {
  public:
   static constexpr int kMostRanks = 16;
@@ -24,11 +25,11 @@ class Fabric {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] SharedFile& file() { return file_; }
 
-  /// From now on this rank takes every wire to be ready, as an aborted kernel does. It sends over what its peers have
-  /// not read, and receives whatever the wire last held.
+  /// Makes this rank treat every link as ready, as an aborted kernel does. From then on it overwrites data that its
+  /// peers have not read, and receives whatever stale data the ring buffer holds.
   void stop_waiting() { waits_ = false; }
 
-  // Each pair of ranks has a stream of bytes each way. These return how many bytes they moved.
+  // Each of these moves as many bytes as it can without blocking, and returns that number.
   std::size_t send(int peer, std::span<const std::byte> bytes);
   std::size_t receive(int peer, std::span<std::byte> bytes);
 

@@ -14,7 +14,7 @@
 namespace gradsync::sim {
 namespace {
 
-/// CUDA's own bf16 converts with branches on the host, which keeps loops from being vectorised.
+/// Replaces CUDA's bf16 type, whose host conversions have branches that prevent vectorisation.
 class Bfloat16 {
  public:
   Bfloat16() = default;

@@ -1,3 +1,5 @@
+// Models the arithmetic of NCCL's sum, min, max and average. Products, custom operators and integer averages are not
+// modelled.
 #pragma once
 
 #include <nccl.h>

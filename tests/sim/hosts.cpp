@@ -23,12 +23,12 @@ std::optional<int> launched_rank() {
   return std::nullopt;
 }
 
-void pose_as_host() {
+void set_host_id() {
   const std::optional<int> ranks_per_host = leading_number("GRADSYNC_SIM_RANKS_PER_HOST");
   const std::optional<int> rank = launched_rank();
   if (!ranks_per_host || !rank) return;
   if (*ranks_per_host < 1) misuse("GRADSYNC_SIM_RANKS_PER_HOST must be a positive number");
-  setenv("NCCL_HOSTID", ("pretend-host-" + std::to_string(*rank / *ranks_per_host)).c_str(), 1);
+  setenv("NCCL_HOSTID", ("simulated-host-" + std::to_string(*rank / *ranks_per_host)).c_str(), 1);
 }
 
 }  // namespace gradsync::sim

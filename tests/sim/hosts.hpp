@@ -1,4 +1,4 @@
-// Which rank this process is, and which pretend host it is on.
+// Assigns the ranks on this machine to simulated hosts. It only sets NCCL_HOSTID, and does not model a network.
 #pragma once
 
 #include <optional>
@@ -9,6 +9,6 @@ namespace gradsync::sim {
 std::optional<int> launched_rank();
 
 /// With GRADSYNC_SIM_RANKS_PER_HOST=N, sets NCCL_HOSTID so that each N launched ranks are on a host of their own.
-void pose_as_host();
+void set_host_id();
 
 }  // namespace gradsync::sim

@@ -1,4 +1,7 @@
-// Compiles the project's kernels, unchanged, for the host. A launch becomes a task that plays every thread in turn.
+// Compiles gradsync's CUDA kernels, unchanged, for the host. A launch becomes a task that checks the kernel's pointers
+// and then runs its threads one after another. Lazy loading is modelled: the first launch of a kernel that is not yet
+// loaded synchronises the device. Threads never run concurrently, so warps, shared memory and data races are not
+// modelled.
 #include <cuda_runtime.h>
 
 #include <mutex>
@@ -26,13 +29,14 @@ bool load(const void* kernel) {
   return loaded->emplace(current_device(), kernel).second;
 }
 
-/// With `to_bytes` for each element, or else `to_bytes` in all.
-void check_pointers(const kernels::Tiles& tiles, std::size_t from_bytes, std::size_t to_bytes, bool for_each) {
+/// Checks each segment's pointers. A destination has `to_bytes` for each element if `per_element`, and otherwise
+/// `to_bytes` in total.
+void check_pointers(const kernels::Tiles& tiles, std::size_t from_bytes, std::size_t to_bytes, bool per_element) {
   if (tiles.resident != nullptr) require_registered(tiles.resident, tiles.entry_count * sizeof(kernels::Entry));
   for (const auto& [segment, first] :
        std::span(tiles.resident != nullptr ? tiles.resident : tiles.carried.data(), tiles.entry_count)) {
     if (segment.from != nullptr) require_registered(segment.from, segment.count * from_bytes);
-    require_registered(segment.to, (for_each ? segment.count : 1) * to_bytes);
+    require_registered(segment.to, (per_element ? segment.count : 1) * to_bytes);
   }
 }
 
@@ -108,7 +112,7 @@ cudaError_t launch_kernel(const cudaLaunchConfig_t* config, void (*kernel)(Body)
 
   submit(config->stream, [=, first = static_cast<unsigned>(draw(blocks))] {
     check_pointers(body);
-    // A kernel that spins on the device is a task that is tried again.
+    // A kernel that spins on the device is modelled as a task that the scheduler retries.
     if constexpr (requires { body.may_end(); }) return body.may_end();
     for (unsigned block = 0; block < blocks; ++block) {
       for (unsigned thread = threads; thread-- > 0;) body({(first + block) % blocks, blocks, thread});
@@ -127,8 +131,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attr, const void* func) {
   return cudaSuccess;
 }
 
-// The `__global__` function that reads these only has to compile. Calling it would copy its argument for each thread,
-// so a launch calls its body directly.
+// The `__global__` wrapper that reads these variables only has to compile. Calling it would copy its argument for each
+// thread, so a launch calls the kernel's body directly.
 constexpr uint3 threadIdx{};
 constexpr uint3 blockIdx{};
 constexpr uint3 gridDim{};

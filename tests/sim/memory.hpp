@@ -1,4 +1,6 @@
-// Device and pinned memory: heap blocks that start out poisoned, in a register that pointers are checked against.
+// Models device and pinned memory as heap blocks that start out filled with NaN. A registry of the blocks lets kernels
+// and NCCL calls check their pointers. The host can access these blocks, so the fault that real device memory would
+// raise is not modelled.
 #pragma once
 
 #include <cstddef>
@@ -17,12 +19,12 @@ struct Block {
   Memory kind;
 };
 
-/// On the current device. Every floating-point type reads the fresh contents as NaN. Null if there is no room.
+/// Allocates on the current device, or returns null. Every floating-point type reads the new contents as NaN.
 void* allocate(std::size_t size_bytes, Memory kind);
-/// cudaFree `waits` for the block's device first, and ncclMemFree does not.
+/// Frees a block. If `waits`, it first synchronises the block's device, as cudaFree does and ncclMemFree does not.
 void release(void* data, bool waits = true);
 
-// The same for memory that somebody else maps and unmaps.
+// These add memory to the registry and remove it, where the caller maps and unmaps that memory itself.
 void adopt(void* data, std::size_t size_bytes, Memory kind);
 void disown(void* data);
 
@@ -32,9 +34,10 @@ inline bool holds(std::span<const std::byte> range, const void* data) {
 
 /// The block that holds `data`, if any.
 std::optional<Block> block_of(const void* data);
-/// The device whose block holds `data`, if any. It is a misuse for the range to run past the end of that block.
+/// Returns the device whose block contains `data`, if any. Ends the process if the range runs past the end of that
+/// block.
 std::optional<int> owner_of(const void* data, std::size_t size_bytes);
-/// It is a misuse for a device not to reach the range.
+/// Ends the process unless the range is in device or pinned memory.
 void require_registered(const void* data, std::size_t size_bytes);
 
 }  // namespace gradsync::sim

@@ -1,4 +1,4 @@
-# The simulated device, but for NCCL's host side.
+# All of the simulated device except NCCL's host side.
 sim_core = static_library('sim_core',
   files('capture.cpp', 'communicator.cpp', 'cuda_api.cpp', 'exchange.cpp', 'fabric.cpp', 'fold.cpp', 'hosts.cpp',
         'kernels.cpp', 'memory.cpp', 'nccl_api.cpp', 'scheduler.cpp', 'shared_file.cpp', 'state.cpp'),
@@ -12,17 +12,17 @@ sim = static_library('gradsync_sim', 'nccl_model.cpp', link_whole: sim_core,
 on_sim = declare_dependency(link_with: [objects, sim], dependencies: [library_deps, gpu_headers],
   include_directories: [root_include, public_include])
 
-# The same with NVIDIA's library, which is loaded at run time, in place of the model.
+# The simulated device with NVIDIA's library, loaded at run time, as NCCL's host side.
 nccl_path = 'libnccl.so.2'
 foreach folder : [nccl_root / 'lib64', nccl_root / 'lib']
   nccl_path = fs.exists(folder / 'libnccl.so.2') ? folder / 'libnccl.so.2' : nccl_path
 endforeach
-pretend_host = static_library('pretend_host',
+simulated_host = static_library('simulated_host',
   files('real_nccl/allocations.cpp', 'real_nccl/driver.cpp', 'real_nccl/host_side.cpp', 'real_nccl/loader.cpp',
         'real_nccl/nvml.cpp', 'real_nccl/runtime.cpp', 'real_nccl/shared_object.cpp', 'real_nccl/system.cpp'),
   link_whole: sim_core, pic: true, include_directories: root_include, dependencies: [threads, gpu_headers],
   cpp_args: '-DGRADSYNC_NCCL_LIBRARY="@0@"'.format(nccl_path))
-on_real_nccl = declare_dependency(link_with: [objects, pretend_host],
+on_real_nccl = declare_dependency(link_with: [objects, simulated_host],
   dependencies: [library_deps, gpu_headers, dependency('dl')], include_directories: [root_include, public_include])
 
 simulated_main = static_library('simulated_main', 'replay_main.cpp',

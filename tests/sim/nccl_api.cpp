@@ -1,4 +1,6 @@
-// The calls of NCCL that the project makes. One that is missing here fails to link.
+// Implements the NCCL calls that gradsync makes, including NCCL's groups and the version in which each call appeared. A
+// group that spans several communicators or streams is not modelled, and ends the process. A new NCCL call fails to
+// link until it is added here.
 #include <nccl.h>
 
 #include <algorithm>
@@ -75,7 +77,7 @@ void free_aborted(ncclComm_t communicator) {
   delete communicator;
 }
 
-/// Calls `run` with the group if this ends the outermost one and it has operations.
+/// Ends an NCCL group. If it is the outermost one and contains operations, calls `run` with it.
 template <class Run>
 ncclResult_t end_group(Run run) {
   if (group.depth == 0) return ncclInvalidUsage;
@@ -141,7 +143,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int size, ncclUniq
   group.created = new ncclComm(sim::library::make_host_side(), number, rank, size, sim::current_device(),
                                config == nullptr || config->blocking != 0);
   group.created->begin_init(id, config);
-  // As in NCCL, the handle is there before the group's end blocks, so that another thread can abort it.
+  // As in NCCL, the handle is set before ncclGroupEnd blocks, so that another thread can abort the communicator.
   *communicator = group.created;
   return ncclGroupEnd();
 }

@@ -1,4 +1,6 @@
-// A model of NCCL's host side, with the ways in which the real library blocks or goes wrong.
+// Models NCCL's host side: which calls block until the other ranks make them, lazy connections, the device memory that
+// NCCL takes, and the known faults of symmetric windows. Ranks see each other's progress in a shared file. NCCL's
+// sockets, topology search and tuning are not modelled.
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -17,32 +19,32 @@
 namespace gradsync::sim {
 namespace {
 
-// What NCCL 2.28.9 takes from an H100.
+// The device memory that NCCL 2.28.9 allocates on an H100.
 constexpr std::int64_t kCommunicatorBytes = std::int64_t{524} << 20;
 constexpr std::int64_t kPeerConnectionBytes = std::int64_t{192} << 20;
 
 std::atomic<const char*> last_message = "";
 
-/// What one rank tells the others outside any kernel.
-struct Notice {
+/// The state that one rank publishes to the others, in place of NCCL's bootstrap messages.
+struct RankState {
   std::atomic<std::size_t> host;
   std::atomic<int> device;
-  // The connections that it has asked for, one bit for each algorithm or peer.
+  // The connections that the rank has requested, with one bit for each algorithm or peer.
   std::atomic<std::uint64_t> collectives;
   std::atomic<std::uint64_t> sends;
   std::atomic<std::uint64_t> receives;
-  // How many of each it has entered.
+  // How many barriers, window registrations and splits the rank has entered.
   std::atomic<std::uint64_t> barriers;
   std::atomic<std::uint64_t> registrations;
   std::atomic<std::uint64_t> splits;
-  /// Alternate splits use alternate places, since a rank can be one split ahead of another.
+  /// Consecutive splits alternate between the two slots, because a rank can be one split ahead of another.
   std::array<std::atomic<int>, 2> colors;
   std::array<std::atomic<int>, 2> keys;
 };
 
 std::uint64_t bit(int index) { return std::uint64_t{1} << index; }
 
-/// Stands for the algorithm, which NCCL picks by the kind of collective, the reduction and the size.
+/// Returns a bit that stands for the algorithm, which NCCL picks by the kind of collective, the reduction and the size.
 std::uint64_t algorithm_of(const Operation& operation, int world_size) {
   const std::size_t size_bytes = operation.size_bytes(world_size);
   const int size_class = (size_bytes >= (64U << 10) ? 1 : 0) + (size_bytes >= (4U << 20) ? 1 : 0);
@@ -56,7 +58,7 @@ class Model final : public HostSide {
   ncclResult_t state() override {
     if (!pending_) return ncclSuccess;
     ncclResult_t status = pending_();
-    if (status == ncclInProgress && aborted_ && heeds_abort_) status = ncclInternalError;
+    if (status == ncclInProgress && aborted_ && abortable_) status = ncclInternalError;
     if (status != ncclInProgress) pending_ = nullptr;
     return status;
   }
@@ -68,9 +70,9 @@ class Model final : public HostSide {
   }
 
   ncclResult_t finish_init() override {
-    board_->join();
+    shared_->join();
     return begin([this] {
-      if (!board_->all_joined()) return ncclInProgress;
+      if (!shared_->all_joined()) return ncclInProgress;
       if (!reject_shared_gpus || !shares_a_gpu()) return ncclSuccess;
       last_message = "Duplicate GPU detected : two ranks are on one CUDA device";
       return ncclInvalidUsage;
@@ -78,7 +80,7 @@ class Model final : public HostSide {
   }
 
   ncclResult_t launch(std::vector<Operation>& operations, cudaStream_t /*stream*/) override {
-    // NCCL 2.30.7 launches an invalid kernel for these, and reports success.
+    // For ncclAvg on a window, NCCL 2.30.7 launches an invalid kernel and reports success.
     std::erase_if(operations, [&](const Operation& each) { return each.op == ncclAvg && on_window(each); });
     const int made = connect(operations);
     if (!on_library_thread()) count(device_, &Counts::inline_connections, made);
@@ -89,9 +91,10 @@ class Model final : public HostSide {
     if (has_barrier) ++own().barriers;
     return begin([this] {
       if (!connected()) return ncclInProgress;
-      // Where the symmetric kernels do not cover a window, NCCL spins for all ranks without looking at its abort flag.
-      heeds_abort_ = false;
-      return all_reached(&Notice::barriers) ? ncclSuccess : ncclInProgress;
+      // If the symmetric kernels cannot handle a collective on a window, NCCL waits for all ranks and ignores its abort
+      // flag.
+      abortable_ = false;
+      return all_reached(&RankState::barriers) ? ncclSuccess : ncclInProgress;
     });
   }
 
@@ -102,15 +105,15 @@ class Model final : public HostSide {
   }
 
   ncclResult_t split(int color, int key, ncclConfig_t* /*config*/) override {
-    const std::size_t place = own().splits % 2;
-    own().colors.at(place) = color;
-    own().keys.at(place) = key;
+    const std::size_t slot = own().splits % 2;
+    own().colors.at(slot) = color;
+    own().keys.at(slot) = key;
     ++own().splits;
     return begin([=, this] {
-      if (!all_reached(&Notice::splits)) return ncclInProgress;
+      if (!all_reached(&RankState::splits)) return ncclInProgress;
       if (color == NCCL_SPLIT_NOCOLOR) return ncclSuccess;
-      if (!child_) make_child(place, color, key);
-      return child_->board_->all_joined() ? ncclSuccess : ncclInProgress;
+      if (!child_) make_child(slot, color, key);
+      return child_->shared_->all_joined() ? ncclSuccess : ncclInProgress;
     });
   }
 
@@ -126,7 +129,7 @@ class Model final : public HostSide {
     if (!symmetric_memory) return ncclSuccess;
     ++own().registrations;
     return begin([=, this] {
-      if (!all_reached(&Notice::registrations)) return ncclInProgress;
+      if (!all_reached(&RankState::registrations)) return ncclInProgress;
       windows_.emplace_back(static_cast<const std::byte*>(data), size_bytes);
       *window = static_cast<ncclWindow_t>(data);
       return ncclSuccess;
@@ -141,8 +144,8 @@ class Model final : public HostSide {
   ncclResult_t finalize() override { return ncclSuccess; }
 
   ncclResult_t destroy() override {
-    board_->leave();
-    while (!board_->all_left()) nap();
+    shared_->leave();
+    while (!shared_->all_left()) nap();
     return ncclSuccess;
   }
 
@@ -150,13 +153,13 @@ class Model final : public HostSide {
 
   void finish_abort() override {
     while (state() == ncclInProgress) nap();
-    if (board_) board_->leave();
+    if (shared_) shared_->leave();
   }
 
  private:
   ncclResult_t begin(std::function<ncclResult_t()> progress) {
     pending_ = std::move(progress);
-    heeds_abort_ = true;
+    abortable_ = true;
     return ncclInProgress;
   }
 
@@ -164,26 +167,26 @@ class Model final : public HostSide {
     id_ = id;
     rank_ = rank;
     size_ = size;
-    board_ = std::make_unique<SharedFile>("simulated-nccl-host-" + std::to_string(id), size,
-                                          static_cast<std::size_t>(size) * sizeof(Notice));
+    shared_ = std::make_unique<SharedFile>("simulated-nccl-host-" + std::to_string(id), size,
+                                           static_cast<std::size_t>(size) * sizeof(RankState));
     const char* host = std::getenv("NCCL_HOSTID");
     own().host = std::hash<std::string_view>()(host == nullptr ? "" : host);
     own().device = device_;
     take_memory(kCommunicatorBytes);
   }
 
-  void make_child(std::size_t place, int color, int key) {
+  void make_child(std::size_t slot, int color, int key) {
     int rank = 0;
     int size = 0;
     for (int peer = 0; peer < size_; ++peer) {
-      if (notice(peer).colors.at(place) != color) continue;
+      if (rank_state(peer).colors.at(slot) != color) continue;
       ++size;
-      if (std::pair(notice(peer).keys.at(place).load(), peer) < std::pair(key, rank_)) ++rank;
+      if (std::pair(rank_state(peer).keys.at(slot).load(), peer) < std::pair(key, rank_)) ++rank;
     }
     child_ = std::make_unique<Model>();
     child_->device_ = device_;
     child_->attach(id_of_child(id_, own().splits, color), rank, size);
-    child_->board_->join();
+    child_->shared_->join();
   }
 
   /// Announces the connections that `operations` need, and returns how many of them are new.
@@ -208,7 +211,7 @@ class Model final : public HostSide {
 
   [[nodiscard]] bool connected() const {
     for (int peer = 0; peer < size_; ++peer) {
-      const Notice& other = notice(peer);
+      const RankState& other = rank_state(peer);
       if ((own().collectives & ~other.collectives) != 0) return false;
       if ((own().sends & bit(peer)) != 0 && (other.receives & bit(rank_)) == 0) return false;
       if ((own().receives & bit(peer)) != 0 && (other.sends & bit(rank_)) == 0) return false;
@@ -216,18 +219,20 @@ class Model final : public HostSide {
     return true;
   }
 
-  [[nodiscard]] bool all_reached(std::atomic<std::uint64_t> Notice::* counter) const {
-    return std::ranges::all_of(notices(), [&](const Notice& other) { return other.*counter >= own().*counter; });
+  [[nodiscard]] bool all_reached(std::atomic<std::uint64_t> RankState::* counter) const {
+    return std::ranges::all_of(rank_states(), [&](const RankState& other) { return other.*counter >= own().*counter; });
   }
 
   [[nodiscard]] bool spans_hosts() const {
-    return std::ranges::any_of(notices(), [&](const Notice& other) { return other.host != own().host; });
+    return std::ranges::any_of(rank_states(), [&](const RankState& other) { return other.host != own().host; });
   }
 
   [[nodiscard]] bool shares_a_gpu() const {
-    return std::ranges::any_of(notices(), [&](const Notice& one) {
-      const auto same_gpu = [&](const Notice& other) { return other.host == one.host && other.device == one.device; };
-      return std::ranges::count_if(notices(), same_gpu) > 1;
+    return std::ranges::any_of(rank_states(), [&](const RankState& one) {
+      const auto same_gpu = [&](const RankState& other) {
+        return other.host == one.host && other.device == one.device;
+      };
+      return std::ranges::count_if(rank_states(), same_gpu) > 1;
     });
   }
 
@@ -242,28 +247,28 @@ class Model final : public HostSide {
     count(device_, &Counts::nccl_device_bytes, size_bytes);
   }
 
-  [[nodiscard]] std::span<Notice> notices() const {
-    return {static_cast<Notice*>(board_->data()), static_cast<std::size_t>(size_)};
+  [[nodiscard]] std::span<RankState> rank_states() const {
+    return {static_cast<RankState*>(shared_->data()), static_cast<std::size_t>(size_)};
   }
-  [[nodiscard]] Notice& notice(int rank) const { return notices()[static_cast<std::size_t>(rank)]; }
-  [[nodiscard]] Notice& own() const { return notice(rank_); }
+  [[nodiscard]] RankState& rank_state(int rank) const { return rank_states()[static_cast<std::size_t>(rank)]; }
+  [[nodiscard]] RankState& own() const { return rank_state(rank_); }
 
   int device_ = current_device();
   std::uint64_t id_ = 0;
   int rank_ = 0;
   int size_ = 0;
-  std::unique_ptr<SharedFile> board_;
+  std::unique_ptr<SharedFile> shared_;
   std::int64_t device_bytes_ = 0;
   std::vector<std::span<const std::byte>> windows_;
   std::unique_ptr<Model> child_;
-  /// Gets on with the call that is in progress, and says how it stands.
+  /// Advances the call that is in progress, and returns its status.
   std::function<ncclResult_t()> pending_;
-  bool heeds_abort_ = true;
+  bool abortable_ = true;
   std::atomic<bool> aborted_ = false;
 };
 
-/// The environment can be changed safely only before there are other threads.
-[[gnu::constructor]] void pose_before_main() { pose_as_host(); }
+/// This runs before `main`, because the environment can be changed safely only while there is one thread.
+[[gnu::constructor]] void set_host_id_before_main() { set_host_id(); }
 
 }  // namespace
 

@@ -1,6 +1,6 @@
-// The `gradsync` command on the simulated device. Ranks are processes, as in the real command, unless
-// GRADSYNC_SIM_THREADS is set: then `--ranks` threads of this process play them over NCCL. With
-// GRADSYNC_SIM_STATS=FILE, rank 0 writes there what its device counted, as JSON.
+// The `gradsync` command on the simulated device. Ranks are processes, as in the real command. If GRADSYNC_SIM_THREADS
+// is set, they are instead threads of this process, and use NCCL. If GRADSYNC_SIM_STATS=FILE is set, rank 0 writes its
+// device's counts to FILE as JSON.
 #include <nccl.h>
 
 #include <cstdlib>

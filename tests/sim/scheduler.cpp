@@ -21,49 +21,49 @@ struct Queue {
   struct Task {
     Step step;
     Point after;
-    /// Apart from `after`, so that most tasks allocate nothing.
+    /// Further dependencies. They are kept apart from `after`, so that a task with only one allocates nothing.
     std::vector<Point> also_after;
     Clock::time_point due;
     Clock::time_point retry{};
-    microseconds patience{};
+    microseconds backoff{};
   };
 
   int device = 0;
   bool blocking = false;
   int priority = 0;
   bool destroyed = false;
-  /// Each stream has a temper: some run at once, and some as late as they may.
-  std::uint64_t most_idle_us = std::array<std::uint64_t, 3>{1, 300, 5000}.at(draw(3));
+  /// The longest delay of this stream's tasks. It is random, so that some streams run promptly and others late.
+  std::uint64_t max_delay_us = std::array<std::uint64_t, 3>{1, 300, 5000}.at(draw(3));
   std::deque<Task> tasks{};
   std::uint64_t ended = 0;
-  /// Up to here, somebody is waiting.
+  /// The host is waiting for the first `wanted` tasks, so they run without their delay.
   std::uint64_t wanted = 0;
-  /// Up to here, the tasks will be wanted at `promised_for`.
-  std::uint64_t promised = 0;
-  Clock::time_point promised_for{};
+  /// At the time `hurry_at`, `wanted` is raised to `hurry_up_to`. See `hurry_soon`.
+  std::uint64_t hurry_up_to = 0;
+  Clock::time_point hurry_at{};
 };
 
 namespace {
 
-/// While tasks keep coming, the scheduler looks for them this often, so that enqueueing need not wake it.
+/// While tasks keep arriving, the scheduler polls at this interval, so that enqueueing does not have to wake it.
 constexpr microseconds kTick(200);
 constexpr std::chrono::milliseconds kTicksFor(100);
 
 constexpr microseconds kShortestRetry(30);
 constexpr microseconds kLongestRetry(1000);
 
-/// Only the scheduler's thread uses it.
-bool step_got_on = false;
+/// Whether the running step has called `note_progress`. Only the scheduler's thread uses this.
+bool step_made_progress = false;
 
 class Scheduler {
  public:
-  /// Never destroyed, like a driver.
+  /// The scheduler is never destroyed, so that it can be used while the process exits.
   static Scheduler& get() {
     static auto* const scheduler = new Scheduler;
     return *scheduler;
   }
 
-  // All but `run` need the mutex.
+  // The caller must hold `mutex` for every method below except `run`.
 
   std::shared_ptr<Queue> add(bool blocking, int priority = 0) {
     return queues_.emplace_back(new Queue{current_device(), blocking, priority});
@@ -108,9 +108,9 @@ class Scheduler {
       const bool tied = (queue == legacy && other->blocking) || (queue->blocking && other == legacy);
       if (tied && other->device == queue->device && !other->tasks.empty()) also_after.push_back(end_of(other));
     }
-    const auto due = last_enqueued_ + microseconds(draw(queue->most_idle_us));
+    const auto due = last_enqueued_ + microseconds(draw(queue->max_delay_us));
     queue->tasks.push_back({std::move(step), after, std::move(also_after), due});
-    if (!std::exchange(ticking_, true)) news_.notify_one();
+    if (!std::exchange(ticking_, true)) wake_up_.notify_one();
     return end_of(queue);
   }
 
@@ -121,7 +121,7 @@ class Scheduler {
     if (passed(point) || point.queue->wanted >= point.tasks) return;
     point.queue->wanted = point.tasks;
     hurried_ = true;
-    news_.notify_one();
+    wake_up_.notify_one();
   }
 
   std::vector<Point> ends_on(int device) const {
@@ -140,7 +140,7 @@ class Scheduler {
     std::thread([this] { run(); }).detach();
   }
 
-  /// The streams whose first task may run now. Lowers `wake` to when another one may.
+  /// Returns the streams whose first task may run now. Lowers `wake` to the earliest time at which a task may run.
   std::vector<std::shared_ptr<Queue>> runnable(Clock::time_point& wake) {
     std::erase_if(queues_, [](const auto& queue) { return queue->destroyed && queue->tasks.empty(); });
     std::vector<std::shared_ptr<Queue>> found;
@@ -148,9 +148,9 @@ class Scheduler {
     for (const auto& queue : queues_) {
       if (queue->tasks.empty()) continue;
       const Queue::Task& task = queue->tasks.front();
-      if (queue->promised > queue->wanted) {
-        if (queue->promised_for <= now) queue->wanted = queue->promised;
-        wake = std::min(wake, queue->promised_for);
+      if (queue->hurry_up_to > queue->wanted) {
+        if (queue->hurry_at <= now) queue->wanted = queue->hurry_up_to;
+        wake = std::min(wake, queue->hurry_at);
       }
       const bool wanted = queue->wanted > queue->ended;
       if (wanted) {
@@ -174,13 +174,13 @@ class Scheduler {
       hurried_ = false;
       const auto candidates = runnable(wake);
       if (candidates.empty()) {
-        if (!hurried_) news_.wait_until(lock, wake);
+        if (!hurried_) wake_up_.wait_until(lock, wake);
         continue;
       }
       Queue& queue = *candidates[draw(candidates.size())];
       Queue::Task& task = queue.tasks.front();
       lock.unlock();
-      step_got_on = false;
+      step_made_progress = false;
       const bool finished = !task.step || task.step();
       if (finished) task.step = nullptr;
       lock.lock();
@@ -189,21 +189,22 @@ class Scheduler {
         ++queue.ended;
         task_ended.notify_all();
       } else {
-        // A task that gets nowhere is tried less and less often, which leaves the cores to the ranks it waits for.
-        task.patience =
-            std::clamp(step_got_on ? microseconds(0) : task.patience * 5 / 4, kShortestRetry, kLongestRetry);
-        task.retry = Clock::now() + task.patience;
+        // A task that makes no progress is retried less and less often, which frees the cores for the ranks it waits
+        // for.
+        task.backoff =
+            std::clamp(step_made_progress ? microseconds(0) : task.backoff * 5 / 4, kShortestRetry, kLongestRetry);
+        task.retry = Clock::now() + task.backoff;
       }
     }
   }
 
   std::vector<std::shared_ptr<Queue>> queues_;
   std::array<std::shared_ptr<Queue>, kDevices> defaults_;
-  std::condition_variable news_;
+  std::condition_variable wake_up_;
   bool hurried_ = false;
   Clock::time_point last_enqueued_;
   bool ticking_ = false;
-  /// By device, whether a thread is waiting for room.
+  /// For each device, whether a thread is blocked on a full launch queue.
   std::array<bool, kDevices> stalled_{};
 };
 
@@ -224,7 +225,7 @@ Point enqueue_when_room(cudaStream_t stream, Step step, const Point& after, std:
 
 }  // namespace
 
-void note_progress() { step_got_on = true; }
+void note_progress() { step_made_progress = true; }
 
 cudaStream_t create_stream(bool blocking, int priority) {
   return locked([&](Scheduler& s) { return reinterpret_cast<cudaStream_t>(s.add(blocking, priority).get()); });
@@ -284,10 +285,10 @@ void await(const Point& point) {
 void hurry_soon(const Point& point) {
   locked([&](Scheduler&) {
     Queue& queue = *point.queue;
-    if (queue.promised <= std::max(queue.wanted, queue.ended)) {
-      queue.promised_for = Clock::now() + microseconds(draw(kTick.count()));
+    if (queue.hurry_up_to <= std::max(queue.wanted, queue.ended)) {
+      queue.hurry_at = Clock::now() + microseconds(draw(kTick.count()));
     }
-    queue.promised = std::max(queue.promised, point.tasks);
+    queue.hurry_up_to = std::max(queue.hurry_up_to, point.tasks);
   });
 }
 

@@ -4,7 +4,7 @@
 
 namespace gradsync::sim {
 
-/// Changes one of the simulator's controls for a scope.
+/// Changes one of the simulator's settings in sim.hpp until the end of the scope.
 template <class T>
 class Setting {
  public:

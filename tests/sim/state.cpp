@@ -28,7 +28,7 @@ std::uint64_t seed() {
   return text == nullptr ? 1 : std::strtoull(text, nullptr, 10);
 }
 
-// Nothing here has a destructor, so threads that the library left behind may use it while the process exits.
+// These have trivial destructors, so threads that the library abandoned can still use them while the process exits.
 std::mutex state_mutex;
 std::array<DeviceState, kDevices> devices;
 
@@ -59,7 +59,7 @@ bool on_library_thread() {
   thread_local const bool answer = [] {
     std::array<char, 16> text{};
     pthread_getname_np(pthread_self(), text.data(), text.size());
-    // A thread that nobody has named bears the program's name, which may begin in the same way.
+    // An unnamed thread inherits the program's name, which may also start with "gradsync-".
     const std::string_view name = text.data();
     return name.starts_with("gradsync-") && !std::string_view(program_invocation_short_name).starts_with(name);
   }();

@@ -1,4 +1,4 @@
-// For the simulator's own tests.
+// Helpers for the simulator's own tests.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -16,7 +16,7 @@ bool stays_blocked(const std::future<Result>& call) {
   return call.wait_for(std::chrono::milliseconds(200)) == std::future_status::timeout;
 }
 
-/// On the current device, whose memory the host can touch.
+/// An array on the current device. The host can access it directly, because the device is simulated.
 template <class T>
 class DeviceArray {
  public:

@@ -11,7 +11,7 @@
 
 #include "tests/sim/state.hpp"
 
-namespace gradsync::sim::pretend {
+namespace gradsync::sim::simulated_host {
 namespace {
 
 constexpr int kUnbacked = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -21,7 +21,7 @@ std::array<std::atomic<std::uint64_t>, kDevices> buffers;
 
 }  // namespace
 
-/// Counts device memory as NCCL's for as long as it lives.
+/// Adds an allocation to `nccl_device_bytes` for the lifetime of this object.
 class Charge {
  public:
   Charge(std::size_t size_bytes, Memory kind)
@@ -106,7 +106,7 @@ bool free_allocation(void* data) {
 }
 
 Physical* create_physical(std::size_t size_bytes, Memory kind) {
-  const int file = memfd_create("pretend device memory", MFD_CLOEXEC);
+  const int file = memfd_create("simulated device memory", MFD_CLOEXEC);
   if (file < 0 || ftruncate(file, static_cast<off_t>(size_bytes)) != 0) misuse("cannot make a file in memory");
   count_buffer();
   return new Physical{file, kind, {size_bytes, kind}};
@@ -156,4 +156,4 @@ void unmap_physical(void* start, std::size_t size_bytes) {
   if (mmap(start, size_bytes, PROT_NONE, kUnbacked | MAP_FIXED, -1, 0) == MAP_FAILED) misuse("cannot unmap memory");
 }
 
-}  // namespace gradsync::sim::pretend
+}  // namespace gradsync::sim::simulated_host

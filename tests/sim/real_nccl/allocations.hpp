@@ -1,5 +1,6 @@
-// The memory that NVIDIA's library allocates. It is mapped but hardly touched, since no kernel runs, so a
-// communicator's hundreds of megabytes cost next to nothing.
+// Models the device and pinned memory that NVIDIA's library allocates, as host mappings. No kernel runs, so few pages
+// are touched, and a communicator's hundreds of megabytes use almost no real memory. The GPU's capacity is not
+// modelled.
 #pragma once
 
 #include <cstddef>
@@ -8,9 +9,9 @@
 
 #include "tests/sim/memory.hpp"
 
-namespace gradsync::sim::pretend {
+namespace gradsync::sim::simulated_host {
 
-/// What a handle of the driver's virtual memory calls stands for: a file in memory, so that it can be sent to a peer.
+/// The object behind a CUmemGenericAllocationHandle. It is a memfd, so that it can be exported to a peer.
 struct Physical;
 
 struct Mapping {
@@ -22,10 +23,10 @@ struct Mapping {
   Physical* physical = nullptr;
 };
 
-/// The mapping that holds `data`, be it the library's or the program's.
+/// Returns the mapping that contains `data`, whether NVIDIA's library or the program allocated it.
 std::optional<Mapping> find_mapping(const void* data);
 
-/// While one exists, what this thread allocates is the program's and is not counted as NCCL's.
+/// While this guard exists, the thread's allocations are counted as the program's instead of NCCL's.
 class ForTheCaller {
  public:
   ForTheCaller();
@@ -34,14 +35,15 @@ class ForTheCaller {
   ForTheCaller& operator=(const ForTheCaller&) = delete;
 };
 
-/// How many buffers the library has made or imported on `device`. It rises whenever the library connects.
+/// How many buffers NVIDIA's library has created or imported on `device`. The number rises whenever it connects.
 std::uint64_t buffers_made(int device);
 
-// The runtime's calls. The memory is zeroed. What comes `from_pool` is for graphs and windows, and is not a buffer.
+// These back the runtime's allocation calls, and give zeroed memory. NCCL uses memory `from_pool` for graphs and
+// windows, so `buffers_made` does not count it.
 bool allocate_zeroed(void** data, std::size_t size_bytes, Memory kind, bool from_pool = false);
 bool free_allocation(void* data);
 
-// The driver's calls. A multicast object is not device memory.
+// These back the driver's virtual memory calls. A multicast object is not counted as device memory.
 Physical* create_physical(std::size_t size_bytes, Memory kind);
 Physical* import_physical(int file);
 int export_physical(const Physical* physical);
@@ -51,4 +53,4 @@ void* reserve_addresses(std::size_t size_bytes, std::size_t alignment);
 bool map_physical(void* start, std::size_t size_bytes, std::size_t offset, Physical* physical);
 void unmap_physical(void* start, std::size_t size_bytes);
 
-}  // namespace gradsync::sim::pretend
+}  // namespace gradsync::sim::simulated_host

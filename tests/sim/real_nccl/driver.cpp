@@ -1,5 +1,6 @@
-// The CUDA driver of the pretend host. NVIDIA's library gets these calls from cudaGetDriverEntryPoint. Device
-// addresses and memory handles are 64-bit integers to the driver, and pointers here.
+// Stubs for the CUDA driver calls that NVIDIA's library looks up with cudaGetDriverEntryPoint. They model contexts,
+// virtual memory and the creation of multicast objects. Kernel launches are only counted, and multicast moves no data.
+// Device addresses and memory handles, which are 64-bit integers in the driver, are pointers here.
 #include <cuda.h>
 #include <sys/mman.h>
 
@@ -7,10 +8,10 @@
 #include <array>
 
 #include "tests/sim/real_nccl/allocations.hpp"
-#include "tests/sim/real_nccl/pretend_host.hpp"
+#include "tests/sim/real_nccl/simulated_host.hpp"
 #include "tests/sim/state.hpp"
 
-namespace gradsync::sim::pretend {
+namespace gradsync::sim::simulated_host {
 namespace {
 
 constexpr std::size_t kGranularityBytes = std::size_t{2} << 20;
@@ -164,4 +165,4 @@ void* driver_function(std::string_view name) {
   return found != nullptr ? found : virtual_memory_function(name);
 }
 
-}  // namespace gradsync::sim::pretend
+}  // namespace gradsync::sim::simulated_host

@@ -1,4 +1,5 @@
-// NVIDIA's library as the host side of the simulator's communicators.
+// Implements `HostSide` with NVIDIA's library, which validates each call, connects, allocates and blocks as it would on
+// a GPU host. Its kernels do not run, so the simulator still moves the data.
 #include "tests/sim/host_side.hpp"
 
 #include <optional>
@@ -36,7 +37,7 @@ class RealHostSide final : public HostSide {
     return now;
   }
 
-  // The end of the group reports an error of the call.
+  // If the call fails, ncclGroupEnd in `finish_init` returns the error.
   void begin_init(int size, const ncclUniqueId& id, int rank, ncclConfig_t* config) override {
     GRADSYNC_REAL(ncclGroupStart)();
     GRADSYNC_REAL(ncclCommInitRankConfig)(&handle_, size, id, rank, config);
@@ -45,14 +46,14 @@ class RealHostSide final : public HostSide {
   ncclResult_t finish_init() override { return GRADSYNC_REAL(ncclGroupEnd)(); }
 
   ncclResult_t launch(std::vector<Operation>& operations, cudaStream_t stream) override {
-    group_ = {pretend::buffers_made(device_), !on_library_thread()};
+    group_ = {simulated_host::buffers_made(device_), !on_library_thread()};
     if (operations.size() == 1) return issue(operations.front(), handle_, stream);
     open_group(operations, stream);
     return GRADSYNC_REAL(ncclGroupEnd)();
   }
 
   ncclResult_t simulate(const std::vector<Operation>& operations, cudaStream_t stream, ncclSimInfo_t* info) override {
-    group_ = {pretend::buffers_made(device_), false};
+    group_ = {simulated_host::buffers_made(device_), false};
     open_group(operations, stream);
     return GRADSYNC_REAL(ncclGroupSimulateEnd)(info);
   }
@@ -84,7 +85,7 @@ class RealHostSide final : public HostSide {
   ncclResult_t finalize() override { return GRADSYNC_REAL(ncclCommFinalize)(handle_); }
   ncclResult_t destroy() override { return GRADSYNC_REAL(ncclCommDestroy)(handle_); }
 
-  // The group that this opens stays open until `finish_abort`.
+  // The NCCL group that this opens stays open until `finish_abort`.
   void set_abort_flag() override {
     if (!abort_has_two_steps()) return;
     GRADSYNC_REAL(ncclGroupStart)();
@@ -101,7 +102,7 @@ class RealHostSide final : public HostSide {
     bool is_inline;
   };
 
-  /// The end of the group reports the error of any call in it.
+  /// Starts an NCCL group and issues the operations. The call that ends the group returns any error.
   void open_group(const std::vector<Operation>& operations, cudaStream_t stream) {
     GRADSYNC_REAL(ncclGroupStart)();
     for (const Operation& operation : operations) issue(operation, handle_, stream);
@@ -109,13 +110,14 @@ class RealHostSide final : public HostSide {
 
   void count_connection() {
     const std::optional<Group> ended = std::exchange(group_, std::nullopt);
-    if (!ended || ended->buffers_before == pretend::buffers_made(device_)) return;
+    if (!ended || ended->buffers_before == simulated_host::buffers_made(device_)) return;
     count(device_, &Counts::connections);
     if (ended->is_inline) count(device_, &Counts::inline_connections);
   }
 
   int device_ = current_device();
-  /// NVIDIA's, which only share their type with the simulator's. Its threads may write them while a call is running.
+  /// These are NVIDIA's communicators, and share only a type name with the simulator's. NCCL's threads may write to
+  /// them while a call is running.
   ncclComm_t handle_ = nullptr;
   ncclComm_t child_ = nullptr;
   /// The group of operations that is in progress.
@@ -139,7 +141,7 @@ const char* library::last_error() { return GRADSYNC_REAL(ncclGetLastError)(nullp
 ncclResult_t library::get_unique_id(ncclUniqueId* id) { return GRADSYNC_REAL(ncclGetUniqueId)(id); }
 
 ncclResult_t library::allocate(void** data, std::size_t size_bytes) {
-  const pretend::ForTheCaller scope;
+  const simulated_host::ForTheCaller scope;
   const ncclResult_t status = GRADSYNC_REAL(ncclMemAlloc)(data, size_bytes);
   if (status == ncclSuccess && *data != nullptr) adopt(*data, size_bytes, Memory::device);
   return status;

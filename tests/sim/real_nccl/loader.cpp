@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "tests/sim/hosts.hpp"
-#include "tests/sim/real_nccl/pretend_host.hpp"
 #include "tests/sim/real_nccl/shared_object.hpp"
+#include "tests/sim/real_nccl/simulated_host.hpp"
 
-namespace gradsync::sim::pretend {
+namespace gradsync::sim::simulated_host {
 namespace {
 
 constexpr int kSkipped = 77;
@@ -28,7 +28,7 @@ void keep_to_loopback() {
   unsetenv("NCCL_COMM_ID");
 }
 
-/// Each piece of device memory is an open file here.
+/// Raises the limit on open files, because each simulated cuMemCreate allocation is an open file.
 void allow_many_files() {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -36,8 +36,8 @@ void allow_many_files() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-/// Takes the place of ncclProxySaveOp, which hands a kernel's network transfers to NCCL's proxy thread. That thread
-/// would wait for ever for a kernel that does not run, and so would the communicator's shutdown.
+/// Replaces ncclProxySaveOp, which hands a kernel's network transfers to NCCL's proxy thread. That thread would wait
+/// for ever for a kernel that does not run, and the communicator's shutdown would wait for the thread.
 ncclResult_t skip_transfer(void* /*communicator*/, void* /*transfer*/, bool* is_needed) {
   answer(is_needed, false);
   return ncclSuccess;
@@ -53,7 +53,7 @@ SharedObject* load() {
   try {
     keep_to_loopback();
     allow_many_files();
-    pose_as_host();
+    set_host_id();
     auto* const library = new SharedObject(path);
     if (library->exported("ncclGetVersion") == nullptr) throw std::runtime_error("it is not NCCL");
     if (library->redirect_functions(runtime_function) == 0) {
@@ -73,11 +73,11 @@ SharedObject& loaded() {
   return *library;
 }
 
-/// The environment can be changed safely only before there are other threads.
+/// This runs before `main`, because the environment can be changed safely only while there is one thread.
 [[gnu::constructor]] void load_before_main() { loaded(); }
 
 }  // namespace
 
 void* real_function(const char* name) { return loaded().exported(name); }
 
-}  // namespace gradsync::sim::pretend
+}  // namespace gradsync::sim::simulated_host

@@ -1,16 +1,17 @@
-# The tests of the simulator itself, and those that run on NVIDIA's library. ./versions runs the latter on other releases.
+# The tests of the simulator itself, and those that run on NVIDIA's library. ./versions runs the latter on other NCCL
+# releases.
 simulator_tests = static_library('simulator_tests', '../bare_nccl_test.cpp', '../device_test.cpp',
   dependencies: headers, override_options: quick)
 test('simulator', executable('simulator', link_whole: simulator_tests, link_with: alone, dependencies: [on_sim, headers]),
   env: local, timeout: 120)
 
-# NCCL leaks.
+# NCCL leaks memory, so leak detection is off.
 with_real_nccl = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
 bare_nccl = executable('bare-real-nccl', link_whole: simulator_tests, link_with: alone,
   dependencies: [on_real_nccl, headers])
 test('bare calls on NCCL', bare_nccl, args: '--gtest_filter=Bare*', suite: 'real-nccl', env: with_real_nccl, timeout: 300)
 
-# This goes in front of a test's command, so that a stripped library is a skip.
+# This script prefixes a test's command, so that the test is skipped if NCCL is stripped.
 unless_stripped = find_program('unless-stripped')
 test('replay on NCCL', unless_stripped, suite: 'real-nccl', timeout: 600,
   args: [real_nccl_command, python.full_path(), run_unittest, files('test_real_replay.py')],

@@ -1,5 +1,6 @@
-// The NVML of the pretend host, from which NCCL learns the topology. The toolkit may come without nvml.h, so the few
-// types are declared here. A device's handle is its number plus one.
+// Stubs for the NVML calls from which NCCL learns the topology. They describe eight H100s whose NVLinks all go to one
+// switch, and no other topology. The CUDA Toolkit may lack nvml.h, so the few types are declared here. A device's
+// handle is its index plus one.
 #include <array>
 #include <cstdint>
 #include <cstdio>
@@ -7,10 +8,10 @@
 #include <cstring>
 #include <span>
 
-#include "tests/sim/real_nccl/pretend_host.hpp"
+#include "tests/sim/real_nccl/simulated_host.hpp"
 #include "tests/sim/sim.hpp"
 
-namespace gradsync::sim::pretend {
+namespace gradsync::sim::simulated_host {
 namespace {
 
 using Handle = std::intptr_t;
@@ -74,7 +75,7 @@ std::string pci_bus_id(int device) {
 }
 
 void* nvml_function(std::string_view name) {
-  // All NVLinks go to the switch. Older versions of NCCL infer that from a far end that is not in /sys.
+  // All NVLinks go to the switch. Older NCCL versions infer that from a remote PCI device that is not in /sys.
   return look_up(
       name.substr(0, name.find('_')),
       {
@@ -99,4 +100,4 @@ void* nvml_function(std::string_view name) {
       });
 }
 
-}  // namespace gradsync::sim::pretend
+}  // namespace gradsync::sim::simulated_host

@@ -1,4 +1,6 @@
-// The CUDA runtime of the pretend host, which takes the place of the copy that is linked into NVIDIA's library.
+// Stubs that replace the CUDA runtime which is statically linked into NVIDIA's library. They model devices and memory,
+// and count kernel launches. Streams and events are not modelled: they are only distinct handles, and are always
+// complete.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
@@ -8,10 +10,10 @@
 
 #include "tests/sim/capture.hpp"
 #include "tests/sim/real_nccl/allocations.hpp"
-#include "tests/sim/real_nccl/pretend_host.hpp"
+#include "tests/sim/real_nccl/simulated_host.hpp"
 #include "tests/sim/state.hpp"
 
-namespace gradsync::sim::pretend {
+namespace gradsync::sim::simulated_host {
 namespace {
 
 constexpr int kCudaVersion = 13000;
@@ -26,7 +28,7 @@ int device_attribute(int* value, cudaDeviceAttr attribute) {
   }
 }
 
-/// Fills only the start of the struct, which CUDA 12 and 13 lay out alike.
+/// Fills only the start of the struct, whose layout is the same in CUDA 12 and 13.
 int device_properties(cudaDeviceProp* properties, int device) {
   std::memset(properties, 0, offsetof(cudaDeviceProp, totalGlobalMem));
   properties->uuid.bytes[0] = static_cast<char>(device + 1);
@@ -40,7 +42,7 @@ int bus_id(char* text, int size, int device) {
 }
 
 int entry_point(const char* name, void** function, cudaDriverEntryPointQueryResult* result) {
-  const StandIn lacking(name, [] { return CUDA_ERROR_NOT_SUPPORTED; });
+  const Stub lacking(name, [] { return CUDA_ERROR_NOT_SUPPORTED; });
   *function = driver_function(name);
   if (*function == nullptr) *function = lacking.address;
   return answer(result, cudaDriverEntryPointSuccess);
@@ -80,13 +82,14 @@ cudaError_t allocate_memory(void** data, std::size_t size_bytes) {
 
 cudaError_t free_memory(void* data) { return free_allocation(data) ? cudaSuccess : cudaErrorInvalidValue; }
 
-/// The library clears all its buffers, which are zero already. Touching them would make them take real memory.
+/// Skips large zero fills. NCCL clears all its buffers, but they are already zero, and touching them would use real
+/// memory.
 int set_memory(void* data, int value, std::size_t size_bytes) {
   if (value != 0 || size_bytes < (64U << 10)) std::memset(data, value, size_bytes);
   return cudaSuccess;
 }
 
-/// A communicator of one rank copies the program's data. The simulator does that, in the order of the stream.
+/// Skips copies into the program's buffers, which NCCL makes at world size 1. The simulator does those in stream order.
 int copy_memory(void* to, const void* from, std::size_t size_bytes) {
   if (size_bytes > 0 && !block_of(to)) std::memmove(to, from, size_bytes);
   return cudaSuccess;
@@ -102,7 +105,7 @@ int pointer_attributes(cudaPointerAttributes* attributes, void* data) {
   return cudaSuccess;
 }
 
-/// For streams, events, pools and graph nodes, of which nothing is known but that they differ.
+/// Returns a unique handle for a stream, event, memory pool or graph node. No state stands behind it.
 int make_handle(std::uintptr_t* handle) {
   static std::atomic<std::uintptr_t> next = 0x101;
   return answer(handle, next += 2);
@@ -161,8 +164,8 @@ void* stream_function(std::string_view name) {
                  });
 }
 
-/// The library learns from the simulator whether the program's stream is being captured, and the simulator's graph
-/// keeps the library's user objects alive. The nodes that the library adds go nowhere.
+/// NCCL learns from the simulator whether the program's stream is being captured, and the simulator's graph keeps
+/// NCCL's user objects alive. The nodes that NCCL adds to the graph are discarded.
 cudaError_t capture_info(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id,
                          cudaGraph_t* graph) {
   *status = cudaStreamCaptureStatusNone;
@@ -208,8 +211,8 @@ void* runtime_function(std::string_view name) {
   for (const auto table : {device_function, memory_function, stream_function, graph_function}) {
     if (void* const found = table(name)) return found;
   }
-  // The runtime's own code must never run, since it would look for a driver.
-  return StandIn(name, [] { return cudaErrorNotSupported; }).address;
+  // Every other call gets a stub that fails, because the real runtime would look for a driver.
+  return Stub(name, [] { return cudaErrorNotSupported; }).address;
 }
 
-}  // namespace gradsync::sim::pretend
+}  // namespace gradsync::sim::simulated_host

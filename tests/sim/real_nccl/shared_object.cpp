@@ -11,10 +11,10 @@
 #include <cstring>
 #include <filesystem>
 
-namespace gradsync::sim::pretend {
+namespace gradsync::sim::simulated_host {
 namespace {
 
-/// `movabs r11, target; jmp r11` on x86-64, where no call passes anything in r11.
+/// Encodes `movabs r11, target; jmp r11`. The x86-64 calling convention passes no argument in r11.
 std::array<std::uint8_t, 13> jump_to(void* target) {
   std::array<std::uint8_t, 13> code{0x49, 0xBB, 0, 0, 0, 0, 0, 0, 0, 0, 0x41, 0xFF, 0xE3};
   std::memcpy(&code[2], static_cast<const void*>(&target), sizeof(target));
@@ -96,4 +96,4 @@ void SharedObject::redirect_imports(const Replacement& replacement) {
   }
 }
 
-}  // namespace gradsync::sim::pretend
+}  // namespace gradsync::sim::simulated_host

@@ -9,17 +9,17 @@
 #include <string>
 #include <string_view>
 
-namespace gradsync::sim::pretend {
+namespace gradsync::sim::simulated_host {
 
-/// The library is there, but its calls cannot be redirected on this machine.
+/// Thrown if the library was loaded but its calls cannot be redirected on this machine.
 struct Unpatchable : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// A shared library that stays loaded, and whose calls can be sent elsewhere before any thread runs its code.
+/// A shared library that is never unloaded, and whose calls can be redirected before any thread runs its code.
 class SharedObject {
  public:
-  /// Gives what takes the place of the function with this linker name, or null to leave it alone.
+  /// Returns the replacement for the function with this symbol name, or null to leave the function unchanged.
   using Replacement = std::function<void*(std::string_view name)>;
 
   explicit SharedObject(const std::string& path);
@@ -27,11 +27,11 @@ class SharedObject {
   SharedObject(const SharedObject&) = delete;
   SharedObject& operator=(const SharedObject&) = delete;
 
-  /// Null if the library does not export it.
+  /// Returns the address of an exported symbol, or null.
   [[nodiscard]] void* exported(const char* name) const;
 
-  /// Overwrites the start of functions inside the library with a jump. Returns how many there were. Only the symbol
-  /// table names these functions, so a stripped library has none.
+  /// Overwrites the start of each replaced function with a jump, and returns how many it replaced. It finds the
+  /// functions in the symbol table, so it replaces none in a stripped library.
   int redirect_functions(const Replacement& replacement);
   /// Redirects this library's calls to other libraries, by changing its global offset table.
   void redirect_imports(const Replacement& replacement);
@@ -45,8 +45,8 @@ class SharedObject {
   void* handle_;
   /// Where the library is loaded.
   std::byte* base_ = nullptr;
-  /// Its file, which has the sections that are not loaded.
+  /// The mapped ELF file, which includes the sections that the loader does not load.
   std::span<std::byte> file_;
 };
 
-}  // namespace gradsync::sim::pretend
+}  // namespace gradsync::sim::simulated_host

@@ -1,5 +1,6 @@
-// What NVIDIA's library may see of the machine. It can load no plugin and no library but the pretend NVML, and every
-// network card that it finds has the loopback address.
+// Stubs for the libc calls through which NVIDIA's library inspects the machine. It can load no plugin, and no library
+// except the simulated NVML. Every network card that it finds has the loopback address, so InfiniBand and real networks
+// are not modelled.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <ifaddrs.h>
@@ -14,23 +15,23 @@
 #include <cerrno>
 #include <string>
 
-#include "tests/sim/real_nccl/pretend_host.hpp"
+#include "tests/sim/real_nccl/simulated_host.hpp"
 #include "tests/sim/state.hpp"
 
-namespace gradsync::sim::pretend {
+namespace gradsync::sim::simulated_host {
 namespace {
 
 void* open_library(const char* path, int flags) {
   const bool is_nvml = path != nullptr && std::string_view(path).starts_with("libnvidia-ml.so");
-  // A real failure leaves something for dlerror to say.
-  return dlopen(path == nullptr || is_nvml ? nullptr : "/not on the pretend host", flags);
+  // Other libraries are looked for at a path that does not exist, so that dlerror has a message to return.
+  return dlopen(path == nullptr || is_nvml ? nullptr : "/not on the simulated host", flags);
 }
 
 void* find_symbol(void* library, const char* name) {
   return std::string_view(name).starts_with("nvml") ? nvml_function(name) : dlsym(library, name);
 }
 
-/// With a fast card for each GPU, NCCL picks between hosts the algorithms that it picks on a cluster.
+/// One fast network card for each GPU makes NCCL pick the same algorithms between hosts as it would on a cluster.
 struct Cards {
   Cards() {
     for (std::size_t card = 0; card < list.size(); ++card) {
@@ -63,8 +64,8 @@ int open_file(const char* path, int flags, mode_t mode) {
   return pwrite(file, kMegabitsPerSecond.data(), kMegabitsPerSecond.size(), 0) < 0 ? -1 : file;
 }
 
-/// NCCL spins on its sockets, which starves the other ranks where they outnumber the cores. So a call that finds
-/// nothing waits a moment for something to come.
+/// NCCL busy-polls its sockets, which starves the other ranks if there are more ranks than cores. So a call that finds
+/// no data waits briefly for some and tries again.
 template <class Call>
 auto without_spinning(int socket, Call call) {
   const auto result = call();
@@ -108,4 +109,4 @@ void* system_function(std::string_view name) {
                        });
 }
 
-}  // namespace gradsync::sim::pretend
+}  // namespace gradsync::sim::simulated_host

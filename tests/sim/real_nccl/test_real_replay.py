@@ -25,7 +25,7 @@ class RealReplay(unittest.TestCase):
         )
 
     def check_replay(self, ranks_per_host: int) -> str:
-        """Returns what NCCL logged."""
+        """Run and check a replay, and return NCCL's log."""
         run = self.run_replay(
             GRADSYNC_SIM_RANKS_PER_HOST=str(ranks_per_host),
             GRADSYNC_SIM_STATS=str(self.folder / "stats.json"),
@@ -44,7 +44,7 @@ class RealReplay(unittest.TestCase):
         self.assertGreater(stats["nccl_device_bytes"], 32 * MIB)
         # The gradients take 30.4 MiB.
         self.assertIn(stats["device_bytes"] // MIB, range(30, 31 + 16))
-        # Three steps of three buckets, and what start-up, the first step and the checks add.
+        # There are three steps of three buckets. The rendezvous, the first step and the checks add more kernels.
         self.assertIn(stats["nccl_kernels"], range(9, 60))
         self.assertEqual(set(re.findall(r"(\d+\.\d+\.\d+\.\d+)<\d+>", log)), {"127.0.0.1"})
         return log
