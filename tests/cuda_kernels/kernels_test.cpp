@@ -1,4 +1,4 @@
-// The kernels, on a GPU or on the simulated device.
+// Tests the CUDA kernels, on a GPU or on the simulated device.
 #include "cuda_kernels/kernels.hpp"
 
 #include <cmath>
@@ -26,7 +26,8 @@ class Kernels : public testing::Test {
     return {Device::cuda(0), std::chrono::seconds(30), current_stream(Device::cuda(0))};
   }
 
-  /// Copies segments of these lengths between every pair of alignments, with a gap after each that must stay as it is.
+  /// Copies segments of these lengths between every pair of alignments, and checks that the gap after each segment is
+  /// not overwritten.
   void check_copy(DType from, DType to, double scale, const std::vector<std::size_t>& lengths,
                   const kernels::Queue& queue = {stream()}) {
     constexpr double kGap = 99;
@@ -76,9 +77,9 @@ TEST_F(Kernels, CopyScaleAndCastAtEveryAlignment) {
   check_copy(DType::u8, DType::u8, 1, std::vector<std::size_t>(64, 77));
 }
 
-TEST_F(Kernels, CopyMoreSegmentsThanALaunchCarries) {
+TEST_F(Kernels, CopyMoreSegmentsThanFitInTheKernelArguments) {
   const detail::cuda::Kernels with_cache = make_kernels();
-  // The last has no room in the cache.
+  // The last segment table is too large for the cache.
   for (const std::size_t count : {kernels::kInlineEntries, kernels::kInlineEntries + 1, 2001UL, 2001UL, 33'000UL}) {
     check_copy(DType::f32, DType::f32, 2, std::vector<std::size_t>(count, 5), with_cache.queue());
   }

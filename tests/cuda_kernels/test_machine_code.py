@@ -1,4 +1,4 @@
-"""What nvcc made of the kernels.
+"""Checks the machine code that nvcc generates for the kernels.
 
 KERNELS is their object file, NVCC the compiler, GPU_ARCHS the build's option, and TOOLS an environment with NVIDIA's
 disassembler.
@@ -33,11 +33,11 @@ class MachineCode(unittest.TestCase):
         self.assertEqual(architectures("--list-elf"), wanted)
         self.assertEqual(architectures("--list-ptx"), {90, max(wanted)})
 
-    def test_that_build_is_the_default(self):
+    def test_gpu_archs_defaults_to_auto(self):
         options = subprocess.check_output(["meson", "introspect", "--buildoptions", ROOT / "meson.build"], text=True)
         self.assertEqual([one["value"] for one in json.loads(options) if one["name"] == "gpu_archs"], [["auto"]])
 
-    def test_nothing_spills_and_four_blocks_fit_a_processor(self):
+    def test_no_registers_spill_and_four_blocks_fit_an_sm(self):
         usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", dump("-res-usage"))
         self.assertGreater(len(usage), 20)
         self.assertEqual([row for row in usage if int(row[1]) > 64 or row[2:] != ("0", "0")], [])

@@ -1,4 +1,4 @@
-// Stands in for Nsight, by way of NVTX_INJECTION64_PATH: prints each range as it opens and closes.
+// A stand-in for Nsight that prints each NVTX range as it opens and closes. NVTX loads it from NVTX_INJECTION64_PATH.
 #include <nvtx3/nvToolsExt.h>
 
 #include <cstdio>

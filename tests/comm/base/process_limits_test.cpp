@@ -1,4 +1,4 @@
-// A process that has run out of threads or of file descriptors.
+// Tests what the library does in a process that has run out of threads or file descriptors.
 #include <fcntl.h>
 #include <sys/resource.h>
 
@@ -30,7 +30,7 @@ TEST_F(ProcessLimits, WithoutThreadsAGroupStillReleasesEverything) {
 TEST_F(ProcessLimits, WithoutThreadsALostPeerIsStillAnErrorThatFreesTheStream) {
   std::optional<NoMoreThreads> limit;
   std::barrier both(2);
-  const auto play = [&](int rank) {
+  const auto run_rank = [&](int rank) {
     Machine machine(Device::cuda(rank));
     Backward backward(join(rank, 1s, 2), machine, parameters_of({100}));
     for (int step = 0; step < 2; ++step) backward.pass(1).synchronize();
@@ -43,10 +43,10 @@ TEST_F(ProcessLimits, WithoutThreadsALostPeerIsStillAnErrorThatFreesTheStream) {
     }
     both.arrive_and_wait();
   };
-  on_each_rank(play, 2);
+  on_each_rank(run_rank, 2);
 }
 
-TEST_F(ProcessLimits, WithoutThreadsStartUpIsAnError) {
+TEST_F(ProcessLimits, WithoutThreadsTheRendezvousFails) {
   const NoMoreThreads limit;
   EXPECT_TRUE(throws<GroupError>([&] { return join(0, 1s); }));
 }

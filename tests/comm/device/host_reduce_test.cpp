@@ -1,4 +1,4 @@
-// The vector code, on every instruction set that this processor has.
+// Tests the host's SIMD reduction on every instruction set that this processor supports.
 #include <hwy/targets.h>
 
 #include <algorithm>
@@ -18,25 +18,27 @@ class HostReduce : public testing::TestWithParam<std::int64_t> {
   void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
   void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 
-  /// What each of `copies` destinations received. They have one element to spare, which must stay as it is.
-  static std::vector<Values> reduce(const std::vector<Values>& terms, detail::host::Reduction recipe,
+  /// Reduces `terms` into `copies` destinations and returns their contents. Each destination has a guard element at its
+  /// end, which must not be overwritten.
+  static std::vector<Values> reduce(const std::vector<Values>& terms, detail::host::Reduction reduction,
                                     std::size_t copies) {
     std::vector<std::vector<std::byte>> memory;
     memory.reserve(terms.size() + copies);
     std::vector<const void*> sources;
     std::vector<void*> destinations;
-    recipe.count = terms[0].size();
-    std::ranges::transform(terms, std::back_inserter(sources),
-                           [&](const Values& term) { return memory.emplace_back(encode(term, recipe.from)).data(); });
+    reduction.count = terms[0].size();
+    std::ranges::transform(terms, std::back_inserter(sources), [&](const Values& term) {
+      return memory.emplace_back(encode(term, reduction.from)).data();
+    });
     while (destinations.size() < copies)
-      destinations.push_back(memory.emplace_back(encode(Values(recipe.count + 1, 99), recipe.to)).data());
-    recipe.sources = sources;
-    recipe.destinations = destinations;
-    detail::host::reduce(recipe);
+      destinations.push_back(memory.emplace_back(encode(Values(reduction.count + 1, 99), reduction.to)).data());
+    reduction.sources = sources;
+    reduction.destinations = destinations;
+    detail::host::reduce(reduction);
 
     std::vector<Values> results;
     for (const auto& bytes : std::span(memory).last(copies)) {
-      Values& result = results.emplace_back(decode(bytes, recipe.to));
+      Values& result = results.emplace_back(decode(bytes, reduction.to));
       EXPECT_EQ(result.back(), 99);
       result.pop_back();
     }
@@ -68,7 +70,7 @@ TEST_P(HostReduce, GivesTheReferenceBits) {
   }
 }
 
-TEST_P(HostReduce, WeighsInF64) {
+TEST_P(HostReduce, AppliesWeightsInF64) {
   const Values weights{0.1, 16777217, 3};
   for (const DType dtype : kFloats) {
     std::vector<Values> terms{random_values(1, 1003, dtype), random_values(2, 1003, dtype),
@@ -88,7 +90,7 @@ TEST_P(HostReduce, WidensEvery16BitValueExactly) {
   }
 }
 
-// From the bits themselves, so that every payload of a NaN takes part, in both halves of a pair.
+// The inputs are raw bit patterns, so that every NaN payload is tested in both halves of a 32-bit word.
 TEST_P(HostReduce, AveragesEveryBf16Value) {
   std::vector<std::uint16_t> bits(2 << 16);
   std::iota(bits.begin(), bits.end(), 0);

@@ -8,19 +8,19 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// 1024 floats are exactly one small round, which is a boundary of its own.
+// 1024 floats fill exactly one round of the `small_rounds` setups, so that count is a boundary case.
 constexpr std::array<std::size_t, 4> kCounts{0, 5, 1024, 3001};
 
 class Group : public OnEveryRank {
  protected:
-  static Values joined(const std::vector<Values>& blocks) {
+  static Values concatenated(const std::vector<Values>& blocks) {
     Values whole;
     for (const Values& block : blocks) whole.insert(whole.end(), block.begin(), block.end());
     return whole;
   }
 };
 
-TEST_P(Group, KnowsItsPlace) {
+TEST_P(Group, ReportsItsRankWorldSizeBackendAndDevice) {
   EXPECT_EQ(group().rank(), rank_);
   EXPECT_EQ(group().size(), size_);
   EXPECT_EQ(group().backend(), GetParam().nccl ? "nccl" : "mpi");
@@ -38,16 +38,16 @@ TEST_P(Group, BroadcastsFromEveryRoot) {
   }
 }
 
-TEST_P(Group, AllgathersAlsoInPlace) {
+TEST_P(Group, AllgathersOutOfPlaceAndInPlace) {
   for (const std::size_t count : kCounts) {
     const auto all = terms(count, count, DType::i32);
-    const Buffer apart = machine().buffer(Values(count * ranks_), DType::i32);
-    const Buffer together = machine().buffer(Values(count * ranks_), DType::i32);
-    const Buffer own_block = part(together, self_ * count, count);
+    const Buffer out_of_place = machine().buffer(Values(count * ranks_), DType::i32);
+    const Buffer in_place = machine().buffer(Values(count * ranks_), DType::i32);
+    const Buffer own_block = part(in_place, self_ * count, count);
     machine().write(own_block, all[self_]);
-    group().allgather({machine().buffer(all[self_], DType::i32), own_block}, {apart, together}).wait();
-    EXPECT_TRUE(same(machine().read(apart), joined(all)));
-    EXPECT_TRUE(same(machine().read(together), joined(all)));
+    group().allgather({machine().buffer(all[self_], DType::i32), own_block}, {out_of_place, in_place}).wait();
+    EXPECT_TRUE(same(machine().read(out_of_place), concatenated(all)));
+    EXPECT_TRUE(same(machine().read(in_place), concatenated(all)));
   }
 }
 
@@ -57,8 +57,8 @@ TEST_P(Group, ExchangesAllToAll) {
     sent.reserve(ranks_);
     for (std::size_t to = 0; to < ranks_; ++to) sent.push_back(terms(to, count)[self_]);
     const Buffer output = machine().buffer(Values(count * ranks_));
-    group().alltoall(machine().buffer(joined(sent)), output).wait();
-    EXPECT_TRUE(same(machine().read(output), joined(terms(self_, count))));
+    group().alltoall(machine().buffer(concatenated(sent)), output).wait();
+    EXPECT_TRUE(same(machine().read(output), concatenated(terms(self_, count))));
   }
 }
 
@@ -97,7 +97,7 @@ TEST_P(Group, BarrierWaitsForTheLastRank) {
   EXPECT_GE(std::chrono::steady_clock::now() - start, 100ms);
 }
 
-TEST_P(Group, SplitsByColourAndKey) {
+TEST_P(Group, SplitsByColorAndKey) {
   const int color = rank_ == 1 ? -1 : rank_ % 2;
   const std::optional<ProcessGroup> part = group().split(color, -rank_);
   ASSERT_EQ(part.has_value(), color >= 0);
@@ -121,7 +121,7 @@ TEST_P(Group, AnAllocationIsZeroedAlignedAndOutlivesItsGroup) {
   EXPECT_TRUE(same(machine().read(buffer), Values(1000, 3.0 * size_)));
 }
 
-TEST_P(Group, RejectsBadArgumentsAndCarriesOn) {
+TEST_P(Group, RejectsBadArgumentsAndStaysUsable) {
   const ProcessGroup& g = group();
   const Buffer good = machine().buffer(Values(4 * ranks_, 1));
   const Buffer integers = machine().buffer(Values(4), DType::i32);

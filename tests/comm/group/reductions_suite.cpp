@@ -90,7 +90,7 @@ TEST_P(Reductions, TheMeanOfTheLargestF16IsFinite) {
   EXPECT_TRUE(is_reduction(allreduced(largest, DType::f16, mean), {ranks_, largest}, DType::f16, mean, exact()));
 }
 
-// ncclAvg would multiply by 1/3 rounded to bf16, which is 0.2% too much.
+// ncclAvg on 3 ranks would multiply by 1/3 rounded to bf16, which makes the mean 0.2% too large.
 TEST_P(Reductions, TheMeanOfBf16IsUnbiased) {
   Values own(4096);
   for (std::size_t i = 0; i < own.size(); ++i)

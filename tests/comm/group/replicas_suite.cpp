@@ -1,4 +1,4 @@
-// Making replicas equal, and finding out when they are not.
+// Tests that a broadcast makes the ranks' replicas equal, and that `compare_replicas` finds where they differ.
 #include "tests/harness/setups.hpp"
 
 namespace gradsync::test {
@@ -6,7 +6,7 @@ namespace {
 
 class Replicas : public OnEveryRank {
  protected:
-  /// Parameters and buffers of all sorts, each rank's with values of its own.
+  /// Returns buffers of several types and sizes, filled with values that are specific to rank `owner`.
   std::vector<Buffer> model_of(std::size_t owner, std::vector<Values>* values = nullptr) {
     std::vector<Buffer> model;
     for (const auto& [count, dtype] : {std::pair{5U, DType::u8},
@@ -35,12 +35,12 @@ TEST_P(Replicas, OneBroadcastMakesThemEqual) {
 
 TEST_P(Replicas, TheFirstDifferenceIsFoundAndTheMinorityNamed) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
-  // More buffers than one batch of digests.
+  // There are more buffers than fit in one batch of digests.
   const Buffer memory = machine().buffer(Values(2200, 0.0));
   std::vector<Buffer> pairs(1100);
   for (std::size_t i = 0; i < pairs.size(); ++i) pairs[i] = part(memory, 2 * i, 2);
-  const auto expect = [&](std::size_t index, const Values& usual, const Values& odd) {
-    machine().write(pairs[index], rank_ == 1 ? odd : usual);
+  const auto expect = [&](std::size_t index, const Values& usual, const Values& different) {
+    machine().write(pairs[index], rank_ == 1 ? different : usual);
     const Divergence found = group().compare_replicas(pairs).value_or(Divergence());
     EXPECT_EQ(found.buffer, index);
     EXPECT_EQ(found.ranks, (size_ == 2 ? std::vector{0, 1} : std::vector{1}));
@@ -49,7 +49,7 @@ TEST_P(Replicas, TheFirstDifferenceIsFoundAndTheMinorityNamed) {
   expect(7, {1, 2}, {2, 1});
 }
 
-TEST_P(Replicas, UnlikeListsFailTheGroup) {
+TEST_P(Replicas, MismatchedListsFailTheGroup) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   const ProcessGroup own = new_group();
   const Buffer buffer = machine().buffer(Values(rank_ == 0 ? 4 : 5));

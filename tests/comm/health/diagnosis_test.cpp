@@ -12,7 +12,8 @@ using namespace std::chrono_literals;
 using State = FlightRecorder::State;
 using Reply = Testimony::Reply;
 
-/// Ranks whose collectives are named by string literals. Rank 0 waits in its last.
+/// Tests which ranks are blamed, given each rank's status. Each call of `add` adds a rank that has issued the named
+/// collectives. Rank 0 is waiting in its last collective.
 class Verdict : public testing::Test {
  protected:
   void add(std::initializer_list<const char*> issued, State last = State::started, int comm_id = 0) {
@@ -31,7 +32,7 @@ class Verdict : public testing::Test {
   }
 
   void add_unanswered(Reply reply) { answers_.push_back({.reply = reply}); }
-  /// The last rank leaves the group.
+  /// Makes the most recently added rank leave the group, and returns its final status.
   Status depart() {
     Status status = answers_.back().status.value_or(Status{});
     status.depart();
@@ -52,8 +53,9 @@ TEST_F(Verdict, NamesASilentRankButNotThoseThatWaitForIt) {
   EXPECT_EQ(finding().culprits, std::vector{1});
 }
 
-// The straggler may be waiting for the silent rank outside gradsync, or that one may only have lost its side channel.
-TEST_F(Verdict, BlamesNeitherOfAStragglerAndASilentRank) {
+// The straggler may be waiting for the silent rank outside gradsync, or the silent rank may only have lost its side
+// channel, so either one could be at fault.
+TEST_F(Verdict, BlamesNobodyIfThereIsBothAStragglerAndASilentRank) {
   add({"a", "b"});
   add({"a"}, State::done);
   add_unanswered(Reply::silent);
@@ -102,7 +104,7 @@ TEST_F(Verdict, BlamesNobodyIfAllHaveStarted) {
   EXPECT_EQ(finding().cause, "none");
 }
 
-TEST_F(Verdict, FindsAnEarlierDifferenceOnlyOnceTheWaitHasFailed) {
+TEST_F(Verdict, FindsAnEarlierMismatchOnlyOnceTheWaitHasFailed) {
   add({"a", "odd", "c"});
   add({"a", "usual", "c"});
   add({"a", "usual", "c"});
@@ -118,7 +120,8 @@ TEST_F(Verdict, StaysShortForThousandsOfRanks) {
   EXPECT_EQ(finding().culprits.size(), 4999U);
 }
 
-/// Rank 0 of 3 has put a question at time 0, which took `sending`.
+/// Tests when a rank that has not answered counts as silent. Rank 0 of 3 sends the query at time `at`, and sending it
+/// takes `sending`.
 class Inquiries : public testing::Test {
  protected:
   void ask(bool final, Clock::duration at = 0s, Clock::duration sending = 0s) {
@@ -192,7 +195,7 @@ TEST(FlightRecorder, KeepsTheLastOperationsAndTheUnfinished) {
   EXPECT_TRUE(record.state == State::issued && record.sequence == FlightRecorder::kCapacity + 1);
 }
 
-TEST(SideChannelMessages, FitWhateverTheyCarry) {
+TEST(SideChannelMessages, NeverExceedTheSizeLimit) {
   const Report report{std::string(1'000'000, '\x01'), std::vector<int>(100'000, 1'000'000)};
   EXPECT_LE(encode(report).size(), SideChannel::kMostBytes);
   EXPECT_EQ(decode<Report>(encode(Report{"权重 \"w\"\n"})).message, "权重 \"w\"\n");

@@ -12,25 +12,27 @@ using namespace std::chrono_literals;
 
 class Failures : public OnEveryRank {
  protected:
-  /// Rank `last_` calls `odd` and the others `usual`, and each then tries a barrier.
+  /// The last rank calls `mismatched` and the others call `usual`. Every rank must get an error that contains `words`,
+  /// at the latest from the barrier that follows.
   template <class Usual, class Odd>
-  void expect_difference(const ProcessGroup& own, Usual usual, Odd odd, std::initializer_list<std::string_view> words) {
-    const auto both = [&] { (rank_ == last_ ? odd() : usual()).synchronize(), own.barrier(); };
+  void expect_mismatch(const ProcessGroup& own, Usual usual, Odd mismatched,
+                       std::initializer_list<std::string_view> words) {
+    const auto both = [&] { (rank_ == last_ ? mismatched() : usual()).synchronize(), own.barrier(); };
     EXPECT_TRUE(blames(size_ == 2 ? std::vector{0, 1} : std::vector{last_}, both, words));
   }
 
-  void expect_differences_named(const std::function<ProcessGroup()>& make) {
+  void expect_mismatches_named(const std::function<ProcessGroup()>& make) {
     const Buffer data = machine().buffer(Values(100), DType::f16);
     const Buffer other_type{data.data, data.count, DType::bf16, data.device};
     ProcessGroup own = make();
     const auto usual = [&] { return own.allreduce(data); };
-    expect_difference(own, usual, [&] { return own.allreduce(part(data, 0, 99)); }, {"100 f16", "99 f16"});
+    expect_mismatch(own, usual, [&] { return own.allreduce(part(data, 0, 99)); }, {"100 f16", "99 f16"});
     own = make();
-    expect_difference(own, usual, [&] { return own.allreduce(other_type); }, {"100 f16", "100 bf16"});
+    expect_mismatch(own, usual, [&] { return own.allreduce(other_type); }, {"100 f16", "100 bf16"});
     own = make();
-    expect_difference(own, usual, [&] { return own.broadcast(data, 0); }, {"allreduce (sum)", "broadcast"});
+    expect_mismatch(own, usual, [&] { return own.broadcast(data, 0); }, {"allreduce (sum)", "broadcast"});
     own = make();
-    expect_difference(own, usual, [&] { return own.allreduce(data, {.op = ReduceOp::max}); }, {"(sum)", "(max)"});
+    expect_mismatch(own, usual, [&] { return own.allreduce(data, {.op = ReduceOp::max}); }, {"(sum)", "(max)"});
   }
 
   const int last_ = size_ - 1;
@@ -72,14 +74,14 @@ TEST_P(Failures, AMessageThatNeverComesNamesItsSender) {
   own.abort("the test is over");
 }
 
-// The timeout is far away, and so is the inquiry that comes after a third of it.
+// The timeout is 10 minutes and ranks are first queried after a third of it, so neither can be what reports the error.
 TEST_P(Failures, ARankThatHasLeftIsNamedWithoutATimeout) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   const Buffer data = machine().buffer(Values(10, 1));
   for (const bool message : {false, true}) {
     const ProcessGroup own = new_group(10min);
     own.allreduce(data).synchronize();
-    // NCCL's launch would otherwise wait to connect.
+    // Connect the two ranks now, because NCCL's first send or recv blocks until the peer makes its call.
     if (rank_ == 0 || rank_ == last_) (rank_ == 0 ? own.recv(data, last_) : own.send(data, 0)).synchronize();
     own.barrier();
     if (rank_ == last_ || (message && rank_ != 0)) continue;
@@ -96,7 +98,7 @@ TEST_P(Failures, ARankThatWaitsInASplitGroupIsNotBlamedInItsParent) {
   if (rank_ == 0) {
     EXPECT_TRUE(blames<TimeoutError>({2}, [&] { own.barrier(); }));
   } else if (rank_ == 1) {
-    // Its own timeout comes after rank 0 has asked.
+    // Delay this rank, so that it times out only after rank 0 has queried it.
     std::this_thread::sleep_for(impatience() / 2);
     EXPECT_TRUE(throws<GroupError>([&] { pair->barrier(); }));
   }
@@ -119,7 +121,7 @@ TEST_P(Failures, AnExtensionOnTheSlowRankAloneKeepsAllRanksWaiting) {
   EXPECT_EQ(machine().read(data), Values{3});
 }
 
-TEST_P(Failures, ManyShortExtensionsServeAsOneLongOne) {
+TEST_P(Failures, RepeatedTimeoutExtensionsActAsOneLongOne) {
   if (size_ != 2) GTEST_SKIP() << "it takes seconds, so it runs at 2 ranks only";
   const ProcessGroup own = impatient_group();
   const auto until = std::chrono::steady_clock::now() + (impatience() * 3 / 2);
@@ -130,7 +132,7 @@ TEST_P(Failures, ManyShortExtensionsServeAsOneLongOne) {
   EXPECT_NO_THROW(own.barrier());
 }
 
-TEST_P(Failures, ABarrierWaitsForItsOwnLimitAndNoLonger) {
+TEST_P(Failures, ABarrierUsesItsOwnTimeout) {
   if (size_ != 2) GTEST_SKIP() << "it takes seconds, so it runs at 2 ranks only";
   const ProcessGroup own = impatient_group();
   EXPECT_TRUE(throws<UsageError>([&] { own.barrier(0s); }, {"positive"}));
@@ -143,7 +145,7 @@ TEST_P(Failures, ABarrierWaitsForItsOwnLimitAndNoLonger) {
   own.abort("the test is over");
 }
 
-// It is a GroupError with the rank's own words, so it cannot have come from a timeout.
+// The error quotes the reason that the aborting rank gave, which shows that it did not come from a timeout.
 TEST_P(Failures, AnErrorReachesAllRanksOfASplitGroupAndNoOthers) {
   const std::optional<ProcessGroup> reversed = group().split(0, -rank_);
   if (!reversed) FAIL();
@@ -165,7 +167,7 @@ TEST_P(Failures, AnExceptionThatReleasesTheGroupReachesAllRanks) {
 
 TEST_P(Failures, TheCheckNamesMismatchedCollectivesIfOneRankAsksForIt) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
-  expect_differences_named([&] {
+  expect_mismatches_named([&] {
     ProcessGroup own =  // NOLINT(misc-const-correctness): it is returned
         new_group(60s, {.check_operations = rank_ == 0});
     const Buffer data = machine().buffer({1});
@@ -178,7 +180,7 @@ TEST_P(Failures, TheCheckNamesMismatchedCollectivesIfOneRankAsksForIt) {
 
 TEST_P(Failures, MismatchedCollectivesAreNamedByDefault) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
-  expect_differences_named(impatient_group);
+  expect_mismatches_named(impatient_group);
 }
 
 TEST_P(Failures, NcclNamesAMessageOfAnotherTypeOrLength) {
@@ -191,13 +193,13 @@ TEST_P(Failures, NcclNamesAMessageOfAnotherTypeOrLength) {
   }
 }
 
-// A small broadcast finishes on its root without the others.
-TEST_P(Failures, MpiNeverPairsAStrayBroadcastWithALaterOne) {
+// A small MPI broadcast completes on its root without waiting for the other ranks.
+TEST_P(Failures, MpiNeverPairsAMismatchedBroadcastWithALaterOne) {
   if (size_ != 2 || GetParam().nccl) GTEST_SKIP() << "needs 2 ranks, and MPI";
   const ProcessGroup own = impatient_group();
   const Buffer data = machine().buffer({7});
   if (own.always_deterministic()) {
-    // On one host the ranks meet first.
+    // Ranks on one host compare their collectives before they move any data.
     EXPECT_TRUE(throws<GroupError>([&] { own.broadcast(data, rank_).synchronize(); }, {"from rank 0", "from rank 1"}));
     return;
   }
@@ -243,14 +245,14 @@ TEST_P(Failures, AbortFromAnotherThreadEndsAWait) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   const ProcessGroup own = new_group();
   const Buffer data = machine().buffer(Values(10, 1));
-  // NCCL holds up the first call until all ranks have made it.
+  // Warm up, because NCCL blocks the first call until all ranks have made it.
   own.allreduce(data).synchronize();
   world::barrier();
   if (rank_ != last_) {
     const Work work = own.allreduce(data);
     const std::jthread other([&] { std::this_thread::sleep_for(200ms), own.abort("enough"); });
     EXPECT_TRUE(throws<GroupError>([&] { work.synchronize(); }, {"enough"}));
-    // An aborted NCCL kernel exits as if it had finished.
+    // An aborted NCCL kernel exits as if it had finished. Give it time to exit, and check that `done` still throws.
     std::this_thread::sleep_for(100ms);
     EXPECT_TRUE(throws<GroupError>([&] { return work.done(); }, {"enough"}));
   }

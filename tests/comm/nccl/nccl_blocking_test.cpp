@@ -1,4 +1,4 @@
-// The ways in which NCCL and CUDA can block the host. None may keep a rank from its error.
+// Tests the ways in which NCCL and CUDA can block the host. In each case the blocked rank must still get its error.
 #include <nccl.h>
 
 #include <algorithm>
@@ -17,9 +17,9 @@ using namespace std::chrono_literals;
 
 class NcclBlocking : public NcclFixture {
  protected:
-  /// The last rank makes `prepare` and then sleeps. The others go on to `use`, which must time out and blame it.
+  /// Every rank calls `prepare`. All but the last then call `use`, which must time out and blame the last rank.
   template <class Prepare, class Use>
-  void with_a_sleeper(Prepare prepare, Use use, const NcclOptions& options = {}) {
+  void with_a_straggler(Prepare prepare, Use use, const NcclOptions& options = {}) {
     const Store store = memory_store();
     std::latch all_failed(kRanks);
     on_each_rank([&](int rank) {
@@ -51,42 +51,44 @@ std::ptrdiff_t threads_inside_nccl() {
   });
 }
 
-TEST_F(NcclBlocking, AFullLaunchQueueDoesNotKeepTheDeadlineOut) {
-  // The first is deeper than the launches in flight can be. The others fill up, each at another call.
+TEST_F(NcclBlocking, AFullLaunchQueueDoesNotPreventTheTimeout) {
+  // A queue of 1024 has room for all the launches that gradsync keeps in flight. The two smaller queues fill up, each
+  // in a different CUDA call.
   for (const int depth : {1024, 40, 43}) {
     const sim::Setting queue(sim::launch_queue_depth, depth);
-    with_a_sleeper(connected_buffer, [](const ProcessGroup& group, const Buffer& data) {
+    with_a_straggler(connected_buffer, [](const ProcessGroup& group, const Buffer& data) {
       for (int i = 0; i < 2000; ++i) group.allreduce(data).wait();
     });
   }
 }
 
-// Such a release cannot be aborted while a launch is blocked inside it.
+// NCCL 2.21 cannot be aborted while a launch is blocked inside it, so CUDA's launch queue must never fill.
 TEST_F(NcclBlocking, TheLaunchesInFlightStayWithinCudasQueue) {
   const sim::Setting version(sim::nccl_version, 22105);
-  with_a_sleeper(connected_buffer, [](const ProcessGroup& group, const Buffer& data) {
+  with_a_straggler(connected_buffer, [](const ProcessGroup& group, const Buffer& data) {
     for (int i = 0; i < 2000; ++i) group.allreduce(data);
   });
 }
 
-TEST_F(NcclBlocking, ALaunchThatMustConnectToASleeperTimesOut) {
+TEST_F(NcclBlocking, ALaunchThatMustConnectToAStragglerTimesOut) {
   for (const bool blocking_launches : {false, true}) {
     const std::uint64_t before = sim::counts(0).live_communicators;
-    with_a_sleeper(connected_buffer, [](const ProcessGroup& group, const Buffer& data) { group.broadcast(data, 0); },
-                   {.blocking_launches = blocking_launches});
+    with_a_straggler(connected_buffer, [](const ProcessGroup& group, const Buffer& data) { group.broadcast(data, 0); },
+                     {.blocking_launches = blocking_launches});
     EXPECT_EQ(sim::counts(0).live_communicators, before);
   }
 }
 
-// The symmetric kernels lack f64, and NCCL's others then wait for all ranks in the launch, deaf to an abort.
-TEST_F(NcclBlocking, AHookWithF64GradientsDoesNotWaitForASleeper) {
+// NCCL's symmetric kernels do not support f64. On a window, its fallback blocks the launch until all ranks arrive and
+// ignores an abort, so f64 gradients must not be registered as a window.
+TEST_F(NcclBlocking, AHookWithF64GradientsDoesNotWaitForAStraggler) {
   const auto prepare = [](const ProcessGroup& group, Machine& machine) {
     auto backward = std::make_unique<Backward>(group, machine, std::vector<Parameter>{{"w", {8}, DType::f64}});
     for (int step = 0; step < 2; ++step) backward->pass(1).synchronize();
     return backward;
   };
   const std::uint64_t windows = sim::counts(0).windows;
-  with_a_sleeper(prepare, [&](const ProcessGroup&, auto& backward) {
+  with_a_straggler(prepare, [&](const ProcessGroup&, auto& backward) {
     EXPECT_EQ(sim::counts(0).windows, windows);
     backward->pass(1).synchronize();
   });
@@ -106,7 +108,7 @@ TEST_F(NcclBlocking, TheThreadOfANonBlockingSplitOutlivesItsTimeout) {
         while (state == ncclInProgress) ncclCommGetAsyncError(own, &state);
         if (rank == 0) {
           EXPECT_TRUE(throws<TimeoutError>([&] { make_nccl_group_from(own, {.device = 0, .timeout = 200ms}); }));
-          // It has long stopped polling by then.
+          // After this sleep, the thread is certain to have stopped polling NCCL.
           std::this_thread::sleep_for(300ms);
           EXPECT_EQ(threads_inside_nccl(), before + 1);
         }

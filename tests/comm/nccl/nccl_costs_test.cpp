@@ -1,4 +1,4 @@
-// What a step asks of CUDA and NCCL, as the simulated device counts it, and the options that tune that.
+// Counts the CUDA and NCCL calls of a step on the simulated device, and tests the options that change those counts.
 #include <gradsync/gradsync.h>
 
 #include "tests/comm/nccl/nccl_fixture.hpp"
@@ -18,12 +18,12 @@ class NcclCosts : public NcclFixture {
     on_each_rank(body, kSize);
   }
 
-  /// Rank 0's counts before a steady step of two buckets, each of 150 gradients, and after it.
+  /// Returns rank 0's counts before and after a steady-state step of two buckets with 150 gradients each.
   static std::pair<Counts, Counts> around_a_step(ReducerOptions options, NcclOptions nccl = {}, int size = kSize) {
     const Store store = memory_store();
     options.first_bucket_bytes = options.bucket_bytes = std::size_t{150} * 64 * sizeof(float);
     std::pair<Counts, Counts> counts;
-    const auto play = [&](int rank) {
+    const auto run_rank = [&](int rank) {
       NcclOptions own = nccl;
       own.device = rank;
       Machine machine(Device::cuda(rank));
@@ -40,7 +40,7 @@ class NcclCosts : public NcclFixture {
         EXPECT_TRUE(backward->shard(0).count == 0 || backward.holds(done, 0, (size - 1) / 2.0));
       }
     };
-    on_each_rank(play, size);
+    on_each_rank(run_rank, size);
     return counts;
   }
 };
@@ -49,10 +49,10 @@ std::uint64_t during(const std::pair<Counts, Counts>& counts, std::uint64_t Coun
   return counts.second.*counter - counts.first.*counter;
 }
 
-/// What a step's token takes: one kernel to make it, one to check it, and one to zero the gradients if it is wrong.
+/// A step's token costs three kernels: one computes it, one checks it, and one zeroes the gradients if it is wrong.
 constexpr std::uint64_t kTokenKernels = 3;
 
-TEST_F(NcclCosts, ABucketOfViewsIsOneInlineCallOnAnUrgentStream) {
+TEST_F(NcclCosts, ABucketOfViewsIsOneInlineCallOnAHighPriorityStream) {
   const auto counts = around_a_step({}, {.register_memory = false});
   EXPECT_EQ(during(counts, &Counts::nccl_launches), 2U + 1);
   EXPECT_EQ(during(counts, &Counts::nccl_calls), 2U + 1);
@@ -85,10 +85,11 @@ TEST_F(NcclCosts, AGroupAndItsReducersShareOneCommunicator) {
   EXPECT_EQ(sim::counts(0).communicators, before + 1);
 }
 
-TEST_F(NcclCosts, NoHookConnectsInEitherPlan) {
+TEST_F(NcclCosts, NoHookConnectsBeforeOrAfterRebuildingBuckets) {
   on_both([&](int rank) {
     Machine machine(Device::cuda(rank));
-    // The first plan has buckets of 1 KiB and 4.1 MiB. The second has one of 100 KiB too.
+    // The initial buckets are 1 KiB and 4.1 MiB. Rebuilding them adds one of 100 KiB, which is in another of NCCL's
+    // size classes.
     Backward backward(join(rank, kDefaultTimeout, kSize), machine, parameters_of({25'600, 1 << 20, 256}),
                       {.first_bucket_bytes = 1, .bucket_bytes = 8 << 20});
     for (int step = 0; step < 2; ++step) {
@@ -102,7 +103,7 @@ TEST_F(NcclCosts, NoHookConnectsInEitherPlan) {
   });
 }
 
-TEST_F(NcclCosts, NorDoesOneOfADeterministicReducer) {
+TEST_F(NcclCosts, NoHookOfADeterministicReducerConnects) {
   on_both([&](int rank) {
     Machine machine(Device::cuda(rank));
     Backward backward(join(rank, kDefaultTimeout, kSize), machine, parameters_of({256}), {.deterministic = true});
@@ -125,8 +126,8 @@ TEST_F(NcclCosts, AListIsSentInOneLaunchBetweenItsTwoChecks) {
   });
 }
 
-// With `staged`, a rank that left an f16 gradient unused would gather into the window, and so pick another kernel than
-// the others.
+// With `staged` storage and a window, a rank that left an f16 gradient unused would gather into the window, so NCCL
+// would pick a different kernel on that rank than on the others.
 TEST_F(NcclCosts, ThePackedModesHaveNoWindow) {
   on_both([&](int rank) {
     const ProcessGroup group = join(rank, kDefaultTimeout, kSize);
@@ -147,7 +148,7 @@ TEST_F(NcclCosts, AReduceScatterWithAMeanIsOneCollectiveAndTakesNoMemory) {
     const Counts before = sim::counts(rank);
     group.reduce_scatter(input, output, {.op = ReduceOp::mean}).wait();
     const Counts after = sim::counts(rank);
-    // The others are the comparison and the token.
+    // One call is the reduce-scatter. The other two compare the ranks' collectives and sum the token.
     EXPECT_EQ(after.nccl_calls - before.nccl_calls, 3U);
     EXPECT_EQ(after.device_bytes, before.device_bytes);
     EXPECT_EQ(after.nccl_device_bytes, before.nccl_device_bytes);
@@ -169,7 +170,7 @@ TEST_F(NcclCosts, TheComparisonIsOffOnlyIfAllRanksTurnItOff) {
   }
 }
 
-TEST_F(NcclCosts, ANullWindowOrACardWithoutMulticastCostsNoScalingPass) {
+TEST_F(NcclCosts, ANullWindowOrAGpuWithoutMulticastNeedsNoScalingKernel) {
   const sim::Setting no_windows(sim::symmetric_memory, false);
   EXPECT_EQ(during(around_a_step({}), &Counts::nccl_averages), 2U);
   EXPECT_EQ(during(around_a_step({}, {}, 3), &Counts::nccl_averages), 0U) << "the switch sums";
@@ -179,8 +180,8 @@ TEST_F(NcclCosts, ANullWindowOrACardWithoutMulticastCostsNoScalingPass) {
   EXPECT_EQ(during(counts, &Counts::kernel_launches), kTokenKernels);
 }
 
-// Some releases answer ncclAvg on a window with success, and launch a kernel that does not exist.
-TEST_F(NcclCosts, TheCallersMeanOfAWindowIsSummedToo) {
+// Some NCCL releases report success for ncclAvg on a window but launch an invalid kernel, so gradsync must use ncclSum.
+TEST_F(NcclCosts, AMeanAllreduceOnAWindowAvoidsNcclAvg) {
   on_both([&](int rank) {
     const ProcessGroup group = join(rank, kDefaultTimeout, kSize);
     const Machine machine(group.device());
@@ -228,7 +229,7 @@ TEST_F(NcclCosts, ManySmallRangesArePackedIntoOneCall) {
   EXPECT_EQ(during(around_a_step({.storage = Storage::inplace}), &Counts::nccl_calls), 2U + 1);
 }
 
-TEST_F(NcclCosts, LimitsReachNcclAndTheKernels) {
+TEST_F(NcclCosts, CtaAndBlockLimitsReachNcclAndTheKernels) {
   EXPECT_EQ(during(around_a_step({.storage = Storage::staged}), &Counts::wide_launches), 4U + 1);
   const Counts before = sim::counts(0);
   const auto counts = around_a_step({.storage = Storage::staged},
@@ -240,7 +241,7 @@ TEST_F(NcclCosts, LimitsReachNcclAndTheKernels) {
       [] { make_nccl_group(memory_store(), 0, 1, {.device = 0, .min_ctas = 9, .max_ctas = 3}); }, {"min_ctas"}));
 }
 
-TEST_F(NcclCosts, OnlyALaunchThatMayConnectLeavesTheCallersThread) {
+TEST_F(NcclCosts, OnlyALaunchThatMayConnectRunsOnAnotherThread) {
   for (const bool blocking_launches : {false, true}) {
     const Store store = memory_store();
     on_both([&](int rank) {

@@ -1,4 +1,4 @@
-// NCCL groups on the simulated device, with ranks as threads.
+// A fixture for tests of NCCL groups on the simulated device, in which each rank is a thread.
 #pragma once
 
 #include <gtest/gtest.h>

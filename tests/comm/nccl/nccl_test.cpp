@@ -1,4 +1,4 @@
-// NCCL groups on the simulated device, with ranks as threads: starting, faults inside NCCL, and shutting down.
+// Tests the rendezvous, faults inside NCCL and shutdown on the simulated device. The ranks are threads.
 #include <nccl.h>
 
 #include <filesystem>
@@ -26,12 +26,13 @@ void expect_working(const ProcessGroup& group) {
   EXPECT_TRUE(same(machine.read(data), {6}));
 }
 
-/// Runs `body(group, machine)` on two ranks whose group comes from a communicator of their own.
+/// Runs `body(group, machine)` on two ranks whose group is made from the application's own NCCL communicator. Such a
+/// group has no side channel.
 template <class Body>
 void on_two_borrowed(Body body) {
   ncclUniqueId id{};
   ncclGetUniqueId(&id);
-  const auto play = [&](int rank) {
+  const auto run_rank = [&](int rank) {
     cudaSetDevice(rank);
     ncclComm_t own = nullptr;
     ASSERT_EQ(ncclCommInitRankConfig(&own, 2, id, rank, nullptr), ncclSuccess);
@@ -41,19 +42,21 @@ void on_two_borrowed(Body body) {
     }
     EXPECT_EQ(ncclCommDestroy(own), ncclSuccess);
   };
-  on_each_rank(play, 2);
+  on_each_rank(run_rank, 2);
 }
 
-/// Likewise on two ranks whose side channel is as good as starved: no report ever arrives.
+/// Runs `body(group, machine)` on two ranks whose side channel never delivers an error report.
 template <class Body>
-void on_two_that_hear_nothing(Body body) {
+void on_two_without_error_reports(Body body) {
   const Store store = memory_store();
-  const auto deaf = [store](const std::string& key) { return key.ends_with("-news") ? std::nullopt : store.get(key); };
-  const auto play = [&](int rank) {
-    Machine machine(Device::cuda(rank));  // NOLINT(misc-const-correctness): `body` changes it
-    body(make_nccl_group({store.set, deaf}, rank, 2, {.device = rank, .timeout = 20s}), machine);
+  const auto get_without_reports = [store](const std::string& key) {
+    return key.ends_with("-news") ? std::nullopt : store.get(key);
   };
-  on_each_rank(play, 2);
+  const auto run_rank = [&](int rank) {
+    Machine machine(Device::cuda(rank));  // NOLINT(misc-const-correctness): `body` changes it
+    body(make_nccl_group({store.set, get_without_reports}, rank, 2, {.device = rank, .timeout = 20s}), machine);
+  };
+  on_each_rank(run_rank, 2);
 }
 
 class Nccl : public NcclFixture {
@@ -95,7 +98,7 @@ TEST_F(Nccl, TwoRanksOnOneGpuGetNcclsOwnExplanation) {
   on_each_rank(start, 2);
 }
 
-// Each rank has the same gradient, so that is the mean.
+// Every rank has the same gradient, so the mean must equal that gradient.
 TEST_F(Nccl, TheMeanOfF16IsFiniteAndKeepsItsSmallValuesOnTenRanks) {
   constexpr int kMany = 10;
   Values values;
@@ -125,9 +128,9 @@ TEST_F(Nccl, TheMeanOfF16IsFiniteAndKeepsItsSmallValuesOnTenRanks) {
 TEST_F(Nccl, StartsFromADirectoryThatAnEarlierGroupUsed) {
   const auto folder = std::filesystem::temp_directory_path() / ("gradsync-store-" + std::to_string(getpid()));
   store_ = directory_store(folder / "not made yet");
-  for (int late = 0; late < kRanks; ++late) {
+  for (int straggler = 0; straggler < kRanks; ++straggler) {
     on_each_rank([&](int rank) {
-      if (rank == late) std::this_thread::sleep_for(30ms);
+      if (rank == straggler) std::this_thread::sleep_for(30ms);
       expect_working(join(rank));
     });
   }
@@ -169,7 +172,7 @@ TEST_F(Nccl, MakesNoContextOnAnotherDevice) {
   EXPECT_EQ(sim::counts(0).selections, before);
 }
 
-TEST_F(Nccl, RejectsAPointerThatIsNotWhereItIsSaidToBe) {
+TEST_F(Nccl, RejectsAPointerThatIsNotOnItsDeclaredDevice) {
   const ProcessGroup group = make_nccl_group(store_, 0, 1, {.device = 0});
   Machine elsewhere(Device::cuda(5));
   float on_host = 0;
@@ -190,17 +193,17 @@ TEST_F(Nccl, RejectsAMissingDeviceOrStore) {
   EXPECT_TRUE(throws<UsageError>([&] { return join(0, 0ms); }, {"timeout"}));
 }
 
-TEST_F(Nccl, StartUpNamesTheRankThatNeverCame) {
+TEST_F(Nccl, TheRendezvousNamesTheMissingRanks) {
   EXPECT_TRUE(throws<TimeoutError>([&] { return join(0, 100ms); }, {"start-up", "rank 1 and rank 2"}));
   EXPECT_TRUE(throws<TimeoutError>([&] { return join(1, 100ms); }, {"start-up", "rank 0"}));
 }
 
-TEST_F(Nccl, AStoreThatThrowsFailsStartUp) {
+TEST_F(Nccl, AStoreThatThrowsFailsTheRendezvous) {
   store_.set = [](const std::string&, const std::string&) { throw std::runtime_error("the server is gone"); };
   EXPECT_TRUE(throws<GroupError>([&] { return join(1); }, {"the server is gone"}));
 }
 
-TEST_F(Nccl, RankZeroTellsTheOthersWhoNeverCame) {
+TEST_F(Nccl, RankZeroTellsTheOthersWhichRankIsMissing) {
   on_each_rank([&](int rank) {
     if (rank == 2) return;
     EXPECT_TRUE(blames<TimeoutError>({2}, [&] { return join(rank, 300ms); }, {"start-up", "rank 2"}));
@@ -230,7 +233,7 @@ TEST_F(Nccl, MismatchedCollectivesThatHangAreNamedEvenWithoutTheComparison) {
   });
 }
 
-// The symmetric kernels would use each rank's own offset in all ranks' windows.
+// NCCL's symmetric kernels apply a rank's own offset to every rank's window, so different offsets would corrupt data.
 TEST_F(Nccl, ACollectiveOnAWindowMustUseTheSamePartOfItOnAllRanks) {
   for (const bool outside : {false, true}) {
     store_ = memory_store();
@@ -242,8 +245,8 @@ TEST_F(Nccl, ACollectiveOnAWindowMustUseTheSamePartOfItOnAllRanks) {
       machine.write(arena, Values(64, rank));
       group.allgather(part(arena, static_cast<std::size_t>(rank), 1), part(arena, 0, kRanks)).wait();
       EXPECT_EQ(machine.read(part(arena, 0, kRanks)), (Values{0, 1, 2}));
-      const Buffer odd = outside ? machine.buffer(Values(8)) : part(arena, 8, 8);
-      EXPECT_TRUE(blames({2}, [&] { group.allreduce(rank == 2 ? odd : part(arena, 0, 8)).synchronize(); },
+      const Buffer mismatched = outside ? machine.buffer(Values(8)) : part(arena, 8, 8);
+      EXPECT_TRUE(blames({2}, [&] { group.allreduce(rank == 2 ? mismatched : part(arena, 0, 8)).synchronize(); },
                          {"at byte 0 of a Reducer's arena"}));
     });
   }
@@ -258,12 +261,13 @@ TEST_F(Nccl, MismatchedCollectivesAreNamedWithoutASideChannel) {
   });
 }
 
-// Rank 0's aborted kernels leave stale data that lets the late rank's kernels finish, and nothing tells that rank.
+// Rank 0's aborted kernels leave stale data behind, which lets the straggler's kernels finish. No error report reaches
+// the straggler, so it must detect the stale data itself.
 TEST_F(Nccl, AnAbortedPeersDataIsNeverAResult) {
   for (const auto& [message, borrowed] : {std::pair{false, false}, {false, true}, {true, false}, {true, true}}) {
     std::latch aborted(1);
-    const auto play = [&, message = message](const ProcessGroup& group, Machine& machine) {
-      // More than the wire holds, so that a send has to wait for its receiver.
+    const auto run_rank = [&, message = message](const ProcessGroup& group, Machine& machine) {
+      // The message is larger than the simulator's ring buffer, so that a send has to wait for its receiver.
       const Buffer data = machine.buffer(Values(message ? 200'000 : 4, 1));
       const bool first = group.rank() == 0;
       const auto issue = [&] {
@@ -282,7 +286,7 @@ TEST_F(Nccl, AnAbortedPeersDataIsNeverAResult) {
       }
       EXPECT_TRUE(throws<GroupError>([&] { work.synchronize(); }));
     };
-    borrowed ? on_two_borrowed(play) : on_two_that_hear_nothing(play);
+    borrowed ? on_two_borrowed(run_rank) : on_two_without_error_reports(run_rank);
   }
 }
 
@@ -310,14 +314,14 @@ TEST_F(Nccl, HealthyOperationsWriteNothingToTheStore) {
     for (int round = 0; round < 20; ++round) expect_working(group);
     std::this_thread::sleep_for(100ms);
     EXPECT_EQ(*writes, at_start);
-    // A rank that leaves says so.
+    // A rank writes to the store when it leaves the group, so none may leave until all have checked the count.
     group.barrier();
   });
 }
 
 class NcclFault : public Nccl, public testing::WithParamInterface<Fault> {};
 
-TEST_P(NcclFault, AtStartUpFailsAllRanks) {
+TEST_P(NcclFault, InTheRendezvousFailsAllRanks) {
   sim::inject(1, GetParam());
   on_each_rank([&](int rank) { EXPECT_TRUE(throws<GroupError>([&] { return join(rank, 500ms); })); });
 }

@@ -1,4 +1,4 @@
-// Buckets of every awkward shape, through every way of packing them.
+// Tests every packing mode on buckets with awkward sizes and layouts.
 #include <numeric>
 #include <random>
 
@@ -9,7 +9,7 @@ namespace {
 
 class Packing : public OnEveryRank {
  protected:
-  /// Small whole numbers, whose sums every type holds exactly.
+  /// Returns small integers, whose sums are exact in every type.
   static Values pattern(std::size_t count, ParameterId id, int step, int factor) {
     Values values(count);
     for (std::size_t i = 0; i < count; ++i)
@@ -21,7 +21,7 @@ class Packing : public OnEveryRank {
     options.op = ReduceOp::sum;
     options.first_bucket_bytes = options.bucket_bytes = 9000;
     Backward backward(group(), machine(), parameters, options);
-    // Hooks fire out of order, so that the second plan's buckets have many ranges.
+    // The hooks fire in a shuffled order, so that each rebuilt bucket consists of many separate ranges of memory.
     std::vector<ParameterId> order(parameters.size());
     std::iota(order.begin(), order.end(), 0);
     std::shuffle(order.begin(), order.end(), std::mt19937(1));
@@ -44,7 +44,8 @@ class Packing : public OnEveryRank {
 };
 
 TEST_P(Packing, EveryModeGivesTheSums) {
-  // Some divide evenly among the ranks, one takes several rounds, and the many small ones share buckets.
+  // Some of these counts divide evenly among the ranks, one takes several rounds, and the many small ones share
+  // buckets.
   std::vector<std::int64_t> counts{1536, 1537, 0, 21'001, 3072, 1100};
   counts.insert(counts.end(), 20, 5);
   std::vector<Parameter> parameters = parameters_of(counts);

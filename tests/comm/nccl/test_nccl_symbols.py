@@ -4,7 +4,7 @@ import os
 import subprocess
 import unittest
 
-# Those of NCCL 2.18.1's functions that gradsync has any use for.
+# The functions of NCCL 2.18.1 that gradsync may link against.
 OLDEST = {
     "ncclAllGather",
     "ncclAllReduce",

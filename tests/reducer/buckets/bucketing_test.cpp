@@ -15,7 +15,7 @@ namespace {
 
 using detail::ParameterTable;
 
-ParameterTable draw_model() {
+ParameterTable draw_parameters() {
   return ParameterTable(*rc::gen::container<std::vector<Parameter>>(rc::gen::exec([] {
     return Parameter{.shape = {*rc::gen::inRange(0, 500)},
                      .dtype = kFloats.at(*rc::gen::element(0U, 1U, 1U, 1U, 2U, 3U))};
@@ -31,7 +31,7 @@ std::vector<ParameterId> draw_order(const ParameterTable& model) {
 
 TEST(Plans, FollowTheOrderAndCloseBucketsAtTheirLimits) {
   EXPECT_TRUE(rc::check([] {
-    const ParameterTable model = draw_model();
+    const ParameterTable model = draw_parameters();
     const auto order = draw_order(model);
     const detail::BucketLimits limits{*rc::gen::inRange<std::size_t>(1, 1000), *rc::gen::inRange<std::size_t>(1, 5000)};
     const Plan plan = detail::make_plan(model, order, limits);
@@ -39,11 +39,11 @@ TEST(Plans, FollowTheOrderAndCloseBucketsAtTheirLimits) {
 
     std::map<DType, std::vector<ParameterId>> expected;
     for (const ParameterId id : order) expected[model[id].dtype].push_back(id);
-    std::map<DType, std::vector<ParameterId>> planned;
+    std::map<DType, std::vector<ParameterId>> bucketed;
     std::ptrdiff_t full_at = -1;
     for (const Bucket& bucket : plan.buckets) {
       const ParameterId last = bucket.parameters.back();
-      auto& so_far = planned[model[last].dtype];
+      auto& so_far = bucketed[model[last].dtype];
       const std::size_t limit = so_far.empty() ? limits.first_bytes : limits.later_bytes;
       std::size_t size_bytes = 0;
       for (const ParameterId id : bucket.parameters) {
@@ -56,14 +56,14 @@ TEST(Plans, FollowTheOrderAndCloseBucketsAtTheirLimits) {
       const std::ptrdiff_t previous = std::exchange(full_at, std::ranges::find(order, last) - order.begin());
       RC_ASSERT(full_at > previous);
     }
-    const bool same_order = planned == expected;
+    const bool same_order = bucketed == expected;
     RC_ASSERT(same_order);
   }));
 }
 
 TEST(Plans, PutUnseenParametersLastInReverse) {
   EXPECT_TRUE(rc::check([] {
-    const ParameterTable model = draw_model();
+    const ParameterTable model = draw_parameters();
     auto expected = draw_order(model);
     const auto seen = std::span(expected).first(*rc::gen::inRange<std::size_t>(0, model.size() + 1));
     std::ranges::sort(std::span(expected).subspan(seen.size()), std::greater());

@@ -1,4 +1,4 @@
-// What a run can be asked about itself: statistics, the log and the recorder. And Reducers that come and go.
+// Tests step statistics, logging and trace recording, and that creating and destroying Reducers leaks nothing.
 #include <unistd.h>
 
 #include <algorithm>
@@ -21,7 +21,7 @@ class Observing : public OnEveryRank {
     if (rank_ == 0) std::filesystem::remove_all(folder_);
   }
 
-  /// The ranks' files, in order.
+  /// Returns the paths of all ranks' trace files, sorted.
   [[nodiscard]] std::vector<std::string> recorded() const {
     world::barrier();
     std::vector<std::string> paths;
@@ -30,7 +30,7 @@ class Observing : public OnEveryRank {
     return paths;
   }
 
-  /// On a GPU the host goes on at once, and only the stream takes the time.
+  /// Simulates 30 ms of backward computation. On a GPU it blocks the stream, and the host continues at once.
   void compute_for_30_ms() {
     const auto nap = [] { std::this_thread::sleep_for(std::chrono::milliseconds(30)); };
     if (group().device().is_host()) return nap();
@@ -107,7 +107,7 @@ TEST_P(Observing, ARecordingHasEachRanksHooksAtTheTimesTheyRan) {
   EXPECT_EQ(trace.parameters[0].name, "a\"\n");
   EXPECT_EQ(trace.parameters[0].shape, (std::vector<std::int64_t>{2, 3}));
   EXPECT_EQ(trace.parameters[1].hooks, 2);
-  // The ranks have accumulated for different lengths, and are aligned at their synchronised passes.
+  // The ranks ran different numbers of accumulating passes, so the reader aligns them at their synchronised passes.
   ASSERT_EQ(trace.passes.size(), ranks_ * ranks_);
   for (const TracePass& pass : trace.passes) {
     EXPECT_EQ(pass.sync, pass.step == size_ - 1);
@@ -145,7 +145,7 @@ TEST_P(Observing, AFolderThatCannotBeMadeIsRejectedBeforeAnyCollective) {
 }
 
 TEST_P(Observing, ReducersLiveSideBySideAndAreReplacedWithoutALeak) {
-  const auto held = [] {
+  const auto resources_held = [] {
     std::ifstream maps("/proc/self/maps");
     std::ptrdiff_t count = 0;
     for (std::string line; std::getline(maps, line);)
@@ -165,10 +165,10 @@ TEST_P(Observing, ReducersLiveSideBySideAndAreReplacedWithoutALeak) {
     EXPECT_TRUE(growing.holds(growing.pass(3), 0, 3));
     EXPECT_TRUE(steady.holds(steady->finish(), 0, 2));
     outliving = growing->arena();
-    if (round == 1) after_first = held();
-    // A thread that has been joined may still be listed for a moment.
+    if (round == 1) after_first = resources_held();
+    // The bound has some slack, because /proc may briefly list a thread that has already been joined.
     if (round == kRounds) {
-      EXPECT_LT(held(), after_first + kRounds - 2);
+      EXPECT_LT(resources_held(), after_first + kRounds - 2);
     }
   }
   EXPECT_EQ(machine().read(part(outliving.as(DType::f32), 0, 1)), Values{3});

@@ -1,4 +1,4 @@
-// A new way to reduce a bucket takes this one file, and runs on every backend as it is.
+// Shows that a new way to reduce a bucket can be added in one file, and runs on every backend without changes to it.
 #include "reducer/buckets/options.hpp"
 #include "reducer/reducer_core.hpp"
 #include "tests/support/backward.hpp"

@@ -1,4 +1,4 @@
-// Sharded results, wire types and the norm, each held to the serial reference.
+// Tests sharded results, wire types and the gradient norm against the serial reference.
 #include <cmath>
 
 #include "tests/support/backward.hpp"
@@ -8,14 +8,15 @@ namespace {
 
 class Results : public OnEveryRank {
  protected:
-  static std::vector<Values> brought(const std::vector<Parameter>& parameters, ParameterId id, std::uint64_t seed) {
+  static std::vector<Values> inputs_of(const std::vector<Parameter>& parameters, ParameterId id, std::uint64_t seed) {
     return terms(seed + id, element_count(parameters[id]), parameters[id].dtype);
   }
 
-  /// In registration order, so that the second plan differs from the first.
-  Step play(Backward& backward, const std::vector<Parameter>& parameters, std::uint64_t seed, double weight = 1) const {
+  /// Runs a pass whose hooks fire in registration order, so that rebuilding the buckets changes the plan.
+  Step run_pass(Backward& backward, const std::vector<Parameter>& parameters, std::uint64_t seed,
+                double weight = 1) const {
     backward->begin({.weight = weight});
-    for (ParameterId id = 0; id < parameters.size(); ++id) backward.produce(id, brought(parameters, id, seed)[self_]);
+    for (ParameterId id = 0; id < parameters.size(); ++id) backward.produce(id, inputs_of(parameters, id, seed)[self_]);
     return backward->finish();
   }
 
@@ -34,7 +35,7 @@ class Results : public OnEveryRank {
                                       {"e", {9001}}};
 };
 
-TEST_P(Results, ShardsTileEachParameterAndOutlastTheReplanning) {
+TEST_P(Results, ShardsTileEachParameterAndSurviveRebuildingBuckets) {
   for (const Storage storage : kStorages) {
     const bool deterministic = storage == Storage::inplace;
     Backward backward(group(), machine(), mixed_,
@@ -49,11 +50,11 @@ TEST_P(Results, ShardsTileEachParameterAndOutlastTheReplanning) {
     }
     const Layout first = layout_of(backward->plan());
     for (const std::uint64_t seed : {0U, 100U}) {
-      const Step step = play(backward, mixed_, seed);
+      const Step step = run_pass(backward, mixed_, seed);
       for (ParameterId id = 0; id < mixed_.size(); ++id) {
         const DType dtype = mixed_[id].dtype;
         EXPECT_TRUE(is_reduction(cut(backward.result(step, id), owned[id]),
-                                 cut(brought(mixed_, id, seed), owned[id], dtype), dtype, {.op = ReduceOp::mean},
+                                 cut(inputs_of(mixed_, id, seed), owned[id], dtype), dtype, {.op = ReduceOp::mean},
                                  exact() || deterministic))
             << name_of(storage) << ' ' << mixed_[id].name;
       }
@@ -105,11 +106,11 @@ TEST_P(Results, ShardsTakeWeightsAndUnusedGradients) {
     Values weights(ranks_);
     for (std::size_t rank = 0; rank < ranks_; ++rank) weights[rank] = 1.5 + static_cast<double>(rank);
     backward->begin({.weight = weights[self_]});
-    backward.produce(0, brought(parameters, 0, 1)[self_]);
-    if (rank_ == 0) backward.produce(1, brought(parameters, 1, 1)[0]);
+    backward.produce(0, inputs_of(parameters, 0, 1)[self_]);
+    if (rank_ == 0) backward.produce(1, inputs_of(parameters, 1, 1)[0]);
     const Step step = backward->finish();
     for (ParameterId id = 0; id < 2; ++id) {
-      auto all = brought(parameters, id, 1);
+      auto all = inputs_of(parameters, id, 1);
       for (std::size_t rank = 1; id == 1 && rank < ranks_; ++rank) all[rank] = Values(300);
       const Shard shard = backward->shard(id);
       EXPECT_TRUE(
@@ -119,7 +120,7 @@ TEST_P(Results, ShardsTakeWeightsAndUnusedGradients) {
   }
 }
 
-TEST_P(Results, ANarrowWireRoundsTheTermsAndTheResult) {
+TEST_P(Results, ANarrowWireTypeRoundsTheInputsAndTheResult) {
   const std::vector<Parameter> parameters{
       {"a", {9001}}, {"b", {3}}, {"wide", {5}, DType::f64}, {"half", {9}, DType::f16}};
   for (unsigned choice = 0; choice < 8; ++choice) {
@@ -129,12 +130,12 @@ TEST_P(Results, ANarrowWireRoundsTheTermsAndTheResult) {
     const Storage storage = (choice & 4U) != 0 ? Storage::staged : Storage::views;
     Backward backward(group(), machine(), parameters,
                       {.storage = storage, .deterministic = deterministic, .sharded = sharded, .wire_dtype = wire});
-    const Step step = play(backward, parameters, choice);
+    const Step step = run_pass(backward, parameters, choice);
     for (ParameterId id = 0; id < parameters.size(); ++id) {
       const DType sent_as = parameters[id].dtype == DType::f32 && size_ > 1 ? wire : parameters[id].dtype;
       const Shard shard = backward->shard(id);
       const Values got = cut(backward.result(step, id), shard);
-      EXPECT_TRUE(is_reduction(got, cut(brought(parameters, id, choice), shard, sent_as), sent_as,
+      EXPECT_TRUE(is_reduction(got, cut(inputs_of(parameters, id, choice), shard, sent_as), sent_as,
                                {.op = ReduceOp::mean}, exact() || deterministic))
           << choice << ' ' << parameters[id].name;
       EXPECT_TRUE(same(got, rounded(got, sent_as)));
@@ -143,7 +144,7 @@ TEST_P(Results, ANarrowWireRoundsTheTermsAndTheResult) {
   }
 }
 
-TEST_P(Results, WhatOverflowsAnF16WireBecomesInfAndNothingLessDoes) {
+TEST_P(Results, OnlyValuesThatOverflowAnF16WireTypeBecomeInf) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   Backward backward(group(), machine(), parameters_of({3}), {.wire_dtype = DType::f16});
   backward->begin();
@@ -151,8 +152,8 @@ TEST_P(Results, WhatOverflowsAnF16WireBecomesInfAndNothingLessDoes) {
   EXPECT_TRUE(same(backward.result(backward->finish(), 0), {HUGE_VAL, 49152, std::nan("")}));
 }
 
-// In bf16 the sum would stay at 256, as each 1 is half of its spacing.
-TEST_P(Results, AWideWireKeepsSmallTerms) {
+// A sum in bf16 would stay at 256, because bf16 values near 256 are 2 apart and each added 1 is rounded away.
+TEST_P(Results, AWideWireTypeKeepsSmallTerms) {
   for (const bool sharded : {false, true}) {
     Backward backward(group(), machine(), {{"w", {512}, DType::bf16}},
                       {.op = ReduceOp::sum, .sharded = sharded, .wire_dtype = DType::f32});
@@ -165,7 +166,7 @@ TEST_P(Results, AWideWireKeepsSmallTerms) {
 TEST_P(Results, TheNormHasTheSameBitsOnAllRanksWhateverTheStoragePlanOrSharding) {
   double squares = 0;
   for (ParameterId id = 0; id < mixed_.size(); ++id) {
-    for (const double value : reference(brought(mixed_, id, 7), mixed_[id].dtype, {.op = ReduceOp::mean}))
+    for (const double value : reference(inputs_of(mixed_, id, 7), mixed_[id].dtype, {.op = ReduceOp::mean}))
       squares += value * value;
   }
   std::optional<double> first;
@@ -176,7 +177,7 @@ TEST_P(Results, TheNormHasTheSameBitsOnAllRanksWhateverTheStoragePlanOrSharding)
                        .first_bucket_bytes = storage == Storage::views ? 1U : 1U << 20,
                        .sharded = storage == Storage::inplace,
                        .compute_norm = true});
-    const Step step = play(backward, mixed_, 7);
+    const Step step = run_pass(backward, mixed_, 7);
     const Values on_device = machine().read(backward->norm_buffer().as(DType::f64));
     const GradientNorm norm = step.norm();
     EXPECT_NEAR(norm.value, std::sqrt(squares), 1e-12 * norm.value);

@@ -7,8 +7,8 @@ namespace {
 
 class Agreement : public OnEveryRank {
  protected:
-  /// Three buckets.
-  Backward agreeing(Storage storage = Storage::views, const ProcessGroup& on = group()) {
+  /// Makes a Reducer with `step_agreement` and three buckets.
+  Backward with_agreement(Storage storage = Storage::views, const ProcessGroup& on = group()) {
     return {on,
             machine(),
             parameters_of({4, 4, 4}),
@@ -18,7 +18,7 @@ class Agreement : public OnEveryRank {
   const bool last_ = rank_ == size_ - 1;
 };
 
-TEST_P(Agreement, WeighsTheRanks) {
+TEST_P(Agreement, WeightsEachRanksGradients) {
   const std::vector<Parameter> parameters{
       {"a", {3001}}, {"b", {700}, DType::bf16}, {"c", {9}, DType::f64}, {"d", {77}, DType::f16}};
   Values weights(ranks_);
@@ -27,11 +27,11 @@ TEST_P(Agreement, WeighsTheRanks) {
     for (const bool deterministic : {true, false}) {
       Backward backward(group(), machine(), parameters,
                         {.storage = storage, .deterministic = deterministic, .step_agreement = true});
-      const auto brought = [&](ParameterId id) {
+      const auto inputs_of = [&](ParameterId id) {
         return terms(id, element_count(parameters[id]), parameters[id].dtype);
       };
       backward->begin({.step = 41, .weight = weights[self_]});
-      for (ParameterId id = 0; id < parameters.size(); ++id) backward.produce(id, brought(id)[self_]);
+      for (ParameterId id = 0; id < parameters.size(); ++id) backward.produce(id, inputs_of(id)[self_]);
       const Step step = backward->finish();
       EXPECT_TRUE(step.reduced());
       EXPECT_EQ(step.number(), 41);
@@ -39,13 +39,14 @@ TEST_P(Agreement, WeighsTheRanks) {
       for (ParameterId id = 0; id < parameters.size(); ++id) {
         const DType dtype = parameters[id].dtype;
         const Values got = backward.result(step, id);
-        std::vector<Values> shares = brought(id);
+        std::vector<Values> shares = inputs_of(id);
         for (std::size_t rank = 0; rank < ranks_; ++rank) {
           for (double& term : shares[rank]) term *= weights[rank] / step.total_weight();
         }
-        // A term of zeros widens the tolerance by the rounding of the share.
+        // `is_reduction` allows one rounding for each term. An extra term of zeros allows for the rounding of the
+        // weighting.
         shares.emplace_back(got.size());
-        EXPECT_TRUE(deterministic || exact() ? same(got, weighted_reference(brought(id), weights, dtype))
+        EXPECT_TRUE(deterministic || exact() ? same(got, weighted_reference(inputs_of(id), weights, dtype))
                                              : is_reduction(got, shares, dtype, {}, false));
         EXPECT_TRUE(same_on_all_ranks(got));
       }
@@ -55,7 +56,7 @@ TEST_P(Agreement, WeighsTheRanks) {
 
 TEST_P(Agreement, CostsTwoCollectivesAndCountsStepsByItself) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
-  Backward backward = agreeing();
+  Backward backward = with_agreement();
   for (int number = 0; number < 3; ++number) {
     const Step step = backward.pass(rank_ + 1);
     EXPECT_EQ(step.collectives(), 5U);
@@ -66,7 +67,7 @@ TEST_P(Agreement, CostsTwoCollectivesAndCountsStepsByItself) {
 
 TEST_P(Agreement, WeightZeroNeedsNoHooksAndSendsZeros) {
   for (const Storage storage : kStorages) {
-    Backward backward = agreeing(storage);
+    Backward backward = with_agreement(storage);
     backward->begin({.weight = last_ ? 0.0 : 2.0});
     backward.produce(2, last_ ? std::nan("") : 5);
     for (ParameterId id = 0; id < 2 && !last_; ++id) backward.produce(id, 5);
@@ -80,9 +81,9 @@ TEST_P(Agreement, WeightZeroNeedsNoHooksAndSendsZeros) {
 
 TEST_P(Agreement, AllSkipAStepThatOneRankAbandonsAtAnyPoint) {
   for (const Storage storage : {Storage::views, Storage::staged}) {
-    Backward backward = agreeing(storage);
+    Backward backward = with_agreement(storage);
     std::int64_t number = 0;
-    // Before `begin`, in an accumulating pass, and after 0 to 3 hooks.
+    // The last rank abandons the step before `begin` (-2), in an accumulating pass (-1), or after 0 to 3 hooks.
     for (int point = -2; point <= 3; ++point) {
       if (last_ && point > -2) backward->begin({.sync = point >= 0});
       for (int hook = 0; last_ && hook < point; ++hook) backward.produce(static_cast<ParameterId>(2 - hook), 99);
@@ -96,8 +97,8 @@ TEST_P(Agreement, AllSkipAStepThatOneRankAbandonsAtAnyPoint) {
   }
 }
 
-TEST_P(Agreement, ThePlanComesFromAPassThatRankZeroPlayedWhole) {
-  Backward backward = agreeing();
+TEST_P(Agreement, BucketsAreRebuiltFromAPassThatRankZeroCompleted) {
+  Backward backward = with_agreement();
   backward->begin();
   backward.produce(1, 1);
   backward->abandon();
@@ -110,7 +111,7 @@ TEST_P(Agreement, ThePlanComesFromAPassThatRankZeroPlayedWhole) {
 // Rank r has data for r + 1 steps.
 TEST_P(Agreement, RanksOutOfDataJoinAndReceiveEachResult) {
   for (const Storage storage : {Storage::views, Storage::staged}) {
-    Backward backward = agreeing(storage);
+    Backward backward = with_agreement(storage);
     int steps = 0;
     const auto check = [&](const Step& step) {
       EXPECT_EQ(step.number(), 10 * steps);
@@ -131,7 +132,7 @@ TEST_P(Agreement, RanksOutOfDataJoinAndReceiveEachResult) {
 
 TEST_P(Agreement, DifferentStepNumbersFailAllRanks) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
-  Backward backward = agreeing(Storage::views, new_group());
+  Backward backward = with_agreement(Storage::views, new_group());
   const auto step = [&] {
     backward->begin({.step = last_ ? 8 : 7});
     for (ParameterId id = 0; id < 3; ++id) backward.produce(id, 1);
@@ -141,8 +142,8 @@ TEST_P(Agreement, DifferentStepNumbersFailAllRanks) {
       blames(size_ == 2 ? std::vector{0, 1} : std::vector{size_ - 1}, step, {"brought step 7", "brought step 8"}));
 }
 
-TEST_P(Agreement, RejectsBadClaimsAndCancelsLocally) {
-  Backward backward = agreeing();
+TEST_P(Agreement, RejectsBadWeightsAndStepNumbersAndCancelsLocally) {
+  Backward backward = with_agreement();
   for (const double weight : {-1.0, std::nan(""), HUGE_VAL}) {
     EXPECT_TRUE(throws<UsageError>([&] { backward->begin({.weight = weight}); }, {"begin", "weight"}));
   }

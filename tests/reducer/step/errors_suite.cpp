@@ -5,7 +5,7 @@ namespace {
 
 using Errors = OnEveryRank;
 
-TEST_P(Errors, AMissingGradientFailsItsStepByName) {
+TEST_P(Errors, AMissingGradientFailsItsStepAndIsNamed) {
   Backward backward(new_group(), machine(), parameters_of({4, 4, 4}));
   backward.pass(1).synchronize();
   world::barrier();
@@ -31,9 +31,9 @@ TEST_P(Errors, ATimeoutNamesTheRankTheStepAndTheParameter) {
   for (const bool begun : {true, false}) {
     Backward backward(impatient_group(), machine(), parameters_of({4, 4, 4, 4}), {.first_bucket_bytes = 1});
     backward.pass(1).synchronize();
-    const std::string late = "rank " + std::to_string(size_ - 1);
-    const std::string message = begun ? "in bucket 1: " + late + " has not marked \"p1\" ready (and 1 more)"
-                                      : "in bucket 0: " + late + " has not begun step 1";
+    const std::string straggler = "rank " + std::to_string(size_ - 1);
+    const std::string message = begun ? "in bucket 1: " + straggler + " has not marked \"p1\" ready (and 1 more)"
+                                      : "in bucket 0: " + straggler + " has not begun step 1";
     if (rank_ != size_ - 1) {
       EXPECT_TRUE(blames<TimeoutError>({size_ - 1}, [&] { backward.pass(1).synchronize(); },
                                        {"step 1 timed out after", message}));
@@ -46,7 +46,7 @@ TEST_P(Errors, ATimeoutNamesTheRankTheStepAndTheParameter) {
   }
 }
 
-TEST_P(Errors, RanksThatDifferAllFailWithTheFirstDifference) {
+TEST_P(Errors, MismatchedReducersFailAllRanksWithTheFirstDifference) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   const auto differs = [&](const std::vector<Parameter>& parameters, const ReducerOptions& options,
                            std::string_view message) {
@@ -64,7 +64,7 @@ TEST_P(Errors, RanksThatDifferAllFailWithTheFirstDifference) {
   EXPECT_TRUE(differs(parameters_of({6, 4}), {.plan = Plan{{{{0, 1}}}}}, "the plan"));
 }
 
-TEST_P(Errors, OneHookTooManyFailsByName) {
+TEST_P(Errors, OneHookTooManyFailsAndNamesTheParameter) {
   Backward backward(new_group(), machine(), parameters_of({4, 4}));
   backward->begin();
   backward.produce(1, 1);
@@ -72,7 +72,7 @@ TEST_P(Errors, OneHookTooManyFailsByName) {
   EXPECT_TRUE(throws<GroupError>([&] { backward.mark(1); }, {"\"p1\" ready 2 times", "hooks"}));
 }
 
-TEST_P(Errors, AHookAfterMarkUnusedFailsByName) {
+TEST_P(Errors, AHookAfterMarkUnusedFailsAndNamesTheParameter) {
   Backward backward(new_group(), machine(), parameters_of({4, 4}), {.find_unused_parameters = true});
   backward->begin();
   backward->mark_unused(1);
@@ -80,7 +80,7 @@ TEST_P(Errors, AHookAfterMarkUnusedFailsByName) {
   EXPECT_TRUE(throws<GroupError>([&] { backward.mark(1); }, {"\"p1\"", "unused"}));
 }
 
-TEST_P(Errors, CancelAfterABucketHasLeftFailsTheGroup) {
+TEST_P(Errors, CancelAfterABucketIsLaunchedFailsTheGroup) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   const ProcessGroup own = new_group();
   Backward backward(own, machine(), parameters_of({4, 4}), {.first_bucket_bytes = 1});
@@ -131,7 +131,7 @@ TEST_P(Errors, AStagedGradientMustFitItsParameter) {
   EXPECT_TRUE(backward.holds(backward->finish(), 0, 2));
 }
 
-TEST_P(Errors, ABadModelIsRejectedAndLeavesTheGroupUsable) {
+TEST_P(Errors, BadParametersAreRejectedAndLeaveTheGroupUsable) {
   const auto rejected = [&](const std::vector<Parameter>& parameters, const ReducerOptions& options,
                             std::string_view word) {
     return throws<UsageError>([&] { return Reducer(group(), parameters, options); }, {word});

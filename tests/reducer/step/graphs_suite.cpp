@@ -1,4 +1,4 @@
-// Steps and operations in CUDA graphs.
+// Tests capturing steps and collectives in CUDA graphs.
 #include <cmath>
 #include <mutex>
 
@@ -16,8 +16,8 @@ class InGraphs : public OnEveryRank {
     for (int step = 0; step < 2; ++step) backward.pass(0).synchronize();
   }
 
-  /// Backward is a copy from `fresh` into each gradient, and the optimiser a copy of gradient 0 into `seen`.
-  void play(Backward& backward, std::size_t parameter_count, const Buffer& fresh, const Buffer& seen) {
+  /// Runs a step in which backward copies `fresh` into each gradient, and the optimiser copies gradient 0 into `seen`.
+  void run_step(Backward& backward, std::size_t parameter_count, const Buffer& fresh, const Buffer& seen) {
     backward->begin();
     for (ParameterId id = parameter_count; id-- > 0;) {
       machine().copy(backward.gradient(id), fresh);
@@ -40,7 +40,7 @@ TEST_P(NcclGraphs, AWholeStepIsReplayedBetweenOrdinaryOnes) {
     Backward backward(group(), machine(), parameters_of(counts), options);
     warm_up(backward);
     const CapturedGraph graph(stream(), [&] {
-      play(backward, counts.size(), fresh, seen);
+      run_step(backward, counts.size(), fresh, seen);
       backward
           ->allgather_shards([&] {
             std::vector<Buffer> weights(counts.size(), Buffer{.device = seen.device});
@@ -77,7 +77,7 @@ TEST_P(NcclGraphs, AccumulatingPassesAndOperationsAreCapturedToo) {
   EXPECT_EQ(machine().read(loss), Values{std::pow(size_, 3)});
 }
 
-// Ending a capture fails if a stream that joined it has not been joined back.
+// cudaStreamEndCapture fails if a stream that was forked from the capture has not been joined back to it.
 TEST_P(NcclGraphs, ACaptureMayEndAfterAnAccumulatingPassOnAnotherStream) {
   Backward backward(group(), machine(), parameters_of({8}));
   warm_up(backward);
@@ -98,7 +98,7 @@ TEST_P(NcclGraphs, ACaptureMayEndAfterAnAccumulatingPassOnAnotherStream) {
   EXPECT_EQ(machine().read(seen), Values(8, 5));
 }
 
-TEST_P(NcclGraphs, WhatNeedsTheHostIsRejectedByNameAndLeavesTheCaptureWhole) {
+TEST_P(NcclGraphs, CallsThatNeedTheHostAreRejectedAndLeaveTheCaptureValid) {
   const Buffer buffer = machine().buffer({1});
   Backward cold(group(), machine(), parameters_of({4}));
   Backward unused(group(), machine(), parameters_of({4}), {.find_unused_parameters = true});
@@ -139,7 +139,8 @@ TEST_P(NcclGraphs, AReplayThatAPeerNeverJoinsTimesOut) {
   const Buffer buffer = machine().buffer(Values(100));
   own.allreduce(buffer).synchronize();
   const CapturedGraph graph(stream(), [&] { own.allreduce(buffer).wait(); });
-  // Two that hang at once must not look like one that has ended.
+  // The timeout must also fire when two graphs hang at once, which must not be mistaken for one graph that has
+  // finished.
   const Stream other = machine().new_stream();
   const CapturedGraph second(other, [&] { own.allreduce(buffer, {.stream = other}).wait({other}); });
   if (rank_ == 0) {
@@ -165,14 +166,14 @@ TEST_P(NcclGraphs, TeardownWithALiveGraphWarnsAndLeavesTheGraphUsable) {
   {
     Backward backward(new_group(std::chrono::seconds(30), {.log_sink = sink}), machine(), parameters_of({4}));
     warm_up(backward);
-    graph.emplace(stream(), [&] { play(backward, 1, fresh, seen); });
+    graph.emplace(stream(), [&] { run_step(backward, 1, fresh, seen); });
   }
   EXPECT_NE(warnings->second.find("Destroy the cudaGraphExec_t"), std::string::npos) << warnings->second;
   graph->launch();
   EXPECT_EQ(machine().read(seen), Values(4, 0.5));
 }
 
-TEST_P(InGraphs, MpiRejectsToBeCaptured) {
+TEST_P(InGraphs, MpiRejectsCapture) {
   Backward backward(group(), machine(), parameters_of({4}));
   warm_up(backward);
   const CapturedGraph graph(stream(), [&] {

@@ -1,4 +1,5 @@
-// A property: whatever the model, the options and each rank's own order of hooks, the results are the reference's.
+// A property test: for any parameters, any options and any order of hooks on each rank, the results equal the
+// reference.
 #include <rapidcheck.h>
 
 #include <algorithm>
@@ -16,7 +17,7 @@ struct Script {
   std::vector<bool> passes;
   std::uint64_t seed = 0;
 
-  /// The hooks of one rank's pass.
+  /// Returns the order in which the hooks fire on `rank` in `pass`.
   [[nodiscard]] std::vector<ParameterId> hooks(std::size_t pass, std::size_t rank) const {
     std::mt19937_64 random(seed + (pass * 1000) + rank);
     std::vector<ParameterId> order;
@@ -57,7 +58,7 @@ Script draw_script() {
 
 class HookOrders : public OnEveryRank {
  protected:
-  /// For each parameter, what each rank holds. Empty if no rank has used it.
+  /// The ranks' gradients, indexed by parameter and then by rank. A parameter that no rank has used has no entries.
   using Window = std::vector<std::vector<Values>>;
 
   static std::string check(const Script& script, const Backward& backward, const Step& step, const Window& window) {
@@ -72,11 +73,11 @@ class HookOrders : public OnEveryRank {
     return wrong;
   }
 
-  /// What is wrong on this rank, or nothing.
-  std::string play(const Script& script) {
+  /// Runs the script, and returns a description of what is wrong on this rank, or an empty string.
+  std::string run_script(const Script& script) {
     Backward backward(group(), machine(), script.parameters, script.options);
     std::string wrong;
-    bool replanned = false;
+    bool buckets_rebuilt = false;
     Window window(script.parameters.size());
     for (std::size_t pass = 0; pass < script.passes.size(); ++pass) {
       backward->begin({.sync = script.passes[pass]});
@@ -93,20 +94,21 @@ class HookOrders : public OnEveryRank {
       if (!script.passes[pass]) continue;
       wrong += check(script, backward, step, std::exchange(window, Window(window.size())));
       const std::size_t expected = backward->plan().buckets.size() + (script.options.find_unused_parameters ? 1 : 0);
-      if (replanned && size_ > 1 && step.collectives() != expected) wrong += "The number of collectives is wrong. ";
-      replanned = true;
+      if (buckets_rebuilt && size_ > 1 && step.collectives() != expected)
+        wrong += "The number of collectives is wrong. ";
+      buckets_rebuilt = true;
     }
     return wrong;
   }
 };
 
-// All ranks have the same seed and the same verdict, so they draw and shrink in step.
+// All ranks use the same seed and share their results, so RapidCheck generates and shrinks the same cases on each.
 TEST_P(HookOrders, NeverChangeTheResult) {
   const rc::detail::TestParams parameters{.seed = 1, .maxSuccess = GetParam().on_device ? 12 : 40};
   const auto result = rc::detail::checkTestable(
       [&] {
         std::string wrong;
-        for (const std::string& part : world::gather(play(draw_script()))) wrong += part;
+        for (const std::string& part : world::gather(run_script(draw_script()))) wrong += part;
         RC_ASSERT(wrong.empty());
       },
       rc::detail::TestMetadata{}, parameters);

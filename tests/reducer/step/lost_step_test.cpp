@@ -1,4 +1,4 @@
-// What an optimiser that is already on the stream sees when NCCL is aborted under it.
+// Tests what an optimiser that is already enqueued on the stream sees when NCCL is aborted during its step.
 #include <barrier>
 #include <latch>
 
@@ -13,9 +13,9 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::size_t kCount = 1000;
-constexpr int kWholeSteps = 3;
+constexpr int kCompleteSteps = 3;
 
-/// One rank of a loop that never waits on the host. The ranks' gradients sum to 3.
+/// One rank of a training loop that never synchronises with the host. The ranks' gradients sum to 3.
 class Trainer {
  public:
   Trainer(const ProcessGroup& group, const ReducerOptions& options)
@@ -33,8 +33,8 @@ class Trainer {
     optimizer_.step();
   }
 
-  void expect_steps(std::size_t whole, bool skipped) {
-    EXPECT_EQ(optimizer_.weights(), Values(kCount, Optimizer::after(Values(whole, 3))));
+  void expect_steps(std::size_t complete, bool skipped) {
+    EXPECT_EQ(optimizer_.weights(), Values(kCount, Optimizer::after(Values(complete, 3))));
     EXPECT_EQ(machine_.read(backward_->skip_flag().as(DType::f32)), Values{skipped ? 1.0 : 0.0});
     EXPECT_EQ(machine_.read(backward_.gradient(0)), Values(kCount, skipped ? 0 : 3));
     if (with_norm_) {
@@ -52,7 +52,7 @@ class Trainer {
 
 using LostStep = NcclFixture;
 
-TEST_F(LostStep, ALostRankLeavesTheWeightsOfTheLastWholeStep) {
+TEST_F(LostStep, ALostRankLeavesTheWeightsOfTheLastCompleteStep) {
   for (const ReducerOptions& options :
        {ReducerOptions{.op = ReduceOp::sum},
         {.storage = Storage::staged, .op = ReduceOp::sum, .compute_norm = true},
@@ -62,13 +62,13 @@ TEST_F(LostStep, ALostRankLeavesTheWeightsOfTheLastWholeStep) {
     on_each_rank([&](int rank) {
       const ProcessGroup group = join(rank, 1s);
       Trainer trainer(group, options);
-      for (int step = 0; step < kWholeSteps; ++step) trainer.step();
-      trainer.expect_steps(kWholeSteps, false);
+      for (int step = 0; step < kCompleteSteps; ++step) trainer.step();
+      trainer.expect_steps(kCompleteSteps, false);
       if (rank != 2) {
         // Two steps are on the stream when NCCL is aborted.
         trainer.step();
         trainer.step();
-        trainer.expect_steps(kWholeSteps, true);
+        trainer.expect_steps(kCompleteSteps, true);
         EXPECT_TRUE(blames<TimeoutError>({2}, [&] { trainer.step(); }));
       }
       all_done.arrive_and_wait();
@@ -76,8 +76,8 @@ TEST_F(LostStep, ALostRankLeavesTheWeightsOfTheLastWholeStep) {
   }
 }
 
-TEST_F(LostStep, SoDoesAReplayOfAGraph) {
-  // While one thread captures, no other may synchronise.
+TEST_F(LostStep, ALostRankInAGraphReplayLeavesTheWeightsOfTheLastCompleteStep) {
+  // CUDA forbids a thread to synchronise while another is capturing, so barriers surround the capture.
   std::barrier together(kRanks);
   std::latch all_done(kRanks);
   on_each_rank([&](int rank) {
@@ -88,7 +88,7 @@ TEST_F(LostStep, SoDoesAReplayOfAGraph) {
     together.arrive_and_wait();
     const CapturedGraph graph(current_stream(group.device()), [&] { trainer.step(); });
     together.arrive_and_wait();
-    // What an aborted kernel finds on the wire is then the token of an earlier replay.
+    // After these replays, the stale data that an aborted kernel reads includes the token of an earlier replay.
     for (int replay = 0; replay < 2; ++replay) graph.launch();
     trainer.expect_steps(4, false);
     if (rank != 2) {
@@ -100,25 +100,26 @@ TEST_F(LostStep, SoDoesAReplayOfAGraph) {
   });
 }
 
-// Rank 2 comes late and hears nothing, because its store is cut off. The kernels of the others have been aborted, and
-// have left it stale data that lets its own kernels finish.
+// Rank 2 is a straggler, and gets no error report because it cannot read the store. The other ranks' aborted kernels
+// have left stale data behind, which lets its own kernels finish.
 TEST_F(LostStep, ARankThatHasNotHeardOfAnAbortSkipsTheStepToo) {
   std::latch others_aborted(2);
   std::latch all_done(kRanks);
   on_each_rank([&](int rank) {
-    const auto deaf = std::make_shared<std::atomic<bool>>(false);
-    const Store store{store_.set,
-                      [deaf, get = store_.get](const std::string& key) { return *deaf ? std::nullopt : get(key); }};
+    const auto store_cut_off = std::make_shared<std::atomic<bool>>(false);
+    const Store store{store_.set, [store_cut_off, get = store_.get](const std::string& key) {
+                        return *store_cut_off ? std::nullopt : get(key);
+                      }};
     const ProcessGroup group = make_nccl_group(store, rank, kRanks, {.device = rank, .timeout = 20s});
     Trainer trainer(group, {.op = ReduceOp::sum});
-    for (int step = 0; step < kWholeSteps; ++step) trainer.step();
-    trainer.expect_steps(kWholeSteps, false);
-    *deaf = true;
+    for (int step = 0; step < kCompleteSteps; ++step) trainer.step();
+    trainer.expect_steps(kCompleteSteps, false);
+    *store_cut_off = true;
     group.barrier();
     if (rank == 2) others_aborted.wait();
     trainer.step();
     if (rank != 2) group.abort("out of luck");
-    trainer.expect_steps(kWholeSteps, true);
+    trainer.expect_steps(kCompleteSteps, true);
     if (rank != 2) others_aborted.count_down();
     EXPECT_TRUE(throws<GroupError>([&] { group.barrier(); }));
     all_done.arrive_and_wait();

@@ -1,5 +1,5 @@
-// Counts `operator new` on every thread while steady steps run on the host. It has the program to itself, because it
-// replaces that operator.
+// Counts calls of `operator new` on every thread while steady-state steps run on the host. This test is a separate
+// program, because it replaces that operator.
 #include <atomic>
 #include <cstdlib>
 #include <new>
@@ -35,7 +35,7 @@ TEST_P(SteadySteps, AllocateNothing) {
     const std::size_t at_first = allocations;
     Backward backward(group(), machine(), parameters_of(counts), options);
     ASSERT_GT(allocations, at_first);
-    const auto play = [&](int steps) {
+    const auto run_steps = [&](int steps) {
       for (int step = 0; step < steps; ++step) {
         backward->begin();
         for (ParameterId id = counts.size(); id-- > 0;) {
@@ -44,9 +44,9 @@ TEST_P(SteadySteps, AllocateNothing) {
         std::ignore = backward->finish().used(0);
       }
     };
-    play(3);
+    run_steps(3);
     const std::size_t before = allocations;
-    play(200);
+    run_steps(200);
     EXPECT_EQ(allocations - before, 0U) << name_of(options.storage);
   }
 }

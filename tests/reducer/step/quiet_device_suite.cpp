@@ -1,4 +1,4 @@
-// What only the simulated device can count.
+// Checks a step's allocations, synchronisations and kernel launches, which only the simulated device can count.
 #include "tests/sim/sim.hpp"
 #include "tests/support/backward.hpp"
 
@@ -33,7 +33,7 @@ TEST_P(QuietDevice, AStagedBucketTakesOneLaunchEachWay) {
   backward.pass(1);
   const sim::Counts before = counts();
   EXPECT_TRUE(backward.holds(backward.pass(2), 299, 2));
-  // On NCCL three more make and check the token.
+  // On NCCL, three more kernels compute and check the token.
   EXPECT_LE(counts().kernel_launches - before.kernel_launches, size_ == 1 ? 0U : 2U + (GetParam().nccl ? 3 : 0));
 }
 
@@ -45,11 +45,11 @@ TEST_P(QuietDevice, TheUsedMapIsAllocatedOnlyIfAskedFor) {
   };
   const std::uint64_t without = allocations(false);
   const std::uint64_t with = allocations(true);
-  // Under MPI the map is ordinary host memory.
+  // On MPI the map of used parameters is in ordinary host memory, which the simulator does not count.
   EXPECT_EQ(with > without, GetParam().nccl && size_ > 1);
 }
 
-// Across hosts, a launch on a window waits for the other ranks and ignores an abort.
+// Across hosts, NCCL blocks a launch on a window until all ranks arrive, and ignores an abort meanwhile.
 TEST_P(QuietDevice, TheArenaIsAWindowOnlyWithinOneHost) {
   if (size_ == 1 || !GetParam().nccl) GTEST_SKIP() << "needs another rank, and NCCL";
   const auto windows = [](const ProcessGroup& own) {

@@ -1,4 +1,4 @@
-// Healthy steps: storage, planning, overlap, hooks and accumulation.
+// Tests steps that succeed: storage, bucketing, overlap, hooks and gradient accumulation.
 #include <thread>
 
 #include <gradsync/planning.hpp>
@@ -9,12 +9,12 @@
 namespace gradsync::test {
 namespace {
 
-/// Every gradient is a bucket of its own.
+/// This bucket size puts every gradient in a bucket of its own.
 constexpr std::size_t kTiny = 1;
 
 class Steps : public OnEveryRank {
  protected:
-  /// Each rank brings this, times some factor, so the mean is `mean_` times that factor.
+  /// Each rank's gradient is `own_` times some factor, so the mean is `mean_` times that factor.
   const double own_ = rank_ + 1;
   const double mean_ = (size_ + 1) / 2.0;
 };
@@ -29,16 +29,16 @@ TEST_P(Steps, AverageEveryTypeInEveryStorage) {
       Backward backward(group(), machine(), parameters,
                         {.storage = storage, .deterministic = deterministic, .bucket_bytes = 4096});
       for (std::uint64_t seed = 0; seed < 200; seed += 100) {
-        const auto brought = [&](ParameterId id) {
+        const auto inputs_of = [&](ParameterId id) {
           return terms(seed + id, element_count(parameters[id]), parameters[id].dtype);
         };
         backward->begin();
-        for (ParameterId id = 0; id < parameters.size(); ++id) backward.produce(id, brought(id)[self_]);
+        for (ParameterId id = 0; id < parameters.size(); ++id) backward.produce(id, inputs_of(id)[self_]);
         const Step step = backward->finish();
         for (ParameterId id = 0; id < parameters.size(); ++id) {
           const Values got = backward.result(step, id);
           EXPECT_TRUE(
-              is_reduction(got, brought(id), parameters[id].dtype, {.op = ReduceOp::mean}, exact() || deterministic));
+              is_reduction(got, inputs_of(id), parameters[id].dtype, {.op = ReduceOp::mean}, exact() || deterministic));
           EXPECT_TRUE(same_on_all_ranks(got));
           EXPECT_TRUE(step.used(id));
           EXPECT_EQ(step.gradient(id).data, backward.gradient(id).data);
@@ -65,7 +65,7 @@ TEST_P(Steps, ViewsStartAsAlignedZerosAndCanBeZeroed) {
   }
 }
 
-TEST_P(Steps, ReplanOnceFromRankZerosOrderWithoutMovingMemory) {
+TEST_P(Steps, RebuildBucketsOnceFromRankZerosOrderWithoutMovingMemory) {
   Backward backward(group(), machine(), parameters_of({10, 10, 10, 10, 10}),
                     {.first_bucket_bytes = 1, .bucket_bytes = 80});
   EXPECT_EQ(layout_of(backward->plan()), (Layout{{4}, {3, 2}, {1, 0}}));
@@ -97,7 +97,8 @@ TEST_P(Steps, KeepThePlanOfAFile) {
   Backward backward(group(), machine(), parameters_of({5, 6, 7}), {.plan_file = path});
   for (int step = 0; step < 2; ++step) EXPECT_TRUE(backward.holds(backward.pass(own_), 2, mean_));
   EXPECT_EQ(layout_of(backward->plan()), layout_of(plan));
-  // Held here: were the exception to destroy it, a slower rank would hear of that first.
+  // The group must outlive the exception. If unwinding destroyed it, a slower rank would get that error instead of its
+  // own FileError.
   const auto other = new_group();
   EXPECT_TRUE(
       throws<FileError>([&] { Reducer(other, parameters_of({5, 6, 8}), {.plan_file = path}); }, {"another model"}));
@@ -184,7 +185,7 @@ TEST_P(Steps, AccumulateWithoutSendingFromTheFirstPassOn) {
   }
 }
 
-TEST_P(Steps, CancelIsLocalUntilABucketHasLeft) {
+TEST_P(Steps, CancelIsLocalUntilABucketIsLaunched) {
   Backward backward(group(), machine(), parameters_of({4, 4}));
   if (rank_ == 0) {
     backward->begin();
@@ -214,9 +215,9 @@ TEST_P(Steps, TakeHooksFromManyThreads) {
   }
 }
 
-// Rank 0's bucket leaves before the application's collective, and the others' after it. NCCL could deadlock over that,
-// which is what `overlap = false` is for.
-TEST_P(Steps, NeverPairUpWithTheApplicationsCollectives) {
+// Rank 0 launches its bucket before the application's collective, and the other ranks launch theirs after it. That
+// could deadlock NCCL, so on NCCL the test sets `overlap = false`.
+TEST_P(Steps, BucketsAreNeverMatchedWithTheApplicationsCollectives) {
   Backward backward(group(), machine(), parameters_of({4}), {.overlap = !GetParam().nccl});
   const Buffer loss = machine().buffer(Values(4, 100));
   backward->begin();

@@ -1,5 +1,5 @@
-// How a Reducer is ordered with the caller's streams. In each test the gradient is written behind a gate, so a wait
-// that is missing reduces or reads a stale one.
+// Tests how a Reducer is ordered with the caller's streams. Each test writes the gradient on a stream that a `Gate`
+// blocks, so a missing wait makes the Reducer or the caller read a stale gradient.
 #include <thread>
 
 #include "tests/support/backward.hpp"
@@ -11,9 +11,10 @@ class HookStreams : public OnEveryRank {
  protected:
   static Stream current() { return current_stream(group().device()); }
 
-  /// `pass(backward, write_late)` plays a window, calls `write_late(stream)` once, and returns the step.
+  /// `pass(backward, write_late)` must run the passes of one step, call `write_late(stream)` once, and return the step.
+  /// The result is read on the stream `consumer`.
   template <class Pass>
-  void check(Pass pass, std::optional<Stream> user = {}) {
+  void check(Pass pass, std::optional<Stream> consumer = {}) {
     const Buffer fresh = machine().buffer(Values(100, 6));
     const Buffer seen = machine().buffer(Values(100));
     for (const Storage storage : {Storage::views, Storage::staged}) {
@@ -28,22 +29,22 @@ class HookStreams : public OnEveryRank {
         machine().copy(backward.gradient(0), fresh, stream);
       };
       const Step step = pass(backward, write_late);
-      machine().copy(seen, as_buffer(step.gradient(0)), user);
-      EXPECT_TRUE(same(machine().read(seen, user), Values(100, 6.0 * size_)));
+      machine().copy(seen, as_buffer(step.gradient(0)), consumer);
+      EXPECT_TRUE(same(machine().read(seen, consumer), Values(100, 6.0 * size_)));
     }
   }
 };
 
-TEST_P(HookStreams, AHookOnAnotherThreadFollowsTheStreamOfBegin) {
-  const Stream user = machine().new_stream();
+TEST_P(HookStreams, AHookOnAnotherThreadWaitsForTheStreamOfBegin) {
+  const Stream consumer = machine().new_stream();
   check(
       [&](Backward& backward, auto write_late) {
         backward->begin();
         write_late(current());
         std::jthread([&] { backward.mark(0); }).join();
-        return backward->finish({.stream = user});
+        return backward->finish({.stream = consumer});
       },
-      user);
+      consumer);
 }
 
 TEST_P(HookStreams, AHookMayNameItsStream) {
@@ -68,7 +69,7 @@ TEST_P(HookStreams, AnAccumulatingPassMayRunOnAnotherStream) {
   });
 }
 
-TEST_P(HookStreams, FinishFollowsThePassOfAReducerWithoutParameters) {
+TEST_P(HookStreams, FinishWaitsForThePassStreamEvenWithoutParameters) {
   const Buffer fresh = machine().buffer({6});
   const Stream side = machine().new_stream();
   for (const ReducerOptions& options : {ReducerOptions{}, {.step_agreement = true}, {.compute_norm = true}}) {
@@ -99,7 +100,7 @@ TEST_P(HookStreams, ThePerThreadStreamIsThatOfTheHooksThread) {
   EXPECT_TRUE(backward.holds(backward->finish(), 0, 6.0 * size_));
 }
 
-TEST_P(HookStreams, EachPackedBucketFollowsTheStreamOfItsOwnHook) {
+TEST_P(HookStreams, EachPackedBucketWaitsForTheStreamOfItsOwnHook) {
   const Buffer fresh = machine().buffer(Values(100, 6));
   Backward backward(group(), machine(), parameters_of({100, 100}),
                     {.op = ReduceOp::sum, .first_bucket_bytes = 1, .wire_dtype = DType::bf16});

@@ -49,7 +49,7 @@ TEST_P(Unused, LargeOnesLeaveNothingOfTheirOldContentsInTheMean) {
 TEST_P(Unused, TheMapIsSentOnceAStepWhateverWasUsed) {
   Backward backward(group(), machine(), parameters_of({5, 5}),
                     {.find_unused_parameters = true, .first_bucket_bytes = 1});
-  // More steps than there are maps to take turns.
+  // The Reducer rotates through several maps of used parameters. Nine steps are enough to reuse each of them.
   for (int round = 0; round < 9; ++round) {
     const bool used_here = round % 3 == 0 || (round % 3 == 1 && rank_ == 0);
     backward->begin();
@@ -70,7 +70,7 @@ TEST_P(Unused, MaySendItsContents) {
   EXPECT_TRUE(backward.holds(step, 0, (size_ + 1) / 2.0));
 }
 
-TEST_P(Unused, SayingSoEarlyKeepsTheOverlap) {
+TEST_P(Unused, MarkUnusedKeepsTheOverlap) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   Backward backward(group(), machine(), parameters_of({5, 5}),
                     {.find_unused_parameters = true, .first_bucket_bytes = 1, .record_timings = true});
@@ -102,7 +102,7 @@ TEST_P(Unused, MeansUnusedInTheWholeWindow) {
   EXPECT_TRUE(backward.holds(step, 1, 3));
 }
 
-TEST_P(Unused, ComesLastInTheNewPlan) {
+TEST_P(Unused, ComesLastInTheRebuiltBuckets) {
   Backward backward(group(), machine(), parameters_of({5, 5, 5}),
                     {.find_unused_parameters = true, .first_bucket_bytes = 1, .bucket_bytes = 1});
   backward->begin();
