@@ -1,19 +1,20 @@
 run_unittest = files('support/run_unittest.py')
 gtest = dependency('gtest', include_type: 'system')
 rapidcheck = cpp.find_library('rapidcheck')
-# The tests' own code is not worth the optimiser's time.
+# Test code is compiled without optimisation, which shortens the build.
 quick = ['optimization=0']
 headers = declare_dependency(include_directories: [root_include, public_include],
   dependencies: [gtest, library_deps, gpu_headers])
 
-# Tests link the library's objects, to reach its insides, and either the real GPU libraries or the simulated device.
+# Tests link the library's objects, so that they can call its private functions, and either the real GPU libraries or
+# the simulated device.
 devices = {'': declare_dependency(link_with: objects, sources: kernel_objects, dependencies: [headers, gpu_libraries])}
 if has_nccl
   subdir('sim')
   devices += {'-sim': declare_dependency(dependencies: [on_sim, headers])}
 endif
 
-# Ranks on one machine: as root too, with no ssh and no network, and more of them than cores.
+# Lets Open MPI run on one machine as root, without ssh or a network, and with more ranks than cores.
 local = {
   'OMPI_ALLOW_RUN_AS_ROOT': '1',
   'OMPI_ALLOW_RUN_AS_ROOT_CONFIRM': '1',
@@ -30,7 +31,7 @@ local = {
   'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1',
   'TSAN_OPTIONS': 'halt_on_error=1:suppressions=' + meson.current_source_dir() / 'support/tsan.supp',
 }
-# Open MPI leaks.
+# Open MPI leaks memory, so leak detection is off for tests that use it.
 under_mpi = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
 
 # The test programs that tools/gpu-check takes to a GPU host.
@@ -97,7 +98,7 @@ if has_mpi
     suite = executable('suite' + name, name == '' ? [] : 'reducer/step/quiet_device_suite.cpp',
       link_whole: suites, link_with: [harness, support], dependencies: [device, rapidcheck], override_options: quick)
     gpu_check_programs += suite
-    # The setups without a device have nothing to gain from a simulated one. A sanitizer's build runs only suite-sim.
+    # suite-sim skips the host setups, which `suite` covers. A sanitizer build runs only suite-sim, so it skips nothing.
     filter = name == '' or get_option('b_sanitize') != 'none' ? [] : '--gtest_filter=*/nccl*:*/mpi_device'
     foreach ranks : ['1', '2', '3', '4']
       test('suite@0@, @1@ ranks'.format(name, ranks), mpirun, args: ['-n', ranks, suite, filter],
@@ -138,7 +139,7 @@ if has_nccl
   subdir('sim/real_nccl')
   job_on_nccl = executable('job-real-nccl', 'faults/job.cpp', cpp_args: '-DGRADSYNC_SIMULATED', link_with: support,
     dependencies: [on_real_nccl, headers], override_options: quick)
-  # A rank that is killed or asleep, once in each phase.
+  # Kills a rank, or puts it to sleep, once in each phase.
   test('faults on NCCL', unless_stripped, suite: 'real-nccl', env: with_real_nccl, timeout: 900,
     args: [real_nccl_command, python.full_path(), files('faults/campaign.py'), job_on_nccl, '--backends', 'nccl',
            '--faults', 'killed', 'asleep', '--runs', '12', '--most-ranks', '3', '--timeout', '8', '--parallel', '4'])
@@ -146,7 +147,7 @@ endif
 if has_mpi and has_nccl
   suite_on_nccl = executable('suite-real-nccl', link_whole: suites, link_with: [harness, support],
     dependencies: [on_real_nccl, headers, rapidcheck])
-  # The rest makes many communicators, which is slow.
+  # The other tests create many communicators, which is slow on the real NCCL.
   part = ['Group.*/nccl', 'Reductions.*/nccl', 'Results.*/nccl', 'Packing.*', 'SharedOrder.*', 'NcclGraphs.AWholeStep*',
           'Failures.Mismatched*/nccl', 'Failures.AMessage*/nccl', 'Failures.AbortFrom*/nccl']
   foreach hosts, ranks_per_host : {'one host': '8', 'two hosts': '2'}
@@ -160,7 +161,7 @@ if has_mpi and has_nccl
   endif
 endif
 
-# Only compiled here; ./fuzz runs them.
+# The fuzz targets are only compiled here. tests/fuzz runs them.
 static_library('trace_fuzz', 'reducer/trace/trace_fuzz.cpp', dependencies: headers, override_options: quick)
 static_library('import_fuzz', 'tools/cli/import_fuzz.cpp', dependencies: headers, override_options: quick)
 static_library('public_headers_cpp17', 'support/public_headers.cpp', include_directories: public_include,

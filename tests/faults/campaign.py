@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Run small jobs in which one rank suffers one seeded fault, and judge how the others come out of it.
+"""Run small jobs in which one rank suffers one seeded fault, and check what the surviving ranks do.
 
-A run fails if a survivor hangs, crashes, is handed a wrong result, is left with weights that no whole step gave, ends
-badly, blames a healthy rank, or does not blame the victim where that can be known. On busy cores or over a slow store
-it may be that nobody is named, and the table says how often. It is printed in Markdown.
+A run fails if a survivor hangs, crashes, is handed a wrong result, is left with weights that no complete step gave, is
+unusable after its error, blames a healthy rank, or does not blame the victim where that can be known. On busy cores or
+over a slow store an error may name no rank. The results are printed as a Markdown table, which says how often.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 STEPS = 4
 PHASES = ["start-up", "construction", "in a bucket", "between steps", "full queue", "shutdown"]
 RANK_FAULTS = ["killed", "stopped", "slow", "asleep", "throwing", "leaving", "exiting", "job suspended"]
-# After these all ranks must finish.
+# All ranks must finish normally after these faults.
 HARMLESS = ["slow", "job suspended"]
 NCCL_FAULTS = ["NCCL rejection", "NCCL error", "NCCL silence"]
 
@@ -34,13 +34,13 @@ Scenario = dict[str, Any]
 
 class Outcome(NamedTuple):
     scenario: Scenario
-    # "finished", "named" or "unnamed", or else what went wrong.
+    # This is "finished", "named" or "unnamed" if the run passed, and otherwise describes what went wrong.
     verdict: str
     seconds: float = 0
 
 
 def draw_scenarios(args: argparse.Namespace) -> list[Scenario]:
-    """Every kind comes once before any comes twice."""
+    """Draw the scenarios, using every combination of backend, fault and phase once before repeating any."""
     kinds = [
         kind
         for kind in itertools.product(args.backends, args.faults, args.phases)
@@ -77,7 +77,7 @@ def start(program: str, scenario: Scenario, folder: str) -> list[subprocess.Pope
     if scenario["backend"] == "nccl":
         commands = [[*command, str(rank)] for rank in range(scenario["ranks"])]
     else:
-        # With recovery, mpirun lets the survivors live.
+        # --enable-recovery stops mpirun from killing the survivors when a rank dies.
         options = [
             "--enable-recovery",
             "--oversubscribe",
@@ -108,7 +108,7 @@ def start(program: str, scenario: Scenario, folder: str) -> list[subprocess.Pope
 
 
 def own_host(rank: int) -> dict[str, str]:
-    """Real NCCL ranks may share a GPU only if they pose as different hosts."""
+    """Give the rank its own NCCL_HOSTID, because NCCL lets ranks share a GPU only if their host ids differ."""
     return {"NCCL_HOSTID": f"{os.environ['NCCL_HOSTID']}-{rank}"} if "NCCL_HOSTID" in os.environ else {}
 
 
@@ -133,7 +133,7 @@ def end(processes: list[subprocess.Popen[bytes]]) -> None:
 
 
 def suspend(processes: list[subprocess.Popen[bytes]], seconds: float) -> None:
-    """As a scheduler does."""
+    """Stop all ranks and resume them later, as a cluster's scheduler does when it suspends a job."""
     signal_all(processes, signal.SIGSTOP)
     time.sleep(seconds)
     signal_all(processes, signal.SIGCONT)
@@ -141,7 +141,7 @@ def suspend(processes: list[subprocess.Popen[bytes]], seconds: float) -> None:
 
 @contextlib.contextmanager
 def busy_cores() -> Iterator[None]:
-    """Three spinning processes for each core. They end by themselves if this one is killed."""
+    """Run three spinning processes for each core. They exit by themselves if this process is killed."""
     spin = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(100000))"
     spinners = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(3 * len(os.sched_getaffinity(0)))]
     try:
@@ -166,7 +166,7 @@ def judge(scenario: Scenario, reports: list[dict[str, Any]]) -> str:
     errors = [report for report in reports if report["error"]]
     if not errors:
         return "finished"
-    # In NCCL's silence every rank answers and has launched its kernel, so nothing tells them apart.
+    # When NCCL goes silent, every rank answers and has launched its kernel, so the victim cannot be identified.
     may_be_unknown = fault == "NCCL silence" or scenario["busy"] or scenario["store_delay_ms"]
     for report in errors:
         named = report["culprits"] == [victim] and f"rank {victim}" in report["error"]
@@ -194,7 +194,7 @@ def run(program: str, scenario: Scenario) -> Outcome:
                     suspend(processes, 1.5 * scenario["timeout_ms"] / 1000)
                 time.sleep(0.05)
             time.sleep(0.1)
-            # Under mpirun, only the launcher's end could be seen, and it waits for the victim.
+            # Only NCCL's ranks are our own children. mpirun waits for the victim, so its exit cannot be awaited.
             for rank in survivors if scenario["backend"] == "nccl" else []:
                 processes[rank].wait(max(deadline - time.monotonic(), 5))
         except subprocess.TimeoutExpired:

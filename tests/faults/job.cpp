@@ -1,5 +1,5 @@
-// One rank of a small training job in which one rank suffers one fault. tests/faults/campaign.py starts the ranks, and
-// judges the report that each leaves in the job's folder.
+// One rank of a small training job in which one rank, the victim, suffers one fault. tests/faults/campaign.py starts
+// the ranks, and checks the report that each one writes to the job's folder.
 #include <fmt/core.h>
 
 #include <csignal>
@@ -36,10 +36,10 @@ struct Scenario {
   int victim = 0;
   std::string fault;
   std::string phase;
-  /// The step and the hook at which it strikes, where the phase has those.
+  /// The step and the hook at which the fault is injected, for the phases that lie within a step.
   int step = 0;
   ParameterId hook = 0;
-  /// How long a signal takes, while the victim goes on.
+  /// The delay before a signal is sent, during which the victim keeps running.
   int delay_us = 0;
   int timeout_ms = 0;
   /// How long each call to the store takes.
@@ -54,9 +54,9 @@ struct Report {
   int wrong_steps = 0;
   std::string error;
   std::vector<int> culprits;
-  /// Whether a later call threw the same error, and the weights could still be read.
+  /// Whether, after the error, a later call threw the same error and the weights could still be read.
   bool ended_well = true;
-  /// Whether the optimiser, which never waited for the host, was left with the weights of some whole step.
+  /// Whether the optimiser, which never synchronises with the host, ended with the weights of a complete step.
   bool whole_weights = true;
   double seconds = 0;
 };
@@ -81,8 +81,9 @@ class Rank {
   }
 
  private:
-  /// Returns whether the victim is to leave as if it had finished.
-  bool strike(std::string_view phase, bool now = true) const {
+  /// Injects the fault if this rank is the victim and has reached the scenario's phase. Returns true if the victim must
+  /// now leave the job as if it had finished.
+  bool inject_fault(std::string_view phase, bool now = true) const {
     if (rank_ != scenario_.victim || phase != scenario_.phase || !now) return false;
     const std::string& fault = scenario_.fault;
     if (fault == "killed" || fault == "stopped") {
@@ -94,7 +95,7 @@ class Rank {
     }
     if (fault == "slow") std::this_thread::sleep_for(milliseconds(scenario_.timeout_ms / 2));
     if (fault == "job suspended") {
-      // The campaign then stops all ranks, while the others are waiting for this one.
+      // This file tells campaign.py to stop all ranks, while the others are waiting for this one.
       std::ofstream(scenario_.folder + "/suspend").flush();
       std::this_thread::sleep_for(milliseconds(scenario_.timeout_ms / 4));
     }
@@ -131,23 +132,23 @@ class Rank {
   }
 
   void train() {
-    if (strike("start-up")) return;
+    if (inject_fault("start-up")) return;
     const ProcessGroup group = make_group();
     Machine machine(group.device());
     const Buffer weights = machine.buffer({1, 2, 3});
-    if (strike("construction")) return;
+    if (inject_fault("construction")) return;
     Reducer reducer(group, std::vector<Parameter>(kParameters, {.shape = {kCount}}),
                     {.op = ReduceOp::sum, .first_bucket_bytes = 1, .bucket_bytes = 1});
     Optimizer optimizer(reducer.gradient(0), reducer.skip_flag());
     try {
       for (int step = 0; step < kSteps; ++step) {
         const bool now = step == scenario_.step;
-        if (strike("between steps", now) || strike("full queue", now)) return;
-        if (now && scenario_.phase == "full queue") flood(group, machine);
-        if (!play_step(reducer, optimizer, machine, step)) return;
+        if (inject_fault("between steps", now) || inject_fault("full queue", now)) return;
+        if (now && scenario_.phase == "full queue") fill_launch_queue(group, machine);
+        if (!run_step(reducer, optimizer, machine, step)) return;
       }
       check_weights(optimizer);
-      strike("shutdown");
+      inject_fault("shutdown");
     } catch (const GroupError& error) {
       check_weights(optimizer);
       report_.ended_well = machine.read(weights) == Values{1, 2, 3} && throws_again(group, error);
@@ -155,8 +156,8 @@ class Rank {
     }
   }
 
-  /// More launches than CUDA queues.
-  static void flood(const ProcessGroup& group, Machine& machine) {
+  /// Issues more launches than CUDA's launch queue can hold.
+  static void fill_launch_queue(const ProcessGroup& group, Machine& machine) {
     const Buffer buffer = machine.buffer({0});
     for (int i = 0; i < 200; ++i) group.allreduce(buffer).wait();
   }
@@ -165,7 +166,7 @@ class Rank {
     return scenario_.ranks * (scenario_.ranks + 1) * (number + 1) / 2.0;
   }
 
-  /// The step that threw may have been whole on the device.
+  /// The step that threw may still have completed on the device, so the weights may or may not include it.
   void check_weights(const Optimizer& optimizer) {
     Values gradients;
     for (int step = 0; step < report_.steps; ++step) gradients.push_back(sum_in_step(step));
@@ -175,7 +176,7 @@ class Rank {
     report_.whole_weights = weights == Values(kCount, Optimizer::after(gradients));
   }
 
-  bool play_step(Reducer& reducer, Optimizer& optimizer, const Machine& machine, int number) {
+  bool run_step(Reducer& reducer, Optimizer& optimizer, const Machine& machine, int number) {
     const auto buffer = [&](ParameterId id) {
       const Gradient gradient = reducer.gradient(id);
       return Buffer{gradient.data, gradient.count, gradient.dtype, gradient.device};
@@ -184,7 +185,7 @@ class Rank {
       machine.write(buffer(id), Values(kCount, (rank_ + 1.0) * (number + 1)));
     reducer.begin();
     for (ParameterId id = kParameters; id-- > 0;) {
-      if (strike("in a bucket", number == scenario_.step && id == scenario_.hook)) return false;
+      if (inject_fault("in a bucket", number == scenario_.step && id == scenario_.hook)) return false;
       reducer.mark_ready(id);
     }
     const Step step = reducer.finish();
@@ -226,7 +227,8 @@ int main(int argc, char** argv) try {
 #endif
   const Report report = Rank(scenario, rank).run();
   std::ofstream(fmt::format("{}/report-{}", scenario.folder, rank)) << nlohmann::json(report) << '\n';
-  // MPI_Finalize would wait for the victim. Returning runs the static destructors, under any threads left behind.
+  // MPI_Finalize is not called, because it would wait for the victim. Returning from `main` tests that the static
+  // destructors can run while abandoned threads are still alive.
   return 0;
 } catch (const std::exception& error) {
   fmt::print(stderr, "{}\n", error.what());

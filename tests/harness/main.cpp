@@ -1,5 +1,5 @@
-// Runs GoogleTest on every rank of an MPI job, and merges the results: rank 0 reports each test once, a failure on
-// any rank fails it on all, and one that overruns GRADSYNC_TEST_LIMIT seconds ends the job.
+// Runs GoogleTest on every rank of an MPI job and merges the results. Rank 0 reports each test once, and a failure on
+// any rank fails the test on all. A test that takes longer than GRADSYNC_TEST_LIMIT seconds ends the job.
 #include <gtest/gtest.h>
 #include <mpi.h>
 
@@ -17,7 +17,7 @@
 namespace gradsync::test {
 namespace {
 
-/// Ends the process unless it is destroyed in time. The launcher then ends the other ranks.
+/// Ends the process unless this object is destroyed within the time limit. mpirun then ends the other ranks.
 class TimeLimit {
  public:
   explicit TimeLimit(const std::string& what) {
@@ -43,9 +43,9 @@ class TimeLimit {
 
 std::string name_of(const testing::TestInfo& test) { return std::string(test.test_suite_name()) + "." + test.name(); }
 
-class Merger final : public testing::EmptyTestEventListener {
+class ResultMerger final : public testing::EmptyTestEventListener {
  public:
-  explicit Merger(Tally& tally) : tally_(tally) {}
+  explicit ResultMerger(Tally& tally) : tally_(tally) {}
 
  private:
   void OnTestStart(const testing::TestInfo& test) override {
@@ -53,7 +53,7 @@ class Merger final : public testing::EmptyTestEventListener {
     name_ = name_of(test);
   }
 
-  // Printed at once, by the rank that saw it: it may be the reason why the test never ends.
+  // Each rank prints its own failures at once, because a failure may make the test hang before the results are merged.
   void OnTestPartResult(const testing::TestPartResult& result) override {
     if (!result.failed()) return;
     std::printf("rank %d, %s\n%s:%d: %s\n", rank_, name_.c_str(),
@@ -90,7 +90,7 @@ class Merger final : public testing::EmptyTestEventListener {
 
 void report(Tally& tally) {
   std::string names;
-  for (const std::string& name : setups_left_out()) names += (names.empty() ? "" : ", ") + name;
+  for (const std::string& name : skipped_setups()) names += (names.empty() ? "" : ", ") + name;
   if (!names.empty()) ++tally.skipped;
   if (world::rank() != 0) return;
   if (!names.empty()) std::printf("the tests on %s: skipped (no GPU, or too few)\n", names.c_str());
@@ -110,7 +110,7 @@ int main(int argc, char** argv) {
   Tally tally;
   auto& listeners = testing::UnitTest::GetInstance()->listeners();
   delete listeners.Release(listeners.default_result_printer());
-  listeners.Append(new Merger(tally));
+  listeners.Append(new ResultMerger(tally));
   const int status = RUN_ALL_TESTS();
   const bool ran = testing::UnitTest::GetInstance()->start_timestamp() != 0;
   if (ran) report(tally);

@@ -1,4 +1,4 @@
-// Linked into a program all of whose tests need a GPU. Without one, the whole program is one skipped test.
+// Link this file into a program whose tests all need a GPU. If there is no GPU, the program reports one skipped test.
 #include <gtest/gtest.h>
 
 #include <cstdio>

@@ -1,4 +1,4 @@
-// Tests that go wrong on purpose, for tests/harness/test_harness.py to see what the harness makes of them.
+// Tests that fail, skip or hang on purpose, so that test_harness.py can check how the harness reports them.
 #include <gtest/gtest.h>
 
 #include <cstdlib>

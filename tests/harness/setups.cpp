@@ -20,9 +20,9 @@ struct Devices {
 };
 
 Devices devices;
-std::set<std::string> left_out;
+std::set<std::string> skipped_names;
 
-std::chrono::milliseconds last_impatience;
+std::chrono::milliseconds last_timeout;
 
 std::map<std::string, ProcessGroup>& shared_groups() {
   static std::map<std::string, ProcessGroup> groups;
@@ -32,7 +32,7 @@ std::map<std::string, ProcessGroup>& shared_groups() {
 ProcessGroup make_mpi(const Setup& setup, std::chrono::milliseconds timeout, const Diagnostics& diagnostics) {
   detail::host::Tuning tuning;
   if (setup.small_rounds) tuning = {.stage_bytes = 2048, .round_bytes = 4096};
-  // Alternating, so that a host's ranks are not neighbours and three ranks make unequal hosts.
+  // Ranks alternate between the hosts, so that a host's ranks are not consecutive and three ranks split unevenly.
   if (setup.hosts == Setup::Hosts::two) tuning.host_id = std::to_string(world::rank() % 2);
   if (setup.hosts == Setup::Hosts::one_each) tuning.host_id = std::to_string(world::rank());
   const MpiOptions options{setup.on_device ? std::optional(devices.own) : std::nullopt, timeout, diagnostics};
@@ -76,7 +76,7 @@ void find_devices() {
   MPI_Comm_size(host, &host_ranks);
   MPI_Comm_free(&host);
 
-  // NCCL lets ranks share a GPU only if it takes them for different hosts.
+  // NCCL lets ranks share a GPU only if their NCCL_HOSTID values differ.
   const int count = device_count();
   const char* host_id = std::getenv("NCCL_HOSTID");
   const bool shared = count > 0 && count < host_ranks && host_id != nullptr;
@@ -87,7 +87,7 @@ void find_devices() {
 
 bool can_run(const Setup& setup) {
   const bool usable = !setup.on_device || (setup.nccl ? devices.usable_by_nccl : devices.usable);
-  if (!usable) left_out.insert(setup.name);
+  if (!usable) skipped_names.insert(setup.name);
   return usable;
 }
 
@@ -96,7 +96,7 @@ std::vector<Setup> runnable(std::vector<Setup> setups) {
   return setups;
 }
 
-const std::set<std::string>& setups_left_out() { return left_out; }
+const std::set<std::string>& skipped_setups() { return skipped_names; }
 
 void release_shared_groups() { shared_groups().clear(); }
 
@@ -121,11 +121,11 @@ ProcessGroup OnEveryRank::impatient_group() {
   new_group().barrier();
   const auto took = std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);
   const std::string agreed = world::gather(std::to_string(took.count()))[0];
-  last_impatience = std::chrono::milliseconds(500 + (6 * std::stoi(agreed)));
-  return new_group(last_impatience);
+  last_timeout = std::chrono::milliseconds(500 + (6 * std::stoi(agreed)));
+  return new_group(last_timeout);
 }
 
-std::chrono::milliseconds OnEveryRank::impatience() { return last_impatience; }
+std::chrono::milliseconds OnEveryRank::impatience() { return last_timeout; }
 
 std::vector<Values> OnEveryRank::terms(std::uint64_t seed, std::size_t count, DType dtype) {
   std::vector<Values> all(static_cast<std::size_t>(world::size()));

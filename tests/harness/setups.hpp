@@ -1,4 +1,4 @@
-// The kinds of group that every suite runs on.
+// A setup is a backend together with its options. Each test of a suite runs once on each setup that the suite lists.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -25,9 +25,9 @@ struct Setup {
   const char* name = "";
   bool on_device = false;
   bool nccl = false;
-  /// Shrinks the pieces that data moves in, so that a few thousand elements take many rounds.
+  /// Shrinks the chunks in which data is sent, so that a few thousand elements take many rounds.
   bool small_rounds = true;
-  /// Splits the ranks into pretend hosts.
+  /// How the ranks are divided among simulated hosts.
   Hosts hosts = Hosts::real;
 
   friend std::ostream& operator<<(std::ostream& stream, const Setup& setup) { return stream << setup.name; }
@@ -36,15 +36,14 @@ struct Setup {
 std::vector<Setup> all_setups();
 std::vector<Setup> device_setups();
 
-/// Collective, once, before GoogleTest instantiates the tests.
+/// Picks each rank's GPU. All ranks must call this once, before GoogleTest instantiates the tests.
 void find_devices();
-/// Whether every rank has what the setup needs. If not, its name joins `setups_left_out`.
+/// Returns whether every rank has the GPU that the setup needs. If not, adds its name to `skipped_setups`.
 bool can_run(const Setup& setup);
-/// Those of `setups` that can run.
 std::vector<Setup> runnable(std::vector<Setup> setups);
-/// The setups that a suite asked for and that lack GPUs. Together they are reported as one skipped test.
-const std::set<std::string>& setups_left_out();
-/// Collective.
+/// The setups that a suite asked for but that lack GPUs. Together they are reported as one skipped test.
+const std::set<std::string>& skipped_setups();
+/// Destroys the groups that `OnEveryRank::group` has cached. All ranks must call this.
 void release_shared_groups();
 
 /// The fixture of all suites.
@@ -52,19 +51,19 @@ class OnEveryRank : public testing::TestWithParam<Setup> {
  protected:
   void SetUp() override;
 
-  /// Made once and used by test after test, so a test that fails its group must use `new_group`.
+  /// The setup's group, which all tests share. A test that makes its group fail must use `new_group` instead.
   static const ProcessGroup& group();
   static ProcessGroup new_group(std::chrono::milliseconds timeout = std::chrono::seconds(30),
                                 const Diagnostics& diagnostics = {});
-  /// With the shortest timeout that start-up can be relied on to meet.
+  /// Returns a new group with the shortest timeout in which the rendezvous reliably completes on this machine.
   static ProcessGroup impatient_group();
-  /// The timeout of the last such group.
+  /// The timeout of the group that `impatient_group` last returned.
   static std::chrono::milliseconds impatience();
   Machine& machine() { return *machine_; }
 
   /// Whether reductions must give the reference bits even without `deterministic`.
   static bool exact() { return group().always_deterministic(); }
-  /// What each rank brings to a reduction, by rank.
+  /// Returns every rank's random input to a reduction, indexed by rank.
   static std::vector<Values> terms(std::uint64_t seed, std::size_t count, DType dtype = DType::f32);
   static bool same_on_all_ranks(const Values& values);
 

@@ -1,4 +1,4 @@
-"""The harness must pass on what goes wrong on any rank. ON_PURPOSE is the program built from on_purpose.cpp."""
+"""Checks that the harness reports a failure on any rank. ON_PURPOSE is the program built from on_purpose.cpp."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-// The ranks that the launcher started. These calls go straight to MPI, so they work whatever state a group is in.
+// Helpers for MPI_COMM_WORLD. They call MPI directly, so they work even after a gradsync group has failed.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@ int rank();
 int size();
 void barrier();
 bool all(bool value);
-/// Every rank's `text`, by rank.
+/// Returns every rank's `text`, indexed by rank.
 std::vector<std::string> gather(const std::string& text);
 
 }  // namespace gradsync::test::world

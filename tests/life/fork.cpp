@@ -17,7 +17,8 @@
 namespace gradsync::test::life {
 namespace {
 
-/// The child runs `body` after the parent has run `meanwhile`, and ends through `exit`. Returns its status.
+/// Forks a child that runs `body` and then calls `exit`. The child starts only after the parent has run `meanwhile`.
+/// Returns the child's wait status.
 int in_child(const std::function<void()>& body, const std::function<void()>& meanwhile = {}) {
   std::array<int, 2> ends{};
   expect(pipe(ends.data()) == 0, "a pipe");
@@ -121,7 +122,7 @@ void child_calls_and_exits(const Job& job) {
     for (const auto& call : calls) expect(is_rejected_as_forked(call), "a rejection");
     expect(gradsync_group_abort(c_group, "from the child") == GRADSYNC_USAGE_ERROR, "a rejection in C");
     gradsync_group_destroy(c_group);
-    // In the parent, an exception that destroys these would fail the group.
+    // If an exception destroyed these objects in the parent, the group would fail. In the child it must have no effect.
     try {
       const auto all = std::tuple(std::exchange(reducer, {}), std::exchange(group, {}), std::exchange(memory, {}),
                                   std::exchange(work, {}));

@@ -21,7 +21,7 @@ void expect(bool condition, std::string_view what, std::source_location place) {
   std::_Exit(1);
 }
 
-// The simulated device's memory is the host's underneath.
+// The host can access the gradient directly on NCCL too, because simulated device memory is host memory.
 void check_step(const ProcessGroup& group, Reducer& reducer, const std::function<void()>& between) {
   const std::span values(static_cast<float*>(reducer.gradient(0).data), reducer.gradient(0).count);
   reducer.begin();
@@ -43,8 +43,8 @@ int main(int argc, char** argv) try {
       {"child_calls_and_exits", child_calls_and_exits},
       {"train_and_split", train_and_split},
       {"report_size", report_size},
-      {"retry_start_up", retry_start_up},
-      {"miss_each_other", miss_each_other},
+      {"retry_rendezvous", retry_rendezvous},
+      {"arrive_after_timeout", arrive_after_timeout},
       {"leave_nothing_pending", leave_nothing_pending},
       {"deliver_last_message", deliver_last_message},
       {"run_out_of_threads", run_out_of_threads},

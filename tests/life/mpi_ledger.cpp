@@ -16,7 +16,7 @@ struct Ledger {
   std::atomic<long> sends_cancelled = 0;
   std::atomic<long> communicators = 0;
   std::mutex mutex;
-  /// The requests whose last use was a receive.
+  /// The request handles that were most recently used for a receive.
   std::set<MPI_Request> receives;
 
   int started(int status, const MPI_Request* request, bool is_receive = false) {
@@ -27,7 +27,7 @@ struct Ledger {
     return status;
   }
 
-  /// `test` may complete some of the requests.
+  /// Runs `test`, an MPI_Test call, and stops counting the requests that it completes as pending.
   template <class Test>
   int tested(const MPI_Request* requests, int count, Test test) {
     const auto before = std::count(requests, requests + count, MPI_REQUEST_NULL);

@@ -1,4 +1,5 @@
-// Whole programs, each about one part of a process's life. test_life.py starts them and judges how they end.
+// Each scenario is a whole program that tests how a process starts, forks or exits. test_life.py runs the scenarios,
+// and checks their output and exit status.
 #pragma once
 
 #include <chrono>
@@ -16,7 +17,7 @@ struct Job {
   int rank = 0;
   int size = 0;
   bool nccl = false;
-  /// Its meaning is up to the scenario.
+  /// An argument from the command line, which each scenario interprets in its own way.
   std::string argument;
 
   [[nodiscard]] ProcessGroup make_group(std::chrono::milliseconds timeout = std::chrono::seconds(60),
@@ -26,7 +27,8 @@ struct Job {
 /// Ends the process with a failure unless `condition` holds.
 void expect(bool condition, std::string_view what, std::source_location place = std::source_location::current());
 
-/// Averages `rank + 1` in parameter 0 and checks the result. `between` runs once the gradient is written.
+/// Runs a step in which parameter 0's gradient is `rank + 1`, and checks the mean. `between` runs after the gradient is
+/// written and before it is marked ready.
 void check_step(const ProcessGroup& group, Reducer& reducer, const std::function<void()>& between = {});
 
 // fork.cpp
@@ -39,8 +41,8 @@ void train_and_split(const Job& job);
 
 // start_and_end.cpp
 void report_size(const Job& job);
-void retry_start_up(const Job& job);
-void miss_each_other(const Job& job);
+void retry_rendezvous(const Job& job);
+void arrive_after_timeout(const Job& job);
 void leave_nothing_pending(const Job& job);
 void deliver_last_message(const Job& job);
 void run_out_of_threads(const Job& job);

@@ -7,7 +7,7 @@
 namespace gradsync::test::life {
 namespace {
 
-/// What is mapped at `address`: "memfd", "/dev/shm" or "private".
+/// Returns the kind of mapping that contains `address`: "memfd", "/dev/shm" or "private".
 std::string_view kind_of_memory(const void* address) {
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {

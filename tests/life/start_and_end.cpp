@@ -13,7 +13,7 @@
 
 namespace {
 
-/// How many more threads can be started. There is no limit while it is negative.
+/// How many more threads `pthread_create` will start. A negative value means that there is no limit.
 std::atomic<int> threads_left = -1;
 
 }  // namespace
@@ -36,7 +36,7 @@ void train_once(const ProcessGroup& group) {
   check_step(group, reducer);
 }
 
-void expect_start_up_timeout(const Job& job, std::chrono::milliseconds timeout, const std::vector<int>& culprits) {
+void expect_rendezvous_timeout(const Job& job, std::chrono::milliseconds timeout, const std::vector<int>& culprits) {
   try {
     std::ignore = job.make_group(timeout);
   } catch (const TimeoutError& error) {
@@ -48,7 +48,7 @@ void expect_start_up_timeout(const Job& job, std::chrono::milliseconds timeout, 
 
 }  // namespace
 
-// The argument says which communicator to use, or "c" for the world through the C API.
+// The argument names the communicator to use. "c" means MPI_COMM_WORLD through the C API.
 void report_size(const Job& job) {
   MPI_Comm communicator = job.argument == "self" ? MPI_COMM_SELF : MPI_COMM_WORLD;
   if (job.argument == "split") MPI_Comm_split(MPI_COMM_WORLD, job.rank, 0, &communicator);
@@ -66,20 +66,20 @@ void report_size(const Job& job) {
   }
 }
 
-// Rank 2 stays away. Rank 1 waits in its call for much longer than rank 0, which tries twice.
-void retry_start_up(const Job& job) {
+// Rank 2 misses the rendezvous. Rank 0 times out twice during rank 1's single, longer attempt. Then all three retry.
+void retry_rendezvous(const Job& job) {
   MPI_Barrier(MPI_COMM_WORLD);
-  if (job.rank == 0) expect_start_up_timeout(job, 1s, {2});
-  if (job.rank < 2) expect_start_up_timeout(job, job.rank == 0 ? 100ms : 4s, {2});
+  if (job.rank == 0) expect_rendezvous_timeout(job, 1s, {2});
+  if (job.rank < 2) expect_rendezvous_timeout(job, job.rank == 0 ? 100ms : 4s, {2});
   MPI_Barrier(MPI_COMM_WORLD);
   train_once(job.make_group());
 }
 
-// Rank 1 comes only after rank 0 has given up, and must not blame it.
-void miss_each_other(const Job& job) {
-  if (job.rank == 0) expect_start_up_timeout(job, 100ms, {1});
+// Rank 1 reaches the rendezvous only after rank 0 has timed out, and must not blame rank 0.
+void arrive_after_timeout(const Job& job) {
+  if (job.rank == 0) expect_rendezvous_timeout(job, 100ms, {1});
   MPI_Barrier(MPI_COMM_WORLD);
-  if (job.rank == 1) expect_start_up_timeout(job, 100ms, {});
+  if (job.rank == 1) expect_rendezvous_timeout(job, 100ms, {});
   MPI_Barrier(MPI_COMM_WORLD);
   train_once(job.make_group());
 }
@@ -87,7 +87,7 @@ void miss_each_other(const Job& job) {
 void leave_nothing_pending(const Job& job) {
   if (job.argument == "failed") {
     const ProcessGroup group = job.make_group();
-    // Too long for MPI to send without its receiver.
+    // The message is too large for MPI to send eagerly, so the send stays pending.
     const Allocation memory = group.allocate(std::size_t{1} << 20);
     if (job.rank == 0) group.send(memory.as(DType::u8), 1);
     MPI_Barrier(MPI_COMM_WORLD);
@@ -103,7 +103,8 @@ void leave_nothing_pending(const Job& job) {
   }
 }
 
-// Rank 0 sends and lets go at once. Rank 1 listens, and rank 2 has let go before anything is sent.
+// Rank 0 sends a message and closes its side channel at once. Rank 1 must still receive the message. Rank 2 has closed
+// its channel before anything is sent.
 void deliver_last_message(const Job& job) {
   detail::Failure failure;
   auto channel = detail::mpi::make_side_channel(MPI_COMM_WORLD, {failure, 60s, {"start-up"}});
@@ -117,17 +118,17 @@ void deliver_last_message(const Job& job) {
   expect(detail::poll_until(detail::Clock::now() + 60s, arrived) && messages[0].text == text, "the last message");
 }
 
-// Allows one more thread each time, until all of a group's life fits.
+// Allows one more thread in each attempt, until a group can be created, used and split.
 void run_out_of_threads(const Job& job) {
   int failures = 0;
-  for (bool fitted = false; !fitted;) {
+  for (bool succeeded = false; !succeeded;) {
     MPI_Barrier(MPI_COMM_WORLD);
     threads_left = failures;
     try {
       const ProcessGroup group = job.make_group();
       train_once(group);
       if (const auto part = group.split(0)) train_once(*part);
-      fitted = true;
+      succeeded = true;
     } catch (const GroupError&) {
       ++failures;
     }
@@ -136,7 +137,7 @@ void run_out_of_threads(const Job& job) {
   expect(failures > 0, "a lack of threads to be noticed");
 }
 
-// Rank 1 is killed. Rank 0 needs the timeout to notice, and then reports as it would save a checkpoint.
+// Rank 1 is killed. Rank 0 notices only at the timeout, and then prints a line where a trainer would save a checkpoint.
 void outlive_a_rank(const Job& job) {
   const ProcessGroup group = job.make_group(std::chrono::seconds(std::stoi(job.argument)));
   group.barrier();

@@ -1,4 +1,4 @@
-"""How a process starts, forks and ends. LIFE is the program with the scenarios, and BACKENDS what it can use."""
+"""Tests how a process starts, forks and exits. LIFE is the scenarios' program, and BACKENDS lists its backends."""
 
 import os
 import subprocess
@@ -12,7 +12,7 @@ OVER_LOOPBACK = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"
 
 
 def run(scenario, ranks, backend="mpi", argument="", *, around=(), options=(), each=(), **env):
-    """`around` goes ahead of mpirun and `each` ahead of every rank. With no `ranks` there is no mpirun."""
+    """Run a scenario. `around` prefixes mpirun, and `each` prefixes each rank. Without `ranks`, mpirun is not used."""
     launcher = ["mpirun", "--timeout", "150", *options, "-n", str(ranks)] if ranks else []
     command = [*around, *launcher, *each, PROGRAM, scenario, backend, str(argument)]
     env = os.environ | ({} if ranks else {"OMPI_MCA_ess_singleton_isolated": "1"}) | env
@@ -23,13 +23,14 @@ def own_shm(size):
     return ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o size={size} none /dev/shm && exec "$@"', "sh"]
 
 
-OWN_PROCESSES = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+OWN_PID_NAMESPACE = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
 def namespaces_are_allowed():
     try:
         return (
-            subprocess.run([*OWN_PROCESSES, *own_shm("1m"), "true"], capture_output=True, check=False).returncode == 0
+            subprocess.run([*OWN_PID_NAMESPACE, *own_shm("1m"), "true"], capture_output=True, check=False).returncode
+            == 0
         )
     except FileNotFoundError:
         return False
@@ -49,7 +50,7 @@ class TrainingAlone(LifeTest):
             with self.subTest(name):
                 self.assert_says(run("report_size", None, **{name: "2"}), f"rejected: make_mpi_group: {name} is 2")
 
-    def test_on_every_backend_and_in_c_and_for_a_copy_of_the_world(self):
+    def test_another_launcher_is_rejected_on_every_backend_in_c_and_after_a_split(self):
         for backend, argument in [(backend, "split") for backend in BACKENDS] + [("mpi", "c")]:
             with self.subTest(backend=backend, argument=argument):
                 self.assert_says(run("report_size", None, backend, argument, WORLD_SIZE="2"), "rejected")
@@ -57,12 +58,12 @@ class TrainingAlone(LifeTest):
     def test_a_launcher_under_an_mpirun_of_one_rank_is_rejected(self):
         self.assert_says(run("report_size", 1, WORLD_SIZE="2"), "rejected")
 
-    def test_being_alone_on_purpose(self):
+    def test_a_deliberate_world_size_of_one_is_accepted(self):
         self.assert_says(run("report_size", 2, argument="self"), "size 1", 2)
         self.assert_says(run("report_size", 2, argument="split"), "size 1", 2)
         self.assert_says(run("report_size", None, argument="self", WORLD_SIZE="2"), "size 1")
 
-    def test_variables_that_do_not_count_this_job(self):
+    def test_variables_that_are_not_this_jobs_world_size_are_ignored(self):
         self.assert_says(run("report_size", 2, RANK="0", WORLD_SIZE="1"), "size 2", 2)
         self.assert_says(run("report_size", None, SLURM_NTASKS="8", SLURM_PROCID="0", RANK="16"), "size 1")
 
@@ -86,10 +87,10 @@ class StartAndEnd(LifeTest):
     def test_only_the_missing_rank_is_named_and_a_retry_works(self):
         for backend in BACKENDS:
             with self.subTest(backend):
-                self.assert_says(run("retry_start_up", 3, backend), "still waiting for rank 2\n", 3)
+                self.assert_says(run("retry_rendezvous", 3, backend), "still waiting for rank 2\n", 3)
 
     def test_a_rank_that_has_given_up_is_not_named(self):
-        self.assert_says(run("miss_each_other", 2), "not known", 1)
+        self.assert_says(run("arrive_after_timeout", 2), "not known", 1)
 
     def test_nothing_is_pending_at_mpi_finalize(self):
         for backend in BACKENDS:
@@ -113,17 +114,17 @@ class ARankDies(LifeTest):
         result = run("outlive_a_rank", 2, argument=100)
         self.assertEqual((result.returncode, result.stdout), (137, ""), result.stderr)
 
-    def test_with_recovery_they_can_save_and_mpirun_reports_success(self):
+    def test_with_recovery_the_survivors_can_save_and_mpirun_reports_success(self):
         result = run("outlive_a_rank", 2, argument=5, options=["--enable-recovery"])
         self.assert_says(result, "saved after")
         self.assertIn("rank 1", result.stdout)
 
 
 class SharedMemory(LifeTest):
-    def test_it_never_has_a_name(self):
+    def test_shared_memory_has_no_file_name(self):
         self.assert_says(run("train_and_split", 2, argument=4), "first memfd, second memfd", 2)
 
-    def test_a_limit_on_files_means_messages(self):
+    def test_a_file_size_limit_falls_back_to_mpi_messages(self):
         limited = ["bash", "-c", 'ulimit -f 100; exec "$@"', "-"]
         result = run("train_and_split", 2, argument=4, each=limited, PMIX_MCA_gds="hash", **OVER_LOOPBACK)
         self.assert_says(result, "first private, second private", 2)
@@ -141,11 +142,13 @@ class Containers(LifeTest):
         result = run("train_and_split", 2, argument=4, each=own_shm("64m"), **OVER_LOOPBACK)
         self.assert_says(result, "first memfd, second memfd", 2)
 
-    def test_separate_processes_share_dev_shm_until_it_is_nearly_full(self):
-        result = run("train_and_split", 2, argument=8192, around=own_shm("32m"), each=OWN_PROCESSES, **OVER_LOOPBACK)
+    def test_separate_pid_namespaces_share_dev_shm_until_it_is_nearly_full(self):
+        result = run(
+            "train_and_split", 2, argument=8192, around=own_shm("32m"), each=OWN_PID_NAMESPACE, **OVER_LOOPBACK
+        )
         self.assert_says(result, "first /dev/shm, second private", 2)
 
     def test_ranks_that_share_only_a_hostname_use_messages(self):
-        result = run("train_and_split", 3, argument=4, each=[*OWN_PROCESSES, *own_shm("64m")], **OVER_LOOPBACK)
+        result = run("train_and_split", 3, argument=4, each=[*OWN_PID_NAMESPACE, *own_shm("64m")], **OVER_LOOPBACK)
         self.assert_says(result, "first private, second private", 3)
         self.assertIn("exchange MPI messages", result.stderr)

@@ -17,30 +17,30 @@ std::vector<Parameter> parameters_of(const std::vector<std::int64_t>& counts);
 inline Buffer as_buffer(const Gradient& g) { return {g.data, g.count, g.dtype, g.device}; }
 inline Gradient as_gradient(const Buffer& b) { return {b.data, b.count, b.dtype, b.device}; }
 
-/// The ids in each bucket.
+/// The parameter ids in each bucket.
 using Layout = std::vector<std::vector<ParameterId>>;
 Layout layout_of(const Plan& plan);
 
-/// Plays a framework's part, the same way for every storage.
+/// Drives a Reducer as a framework's backward pass would, with one interface for every kind of storage.
 class Backward {
  public:
   Backward(const ProcessGroup& group, Machine& machine, std::vector<Parameter> parameters,
            const ReducerOptions& options = {});
 
   Reducer* operator->() { return &reducer_; }
-  /// Where backward writes the gradient.
+  /// The buffer to which backward writes the gradient.
   [[nodiscard]] Buffer gradient(ParameterId id) const { return gradients_[id]; }
 
-  /// Calls the hook.
+  /// Calls `mark_ready`.
   void mark(ParameterId id, std::optional<Stream> stream = {});
-  /// Writes the gradient, then calls the hook.
+  /// Writes the gradient, then calls `mark_ready`.
   void produce(ParameterId id, const Values& values);
   void produce(ParameterId id, double value) { produce(id, Values(gradients_[id].count, value)); }
-  /// A whole synchronised pass in reverse registration order, with `value` everywhere.
+  /// Runs a synchronised pass in reverse registration order, with every gradient element set to `value`.
   Step pass(double value);
 
   [[nodiscard]] Values result(const Step& step, ParameterId id) const;
-  /// Whether every element of the result is `value`, give or take a rounding or two.
+  /// Whether every element of the result is `value`, within a relative error of 1e-6.
   [[nodiscard]] testing::AssertionResult holds(const Step& step, ParameterId id, double value) const;
 
  private:

@@ -8,7 +8,7 @@
 
 namespace gradsync::test {
 
-/// A folder of this process's own, which goes with all that is in it.
+/// A temporary folder for this process. The destructor removes it with its contents.
 class Files {
  public:
   Files() { std::filesystem::create_directories(folder_); }
@@ -16,7 +16,7 @@ class Files {
   Files(const Files&) = delete;
   Files& operator=(const Files&) = delete;
 
-  /// Returns the path of a new file.
+  /// Writes `text` to a new file, and returns its path.
   std::string add(const std::string& text) {
     std::string path = folder_ / ("file" + std::to_string(count_++));
     std::ofstream(path, std::ios::binary) << text;

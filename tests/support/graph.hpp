@@ -6,7 +6,7 @@
 
 namespace gradsync::test {
 
-/// What `body` puts on `stream`, as a CUDA graph. It is captured in the strictest mode.
+/// Captures the work that `body` enqueues on `stream` as a CUDA graph, in the strictest capture mode (global).
 class CapturedGraph {
  public:
   template <class Body>

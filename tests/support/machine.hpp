@@ -14,20 +14,20 @@ namespace gradsync::test {
 /// How many CUDA devices can be used, real or simulated.
 int device_count();
 
-/// A rank's memory and streams, on the host or on a device, which live as long as this does. It gives the thread a
-/// current stream of its own, and calls that are given no stream use the current one.
+/// Owns a rank's buffers and streams, on the host or on a device. It makes a new stream current on the calling thread,
+/// and methods that are given no stream use the current one.
 class Machine {
  public:
   explicit Machine(Device device);
 
-  /// Holds `values`, one element past an aligned address.
+  /// Returns a new buffer that contains `values`. It starts one element past an aligned address, to test misalignment.
   Buffer buffer(const Values& values, DType dtype = DType::f32);
   Stream new_stream();
 
-  /// Blocks until it is done.
+  /// Blocks until the values have been written.
   void write(const Buffer& buffer, const Values& values) const;
   [[nodiscard]] Values read(const Buffer& buffer, std::optional<Stream> stream = {}) const;
-  /// Only puts the copy on the stream.
+  /// Enqueues the copy on the stream, and does not wait for it.
   void copy(const Buffer& to, const Buffer& from, std::optional<Stream> stream = {}) const;
   [[nodiscard]] bool idle(Stream stream) const;
   void wait(Stream stream) const;
@@ -40,7 +40,7 @@ class Machine {
   StreamGuard current_;
 };
 
-/// Holds up a device's stream until it is opened or destroyed.
+/// Blocks a CUDA stream until the gate is opened or destroyed.
 class Gate {
  public:
   explicit Gate(Stream stream);
@@ -50,7 +50,7 @@ class Gate {
   std::unique_ptr<std::promise<void>> opening_ = std::make_unique<std::promise<void>>();
 };
 
-/// `count` elements of `buffer`, from number `first` on.
+/// Returns `count` elements of `buffer`, starting at index `first`.
 Buffer part(const Buffer& buffer, std::size_t first, std::size_t count);
 
 }  // namespace gradsync::test

@@ -1,4 +1,4 @@
-// Elements as doubles, and the reference result. None of it uses the library's arithmetic.
+// Converts between element types and doubles, and computes reference results without using the library's arithmetic.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -22,19 +22,19 @@ std::vector<std::byte> encode(const Values& values, DType dtype);
 Values decode(std::span<const std::byte> bytes, DType dtype);
 Values rounded(const Values& values, DType dtype);
 
-/// Values of `dtype`, of both signs and very different sizes, so that the order of a sum shows in its result.
+/// Returns values of both signs and very different magnitudes, so that the order of a sum affects its result.
 Values random_values(std::uint64_t seed, std::size_t count, DType dtype);
 
-/// The sum of `terms` in order in f32 (f64 for f64), divided for a mean, scaled, and rounded once.
+/// Sums `terms` in rank order in f32 (or in f64 for f64), divides for a mean, scales, and rounds once to `dtype`.
 Values reference(const std::vector<Values>& terms, DType dtype, const ReduceOptions& options);
 
-/// Each rank's terms times its weight in f64, rounded to f32 (not for f64), summed in order, and divided by the sum of
-/// the weights in f64.
+/// Multiplies each rank's terms by its weight in f64, rounds them to f32 unless `dtype` is f64, sums them in rank
+/// order, and divides by the sum of the weights in f64.
 Values weighted_reference(std::vector<Values> terms, const Values& weights, DType dtype);
 
-/// Equal element by element, where NaN equals NaN.
+/// Checks that the values are equal element by element, treating NaN as equal to NaN.
 testing::AssertionResult same(const Values& got, const Values& expected);
-/// Equal to the reference if `exact`, and otherwise as near as rounding at every term allows.
+/// Checks that `got` equals the reference: exactly if `exact`, and otherwise within one rounding error for each term.
 testing::AssertionResult is_reduction(const Values& got, const std::vector<Values>& terms, DType dtype,
                                       const ReduceOptions& options, bool exact);
 

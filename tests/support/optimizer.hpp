@@ -9,18 +9,19 @@
 
 namespace gradsync::test {
 
-/// An optimiser that runs on the current stream with no wait on the host, and can be captured in a graph. Each step
-/// halves the weights and adds the gradient, so even a gradient of zeros would move them.
+/// An optimiser that runs on the current stream without blocking the host, and can be captured in a graph. Each step
+/// halves the weights and adds the gradient, so a step that should have been skipped shows even if its gradient is
+/// zero.
 class Optimizer {
  public:
   /// `gradient` is f32. The optimiser does nothing while `skip_flag` is set.
   Optimizer(const Gradient& gradient, Allocation skip_flag);
 
   void step();
-  /// Waits for the stream.
+  /// Synchronises the current stream, and returns the weights.
   [[nodiscard]] Values weights() const;
 
-  /// What the weights are after steps with these gradients.
+  /// Returns the expected weight after one step with each of these gradients.
   static double after(const Values& gradients);
 
  private:
@@ -29,8 +30,8 @@ class Optimizer {
   Gradient gradient_;
   Allocation skip_flag_;
   std::vector<float> weights_;
-  /// The flag and then the gradient, in memory that the stream can copy to. Freeing it waits for the steps that are
-  /// still on the stream, so it goes first.
+  /// Copies of the skip flag and the gradient, in memory that the stream can write. Freeing it waits for the steps that
+  /// are still on the stream, so this member is declared last and destroyed first.
   std::shared_ptr<float> copies_;
 };
 

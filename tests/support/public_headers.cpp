@@ -1,4 +1,4 @@
-// Compiled as C++17, and by nvcc.
+// Checks that the public headers compile as C++17, and with nvcc.
 #include <gradsync/autograd.hpp>
 #include <gradsync/nccl.hpp>
 #include <gradsync/planning.hpp>

@@ -1,4 +1,4 @@
-"""Run the unittest modules named, and end with the same line as the other test programs."""
+"""Run the named unittest modules, and print the same "N passed, ..." line as the other test programs."""
 
 import sys
 import unittest

@@ -1,4 +1,4 @@
-// Ways to make this process run out of something, for as long as an object lives.
+// Scoped guards that make this process run out of memory or threads.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -15,7 +15,7 @@ namespace gradsync::test {
 /// Limits the address space to a little more than is in use.
 class MemoryLimit {
  public:
-  /// It leaves room for the stacks and the heaps of a few new threads.
+  /// This leaves room for the stacks and heaps of a few new threads.
   static constexpr std::size_t kSpareBytes = std::size_t{320} << 20;
   static constexpr std::size_t kTooManyBytes = std::size_t{384} << 20;
 

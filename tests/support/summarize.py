@@ -1,4 +1,4 @@
-"""Add up the closing lines of the programs in Meson's JSON test log."""
+"""Add up the "N passed, N failed, N skipped" lines of the programs in Meson's JSON test log."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def counts(program: dict) -> tuple[int, int, int]:
-    """A program with no such line is one test, and one that crashed or hung is at least one failure."""
+    """Count a program without a summary line as one test, and one that crashed or hung as at least one failure."""
     lines = re.findall(r"^(\d+) passed, (\d+) failed, (\d+) skipped$", program["stdout"], re.MULTILINE)
     fine = program["result"] in ("OK", "SKIP")
     passed, failed, skipped = (

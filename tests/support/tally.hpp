@@ -4,7 +4,7 @@
 
 namespace gradsync::test {
 
-/// How a test program ends: with a line that tests/summarize.py adds up, and an exit status.
+/// A test program's totals. They give its exit status, and the summary line that summarize.py adds up.
 struct Tally {
   int passed = 0;
   int failed = 0;

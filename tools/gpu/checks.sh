@@ -1,7 +1,7 @@
-# What `run` does, the most telling first. It sets `here` and `gpus`, and each check has a shell and a log of its own.
-# A check that exits with 77 is skipped.
+# The checks that `run` executes, with the most informative first. `run` sets `here` and `gpus`, and gives each check
+# its own shell and log. A check that exits with 77 is skipped.
 
-# Each is NAME:LIMIT, in seconds. The function check_NAME does the work.
+# Each entry is NAME:LIMIT, with the limit in seconds. The function check_NAME runs the check.
 checks=(
   kernels:40 replay:45 collectives:40 suite_2:100 lost_peer:75 memcheck:60 replay_bf16:60 flat_trainer:25 from_nccl:25
   adapter:75 suite_1:40 suite_3:75 autograd:45 failures:75 racecheck:60 cases:90
@@ -11,7 +11,8 @@ speed_parts=(speed_kernels:60 speed_launch:40 speed_nccl:90 speed_allreduce:40 s
 skip() { echo "$*" && exit 77; }
 needs_python() { command -v python3 >/dev/null || skip 'needs python3'; }
 
-# With fewer GPUs than RANKS, the ranks share them by posing as different hosts. That says nothing about bandwidth.
+# If there are fewer than $1 GPUs, lets the ranks share them by giving each a different NCCL_HOSTID. That tests the
+# results, but not the bandwidth.
 share_gpus_among() {
   ((gpus < $1)) || return 0
   export NCCL_HOSTID=gpu-check NCCL_SOCKET_IFNAME=lo NCCL_NET=Socket NCCL_IB_DISABLE=1
@@ -48,16 +49,16 @@ check_collectives() {
   gradsync bench allreduce reduce-scatter allgather broadcast barrier --backend nccl -f 64 -n 2 --runs 1
 }
 
-# A communicator takes NCCL a second or more to make. Most tests share one, but those that fail a group each make their
-# own, so they are left to one later check.
-make_groups='Failures.*:Errors.*'
-check_suite_1() { on_ranks 1 suite "--gtest_filter=*/nccl-$make_groups"; }
-check_suite_2() { on_ranks 2 suite "--gtest_filter=*/nccl:*/mpi_device-$make_groups"; }
+# NCCL takes a second or more to create a communicator. Most tests share one, but each test that fails a group creates
+# its own, so the suite checks exclude those tests. check_failures runs Failures.* later.
+failing_group_tests='Failures.*:Errors.*'
+check_suite_1() { on_ranks 1 suite "--gtest_filter=*/nccl-$failing_group_tests"; }
+check_suite_2() { on_ranks 2 suite "--gtest_filter=*/nccl:*/mpi_device-$failing_group_tests"; }
 check_suite_3() { on_ranks 3 suite '--gtest_filter=Reductions.*/nccl_small_rounds:Results.*/nccl_small_rounds:*Streams.*/nccl'; }
 check_failures() { on_ranks 2 suite '--gtest_filter=Failures.*/nccl'; }
 check_autograd() { on_ranks 3 autograd '--gtest_filter=*/device'; }
 
-# The examples want a GPU for each rank. With too few, flat_trainer would train on the CPU.
+# The examples need a GPU for each rank. With too few, flat_trainer would train on the CPU.
 check_flat_trainer() {
   local output
   output=$(on_ranks $((gpus < 2 ? 1 : 2)) flat_trainer) || { echo "$output" && return 1; }
@@ -87,12 +88,12 @@ check_adapter() {
     --master-addr 127.0.0.1 --no-python as-own-host python3 "$here/python/run_unittest.py" "$here/python/test_torch.py"
 }
 
-# measure PART prints that part's rows. A missed target is only printed, but a benchmark that breaks is a failure.
+# measure PART runs that part of the benchmark. A missed target is only printed, but a benchmark error is a failure.
 measure() {
   needs_python
   unset NCCL_CHECK_POINTERS OMPI_MCA_btl_vader_single_copy_mechanism
   share_gpus_among 2
-  # The benchmark exits with 1 for either, and writes to standard error only when it breaks.
+  # The benchmark exits with 1 for both a missed target and an error, but writes to stderr only for an error.
   local errors
   { errors=$(python3 "$here/peers/benchmark.py" --programs "$here/bin" --parts "$1" 2>&1 >&3); } 3>&1 && return
   (($? == 1)) && [[ -z $errors ]] || { echo "$errors" && return 1; }

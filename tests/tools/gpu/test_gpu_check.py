@@ -1,4 +1,4 @@
-"""tools/gpu-check's folder and its runner, on the simulated device. BUILD is a finished build."""
+"""Tests the folder that tools/gpu-check packs, and its runner, on the simulated device. BUILD is a finished build."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import unittest
 from pathlib import Path
 
 GATHER = Path(__file__).resolve().parents[3] / "tools/gpu/gather.sh"
-# It leaves a child in another process group, as mpirun does, and neither of them heeds SIGTERM.
+# A script that hangs. Like mpirun, it starts a child in another process group. Both ignore SIGTERM.
 HANG = 'set -m; trap "" TERM; sleep 100 & echo $! >"$OUT/child"; echo started; wait'
 
 
@@ -142,11 +142,11 @@ class GpuCheck(unittest.TestCase):
         self.replace("flat_trainer", "echo rank 0 over mpi: fine")
         self.assertIn("it did not use NCCL", self.run_checks("flat_trainer", status=1))
 
-    def test_nccl_logs_beside_the_check_and_not_over_it(self):
+    def test_nccls_log_does_not_overwrite_the_checks_log(self):
         self.replace("kernels", 'echo before; echo NCCL WARN >"${NCCL_DEBUG_FILE/\\%p/$$}"; exit 3')
         self.assertIn("status 3\nbefore\nNCCL WARN", self.run_checks("kernels", status=1))
 
-    def test_the_adapters_ranks_pose_as_different_hosts_only_when_they_share_a_gpu(self):
+    def test_the_wrappers_ranks_get_different_host_ids_only_when_they_share_a_gpu(self):
         torchrun = """
             [[ $1 == -m ]] || exit 0
             while [[ $1 != --no-python ]]; do shift || exit; done

@@ -1,4 +1,4 @@
-"""What the tests of installing share: the sources as a repository of their own, far from the checkout."""
+"""The base of the installation tests, which copies the sources into a new git repository outside the checkout."""
 
 import os
 import re
@@ -9,12 +9,12 @@ import unittest
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
-# These builds are only to be installed, so they take the quickest way.
+# These builds only test installation, so they use the options that compile fastest.
 QUICK = ["-Doptimization=0", "-Dunity=on", "-Dunity_size=32"]
 
 
 def commands_under(heading: str, page: str) -> str:
-    """The first shell sample below a heading of the manual."""
+    """Return the first shell sample below a heading of the manual."""
     section = (ROOT / "docs" / page).read_text().split(f"# {heading}\n")[1]
     return re.findall(r"```sh\n(.*?)```", section, re.DOTALL)[0]
 
@@ -41,7 +41,7 @@ class InstallTest(unittest.TestCase):
         return result.stdout
 
     def consumer(self, name: str) -> Path:
-        """A folder with a user's project."""
+        """Create a folder that holds a user's project, and return its path."""
         folder = Path(shutil.copytree(ROOT / "tests/tools/install/consumer", self.folder / name))
         for example in ("train.cpp", "flat_trainer.c", "train_numpy.py"):
             shutil.copy(ROOT / "tools/examples" / example, folder)
