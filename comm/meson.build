@@ -40,8 +40,8 @@ if has_mpi
     'bootstrap/mpi/roll_call.cpp', 'bootstrap/mpi/side_channel.cpp',
     'host/allreduce.cpp', 'host/collectives.cpp', 'host/device_staging.cpp', 'host/engine.cpp', 'host/host_backend.cpp',
     'host/shard_exchange.cpp', 'host/transport.cpp', 'host/worker.cpp',
-    'host/shm/fork_guard.cpp', 'host/shm/host_team.cpp', 'host/shm/shared_file.cpp', 'host/shm/shared_memory.cpp',
-    'host/shm/team_collectives.cpp', 'host/shm/zero_loads.cpp',
+    'host/shm/fork_guard.cpp', 'host/shm/shm_group.cpp', 'host/shm/shared_file.cpp', 'host/shm/shared_memory.cpp',
+    'host/shm/shm_collectives.cpp', 'host/shm/zero_loads.cpp',
     'host/mpi/mpi_group.cpp', 'host/mpi/mpi_transport.cpp',
   )
   comm_sources += has_cuda ? files('host/device_bridge.cpp') : []

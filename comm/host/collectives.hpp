@@ -31,7 +31,7 @@ struct Round {
   [[nodiscard]] std::size_t block_bytes() const { return count * size_of(dtype); }
 };
 
-// These run one round by messages. comm/host/shm/team_collectives.hpp does the same through shared memory.
+// These run one round by messages. comm/host/shm/shm_collectives.hpp does the same through shared memory.
 
 /// The root reads one block, and the other ranks write one.
 void broadcast_by_messages(Transport& transport, const Round& round, int root, const Wait& wait);

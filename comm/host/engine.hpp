@@ -4,7 +4,7 @@
 
 #include "comm/device/host/memory.hpp"
 #include "comm/host/device_staging.hpp"
-#include "comm/host/shm/team_collectives.hpp"
+#include "comm/host/shm/shm_collectives.hpp"
 
 namespace gradsync::detail::host {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "comm/base/hash.hpp"
-#include "comm/host/shm/host_team.hpp"
+#include "comm/host/shm/shm_group.hpp"
 
 namespace gradsync::detail::host {
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/host/shm/host_team.hpp"
+#include "comm/host/shm/shm_group.hpp"
 
 namespace gradsync::detail::host {
 

@@ -1,4 +1,4 @@
-#include "comm/host/shm/team_collectives.hpp"
+#include "comm/host/shm/shm_collectives.hpp"
 
 #include <cstring>
 

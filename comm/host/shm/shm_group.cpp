@@ -1,4 +1,4 @@
-#include "comm/host/shm/host_team.hpp"
+#include "comm/host/shm/shm_group.hpp"
 
 #include <fmt/core.h>
 #include <linux/futex.h>
