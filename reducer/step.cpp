@@ -27,7 +27,7 @@ class StepQuery {
     lock_.unlock();
     core_->backend->synchronize(last);
     if (!acquire()) return false;
-    core_->runner.decide(lock_);
+    core_->runner.read_outcome(lock_);
     return true;
   }
 
@@ -36,7 +36,7 @@ class StepQuery {
   }
 
   const detail::StepAgreement::Outcome& outcome() {
-    if (result().undecided) synchronize();
+    if (result().outcome_pending) synchronize();
     return result().outcome;
   }
 

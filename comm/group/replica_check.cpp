@@ -14,7 +14,7 @@ ReplicaCheck::ReplicaCheck(Backend& backend)
     : backend_(backend),
       digests_(backend.allocate(kMostDigests * sizeof(std::uint64_t), Memory::control)),
       extremes_(backend, 2 * kMostDigests, DType::i64),
-      votes_(backend, static_cast<std::size_t>(backend.context().size), DType::i64) {}
+      all_values_(backend, static_cast<std::size_t>(backend.context().size), DType::i64) {}
 
 // A value is the same everywhere if its maximum is the complement of its complement's maximum.
 std::optional<std::size_t> ReplicaCheck::first_difference(std::span<const std::uint64_t> own) {
@@ -30,11 +30,11 @@ std::optional<std::size_t> ReplicaCheck::first_difference(std::span<const std::u
   return std::nullopt;
 }
 
-std::vector<int> ReplicaCheck::vote(std::uint64_t own) {
-  const auto values = votes_.values<std::uint64_t>();
+std::vector<int> ReplicaCheck::minority_ranks(std::uint64_t own) {
+  const auto values = all_values_.values<std::uint64_t>();
   std::ranges::fill(values, 0);
   values[static_cast<std::size_t>(backend_.context().rank)] = own;
-  backend_.synchronize(votes_.reduce(kComparing, {ReduceOp::sum}));
+  backend_.synchronize(all_values_.reduce(kComparing, {ReduceOp::sum}));
   return outvoted(group_by_value(std::vector<std::optional<std::uint64_t>>(values.begin(), values.end())));
 }
 
@@ -49,7 +49,7 @@ std::optional<Divergence> ReplicaCheck::compare(std::span<const Buffer> buffers,
   std::uint64_t layout = 0;
   for (const Buffer& buffer : buffers) layout = mix(layout, buffer.dtype, buffer.count);
   if (first_difference({&layout, 1})) {
-    const std::vector<int> ranks = vote(layout);
+    const std::vector<int> ranks = minority_ranks(layout);
     backend_.context()
         .wait(kComparing)
         .fail(fmt::format("the ranks' lists differ in length, types or counts; see {}", name_ranks(ranks)), ranks);
@@ -63,7 +63,7 @@ std::optional<Divergence> ReplicaCheck::compare(std::span<const Buffer> buffers,
     };
     backend_.synchronize(backend_.submit({kComparing, device, op::Compute{.run = digest}}));
     const std::span<const std::uint64_t> own(digests, batch.size());
-    if (const auto index = first_difference(own)) return Divergence{first + *index, vote(own[*index])};
+    if (const auto index = first_difference(own)) return Divergence{first + *index, minority_ranks(own[*index])};
   }
   return std::nullopt;
 }

@@ -19,12 +19,12 @@ class ReplicaCheck {
   std::optional<Divergence> compare(std::span<const Buffer> buffers, Device device);
   /// The position of the first of `own` that is not the same on all ranks.
   std::optional<std::size_t> first_difference(std::span<const std::uint64_t> own);
-  std::vector<int> vote(std::uint64_t own);
+  std::vector<int> minority_ranks(std::uint64_t own);
 
   Backend& backend_;
   std::shared_ptr<void> digests_;
   HostExchange extremes_;
-  HostExchange votes_;
+  HostExchange all_values_;
 };
 
 }  // namespace gradsync::detail

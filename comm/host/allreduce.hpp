@@ -20,8 +20,8 @@ namespace gradsync::detail::host {
 /// - flat: by messages alone. It keeps the order of the ranks whatever hosts they are on.
 class Allreduce {
  public:
-  /// `team` is null if no host has two ranks.
-  Allreduce(Transport& transport, HostTeam* team, SharedAllocations& allocations, const Tuning& tuning);
+  /// `shm` is null if no host has two ranks.
+  Allreduce(Transport& transport, ShmGroup* shm, SharedAllocations& allocations, const Tuning& tuning);
 
   /// How large a stage this needs.
   static std::size_t stage_bytes(const Hosts& hosts, const Tuning& tuning);
@@ -35,22 +35,22 @@ class Allreduce {
     std::span<const Buffer> buffers;
     std::size_t count;
     /// All but the pointers and the count. Its weights are by rank, and its types are the wire's.
-    Reduction recipe;
+    Reduction params;
     const Wait& wait;
     bool narrowed;
   };
 
   void direct(const Task& task);
-  void staged(const Task& task);
-  void reduce_staged_slice(const Task& task, Concatenation& data, std::size_t begin, std::size_t count);
+  void chunked(const Task& task);
+  void reduce_own_slice(const Task& task, Concatenation& data, std::size_t begin, std::size_t count);
   void flat(const Task& task);
   /// Reduces `terms` of type `from` over `peers`, among whom this rank is number `self`, into `result` on all of them.
   void by_messages(const Task& task, std::span<const int> peers, std::size_t self, const Buffer& terms,
                    std::byte* result);
-  [[nodiscard]] std::byte* slot(std::size_t member, std::size_t owner) const;
+  [[nodiscard]] std::byte* slot(std::size_t local_rank, std::size_t owner) const;
 
   Transport& transport_;
-  HostTeam* team_;
+  ShmGroup* shm_;
   Placement placement_;
   ZeroLoads zero_loads_;
   std::size_t round_bytes_;
@@ -60,12 +60,12 @@ class Allreduce {
   std::size_t slot_bytes_;
   std::vector<int> all_ranks_;
   /// The ranks that have this rank's number within their hosts.
-  std::vector<int> counterparts_;
+  std::vector<int> cross_ranks_;
 
   // Kept between calls, so that a steady step allocates nothing.
   std::vector<const void*> sources_;
   std::vector<void*> destinations_;
-  std::vector<double> member_weights_;
+  std::vector<double> local_weights_;
   std::vector<std::byte> narrowed_;
   std::vector<std::byte> outgoing_;
   std::vector<std::byte> incoming_;

@@ -20,14 +20,14 @@ class CudaBridge final : public DeviceBridge {
     const cuda::DeviceScope scope(context_.device);
     const std::lock_guard lock(mutex_);
     event_.record(stream);
-    event_.make_stream_wait(gate_.view());
+    event_.make_stream_wait(producers_.view());
   }
 
   void mark() override {
     const cuda::DeviceScope scope(context_.device);
     const std::lock_guard lock(mutex_);
     if (spare_marks_.empty()) spare_marks_.emplace_back();
-    spare_marks_.front().record(gate_.view());
+    spare_marks_.front().record(producers_.view());
     marks_.splice(marks_.end(), spare_marks_, spare_marks_.begin());
   }
 
@@ -74,7 +74,7 @@ class CudaBridge final : public DeviceBridge {
 
   Context context_;
   std::shared_ptr<void> pinned_;
-  cuda::OwnedStream gate_;
+  cuda::OwnedStream producers_;
   cuda::OwnedStream copies_;
   cuda::Kernels kernels_{context_.device, context_.timeout, copies_.view()};
   std::mutex mutex_;

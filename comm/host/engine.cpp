@@ -13,12 +13,12 @@ constexpr const char* kSharingAdvice =
     "Check the free memory and `ulimit -f`. Ranks in separate containers need room in one /dev/shm (in Docker: --ipc "
     "and --shm-size).";
 
-std::shared_ptr<HostTeam> make_team(const Context& context, Transport& transport, const Tuning& tuning) {
-  if (transport.hosts().members.size() == static_cast<std::size_t>(context.size)) return nullptr;
+std::shared_ptr<ShmGroup> make_shm_group(const Context& context, Transport& transport, const Tuning& tuning) {
+  if (transport.hosts().ranks.size() == static_cast<std::size_t>(context.size)) return nullptr;
   std::error_code error;
-  auto team =
-      HostTeam::make(transport, Allreduce::stage_bytes(transport.hosts(), tuning), context.wait({"start-up"}), error);
-  if (!team) {
+  auto shm =
+      ShmGroup::make(transport, Allreduce::stage_bytes(transport.hosts(), tuning), context.wait({"start-up"}), error);
+  if (!shm) {
     if (context.rank == 0) {
       context.log.warn(
           "the ranks of a host cannot share memory ({}), so they exchange {} messages, which is slower. {}",
@@ -27,8 +27,8 @@ std::shared_ptr<HostTeam> make_team(const Context& context, Transport& transport
     transport.separate_hosts();
     return nullptr;
   }
-  context.failure->listen_to(team);
-  return team;
+  context.failure->listen_to(shm);
+  return shm;
 }
 
 /// All of `buffer` as one block, which this rank either sends or receives.
@@ -47,12 +47,12 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
       round_bytes_(block_bytes_ * ranks()),
       transport_(std::move(transport)),
       allocations_(std::move(allocations)),
-      team_(make_team(context_, *transport_, tuning)),
-      allreduce_(*transport_, team_.get(), *allocations_, tuning),
-      shard_exchange_(*transport_, one_host() ? team_.get() : nullptr, *allocations_,
+      shm_(make_shm_group(context_, *transport_, tuning)),
+      allreduce_(*transport_, shm_.get(), *allocations_, tuning),
+      shard_exchange_(*transport_, one_host() ? shm_.get() : nullptr, *allocations_,
                       Allreduce::stage_bytes(transport_->hosts(), tuning), block_bytes_) {
-  if (team_ && one_host())
-    team_collectives_.emplace(*team_, *allocations_, Allreduce::stage_bytes(transport_->hosts(), tuning));
+  if (shm_ && one_host())
+    shm_collectives_.emplace(*shm_, *allocations_, Allreduce::stage_bytes(transport_->hosts(), tuning));
 #if GRADSYNC_HAS_CUDA
   if (!context_.device.is_host())
     staging_ = std::make_unique<DeviceStaging>(context_, make_device_bridge(context_, 2 * round_bytes_), block_bytes_);
@@ -60,10 +60,10 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
   bool& check = context_.diagnostics.check_operations;
   check = transport_->agree_on_max(check ? 1 : 0, context_.wait({"start-up"})) != 0;
   context_.log.info("{} group of {} ranks on {} hosts, working on {}", transport_->names().library, context_.size,
-                    transport_->hosts().members.size(), describe(context_.device));
+                    transport_->hosts().ranks.size(), describe(context_.device));
 }
 
-bool Engine::calls_no_vendor(const Operation& operation, const Signature& signature) const {
+bool Engine::can_run_inline(const Operation& operation, const Signature& signature) const {
   return operation.device.is_host() && !context_.diagnostics.check_operations &&
          (signature.kind == Kind::local || (one_host() && is_collective(signature.kind)));
 }
@@ -128,7 +128,7 @@ void Engine::run(const op::AllgatherShards& gather, const Task& task) {
 }
 
 void Engine::barrier(const Wait& wait) {
-  if (team_) team_->meet({transport_->tag()}, wait);
+  if (shm_) shm_->exchange_headers({transport_->tag()}, wait);
   if (!one_host()) transport_->agree_on_max(0, wait);
 }
 
@@ -164,7 +164,7 @@ void Engine::for_each_round(const Round& whole, const Task& task, Visit visit) {
 }
 
 void Engine::run_round(const Round& round, std::optional<int> root, const Wait& wait) {
-  if (team_collectives_) return team_collectives_->run(round, root, transport_->tag(), wait);
+  if (shm_collectives_) return shm_collectives_->run(round, root, transport_->tag(), wait);
   root ? broadcast_by_messages(*transport_, round, *root, wait) : exchange_by_messages(*transport_, round, wait);
 }
 
@@ -224,7 +224,7 @@ void Engine::broadcast_coalesced(const op::Broadcast& broadcast, const Task& tas
 }
 
 std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait) {
-  if (!team_ || !one_host()) return host::allocate(size_bytes);
+  if (!shm_ || !one_host()) return host::allocate(size_bytes);
   begin_collective(Signature::of(wait.label().what));
   barrier(wait);
   const std::uint64_t largest = transport_->agree_on_max(size_bytes, wait);
@@ -242,7 +242,7 @@ std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait)
     return host::allocate(size_bytes);
   }
   allocations_->add(memory);
-  return {memory, memory->part(team_->self())};
+  return {memory, memory->part(shm_->self())};
 }
 
 std::unique_ptr<Transport> Engine::split(int color, int key, const Wait& wait) {

@@ -28,9 +28,9 @@ class Engine {
   // Any thread may call these.
 
   [[nodiscard]] const Transport& transport() const { return *transport_; }
-  [[nodiscard]] bool one_host() const { return transport_->hosts().members.size() == 1; }
+  [[nodiscard]] bool one_host() const { return transport_->hosts().ranks.size() == 1; }
   /// Whether the operation calls neither the transport nor CUDA, and so keeps its deadline whatever happens.
-  [[nodiscard]] bool calls_no_vendor(const Operation& operation, const Signature& signature) const;
+  [[nodiscard]] bool can_run_inline(const Operation& operation, const Signature& signature) const;
   /// Null if the group works on host memory only.
   [[nodiscard]] DeviceBridge* bridge() const { return staging_ ? &staging_->bridge() : nullptr; }
   LocalWork& local_work(Device device) { return device.is_host() ? host_work_ : bridge()->local_work(); }
@@ -80,13 +80,13 @@ class Engine {
   std::size_t round_bytes_;
   std::unique_ptr<Transport> transport_;
   std::shared_ptr<SharedAllocations> allocations_;
-  std::shared_ptr<HostTeam> team_;
+  std::shared_ptr<ShmGroup> shm_;
   HostWork host_work_;
   std::unique_ptr<DeviceStaging> staging_;
   Allreduce allreduce_;
   ShardExchange shard_exchange_;
   /// Present if all ranks are on one host.
-  std::optional<TeamCollectives> team_collectives_;
+  std::optional<ShmCollectives> shm_collectives_;
   std::vector<Buffer> buffers_;
   std::vector<std::byte> scratch_;
   std::uint64_t sequence_ = 0;

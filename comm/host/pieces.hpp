@@ -22,27 +22,27 @@ inline void scatter(std::byte* from, DType wire, Concatenation& data, std::size_
 }
 
 /// Fills in all of a `Reduction` but its pointers and its count.
-inline Reduction recipe_for(const op::Reduction& operation, std::size_t ranks) {
+inline Reduction reduce_params(const op::Reduction& operation, std::size_t ranks) {
   const Arithmetic& arithmetic = operation.arithmetic;
   const DType wire = arithmetic.wire_type(operation.dtype, Summation::at_owner);
-  Reduction recipe{.from = wire,
+  Reduction params{.from = wire,
                    .to = wire,
                    .op = arithmetic.op,
                    .divisor = arithmetic.divisor(static_cast<int>(ranks)),
                    .scale = arithmetic.scale};
-  if (operation.weights == nullptr) return recipe;
+  if (operation.weights == nullptr) return params;
   const std::span weights(operation.weights, ranks);
-  if (std::ranges::any_of(weights, [](double weight) { return weight != 1; })) recipe.weights = weights;
-  if (arithmetic.op == ReduceOp::mean) recipe.divisor = operation.weights[ranks] > 0 ? operation.weights[ranks] : 1;
-  return recipe;
+  if (std::ranges::any_of(weights, [](double weight) { return weight != 1; })) params.weights = weights;
+  if (arithmetic.op == ReduceOp::mean) params.divisor = operation.weights[ranks] > 0 ? operation.weights[ranks] : 1;
+  return params;
 }
 
-inline void reduce(Reduction recipe, std::span<const void* const> sources, std::span<void* const> destinations,
+inline void reduce(Reduction params, std::span<const void* const> sources, std::span<void* const> destinations,
                    std::size_t count) {
-  recipe.sources = sources;
-  recipe.destinations = destinations;
-  recipe.count = count;
-  reduce(recipe);
+  params.sources = sources;
+  params.destinations = destinations;
+  params.count = count;
+  reduce(params);
 }
 
 /// Scratch memory only grows, so that a steady step allocates nothing.

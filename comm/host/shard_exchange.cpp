@@ -4,52 +4,53 @@
 
 namespace gradsync::detail::host {
 
-ShardExchange::ShardExchange(Transport& transport, HostTeam* team, SharedAllocations& allocations,
+ShardExchange::ShardExchange(Transport& transport, ShmGroup* shm, SharedAllocations& allocations,
                              std::size_t stage_bytes, std::size_t message_bytes)
     : transport_(transport),
-      team_(team),
-      placement_(team, allocations),
+      shm_(shm),
+      placement_(shm, allocations),
       ranks_(static_cast<std::size_t>(transport.size())),
       self_(static_cast<std::size_t>(transport.rank())),
-      slot_bytes_(team != nullptr ? stage_bytes / ranks_ : message_bytes),
+      slot_bytes_(shm != nullptr ? stage_bytes / ranks_ : message_bytes),
       sources_(ranks_) {}
 
-std::byte* ShardExchange::outbox(std::size_t slot) {
-  return (team_ != nullptr ? team_->stage(self_) : at_least(outgoing_, ranks_ * slot_bytes_)) + (slot * slot_bytes_);
+std::byte* ShardExchange::send_slot(std::size_t slot) {
+  return (shm_ != nullptr ? shm_->staging_area(self_) : at_least(outgoing_, ranks_ * slot_bytes_)) +
+         (slot * slot_bytes_);
 }
 
-std::byte* ShardExchange::inbox(std::size_t from, std::size_t slot) {
-  if (from == self_) return outbox(slot);
-  if (team_ != nullptr) return team_->stage(from) + (slot * slot_bytes_);
+std::byte* ShardExchange::recv_slot(std::size_t from, std::size_t slot) {
+  if (from == self_) return send_slot(slot);
+  if (shm_ != nullptr) return shm_->staging_area(from) + (slot * slot_bytes_);
   return at_least(incoming_, ranks_ * slot_bytes_) + (from * slot_bytes_);
 }
 
 template <class Post>
-void ShardExchange::deliver(const Wait& wait, Post post) {
-  if (team_ != nullptr) return team_->barrier(wait);
+void ShardExchange::exchange(const Wait& wait, Post post) {
+  if (shm_ != nullptr) return shm_->barrier(wait);
   for (std::size_t distance = 1; distance < ranks_; ++distance) post((self_ + distance) % ranks_);
   transport_.complete(wait);
 }
 
-void ShardExchange::release(const Wait& wait) {
-  if (team_ != nullptr) team_->barrier(wait);
+void ShardExchange::await_readers(const Wait& wait) {
+  if (shm_ != nullptr) shm_->barrier(wait);
 }
 
 void ShardExchange::reduce_scatter(std::span<const Buffer> buffers, Partition partition,
                                    std::span<const Buffer> outputs, const op::Reduction& scatter, const Wait& wait) {
   shards_.assign(buffers, partition, ranks_);
-  const Reduction recipe = recipe_for(scatter, ranks_);
-  const bool shared = team_ != nullptr && placement_.meet(transport_.tag(), buffers, wait);
-  shared&& recipe.from == scatter.dtype ? reduce_direct(recipe, outputs, wait)
-                                        : reduce_posted(recipe, outputs, scatter.dtype, wait);
-  placement_.forget();
+  const Reduction params = reduce_params(scatter, ranks_);
+  const bool shared = shm_ != nullptr && placement_.is_symmetric(transport_.tag(), buffers, wait);
+  shared&& params.from == scatter.dtype ? reduce_direct(params, outputs, wait)
+                                        : reduce_chunked(params, outputs, scatter.dtype, wait);
+  placement_.release();
 }
 
 void ShardExchange::allgather(std::span<const Buffer> buffers, DType dtype, const Wait& wait) {
   shards_.assign(buffers, Partition::shards, ranks_);
-  const bool shared = team_ != nullptr && placement_.meet(transport_.tag(), buffers, wait);
-  shared ? gather_direct(wait) : gather_posted(dtype, wait);
-  placement_.forget();
+  const bool shared = shm_ != nullptr && placement_.is_symmetric(transport_.tag(), buffers, wait);
+  shared ? gather_direct(wait) : gather_chunked(dtype, wait);
+  placement_.release();
 }
 
 template <class Visit>
@@ -60,65 +61,65 @@ void ShardExchange::for_each_own(std::span<const Buffer> outputs, std::size_t be
   });
 }
 
-void ShardExchange::reduce_direct(const Reduction& recipe, std::span<const Buffer> outputs, const Wait& wait) {
+void ShardExchange::reduce_direct(const Reduction& params, std::span<const Buffer> outputs, const Wait& wait) {
   for_each_own(outputs, 0, shards_.longest(), [&](const Buffer& terms, void* output, std::size_t /*offset*/) {
     const std::size_t index = shards_.of(self_).current();
-    for (std::size_t rank = 0; rank < ranks_; ++rank) sources_[rank] = placement_.twin(index, terms, rank);
-    reduce(recipe, sources_, {&output, 1}, terms.count);
+    for (std::size_t rank = 0; rank < ranks_; ++rank) sources_[rank] = placement_.peer_address(index, terms, rank);
+    reduce(params, sources_, {&output, 1}, terms.count);
   });
-  release(wait);
+  await_readers(wait);
 }
 
 void ShardExchange::gather_direct(const Wait& wait) {
   for (std::size_t distance = 1; distance < ranks_; ++distance) {
     const std::size_t owner = (self_ + distance) % ranks_;
     shards_.for_each(owner, 0, shards_.longest(), [&](const Buffer& piece, std::size_t /*offset*/) {
-      std::memcpy(piece.data, placement_.twin(shards_.of(owner).current(), piece, owner), size_bytes(piece));
+      std::memcpy(piece.data, placement_.peer_address(shards_.of(owner).current(), piece, owner), size_bytes(piece));
     });
   }
-  release(wait);
+  await_readers(wait);
 }
 
 // Slot r holds this rank's terms for owner r. Its own go there only to be narrowed.
-void ShardExchange::reduce_posted(const Reduction& recipe, std::span<const Buffer> outputs, DType dtype,
-                                  const Wait& wait) {
-  const DType wire = recipe.from;
+void ShardExchange::reduce_chunked(const Reduction& params, std::span<const Buffer> outputs, DType dtype,
+                                   const Wait& wait) {
+  const DType wire = params.from;
   const std::size_t width = size_of(wire);
   const std::size_t most = slot_bytes_ / width;
   for (std::size_t begin = 0; begin < shards_.longest(); begin += most) {
-    if (begin > 0) release(wait);
+    if (begin > 0) await_readers(wait);
     const auto count = [&](std::size_t owner) { return shards_.count(owner, begin, most); };
     for (std::size_t owner = 0; owner < ranks_; ++owner) {
-      if (owner != self_ || wire != dtype) gather(shards_.of(owner), begin, count(owner), outbox(owner), wire);
+      if (owner != self_ || wire != dtype) gather(shards_.of(owner), begin, count(owner), send_slot(owner), wire);
     }
-    deliver(wait, [&](std::size_t peer) {
-      transport_.send(outbox(peer), count(peer) * width, static_cast<int>(peer));
-      transport_.recv(inbox(peer, self_), count(self_) * width, static_cast<int>(peer));
+    exchange(wait, [&](std::size_t peer) {
+      transport_.send(send_slot(peer), count(peer) * width, static_cast<int>(peer));
+      transport_.recv(recv_slot(peer, self_), count(self_) * width, static_cast<int>(peer));
     });
     for_each_own(outputs, begin, most, [&](const Buffer& terms, void* output, std::size_t offset) {
-      for (std::size_t rank = 0; rank < ranks_; ++rank) sources_[rank] = inbox(rank, self_) + (offset * width);
+      for (std::size_t rank = 0; rank < ranks_; ++rank) sources_[rank] = recv_slot(rank, self_) + (offset * width);
       if (wire == dtype) sources_[self_] = terms.data;
-      void* sum = wire == dtype ? output : outbox(self_) + (offset * width);
-      reduce(recipe, sources_, {&sum, 1}, terms.count);
+      void* sum = wire == dtype ? output : send_slot(self_) + (offset * width);
+      reduce(params, sources_, {&sum, 1}, terms.count);
       if (wire != dtype) convert({sum, terms.count, wire}, output, dtype);
     });
   }
 }
 
-void ShardExchange::gather_posted(DType dtype, const Wait& wait) {
+void ShardExchange::gather_chunked(DType dtype, const Wait& wait) {
   const std::size_t width = size_of(dtype);
   // All read the same, so it can fill a whole stage.
-  const std::size_t most = (team_ != nullptr ? ranks_ : 1) * slot_bytes_ / width;
+  const std::size_t most = (shm_ != nullptr ? ranks_ : 1) * slot_bytes_ / width;
   for (std::size_t begin = 0; begin < shards_.longest(); begin += most) {
-    if (begin > 0) release(wait);
+    if (begin > 0) await_readers(wait);
     const auto count = [&](std::size_t owner) { return shards_.count(owner, begin, most); };
-    gather(shards_.of(self_), begin, count(self_), outbox(0), dtype);
-    deliver(wait, [&](std::size_t peer) {
-      transport_.send(outbox(0), count(self_) * width, static_cast<int>(peer));
-      transport_.recv(inbox(peer, 0), count(peer) * width, static_cast<int>(peer));
+    gather(shards_.of(self_), begin, count(self_), send_slot(0), dtype);
+    exchange(wait, [&](std::size_t peer) {
+      transport_.send(send_slot(0), count(self_) * width, static_cast<int>(peer));
+      transport_.recv(recv_slot(peer, 0), count(peer) * width, static_cast<int>(peer));
     });
     for (std::size_t owner = 0; owner < ranks_; ++owner) {
-      if (owner != self_) scatter(inbox(owner, 0), dtype, shards_.of(owner), begin, count(owner));
+      if (owner != self_) scatter(recv_slot(owner, 0), dtype, shards_.of(owner), begin, count(owner));
     }
   }
 }

@@ -14,8 +14,8 @@ namespace gradsync::detail::host {
 /// rounds: through the staging areas on one host, and as messages across hosts.
 class ShardExchange {
  public:
-  /// `team` is null unless it has all ranks. A message carries up to `message_bytes`.
-  ShardExchange(Transport& transport, HostTeam* team, SharedAllocations& allocations, std::size_t stage_bytes,
+  /// `shm` is null unless it has all ranks. A message carries up to `message_bytes`.
+  ShardExchange(Transport& transport, ShmGroup* shm, SharedAllocations& allocations, std::size_t stage_bytes,
                 std::size_t message_bytes);
 
   /// `outputs[i]` receives this rank's part of `buffers[i]`. Only the arithmetic of `scatter` is used.
@@ -27,23 +27,23 @@ class ShardExchange {
   /// Calls `visit(terms, output, offset)` for the pieces of up to `most` of this rank's elements from `begin` on.
   template <class Visit>
   void for_each_own(std::span<const Buffer> outputs, std::size_t begin, std::size_t most, Visit visit);
-  void reduce_direct(const Reduction& recipe, std::span<const Buffer> outputs, const Wait& wait);
-  void reduce_posted(const Reduction& recipe, std::span<const Buffer> outputs, DType dtype, const Wait& wait);
+  void reduce_direct(const Reduction& params, std::span<const Buffer> outputs, const Wait& wait);
+  void reduce_chunked(const Reduction& params, std::span<const Buffer> outputs, DType dtype, const Wait& wait);
   void gather_direct(const Wait& wait);
-  void gather_posted(DType dtype, const Wait& wait);
+  void gather_chunked(DType dtype, const Wait& wait);
 
   /// Where to write slot `slot` of a round, and where to read that slot of rank `from`.
-  std::byte* outbox(std::size_t slot);
-  std::byte* inbox(std::size_t from, std::size_t slot);
+  std::byte* send_slot(std::size_t slot);
+  std::byte* recv_slot(std::size_t from, std::size_t slot);
   /// Ends the writing of a round. `post(peer)` starts the messages to and from a peer, if there are to be any.
   template <class Post>
-  void deliver(const Wait& wait, Post post);
+  void exchange(const Wait& wait, Post post);
   /// Waits until all ranks have read what this one has written. The next operation begins with a barrier, so the last
   /// round of a staging area needs none.
-  void release(const Wait& wait);
+  void await_readers(const Wait& wait);
 
   Transport& transport_;
-  HostTeam* team_;
+  ShmGroup* shm_;
   Placement placement_;
   std::size_t ranks_;
   std::size_t self_;

@@ -9,18 +9,18 @@ Transport::Transport(int rank, std::span<const std::uint64_t> host_ids)
   std::map<std::uint64_t, std::size_t> known;
   for (int other = 0; other < size_; ++other) {
     const std::size_t host = known.try_emplace(host_ids[static_cast<std::size_t>(other)], known.size()).first->second;
-    hosts_.members.resize(known.size());
+    hosts_.ranks.resize(known.size());
     if (other == rank_) {
       hosts_.host = host;
-      hosts_.member = hosts_.members[host].size();
+      hosts_.local_rank = hosts_.ranks[host].size();
     }
-    hosts_.members[host].push_back(other);
+    hosts_.ranks[host].push_back(other);
   }
 }
 
 void Transport::separate_hosts() {
-  hosts_ = {.members = {}, .host = static_cast<std::size_t>(rank_)};
-  for (int rank = 0; rank < size_; ++rank) hosts_.members.push_back({rank});
+  hosts_ = {.ranks = {}, .host = static_cast<std::size_t>(rank_)};
+  for (int rank = 0; rank < size_; ++rank) hosts_.ranks.push_back({rank});
 }
 
 std::uint64_t Transport::agree_on_max(std::uint64_t value, const Wait& wait) {
@@ -36,9 +36,9 @@ std::uint64_t Transport::agree_on_max(std::uint64_t value, const Wait& wait) {
 }
 
 std::uint64_t Transport::broadcast_on_host(std::uint64_t value, const Wait& wait) {
-  const std::vector<int>& here = hosts_.here();
+  const std::vector<int>& here = hosts_.local_ranks();
   own_value_ = value;
-  if (hosts_.member == 0) {
+  if (hosts_.local_rank == 0) {
     for (const int peer : std::span(here).subspan(1)) send(&own_value_, sizeof(value), peer);
   } else {
     recv(&own_value_, sizeof(value), here[0]);

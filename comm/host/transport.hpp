@@ -12,12 +12,12 @@ namespace gradsync::detail::host {
 /// Which ranks can share memory.
 struct Hosts {
   /// The ranks of each host in ascending order, and the hosts in the order of their first ranks.
-  std::vector<std::vector<int>> members;
-  /// This rank is `members[host][member]`.
+  std::vector<std::vector<int>> ranks;
+  /// This rank is `ranks[host][local_rank]`.
   std::size_t host = 0;
-  std::size_t member = 0;
+  std::size_t local_rank = 0;
 
-  [[nodiscard]] const std::vector<int>& here() const { return members[host]; }
+  [[nodiscard]] const std::vector<int>& local_ranks() const { return ranks[host]; }
 };
 
 /// Tagged point-to-point messages between a group's ranks, which is all that the host algorithms need of a network.

@@ -9,7 +9,7 @@ namespace gradsync::detail::host {
 namespace {
 
 // A caller that has helped is likely to again. For this long the thread does not ask to be woken, but looks by itself.
-constexpr std::chrono::microseconds kNap{250};
+constexpr std::chrono::microseconds kWorkerPollPeriod{250};
 
 }  // namespace
 
@@ -36,8 +36,8 @@ struct Worker::Queue {
   Clock::time_point since{};
   bool running = false;
   bool device_adopted = false;
-  bool helped = false;
-  bool napping = false;
+  bool ran_inline = false;
+  bool polling = false;
   bool stopping = false;
   bool stuck = false;
 };
@@ -67,10 +67,10 @@ void Worker::run(Queue& queue) {
   while (!queue.stopping || !queue.pending.empty()) {
     if (!queue.pending.empty() && !queue.running) {
       run_first(queue, lock);
-    } else if (std::exchange(queue.helped, false)) {
-      queue.napping = true;
-      queue.has_work.wait_for(lock, kNap);
-      queue.napping = false;
+    } else if (std::exchange(queue.ran_inline, false)) {
+      queue.polling = true;
+      queue.has_work.wait_for(lock, kWorkerPollPeriod);
+      queue.polling = false;
     } else {
       queue.has_work.wait(lock);
     }
@@ -106,19 +106,19 @@ void Worker::run_first(Queue& queue, std::unique_lock<std::mutex>& lock) {
   queue.has_ended.notify_all();
 }
 
-void Worker::help(std::unique_lock<std::mutex>& lock, Ticket ticket) {
+void Worker::run_inline(std::unique_lock<std::mutex>& lock, Ticket ticket) {
   Queue& queue = *queue_;
   // With a device, even cleaning up after a failure calls CUDA.
-  const auto can_help = [&] {
+  const auto can_run = [&] {
     return queue.ended < ticket && !queue.running && queue.engine->bridge() == nullptr &&
-           queue.engine->calls_no_vendor(queue.pending.front().operation, queue.pending.front().signature);
+           queue.engine->can_run_inline(queue.pending.front().operation, queue.pending.front().signature);
   };
-  if (!can_help()) return;
+  if (!can_run()) return;
   std::fenv_t callers{};
   std::fegetenv(&callers);
   std::fesetenv(FE_DFL_ENV);
-  queue.helped = true;
-  while (can_help()) run_first(queue, lock);
+  queue.ran_inline = true;
+  while (can_run()) run_first(queue, lock);
   std::fesetenv(&callers);
   if (!queue.pending.empty()) queue.has_work.notify_one();
 }
@@ -137,7 +137,7 @@ Ticket Worker::submit(const Operation& operation, const Label& label, const Sign
   if (queue.pending.empty()) queue.since = Clock::now();
   queue.pending.splice(queue.pending.end(), spare, spare.begin());
   const Ticket ticket = ++queue.submitted;
-  const bool wakes = !queue.napping && !queue.running;
+  const bool wakes = !queue.polling && !queue.running;
   lock.unlock();
   if (wakes) queue.has_work.notify_one();
   return ticket;
@@ -147,7 +147,7 @@ Ticket Worker::submit(const Operation& operation, const Label& label, const Sign
 bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
   Queue& queue = *queue_;
   const Context& context = queue.context;
-  if (queue.ended < ticket && queue.napping) queue.has_work.notify_one();
+  if (queue.ended < ticket && queue.polling) queue.has_work.notify_one();
   const auto entered = queue.ended < ticket ? Clock::now() : Clock::time_point();
   while (queue.ended < ticket && !queue.stuck) {
     // The deadline moves with each operation, and both ways with a `TimeoutExtension`.
@@ -170,7 +170,7 @@ bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
 
 void Worker::wait(Ticket ticket) {
   std::unique_lock lock(queue_->mutex);
-  help(lock, ticket);
+  run_inline(lock, ticket);
   await_end(lock, ticket);
   if (queue_->succeeded < ticket) queue_->context.failure->check();
 }

@@ -35,7 +35,7 @@ class Worker {
 
   static void run(Queue& queue);
   static void run_first(Queue& queue, std::unique_lock<std::mutex>& lock);
-  void help(std::unique_lock<std::mutex>& lock, Ticket ticket);
+  void run_inline(std::unique_lock<std::mutex>& lock, Ticket ticket);
   bool await_end(std::unique_lock<std::mutex>& lock, Ticket ticket);
 
   /// Shared with the thread, which is left behind if it is stuck.

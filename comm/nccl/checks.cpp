@@ -50,7 +50,7 @@ void Checks::compare_message(Call::Function function, std::span<const Buffer> bu
 
 void Checks::sum_tokens(std::uint64_t history, float* skip, double* norm, const Label& label) {
   kernels::StepToken* token = &memory().token;
-  const bool real = !stream_.rehearsal();
+  const bool real = !stream_.dry_run();
   if (real) cuda::check(kernels::make_token(token, history, signals(), native()), "the token kernel");
   stream_.add({Call::Function::all_reduce, &token->total, &token->total, 1, ncclUint64});
   stream_.launch();

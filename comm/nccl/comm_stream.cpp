@@ -36,7 +36,7 @@ void CommStream::add_all_to_all(const Buffer& first_sent, std::size_t stride, vo
 
 void CommStream::launch() {
   if (calls_.empty()) return;
-  if (mode_.rehearsal) {
+  if (mode_.dry_run) {
     communicator_->connect(calls_, stream_.get(), context_, *mode_.wait);
   } else {
     communicator_->launch(calls_, stream_.get(), mode_.may_block, context_, *mode_.wait);
@@ -47,7 +47,7 @@ void CommStream::launch() {
 }
 
 void CommStream::copy(std::span<const Segment> segments, DType dtype, const kernels::Transform& transform) {
-  if (!mode_.rehearsal) kernels_.copy(segments, dtype, dtype, transform);
+  if (!mode_.dry_run) kernels_.copy(segments, dtype, dtype, transform);
 }
 
 }  // namespace gradsync::detail::nccl

@@ -21,7 +21,7 @@ class CommStream {
   struct Mode {
     const Wait* wait = nullptr;
     /// NCCL only connects, and no kernel is launched.
-    bool rehearsal = false;
+    bool dry_run = false;
     /// See `Communicator::launch`.
     bool may_block = false;
   };
@@ -35,7 +35,7 @@ class CommStream {
   [[nodiscard]] Stream view() const { return stream_.view(); }
   [[nodiscard]] bool idle() const { return stream_.idle(); }
   [[nodiscard]] cuda::Kernels& kernels() { return kernels_; }
-  [[nodiscard]] bool rehearsal() const { return mode_.rehearsal; }
+  [[nodiscard]] bool dry_run() const { return mode_.dry_run; }
 
   void begin_operation(const Mode& mode);
   /// Roughly how many entries of CUDA's launch queue and of NCCL's own the operation has taken so far.

@@ -39,8 +39,8 @@ ncclConfig_t Communicator::config() const {
 }
 
 template <class Body>
-void Communicator::enter(const Wait& wait, Body call) {
-  const std::lock_guard lock(inside_);
+void Communicator::call_nccl(const Wait& wait, Body call) {
+  const std::lock_guard lock(call_mutex_);
   ncclComm_t handle = handle_;
   // The failure is recorded before an abort takes the handle.
   wait.failure().check();
@@ -57,7 +57,7 @@ void Communicator::await_ready(ncclComm_t handle, const Wait& wait) {
   }
 }
 
-void Communicator::run_beside(const Context& context, const Wait& wait, std::function<void(const Wait&)> call) {
+void Communicator::run_in_background(const Context& context, const Wait& wait, std::function<void(const Wait&)> call) {
   // `wait` refers to the failure, so the thread holds a share of that.
   const auto task = std::make_shared<std::packaged_task<void()>>(
       [call = std::move(call), wait, failure = context.failure, device = context.device] {
@@ -81,13 +81,13 @@ void Communicator::start(const std::shared_ptr<Communicator>& made, const Contex
                          std::function<void(const Wait&)> make) {
   const Device device = context.device;
   try {
-    run_beside(context, context.wait(label), [made, device, make = std::move(make)](const Wait& wait) {
+    run_in_background(context, context.wait(label), [made, device, make = std::move(make)](const Wait& wait) {
       make(wait);
       // If the caller has given up meanwhile, it may have found no handle to abort.
       if (wait.failure().happened()) made->abort(device);
       wait.failure().check();
     });
-    if (made->handle_ != nullptr) made->read_place();
+    if (made->handle_ != nullptr) made->query_rank_and_size();
   } catch (...) {
     context.failure->record_current_exception(context.rank);
     // NCCL's own thread may still write the handle.
@@ -101,7 +101,7 @@ std::shared_ptr<Communicator> Communicator::join(const ncclUniqueId& id, const C
                                                  const NcclOptions& settings) {
   auto made = std::make_shared<Communicator>(settings);
   made->start(made, context, {"start-up"}, [=, rank = context.rank, size = context.size](const Wait& wait) {
-    const std::lock_guard lock(made->inside_);
+    const std::lock_guard lock(made->call_mutex_);
     ncclConfig_t config = made->config();
     // Within a group the call gives the handle at once and the group's end blocks, so start-up can be aborted.
     GroupScope group;
@@ -118,7 +118,7 @@ std::shared_ptr<Communicator> Communicator::borrow(ncclComm_t handle, const Nccl
   // NCCL cannot be asked, and polling a blocking communicator does no harm.
   borrowed->blocking_ = false;
   borrowed->handle_ = handle;
-  borrowed->read_place();
+  borrowed->query_rank_and_size();
   return borrowed;
 }
 
@@ -126,7 +126,7 @@ std::shared_ptr<Communicator> Communicator::split(int color, int key, const Cont
   auto made = std::make_shared<Communicator>(settings_);
   start(made, context, label, [=, this](const Wait& wait) {
     ncclConfig_t config = made->config();
-    enter(wait, [&](ncclComm_t handle) {
+    call_nccl(wait, [&](ncclComm_t handle) {
       check(ncclCommSplit(handle, color < 0 ? NCCL_SPLIT_NOCOLOR : color, key, &made->created_, &config),
             "ncclCommSplit");
     });
@@ -136,7 +136,7 @@ std::shared_ptr<Communicator> Communicator::split(int color, int key, const Cont
   return color < 0 ? nullptr : made;
 }
 
-void Communicator::read_place() {
+void Communicator::query_rank_and_size() {
   check(ncclCommUserRank(handle_, &rank_), "ncclCommUserRank");
   check(ncclCommCount(handle_, &size_), "ncclCommCount");
 }
@@ -144,12 +144,12 @@ void Communicator::read_place() {
 void Communicator::launch(std::span<const Call> calls, cudaStream_t stream, bool may_block, const Context& context,
                           const Wait& wait) {
   const auto launch_here = [this, stream](std::span<const Call> group, const Wait& own_wait) {
-    enter(own_wait, [&](ncclComm_t handle) { launch_group(group, handle, stream); });
+    call_nccl(own_wait, [&](ncclComm_t handle) { launch_group(group, handle, stream); });
   };
   if (settings_.blocking_launches || size_ == 1) return launch_here(calls, wait);
   const std::uint64_t key = connection_key(calls);
   if (!may_block && connected_.contains(key)) return launch_here(calls, wait);
-  run_beside(context, wait, [launch_here, copy = std::vector(calls.begin(), calls.end())](const Wait& own_wait) {
+  run_in_background(context, wait, [launch_here, copy = std::vector(calls.begin(), calls.end())](const Wait& own_wait) {
     launch_here(copy, own_wait);
   });
   // Lists of ever new lengths must not use up the memory.
@@ -161,9 +161,10 @@ void Communicator::launch(std::span<const Call> calls, cudaStream_t stream, bool
 void Communicator::connect(std::span<const Call> calls, cudaStream_t stream, const Context& context, const Wait& wait) {
   if (!blocking_ || !can_connect_ahead() || std::ranges::all_of(calls, &Call::is_point_to_point)) return;
   // A key stands for a range of sizes, within which NCCL may change its algorithm, so a known one is not skipped.
-  run_beside(context, wait, [this, stream, copy = std::vector(calls.begin(), calls.end())](const Wait& own_wait) {
-    enter(own_wait, [&](ncclComm_t handle) { connect_group(copy, handle, stream); });
-  });
+  run_in_background(context, wait,
+                    [this, stream, copy = std::vector(calls.begin(), calls.end())](const Wait& own_wait) {
+                      call_nccl(own_wait, [&](ncclComm_t handle) { connect_group(copy, handle, stream); });
+                    });
   if (std::ranges::none_of(calls, &Call::is_point_to_point)) connected_.insert(connection_key(calls));
 }
 
@@ -177,9 +178,10 @@ std::shared_ptr<void> Communicator::open_window(std::size_t size_bytes, const Co
   Window& window =
       windows_.emplace_back(cuda::own(allocate_for_window(size_bytes), release, context.device, context.timeout),
                             size_bytes, windows_opened_++);
-  run_beside(context, wait, [this, &window](const Wait& own_wait) {
-    enter(own_wait,
-          [&](ncclComm_t handle) { register_window(handle, window.memory.get(), window.size_bytes, &window.handle); });
+  run_in_background(context, wait, [this, &window](const Wait& own_wait) {
+    call_nccl(own_wait, [&](ncclComm_t handle) {
+      register_window(handle, window.memory.get(), window.size_bytes, &window.handle);
+    });
   });
   auto memory = window.memory;
   if (window.handle == nullptr) windows_.pop_back();
@@ -189,22 +191,22 @@ std::shared_ptr<void> Communicator::open_window(std::size_t size_bytes, const Co
 void Communicator::close_window(const void* data, const Context& context, const Wait& wait) {
   const auto window = std::ranges::find(windows_, data, [](const Window& known) { return known.memory.get(); });
   if (window == windows_.end()) return;
-  run_beside(context, wait, [this, window](const Wait& own_wait) {
-    enter(own_wait, [&](ncclComm_t handle) { deregister_window(handle, window->handle); });
+  run_in_background(context, wait, [this, window](const Wait& own_wait) {
+    call_nccl(own_wait, [&](ncclComm_t handle) { deregister_window(handle, window->handle); });
   });
   windows_.erase(window);
 }
 
-std::optional<Communicator::Place> Communicator::place_in_window(const void* data) const {
+std::optional<Communicator::WindowOffset> Communicator::find_in_window(const void* data) const {
   for (const Window& window : windows_) {
     const auto offset = reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(window.memory.get());
-    if (offset < window.size_bytes) return Place{window.number, offset};
+    if (offset < window.size_bytes) return WindowOffset{window.number, offset};
   }
   return std::nullopt;
 }
 
 void Communicator::check_health() {
-  const std::unique_lock lock(inside_, std::try_to_lock);
+  const std::unique_lock lock(call_mutex_, std::try_to_lock);
   if (ncclComm_t handle = handle_; lock && handle != nullptr) is_ready(handle);
 }
 
@@ -221,7 +223,7 @@ void Communicator::abort(Device device, const std::function<void()>& kernels_may
   }
   if (kernels_may_exit) kernels_may_exit();
   {
-    const std::lock_guard nobody_is_inside(inside_);
+    const std::lock_guard no_call_running(call_mutex_);
   }
   // Not before the flags are set, because any CUDA call may wait for a launch that is blocked.
   cudaSetDevice(device.index());
@@ -231,7 +233,7 @@ void Communicator::abort(Device device, const std::function<void()>& kernels_may
 }
 
 void Communicator::shut_down(const Wait& wait) {
-  enter(wait, [&](ncclComm_t handle) { check(ncclCommFinalize(handle), "ncclCommFinalize"); });
+  call_nccl(wait, [&](ncclComm_t handle) { check(ncclCommFinalize(handle), "ncclCommFinalize"); });
   if (ncclComm_t handle = handle_.exchange(nullptr)) check(ncclCommDestroy(handle), "ncclCommDestroy");
 }
 

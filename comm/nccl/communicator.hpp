@@ -25,7 +25,7 @@ inline constexpr int kMostCtas = 64;
 /// NCCL_COMM_BLOCKING says so; a call then includes polling until NCCL has finished it.
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
-  struct Place {
+  struct WindowOffset {
     /// Windows are numbered as they are opened.
     std::size_t window = 0;
     std::size_t offset = 0;
@@ -60,7 +60,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::shared_ptr<void> open_window(std::size_t size_bytes, const Context& context, const Wait& wait);
   /// While this communicator is idle.
   void close_window(const void* data, const Context& context, const Wait& wait);
-  [[nodiscard]] std::optional<Place> place_in_window(const void* data) const;
+  [[nodiscard]] std::optional<WindowOffset> find_in_window(const void* data) const;
 
   /// Throws if NCCL has an asynchronous error to report. It never waits for another thread.
   void check_health();
@@ -85,14 +85,14 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   [[nodiscard]] ncclConfig_t config() const;
   /// Runs `call(handle)` as the one thread inside NCCL, until NCCL has finished it.
   template <class Body>
-  void enter(const Wait& wait, Body call);
+  void call_nccl(const Wait& wait, Body call);
   void await_ready(ncclComm_t handle, const Wait& wait);
   /// Runs `call` on a thread of its own, which is left behind if the group fails or the deadline passes.
-  void run_beside(const Context& context, const Wait& wait, std::function<void(const Wait&)> call);
+  void run_in_background(const Context& context, const Wait& wait, std::function<void(const Wait&)> call);
   /// Has `make` fill in `made`'s handle on such a thread. `made` is aborted unless that succeeds in time.
   void start(const std::shared_ptr<Communicator>& made, const Context& context, Label label,
              std::function<void(const Wait&)> make);
-  void read_place();
+  void query_rank_and_size();
 
   NcclOptions settings_;
   bool blocking_ = true;
@@ -102,7 +102,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   ncclComm_t created_ = nullptr;
   /// Null before the communicator exists, and from when it is being aborted or destroyed.
   std::atomic<ncclComm_t> handle_ = nullptr;
-  std::mutex inside_;
+  std::mutex call_mutex_;
   /// Whether a non-blocking call has been given up on, and NCCL has not been aborted since.
   std::atomic<bool> job_abandoned_ = false;
 

@@ -7,14 +7,14 @@ Graphs::Graphs(const Context& context, const std::shared_ptr<Communicator>& comm
     : launcher_(context, communicator, signals, tuning, true),
       signals_(static_cast<kernels::Signals*>(signals.get())) {}
 
-void Graphs::launch(const Operation& operation, const Launcher::Terms& terms, const Wait& wait) {
+void Graphs::launch(const Operation& operation, const Launcher::Options& options, const Wait& wait) {
   const auto tick = [&](std::uint64_t& counter) {
     cuda::check(kernels::tick(&counter, cuda::native(launcher_.stream())), "the tick kernel");
   };
   leave_marker_in_graph();
   const bool may_hang = !operation.is<op::Compute>();
   if (may_hang) tick(signals_->started_in_graphs);
-  launcher_.launch(operation, terms, wait);
+  launcher_.launch(operation, options, wait);
   if (may_hang) tick(signals_->ended_in_graphs);
 }
 

@@ -18,7 +18,7 @@ class Graphs {
 
   /// Joins the capture of `stream`.
   void wait_stream(Stream stream) { launcher_.wait_stream(stream); }
-  void launch(const Operation& operation, const Launcher::Terms& terms, const Wait& wait);
+  void launch(const Operation& operation, const Launcher::Options& options, const Wait& wait);
   /// Lets the capture of `stream` go on after the operations so far.
   void make_stream_wait(Stream stream);
 

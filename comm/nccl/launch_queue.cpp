@@ -30,34 +30,34 @@ std::shared_ptr<Graphs> LaunchQueue::make_graphs() const {
   return std::make_shared<Graphs>(context_, communicator_, signals_, tuning_);
 }
 
-Ticket LaunchQueue::launch(const Operation& operation, const Signature& signature, bool by_caller, Graphs* graphs,
+Ticket LaunchQueue::launch(const Operation& operation, const Signature& signature, bool from_user, Graphs* graphs,
                            int comm_id, const Label& label) {
   std::uint64_t& history = histories_.at(operation.captured ? 1 : 0);
   if (is_collective(signature.kind)) history = mix(history, comm_id, label.index, signature.digest, operation.captured);
-  const bool compared = operation.is<op::Barrier>() || (by_caller && agreement.compares_collectives);
+  const bool compared = operation.is<op::Barrier>() || (from_user && agreement.compares_collectives);
   const bool confirms = agreement.compares_collectives || agreement.lacks_side_channel;
-  const Launcher::Terms terms{
-      .sums_only = agreement.sums_only,
+  const Launcher::Options options{
+      .avoid_avg = agreement.avoid_avg,
       .compared = compared && context_.size > 1 ? &signature : nullptr,
-      .confirmed = by_caller && confirms && signature.kind != Kind::local && context_.size > 1,
+      .confirmed = from_user && confirms && signature.kind != Kind::local && context_.size > 1,
       .history = signature.kind == Kind::token ? std::exchange(history, 0) : 0,
       // On a window, a collective that the symmetric kernels lack waits for the other ranks and ignores an abort.
       .may_block = signature.arena_offset.has_value()};
-  if (!operation.captured) return launch_now(operation, signature.kind, terms, label);
-  graphs->launch(operation, terms, context_.wait(label));
+  if (!operation.captured) return launch_now(operation, signature.kind, options, label);
+  graphs->launch(operation, options, context_.wait(label));
   watchdog_.note_captured(signature.kind);
   context_.recorder->advance(label, FlightRecorder::State::done);
   return kCapturedTicket;
 }
 
-Ticket LaunchQueue::launch_now(const Operation& operation, Kind kind, const Launcher::Terms& terms,
+Ticket LaunchQueue::launch_now(const Operation& operation, Kind kind, const Launcher::Options& options,
                                const Label& label) {
-  while (const Ticket oldest = watchdog_.blocker()) synchronize(oldest);
+  while (const Ticket oldest = watchdog_.ticket_to_wait_for()) synchronize(oldest);
   const Stream stream = launcher_->stream();
   const Ticket ticket = watchdog_.begin_operation(label, kind);
   cuda::write_when_reached(stream, &signals().started, static_cast<std::uint32_t>(ticket));
   if (operation.timing) timer_.mark_start(*operation.timing, stream);
-  watchdog_.end_operation(launcher_->launch(operation, terms, context_.wait(label)));
+  watchdog_.end_operation(launcher_->launch(operation, options, context_.wait(label)));
   if (operation.timing) EventTimer::mark_end(*operation.timing, stream);
   cuda::write_when_reached(stream, &signals().ended, static_cast<std::uint32_t>(ticket));
   if (!operation.until_token) record_end(ticket);

@@ -20,7 +20,7 @@ class LaunchQueue {
   /// What the ranks agree on at start-up.
   struct Agreement {
     /// Whether NVLS or the symmetric kernels might do the sums.
-    bool sums_only = false;
+    bool avoid_avg = false;
     bool compares_collectives = false;
     bool one_host = false;
     /// Whether nothing but a token would tell a rank that a peer has aborted.
@@ -38,8 +38,8 @@ class LaunchQueue {
   [[nodiscard]] Launcher& launcher() const { return *launcher_; }
   Agreement agreement;
 
-  /// `graphs` must be given if the operation is captured. `by_caller` says that no token will cover the operation.
-  Ticket launch(const Operation& operation, const Signature& signature, bool by_caller, Graphs* graphs, int comm_id,
+  /// `graphs` must be given if the operation is captured. `from_user` says that no token will cover the operation.
+  Ticket launch(const Operation& operation, const Signature& signature, bool from_user, Graphs* graphs, int comm_id,
                 const Label& label);
   [[nodiscard]] std::shared_ptr<Graphs> make_graphs() const;
 
@@ -60,7 +60,7 @@ class LaunchQueue {
   };
 
   [[nodiscard]] kernels::Signals& signals() const { return *static_cast<kernels::Signals*>(signals_.get()); }
-  Ticket launch_now(const Operation& operation, Kind kind, const Launcher::Terms& terms, const Label& label);
+  Ticket launch_now(const Operation& operation, Kind kind, const Launcher::Options& options, const Label& label);
   void record_end(Ticket ticket);
   void shut_down() const noexcept;
 

@@ -22,38 +22,38 @@ void Launcher::wait_stream(Stream stream) {
   pipeline_.wait_stream(event_);
 }
 
-std::size_t Launcher::launch(const Operation& operation, const Terms& terms, const Wait& wait) {
-  stream_.begin_operation({.wait = &wait, .may_block = terms.may_block});
-  dispatch(operation, terms, wait.label());
+std::size_t Launcher::launch(const Operation& operation, const Options& options, const Wait& wait) {
+  stream_.begin_operation({.wait = &wait, .may_block = options.may_block});
+  dispatch(operation, options, wait.label());
   return stream_.queue_entries();
 }
 
-void Launcher::rehearse(std::span<const Operation* const> operations, bool sums_only, const Wait& wait) {
-  stream_.begin_operation({.wait = &wait, .rehearsal = true});
-  pipeline_.set_aside([&] {
-    for (const Operation* operation : operations) dispatch(*operation, {sums_only}, wait.label());
+void Launcher::warm_up(std::span<const Operation* const> operations, bool avoid_avg, const Wait& wait) {
+  stream_.begin_operation({.wait = &wait, .dry_run = true});
+  pipeline_.without_pending([&] {
+    for (const Operation* operation : operations) dispatch(*operation, {avoid_avg}, wait.label());
   });
 }
 
-void Launcher::dispatch(const Operation& operation, const Terms& terms, const Label& label) {
-  terms_ = terms;
+void Launcher::dispatch(const Operation& operation, const Options& options, const Label& label) {
+  options_ = options;
   label_ = label;
   // Draining may launch allgathers, so only what all ranks do may drain the pipeline.
   const bool collective = !operation.is<op::Compute>() && !operation.is<op::Send>() && !operation.is<op::Recv>();
   const bool drains = collective && !operation.until_token;
   if (drains) pipeline_.drain();
-  if (collective && terms.compared != nullptr) checks_.compare(*terms.compared, label);
+  if (collective && options.compared != nullptr) checks_.compare(*options.compared, label);
   std::visit([this](const auto& body) { run(body); }, operation.body);
   if (drains) pipeline_.drain();
   const op::Reduction* reduction = operation.reduction();
   if (reduction != nullptr && !reduction->copies.loads_everything)
     stream_.copy(reduction->copies.stores, reduction->dtype);
-  if (collective && terms.confirmed) checks_.confirm(label);
+  if (collective && options.confirmed) checks_.confirm(label);
 }
 
 void Launcher::run(const op::Compute& compute) {
   stream_.copy(compute.copies.loads, compute.dtype);
-  if (compute.run && !stream_.rehearsal()) compute.run(stream_.kernels());
+  if (compute.run && !stream_.dry_run()) compute.run(stream_.kernels());
   stream_.copy(compute.copies.stores, compute.dtype);
 }
 
@@ -109,12 +109,12 @@ void Launcher::run(const op::Broadcast& broadcast) {
 
 // Comparing the two ends again afterwards confirms a message, because an aborted peer sends no such words.
 void Launcher::run_message(Call::Function function, std::span<const Buffer> buffers, int peer) {
-  if (terms_.compared != nullptr) checks_.compare_message(function, buffers, peer, label_);
+  if (options_.compared != nullptr) checks_.compare_message(function, buffers, peer, label_);
   for (const Buffer& buffer : buffers) {
     stream_.add({function, buffer.data, buffer.data, buffer.count, nccl_type(buffer.dtype), ncclSum, peer});
   }
   stream_.launch();
-  if (terms_.confirmed) checks_.compare_message(function, buffers, peer, label_);
+  if (options_.confirmed) checks_.compare_message(function, buffers, peer, label_);
 }
 
 void Launcher::run(const op::Norm& norm) {

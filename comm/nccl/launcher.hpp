@@ -13,9 +13,9 @@ namespace gradsync::detail::nccl {
 class Launcher {
  public:
   /// What the group has decided about one operation. All but `may_block` must be the same on all ranks.
-  struct Terms {
+  struct Options {
     /// Avoids `ncclAvg`, which would rule out NVLS and is broken on a symmetric window.
-    bool sums_only = false;
+    bool avoid_avg = false;
     /// If given, it is compared across the ranks first.
     const Signature* compared = nullptr;
     /// See `Checks::confirm`.
@@ -40,15 +40,15 @@ class Launcher {
   /// Operations launched from now on start after the work that `stream` has been given so far.
   void wait_stream(Stream stream);
   /// Returns `CommStream::queue_entries`.
-  std::size_t launch(const Operation& operation, const Terms& terms, const Wait& wait);
+  std::size_t launch(const Operation& operation, const Options& options, const Wait& wait);
   /// Collective. Connects and allocates for the operations of a step, and launches nothing.
-  void rehearse(std::span<const Operation* const> operations, bool sums_only, const Wait& wait);
+  void warm_up(std::span<const Operation* const> operations, bool avoid_avg, const Wait& wait);
 
  private:
-  void dispatch(const Operation& operation, const Terms& terms, const Label& label);
+  void dispatch(const Operation& operation, const Options& options, const Label& label);
   void run(const op::Compute& compute);
-  void run(const op::Allreduce& allreduce) { reductions_.launch(allreduce, terms_.sums_only); }
-  void run(const op::ReduceScatter& scatter) { reductions_.launch(scatter, terms_.sums_only); }
+  void run(const op::Allreduce& allreduce) { reductions_.launch(allreduce, options_.avoid_avg); }
+  void run(const op::ReduceScatter& scatter) { reductions_.launch(scatter, options_.avoid_avg); }
   void run(const op::AllgatherShards& gather);
   void run(const op::Allgather& gather);
   void run(const op::Alltoall& exchange);
@@ -58,7 +58,7 @@ class Launcher {
   /// The comparison of signatures, which comes first, is all that a barrier takes.
   void run(const op::Barrier& /*barrier*/) {}
   void run(const op::Norm& norm);
-  void run(const op::StepToken& token) { checks_.check_step(token, terms_.history, label_); }
+  void run(const op::StepToken& token) { checks_.check_step(token, options_.history, label_); }
   void run_message(Call::Function function, std::span<const Buffer> buffers, int peer);
 
   CommStream stream_;
@@ -69,7 +69,7 @@ class Launcher {
   cuda::Event event_;
   std::size_t unpacked_bytes_;
   /// Those of the operation that is being launched.
-  Terms terms_;
+  Options options_;
   Label label_;
   // These are kept between calls, so that a steady step allocates nothing.
   std::vector<Buffer> packed_;

@@ -16,18 +16,18 @@ namespace gradsync::detail::nccl {
 namespace {
 
 /// Whether this rank's device and settings allow NVLS, which pays only beyond two ranks.
-bool switch_may_sum(const Context& context) {
+bool may_use_nvls(const Context& context) {
   const char* enabled = std::getenv("NCCL_NVLS_ENABLE");
   return context.size > 2 && (enabled == nullptr || std::string_view(enabled) != "0") &&
          cuda::supports_multicast(context.device);
 }
 
 /// A number that differs between what NCCL takes for different hosts.
-std::int64_t host_number() {
+std::int64_t host_hash() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
-  const char* posed = std::getenv("NCCL_HOSTID");
-  return static_cast<std::int64_t>(hash_text(posed != nullptr ? posed : name.data()));
+  const char* host_id = std::getenv("NCCL_HOSTID");
+  return static_cast<std::int64_t>(hash_text(host_id != nullptr ? host_id : name.data()));
 }
 
 /// The inputs and outputs of a collective on the caller's buffers. What works in place has only outputs.
@@ -76,7 +76,7 @@ class NcclBackend final : public Backend {
       const cuda::DeviceScope scope(context.device);
       auto queue = std::make_shared<LaunchQueue>(context, std::move(communicator), tuning);
       auto backend = std::make_shared<NcclBackend>(context, std::move(queue), std::make_shared<Order>());
-      backend->introduce();
+      backend->agree_on_settings();
       return backend;
     });
   }
@@ -90,7 +90,7 @@ class NcclBackend final : public Backend {
   Ticket submit(const Operation& operation) override {
     const auto enqueue = [&](const Signature& signature, const Label& label) {
       const cuda::DeviceScope scope(context().device);
-      return queue_->launch(operation, signature, by_caller(operation), operation.captured ? &graphs() : nullptr,
+      return queue_->launch(operation, signature, from_user(operation), operation.captured ? &graphs() : nullptr,
                             context().comm_id, label);
     };
     return record_and_enqueue(operation, [&] { return sign(operation); }, enqueue);
@@ -160,7 +160,7 @@ class NcclBackend final : public Backend {
     const std::lock_guard lock(order()->mutex);
     const FlightRecorder::Scope scope(*context().recorder, context().comm_id, label);
     on_device(
-        [&] { queue_->launcher().rehearse(operations, queue_->agreement.sums_only, context().wait(scope.label())); });
+        [&] { queue_->launcher().warm_up(operations, queue_->agreement.avoid_avg, context().wait(scope.label())); });
   }
 
  private:
@@ -180,18 +180,18 @@ class NcclBackend final : public Backend {
   }
 
   /// Agrees on what all ranks must do alike. Being the first collective, it also makes NCCL connect.
-  void introduce() {
+  void agree_on_settings() {
     const bool compares =
         queue_->communicator().settings().compare_collectives || context().diagnostics.check_operations;
     exchange_ = std::make_unique<HostExchange>(*this, 5, DType::i64);
     const auto largest = exchange_->values<std::int64_t>();
-    largest[0] = switch_may_sum(context()) ? 0 : 1;
+    largest[0] = may_use_nvls(context()) ? 0 : 1;
     largest[1] = compares ? 1 : 0;
-    largest[2] = host_number();
+    largest[2] = host_hash();
     largest[3] = ~largest[2];
     largest[4] = context().monitor->has_channel() ? 0 : 1;
     synchronize(exchange_->reduce({"start-up"}));
-    queue_->agreement = {.sums_only = largest[0] == 0,
+    queue_->agreement = {.avoid_avg = largest[0] == 0,
                          .compares_collectives = largest[1] != 0,
                          .one_host = largest[2] == ~largest[3],
                          .lacks_side_channel = largest[4] != 0};
@@ -237,7 +237,7 @@ class NcclBackend final : public Backend {
   }
 
   /// Whether the caller chose its buffers, so that neither the making of a Reducer nor a token vouches for it.
-  [[nodiscard]] bool by_caller(const Operation& operation) const {
+  [[nodiscard]] bool from_user(const Operation& operation) const {
     return context().comm_id == 0 || operation.is<op::AllgatherShards>();
   }
 
@@ -245,10 +245,10 @@ class NcclBackend final : public Backend {
   // window. So where a buffer lies in a window is part of what all ranks must agree on.
   [[nodiscard]] Signature sign(const Operation& operation) const {
     Signature signature = operation.signature();
-    if (!by_caller(operation)) return signature;
+    if (!from_user(operation)) return signature;
     const auto add = [&](std::span<const Buffer> buffers, std::span<const Buffer> paired, bool are_inputs) {
       for (std::size_t i = 0; i < buffers.size(); ++i) {
-        const auto place = queue_->communicator().place_in_window(buffers[i].data);
+        const auto place = queue_->communicator().find_in_window(buffers[i].data);
         if (!place || buffers[i].count == 0) continue;
         // A rank's own block of an operation in place lies elsewhere on each rank, as NCCL expects.
         const bool own_block = i < paired.size() && paired[i].count > buffers[i].count &&
@@ -280,10 +280,10 @@ class NcclBackend final : public Backend {
     return when_idle({"making a Reducer"}, [&](const Label& label) {
       Communicator& communicator = queue_->communicator();
       auto memory = communicator.open_window(size_bytes, context(), context().wait(label));
-      if (communicator.place_in_window(memory.get())) {
+      if (communicator.find_in_window(memory.get())) {
         window_ = memory.get();
         // For good, since ranks need not close their windows between the same two collectives.
-        queue_->agreement.sums_only = true;
+        queue_->agreement.avoid_avg = true;
       }
       cuda::zero_now(memory.get(), size_bytes, context());
       return memory;

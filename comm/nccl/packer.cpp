@@ -4,7 +4,8 @@ namespace gradsync::detail::nccl {
 
 using Function = Call::Function;
 
-Packer::Cut Packer::cut(std::size_t total, std::size_t element_bytes, bool small_scratch, std::size_t parts) const {
+Packer::Chunking Packer::chunking(std::size_t total, std::size_t element_bytes, bool small_scratch,
+                                  std::size_t parts) const {
   using Scratch = Pipeline::Scratch;
   const std::size_t unit = stream_.ranks() * 64;
   const std::size_t needed_bytes = round_up(total, unit) * element_bytes;
@@ -14,13 +15,13 @@ Packer::Cut Packer::cut(std::size_t total, std::size_t element_bytes, bool small
   return {scratch, room_bytes / (needed_bytes <= room_bytes ? 1 : parts) / element_bytes / unit * unit};
 }
 
-void Packer::note_packing(Concatenation& data, std::size_t begin, std::size_t count, const Buffer& packed) {
+void Packer::add_packing(Concatenation& data, std::size_t begin, std::size_t count, const Buffer& packed) {
   data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
     round_->packing.push_back({piece.data, part_of(packed, offset, piece.count).data, piece.count});
   });
 }
 
-void Packer::note_unpacking(const Buffer& packed, Concatenation& data, std::size_t begin, std::size_t count) {
+void Packer::add_unpacking(const Buffer& packed, Concatenation& data, std::size_t begin, std::size_t count) {
   data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
     round_->unpacking.push_back({part_of(packed, offset, piece.count).data, piece.data, piece.count});
   });
@@ -56,7 +57,7 @@ void Packer::reduce_slices(const Buffer& slices, const Reduction& reduction) {
   void* const received = part_of(round_->memory, slices.count, 0).data;
   stream_.add_all_to_all(part_of(slices, 0, own.count), own.count, received);
   stream_.launch();
-  if (stream_.rehearsal()) return;
+  if (stream_.dry_run()) return;
   const Arithmetic& arithmetic = reduction.in_rank_order->arithmetic;
   const double* weights = reduction.in_rank_order->weights;
   const kernels::OrderedSum sum{
@@ -77,14 +78,14 @@ void Packer::allreduce(std::span<const Buffer> sources, std::span<const Buffer> 
   if (size_of(reduction.wire) > size_of(reduction.dtype)) return allreduce_widened(sources, targets, reduction);
   const bool in_order = reduction.in_rank_order != nullptr;
   const std::size_t total = total_count(sources);
-  const auto [scratch, most] = cut(total, size_of(reduction.wire) * (in_order ? 2 : 1), reduction.small_scratch);
+  const auto [scratch, most] = chunking(total, size_of(reduction.wire) * (in_order ? 2 : 1), reduction.small_scratch);
   Concatenation from(sources);
   Concatenation to(targets);
   for (std::size_t begin = 0; begin < total; begin += most) {
     const std::size_t count = std::min(most, total - begin);
     const Buffer slices = begin_sliced_round(scratch, Slice::stride(count, stream_.ranks()), reduction);
-    note_packing(from, begin, count, slices);
-    note_unpacking(slices, to, begin, count);
+    add_packing(from, begin, count, slices);
+    add_unpacking(slices, to, begin, count);
     pack(reduction, begin == 0);
     if (in_order) {
       reduce_slices(slices, reduction);
@@ -104,7 +105,7 @@ void Packer::allreduce(std::span<const Buffer> sources, std::span<const Buffer> 
 void Packer::allreduce_widened(std::span<const Buffer> sources, std::span<const Buffer> targets,
                                const Reduction& reduction) {
   const std::size_t unit = stream_.ranks() * 64;
-  const auto [scratch, most] = cut(total_count(sources), size_of(reduction.wire), false, 1);
+  const auto [scratch, most] = chunking(total_count(sources), size_of(reduction.wire), false, 1);
   std::size_t filled = 0;
   for (std::size_t i = 0; i < sources.size(); ++i) {
     for (std::size_t begin = 0; begin < sources[i].count;) {
@@ -154,15 +155,15 @@ void Packer::reduce_scatter(Shards& sources, std::span<const Buffer> targets, co
   const std::size_t ranks = stream_.ranks();
   const std::size_t self = stream_.self();
   const std::size_t copies = reduction.in_rank_order != nullptr ? 2 : 1;
-  const auto [scratch, round_count] = cut(ranks * sources.longest(), copies * size_of(reduction.wire), false);
+  const auto [scratch, round_count] = chunking(ranks * sources.longest(), copies * size_of(reduction.wire), false);
   const std::size_t most = round_count / ranks;
   Concatenation to(targets);
   for (std::size_t begin = 0; begin < sources.longest(); begin += most) {
     const Buffer slices = begin_sliced_round(scratch, Slice::stride(sources.count(0, begin, most), 1), reduction);
     for (std::size_t owner = 0; owner < ranks; ++owner) {
-      note_packing(sources.of(owner), begin, sources.count(owner, begin, most), Slice::of(slices, ranks, owner));
+      add_packing(sources.of(owner), begin, sources.count(owner, begin, most), Slice::of(slices, ranks, owner));
     }
-    note_unpacking(Slice::of(slices, ranks, self), to, begin, sources.count(self, begin, most));
+    add_unpacking(Slice::of(slices, ranks, self), to, begin, sources.count(self, begin, most));
     pack(reduction, begin == 0);
     reduce_slices(slices, reduction);
     pipeline_.end_round();
@@ -171,15 +172,15 @@ void Packer::reduce_scatter(Shards& sources, std::span<const Buffer> targets, co
 
 void Packer::all_gather(Shards& shards, DType dtype) {
   const std::size_t ranks = stream_.ranks();
-  const auto [scratch, round_count] = cut(ranks * shards.longest(), size_of(dtype), false);
+  const auto [scratch, round_count] = chunking(ranks * shards.longest(), size_of(dtype), false);
   const std::size_t most = round_count / ranks;
   for (std::size_t begin = 0; begin < shards.longest(); begin += most) {
     const Buffer slices = begin_sliced_round(scratch, Slice::stride(shards.count(0, begin, most), 1), {dtype, dtype});
     for (std::size_t owner = 0; owner < ranks; ++owner) {
       const Buffer slice = Slice::of(slices, ranks, owner);
       const std::size_t count = shards.count(owner, begin, most);
-      owner == stream_.self() ? note_packing(shards.of(owner), begin, count, slice)
-                              : note_unpacking(slice, shards.of(owner), begin, count);
+      owner == stream_.self() ? add_packing(shards.of(owner), begin, count, slice)
+                              : add_unpacking(slice, shards.of(owner), begin, count);
     }
     pipeline_.pack();
     add_all_gather(slices);
@@ -190,14 +191,14 @@ void Packer::all_gather(Shards& shards, DType dtype) {
 
 void Packer::broadcast(std::span<const Buffer> bytes, int root) {
   const std::size_t total = total_count(bytes);
-  const auto [scratch, most] = cut(total, 1, true);
+  const auto [scratch, most] = chunking(total, 1, true);
   Concatenation data(bytes);
   for (std::size_t begin = 0; begin < total; begin += most) {
     const std::size_t count = std::min(most, total - begin);
     round_ = &pipeline_.begin_round(scratch, count, DType::u8, DType::u8);
     const Buffer& packed = round_->memory;
-    root == stream_.context().rank ? note_packing(data, begin, count, packed)
-                                   : note_unpacking(packed, data, begin, count);
+    root == stream_.context().rank ? add_packing(data, begin, count, packed)
+                                   : add_unpacking(packed, data, begin, count);
     pipeline_.pack();
     stream_.add(
         {.function = Function::broadcast, .from = packed.data, .to = packed.data, .count = count, .peer = root});

@@ -41,7 +41,7 @@ class Packer {
   void broadcast(std::span<const Buffer> bytes, int root);
 
  private:
-  struct Cut {
+  struct Chunking {
     Pipeline::Scratch scratch;
     /// The most elements of a round, as a multiple of 64 for each rank.
     std::size_t count;
@@ -54,7 +54,8 @@ class Packer {
 
   /// For `total` elements that each take `element_bytes` of scratch memory. Unless they fit in one round, a round takes
   /// one of `parts` of that memory.
-  [[nodiscard]] Cut cut(std::size_t total, std::size_t element_bytes, bool small_scratch, std::size_t parts = 2) const;
+  [[nodiscard]] Chunking chunking(std::size_t total, std::size_t element_bytes, bool small_scratch,
+                                  std::size_t parts = 2) const;
   void allreduce_widened(std::span<const Buffer> sources, std::span<const Buffer> targets, const Reduction& reduction);
   void send_widened_round(Pipeline::Scratch scratch, std::size_t count, const Reduction& reduction);
   /// The scratch memory of a round of one slice for each rank, without what a sum in rank order receives into.
@@ -64,8 +65,8 @@ class Packer {
   void reduce_slices(const Buffer& slices, const Reduction& reduction);
   void add_all_gather(const Buffer& slices);
   /// These note the copies of [begin, begin + count) of `data` to and from the start of `packed`.
-  void note_packing(Concatenation& data, std::size_t begin, std::size_t count, const Buffer& packed);
-  void note_unpacking(const Buffer& packed, Concatenation& data, std::size_t begin, std::size_t count);
+  void add_packing(Concatenation& data, std::size_t begin, std::size_t count, const Buffer& packed);
+  void add_unpacking(const Buffer& packed, Concatenation& data, std::size_t begin, std::size_t count);
 
   CommStream& stream_;
   Pipeline& pipeline_;

@@ -16,7 +16,8 @@ bool overlaps(const Buffer& buffer, const void* data, std::size_t length_bytes) 
 }  // namespace
 
 Pipeline::Pipeline(CommStream& stream, const Tuning& tuning, int most_blocks, bool captured)
-    : stream_(stream), copier_(stream.context().device, stream.context().timeout, side_.view(), most_blocks, captured) {
+    : stream_(stream),
+      kernels_(stream.context().device, stream.context().timeout, pack_stream_.view(), most_blocks, captured) {
   // However many ranks there are, each half must have room for the terms and the sum of a slice for each.
   const std::size_t least_bytes = 4 * stream.ranks() * 64 * sizeof(double);
   small_.size_bytes = std::max(tuning.small_scratch_bytes, least_bytes);
@@ -27,19 +28,19 @@ Pipeline::Pipeline(CommStream& stream, const Tuning& tuning, int most_blocks, bo
 // communication stream, which is busy with the last round. Only the buckets of a step leave rounds pending, and no
 // bucket reads what another writes.
 void Pipeline::wait_stream(const cuda::Event& event) {
-  if (!pending_.empty()) event.make_stream_wait(side_.view());
+  if (!pending_.empty()) event.make_stream_wait(pack_stream_.view());
 }
 
 void Pipeline::begin_operation(std::span<const Segment> loads, DType dtype) {
-  if (stream_.rehearsal()) return;
+  if (stream_.dry_run()) return;
   if (pending_.empty()) {
     event_.record(stream_.view());
-    event_.make_stream_wait(side_.view());
+    event_.make_stream_wait(pack_stream_.view());
   }
-  copier_.copy(loads, dtype);
+  kernels_.copy(loads, dtype);
 }
 
-std::byte* Pipeline::claim(Block& block, std::size_t size_bytes) {
+std::byte* Pipeline::reserve(Block& block, std::size_t size_bytes) {
   if (!block.memory) block.memory = cuda::allocate_zeroed(block.size_bytes, stream_.context());
   auto* const start = static_cast<std::byte*>(block.memory.get());
   std::size_t offset = 0;
@@ -50,19 +51,19 @@ std::byte* Pipeline::claim(Block& block, std::size_t size_bytes) {
   }
   if (offset + size_bytes > block.size_bytes) offset = 0;
 
-  std::size_t in_the_way = pending_.size() == kMostPending ? 1 : 0;
+  std::size_t overlapping = pending_.size() == kMostPending ? 1 : 0;
   std::size_t position = 0;
   for (const Round& round : pending_) {
     ++position;
-    if (overlaps(round.memory, start + offset, size_bytes)) in_the_way = position;
+    if (overlaps(round.memory, start + offset, size_bytes)) overlapping = position;
   }
   // Once a kernel is needed it takes all that it can. The newest round is likely to be on the wire still.
-  if (in_the_way > 0) unpack_oldest(std::max(in_the_way, pending_.size() - 1));
+  if (overlapping > 0) unpack_oldest(std::max(overlapping, pending_.size() - 1));
   return start + offset;
 }
 
 Pipeline::Round& Pipeline::begin_round(Scratch scratch, std::size_t count, DType wire, DType dtype) {
-  std::byte* memory = claim(scratch == Scratch::small ? small_ : large_, count * size_of(wire));
+  std::byte* memory = reserve(scratch == Scratch::small ? small_ : large_, count * size_of(wire));
   if (spare_.empty()) spare_.emplace_back();
   Round& round = spare_.front();
   round.memory = {memory, count, wire};
@@ -74,14 +75,14 @@ Pipeline::Round& Pipeline::begin_round(Scratch scratch, std::size_t count, DType
 }
 
 void Pipeline::pack(const kernels::Transform& transform) {
-  if (stream_.rehearsal()) return;
+  if (stream_.dry_run()) return;
   const Round& round = spare_.front();
-  copier_.copy(round.packing, round.dtype, round.memory.dtype, transform);
-  join_side_stream();
+  kernels_.copy(round.packing, round.dtype, round.memory.dtype, transform);
+  wait_for_pack_stream();
 }
 
 void Pipeline::end_round() {
-  if (!stream_.rehearsal()) spare_.front().sent.record(stream_.view());
+  if (!stream_.dry_run()) spare_.front().sent.record(stream_.view());
   pending_.splice(pending_.end(), spare_, spare_.begin());
 }
 
@@ -89,12 +90,12 @@ void Pipeline::unpack_oldest(std::size_t rounds) {
   const auto last = std::next(pending_.begin(), static_cast<std::ptrdiff_t>(rounds));
   for (auto round = pending_.begin(); round != last; ++round) {
     for (const Call& gather : round->gathers) stream_.add(gather);
-    if (stream_.rehearsal()) continue;
+    if (stream_.dry_run()) continue;
     merged_.insert(merged_.end(), round->unpacking.begin(), round->unpacking.end());
     const auto next = std::next(round);
     if (next != last && next->dtype == round->dtype && next->memory.dtype == round->memory.dtype) continue;
-    round->sent.make_stream_wait(side_.view());
-    copier_.copy(merged_, round->memory.dtype, round->dtype);
+    round->sent.make_stream_wait(pack_stream_.view());
+    kernels_.copy(merged_, round->memory.dtype, round->dtype);
     merged_.clear();
   }
   spare_.splice(spare_.end(), pending_, pending_.begin(), last);
@@ -105,12 +106,12 @@ void Pipeline::drain() {
   // The older rounds are unpacked while the newest is on the wire.
   unpack_oldest(pending_.size() - 1);
   unpack_oldest(1);
-  if (!stream_.rehearsal()) join_side_stream();
+  if (!stream_.dry_run()) wait_for_pack_stream();
   stream_.launch();
 }
 
-void Pipeline::join_side_stream() {
-  event_.record(side_.view());
+void Pipeline::wait_for_pack_stream() {
+  event_.record(pack_stream_.view());
   event_.make_stream_wait(stream_.view());
 }
 

@@ -37,8 +37,8 @@ class Pipeline {
   Pipeline(CommStream& stream, const Tuning& tuning, int most_blocks, bool captured);
 
   [[nodiscard]] std::size_t size_bytes(Scratch scratch) const { return block_of(scratch).size_bytes; }
-  [[nodiscard]] bool idle() const { return side_.idle(); }
-  void forget_tables() { copier_.forget_tables(); }
+  [[nodiscard]] bool idle() const { return pack_stream_.idle(); }
+  void forget_tables() { kernels_.forget_tables(); }
 
   /// The next round is packed after `event`, which the communication stream is made to wait for too.
   void wait_stream(const cuda::Event& event);
@@ -56,7 +56,7 @@ class Pipeline {
 
   /// Runs `call` as if no round were pending, and drops those that it leaves.
   template <class Body>
-  void set_aside(Body call) {
+  void without_pending(Body call) {
     std::list<Round> real;
     real.swap(pending_);
     call();
@@ -72,13 +72,13 @@ class Pipeline {
   };
 
   [[nodiscard]] const Block& block_of(Scratch scratch) const { return scratch == Scratch::small ? small_ : large_; }
-  std::byte* claim(Block& block, std::size_t size_bytes);
+  std::byte* reserve(Block& block, std::size_t size_bytes);
   void unpack_oldest(std::size_t rounds);
-  void join_side_stream();
+  void wait_for_pack_stream();
 
   CommStream& stream_;
-  cuda::OwnedStream side_;
-  cuda::Kernels copier_;
+  cuda::OwnedStream pack_stream_;
+  cuda::Kernels kernels_;
   cuda::Event event_;
   Block small_;
   Block large_;

@@ -18,8 +18,8 @@ ncclRedOp_t nccl_op(ReduceOp op) {
 
 bool scales(const kernels::Transform& transform) { return transform.scale != 1 || transform.weight != nullptr; }
 
-bool must_pack(const Packer::Reduction& recipe) {
-  return recipe.wire != recipe.dtype || recipe.in_rank_order != nullptr;
+bool must_pack(const Packer::Reduction& params) {
+  return params.wire != params.dtype || params.in_rank_order != nullptr;
 }
 
 // ncclAvg multiplies each term by 1/n rounded to the terms' own type, which for 16 bits is a bias of up to 0.4%. On
@@ -31,25 +31,25 @@ bool nccl_can_average(DType dtype, const Arithmetic& arithmetic, std::size_t ran
 
 }  // namespace
 
-Packer::Reduction Reductions::recipe_for(const op::Reduction& reduction, bool sums_only) const {
+Packer::Reduction Reductions::params_for(const op::Reduction& reduction, bool avoid_avg) const {
   const Arithmetic& arithmetic = reduction.arithmetic;
   const DType dtype = reduction.dtype;
-  Packer::Reduction recipe{dtype, arithmetic.wire_type(dtype, summation_on(stream_.ranks())), nccl_op(arithmetic.op)};
-  if (!is_floating(dtype) || !arithmetic.adds()) return recipe;
+  Packer::Reduction params{dtype, arithmetic.wire_type(dtype, summation_on(stream_.ranks())), nccl_op(arithmetic.op)};
+  if (!is_floating(dtype) || !arithmetic.adds()) return params;
   if (arithmetic.deterministic) {
-    recipe.in_rank_order = &reduction;
-    return recipe;
+    params.in_rank_order = &reduction;
+    return params;
   }
   const bool weighted = reduction.weights != nullptr;
-  const bool copied_anyway = reduction.copies.loads_everything || recipe.wire != dtype;
-  if (!copied_anyway && !weighted && !sums_only && nccl_can_average(dtype, arithmetic, stream_.ranks())) return recipe;
-  recipe.op = ncclSum;
-  recipe.transform.scale = arithmetic.scale / (weighted ? 1 : arithmetic.divisor(stream_.context().size));
+  const bool copied_anyway = reduction.copies.loads_everything || params.wire != dtype;
+  if (!copied_anyway && !weighted && !avoid_avg && nccl_can_average(dtype, arithmetic, stream_.ranks())) return params;
+  params.op = ncclSum;
+  params.transform.scale = arithmetic.scale / (weighted ? 1 : arithmetic.divisor(stream_.context().size));
   if (weighted) {
-    recipe.transform.weight = reduction.weights + stream_.self();
-    recipe.transform.total = arithmetic.op == ReduceOp::mean ? reduction.weights + stream_.ranks() : nullptr;
+    params.transform.weight = reduction.weights + stream_.self();
+    params.transform.total = arithmetic.op == ReduceOp::mean ? reduction.weights + stream_.ranks() : nullptr;
   }
-  return recipe;
+  return params;
 }
 
 void Reductions::clear_lists() {
@@ -84,13 +84,13 @@ void Reductions::begin_packing(const op::Reduction& reduction, TargetOf target_o
   }
 }
 
-void Reductions::launch(const op::Allreduce& allreduce, bool sums_only) {
-  Packer::Reduction recipe = recipe_for(allreduce, sums_only);
+void Reductions::launch(const op::Allreduce& allreduce, bool avoid_avg) {
+  Packer::Reduction params = params_for(allreduce, avoid_avg);
   const auto is_small = [&](const Buffer& buffer) { return size_bytes(buffer) < unpacked_bytes_ / 8; };
   const auto small_calls =
       std::ranges::count_if(allreduce.buffers, [&](auto& b) { return b.count > 0 && is_small(b); });
   const bool pack_small = std::cmp_greater(small_calls, kMostSmallCalls);
-  const bool pack_all = must_pack(recipe) || (pack_small && allreduce.copies.loads_everything);
+  const bool pack_all = must_pack(params) || (pack_small && allreduce.copies.loads_everything);
   clear_lists();
   for (const Buffer& buffer : allreduce.buffers) {
     if (pack_all || (pack_small && is_small(buffer))) {
@@ -98,15 +98,15 @@ void Reductions::launch(const op::Allreduce& allreduce, bool sums_only) {
       continue;
     }
     stream_.add(
-        {Call::Function::all_reduce, buffer.data, buffer.data, buffer.count, nccl_type(buffer.dtype), recipe.op});
-    if (scales(recipe.transform)) scaled_.push_back({buffer.data, buffer.data, buffer.count});
+        {Call::Function::all_reduce, buffer.data, buffer.data, buffer.count, nccl_type(buffer.dtype), params.op});
+    if (scales(params.transform)) scaled_.push_back({buffer.data, buffer.data, buffer.count});
   }
-  if (total_count(sources_) == 0) return launch_direct(allreduce, recipe.transform);
+  if (total_count(sources_) == 0) return launch_direct(allreduce, params.transform);
   targets_ = sources_;
-  recipe.scaled_in_place = scaled_;
-  recipe.small_scratch = !pack_all;
+  params.scaled_in_place = scaled_;
+  params.small_scratch = !pack_all;
   begin_packing(allreduce, std::identity());
-  packer_.allreduce(sources_, targets_, recipe);
+  packer_.allreduce(sources_, targets_, params);
 }
 
 bool Reductions::scatters_directly(const op::ReduceScatter& scatter, const Buffer& buffer) const {
@@ -115,43 +115,43 @@ bool Reductions::scatters_directly(const op::ReduceScatter& scatter, const Buffe
          (stream_.ranks() <= kMostDirectOwners || has_equal_shards(buffer, stream_.ranks()));
 }
 
-void Reductions::launch(const op::ReduceScatter& scatter, bool sums_only) {
-  Packer::Reduction recipe = recipe_for(scatter, sums_only);
+void Reductions::launch(const op::ReduceScatter& scatter, bool avoid_avg) {
+  Packer::Reduction params = params_for(scatter, avoid_avg);
   const std::size_t ranks = stream_.ranks();
   const bool blocks = scatter.partition == Partition::blocks;
   clear_lists();
   for (std::size_t i = 0; i < scatter.buffers.size(); ++i) {
     const Buffer& buffer = scatter.buffers[i];
     const Buffer& output = scatter.outputs[i];
-    if (must_pack(recipe) || !scatters_directly(scatter, buffer)) {
+    if (must_pack(params) || !scatters_directly(scatter, buffer)) {
       sources_.push_back(buffer);
       targets_.push_back(output);
       continue;
     }
     const ncclDataType_t type = nccl_type(buffer.dtype);
     if (blocks || has_equal_shards(buffer, ranks)) {
-      stream_.add({Call::Function::reduce_scatter, buffer.data, output.data, output.count, type, recipe.op});
+      stream_.add({Call::Function::reduce_scatter, buffer.data, output.data, output.count, type, params.op});
     } else {
       for (std::size_t owner = 0; owner < ranks; ++owner) {
         const Buffer shard = Slice::of(buffer, ranks, owner);
         stream_.add(
-            {Call::Function::reduce, shard.data, shard.data, shard.count, type, recipe.op, static_cast<int>(owner)});
+            {Call::Function::reduce, shard.data, shard.data, shard.count, type, params.op, static_cast<int>(owner)});
       }
     }
     // Blocks are the caller's and may only be read, so their sum is scaled afterwards, in the output.
     const Buffer& scaled = blocks ? output : buffer;
-    if (scales(recipe.transform) && scaled.count > 0) scaled_.push_back({scaled.data, scaled.data, scaled.count});
+    if (scales(params.transform) && scaled.count > 0) scaled_.push_back({scaled.data, scaled.data, scaled.count});
   }
   if (total_count(sources_) > 0) {
-    recipe.scaled_in_place = scaled_;
-    begin_packing(scatter, [&](const Buffer& home) { return Slice::of(home, ranks, stream_.self()); });
+    params.scaled_in_place = scaled_;
+    begin_packing(scatter, [&](const Buffer& buffer) { return Slice::of(buffer, ranks, stream_.self()); });
     shards_.assign(sources_, scatter.partition, ranks);
-    packer_.reduce_scatter(shards_, targets_, recipe);
+    packer_.reduce_scatter(shards_, targets_, params);
   } else if (blocks) {
     stream_.launch();
-    stream_.copy(scaled_, scatter.dtype, recipe.transform);
+    stream_.copy(scaled_, scatter.dtype, params.transform);
   } else {
-    launch_direct(scatter, recipe.transform);
+    launch_direct(scatter, params.transform);
   }
 }
 

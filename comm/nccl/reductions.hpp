@@ -15,18 +15,18 @@ class Reductions {
       : stream_(stream), pipeline_(pipeline), packer_(packer), unpacked_bytes_(tuning.unpacked_bytes) {}
 
   // These leave packed rounds pending in the pipeline, and leave the stores to the caller unless `loads_everything`.
-  // `sums_only` rules out `ncclAvg`.
+  // `avoid_avg` rules out `ncclAvg`.
 
-  void launch(const op::Allreduce& allreduce, bool sums_only);
-  void launch(const op::ReduceScatter& scatter, bool sums_only);
+  void launch(const op::Allreduce& allreduce, bool avoid_avg);
+  void launch(const op::ReduceScatter& scatter, bool avoid_avg);
 
  private:
-  [[nodiscard]] Packer::Reduction recipe_for(const op::Reduction& reduction, bool sums_only) const;
+  [[nodiscard]] Packer::Reduction params_for(const op::Reduction& reduction, bool avoid_avg) const;
   [[nodiscard]] bool scatters_directly(const op::ReduceScatter& scatter, const Buffer& buffer) const;
   void clear_lists();
   /// Launches the direct calls, when nothing is packed.
   void launch_direct(const op::Reduction& reduction, const kernels::Transform& transform);
-  /// Where the loads and stores are a whole copy, makes packing and unpacking take their place. `target_of(home)` is
+  /// Where the loads and stores are a whole copy, makes packing and unpacking take their place. `target_of(buffer)` is
   /// the part of a buffer that receives a result.
   template <class TargetOf>
   void begin_packing(const op::Reduction& reduction, TargetOf target_of);

@@ -71,7 +71,7 @@ void Watchdog::stop() noexcept {
   if (thread_.joinable()) thread_.join();
 }
 
-Ticket Watchdog::blocker() {
+Ticket Watchdog::ticket_to_wait_for() {
   const std::lock_guard lock(mutex_);
   if (queue_entries_ >= kMostQueueEntries) retire_locked();
   return queue_entries_ >= kMostQueueEntries ? succeeded_ + 1 : 0;
@@ -82,16 +82,16 @@ Ticket Watchdog::begin_operation(const Label& label, Kind kind) {
   if (spare_.empty()) retire_locked();
   if (spare_.empty()) spare_.emplace_back();
   spare_.front() = {label};
-  if (flights_.empty()) since_ = Clock::now();
-  flights_.splice(flights_.end(), spare_, spare_.begin());
-  const Ticket ticket = succeeded_ + flights_.size();
+  if (in_flight_.empty()) since_ = Clock::now();
+  in_flight_.splice(in_flight_.end(), spare_, spare_.begin());
+  const Ticket ticket = succeeded_ + in_flight_.size();
   if (kind == Kind::overwriting && context_.size > 1) alarm_->last_overwriting = ticket;
   return ticket;
 }
 
 void Watchdog::end_operation(std::size_t queue_entries) {
   const std::lock_guard lock(mutex_);
-  flights_.back().queue_entries = queue_entries;
+  in_flight_.back().queue_entries = queue_entries;
   queue_entries_ += queue_entries;
 }
 
@@ -102,10 +102,10 @@ void Watchdog::note_captured(Kind kind) {
 void Watchdog::retire_locked() {
   // An aborted kernel exits normally, and the stream goes on over garbage. `failed` is set before an abort and by a
   // check that fails, so an operation counts only if that is still clear after its end has been seen.
-  while (!flights_.empty() && has_reached(signals_.ended, succeeded_ + 1) && read(signals_.failed) == 0) {
-    context_.recorder->advance(flights_.front().label, FlightRecorder::State::done);
-    queue_entries_ -= flights_.front().queue_entries;
-    spare_.splice(spare_.end(), flights_, flights_.begin());
+  while (!in_flight_.empty() && has_reached(signals_.ended, succeeded_ + 1) && read(signals_.failed) == 0) {
+    context_.recorder->advance(in_flight_.front().label, FlightRecorder::State::done);
+    queue_entries_ -= in_flight_.front().queue_entries;
+    spare_.splice(spare_.end(), in_flight_, in_flight_.begin());
     ++succeeded_;
     since_ = Clock::now();
   }
@@ -123,7 +123,7 @@ bool Watchdog::succeeded(Ticket ticket) {
 
 void Watchdog::quiesce() noexcept {
   std::unique_lock lock(mutex_);
-  const Ticket last = succeeded_ + flights_.size();
+  const Ticket last = succeeded_ + in_flight_.size();
   retire_locked();
   changed_.wait(lock, [&] { return stopping_ || aborted_ || (succeeded_ >= last && !context_.failure->happened()); });
 }
@@ -133,8 +133,8 @@ void Watchdog::check_deadline(std::unique_lock<std::mutex>& lock) {
   const auto now = Clock::now();
   retire_locked();
   changed_.notify_all();
-  const bool busy = !flights_.empty();
-  const Wait wait(*context_.failure, context_.timeout, busy ? flights_.front().label : Label(), since_);
+  const bool busy = !in_flight_.empty();
+  const Wait wait(*context_.failure, context_.timeout, busy ? in_flight_.front().label : Label(), since_);
   // This tells a rank whose device is late from one that is waiting for it.
   if (busy && has_reached(signals_.started, succeeded_ + 1))
     context_.recorder->advance(wait.label(), FlightRecorder::State::started);
@@ -192,7 +192,7 @@ void Watchdog::run() {
 
 void Watchdog::abort() {
   std::unique_lock lock(mutex_);
-  const bool busy = !flights_.empty() || graph_running();
+  const bool busy = !in_flight_.empty() || graph_running();
   lock.unlock();
   if (busy) {
     // The application may be blocked on a stream, and hear of the error only at its next call.
@@ -203,13 +203,13 @@ void Watchdog::abort() {
   }
 
   const auto deadline = Clock::now() + kGrace;
-  const auto at_rest = std::make_shared<std::atomic<bool>>(false);
+  const auto stopped = std::make_shared<std::atomic<bool>>(false);
   const auto stop_device = [=, communicator = communicator_, alarm = alarm_, device = context_.device,
                             idle = device_idle_] {
     communicator->abort(device, [&] { std::atomic_ref(alarm->signals().released).store(1); });
-    *at_rest = poll_until(deadline, std::cref(idle));
+    *stopped = poll_until(deadline, std::cref(idle));
   };
-  if (!run_until(deadline, stop_device) || !*at_rest) context_.failure->mark_memory_at_risk();
+  if (!run_until(deadline, stop_device) || !*stopped) context_.failure->mark_memory_at_risk();
 
   lock.lock();
   aborted_ = true;

@@ -30,7 +30,7 @@ class Watchdog {
 
   /// The operation to wait for before another may be launched, or 0. A launch behind a full queue would block inside
   /// NCCL, where not every wait notices an abort.
-  Ticket blocker();
+  Ticket ticket_to_wait_for();
   /// Before an operation is launched, so that the deadline covers the launch. The stream must write the ticket to
   /// `Signals::started` before the operation and to `Signals::ended` after it.
   Ticket begin_operation(const Label& label, Kind kind);
@@ -51,7 +51,7 @@ class Watchdog {
  private:
   class DeviceAlarm;
 
-  struct Flight {
+  struct InFlight {
     Label label{};
     std::size_t queue_entries = 0;
   };
@@ -74,8 +74,8 @@ class Watchdog {
   std::mutex mutex_;
   std::condition_variable changed_;
   /// Oldest first. Nodes are reused.
-  std::list<Flight> flights_;
-  std::list<Flight> spare_;
+  std::list<InFlight> in_flight_;
+  std::list<InFlight> spare_;
   std::size_t queue_entries_ = 0;
   std::atomic<Ticket> succeeded_ = 0;
   /// When the oldest flight became the oldest.

@@ -19,15 +19,15 @@ class BucketRebuilder {
   [[nodiscard]] Plan first_plan() const;
   /// Call at the end of every step. If rank 0 did not play a `whole_pass`, the next step's order is taken instead.
   /// Returns 0 if nothing was sent.
-  Ticket share(std::span<const ParameterId> order, bool whole_pass, std::int64_t step);
+  Ticket broadcast_order(std::span<const ParameterId> order, bool whole_pass, std::int64_t step);
   [[nodiscard]] bool is_final() const { return state_ == State::final; }
   /// Whether `take_new_plan` would wait for the order.
-  [[nodiscard]] bool awaits_order() const { return state_ == State::order_on_its_way; }
+  [[nodiscard]] bool awaits_order() const { return state_ == State::order_in_flight; }
   /// The second plan, once.
   std::optional<Plan> take_new_plan();
 
  private:
-  enum class State : std::uint8_t { watching, order_on_its_way, final };
+  enum class State : std::uint8_t { recording, order_in_flight, final };
 
   [[nodiscard]] Plan plan_for(std::span<const ParameterId> seen) const;
 

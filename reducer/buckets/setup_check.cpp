@@ -12,17 +12,17 @@ namespace {
 
 constexpr Label kLabel{"making a Reducer"};
 
-struct Fact {
-  std::string topic;
+struct Setting {
+  std::string name;
   /// Printable, so it has no line break.
   std::string value;
 };
 
 /// A list ends with a fact that says so. The first difference is then always between two facts on one topic.
-std::vector<Fact> facts_of(const ParameterTable& table, const ReducerOptions& options) {
-  std::vector<Fact> facts;
-  const auto add = [&](std::string topic, const auto& value) {
-    facts.push_back({std::move(topic), fmt::to_string(value)});
+std::vector<Setting> settings_of(const ParameterTable& table, const ReducerOptions& options) {
+  std::vector<Setting> settings;
+  const auto add = [&](std::string name, const auto& value) {
+    settings.push_back({std::move(name), fmt::to_string(value)});
   };
   add("the version of gradsync", GRADSYNC_VERSION);
   const Overloaded text_of{[](Storage storage) { return name_of(storage); }, [](ReduceOp op) { return name_of(op); },
@@ -40,15 +40,15 @@ std::vector<Fact> facts_of(const ParameterTable& table, const ReducerOptions& op
   add("the plan", options.plan ? "one given" : "none given");
   const std::vector<Bucket> buckets = options.plan.value_or(Plan()).buckets;
   for (std::size_t index = 0; index < buckets.size(); ++index) {
-    const std::string topic = fmt::format("bucket {} of the plan", index);
-    for (const ParameterId id : buckets[index].parameters) add(topic, table.quoted(id) + " next");
-    add(topic, "no more");
+    const std::string name = fmt::format("bucket {} of the plan", index);
+    for (const ParameterId id : buckets[index].parameters) add(name, table.quoted(id) + " next");
+    add(name, "no more");
   }
-  return facts;
+  return settings;
 }
 
 /// Collective, and only for a group that is about to fail.
-std::string share_text(Backend& backend, int from, const std::string& text) {
+std::string broadcast_text(Backend& backend, int from, const std::string& text) {
   const bool own = backend.context().rank == from;
   HostExchange length(backend, 1, DType::i64);
   length.values<std::int64_t>()[0] = own ? std::ssize(text) : 0;
@@ -60,11 +60,11 @@ std::string share_text(Backend& backend, int from, const std::string& text) {
   return {shared.begin(), shared.end()};
 }
 
-[[noreturn]] void fail_with_first_difference(Backend& backend, const std::vector<Fact>& facts) {
+[[noreturn]] void fail_with_first_difference(Backend& backend, const std::vector<Setting>& settings) {
   const Context& context = backend.context();
   std::string lines;
-  for (const Fact& fact : facts) lines += fact.value + '\n';
-  const std::string lines_of_first = share_text(backend, 0, lines);
+  for (const Setting& setting : settings) lines += setting.value + '\n';
+  const std::string lines_of_first = broadcast_text(backend, 0, lines);
   const auto differs_at = std::ranges::mismatch(lines, lines_of_first).in1;
 
   constexpr std::int64_t kNowhere = std::numeric_limits<std::int64_t>::max();
@@ -79,14 +79,14 @@ std::string share_text(Backend& backend, int from, const std::string& text) {
     if (places[static_cast<std::size_t>(rank)] == place) culprits.push_back(rank);
   }
 
-  const Fact& own = facts.at(static_cast<std::size_t>(place));
+  const Setting& own = settings.at(static_cast<std::size_t>(place));
   const int other = culprits[0];
-  const std::string first_value = share_text(backend, 0, own.value);
-  const std::string other_value = share_text(backend, other, own.value);
+  const std::string first_value = broadcast_text(backend, 0, own.value);
+  const std::string other_value = broadcast_text(backend, other, own.value);
   const std::string others =
       culprits.size() > 1 ? fmt::format(" ({} ranks differ from rank 0 there)", culprits.size()) : "";
   if (context.size > 2 && std::ssize(culprits) == context.size - 1) culprits = {0};
-  context.wait(kLabel).fail(fmt::format("the ranks differ in {}: rank 0 has {}, but rank {} has {}{}", own.topic,
+  context.wait(kLabel).fail(fmt::format("the ranks differ in {}: rank 0 has {}, but rank {} has {}{}", own.name,
                                         first_value, other, other_value, others),
                             culprits);
 }
@@ -97,9 +97,9 @@ SetupCheck::SetupCheck(Backend& backend, const ParameterTable& table, const Redu
     : digests_(backend, 3, DType::i64),
       created_at_us_(std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1)) {
   if (backend.context().size == 1) return;
-  const std::vector<Fact> facts = facts_of(table, options);
+  const std::vector<Setting> settings = settings_of(table, options);
   std::uint64_t digest = 0;
-  for (const Fact& fact : facts) digest = mix(digest, hash_text(fact.value));
+  for (const Setting& setting : settings) digest = mix(digest, hash_text(setting.value));
   // A value is the same everywhere if its maximum is the complement of its complement's maximum.
   const auto values = digests_.values<std::int64_t>();
   values[0] = static_cast<std::int64_t>(digest);
@@ -107,7 +107,7 @@ SetupCheck::SetupCheck(Backend& backend, const ParameterTable& table, const Redu
   values[2] = created_at_us_;
   backend.synchronize(digests_.reduce(kLabel));
   created_at_us_ = values[2];
-  if (values[0] != ~values[1]) fail_with_first_difference(backend, facts);
+  if (values[0] != ~values[1]) fail_with_first_difference(backend, settings);
 }
 
 }  // namespace gradsync::detail

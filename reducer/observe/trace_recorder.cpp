@@ -70,44 +70,45 @@ TraceRecorder::TraceRecorder(const Context& context, const ParameterTable& table
 
 TraceRecorder::~TraceRecorder() {
   // The Reducer has waited for its last step, so the device is about to get there.
-  std::ignore = poll_until(Clock::now() + kGrace, [&] { return write_timed_notes() || context_.failure->happened(); });
+  std::ignore =
+      poll_until(Clock::now() + kGrace, [&] { return write_timed_entries() || context_.failure->happened(); });
 }
 
 void TraceRecorder::begin(const Pass& pass, Stream stream) {
   if (pass.captured) return cancel();
-  listening_ = true;
-  add({Note::What::begin, pass.sync, 0, pass.weight}, stream);
+  recording_ = true;
+  add({Entry::What::begin, pass.sync, 0, pass.weight}, stream);
 }
 
-void TraceRecorder::hook(ParameterId id, Stream stream) { add({Note::What::hook, false, id}, stream); }
+void TraceRecorder::hook(ParameterId id, Stream stream) { add({Entry::What::hook, false, id}, stream); }
 
-void TraceRecorder::end_backward(Stream stream, bool abandoned) { add({Note::What::end_backward, abandoned}, stream); }
+void TraceRecorder::end_backward(Stream stream, bool abandoned) { add({Entry::What::end_backward, abandoned}, stream); }
 
 void TraceRecorder::end_pass(Stream stream) {
-  add({Note::What::end_pass}, stream);
-  if (listening_) write_timed_notes();
+  add({Entry::What::end_pass}, stream);
+  if (recording_) write_timed_entries();
 }
 
 void TraceRecorder::cancel() {
-  if (std::exchange(listening_, false) && stopwatch_) notes_.push_back({Note::What::cancel});
+  if (std::exchange(recording_, false) && stopwatch_) entries_.push_back({Entry::What::cancel});
 }
 
-void TraceRecorder::add(const Note& note, Stream stream) {
-  if (!listening_ || !stopwatch_) return;
+void TraceRecorder::add(const Entry& entry, Stream stream) {
+  if (!recording_ || !stopwatch_) return;
   try {
     stopwatch_->lap(stream);
-    notes_.push_back(note);
+    entries_.push_back(entry);
   } catch (const std::exception& error) {
     stop(error.what());
   }
 }
 
-bool TraceRecorder::write_timed_notes() {
+bool TraceRecorder::write_timed_entries() {
   try {
-    for (; stopwatch_ && !notes_.empty(); notes_.pop_front()) {
-      const std::optional<double> at_us = notes_.front().what == Note::What::cancel ? 0 : stopwatch_->take();
+    for (; stopwatch_ && !entries_.empty(); entries_.pop_front()) {
+      const std::optional<double> at_us = entries_.front().what == Entry::What::cancel ? 0 : stopwatch_->take();
       if (!at_us) return false;
-      apply(notes_.front(), *at_us);
+      apply(entries_.front(), *at_us);
     }
   } catch (const std::exception& error) {
     stop(error.what());
@@ -115,31 +116,31 @@ bool TraceRecorder::write_timed_notes() {
   return true;
 }
 
-void TraceRecorder::apply(const Note& note, double at_us) {
+void TraceRecorder::apply(const Entry& entry, double at_us) {
   const auto out = std::back_inserter(window_);
-  switch (note.what) {
-    case Note::What::begin:
-      sync_ = note.flag;
+  switch (entry.what) {
+    case Entry::What::begin:
+      sync_ = entry.flag;
       began_us_ = at_us;
       fmt::format_to(out, R"({{"step":{},"rank":{},"sync":{},)", passes_ + window_passes_++, context_.rank, sync_);
-      if (note.weight != 1) fmt::format_to(out, R"("weight":{},)", note.weight);
+      if (entry.weight != 1) fmt::format_to(out, R"("weight":{},)", entry.weight);
       fmt::format_to(out, R"("forward_us":{:.1f},"ready":[)", interval_us(ended_us_.value_or(at_us), at_us));
       return;
-    case Note::What::hook:
+    case Entry::What::hook:
       if (window_.back() != '[') window_ += ',';
-      fmt::format_to(out, "[{},{:.1f}]", note.id, interval_us(began_us_, at_us));
+      fmt::format_to(out, "[{},{:.1f}]", entry.id, interval_us(began_us_, at_us));
       return;
-    case Note::What::end_backward:
+    case Entry::What::end_backward:
       fmt::format_to(out, "],\"backward_us\":{:.1f}{}}}\n", interval_us(began_us_, at_us),
-                     note.flag ? R"(,"abandon":true)" : "");
+                     entry.flag ? R"(,"abandon":true)" : "");
       return;
-    case Note::What::end_pass:
+    case Entry::What::end_pass:
       ended_us_ = at_us;
       if (!sync_) return;
       passes_ += window_passes_;
       write(window_);
       [[fallthrough]];
-    case Note::What::cancel: window_.clear(); window_passes_ = 0;
+    case Entry::What::cancel: window_.clear(); window_passes_ = 0;
   }
 }
 

@@ -34,7 +34,7 @@ class TraceRecorder final : public StepObserver {
 
  private:
   /// A call that waits for its time from the stopwatch.
-  struct Note {
+  struct Entry {
     enum class What : std::uint8_t { begin, hook, end_backward, end_pass, cancel };
     What what;
     /// `sync` or `abandoned`.
@@ -43,10 +43,10 @@ class TraceRecorder final : public StepObserver {
     double weight = 1;
   };
 
-  void add(const Note& note, Stream stream);
+  void add(const Entry& entry, Stream stream);
   /// Returns whether no note is left.
-  bool write_timed_notes();
-  void apply(const Note& note, double at_us);
+  bool write_timed_entries();
+  void apply(const Entry& entry, double at_us);
   void write(const std::string& lines);
   void stop(std::string_view cause);
 
@@ -55,8 +55,8 @@ class TraceRecorder final : public StepObserver {
   std::ofstream file_;
   /// Null once the recording has stopped.
   std::unique_ptr<Stopwatch> stopwatch_;
-  std::deque<Note> notes_;
-  bool listening_ = false;
+  std::deque<Entry> entries_;
+  bool recording_ = false;
 
   /// The lines of the window so far.
   std::string window_;

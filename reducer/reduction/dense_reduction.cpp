@@ -29,7 +29,7 @@ class DenseReduction final : public BucketReduction {
   struct BucketOperations {
     Operation collective;
     /// Takes the collective's place on a single rank, where only the copies are left to do unless there is a weight.
-    Operation alone;
+    Operation copies_only;
     std::size_t wire_bytes = 0;
   };
 
@@ -40,14 +40,14 @@ class DenseReduction final : public BucketReduction {
     for (const ParameterId id : members) reduction.buffers.push_back(as_buffer(store_.home(id)));
     const DType wire = reduction.arithmetic.wire_type(reduction.dtype, capabilities.summation);
     BucketOperations bucket{.collective = {.device = context.device, .until_token = capabilities.needs_step_token},
-                            .alone = {.device = context.device, .body = op::Compute{reduction.dtype}},
+                            .copies_only = {.device = context.device, .body = op::Compute{reduction.dtype}},
                             .wire_bytes = total_count(reduction.buffers) * size_of(wire)};
     if (options_.sharded) {
       // Each gradient is cut into shards by itself, so that no plan changes who owns what.
       op::ReduceScatter scatter{reduction, Partition::shards};
-      for (const Buffer& home : reduction.buffers) {
+      for (const Buffer& buffer : reduction.buffers) {
         scatter.outputs.push_back(
-            Slice::of(home, static_cast<std::size_t>(context.size), static_cast<std::size_t>(context.rank)));
+            Slice::of(buffer, static_cast<std::size_t>(context.size), static_cast<std::size_t>(context.rank)));
       }
       bucket.collective.body = std::move(scatter);
     } else {
@@ -55,13 +55,15 @@ class DenseReduction final : public BucketReduction {
       bucket.collective.body = op::Allreduce{reduction};
     }
     // The number of loads changes with what a step leaves unused, and a steady step must allocate nothing.
-    for (Operation* operation : {&bucket.collective, &bucket.alone}) operation->copies()->loads.reserve(members.size());
+    for (Operation* operation : {&bucket.collective, &bucket.copies_only})
+      operation->copies()->loads.reserve(members.size());
     return bucket;
   }
 
   const Operation& fill_in(const BucketLaunch& launch) {
     BucketOperations& bucket = buckets_[launch.index];
-    Operation& operation = backend_.context().size == 1 && launch.own_weight == 1 ? bucket.alone : bucket.collective;
+    Operation& operation =
+        backend_.context().size == 1 && launch.own_weight == 1 ? bucket.copies_only : bucket.collective;
     *operation.copies() = launch.copies;
     if (op::Reduction* reduction = operation.reduction()) reduction->weights = launch.weights;
     operation.label = launch.label;

@@ -40,29 +40,29 @@ StepAgreement::StepAgreement(Backend& backend, bool deterministic)
     : backend_(backend),
       ranks_(static_cast<std::size_t>(backend.context().size)),
       deterministic_(deterministic),
-      opening_(backend, (2 * ranks_) + 2, DType::f64),
-      closing_(backend, 1, DType::u8) {}
+      weights_(backend, (2 * ranks_) + 2, DType::f64),
+      abandoned_(backend, 1, DType::u8) {}
 
-Ticket StepAgreement::open(const Claim& claim, std::int64_t step) {
+Ticket StepAgreement::send_weight(const RankInput& input, std::int64_t step) {
   const auto self = static_cast<std::size_t>(backend_.context().rank);
-  const auto values = opening_.values<double>();
+  const auto values = weights_.values<double>();
   std::ranges::fill(values, 0);
-  values[self] = values[ranks_] = claim.weight;
-  values[ranks_ + 1] = claim.out_of_data ? 0 : 1;
-  values[ranks_ + 2 + self] = static_cast<double>(claim.step.value_or(-1) + 1);
-  return opening_.reduce({.what = "the exchange of weights", .step = step}, {.deterministic = deterministic_});
+  values[self] = values[ranks_] = input.weight;
+  values[ranks_ + 1] = input.out_of_data ? 0 : 1;
+  values[ranks_ + 2 + self] = static_cast<double>(input.step.value_or(-1) + 1);
+  return weights_.reduce({.what = "the exchange of weights", .step = step}, {.deterministic = deterministic_});
 }
 
-Ticket StepAgreement::close(bool abandoned, std::int64_t step) {
-  closing_.values<std::uint8_t>()[0] = abandoned ? 1 : 0;
-  return closing_.reduce({.what = "the exchange of outcomes", .step = step});
+Ticket StepAgreement::send_outcome(bool abandoned, std::int64_t step) {
+  abandoned_.values<std::uint8_t>()[0] = abandoned ? 1 : 0;
+  return abandoned_.reduce({.what = "the exchange of outcomes", .step = step});
 }
 
-bool StepAgreement::all_out_of_data() { return opening_.values<double>()[ranks_ + 1] == 0; }
+bool StepAgreement::all_out_of_data() { return weights_.values<double>()[ranks_ + 1] == 0; }
 
 StepAgreement::Outcome StepAgreement::outcome() {
-  const bool abandoned = closing_.values<std::uint8_t>()[0] != 0;
-  const auto values = opening_.values<double>();
+  const bool abandoned = abandoned_.values<std::uint8_t>()[0] != 0;
+  const auto values = weights_.values<double>();
   const auto steps = values.last(ranks_);
   const double largest = std::ranges::max(steps);
   if (std::ranges::any_of(steps, [&](double step) { return step != 0 && step != largest; })) {

@@ -14,7 +14,7 @@ namespace gradsync::detail {
 /// until it is asked for the outcome, so they need not hold it up.
 class StepAgreement {
  public:
-  struct Claim {
+  struct RankInput {
     /// Without one, the rank takes the others'.
     std::optional<std::int64_t> step{};
     double weight = 1;
@@ -35,10 +35,10 @@ class StepAgreement {
   StepAgreement(Backend& backend, bool deterministic);
 
   /// `step` is for messages.
-  Ticket open(const Claim& claim, std::int64_t step);
-  Ticket close(bool abandoned, std::int64_t step);
+  Ticket send_weight(const RankInput& input, std::int64_t step);
+  Ticket send_outcome(bool abandoned, std::int64_t step);
   /// For `op::Reduction::weights`.
-  [[nodiscard]] const double* weights() const { return static_cast<const double*>(opening_.result()); }
+  [[nodiscard]] const double* weights() const { return static_cast<const double*>(weights_.result()); }
 
   /// Waits for the opening.
   bool all_out_of_data();
@@ -50,8 +50,8 @@ class StepAgreement {
   std::size_t ranks_;
   bool deterministic_;
   /// Summed: each rank's weight, their total, how many ranks have data, and each rank's step number plus 1.
-  HostExchange opening_;
-  HostExchange closing_;
+  HostExchange weights_;
+  HostExchange abandoned_;
 };
 
 }  // namespace gradsync::detail

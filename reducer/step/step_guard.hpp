@@ -19,7 +19,7 @@ class StepGuard {
 
   /// Says where the results are, if not in their homes. `result_of(id)` is a `Buffer`.
   template <class ResultOf>
-  void protect(std::size_t parameter_count, ResultOf result_of) {
+  void set_results(std::size_t parameter_count, ResultOf result_of) {
     std::vector<Segment>& gradients = std::get<op::StepToken>(operation_.body).gradients;
     gradients.clear();
     for (ParameterId id = 0; id < parameter_count; ++id) {

@@ -18,7 +18,7 @@ struct StepResult {
   std::uint64_t collectives = 0;
   StepAgreement::Outcome outcome{};
   /// Whether `outcome` is still this rank's guess, because the other ranks' has not been read.
-  bool undecided = false;
+  bool outcome_pending = false;
 };
 
 }  // namespace gradsync::detail

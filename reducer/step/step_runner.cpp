@@ -116,8 +116,8 @@ void StepRunner::note_interleaving() {
   }
 }
 
-const StepAgreement::Outcome& StepRunner::decide(Lock& lock) {
-  if (result_.undecided) {
+const StepAgreement::Outcome& StepRunner::read_outcome(Lock& lock) {
+  if (result_.outcome_pending) {
     StepAgreement::Outcome agreed = without_lock(lock, [&] {
       parts_.backend.synchronize(last_token_);
       return parts_.collectives.agreement->outcome();
@@ -125,7 +125,7 @@ const StepAgreement::Outcome& StepRunner::decide(Lock& lock) {
     if (!agreed.step) agreed.step = result_.outcome.step;
     step_ = agreed.step.value_or(0) + 1;
     result_.outcome = agreed;
-    result_.undecided = false;
+    result_.outcome_pending = false;
   }
   return result_.outcome;
 }
@@ -139,15 +139,15 @@ void StepRunner::begin(const PassOptions& options) {
     require_agreement(options.step ? "begin with a step number" : "begin with a weight");
     StepAgreement::check(options);
   }
-  decide(held);
+  read_outcome(held);
   start_pass(held, options.sync, options.stream, {options.step.value_or(step_), options.weight});
 }
 
-void StepRunner::start_pass(Lock& lock, bool sync, std::optional<Stream> named, const StepAgreement::Claim& claim) {
+void StepRunner::start_pass(Lock& lock, bool sync, std::optional<Stream> named, const StepAgreement::RankInput& input) {
   const Stream stream = stream_or_current(named, context().device);
   const bool captured = on_device_ && check_capture(parts_.backend, parts_.options, stream, sync && !ran_final_plan_);
   if (sync) update_plan(lock);
-  step_ = claim.step.value_or(step_);
+  step_ = input.step.value_or(step_);
   if (sync && !warmed_up_) without_lock(lock, [&] { warm_up({.what = "connecting for the new plan", .step = step_}); });
 
   phase_ == Phase::between_windows ? window_.reset() : window_.begin_pass();
@@ -156,7 +156,7 @@ void StepRunner::start_pass(Lock& lock, bool sync, std::optional<Stream> named, 
            .captured = captured,
            .overlap = parts_.options.overlap && !(overlap_is_at_risk() && interleaved_.value_or(true)),
            .has_final_plan = parts_.rebuilder.is_final(),
-           .claim = claim,
+           .input = input,
            .collectives = parts_.backend.collectives(),
            .others_collectives = parts_.backend.others_collectives()};
   result_ = {.sync = sync,
@@ -167,7 +167,7 @@ void StepRunner::start_pass(Lock& lock, bool sync, std::optional<Stream> named, 
   phase_ = Phase::in_pass;
   or_fail(lock, [&] {
     for (StepObserver* observer : parts_.observers)
-      observer->begin({sync, captured, claim.weight, queue_.plan()}, stream);
+      observer->begin({sync, captured, input.weight, queue_.plan()}, stream);
   });
 }
 
@@ -247,7 +247,7 @@ BucketLaunch StepRunner::describe_bucket(std::size_t index, const Contribution& 
 void StepRunner::launch_full_buckets() {
   while (const auto index = queue_.take()) {
     check_stream("launching a bucket", pass_.stream);
-    open_agreement();
+    send_weight_once();
     if (on_device_) parts_.backend.wait_stream(pass_.stream, pass_.captured);
     BucketLaunch bucket = describe_bucket(*index, contribution());
     for (StepObserver* observer : parts_.observers) observer->bucket_launching(bucket);
@@ -259,9 +259,9 @@ void StepRunner::launch_full_buckets() {
 
 // This is put off until something else must be launched, so that `cancel` affects no other rank for as long as
 // possible.
-void StepRunner::open_agreement() {
+void StepRunner::send_weight_once() {
   const auto& agreement = parts_.collectives.agreement;
-  if (agreement && result_.last == 0) result_.last = agreement->open(pass_.claim, step_);
+  if (agreement && result_.last == 0) result_.last = agreement->send_weight(pass_.input, step_);
 }
 
 void StepRunner::check_nothing_missing(Lock& lock) {
@@ -291,11 +291,12 @@ void StepRunner::submit_after_buckets() {
   if (on_device_ && (result_.buckets.empty() || result_.buckets.back() == 0)) submit_empty_operation();
   if (norm) result_.last = norm->submit(count, result_of, step_, pass_.captured);
   if (used_map) result_.last = used_map->send(window_, step_);
-  if (agreement) result_.last = agreement->close(pass_.abandoned, step_);
+  if (agreement) result_.last = agreement->send_outcome(pass_.abandoned, step_);
   result_.collectives = parts_.backend.collectives() - pass_.collectives;
-  result_.last = std::max(result_.last, parts_.rebuilder.share(window_.order(), contribution().counts(), step_));
+  result_.last =
+      std::max(result_.last, parts_.rebuilder.broadcast_order(window_.order(), contribution().counts(), step_));
   if (!parts_.backend.capabilities().needs_step_token) return;
-  if (parts_.options.storage == Storage::staged) guard.protect(count, result_of);
+  if (parts_.options.storage == Storage::staged) guard.set_results(count, result_of);
   result_.last = guard.submit(step_, pass_.captured);
   if (!pass_.captured) last_token_ = result_.last;
 }
@@ -337,12 +338,12 @@ void StepRunner::end_step(Lock& lock, Stream stream) {
     for (StepObserver* observer : parts_.observers) observer->end_backward(pass_.stream, pass_.abandoned);
     note_interleaving();
     if (!parts_.options.find_unused_parameters && contribution().counts()) check_nothing_missing(lock);
-    open_agreement();
+    send_weight_once();
     for (ParameterId id = 0; id < parts_.table.size(); ++id) {
       if (!window_.complete(id)) add_to_bucket(lock, id);
     }
     launch_full_buckets();
-    if (const auto& used_map = parts_.collectives.used_map) without_lock(lock, [&] { used_map->await_room(); });
+    if (const auto& used_map = parts_.collectives.used_map) without_lock(lock, [&] { used_map->await_free_map(); });
     submit_after_buckets();
     without_lock(lock, [&] { parts_.backend.make_stream_wait(result_.last, stream); });
     for (StepObserver* observer : parts_.observers) observer->end_pass(stream);
@@ -350,9 +351,9 @@ void StepRunner::end_step(Lock& lock, Stream stream) {
   ++step_;
   ran_final_plan_ = pass_.has_final_plan;
   phase_ = Phase::between_windows;
-  result_.undecided = parts_.collectives.agreement != nullptr;
+  result_.outcome_pending = parts_.collectives.agreement != nullptr;
   // Where the host has waited anyway, it checks the step numbers now, so that nobody gets the mean of different steps.
-  if (parts_.backend.capabilities().reduces_host_memory) decide(lock);
+  if (parts_.backend.capabilities().reduces_host_memory) read_outcome(lock);
 }
 
 std::uint64_t StepRunner::abandon(const StreamOptions& options) {
@@ -364,7 +365,7 @@ std::uint64_t StepRunner::abandon(const StreamOptions& options) {
   if (!in_pass() || !result_.sync) {
     // The step must not overtake what an accumulating pass has put on its stream.
     if (in_pass()) end_pass(held, stream);
-    decide(held);
+    read_outcome(held);
     start_pass(held, true, options.stream, {.weight = 0});
   }
   pass_.abandoned = true;
@@ -379,9 +380,9 @@ std::optional<std::uint64_t> StepRunner::join(const StreamOptions& options) {
   require_agreement("join");
   if (phase_ != Phase::between_windows)
     reject("join: a window is open; end it with a synchronised pass, or `cancel` it");
-  decide(held);
+  read_outcome(held);
   start_pass(held, true, options.stream, {.weight = 0, .out_of_data = true});
-  open_agreement();
+  send_weight_once();
   if (without_lock(held, [&] { return parts_.collectives.agreement->all_out_of_data(); })) {
     for (StepObserver* observer : parts_.observers) observer->cancel();
     phase_ = Phase::between_windows;

@@ -85,7 +85,7 @@ class StepRunner : public Inheritable {
   /// That of the pass that is running, or else of the last.
   [[nodiscard]] const StepResult& result() const { return result_; }
   /// Reads the ranks' agreement into the result, if that is still to be done. It may wait.
-  const StepAgreement::Outcome& decide(Lock& lock);
+  const StepAgreement::Outcome& read_outcome(Lock& lock);
 
  private:
   enum class Phase : std::uint8_t { between_windows, between_passes, in_pass };
@@ -98,14 +98,14 @@ class StepRunner : public Inheritable {
     bool overlap = false;
     bool has_final_plan = false;
     bool abandoned = false;
-    StepAgreement::Claim claim{};
+    StepAgreement::RankInput input{};
     /// The backend's two counts at `begin`.
     std::uint64_t collectives = 0;
     std::uint64_t others_collectives = 0;
   };
 
   [[nodiscard]] const Context& context() const { return parts_.backend.context(); }
-  [[nodiscard]] Contribution contribution() const { return {pass_.claim.weight, pass_.abandoned}; }
+  [[nodiscard]] Contribution contribution() const { return {pass_.input.weight, pass_.abandoned}; }
   /// Runs `call`, and fails the group with whatever it throws.
   template <class Call>
   void or_fail(Lock& lock, Call call);
@@ -122,13 +122,13 @@ class StepRunner : public Inheritable {
   [[nodiscard]] bool overlap_is_at_risk() const;
   void note_interleaving();
 
-  void start_pass(Lock& lock, bool sync, std::optional<Stream> named, const StepAgreement::Claim& claim);
+  void start_pass(Lock& lock, bool sync, std::optional<Stream> named, const StepAgreement::RankInput& input);
   [[noreturn]] void fail_hook(Lock& lock, ParameterId id, Window::HookResult hook);
   /// No more hooks will come for `id` in this pass.
   void add_to_bucket(Lock& lock, ParameterId id);
   BucketLaunch describe_bucket(std::size_t index, const Contribution& contribution);
   void launch_full_buckets();
-  void open_agreement();
+  void send_weight_once();
   void check_nothing_missing(Lock& lock);
   void submit_empty_operation();
   void submit_after_buckets();

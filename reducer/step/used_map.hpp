@@ -15,7 +15,7 @@ class UsedMap {
   UsedMap(Backend& backend, std::size_t parameter_count);
 
   /// Waits until the map that `send` will write next is no longer in use.
-  void await_room() { maps_[(current_ + 1) % maps_.size()].values<std::uint8_t>(); }
+  void await_free_map() { maps_[(current_ + 1) % maps_.size()].values<std::uint8_t>(); }
   Ticket send(const Window& window, std::int64_t step);
   /// Waits for the last `send`.
   bool used_anywhere(ParameterId id);

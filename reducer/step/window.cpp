@@ -15,17 +15,17 @@ void Window::reset() {
 }
 
 void Window::begin_pass() {
-  for (Entry& entry : entries_) entry = {.hooks = entry.hooks, .used = entry.used, .given = entry.given};
+  for (Entry& entry : entries_) entry = {.hooks = entry.hooks, .used = entry.used, .user_data = entry.user_data};
   order_.clear();
   any_fired_ = false;
 }
 
-[[gnu::hot]] Window::HookResult Window::fire(ParameterId id, void* given) {
+[[gnu::hot]] Window::HookResult Window::fire(ParameterId id, void* user_data) {
   Entry& entry = entries_[id];
   if (entry.complete) return entry.fired == 0 ? HookResult::declared_unused : HookResult::one_too_many;
   any_fired_ = true;
   entry.used = true;
-  entry.given = given;
+  entry.user_data = user_data;
   if (++entry.fired != entry.hooks) return HookResult::more_to_come;
   entry.complete = true;
   order_.push_back(id);

@@ -19,8 +19,8 @@ class Window {
   void reset();
   void begin_pass();
 
-  /// `given` is the caller's memory, with staged storage.
-  HookResult fire(ParameterId id, void* given);
+  /// `user_data` is the caller's memory, with staged storage.
+  HookResult fire(ParameterId id, void* user_data);
   /// Returns false if that was said before in this pass.
   bool declare_unused(ParameterId id);
 
@@ -29,7 +29,7 @@ class Window {
   /// Whether no more hooks are expected for it in this pass.
   [[nodiscard]] bool complete(ParameterId id) const { return entries_[id].complete; }
   [[nodiscard]] bool used(ParameterId id) const { return entries_[id].used; }
-  [[nodiscard]] LocalGradient local(ParameterId id) const { return {entries_[id].used, entries_[id].given}; }
+  [[nodiscard]] LocalGradient local(ParameterId id) const { return {entries_[id].used, entries_[id].user_data}; }
   /// The parameters whose last hook has fired in this pass, in that order.
   [[nodiscard]] const std::vector<ParameterId>& order() const { return order_; }
 
@@ -39,7 +39,7 @@ class Window {
     int hooks = 0;
     bool complete = false;
     bool used = false;
-    void* given = nullptr;
+    void* user_data = nullptr;
   };
 
   std::vector<Entry> entries_;

@@ -77,11 +77,11 @@ void GradientStore::check(const ParameterTable& table, Storage storage, Device d
 }
 
 GradientStore::GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options)
-    : options_(options), rank_(backend.context().rank), world_size_(backend.context().size), homes_(table.size()) {
+    : options_(options), rank_(backend.context().rank), world_size_(backend.context().size), entries_(table.size()) {
   const Storage storage = options.storage;
   if (storage == Storage::inplace) {
     for (ParameterId id = 0; id < table.size(); ++id) {
-      homes_[id] = {table[id].gradient.value_or(Gradient{}), table.count(id)};
+      entries_[id] = {table[id].gradient.value_or(Gradient{}), table.count(id)};
     }
   } else {
     lay_out_arena(backend, table, memory_for_arena(table, options));
@@ -112,16 +112,16 @@ void GradientStore::lay_out_arena(Backend& backend, const ParameterTable& table,
   arena_ = Access::allocation(backend.allocate(size_bytes, memory), size_bytes, backend.context().device);
   for (ParameterId id = 0; id < table.size(); ++id) {
     const DType dtype = table[id].dtype;
-    homes_[id] = {
+    entries_[id] = {
         {static_cast<std::byte*>(arena_.data()) + offsets[id], table.count(id), dtype, backend.context().device},
         round_up(table.size_bytes(id), kAlignmentBytes) / size_of(dtype)};
   }
 }
 
 void GradientStore::link_neighbours() {
-  const auto ids = by_address(homes_.size(), [&](ParameterId id) { return home(id); });
+  const auto ids = by_address(entries_.size(), [&](ParameterId id) { return home(id); });
   for (std::size_t i = 1; i < ids.size(); ++i) {
-    Home& before = homes_[ids[i - 1]];
+    Entry& before = entries_[ids[i - 1]];
     const Gradient& after = home(ids[i]);
     if (before.gradient.dtype == after.dtype &&
         address(before.gradient) + (before.padded_count * size_of(after.dtype)) == address(after)) {
@@ -131,18 +131,18 @@ void GradientStore::link_neighbours() {
 }
 
 void GradientStore::keep_common_links(Backend& backend) {
-  links_ = std::make_unique<HostExchange>(backend, 2 * homes_.size(), DType::i64);
+  links_ = std::make_unique<HostExchange>(backend, 2 * entries_.size(), DType::i64);
   HostExchange& exchange = *links_;
   // A value is the same everywhere if its maximum is the negative of its negative's maximum.
   auto values = exchange.values<std::int64_t>();
-  for (ParameterId id = 0; id < homes_.size(); ++id) {
-    values[2 * id] = static_cast<std::int64_t>(homes_[id].next.value_or(homes_.size()));
+  for (ParameterId id = 0; id < entries_.size(); ++id) {
+    values[2 * id] = static_cast<std::int64_t>(entries_[id].next.value_or(entries_.size()));
     values[(2 * id) + 1] = -values[2 * id];
   }
   exchange.reduce({"making a Reducer"});
   values = exchange.values<std::int64_t>();
-  for (ParameterId id = 0; id < homes_.size(); ++id) {
-    if (values[2 * id] != -values[(2 * id) + 1]) homes_[id].next.reset();
+  for (ParameterId id = 0; id < entries_.size(); ++id) {
+    if (values[2 * id] != -values[(2 * id) + 1]) entries_[id].next.reset();
   }
 }
 
@@ -151,14 +151,14 @@ std::vector<Buffer> GradientStore::ranges(std::span<const ParameterId> members) 
   const std::unordered_set<ParameterId> inside(members.begin(), members.end());
   std::unordered_set<ParameterId> follows_another;
   for (const ParameterId id : members) {
-    if (const auto next = homes_[id].next) follows_another.insert(*next);
+    if (const auto next = entries_[id].next) follows_another.insert(*next);
   }
   std::vector<Buffer> merged;
   for (const ParameterId first : members) {
     if (follows_another.contains(first) || home(first).count == 0) continue;
     Buffer& range = merged.emplace_back(home(first).data, 0, home(first).dtype, home(first).device);
-    for (std::optional id = first; id && inside.contains(*id); id = homes_[*id].next) {
-      range.count += homes_[*id].padded_count;
+    for (std::optional id = first; id && inside.contains(*id); id = entries_[*id].next) {
+      range.count += entries_[*id].padded_count;
     }
   }
   return merged;
@@ -166,7 +166,7 @@ std::vector<Buffer> GradientStore::ranges(std::span<const ParameterId> members) 
 
 Gradient GradientStore::result(ParameterId id, const LocalGradient& local, bool reduced) const {
   Gradient gradient = home(id);
-  if (local.given != nullptr && (options_.copy_back || !reduced)) gradient.data = local.given;
+  if (local.user_data != nullptr && (options_.copy_back || !reduced)) gradient.data = local.user_data;
   return gradient;
 }
 
@@ -179,12 +179,12 @@ void GradientStore::add_copies(ParameterId id, const LocalGradient& local, const
   if (!contribution.counts() || !(local.used || options_.send_unused_contents)) {
     copies.loads.push_back({nullptr, own.data, own.count});
   } else if (staged) {
-    copies.loads.push_back({local.given, own.data, own.count});
+    copies.loads.push_back({local.user_data, own.data, own.count});
   }
   if (options_.storage != Storage::staged) return;
   copies.loads_everything = true;
   const Shard shard = staged && options_.copy_back ? shard_of(own.count, options_, world_size_, rank_) : Shard();
-  const Buffer given{local.given, own.count, own.dtype};
+  const Buffer given{local.user_data, own.count, own.dtype};
   copies.stores.push_back({part_of(own, shard.begin, 0).data, part_of(given, shard.begin, 0).data, shard.count});
 }
 

@@ -27,7 +27,7 @@ struct LocalGradient {
   /// Whether a hook has fired for it since the last reduction.
   bool used = false;
   /// With staged storage, the caller's memory that the last hook named, or null.
-  void* given = nullptr;
+  void* user_data = nullptr;
 };
 
 /// How this rank takes part in a step.
@@ -52,7 +52,7 @@ class GradientStore {
   /// Collective. The options must outlive it.
   GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options);
 
-  [[nodiscard]] const Gradient& home(ParameterId id) const { return homes_[id].gradient; }
+  [[nodiscard]] const Gradient& home(ParameterId id) const { return entries_[id].gradient; }
 
   [[nodiscard]] const Allocation& arena() const { return arena_; }
 
@@ -67,7 +67,7 @@ class GradientStore {
   [[nodiscard]] const auto& zeroing() const { return zeroing_; }
 
  private:
-  struct Home {
+  struct Entry {
     Gradient gradient;
     /// The count with the padding that follows it in an arena. Padding is zero, and stays so by being reduced.
     std::size_t padded_count = 0;
@@ -85,7 +85,7 @@ class GradientStore {
   Allocation arena_;
   /// Kept, because releasing device memory waits for the whole device.
   std::unique_ptr<HostExchange> links_;
-  std::vector<Home> homes_;
+  std::vector<Entry> entries_;
   std::vector<std::pair<DType, std::vector<Segment>>> zeroing_;
 };
 

@@ -15,7 +15,7 @@ class MpiTransport final : public Transport {
  public:
   MpiTransport(MPI_Comm communicator, int rank, std::span<const std::uint64_t> host_ids, std::string host_id,
                Clock::duration patience)
-      : Transport(rank, host_ids), communicator_(communicator), host_id_(std::move(host_id)), patience_(patience) {
+      : Transport(rank, host_ids), communicator_(communicator), host_id_(std::move(host_id)), timeout_(patience) {
     const int* largest_tag = nullptr;
     int found = 0;
     check(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&largest_tag), &found), "MPI_Comm_get_attr");
@@ -55,7 +55,7 @@ class MpiTransport final : public Transport {
 
   MPI_Comm communicator_;
   std::string host_id_;
-  Clock::duration patience_;
+  Clock::duration timeout_;
   std::uint64_t tags_ = 0;
   bool abandoned_ = false;
   bool released_ = false;
@@ -66,7 +66,7 @@ class MpiTransport final : public Transport {
   std::vector<MPI_Status> statuses_;
   mpi::BeforeFinalize retirement_{[this] {
     mpi::retire(communicator_,
-                {.patience = patience_, .balance = balance_, .in_use = abandoned_ || !released_, .failed = abandoned_});
+                {.patience = timeout_, .balance = balance_, .in_use = abandoned_ || !released_, .failed = abandoned_});
   }};
 };
 

@@ -28,10 +28,10 @@ class GuardedMappings {
   }
 
   // Smallest first, so that a fork copies as many as it can.
-  void add(std::span<std::byte> whole, std::span<std::byte> callers) {
+  void add(std::span<std::byte> whole, std::span<std::byte> user_part) {
     const std::lock_guard lock(mutex_);
-    const auto larger = [&](const Mapping& other) { return other.callers.size() > callers.size(); };
-    mappings_.insert(std::ranges::find_if(mappings_, larger), {whole, callers});
+    const auto larger = [&](const Mapping& other) { return other.user_part.size() > user_part.size(); };
+    mappings_.insert(std::ranges::find_if(mappings_, larger), {whole, user_part});
   }
 
   void remove(const std::byte* start) {
@@ -42,8 +42,8 @@ class GuardedMappings {
  private:
   struct Mapping {
     std::span<std::byte> whole;
-    std::span<std::byte> callers;
-    /// Of `callers`, during a fork.
+    std::span<std::byte> user_part;
+    /// Of `user_part`, during a fork.
     void* copy = nullptr;
   };
 
@@ -57,18 +57,18 @@ class GuardedMappings {
     mutex_.lock();
     std::size_t left_bytes = replaced_ ? 0 : ForkGuard::kMostCopiedBytes;
     for (Mapping& mapping : mappings_) {
-      const std::size_t size_bytes = mapping.callers.size();
+      const std::size_t size_bytes = mapping.user_part.size();
       if (size_bytes == 0 || size_bytes > left_bytes) continue;
       void* copy = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
       if (copy == MAP_FAILED) continue;
-      mapping.copy = std::memcpy(copy, mapping.callers.data(), size_bytes);
+      mapping.copy = std::memcpy(copy, mapping.user_part.data(), size_bytes);
       left_bytes -= size_bytes;
     }
   }
 
   void in_parent() noexcept {
     for (Mapping& mapping : mappings_) {
-      if (void* copy = std::exchange(mapping.copy, nullptr)) munmap(copy, mapping.callers.size());
+      if (void* copy = std::exchange(mapping.copy, nullptr)) munmap(copy, mapping.user_part.size());
     }
     mutex_.unlock();
   }
@@ -87,13 +87,13 @@ class GuardedMappings {
   static bool replace(Mapping& mapping) noexcept {
     constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
     if (mmap(mapping.whole.data(), mapping.whole.size(), PROT_NONE, kFlags, -1, 0) == MAP_FAILED) {
-      say("gradsync: a forked child cannot be separated from its parent's shared memory\n");
+      print_error("gradsync: a forked child cannot be separated from its parent's shared memory\n");
       std::abort();
     }
     void* copy = std::exchange(mapping.copy, nullptr);
-    const std::size_t size_bytes = mapping.callers.size();
+    const std::size_t size_bytes = mapping.user_part.size();
     if (copy == nullptr) return size_bytes == 0;
-    return mremap(copy, size_bytes, size_bytes, MREMAP_MAYMOVE | MREMAP_FIXED, mapping.callers.data()) != MAP_FAILED;
+    return mremap(copy, size_bytes, size_bytes, MREMAP_MAYMOVE | MREMAP_FIXED, mapping.user_part.data()) != MAP_FAILED;
   }
 
   void explain_faults() noexcept {
@@ -109,7 +109,8 @@ class GuardedMappings {
       return address - reinterpret_cast<std::uintptr_t>(mapping.whole.data()) < mapping.whole.size();
     };
     if (std::ranges::any_of(mappings_, is_hit)) {
-      say("gradsync: a forked child has touched gradients or memory from `allocate`, which the ranks share and which "
+      print_error(
+          "gradsync: a forked child has touched gradients or memory from `allocate`, which the ranks share and which "
           "was too large to copy at the fork. Copy what the child needs before forking.\n");
       std::ignore = std::signal(number, SIG_DFL);
     } else if ((earlier_action_.sa_flags & SA_SIGINFO) != 0) {
@@ -120,7 +121,9 @@ class GuardedMappings {
     std::ignore = std::raise(number);
   }
 
-  static void say(std::string_view line) noexcept { std::ignore = write(STDERR_FILENO, line.data(), line.size()); }
+  static void print_error(std::string_view line) noexcept {
+    std::ignore = write(STDERR_FILENO, line.data(), line.size());
+  }
 
   std::mutex mutex_;
   std::vector<Mapping> mappings_;
@@ -131,8 +134,8 @@ class GuardedMappings {
 
 }  // namespace
 
-ForkGuard::ForkGuard(std::span<std::byte> mapping, std::span<std::byte> callers) : start_(mapping.data()) {
-  GuardedMappings::get().add(mapping, callers);
+ForkGuard::ForkGuard(std::span<std::byte> mapping, std::span<std::byte> user_part) : start_(mapping.data()) {
+  GuardedMappings::get().add(mapping, user_part);
 }
 
 ForkGuard::~ForkGuard() { GuardedMappings::get().remove(start_); }

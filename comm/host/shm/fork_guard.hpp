@@ -16,8 +16,8 @@ class ForkGuard {
   /// The most that one fork copies, of all mappings together.
   static constexpr std::size_t kMostCopiedBytes = std::size_t{16} << 20;
 
-  /// Both are whole pages. `callers` lies within `mapping`, or is empty.
-  ForkGuard(std::span<std::byte> mapping, std::span<std::byte> callers);
+  /// Both are whole pages. `user_part` lies within `mapping`, or is empty.
+  ForkGuard(std::span<std::byte> mapping, std::span<std::byte> user_part);
   ~ForkGuard();
   ForkGuard(const ForkGuard&) = delete;
   ForkGuard& operator=(const ForkGuard&) = delete;

@@ -18,7 +18,7 @@ constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
 
 /// Whole pages. A sum reads the same place in every part, and addresses that lie a large power of two apart compete for
 /// one line of the first cache: on an AMD EPYC, parts of exactly 256 MiB are summed at less than half the speed.
-std::size_t spaced(std::size_t part_bytes) {
+std::size_t padded_part_bytes(std::size_t part_bytes) {
   const auto page_bytes = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   part_bytes = round_up(part_bytes, page_bytes);
   return part_bytes % kHugePageBytes == 0 ? part_bytes + page_bytes : part_bytes;
@@ -61,16 +61,16 @@ std::shared_ptr<SharedMemory> SharedMemory::map(Transport& transport, std::size_
   std::shared_ptr<SharedMemory> memory(new SharedMemory);
   // Agreeing on the name also makes sure that all ranks are here, so a name exists only for a moment.
   memory->id_ = transport.agree_on_max(transport.rank() == 0 ? (std::uint64_t{random()} << 32) | random() : 0, wait);
-  memory->part_bytes_ = spaced(part_bytes);
-  memory->parts_ = hosts.here().size();
+  memory->part_bytes_ = padded_part_bytes(part_bytes);
+  memory->parts_ = hosts.local_ranks().size();
   const std::size_t size_bytes = memory->parts_ * memory->part_bytes_;
 
   std::unique_ptr<SharedFile> file;
   for (const auto route : {SharedFile::Route::descriptor, SharedFile::Route::name}) {
     file = std::make_unique<SharedFile>(route, fmt::format("gradsync-{:016x}-{}", memory->id_, hosts.host));
-    int status = hosts.member == 0 ? file->create() : 0;
+    int status = hosts.local_rank == 0 ? file->create() : 0;
     const std::uint64_t address = transport.broadcast_on_host(file->address(), wait);
-    if (hosts.member != 0) status = file->open(address);
+    if (hosts.local_rank != 0) status = file->open(address);
     if (all_succeeded(status)) break;
   }
   if (error) return nullptr;
@@ -79,13 +79,13 @@ std::shared_ptr<SharedMemory> SharedMemory::map(Transport& transport, std::size_
 
   // Each rank reserves its own part, which puts the pages on its own NUMA node.
   int status = ftruncate(file->descriptor(), static_cast<off_t>(size_bytes)) == 0 ? 0 : errno;
-  if (status == 0) status = file->reserve(hosts.member * memory->part_bytes_, memory->part_bytes_);
+  if (status == 0) status = file->reserve(hosts.local_rank * memory->part_bytes_, memory->part_bytes_);
   if (status == 0) {
     memory->base_ = map_aligned(*file, size_bytes);
     status = memory->base_ == nullptr ? errno : 0;
   }
   if (status == 0) {
-    const std::span own(memory->part(hosts.member), memory->part_bytes_);
+    const std::span own(memory->part(hosts.local_rank), memory->part_bytes_);
     ask_for_huge_pages(own.data(), own.size());
     memory->fork_guard_.emplace(std::span(memory->base_, size_bytes), own.first(use == Use::caller ? own.size() : 0));
   }
@@ -104,13 +104,13 @@ void SharedAllocations::add(const std::shared_ptr<SharedMemory>& memory) {
   allocations_.push_back(memory);
 }
 
-std::shared_ptr<SharedMemory> SharedAllocations::find(const Buffer& buffer, std::size_t member) {
+std::shared_ptr<SharedMemory> SharedAllocations::find(const Buffer& buffer, std::size_t local_rank) {
   const std::lock_guard lock(mutex_);
   for (const auto& known : allocations_) {
     auto memory = known.lock();
     if (!memory) continue;
     const auto offset =
-        reinterpret_cast<std::uintptr_t>(buffer.data) - reinterpret_cast<std::uintptr_t>(memory->part(member));
+        reinterpret_cast<std::uintptr_t>(buffer.data) - reinterpret_cast<std::uintptr_t>(memory->part(local_rank));
     if (offset <= memory->part_bytes() && size_bytes(buffer) <= memory->part_bytes() - offset) return memory;
   }
   return nullptr;

@@ -31,7 +31,7 @@ class SharedMemory {
   /// The same on all ranks, and different for each call of `map`.
   [[nodiscard]] std::uint64_t id() const { return id_; }
   [[nodiscard]] std::size_t part_bytes() const { return part_bytes_; }
-  [[nodiscard]] std::byte* part(std::size_t member) const { return base_ + (member * part_bytes_); }
+  [[nodiscard]] std::byte* part(std::size_t local_rank) const { return base_ + (local_rank * part_bytes_); }
 
  private:
   SharedMemory() = default;
@@ -47,8 +47,8 @@ class SharedMemory {
 class SharedAllocations {
  public:
   void add(const std::shared_ptr<SharedMemory>& memory);
-  /// The allocation in whose part `member` the whole of `buffer` lies, or null.
-  std::shared_ptr<SharedMemory> find(const Buffer& buffer, std::size_t member);
+  /// The allocation in whose part `local_rank` the whole of `buffer` lies, or null.
+  std::shared_ptr<SharedMemory> find(const Buffer& buffer, std::size_t local_rank);
 
  private:
   std::mutex mutex_;

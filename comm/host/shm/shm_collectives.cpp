@@ -4,32 +4,32 @@
 
 namespace gradsync::detail::host {
 
-TeamCollectives::TeamCollectives(HostTeam& team, SharedAllocations& allocations, std::size_t stage_bytes)
-    : team_(team), placement_(&team, allocations), half_bytes_(stage_bytes / 2), sources_(team.size()) {}
+ShmCollectives::ShmCollectives(ShmGroup& shm, SharedAllocations& allocations, std::size_t stage_bytes)
+    : shm_(shm), placement_(&shm, allocations), half_bytes_(stage_bytes / 2), sources_(shm.size()) {}
 
-void TeamCollectives::run(const Round& round, std::optional<int> root, std::uint64_t tag, const Wait& wait) {
-  const std::size_t self = team_.self();
+void ShmCollectives::run(const Round& round, std::optional<int> root, std::uint64_t tag, const Wait& wait) {
+  const std::size_t self = shm_.self();
   // An input that is a block of the output lies elsewhere on each rank, but the output does not.
   const bool in_output =
       round.read.number == 0 || (!root && round.read.number == 1 && round.read.first == round.written.at(self));
-  const Blocks& offered = in_output ? round.written : round.read;
-  const Buffer extent{offered.first, ((offered.number - 1) * offered.stride_bytes) + round.block_bytes(), DType::u8};
-  const bool shared = placement_.meet(tag, {&extent, 1}, wait);
+  const Blocks& source = in_output ? round.written : round.read;
+  const Buffer extent{source.first, ((source.number - 1) * source.stride_bytes) + round.block_bytes(), DType::u8};
+  const bool shared = placement_.is_symmetric(tag, {&extent, 1}, wait);
   if (shared && round.count > 0) {
-    for (std::size_t member = 0; member < team_.size(); ++member) {
-      const std::size_t block = (in_output ? member : self) % offered.number;
-      sources_[member] = placement_.twin(0, {offered.at(block)}, member);
+    for (std::size_t local_rank = 0; local_rank < shm_.size(); ++local_rank) {
+      const std::size_t block = (in_output ? local_rank : self) % source.number;
+      sources_[local_rank] = placement_.peer_address(0, {source.at(block)}, local_rank);
     }
-    take(round, root, 0, round.block_bytes());
-    team_.barrier(wait);
+    copy_out(round, root, 0, round.block_bytes());
+    shm_.barrier(wait);
   } else {
-    run_staged(round, root, wait);
+    run_chunked(round, root, wait);
   }
-  placement_.forget();
+  placement_.release();
 }
 
-void TeamCollectives::run_staged(const Round& round, std::optional<int> root, const Wait& wait) {
-  const std::size_t self = team_.self();
+void ShmCollectives::run_chunked(const Round& round, std::optional<int> root, const Wait& wait) {
+  const std::size_t self = shm_.self();
   const std::size_t slots = std::max<std::size_t>(round.read.number, 1);
   const std::size_t slot_bytes = half_bytes_ / slots;
   for (std::size_t offset = 0; offset < round.block_bytes(); offset += slot_bytes) {
@@ -37,18 +37,18 @@ void TeamCollectives::run_staged(const Round& round, std::optional<int> root, co
     const std::size_t half = (offset / slot_bytes) % 2 * half_bytes_;
     for (std::size_t slot = 0; slot < round.read.number; ++slot) {
       if (slots > 1 && slot == self) continue;
-      std::memcpy(team_.stage(self) + half + (slot * slot_bytes), round.read.at(slot) + offset, size_bytes);
+      std::memcpy(shm_.staging_area(self) + half + (slot * slot_bytes), round.read.at(slot) + offset, size_bytes);
     }
-    team_.barrier(wait);
-    for (std::size_t member = 0; member < team_.size(); ++member) {
-      sources_[member] = team_.stage(member) + half + (self % slots * slot_bytes);
+    shm_.barrier(wait);
+    for (std::size_t local_rank = 0; local_rank < shm_.size(); ++local_rank) {
+      sources_[local_rank] = shm_.staging_area(local_rank) + half + (self % slots * slot_bytes);
     }
     if (round.read.number > 0) sources_[self] = round.read.at(self % slots) + offset;
-    take(round, root, offset, size_bytes);
+    copy_out(round, root, offset, size_bytes);
   }
 }
 
-void TeamCollectives::take(const Round& round, std::optional<int> root, std::size_t offset, std::size_t size_bytes) {
+void ShmCollectives::copy_out(const Round& round, std::optional<int> root, std::size_t offset, std::size_t size_bytes) {
   for (std::size_t block = 0; block < round.written.number; ++block) {
     const void* from = sources_[root ? static_cast<std::size_t>(*root) : block];
     if (std::byte* to = round.written.at(block) + offset; to != from) std::memmove(to, from, size_bytes);

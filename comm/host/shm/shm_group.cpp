@@ -21,14 +21,14 @@ using namespace std::chrono_literals;
 constexpr std::uint32_t kFailed = 1;
 constexpr std::uint32_t kArrival = 2;
 
-// A member's part: its `Member`, then the `Common` (used in the first part only), then its stage.
-constexpr std::size_t kCommonOffset = 256;
-constexpr std::size_t kStageOffset = 8192;
+// A member's part: its `RankState`, then the `SharedState` (used in the first part only), then its stage.
+constexpr std::size_t kSharedStateOffset = 256;
+constexpr std::size_t kStagingOffset = 8192;
 
 // Members that are in step arrive within this, and sleeping would cost them more than it saves.
 constexpr auto kSpin = 200us;
 // This many looks take about as long as yielding once.
-constexpr int kLooks = 1000;
+constexpr int kSpinReads = 1000;
 
 void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value, const timespec* timeout = nullptr) {
   syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
@@ -36,14 +36,14 @@ void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value,
 
 }  // namespace
 
-struct HostTeam::Member {
+struct ShmGroup::RankState {
   std::atomic<std::uint32_t> barriers;
   /// Used in turn, since a quick member may state its next intent while a slow one still reads this one.
-  std::array<Intent, 2> intents;
+  std::array<OpHeader, 2> headers;
 };
 
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the barrier has a cache line to itself
-struct HostTeam::Common {
+struct ShmGroup::SharedState {
   std::atomic<std::uint32_t> state;
   std::atomic<std::uint32_t> sleepers;
 
@@ -55,28 +55,32 @@ struct HostTeam::Common {
   std::array<char, 4096> message;
 };
 
-std::shared_ptr<HostTeam> HostTeam::make(Transport& transport, std::size_t stage_bytes, const Wait& wait,
+std::shared_ptr<ShmGroup> ShmGroup::make(Transport& transport, std::size_t stage_bytes, const Wait& wait,
                                          std::error_code& error) {
-  static_assert(sizeof(Member) <= kCommonOffset && kCommonOffset + sizeof(Common) <= kStageOffset);
-  auto memory = SharedMemory::map(transport, kStageOffset + stage_bytes, SharedMemory::Use::library, wait, error);
-  return std::shared_ptr<HostTeam>(memory ? new HostTeam(transport.hosts(), std::move(memory)) : nullptr);
+  static_assert(sizeof(RankState) <= kSharedStateOffset && kSharedStateOffset + sizeof(SharedState) <= kStagingOffset);
+  auto memory = SharedMemory::map(transport, kStagingOffset + stage_bytes, SharedMemory::Use::library, wait, error);
+  return std::shared_ptr<ShmGroup>(memory ? new ShmGroup(transport.hosts(), std::move(memory)) : nullptr);
 }
 
-HostTeam::HostTeam(const Hosts& hosts, std::shared_ptr<SharedMemory> memory)
-    : ranks_(hosts.here()), self_(hosts.member), memory_(std::move(memory)) {}
+ShmGroup::ShmGroup(const Hosts& hosts, std::shared_ptr<SharedMemory> memory)
+    : ranks_(hosts.local_ranks()), self_(hosts.local_rank), memory_(std::move(memory)) {}
 
-HostTeam::Common& HostTeam::common() const { return *reinterpret_cast<Common*>(memory_->part(0) + kCommonOffset); }
-HostTeam::Member& HostTeam::member(std::size_t index) const { return *reinterpret_cast<Member*>(memory_->part(index)); }
-std::byte* HostTeam::stage(std::size_t member) const { return memory_->part(member) + kStageOffset; }
+ShmGroup::SharedState& ShmGroup::shared_state() const {
+  return *reinterpret_cast<SharedState*>(memory_->part(0) + kSharedStateOffset);
+}
+ShmGroup::RankState& ShmGroup::state_of(std::size_t index) const {
+  return *reinterpret_cast<RankState*>(memory_->part(index));
+}
+std::byte* ShmGroup::staging_area(std::size_t local_rank) const { return memory_->part(local_rank) + kStagingOffset; }
 
-bool HostTeam::passed(std::uint32_t state) const {
+bool ShmGroup::passed(std::uint32_t state) const {
   const std::uint32_t goal = barriers_ * static_cast<std::uint32_t>(size()) * kArrival;
   return static_cast<std::int32_t>(state - goal) >= 0;
 }
 
-void HostTeam::barrier(const Wait& wait) {
-  Common& shared = common();
-  member(self_).barriers.store(++barriers_, std::memory_order_relaxed);
+void ShmGroup::barrier(const Wait& wait) {
+  SharedState& shared = shared_state();
+  state_of(self_).barriers.store(++barriers_, std::memory_order_relaxed);
   std::uint32_t state = shared.state.load();
   while ((state & kFailed) == 0 && !shared.state.compare_exchange_weak(state, state + kArrival)) {
   }
@@ -84,7 +88,7 @@ void HostTeam::barrier(const Wait& wait) {
     if (shared.sleepers.load() > 0) futex(shared.state, FUTEX_WAKE, INT_MAX);
     return;
   }
-  for (int look = 0; look < kLooks; ++look) {
+  for (int read = 0; read < kSpinReads; ++read) {
     if (passed(shared.state.load())) return;
   }
   for (const auto end = Clock::now() + kSpin; Clock::now() < end; std::this_thread::yield()) {
@@ -93,10 +97,10 @@ void HostTeam::barrier(const Wait& wait) {
   sleep_until_passed(wait);
 }
 
-void HostTeam::sleep_until_passed(const Wait& wait) const {
+void ShmGroup::sleep_until_passed(const Wait& wait) const {
   // A failure on this host wakes sleepers at once. The limit is for the deadline, and for news from elsewhere.
-  constexpr timespec kNap{.tv_sec = 0, .tv_nsec = 50'000'000};
-  Common& shared = common();
+  constexpr timespec kLongestSleep{.tv_sec = 0, .tv_nsec = 50'000'000};
+  SharedState& shared = shared_state();
   while (true) {
     const bool overdue = Clock::now() >= wait.deadline();
     const std::uint32_t state = shared.state.load();
@@ -104,26 +108,26 @@ void HostTeam::sleep_until_passed(const Wait& wait) const {
     wait.failure().refresh_and_check();
     if (overdue) break;
     ++shared.sleepers;
-    futex(shared.state, FUTEX_WAIT, state, &kNap);
+    futex(shared.state, FUTEX_WAIT, state, &kLongestSleep);
     --shared.sleepers;
     if (passed(shared.state.load())) return;
   }
-  std::vector<int> late;
+  std::vector<int> stragglers;
   for (std::size_t index = 0; index < size(); ++index) {
-    if (member(index).barriers.load(std::memory_order_relaxed) != barriers_) late.push_back(ranks_[index]);
+    if (state_of(index).barriers.load(std::memory_order_relaxed) != barriers_) stragglers.push_back(ranks_[index]);
   }
-  wait.time_out_waiting_for(std::move(late));
+  wait.time_out_waiting_for(std::move(stragglers));
 }
 
-bool HostTeam::meet(const Intent& intent, const Wait& wait) {
-  const std::size_t turn = meetings_++ % 2;
-  member(self_).intents[turn] = intent;
+bool ShmGroup::exchange_headers(const OpHeader& header, const Wait& wait) {
+  const std::size_t turn = exchanges_++ % 2;
+  state_of(self_).headers[turn] = header;
   barrier(wait);
 
-  const Intent& first = member(0).intents[turn];
+  const OpHeader& first = state_of(0).headers[turn];
   bool same_placement = first.placement != 0;
   for (std::size_t index = 1; index < size(); ++index) {
-    const Intent& other = member(index).intents[turn];
+    const OpHeader& other = state_of(index).headers[turn];
     if (other.digest != first.digest) {
       wait.fail_with_inquiry(fmt::format("rank {} and rank {} issued different operations", ranks_[0], ranks_[index]),
                              {ranks_[0], ranks_[index]});
@@ -133,10 +137,10 @@ bool HostTeam::meet(const Intent& intent, const Wait& wait) {
   return same_placement;
 }
 
-const Intent& HostTeam::last_intent(std::size_t index) const { return member(index).intents[(meetings_ - 1) % 2]; }
+const OpHeader& ShmGroup::last_header(std::size_t index) const { return state_of(index).headers[(exchanges_ - 1) % 2]; }
 
-void HostTeam::publish(const Report& report) noexcept {
-  Common& shared = common();
+void ShmGroup::publish(const Report& report) noexcept {
+  SharedState& shared = shared_state();
   if (!shared.report_claimed.exchange(true)) {
     shared.timed_out = report.timed_out;
     shared.culprit_count = std::min(report.culprits.size(), shared.culprits.size());
@@ -148,8 +152,8 @@ void HostTeam::publish(const Report& report) noexcept {
   futex(shared.state, FUTEX_WAKE, INT_MAX);
 }
 
-std::optional<Report> HostTeam::poll() {
-  const Common& shared = common();
+std::optional<Report> ShmGroup::poll() {
+  const SharedState& shared = shared_state();
   if (!shared.report_written) return std::nullopt;
   return Report{shared.message.data(),
                 {shared.culprits.begin(), shared.culprits.begin() + shared.culprit_count},

@@ -10,44 +10,44 @@
 namespace gradsync::detail::host {
 
 /// What a rank is about to do.
-struct Intent {
+struct OpHeader {
   /// Of its `Signature`.
   std::uint64_t digest = 0;
   /// A hash of where the data lies in shared allocations, or 0 if some of it lies elsewhere.
   std::uint64_t placement = 0;
   /// See `ZeroLoads`.
-  std::size_t holes = 0;
+  std::size_t zero_ranges = 0;
 };
 
 /// The ranks of one host ("members"), who meet in shared memory. Each has a staging area there that all can read.
-class HostTeam final : public Alarm {
+class ShmGroup final : public Alarm {
  public:
   /// Collective over the whole group. If any host cannot share the memory, all ranks get null and the cause in `error`.
-  static std::shared_ptr<HostTeam> make(Transport& transport, std::size_t stage_bytes, const Wait& wait,
+  static std::shared_ptr<ShmGroup> make(Transport& transport, std::size_t stage_bytes, const Wait& wait,
                                         std::error_code& error);
 
   [[nodiscard]] std::size_t size() const { return ranks_.size(); }
   [[nodiscard]] std::size_t self() const { return self_; }
-  [[nodiscard]] std::byte* stage(std::size_t member) const;
+  [[nodiscard]] std::byte* staging_area(std::size_t local_rank) const;
 
   /// Returns only if all members arrived before any of them failed. What each wrote before it is then visible to all.
   void barrier(const Wait& wait);
 
   /// A barrier that fails the group if the members' intents differ. Returns whether they all have the same placement.
-  bool meet(const Intent& intent, const Wait& wait);
-  [[nodiscard]] const Intent& last_intent(std::size_t index) const;
+  bool exchange_headers(const OpHeader& header, const Wait& wait);
+  [[nodiscard]] const OpHeader& last_header(std::size_t index) const;
 
   void publish(const Report& report) noexcept override;
   std::optional<Report> poll() override;
 
  private:
-  struct Common;
-  struct Member;
+  struct SharedState;
+  struct RankState;
 
-  HostTeam(const Hosts& hosts, std::shared_ptr<SharedMemory> memory);
+  ShmGroup(const Hosts& hosts, std::shared_ptr<SharedMemory> memory);
 
-  [[nodiscard]] Common& common() const;
-  [[nodiscard]] Member& member(std::size_t index) const;
+  [[nodiscard]] SharedState& shared_state() const;
+  [[nodiscard]] RankState& state_of(std::size_t index) const;
   void sleep_until_passed(const Wait& wait) const;
   [[nodiscard]] bool passed(std::uint32_t state) const;
 
@@ -55,7 +55,7 @@ class HostTeam final : public Alarm {
   std::size_t self_;
   std::shared_ptr<SharedMemory> memory_;
   std::uint32_t barriers_ = 0;
-  std::uint32_t meetings_ = 0;
+  std::uint32_t exchanges_ = 0;
 };
 
 }  // namespace gradsync::detail::host

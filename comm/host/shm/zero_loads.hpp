@@ -12,8 +12,8 @@ namespace gradsync::detail::host {
 /// half as much as the reduction. So where ranks read each other's memory, they tell each other of these *holes*.
 class ZeroLoads {
  public:
-  /// `team` may be null.
-  ZeroLoads(HostTeam* team, std::size_t stage_bytes);
+  /// `shm` may be null.
+  ZeroLoads(ShmGroup* shm, std::size_t stage_bytes);
 
   /// Does the loads into `buffers`, except for those that are worth keeping as holes.
   void load(std::span<const Segment> loads, std::span<const Buffer> buffers, DType dtype);
@@ -29,24 +29,24 @@ class ZeroLoads {
   /// After `exchange`, and for ascending `begin`: how many of `most` elements from there on are alike on each member,
   /// all in a hole or all outside.
   std::size_t advance(std::size_t begin, std::size_t most);
-  /// Where to read those elements of `member`: `data`, or zeros.
-  [[nodiscard]] const void* source(std::size_t member, const void* data) const {
-    return in_hole(member) ? zeros_.get() : data;
+  /// Where to read those elements of `local_rank`: `data`, or zeros.
+  [[nodiscard]] const void* source(std::size_t local_rank, const void* data) const {
+    return in_range(local_rank) ? zeros_.get() : data;
   }
 
  private:
-  [[nodiscard]] bool in_hole(std::size_t member) const {
-    return !ahead_[member].empty() && ahead_[member].front().begin <= position_;
+  [[nodiscard]] bool in_range(std::size_t local_rank) const {
+    return !remaining_[local_rank].empty() && remaining_[local_rank].front().begin <= position_;
   }
 
-  HostTeam* team_;
+  ShmGroup* shm_;
   std::size_t capacity_;
   /// Never written, so all its pages are one page in the cache.
   std::shared_ptr<void> zeros_;
   /// In elements of the buffers' concatenation, ascending.
   std::vector<Slice> own_;
   /// For each member, the holes that do not end before `position_`.
-  std::vector<std::span<const Slice>> ahead_;
+  std::vector<std::span<const Slice>> remaining_;
   std::size_t position_ = 0;
 };
 
