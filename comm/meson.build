@@ -18,15 +18,15 @@ comm_sources = files(
   'health/context.cpp', 'health/failure.cpp', 'health/flight_recorder.cpp', 'health/inquiry.cpp', 'health/messages.cpp',
   'health/monitor.cpp', 'health/side_protocol.cpp', 'health/signature.cpp', 'health/verdict.cpp',
   'bootstrap/store.cpp', 'bootstrap/store_channel.cpp', 'bootstrap/store_rendezvous.cpp',
-  'group/backend.cpp', 'group/host_exchange.cpp', 'group/operation.cpp', 'group/process_group.cpp',
-  'group/replica_check.cpp', 'group/submit.cpp', 'group/timeout_extension.cpp',
+  'group/backend.cpp', 'group/process_group.cpp',
+  'group/replica_check.cpp', 'group/submit.cpp',
 )
 if has_cuda
   comm_sources += files('device/cuda/kernel_calls.cpp', 'device/cuda/runtime.cpp')
 endif
 if has_nccl
   comm_sources += files(
-    'nccl/checks.cpp', 'nccl/comm_stream.cpp', 'nccl/communicator.cpp', 'nccl/event_timer.cpp', 'nccl/graphs.cpp',
+    'nccl/checks.cpp', 'nccl/comm_stream.cpp', 'nccl/communicator.cpp', 'nccl/graphs.cpp',
     'nccl/launch_queue.cpp', 'nccl/launcher.cpp', 'nccl/library.cpp', 'nccl/nccl_backend.cpp', 'nccl/packer.cpp',
     'nccl/pipeline.cpp', 'nccl/reductions.cpp', 'nccl/start.cpp', 'nccl/watchdog.cpp',
   )
@@ -38,7 +38,7 @@ if has_mpi
   comm_sources += files(
     'bootstrap/mpi/checks.cpp', 'bootstrap/mpi/mailbox.cpp', 'bootstrap/mpi/rendezvous.cpp', 'bootstrap/mpi/retire.cpp',
     'bootstrap/mpi/roll_call.cpp', 'bootstrap/mpi/side_channel.cpp',
-    'host/allreduce.cpp', 'host/collectives.cpp', 'host/device_staging.cpp', 'host/engine.cpp', 'host/host_backend.cpp',
+    'host/allreduce.cpp', 'host/device_staging.cpp', 'host/engine.cpp', 'host/host_backend.cpp',
     'host/shard_exchange.cpp', 'host/transport.cpp', 'host/worker.cpp',
     'host/shm/fork_guard.cpp', 'host/shm/shm_group.cpp', 'host/shm/shared_file.cpp', 'host/shm/shared_memory.cpp',
     'host/shm/shm_collectives.cpp', 'host/shm/zero_loads.cpp',

@@ -5,12 +5,10 @@ public_headers += files('include/gradsync/autograd.hpp', 'include/gradsync/grads
 # What a hook calls comes first, so that it is in one unity file and can be inlined.
 reducer_sources = files(
   'reducer.cpp', 'reducer_core.cpp', 'step.cpp',
-  'step/gradient_norm.cpp', 'step/step_agreement.cpp', 'step/step_guard.cpp', 'step/step_runner.cpp', 'step/used_map.cpp',
-  'step/window.cpp',
-  'buckets/bucket_queue.cpp', 'buckets/bucket_rebuilder.cpp', 'buckets/bucketing.cpp', 'buckets/parameter_table.cpp',
+  'step/step_agreement.cpp', 'step/step_runner.cpp',
+  'buckets/bucketing.cpp', 'buckets/parameter_table.cpp',
   'buckets/plan_file.cpp', 'buckets/setup_check.cpp',
   'storage/gradient_store.cpp',
-  'reduction/allgather_shards.cpp', 'reduction/dense_reduction.cpp',
   'observe/step_timer.cpp', 'observe/trace_recorder.cpp',
   'c_api/boundary.cpp', 'c_api/group.cpp', 'c_api/operations.cpp', 'c_api/reducer.cpp',
   'files/document.cpp', 'files/json.cpp', 'files/line_reader.cpp',

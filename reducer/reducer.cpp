@@ -21,7 +21,9 @@ namespace {
 }  // namespace
 
 Reducer::Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options)
-    : Reducer(detail::ReducerAccess::make(group, std::move(parameters), options, detail::make_dense_reduction)) {}
+    : Reducer(detail::ReducerAccess::make(group, std::move(parameters), options, [](auto&... parts) {
+        return std::make_unique<detail::DenseReduction>(parts...);
+      })) {}
 Reducer::Reducer(std::shared_ptr<detail::ReducerCore> core) : core_(std::move(core)) {}
 Reducer::~Reducer() = default;
 Reducer::Reducer(Reducer&& other) noexcept = default;

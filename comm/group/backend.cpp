@@ -64,31 +64,4 @@ std::shared_ptr<void> Backend::own_memory(std::size_t size_bytes,
   return {held, held->data()};
 }
 
-void Access::track(const std::shared_ptr<Backend>& backend) {
-  std::call_once(backend->tracked_, [&] { Inheritable::track(backend); });
-}
-
-ProcessGroup Access::group(std::shared_ptr<Backend> backend) {
-  track(backend);
-  return ProcessGroup(std::move(backend));
-}
-
-Backend& Access::backend(const ProcessGroup& group) { return *group.backend_; }
-
-Work Access::work(std::shared_ptr<Backend> backend, Ticket ticket) {
-  track(backend);
-  Work work;
-  work.backend_ = std::move(backend);
-  work.ticket_ = ticket;
-  return work;
-}
-
-Allocation Access::allocation(std::shared_ptr<void> memory, std::size_t size_bytes, Device device) {
-  Allocation allocation;
-  allocation.memory_ = std::move(memory);
-  allocation.size_bytes_ = size_bytes;
-  allocation.device_ = device;
-  return allocation;
-}
-
 }  // namespace gradsync::detail

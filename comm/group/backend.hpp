@@ -138,14 +138,33 @@ class Backend : public Inheritable, public std::enable_shared_from_this<Backend>
 
 /// Makes and opens the public handles, whose constructors and members are private.
 struct Access {
-  static ProcessGroup group(std::shared_ptr<Backend> backend);
-  static Backend& backend(const ProcessGroup& group);
-  static Work work(std::shared_ptr<Backend> backend, Ticket ticket);
-  static Allocation allocation(std::shared_ptr<void> memory, std::size_t size_bytes, Device device);
+  static ProcessGroup group(std::shared_ptr<Backend> backend) {
+    track(backend);
+    return ProcessGroup(std::move(backend));
+  }
+
+  static Backend& backend(const ProcessGroup& group) { return *group.backend_; }
+  static Work work(std::shared_ptr<Backend> backend, Ticket ticket) {
+    track(backend);
+    Work work;
+    work.backend_ = std::move(backend);
+    work.ticket_ = ticket;
+    return work;
+  }
+
+  static Allocation allocation(std::shared_ptr<void> memory, std::size_t size_bytes, Device device) {
+    Allocation allocation;
+    allocation.memory_ = std::move(memory);
+    allocation.size_bytes_ = size_bytes;
+    allocation.device_ = device;
+    return allocation;
+  }
 
  private:
   /// Keeps a forked child from destroying the backend along with its last handle.
-  static void track(const std::shared_ptr<Backend>& backend);
+  static void track(const std::shared_ptr<Backend>& backend) {
+    std::call_once(backend->tracked_, [&] { Inheritable::track(backend); });
+  }
 };
 
 }  // namespace gradsync::detail

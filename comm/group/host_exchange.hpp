@@ -11,7 +11,19 @@ namespace gradsync::detail {
 class HostExchange {
  public:
   /// Collective.
-  HostExchange(Backend& backend, std::size_t count, DType dtype);
+  HostExchange(Backend& backend, std::size_t count, DType dtype)
+      : backend_(&backend),
+        host_(backend.allocate(count * size_of(dtype), Memory::control)),
+        count_(count),
+        operation_{.body = op::Allreduce{{dtype, {{host_.get(), count, dtype}}}}} {
+    if (backend.capabilities().reduces_host_memory) return;
+    device_ = backend.allocate(count * size_of(dtype), Memory::group);
+    operation_.device = backend.context().device;
+    operation_.body = op::Allreduce{
+        {.dtype = dtype,
+         .buffers = {{device_.get(), count, dtype, operation_.device}},
+         .copies = {.loads = {{host_.get(), device_.get(), count}}, .stores = {{device_.get(), host_.get(), count}}}}};
+  }
 
   /// Waits for the last reduction, so the values may be both read and written.
   template <class T>
@@ -21,7 +33,12 @@ class HostExchange {
   }
 
   /// Starts replacing each value by its reduction over the ranks.
-  Ticket reduce(Label label, const Arithmetic& arithmetic = {ReduceOp::max});
+  Ticket reduce(Label label, const Arithmetic& arithmetic = {ReduceOp::max}) {
+    std::get<op::Allreduce>(operation_.body).arithmetic = arithmetic;
+    operation_.label = label;
+    ticket_ = backend_->submit(operation_);
+    return ticket_;
+  }
 
   /// Where later operations of the backend find the result, without the host waiting for it.
   [[nodiscard]] const void* result() const { return (device_ ? device_ : host_).get(); }

@@ -1,6 +1,8 @@
 // The public face of a group: checks the arguments, once for all backends, and turns calls into operations.
 #include <gradsync/process_group.hpp>
 
+#include <unistd.h>
+
 #include <cmath>
 
 #include "comm/base/reject.hpp"
@@ -221,6 +223,18 @@ std::string ProcessGroup::write_flight_record(const std::string& folder) const {
   if (folder.empty()) reject("write_flight_record: the folder is empty");
   const detail::Context& context = backend_->context();
   return context.recorder->write(folder, context.rank, context.size, *context.failure);
+}
+
+TimeoutExtension::TimeoutExtension(const ProcessGroup& group, std::chrono::milliseconds limit) {
+  const detail::Backend& backend = detail::Access::backend(group);
+  backend.require_own("TimeoutExtension");
+  const detail::Context& context = backend.context();
+  const auto end = detail::Clock::now() + detail::checked_timeout(limit);
+  const auto& extensions = context.failure->extensions();
+  extensions->open(end);
+  open_ = {nullptr, [extensions, end, timeout = context.timeout, pid = getpid()](void*) {
+             if (getpid() == pid) extensions->close(end, timeout);
+           }};
 }
 
 }  // namespace gradsync

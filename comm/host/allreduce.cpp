@@ -76,10 +76,6 @@ void Allreduce::direct(const Task& task) {
   shm_->barrier(task.wait);
 }
 
-std::byte* Allreduce::slot(std::size_t local_rank, std::size_t owner) const {
-  return shm_->area_bytes(local_rank) + (owner * slot_bytes_);
-}
-
 // A rank puts its terms for each other owner into that owner's slot of its own stage, and the result of its own slice
 // into the remaining slot. Two barriers a round are enough to keep any slot from being rewritten while it is read.
 void Allreduce::chunked(const Task& task) {

@@ -47,7 +47,9 @@ class Allreduce {
   /// Reduces `terms` of type `from` over `peers`, among whom this rank is number `self`, into `result` on all of them.
   void by_messages(const Task& task, std::span<const int> peers, std::size_t self, const Buffer& terms,
                    std::byte* result);
-  [[nodiscard]] std::byte* slot(std::size_t local_rank, std::size_t owner) const;
+  [[nodiscard]] std::byte* slot(std::size_t local_rank, std::size_t owner) const {
+    return shm_->area_bytes(local_rank) + (owner * slot_bytes_);
+  }
 
   Transport& transport_;
   ShmGroup* shm_;

@@ -32,10 +32,6 @@ void ShardExchange::exchange(const Wait& wait, Post post) {
   transport_.complete(wait);
 }
 
-void ShardExchange::await_readers(const Wait& wait) {
-  if (shm_ != nullptr) shm_->barrier(wait);
-}
-
 void ShardExchange::reduce_scatter(std::span<const Buffer> buffers, Partition partition,
                                    std::span<const Buffer> outputs, const op::Reduction& scatter, const Wait& wait) {
   shards_.assign(buffers, partition, ranks_);

@@ -40,7 +40,9 @@ class ShardExchange {
   void exchange(const Wait& wait, Post post);
   /// Waits until all ranks have read what this one has written. The next operation begins with a barrier, so the last
   /// round of a staging area needs none.
-  void await_readers(const Wait& wait);
+  void await_readers(const Wait& wait) {
+    if (shm_ != nullptr) shm_->barrier(wait);
+  }
 
   Transport& transport_;
   ShmGroup* shm_;

@@ -88,11 +88,6 @@ std::uint64_t connection_key(std::span<const Call> calls) {
   return key;
 }
 
-void GroupScope::end(const char* call) {
-  open_ = false;
-  check(ncclGroupEnd(), call);
-}
-
 void launch_group(std::span<const Call> calls, ncclComm_t handle, cudaStream_t stream) {
   if (calls.size() == 1) return make_call(calls[0], handle, stream);
   GroupScope group;

@@ -70,7 +70,11 @@ class GroupScope {
   GroupScope& operator=(const GroupScope&) = delete;
 
   /// `call` names the group in an error.
-  void end(const char* call);
+  void end(const char* call) {
+    open_ = false;
+    check(ncclGroupEnd(), call);
+  }
+
   void end_without_launching();
 
  private:

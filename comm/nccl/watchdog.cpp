@@ -60,8 +60,6 @@ Watchdog::Watchdog(Context context, std::shared_ptr<Communicator> communicator, 
   thread_ = std::thread([this] { run(); });
 }
 
-Watchdog::~Watchdog() { stop(); }
-
 void Watchdog::stop() noexcept {
   {
     const std::lock_guard lock(mutex_);

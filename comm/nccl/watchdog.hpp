@@ -24,7 +24,7 @@ class Watchdog {
   /// thread that can be left behind.
   Watchdog(Context context, std::shared_ptr<Communicator> communicator, std::shared_ptr<void> signals,
            std::function<bool()> device_idle);
-  ~Watchdog();
+  ~Watchdog() { stop(); }
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
 

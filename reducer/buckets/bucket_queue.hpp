@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include <gradsync/parameter.hpp>
@@ -12,12 +13,24 @@ namespace gradsync::detail {
 /// issue the same collectives in the same order, in whatever order their hooks fire.
 class BucketQueue {
  public:
-  BucketQueue(Plan plan, std::size_t parameter_count);
+  BucketQueue(Plan plan, std::size_t parameter_count)
+      : plan_(std::move(plan)), bucket_of_(parameter_count), missing_(plan_.buckets.size()) {
+    for (std::size_t bucket = 0; bucket < plan_.buckets.size(); ++bucket) {
+      for (const ParameterId id : plan_.buckets[bucket].parameters) bucket_of_[id] = bucket;
+    }
+    reset();
+  }
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
 
   /// Starts a pass with all buckets empty.
-  void reset();
+  void reset() {
+    for (std::size_t bucket = 0; bucket < missing_.size(); ++bucket) {
+      missing_[bucket] = plan_.buckets[bucket].parameters.size();
+    }
+    next_ = 0;
+  }
+
   /// Call once for each parameter. Returns its bucket, if that is now full.
   std::optional<std::size_t> fill(ParameterId id) {
     const std::size_t bucket = bucket_of_[id];
@@ -25,7 +38,10 @@ class BucketQueue {
     return bucket;
   }
   /// The next bucket, if it may leave.
-  std::optional<std::size_t> take();
+  std::optional<std::size_t> take() {
+    if (next_ == missing_.size() || missing_[next_] > 0) return std::nullopt;
+    return next_++;
+  }
 
  private:
   Plan plan_;

@@ -80,10 +80,6 @@ void TraceRecorder::begin(const Pass& pass, Stream stream) {
   add({Entry::What::begin, pass.sync, 0, pass.weight}, stream);
 }
 
-void TraceRecorder::hook(ParameterId id, Stream stream) { add({Entry::What::hook, false, id}, stream); }
-
-void TraceRecorder::end_backward(Stream stream, bool abandoned) { add({Entry::What::end_backward, abandoned}, stream); }
-
 void TraceRecorder::end_pass(Stream stream) {
   add({Entry::What::end_pass}, stream);
   if (recording_) write_timed_entries();

@@ -26,8 +26,8 @@ class TraceRecorder final : public StepObserver {
   TraceRecorder& operator=(const TraceRecorder&) = delete;
 
   void begin(const Pass& pass, Stream stream) override;
-  void hook(ParameterId id, Stream stream) override;
-  void end_backward(Stream stream, bool abandoned) override;
+  void hook(ParameterId id, Stream stream) override { add({Entry::What::hook, false, id}, stream); }
+  void end_backward(Stream stream, bool abandoned) override { add({Entry::What::end_backward, abandoned}, stream); }
   void end_pass(Stream stream) override;
   /// Drops the window, and ignores all calls until the next `begin`.
   void cancel() override;

@@ -12,7 +12,15 @@ namespace gradsync::detail {
 class NormReduction {
  public:
   /// Collective.
-  NormReduction(Backend& backend, bool deterministic);
+  NormReduction(Backend& backend, bool deterministic)
+      : backend_(backend),
+        on_host_(backend.allocate(2 * sizeof(double), Memory::control)),
+        on_device_(backend.context().device.is_host() ? on_host_ : backend.allocate(2 * sizeof(double), Memory::group)),
+        operation_{{"the norm"},
+                   backend.context().device,
+                   op::Norm{.deterministic = deterministic,
+                            .result = static_cast<double*>(on_device_.get()),
+                            .host_result = static_cast<double*>(on_host_.get())}} {}
 
   /// After the step's buckets. `result_of(id)` says where a result is.
   template <class ResultOf>
@@ -33,7 +41,10 @@ class NormReduction {
     return Access::allocation(on_device_, 2 * sizeof(double), operation_.device);
   }
   /// Once the last `submit` has finished.
-  [[nodiscard]] GradientNorm value() const;
+  [[nodiscard]] GradientNorm value() const {
+    const auto* report = static_cast<const double*>(on_host_.get());
+    return {report[0], report[1] == 0};
+  }
 
  private:
   Backend& backend_;

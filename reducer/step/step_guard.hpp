@@ -12,7 +12,17 @@ namespace gradsync::detail {
 class StepGuard {
  public:
   /// Collective. `norm` may be empty.
-  StepGuard(Backend& backend, const GradientStore& gradients, const Allocation& norm);
+  StepGuard(Backend& backend, const GradientStore& gradients, const Allocation& norm)
+      : backend_(backend), operation_{.label = {"the step token"}, .device = backend.context().device} {
+    const auto memory = operation_.device.is_host() ? Memory::control : Memory::group;
+    skip_flag_ = Access::allocation(backend.allocate(sizeof(float), memory), sizeof(float), operation_.device);
+    op::StepToken token{static_cast<float*>(skip_flag_.data()), static_cast<double*>(norm.data())};
+    for (const auto& [dtype, segments] : gradients.zeroing()) {
+      for (const Segment& segment : segments)
+        token.gradients.push_back({nullptr, segment.to, segment.count * size_of(dtype)});
+    }
+    operation_.body = std::move(token);
+  }
 
   [[nodiscard]] const Allocation& skip_flag() const { return skip_flag_; }
   [[nodiscard]] const Operation& operation() const { return operation_; }
@@ -28,7 +38,11 @@ class StepGuard {
     }
   }
   /// After all other collectives of the step.
-  Ticket submit(std::int64_t step, bool captured);
+  Ticket submit(std::int64_t step, bool captured) {
+    operation_.label.step = step;
+    operation_.captured = captured;
+    return backend_.submit(operation_);
+  }
 
  private:
   Backend& backend_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "reducer/storage/gradient_store.hpp"
@@ -13,16 +14,38 @@ class Window {
  public:
   enum class HookResult : std::uint8_t { more_to_come, last, one_too_many, declared_unused };
 
-  explicit Window(const ParameterTable& table);
+  explicit Window(const ParameterTable& table) : entries_(table.size()) {
+    for (ParameterId id = 0; id < table.size(); ++id) entries_[id].hooks = table[id].hooks;
+    order_.reserve(table.size());
+  }
 
   /// Forgets all passes.
-  void reset();
-  void begin_pass();
+  void reset() {
+    for (Entry& entry : entries_) entry = {.hooks = entry.hooks};
+    begin_pass();
+  }
+
+  void begin_pass() {
+    for (Entry& entry : entries_) entry = {.hooks = entry.hooks, .used = entry.used, .user_data = entry.user_data};
+    order_.clear();
+    any_fired_ = false;
+  }
 
   /// `user_data` is the caller's memory, with staged storage.
-  HookResult fire(ParameterId id, void* user_data);
+  [[gnu::hot]] HookResult fire(ParameterId id, void* user_data) {
+    Entry& entry = entries_[id];
+    if (entry.complete) return entry.fired == 0 ? HookResult::declared_unused : HookResult::one_too_many;
+    any_fired_ = true;
+    entry.used = true;
+    entry.user_data = user_data;
+    if (++entry.fired != entry.hooks) return HookResult::more_to_come;
+    entry.complete = true;
+    order_.push_back(id);
+    return HookResult::last;
+  }
+
   /// Returns false if that was said before in this pass.
-  bool declare_unused(ParameterId id);
+  bool declare_unused(ParameterId id) { return !std::exchange(entries_[id].complete, true); }
 
   [[nodiscard]] bool fired_in_pass(ParameterId id) const { return entries_[id].fired > 0; }
   [[nodiscard]] bool any_fired_in_pass() const { return any_fired_; }

@@ -34,10 +34,53 @@ class MpiTransport final : public Transport {
   void require_running(const char* call) const override {
     if (!mpi::is_running()) reject("{}: MPI_Finalize has been called", call);
   }
-  void send(const void* data, std::size_t size_bytes, int peer) override;
-  void recv(void* data, std::size_t size_bytes, int peer) override;
-  void complete(const Wait& wait) override;
-  bool abandon() noexcept override;
+  void send(const void* data, std::size_t size_bytes, int peer) override {
+    const Message& message = messages_.emplace_back(peer, static_cast<int>(size_bytes), false);
+    check(MPI_Isend(data, message.size_bytes, MPI_BYTE, peer, mpi_tag(), communicator_,
+                    &requests_.emplace_back(MPI_REQUEST_NULL)),
+          "MPI_Isend");
+    ++balance_;
+  }
+
+  void recv(void* data, std::size_t size_bytes, int peer) override {
+    const Message& message = messages_.emplace_back(peer, static_cast<int>(size_bytes), true);
+    check(MPI_Irecv(data, message.size_bytes, MPI_BYTE, peer, mpi_tag(), communicator_,
+                    &requests_.emplace_back(MPI_REQUEST_NULL)),
+          "MPI_Irecv");
+    --balance_;
+  }
+
+  void complete(const Wait& wait) override {
+    statuses_.resize(requests_.size());
+    int outcome = MPI_SUCCESS;
+    const bool in_time = wait.until([&] {
+      int finished = 0;
+      outcome = MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &finished, statuses_.data());
+      return finished != 0 || outcome != MPI_SUCCESS;
+    });
+    if (!in_time) wait.time_out_waiting_for(unfinished_peers());
+    check_statuses(outcome, wait);
+    messages_.clear();
+    requests_.clear();
+  }
+
+  bool abandon() noexcept override {
+    abandoned_ = true;
+    bool all_withdrawn = true;
+    for (std::size_t i = 0; i < requests_.size() && mpi::is_running(); ++i) {
+      MPI_Request& request = requests_[i];
+      if (request == MPI_REQUEST_NULL) continue;
+      int finished = 0;
+      if (messages_[i].incoming) MPI_Cancel(&request);
+      MPI_Test(&request, &finished, MPI_STATUS_IGNORE);
+      if (finished == 0) MPI_Request_free(&request);
+      all_withdrawn = all_withdrawn && finished != 0;
+    }
+    messages_.clear();
+    requests_.clear();
+    return all_withdrawn;
+  }
+
   std::unique_ptr<Transport> split(int color, int key, const Wait& wait) override {
     return make_mpi_transport(communicator_, color, key, host_id_, wait);
   }
@@ -50,8 +93,33 @@ class MpiTransport final : public Transport {
   };
 
   [[nodiscard]] int mpi_tag() const { return static_cast<int>(tag() % tags_); }
-  void check_statuses(int outcome, const Wait& wait) const;
-  std::vector<int> unfinished_peers();
+  void check_statuses(int outcome, const Wait& wait) const {
+    if (outcome != MPI_ERR_IN_STATUS) check(outcome, "MPI_Testall");
+    for (std::size_t i = 0; i < messages_.size(); ++i) {
+      const Message& message = messages_[i];
+      const int error = outcome == MPI_SUCCESS ? MPI_SUCCESS : statuses_[i].MPI_ERROR;
+      if (error == MPI_ERR_PENDING) continue;
+      int received = message.size_bytes;
+      if (message.incoming && error == MPI_SUCCESS) MPI_Get_count(&statuses_[i], MPI_BYTE, &received);
+      if (error == MPI_ERR_TRUNCATE || received != message.size_bytes) {
+        wait.fail_with_inquiry(fmt::format("rank {} and rank {} passed different counts or types",
+                                           std::min(rank(), message.peer), std::max(rank(), message.peer)),
+                               {std::min(rank(), message.peer), std::max(rank(), message.peer)});
+      }
+      check(error, "an MPI message");
+    }
+    check(outcome, "MPI_Testall");
+  }
+
+  std::vector<int> unfinished_peers() {
+    std::vector<int> peers;
+    for (std::size_t i = 0; i < requests_.size(); ++i) {
+      int finished = 0;
+      MPI_Request_get_status(requests_[i], &finished, MPI_STATUS_IGNORE);
+      if (finished == 0) peers.push_back(messages_[i].peer);
+    }
+    return peers;
+  }
 
   MPI_Comm communicator_;
   std::string host_id_;
@@ -69,83 +137,6 @@ class MpiTransport final : public Transport {
                 {.patience = timeout_, .balance = balance_, .in_use = abandoned_ || !released_, .failed = abandoned_});
   }};
 };
-
-// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): the requests are completed in `complete`
-void MpiTransport::send(const void* data, std::size_t size_bytes, int peer) {
-  const Message& message = messages_.emplace_back(peer, static_cast<int>(size_bytes), false);
-  check(MPI_Isend(data, message.size_bytes, MPI_BYTE, peer, mpi_tag(), communicator_,
-                  &requests_.emplace_back(MPI_REQUEST_NULL)),
-        "MPI_Isend");
-  ++balance_;
-}
-
-void MpiTransport::recv(void* data, std::size_t size_bytes, int peer) {
-  const Message& message = messages_.emplace_back(peer, static_cast<int>(size_bytes), true);
-  check(MPI_Irecv(data, message.size_bytes, MPI_BYTE, peer, mpi_tag(), communicator_,
-                  &requests_.emplace_back(MPI_REQUEST_NULL)),
-        "MPI_Irecv");
-  --balance_;
-}
-// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
-
-void MpiTransport::complete(const Wait& wait) {
-  statuses_.resize(requests_.size());
-  int outcome = MPI_SUCCESS;
-  const bool in_time = wait.until([&] {
-    int finished = 0;
-    outcome = MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &finished, statuses_.data());
-    return finished != 0 || outcome != MPI_SUCCESS;
-  });
-  if (!in_time) wait.time_out_waiting_for(unfinished_peers());
-  check_statuses(outcome, wait);
-  messages_.clear();
-  requests_.clear();
-}
-
-void MpiTransport::check_statuses(int outcome, const Wait& wait) const {
-  if (outcome != MPI_ERR_IN_STATUS) check(outcome, "MPI_Testall");
-  for (std::size_t i = 0; i < messages_.size(); ++i) {
-    const Message& message = messages_[i];
-    const int error = outcome == MPI_SUCCESS ? MPI_SUCCESS : statuses_[i].MPI_ERROR;
-    if (error == MPI_ERR_PENDING) continue;
-    int received = message.size_bytes;
-    if (message.incoming && error == MPI_SUCCESS) MPI_Get_count(&statuses_[i], MPI_BYTE, &received);
-    if (error == MPI_ERR_TRUNCATE || received != message.size_bytes) {
-      wait.fail_with_inquiry(fmt::format("rank {} and rank {} passed different counts or types",
-                                         std::min(rank(), message.peer), std::max(rank(), message.peer)),
-                             {std::min(rank(), message.peer), std::max(rank(), message.peer)});
-    }
-    check(error, "an MPI message");
-  }
-  check(outcome, "MPI_Testall");
-}
-
-std::vector<int> MpiTransport::unfinished_peers() {
-  std::vector<int> peers;
-  for (std::size_t i = 0; i < requests_.size(); ++i) {
-    int finished = 0;
-    MPI_Request_get_status(requests_[i], &finished, MPI_STATUS_IGNORE);
-    if (finished == 0) peers.push_back(messages_[i].peer);
-  }
-  return peers;
-}
-
-bool MpiTransport::abandon() noexcept {
-  abandoned_ = true;
-  bool all_withdrawn = true;
-  for (std::size_t i = 0; i < requests_.size() && mpi::is_running(); ++i) {
-    MPI_Request& request = requests_[i];
-    if (request == MPI_REQUEST_NULL) continue;
-    int finished = 0;
-    if (messages_[i].incoming) MPI_Cancel(&request);
-    MPI_Test(&request, &finished, MPI_STATUS_IGNORE);
-    if (finished == 0) MPI_Request_free(&request);
-    all_withdrawn = all_withdrawn && finished != 0;
-  }
-  messages_.clear();
-  requests_.clear();
-  return all_withdrawn;
-}
 
 /// Collective and blocking. Returns a number for each rank's host.
 std::vector<std::uint64_t> gather_host_ids(MPI_Comm communicator, int rank, const std::string& host_id) {
