@@ -48,8 +48,7 @@ std::optional<Step> Reducer::join(const StreamOptions& options) {
 
 void Reducer::zero_gradients(const StreamOptions& options) {
   detail::ReducerCore& parts = core();
-  auto lock = parts.runner.lock();
-  parts.runner.check_group(lock);
+  const auto lock = parts.runner.lock_or_throw();
   if (parts.options.storage == Storage::staged)
     detail::reject("zero_gradients: with Storage::staged the caller holds the gradients");
   if (parts.runner.in_pass() && (parts.runner.window().any_fired_in_pass() || parts.runner.result().last != 0)) {
@@ -65,8 +64,7 @@ void Reducer::zero_gradients(const StreamOptions& options) {
 
 Work Reducer::allgather_shards(BufferList parameters, const StreamOptions& options) {
   detail::ReducerCore& parts = core();
-  auto lock = parts.runner.lock();
-  parts.runner.check_group(lock);
+  const auto lock = parts.runner.lock_or_throw();
   // Among a pass's buckets, its place in the order would depend on each rank's hooks.
   if (parts.runner.in_pass()) detail::reject("allgather_shards: a pass is running; call `finish` first");
   return detail::allgather_shards(parts.backend, parts.table, parts.options.sharded, parameters, options.stream);

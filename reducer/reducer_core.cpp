@@ -29,11 +29,6 @@ ReducerOptions checked(ReducerOptions options, const ParameterTable& table, cons
   return options;
 }
 
-std::vector<StepObserver*> without_nulls(std::vector<StepObserver*> observers) {
-  std::erase(observers, nullptr);
-  return observers;
-}
-
 }  // namespace
 
 ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, ReducerOptions given,
@@ -50,8 +45,7 @@ ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, Red
       recorder(options.trace_folder.empty()
                    ? nullptr
                    : std::make_unique<TraceRecorder>(backend->context(), table, options, setup_check.created_at_us())),
-      runner({*backend, table, options, store, rebuilder, collectives, *reduction,
-              without_nulls({timer.get(), recorder.get()})}) {}
+      runner({*backend, table, options, store, rebuilder, collectives, *reduction, {timer.get(), recorder.get()}}) {}
 
 Reducer ReducerAccess::make(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options,
                             const MakeReduction& make_reduction) {

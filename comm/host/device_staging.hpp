@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "comm/host/allreduce.hpp"
 #include "comm/host/collectives.hpp"
 #include "comm/host/device_bridge.hpp"

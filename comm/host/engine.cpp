@@ -177,19 +177,11 @@ void Engine::exchange(std::span<const Buffer> inputs, std::size_t blocks, std::s
   }
 }
 
-void Engine::run(const op::Send& send, const Task& task) {
-  for (const Buffer& buffer : send.buffers) {
-    for_each_round(one_way(buffer, true), task, [&](const Round& round) {
-      transport_->send(round.read.first, round.block_bytes(), send.peer);
-      transport_->complete(task.wait);
-    });
-  }
-}
-
-void Engine::run(const op::Recv& recv, const Task& task) {
-  for (const Buffer& buffer : recv.buffers) {
-    for_each_round(one_way(buffer, false), task, [&](const Round& round) {
-      transport_->recv(round.written.first, round.block_bytes(), recv.peer);
+void Engine::send_or_recv(std::span<const Buffer> buffers, int peer, bool sends, const Task& task) {
+  for (const Buffer& buffer : buffers) {
+    for_each_round(one_way(buffer, sends), task, [&](const Round& round) {
+      sends ? transport_->send(round.read.first, round.block_bytes(), peer)
+            : transport_->recv(round.written.first, round.block_bytes(), peer);
       transport_->complete(task.wait);
     });
   }

@@ -51,8 +51,8 @@ class Engine {
   void run(const op::Allgather& gather, const Task& task) { exchange(gather.inputs, 1, gather.outputs, task); }
   void run(const op::Alltoall& all, const Task& task) { exchange(all.inputs, ranks(), all.outputs, task); }
   void run(const op::Broadcast& broadcast, const Task& task);
-  void run(const op::Send& send, const Task& task);
-  void run(const op::Recv& recv, const Task& task);
+  void run(const op::Send& send, const Task& task) { send_or_recv(send.buffers, send.peer, true, task); }
+  void run(const op::Recv& recv, const Task& task) { send_or_recv(recv.buffers, recv.peer, false, task); }
   void run(const op::Barrier& /*barrier*/, const Task& task) { barrier(task.wait); }
   void run(const op::Norm& norm, const Task& task);
   /// An operation on the host reports its own failure, so there is nothing for a token to find out.
@@ -68,6 +68,7 @@ class Engine {
   void exchange(std::span<const Buffer> inputs, std::size_t blocks, std::span<const Buffer> outputs, const Task& task);
   /// A broadcast if `root` is given, and else an exchange.
   void run_round(const Round& round, std::optional<int> root, const Wait& wait);
+  void send_or_recv(std::span<const Buffer> buffers, int peer, bool sends, const Task& task);
   void broadcast_coalesced(const op::Broadcast& broadcast, const Task& task);
   /// Cuts `whole` into rounds, and calls `visit(round)` for each, in host memory.
   template <class Visit>

@@ -20,8 +20,6 @@ class Worker {
   Worker(const Context& context, std::shared_ptr<Engine> engine);
   /// Finishes the operations first.
   ~Worker();
-  Worker(const Worker&) = delete;
-  Worker& operator=(const Worker&) = delete;
 
   Ticket submit(const Operation& operation, const Label& label, const Signature& signature);
   /// These two throw the group's error for an operation that did not succeed, once the thread has let go of its memory.

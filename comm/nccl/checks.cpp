@@ -5,18 +5,8 @@
 
 namespace gradsync::detail::nccl {
 
-/// Only the addresses of its members are used on the host.
-struct Checks::Memory {
-  kernels::Words words;
-  kernels::StepToken token;
-  /// For the tokens that have no optimiser to stop.
-  float skip;
-};
-
 Checks::Checks(CommStream& stream, std::shared_ptr<void> signals)
     : stream_(stream), signals_(std::move(signals)), memory_(cuda::allocate_zeroed(sizeof(Memory), stream.context())) {}
-
-Checks::Memory& Checks::memory() const { return *static_cast<Memory*>(memory_.get()); }
 
 void Checks::compare(const Signature& signature, const Label& label) {
   kernels::Words* words = &memory().words;
@@ -63,8 +53,6 @@ void Checks::check_step(const op::StepToken& token, std::uint64_t history, const
   sum_tokens(history, token.skip_flag, token.norm, label);
   stream_.copy(token.gradients, DType::u8, {.only_if = token.skip_flag});
 }
-
-void Checks::confirm(const Label& label) { sum_tokens(0, &memory().skip, nullptr, label); }
 
 Finding explain_mismatch(const Signature& signature, const kernels::Words& seen, int rank, int size) {
   if (signature.kind == Kind::token) {

@@ -30,12 +30,19 @@ class Checks {
   /// expects.
   void check_step(const op::StepToken& token, std::uint64_t history, const Label& label);
   /// Collective. Follows a collective of the caller's, and fails unless all ranks were still healthy at its end.
-  void confirm(const Label& label);
+  void confirm(const Label& label) { sum_tokens(0, &memory().skip, nullptr, label); }
 
  private:
-  struct Memory;
+  /// The layout of `memory_`, which is on the device. The host only takes the addresses of its members.
+  struct Memory {
+    kernels::Words words;
+    kernels::StepToken token;
+    /// The skip flag for `confirm`, which no optimiser reads.
+    float skip;
+  };
+
   void sum_tokens(std::uint64_t history, float* skip, double* norm, const Label& label);
-  [[nodiscard]] Memory& memory() const;
+  [[nodiscard]] Memory& memory() const { return *static_cast<Memory*>(memory_.get()); }
   [[nodiscard]] kernels::Signals* signals() const { return static_cast<kernels::Signals*>(signals_.get()); }
   [[nodiscard]] cudaStream_t native() const { return cuda::native(stream_.view()); }
 

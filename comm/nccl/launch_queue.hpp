@@ -30,8 +30,6 @@ class LaunchQueue {
   LaunchQueue(Context context, std::shared_ptr<Communicator> communicator, const Tuning& tuning);
   /// Collective. Shuts the communicator down.
   ~LaunchQueue();
-  LaunchQueue(const LaunchQueue&) = delete;
-  LaunchQueue& operator=(const LaunchQueue&) = delete;
 
   [[nodiscard]] Communicator& communicator() const { return *communicator_; }
   [[nodiscard]] const Tuning& tuning() const { return tuning_; }

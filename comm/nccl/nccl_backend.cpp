@@ -246,13 +246,14 @@ class NcclBackend final : public Backend {
   [[nodiscard]] Signature sign(const Operation& operation) const {
     Signature signature = operation.signature();
     if (!from_user(operation)) return signature;
+    const auto self = static_cast<std::size_t>(context().rank);
     const auto add = [&](std::span<const Buffer> buffers, std::span<const Buffer> paired, bool are_inputs) {
       for (std::size_t i = 0; i < buffers.size(); ++i) {
         const auto place = queue_->communicator().find_in_window(buffers[i].data);
         if (!place || buffers[i].count == 0) continue;
         // A rank's own block of an operation in place lies elsewhere on each rank, as NCCL expects.
         const bool own_block = i < paired.size() && paired[i].count > buffers[i].count &&
-                               buffers[i].data == part_of(paired[i], self() * buffers[i].count, 0).data;
+                               buffers[i].data == part_of(paired[i], self * buffers[i].count, 0).data;
         if (!own_block && !signature.arena_offset) signature.arena_offset = place->offset;
         signature.digest =
             mix(signature.digest, are_inputs, i, place->window, own_block ? ~std::size_t{0} : place->offset);
@@ -263,8 +264,6 @@ class NcclBackend final : public Backend {
     add(outputs, inputs, false);
     return signature;
   }
-
-  [[nodiscard]] std::size_t self() const { return static_cast<std::size_t>(context().rank); }
 
   std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) {
     const cuda::DeviceScope scope(context().device);

@@ -20,6 +20,4 @@ ProcessGroup start_group(Context context, std::unique_ptr<SideChannel> channel,
                          const std::function<std::shared_ptr<Communicator>(const Context&)>& connect,
                          const Tuning& tuning);
 
-ProcessGroup make_group(const Store& store, int rank, int size, const NcclOptions& options, const Tuning& tuning);
-
 }  // namespace gradsync::detail::nccl

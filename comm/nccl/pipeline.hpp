@@ -36,7 +36,9 @@ class Pipeline {
   /// On the current device.
   Pipeline(CommStream& stream, const Tuning& tuning, int most_blocks, bool captured);
 
-  [[nodiscard]] std::size_t size_bytes(Scratch scratch) const { return block_of(scratch).size_bytes; }
+  [[nodiscard]] std::size_t size_bytes(Scratch scratch) const {
+    return (scratch == Scratch::small ? small_ : large_).size_bytes;
+  }
   [[nodiscard]] bool idle() const { return pack_stream_.idle(); }
   void forget_tables() { kernels_.forget_tables(); }
 
@@ -71,7 +73,6 @@ class Pipeline {
     std::shared_ptr<void> memory{};
   };
 
-  [[nodiscard]] const Block& block_of(Scratch scratch) const { return scratch == Scratch::small ? small_ : large_; }
   std::byte* reserve(Block& block, std::size_t size_bytes);
   void unpack_oldest(std::size_t rounds);
   void wait_for_pack_stream();

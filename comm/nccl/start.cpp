@@ -38,8 +38,11 @@ ncclUniqueId make_id(const Context& context) {
 }
 
 }  // namespace
+}  // namespace detail::nccl
 
-ProcessGroup make_group(const Store& store, int rank, int size, const NcclOptions& options, const Tuning& tuning) {
+ProcessGroup make_nccl_group(const Store& store, int rank, int size, const NcclOptions& options) {
+  using namespace detail;
+  using namespace detail::nccl;
   if (!store.set || !store.get) reject("make_nccl_group: the store needs both `set` and `get`");
   const Context context = make_context("make_nccl_group", rank, size, options);
   const ncclUniqueId id =
@@ -50,13 +53,7 @@ ProcessGroup make_group(const Store& store, int rank, int size, const NcclOption
     wait_for_all_ranks(store, monitored, to_hex(id));
     return Communicator::join(id, monitored, options);
   };
-  return start_group(context, make_store_channel(store, prefix, rank, size), connect, tuning);
-}
-
-}  // namespace detail::nccl
-
-ProcessGroup make_nccl_group(const Store& store, int rank, int size, const NcclOptions& options) {
-  return detail::nccl::make_group(store, rank, size, options, {});
+  return start_group(context, make_store_channel(store, prefix, rank, size), connect, {});
 }
 
 ProcessGroup make_nccl_group_from(ncclComm* communicator, const NcclOptions& options) {

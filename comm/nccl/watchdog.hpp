@@ -25,8 +25,6 @@ class Watchdog {
   Watchdog(Context context, std::shared_ptr<Communicator> communicator, std::shared_ptr<void> signals,
            std::function<bool()> device_idle);
   ~Watchdog() { stop(); }
-  Watchdog(const Watchdog&) = delete;
-  Watchdog& operator=(const Watchdog&) = delete;
 
   /// The operation to wait for before another may be launched, or 0. A launch behind a full queue would block inside
   /// NCCL, where not every wait notices an abort.

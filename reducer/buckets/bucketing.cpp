@@ -1,6 +1,5 @@
 #include "reducer/buckets/bucketing.hpp"
 
-#include <algorithm>
 #include <map>
 
 #include <gradsync/planning.hpp>

@@ -22,8 +22,6 @@ class TraceRecorder final : public StepObserver {
   TraceRecorder(const Context& context, const ParameterTable& table, const ReducerOptions& options,
                 std::int64_t name_us);
   ~TraceRecorder() override;
-  TraceRecorder(const TraceRecorder&) = delete;
-  TraceRecorder& operator=(const TraceRecorder&) = delete;
 
   void begin(const Pass& pass, Stream stream) override;
   void hook(ParameterId id, Stream stream) override { add({Entry::What::hook, false, id}, stream); }

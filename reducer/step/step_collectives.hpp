@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 
 #include "reducer/step/gradient_norm.hpp"
 #include "reducer/step/step_guard.hpp"

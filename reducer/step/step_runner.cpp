@@ -13,6 +13,7 @@ StepRunner::StepRunner(Parts parts)
       parts_(std::move(parts)),
       window_(parts_.table),
       queue_({}, 0) {
+  std::erase(parts_.observers, nullptr);
   copies_.loads.reserve(parts_.table.size());
   set_plan(parts_.rebuilder.first_plan());
   warm_up({"making a Reducer"});
@@ -116,24 +117,21 @@ void StepRunner::note_interleaving() {
   }
 }
 
-const StepAgreement::Outcome& StepRunner::read_outcome(Lock& lock) {
-  if (result_.outcome_pending) {
-    StepAgreement::Outcome agreed = without_lock(lock, [&] {
-      parts_.backend.synchronize(last_token_);
-      return parts_.collectives.agreement->outcome();
-    });
-    if (!agreed.step) agreed.step = result_.outcome.step;
-    step_ = agreed.step.value_or(0) + 1;
-    result_.outcome = agreed;
-    result_.outcome_pending = false;
-  }
-  return result_.outcome;
+void StepRunner::read_outcome(Lock& lock) {
+  if (!result_.outcome_pending) return;
+  StepAgreement::Outcome agreed = without_lock(lock, [&] {
+    parts_.backend.synchronize(last_token_);
+    return parts_.collectives.agreement->outcome();
+  });
+  if (!agreed.step) agreed.step = result_.outcome.step;
+  step_ = agreed.step.value_or(0) + 1;
+  result_.outcome = agreed;
+  result_.outcome_pending = false;
 }
 
 void StepRunner::begin(const PassOptions& options) {
   failure_.refresh();
-  Lock held = lock();
-  check_group(held);
+  Lock held = lock_or_throw();
   if (in_pass()) reject("begin: a pass is running already; call `finish` or `cancel` first");
   if (options.step || options.weight != 1) {
     require_agreement(options.step ? "begin with a step number" : "begin with a weight");
@@ -187,8 +185,7 @@ void StepRunner::start_pass(Lock& lock, bool sync, std::optional<Stream> named, 
 // A layer's work has emptied the caches by the time its hook fires, so a hook costs what it touches. The functions
 // marked hot are laid out together.
 [[gnu::hot]] void StepRunner::mark_ready(ParameterId id, const HookOptions& options) {
-  Lock held = lock();
-  check_group(held);
+  Lock held = lock_or_throw();
   const ParameterTable& table = parts_.table;
   table.check_id("mark_ready", id);
   require_pass("mark_ready");
@@ -212,8 +209,7 @@ void StepRunner::start_pass(Lock& lock, bool sync, std::optional<Stream> named, 
 }
 
 void StepRunner::mark_unused(ParameterId id) {
-  Lock held = lock();
-  check_group(held);
+  Lock held = lock_or_throw();
   parts_.table.check_id("mark_unused", id);
   require_pass("mark_unused");
   if (!parts_.options.find_unused_parameters) reject("mark_unused: it needs find_unused_parameters");
@@ -303,8 +299,7 @@ void StepRunner::submit_after_buckets() {
 
 std::uint64_t StepRunner::finish(const StreamOptions& options) {
   failure_.refresh();
-  Lock held = lock();
-  check_group(held);
+  Lock held = lock_or_throw();
   require_pass("finish");
   end_pass(held, stream_or_current(options.stream, context().device));
   return pass_number_;
@@ -358,8 +353,7 @@ void StepRunner::end_step(Lock& lock, Stream stream) {
 
 std::uint64_t StepRunner::abandon(const StreamOptions& options) {
   failure_.refresh();
-  Lock held = lock();
-  check_group(held);
+  Lock held = lock_or_throw();
   require_agreement("abandon");
   const Stream stream = stream_or_current(options.stream, context().device);
   if (!in_pass() || !result_.sync) {
@@ -375,8 +369,7 @@ std::uint64_t StepRunner::abandon(const StreamOptions& options) {
 
 std::optional<std::uint64_t> StepRunner::join(const StreamOptions& options) {
   failure_.refresh();
-  Lock held = lock();
-  check_group(held);
+  Lock held = lock_or_throw();
   require_agreement("join");
   if (phase_ != Phase::between_windows)
     reject("join: a window is open; end it with a synchronised pass, or `cancel` it");

@@ -21,7 +21,7 @@ class StepRunner : public Inheritable {
  public:
   using Lock = std::unique_lock<std::mutex>;
 
-  /// All of these must outlive the runner.
+  /// All of these must outlive the runner. Null observers are ignored.
   struct Parts {
     Backend& backend;
     const ParameterTable& table;
@@ -37,8 +37,6 @@ class StepRunner : public Inheritable {
   explicit StepRunner(Parts parts);
   /// Waits for what is in flight.
   ~StepRunner();
-  StepRunner(const StepRunner&) = delete;
-  StepRunner& operator=(const StepRunner&) = delete;
 
   // These are the `Reducer`'s calls of the same names. Those that end a pass return its number.
 
@@ -57,6 +55,13 @@ class StepRunner : public Inheritable {
       done_waiting_.wait(lock);
     return lock;
   }
+  /// Like `lock`, but if the group has failed it throws that error, once the backend no longer uses the gradients.
+  [[nodiscard, gnu::always_inline]] Lock lock_or_throw() {
+    Lock held = lock();
+    if (failure_.happened()) [[unlikely]]
+      throw_failure(held);
+    return held;
+  }
 
   // These need the lock.
 
@@ -73,11 +78,6 @@ class StepRunner : public Inheritable {
     const std::unique_ptr<Lock, decltype(resume)> at_exit(&lock, resume);
     return wait();
   }
-  /// Throws the group's error if it has failed, once the backend has let go of the gradients.
-  void check_group(Lock& lock) {
-    if (failure_.happened()) [[unlikely]]
-      throw_failure(lock);
-  }
   [[nodiscard]] bool in_pass() const { return phase_ == Phase::in_pass; }
   [[nodiscard]] const Window& window() const { return window_; }
   /// Changes whenever the last result stops being valid.
@@ -85,7 +85,7 @@ class StepRunner : public Inheritable {
   /// That of the pass that is running, or else of the last.
   [[nodiscard]] const StepResult& result() const { return result_; }
   /// Reads the ranks' agreement into the result, if that is still to be done. It may wait.
-  const StepAgreement::Outcome& read_outcome(Lock& lock);
+  void read_outcome(Lock& lock);
 
  private:
   enum class Phase : std::uint8_t { between_windows, between_passes, in_pass };

@@ -27,8 +27,6 @@ class MpiTransport final : public Transport {
     if (!requests_.empty()) abandon();
     released_ = true;
   }
-  MpiTransport(const MpiTransport&) = delete;
-  MpiTransport& operator=(const MpiTransport&) = delete;
 
   [[nodiscard]] Names names() const override { return {"mpi", "MPI"}; }
   void require_running(const char* call) const override {

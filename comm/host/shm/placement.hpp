@@ -16,7 +16,7 @@ class Placement {
 
   /// Meets the team, and returns whether all members have passed the same parts of the same allocations.
   bool is_symmetric(std::uint64_t tag, std::span<const Buffer> buffers, const Wait& wait, std::size_t zero_ranges = 0) {
-    return shm_->exchange_headers({tag, locate(buffers), zero_ranges}, wait);
+    return shm_ != nullptr && shm_->exchange_headers({tag, locate(buffers), zero_ranges}, wait);
   }
 
   /// If they have: where `local_rank` has what this rank has in `piece`, a part of buffer number `index`.

@@ -7,7 +7,6 @@
 #include <cerrno>
 #include <cstdint>
 #include <random>
-#include <string>
 
 #include "comm/host/shm/shared_file.hpp"
 

@@ -25,8 +25,6 @@ class SharedMemory {
   static std::shared_ptr<SharedMemory> map(Transport& transport, std::size_t part_bytes, Use use, const Wait& wait,
                                            std::error_code& error);
   ~SharedMemory();
-  SharedMemory(const SharedMemory&) = delete;
-  SharedMemory& operator=(const SharedMemory&) = delete;
 
   /// The same on all ranks, and different for each call of `map`.
   [[nodiscard]] std::uint64_t id() const { return id_; }

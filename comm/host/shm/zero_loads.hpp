@@ -31,14 +31,11 @@ class ZeroLoads {
   std::size_t advance(std::size_t begin, std::size_t most);
   /// Where to read those elements of `local_rank`: `data`, or zeros.
   [[nodiscard]] const void* source(std::size_t local_rank, const void* data) const {
-    return in_range(local_rank) ? zeros_.get() : data;
+    const std::span<const Slice> ranges = remaining_[local_rank];
+    return !ranges.empty() && ranges.front().begin <= position_ ? zeros_.get() : data;
   }
 
  private:
-  [[nodiscard]] bool in_range(std::size_t local_rank) const {
-    return !remaining_[local_rank].empty() && remaining_[local_rank].front().begin <= position_;
-  }
-
   ShmGroup* shm_;
   std::size_t capacity_;
   /// Never written, so all its pages are one page in the cache.
