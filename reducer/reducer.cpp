@@ -65,12 +65,12 @@ void Reducer::zero_gradients(const StreamOptions& options) {
 Work Reducer::allgather_shards(BufferList parameters, const StreamOptions& options) {
   detail::ReducerCore& parts = core();
   const auto lock = parts.runner.lock_or_throw();
-  // Among a pass's buckets, its place in the order would depend on each rank's hooks.
+  // During a pass, the allgather's position among the buckets would depend on when each rank's hooks fire.
   if (parts.runner.in_pass()) detail::reject("allgather_shards: a pass is running; call `finish` first");
   return detail::allgather_shards(parts.backend, parts.table, parts.options.sharded, parameters, options.stream);
 }
 
-// The answers of the rest never change, so they take no lock.
+// The remaining functions return values that never change, so they take no lock.
 
 Gradient Reducer::gradient(ParameterId id) const {
   const detail::ReducerCore& parts = core();

@@ -7,7 +7,7 @@
 
 namespace gradsync::detail {
 
-/// Makes and owns the parts of a `Reducer`, and does nothing else. Making them is collective, so their order matters.
+/// Only constructs and owns the parts of a `Reducer`. Their constructors are collective, so the order matters.
 class ReducerCore {
  public:
   ReducerCore(Backend& parent, std::vector<Parameter> parameters, ReducerOptions given,

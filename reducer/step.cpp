@@ -1,4 +1,4 @@
-// The public `Step`: the questions that can be asked about a pass's `StepResult`.
+// The public `Step`, which reads the `StepResult` of a Reducer's last pass.
 #include <gradsync/reducer.hpp>
 
 #include "comm/base/reject.hpp"

@@ -5,7 +5,7 @@
 namespace gradsync::detail {
 namespace {
 
-/// Memory that is released only after the operations that may be using it.
+/// Delays the release of an allocation until the operations that may be using it have finished.
 class GroupMemory : public Inheritable {
  public:
   GroupMemory(std::shared_ptr<void> memory, Backend& group)

@@ -17,15 +17,15 @@ namespace gradsync::detail {
 
 /// Operations are numbered from 1 as they are submitted, and finish in that order. Ticket 0 is always done.
 using Ticket = std::uint64_t;
-/// The ticket of every captured operation, which runs whenever its graph is launched. Only its capture can wait for it.
+/// All operations captured in a CUDA graph share this ticket. Only a stream in the same capture can wait for it.
 inline constexpr Ticket kCapturedTicket = ~Ticket{0};
 
 enum class Memory : std::uint8_t {
-  /// On the group's device, as `ProcessGroup::allocate` gives it.
+  /// Memory on the group's device, such as `ProcessGroup::allocate` returns.
   group,
-  /// On the host, where the device's kernels can reach it too.
+  /// Host memory for small control data. It is pinned if the group has a GPU, so that kernels can reach it.
   control,
-  /// Like `group`, but all ranks promise to allreduce the same parts of it, as f32 or bf16.
+  /// Like `group`, but all ranks promise to allreduce the same offsets in f32 or bf16, so NCCL may register it.
   arena,
 };
 
@@ -35,7 +35,7 @@ struct Capabilities {
   bool always_deterministic = false;
   bool reduces_host_memory = false;
   Summation summation = Summation::at_owner;
-  /// Whether `duplicate` keeps the order of operations, so that all ranks must interleave the two backends' alike.
+  /// Whether a `duplicate` uses the same queue, so that all ranks must interleave their operations in one order.
   bool shares_order = false;
   /// Whether an operation can end normally with corrupted data, so that a step must end with an `op::StepToken`.
   bool needs_step_token = false;
@@ -43,9 +43,9 @@ struct Capabilities {
   const char* why_not_captured = nullptr;
 };
 
-/// One order of operations. A duplicate has its own, or shares the original's.
+/// Serialises the operations of one queue. A backend and its duplicates share it if `Capabilities::shares_order`.
 struct Order {
-  /// Held while an operation takes its place in the order.
+  /// Held while an operation is being submitted.
   std::mutex mutex;
   /// How many operations that involve other ranks have been submitted, without the step tokens.
   std::atomic<std::uint64_t> collectives = 0;
@@ -64,19 +64,19 @@ class Backend : public Inheritable, public std::enable_shared_from_this<Backend>
   /// Operations submitted from now on start after the work that `stream` has been given so far.
   virtual void wait_stream(Stream stream, bool captured) = 0;
   virtual Ticket submit(const Operation& operation) = 0;
-  /// Makes the results of all operations up to `ticket` safe to use on `stream`, or on the host if they lie there.
+  /// Makes `stream` wait for all operations up to `ticket`. If they work on host memory, the calling thread waits.
   virtual void make_stream_wait(Ticket ticket, Stream stream) = 0;
   virtual void synchronize(Ticket ticket) = 0;
   virtual bool done(Ticket ticket) = 0;
-  /// Waits until the operations so far have finished or, after a failure, have been stopped or given up on. If the
-  /// caller is `releasing` while a CUDA graph still holds some, it warns and marks the group's memory as at risk.
+  /// Waits until all submitted operations have finished or, after a failure, have been aborted or given up on. With
+  /// `Releasing::yes`, if a CUDA graph still holds some, it warns and keeps the group's memory from being freed.
   virtual void quiesce(Releasing releasing) noexcept = 0;
 
   // These four are collective.
 
   /// Returns zeroed memory, whose release waits for the backend's operations.
   virtual std::shared_ptr<void> allocate(std::size_t size_bytes, Memory memory) = 0;
-  /// Returns null for a negative colour.
+  /// Splits the ranks as MPI_Comm_split does. Returns null for a negative colour.
   virtual std::shared_ptr<Backend> split(int color, int key) = 0;
   /// Returns a backend of the same ranks with a new communicator id, which fails when this one does.
   virtual std::shared_ptr<Backend> duplicate(Label label) = 0;
@@ -87,15 +87,14 @@ class Backend : public Inheritable, public std::enable_shared_from_this<Backend>
   [[nodiscard]] const Capabilities& capabilities() const { return capabilities_; }
   /// Only `LocalWork::zero` may be called outside an `op::Compute`.
   [[nodiscard]] const LocalWork& local_work() const { return local_work_; }
-  /// This backend's share of `Order::collectives`, and that of the others in the same order.
+  /// These count the collectives submitted by this backend, and by the others that share its `Order`.
   [[nodiscard]] std::uint64_t collectives() const { return collectives_; }
   [[nodiscard]] std::uint64_t others_collectives() const { return order_->collectives - collectives_; }
 
  protected:
   Backend(Context context, Capabilities capabilities, const LocalWork& local_work, std::shared_ptr<Order> order);
 
-  /// For `submit`: under the order's mutex, notes `sign()` in the flight recorder and calls `enqueue(signature,
-  /// label)`.
+  /// Implements `submit`. Under the order's mutex, it records `sign()` in the flight recorder and calls `enqueue`.
   template <class Sign, class Enqueue>
   Ticket record_and_enqueue(const Operation& operation, Sign sign, Enqueue enqueue) {
     context_.failure->refresh_and_check();
@@ -108,11 +107,10 @@ class Backend : public Inheritable, public std::enable_shared_from_this<Backend>
       return ticket;
     });
   }
-  /// For `allocate`: calls `obtain(size_bytes)` with a size of at least 1, and delays the release of what it returns.
+  /// Implements `allocate`. It calls `obtain` for at least 1 byte, and makes the memory's release wait for operations.
   std::shared_ptr<void> own_memory(std::size_t size_bytes,
                                    const std::function<std::shared_ptr<void>(std::size_t)>& obtain);
-  /// A derived destructor calls this first. It waits for the operations, and fails the group if an exception is the
-  /// cause.
+  /// A derived destructor calls this first. It waits for the operations, and fails the group during stack unwinding.
   void leave() noexcept;
   [[nodiscard]] const std::shared_ptr<Order>& order() const { return order_; }
 
@@ -131,11 +129,11 @@ class Backend : public Inheritable, public std::enable_shared_from_this<Backend>
   int exceptions_at_start_ = std::uncaught_exceptions();
   std::once_flag tracked_;
   std::mutex replica_mutex_;
-  /// Made when first needed and then kept, because releasing device memory waits for the whole device.
+  /// Created on first use and then kept, because freeing device memory synchronises the device.
   std::unique_ptr<ReplicaCheck> replica_check_;
 };
 
-/// Makes and opens the public handles, whose constructors and members are private.
+/// Gives the library access to the private constructors and members of the public handles.
 struct Access {
   static ProcessGroup group(std::shared_ptr<Backend> backend) {
     track(backend);

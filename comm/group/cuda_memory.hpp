@@ -1,4 +1,3 @@
-// Zeroing device memory under a group's deadline.
 #pragma once
 
 #include "comm/device/cuda/runtime.hpp"

@@ -7,7 +7,7 @@
 
 namespace gradsync::detail {
 
-/// A small host array that is reduced over a group, whichever memory the group works on. It must not outlive the group.
+/// A small host array that any backend can allreduce, through the device if need be. The backend must outlive it.
 class HostExchange {
  public:
   /// Collective.
@@ -32,7 +32,7 @@ class HostExchange {
     return {static_cast<T*>(host_.get()), count_};
   }
 
-  /// Starts replacing each value by its reduction over the ranks.
+  /// Starts an in-place allreduce of the values, and does not wait for it.
   Ticket reduce(Label label, const Arithmetic& arithmetic = {ReduceOp::max}) {
     std::get<op::Allreduce>(operation_.body).arithmetic = arithmetic;
     operation_.label = label;
@@ -40,7 +40,7 @@ class HostExchange {
     return ticket_;
   }
 
-  /// Where later operations of the backend find the result, without the host waiting for it.
+  /// Returns the address at which later operations can read the result, without the host waiting for it.
   [[nodiscard]] const void* result() const { return (device_ ? device_ : host_).get(); }
 
  private:

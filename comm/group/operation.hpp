@@ -1,5 +1,4 @@
-// The operations that a backend runs. Backends visit the variant, so a new operation does not compile until each of
-// them handles it.
+// Backends visit the variant of these operations, so a new one does not compile until each backend handles it.
 #pragma once
 
 #include <functional>
@@ -19,25 +18,24 @@ namespace gradsync::detail {
 /// The copies that go with an operation. They are data and not operations of their own, so that NCCL can fuse them
 /// with its packing, and shared memory can skip the zeros of unused gradients.
 struct Copies {
-  /// Copied into the operation's buffers before it runs.
+  /// These are copied into the operation's buffers before it runs. A null source stands for zeros.
   std::vector<Segment> loads{};
-  /// Copied out of them afterwards.
+  /// These are copied out of the buffers afterwards.
   std::vector<Segment> stores{};
-  /// Whether the loads fill all that matters of the buffers. There is then one store for each load, which may be
-  /// empty, and a backend may scale while it loads, or go from the loads to the stores without touching the buffers.
+  /// Whether the loads overwrite all the data in the buffers, as with staged storage. Each load then has a store, which
+  /// may be empty, so a backend may scale while it loads, or go from loads to stores and bypass the buffers.
   bool loads_everything = false;
 };
 
 namespace op {
 
-/// What an allreduce and a reduce-scatter have in common.
 struct Reduction {
   /// The type of all buffers and copies.
   DType dtype = DType::f32;
   std::vector<Buffer> buffers{};
   Arithmetic arithmetic{};
-  /// For a weighted reduction: each rank's weight and then their total, by which a mean divides unless it is 0. They
-  /// lie on the memory that a `HostExchange` reduces, and are read only when the operation runs.
+  /// If not null, each rank's weight followed by their total, by which a mean divides unless it is 0. They are the
+  /// `HostExchange::result` of an earlier operation, and so are read only when this one runs.
   const double* weights = nullptr;
   Copies copies{};
 };
@@ -46,7 +44,8 @@ struct Reduction {
 struct Allreduce : Reduction {};
 
 /// Each rank receives the reduction of its own part of `buffers[i]` in `outputs[i]`. With `Partition::shards` the
-/// outputs must be those parts, and the rest of the buffers is overwritten. Blocks are only read, and have no copies.
+/// outputs must be those parts, and the rest of the buffers is overwritten. With `Partition::blocks` the buffers are
+/// only read, and `copies` is empty.
 struct ReduceScatter : Reduction {
   Partition partition = Partition::blocks;
   std::vector<Buffer> outputs{};
@@ -103,7 +102,7 @@ struct StepToken {
   float* skip_flag = nullptr;
   /// The result of a `Norm`, or null.
   double* norm = nullptr;
-  /// Their counts are in bytes.
+  /// The memory to zero if the check fails. The counts are in bytes.
   std::vector<Segment> gradients{};
 };
 
@@ -120,14 +119,14 @@ struct Compute {
 /// One validated request to a backend. A backend copies what it needs, so the caller may reuse it at once.
 struct Operation {
   Label label{};
-  /// Where all its buffers lie.
+  /// All buffers of an operation are on this one device.
   Device device{};
   std::variant<op::Compute, op::Allreduce, op::ReduceScatter, op::AllgatherShards, op::Allgather, op::Alltoall,
                op::Broadcast, op::Send, op::Recv, op::Barrier, op::Norm, op::StepToken>
       body{};
-  /// If given, the backend notes here when the operation ran.
+  /// If not null, the backend records here when the operation started and ended.
   std::shared_ptr<Timing> timing{};
-  /// Whether it goes into the CUDA graph that is capturing the streams which it waits for.
+  /// Whether the operation is being captured into a CUDA graph instead of running now.
   bool captured = false;
   /// Whether nothing reads its results before the step's token, so that the backend may put off unpacking them.
   bool until_token = false;
@@ -136,13 +135,13 @@ struct Operation {
   [[nodiscard]] bool is() const {
     return std::holds_alternative<Body>(body);
   }
-  /// Null unless the body is an allreduce or a reduce-scatter.
+  /// Returns null unless the body is an allreduce or a reduce-scatter.
   [[nodiscard]] const op::Reduction* reduction() const {
     if (const auto* allreduce = std::get_if<op::Allreduce>(&body)) return allreduce;
     return std::get_if<op::ReduceScatter>(&body);
   }
   op::Reduction* reduction() { return const_cast<op::Reduction*>(std::as_const(*this).reduction()); }
-  /// Null unless the body is one of those two, or `Compute`.
+  /// Returns null unless the body is an allreduce, a reduce-scatter or `Compute`.
   [[nodiscard]] const Copies* copies() const {
     if (const auto* compute = std::get_if<op::Compute>(&body)) return &compute->copies;
     return reduction() != nullptr ? &reduction()->copies : nullptr;
@@ -175,7 +174,7 @@ inline Signature Operation::signature() const {
           [](const op::Send& op) { return Signature::of("send", send, op.buffers, op.peer); },
           [](const op::Recv& op) { return Signature::of("recv", recv, op.buffers, op.peer); },
           [&](const op::Barrier&) { return Signature::of(label.what); },
-          // Each rank brings different buffers to these.
+          // These have different buffers on each rank, so their signatures leave the buffers out.
           [](const op::Norm&) { return Signature::of("norm"); },
           [](const op::StepToken&) { return Signature::of("step token", token); },
           [](const op::Compute&) { return Signature::of("local work", local); },

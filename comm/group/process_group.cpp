@@ -1,4 +1,4 @@
-// The public face of a group: checks the arguments, once for all backends, and turns calls into operations.
+// The public `ProcessGroup` and its handles check arguments once for all backends, and turn calls into operations.
 #include <gradsync/process_group.hpp>
 
 #include <unistd.h>
@@ -35,7 +35,7 @@ void check_peer(const char* call, int peer, const Context& context) {
 /// Which side of an operation has a block for every rank.
 enum class Blocks : std::uint8_t { in_inputs, in_outputs, in_both };
 
-/// Checks each input against its output.
+/// Rejects an input and its output if their types or counts do not fit, or if they overlap other than in place.
 void check_pairs(const char* call, Buffers inputs, Buffers outputs, Blocks blocks, const Context& context) {
   if (inputs.size() != outputs.size()) reject("{}: {} inputs but {} outputs", call, inputs.size(), outputs.size());
   const auto ranks = static_cast<std::size_t>(context.size);

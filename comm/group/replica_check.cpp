@@ -16,7 +16,7 @@ ReplicaCheck::ReplicaCheck(Backend& backend)
       extremes_(backend, 2 * kMostDigests, DType::i64),
       all_values_(backend, static_cast<std::size_t>(backend.context().size), DType::i64) {}
 
-// A value is the same everywhere if its maximum is the complement of its complement's maximum.
+// One max-allreduce of x and ~x gives both the maximum and the minimum of x, which are equal if all ranks agree.
 std::optional<std::size_t> ReplicaCheck::first_difference(std::span<const std::uint64_t> own) {
   const auto values = extremes_.values<std::uint64_t>();
   for (std::size_t i = 0; i < own.size(); ++i) {

@@ -12,12 +12,12 @@ class ReplicaCheck {
   /// Collective.
   explicit ReplicaCheck(Backend& backend);
 
-  /// Collective and blocking. It uses the backend's one instance, which the first call makes.
+  /// Collective and blocking. The first call on a backend creates the `ReplicaCheck` that later calls reuse.
   static std::optional<Divergence> run(Backend& backend, std::span<const Buffer> buffers, Device device);
 
  private:
   std::optional<Divergence> compare(std::span<const Buffer> buffers, Device device);
-  /// The position of the first of `own` that is not the same on all ranks.
+  /// Returns the index of the first value in `own` that differs between ranks.
   std::optional<std::size_t> first_difference(std::span<const std::uint64_t> own);
   std::vector<int> minority_ranks(std::uint64_t own);
 

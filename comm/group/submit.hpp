@@ -1,4 +1,4 @@
-// The checks between a caller's buffers and streams, and a backend.
+// Validates the buffers and streams that a user passes, before they reach a backend.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,6 @@
 
 namespace gradsync::detail {
 
-/// A `BufferList` converts to this.
 using Buffers = std::span<const Buffer>;
 
 inline std::vector<Buffer> to_vector(Buffers buffers) { return {buffers.begin(), buffers.end()}; }

@@ -10,7 +10,7 @@ std::size_t smallest_host(const Hosts& hosts) {
 }
 
 std::size_t slot_bytes(const Hosts& hosts, const Tuning& tuning) {
-  // A slot holds a whole number of `Slice` units of the widest type.
+  // A slot is a multiple of 64 f64, because slices begin at multiples of 64 elements.
   const std::size_t area_bytes = hosts.ranks.size() == 1 ? tuning.stage_bytes : tuning.round_bytes;
   return round_up(ceil_div(area_bytes, smallest_host(hosts)), 64 * sizeof(double));
 }
@@ -76,8 +76,8 @@ void Allreduce::direct(const Task& task) {
   shm_->barrier(task.wait);
 }
 
-// A rank puts its terms for each other owner into that owner's slot of its own stage, and the result of its own slice
-// into the remaining slot. Two barriers a round are enough to keep any slot from being rewritten while it is read.
+// In each round a rank copies its data for each other owner into that owner's slot of its own staging area. After a
+// barrier, each owner reduces its slice into its remaining slot, and after a second one all ranks copy the results.
 void Allreduce::chunked(const Task& task) {
   const std::size_t self = shm_->self();
   const DType wire = task.params.from;
@@ -129,7 +129,7 @@ void Allreduce::reduce_own_slice(const Task& task, Concatenation& data, std::siz
 
   const bool widens = task.params.op <= ReduceOp::mean && !task.narrowed;
   const DType partial_type = widens ? wide_type(task.params.from) : task.params.from;
-  // A host's sum could overflow a narrow wire where its share of the mean does not.
+  // A narrow wire type could overflow on a host's sum, so the division for the mean is done before sending.
   const double early_divisor = task.narrowed ? task.params.divisor : 1;
   local_weights_.clear();
   for (const int rank : transport_.hosts().local_ranks()) {
@@ -158,7 +158,7 @@ void Allreduce::flat(const Task& task) {
   Concatenation data(task.buffers);
   for (std::size_t begin = 0; begin < task.count; begin += per_round) {
     const std::size_t count = std::min(per_round, task.count - begin);
-    // A round that is one piece already needs no copy.
+    // A round that lies within a single buffer is sent from there, without packing.
     std::byte* round = nullptr;
     data.for_each(begin, count, [&](const Buffer& piece, std::size_t) {
       if (piece.count == count && !task.narrowed) round = bytes_of(piece);

@@ -10,22 +10,22 @@
 
 namespace gradsync::detail::host {
 
-/// Allreduce of host memory. Each element has one *owner*, which computes it and hands it to all, so ranks cannot
-/// disagree. There are three ways for the terms to reach the owner:
+/// Allreduce of host memory, as a reduce-scatter and an allgather. Each element has one *owner* rank, which reduces it
+/// and hands the result to all, so that all get the same bits. The data reaches the owner in one of three ways:
 ///
 /// - direct: on one host, in shared allocations. The owner reads and writes the others' memory in a single pass.
-/// - staged: through each rank's stage, in rounds. Across hosts, an owner adds up its host's terms in the wide type and
-///   completes the sum by messages with its counterparts, so that each element leaves a host once.
-/// - flat: by messages alone. It keeps the order of the ranks whatever hosts they are on.
+/// - chunked: in rounds, through each rank's staging area in shared memory. Across hosts, an owner sums its host's data
+///   in the wide type, and completes the sum by messages with the same local rank of the other hosts.
+/// - flat: by messages alone. It sums in rank order whatever hosts the ranks are on.
 class Allreduce {
  public:
   /// `shm` is null if no host has two ranks.
   Allreduce(Transport& transport, ShmGroup* shm, SharedAllocations& allocations, const Tuning& tuning);
 
-  /// How large a stage this needs.
+  /// Returns the size that each rank's shared-memory staging area must have.
   static std::size_t stage_bytes(const Hosts& hosts, const Tuning& tuning);
 
-  /// Does `loads`, and reduces `buffers` as `operation` says. Both are host memory.
+  /// Runs `loads`, and then reduces `buffers` in place with the arithmetic of `operation`. All are in host memory.
   void run(std::span<const Buffer> buffers, const op::Reduction& operation, const Wait& wait,
            std::span<const Segment> loads = {});
 
@@ -33,7 +33,7 @@ class Allreduce {
   struct Task {
     std::span<const Buffer> buffers;
     std::size_t count;
-    /// All but the pointers and the count. Its weights are by rank, and its types are the wire's.
+    /// Its pointers and count are unset. Its weights are indexed by rank, and its types are the wire type.
     Reduction params;
     const Wait& wait;
     bool narrowed;
@@ -43,11 +43,11 @@ class Allreduce {
   void chunked(const Task& task);
   void reduce_own_slice(const Task& task, Concatenation& data, std::size_t begin, std::size_t count);
   void flat(const Task& task);
-  /// Reduces `terms` of type `from` over `peers`, among whom this rank is number `self`, into `result` on all of them.
+  /// Allreduces `terms` into `result` over `peers`, where this rank has index `self`: all-to-all, sum and allgather.
   void by_messages(const Task& task, std::span<const int> peers, std::size_t self, const Buffer& terms,
                    std::byte* result);
   [[nodiscard]] std::byte* slot(std::size_t local_rank, std::size_t owner) const {
-    return shm_->area_bytes(local_rank) + (owner * slot_bytes_);
+    return shm_->staging_area(local_rank) + (owner * slot_bytes_);
   }
 
   Transport& transport_;
@@ -55,12 +55,12 @@ class Allreduce {
   Placement placement_;
   ZeroLoads zero_loads_;
   std::size_t round_bytes_;
-  /// How many ranks of each host own a slice of a staged round: as many as the smallest host has.
+  /// How many ranks of each host own a slice of a round in `chunked`: as many as the smallest host has.
   std::size_t owners_;
-  /// A stage has one slot for each owner.
+  /// A shared-memory staging area has one slot of this size for each owner.
   std::size_t slot_bytes_;
   std::vector<int> all_ranks_;
-  /// The ranks that have this rank's number within their hosts.
+  /// The ranks that have the same local rank as this one, one on each host.
   std::vector<int> cross_ranks_;
 
   // Kept between calls, so that a steady step allocates nothing.

@@ -8,7 +8,7 @@
 
 namespace gradsync::detail::host {
 
-/// Equal stretches of memory, `stride_bytes` apart: none, one, or one for each rank.
+/// Equally sized blocks of memory, `stride_bytes` apart. There may be none, one, or one for each rank.
 struct Blocks {
   std::byte* first = nullptr;
   std::size_t number = 0;
@@ -18,7 +18,7 @@ struct Blocks {
     return {bytes_of(buffer), number, size_bytes(buffer) / number};
   }
   [[nodiscard]] std::byte* at(std::size_t index) const { return first + (index * stride_bytes); }
-  /// That rank's block, or the only one.
+  /// Returns the block for `rank`, or the only block if there is just one.
   [[nodiscard]] std::byte* for_rank(std::size_t rank) const { return at(number == 1 ? 0 : rank); }
 };
 
@@ -32,7 +32,7 @@ struct Round {
   [[nodiscard]] std::size_t block_bytes() const { return count * size_of(dtype); }
 };
 
-// These run one round by messages. comm/host/shm/shm_collectives.hpp does the same through shared memory.
+// These run one round by messages. `ShmCollectives` does the same through shared memory.
 
 /// Broadcasts along a binomial tree: counted from the root, rank r receives from r with its lowest set bit cleared.
 inline void broadcast_by_messages(Transport& transport, const Round& round, int root, const Wait& wait) {

@@ -9,8 +9,8 @@
 namespace gradsync::detail::host {
 namespace {
 
-// The *gate* is a stream that does nothing but wait for the caller's streams. If the copying stream waited for them
-// itself, the copies of one bucket would queue up behind the gradients of all the later ones.
+// The stream `producers_` only waits for the caller's streams, and the worker polls events on it. If the copy stream
+// waited for them itself, the copies of one bucket would queue up behind the gradients of all the later ones.
 class CudaBridge final : public DeviceBridge {
  public:
   CudaBridge(Context context, std::size_t pinned_bytes)

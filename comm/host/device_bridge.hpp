@@ -15,13 +15,11 @@ class DeviceBridge {
   // The caller's threads use these.
 
   virtual void wait_stream(Stream stream) = 0;
-  /// Marks the end of all that `wait_stream` has been given so far. Marks are awaited in the order in which they were
-  /// made.
+  /// Records an event after all the work passed to `wait_stream` so far. `await_mark` waits for the oldest such event.
   virtual void mark() = 0;
   virtual std::shared_ptr<void> allocate(std::size_t size_bytes, Memory memory) = 0;
 
-  // The worker uses these. Copies and local work run in order on the bridge's own stream, and have finished after
-  // `flush`.
+  // The worker uses these. Copies and local work run in order on the bridge's stream, and `flush` waits for them.
 
   virtual void adopt_thread() = 0;
   virtual void await_mark(const Wait& wait) = 0;
@@ -29,7 +27,7 @@ class DeviceBridge {
   virtual void copy(void* to, const void* from, std::size_t size_bytes) = 0;
   virtual LocalWork& local_work() = 0;
   virtual void flush(const Wait& wait) = 0;
-  /// After a failure: waits a little for the copies, and returns whether they have finished.
+  /// After a failure, this waits briefly for the copies, and returns whether they have finished.
   virtual bool drain() noexcept = 0;
 };
 

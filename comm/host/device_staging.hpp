@@ -25,7 +25,7 @@ class DeviceStaging {
   void run(const op::AllgatherShards& gather, ShardExchange& algorithm, const Wait& wait);
   /// Copies what `round` reads into pinned memory, and returns the same round there.
   Round download(const Round& round, const Wait& wait);
-  /// Copies back what `pinned`, the result of `download`, has written.
+  /// Copies the output blocks of `pinned`, which `download` returned, to those of `round` on the device.
   void upload(const Round& pinned, const Round& round);
 
   /// These two copy the elements [begin, begin + count) of `data` to and from pinned memory.

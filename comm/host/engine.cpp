@@ -31,7 +31,7 @@ std::shared_ptr<ShmGroup> make_shm_group(const Context& context, Transport& tran
   return shm;
 }
 
-/// All of `buffer` as one block, which this rank either sends or receives.
+/// Describes all of `buffer` as one block, which this rank either sends or receives.
 Round one_way(const Buffer& buffer, bool sends) {
   const Blocks block = Blocks::of(buffer, 1);
   return {sends ? block : Blocks(), sends ? Blocks() : block, buffer.count, buffer.dtype};
@@ -86,7 +86,7 @@ void Engine::execute(const Operation& operation, const Signature& signature, con
   context_.recorder->advance(wait.label(), FlightRecorder::State::started);
   const bool collective = is_collective(signature.kind);
   if (collective && context_.diagnostics.check_operations) compare(signature, wait);
-  // The signatures of a message's two ends agree only in the type. A difference in count shows in the message's length.
+  // A send and its recv are tagged with the type alone. A difference in count shows in the message's length.
   collective ? begin_collective(signature) : transport_->set_tag(1 + static_cast<std::uint64_t>(signature.dtype));
 
   if (operation.timing) operation.timing->started = Clock::now();
@@ -143,8 +143,8 @@ void Engine::run(const op::Norm& norm, const Task& task) {
   if (task.staging != nullptr) bridge()->copy(norm.result, result, 2 * sizeof(double));
 }
 
-// Rounds bound the memory in between, and keep each message within MPI's `int` counts. The last round is always
-// short, even if that makes it empty, so that ranks with different counts get an error and not a timeout.
+// Rounds bound the scratch memory, and keep each message within MPI's `int` counts. The last round is always short,
+// even if that makes it empty, so that ranks with different counts get an error and not a timeout.
 template <class Visit>
 void Engine::for_each_round(const Round& whole, const Task& task, Visit visit) {
   const bool one_block = std::max(whole.read.number, whole.written.number) == 1;

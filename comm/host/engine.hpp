@@ -17,30 +17,29 @@ class Engine {
 
   void execute(const Operation& operation, const Signature& signature, const Wait& wait);
 
-  /// Collective. Host memory, shared between the ranks where that is possible and helps.
+  /// Collective. Allocates host memory, which is shared between the ranks if they are all on one host.
   std::shared_ptr<void> allocate(std::size_t size_bytes, const Wait& wait);
   /// Collective.
   std::unique_ptr<Transport> split(int color, int key, const Wait& wait);
 
-  /// After a failure: stops what can be stopped, and marks memory as at risk if something cannot.
+  /// After a failure, this cancels messages and copies. If some cannot be, the group's memory is never freed.
   void abandon() noexcept;
 
   // Any thread may call these.
 
   [[nodiscard]] const Transport& transport() const { return *transport_; }
   [[nodiscard]] bool one_host() const { return transport_->hosts().ranks.size() == 1; }
-  /// Whether the operation calls neither the transport nor CUDA, and so keeps its deadline whatever happens.
+  /// Whether the operation calls neither the transport nor CUDA, and so cannot get stuck past its deadline.
   [[nodiscard]] bool can_run_inline(const Operation& operation, const Signature& signature) const;
   /// Null if the group works on host memory only.
   [[nodiscard]] DeviceBridge* bridge() const { return staging_ ? &staging_->bridge() : nullptr; }
   LocalWork& local_work(Device device) { return device.is_host() ? host_work_ : bridge()->local_work(); }
 
  private:
-  /// What an operation runs with.
   struct Task {
     const Wait& wait;
     LocalWork& local;
-    /// Null for host memory.
+    /// Null if the operation's buffers are in host memory.
     DeviceStaging* staging;
   };
 
@@ -59,14 +58,13 @@ class Engine {
   static void run(const op::StepToken& /*token*/, const Task& /*task*/) {}
 
   [[nodiscard]] std::size_t ranks() const { return static_cast<std::size_t>(context_.size); }
-  /// Tags the messages with the collective's place in the order too, so that one which a rank has finished alone never
-  /// matches a later one.
+  /// Tags messages with the collective's signature and sequence number, so that they never match a later collective's.
   void begin_collective(const Signature& signature);
   void compare(const Signature& signature, const Wait& wait);
   void barrier(const Wait& wait);
-  /// An allgather if each input is one block, and an all-to-all if it has a block for each rank.
+  /// Runs an allgather if `blocks` is 1, and an all-to-all if each input has a block for each rank.
   void exchange(std::span<const Buffer> inputs, std::size_t blocks, std::span<const Buffer> outputs, const Task& task);
-  /// A broadcast if `root` is given, and else an exchange.
+  /// Runs one round of a broadcast if `root` is given, and otherwise of an allgather or all-to-all.
   void run_round(const Round& round, std::optional<int> root, const Wait& wait);
   void send_or_recv(std::span<const Buffer> buffers, int peer, bool sends, const Task& task);
   void broadcast_coalesced(const op::Broadcast& broadcast, const Task& task);
@@ -77,7 +75,7 @@ class Engine {
   Context context_;
   /// The most that a round carries of each block, when there is a block for every rank.
   std::size_t block_bytes_;
-  /// The most that a round carries in all.
+  /// The most that a round carries of all blocks together.
   std::size_t round_bytes_;
   std::unique_ptr<Transport> transport_;
   std::shared_ptr<SharedAllocations> allocations_;

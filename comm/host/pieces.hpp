@@ -21,7 +21,7 @@ inline void scatter(std::byte* from, DType wire, Concatenation& data, std::size_
   });
 }
 
-/// Fills in all of a `Reduction` but its pointers and its count.
+/// Translates `operation` into the host kernel's `Reduction`, leaving its pointers and count unset.
 inline Reduction reduce_params(const op::Reduction& operation, std::size_t ranks) {
   const Arithmetic& arithmetic = operation.arithmetic;
   const DType wire = arithmetic.wire_type(operation.dtype, Summation::at_owner);

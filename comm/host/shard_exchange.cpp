@@ -74,7 +74,7 @@ void ShardExchange::gather_direct(const Wait& wait) {
   await_readers(wait);
 }
 
-// Slot r holds this rank's terms for owner r. Its own go there only to be narrowed.
+// Send slot r holds this rank's data for owner r. Its own slot is used only to convert to a narrower wire type.
 void ShardExchange::reduce_chunked(const Reduction& params, std::span<const Buffer> outputs, DType dtype,
                                    const Wait& wait) {
   const DType wire = params.from;
@@ -102,7 +102,7 @@ void ShardExchange::reduce_chunked(const Reduction& params, std::span<const Buff
 
 void ShardExchange::gather_chunked(DType dtype, const Wait& wait) {
   const std::size_t width = size_of(dtype);
-  // All read the same, so it can fill a whole stage.
+  // All ranks read the same data, so it can fill the whole shared-memory staging area instead of one slot.
   const std::size_t most = (shm_ != nullptr ? ranks_ : 1) * slot_bytes_ / width;
   for (std::size_t begin = 0; begin < shards_.longest(); begin += most) {
     if (begin > 0) await_readers(wait);

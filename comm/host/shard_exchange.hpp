@@ -10,11 +10,11 @@
 namespace gradsync::detail::host {
 
 /// Reduce-scatter and allgather of shards, in host memory. The owner of a part always sums it in rank order. If the
-/// buffers lie in shared allocations, it reads the other ranks' memory directly. Otherwise the parts are posted in
-/// rounds: through the staging areas on one host, and as messages across hosts.
+/// buffers lie in shared allocations, it reads the other ranks' memory directly. Otherwise the parts move in rounds:
+/// through the shared-memory staging areas on one host, and as messages across hosts.
 class ShardExchange {
  public:
-  /// `shm` is null unless it has all ranks. A message carries up to `message_bytes`.
+  /// `shm` is null unless all ranks are on one host. A message carries up to `message_bytes`.
   ShardExchange(Transport& transport, ShmGroup* shm, SharedAllocations& allocations, std::size_t stage_bytes,
                 std::size_t message_bytes);
 
@@ -32,10 +32,10 @@ class ShardExchange {
   void gather_direct(const Wait& wait);
   void gather_chunked(DType dtype, const Wait& wait);
 
-  /// Where to write slot `slot` of a round, and where to read that slot of rank `from`.
+  /// These return where this rank writes slot `slot` of a round, and where it reads that slot of rank `from`.
   std::byte* send_slot(std::size_t slot);
   std::byte* recv_slot(std::size_t from, std::size_t slot);
-  /// Ends the writing of a round. `post(peer)` starts the messages to and from a peer, if there are to be any.
+  /// Makes a round's slots readable: by a barrier in shared memory, or else by the messages that `post(peer)` starts.
   template <class Post>
   void exchange(const Wait& wait, Post post);
   /// Waits until all ranks have read what this one has written. The next operation begins with a barrier, so the last

@@ -9,7 +9,7 @@
 
 namespace gradsync::detail::host {
 
-/// Which ranks can share memory.
+/// Groups the ranks by host. The ranks of one host can share memory.
 struct Hosts {
   /// The ranks of each host in ascending order, and the hosts in the order of their first ranks.
   std::vector<std::vector<int>> ranks;
@@ -35,13 +35,13 @@ class Transport {
   [[nodiscard]] virtual Names names() const = 0;
   /// Rejects `call` if the library has been shut down. Any thread may call this.
   virtual void require_running(const char* call) const = 0;
-  /// These two start a message. In an exchange, send first. Otherwise the peer starts on its data before it has heard
-  /// of ours, its go-ahead queues behind that data, and the two directions of a TCP link take turns.
+  /// These two start a message. In an exchange, call `send` first. Otherwise the peer starts sending before it sees our
+  /// request, its clear-to-send queues behind that data, and the two directions of a TCP link take turns.
   virtual void send(const void* data, std::size_t size_bytes, int peer) = 0;
   virtual void recv(void* data, std::size_t size_bytes, int peer) = 0;
   /// Waits for all messages that were started.
   virtual void complete(const Wait& wait) = 0;
-  /// After a failure: cancels the receives, and returns whether no message is left that may touch memory.
+  /// After a failure, this cancels the receives, and returns whether no message is left that may touch memory.
   virtual bool abandon() noexcept = 0;
   /// Collective. Returns null for a negative colour.
   virtual std::unique_ptr<Transport> split(int color, int key, const Wait& wait) = 0;

@@ -5,10 +5,9 @@
 
 namespace gradsync::detail::host {
 
-/// The sizes of the pieces that data moves in, equal on all ranks. Tests shrink them to reach every path with little
-/// data.
+/// These chunk sizes must be equal on all ranks. Tests shrink them to reach every path with little data.
 struct Tuning {
-  /// A rank's staging area in shared memory. It stays in cache between being written and being read.
+  /// The size of a rank's staging area in shared memory, small enough to stay in cache between a write and the reads.
   std::size_t stage_bytes = std::size_t{512} << 10;
   /// What one round of messages carries, enough to hide the latency of a network.
   std::size_t round_bytes = std::size_t{2} << 20;

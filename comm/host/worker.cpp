@@ -8,7 +8,8 @@
 namespace gradsync::detail::host {
 namespace {
 
-// A caller that has helped is likely to again. For this long the thread does not ask to be woken, but looks by itself.
+// A caller that has run an operation inline will probably do so again, so for this long `submit` does not wake the
+// worker, which polls instead.
 constexpr std::chrono::microseconds kWorkerPollPeriod{250};
 
 }  // namespace
@@ -25,9 +26,9 @@ struct Worker::Queue {
   std::mutex mutex{};
   std::condition_variable has_work{};
   std::condition_variable has_ended{};
-  /// The first is the one running.
+  /// The operations that have not ended, oldest first. Only the first can be running.
   std::list<Job> pending{};
-  /// By label, so that each operation of a step finds a node whose vectors fit it, and nothing is allocated.
+  /// Finished jobs by label. Each operation of a step reuses one whose vectors fit it, so that nothing is allocated.
   std::map<std::pair<const char*, std::int64_t>, std::list<Job>> spare{};
   Ticket submitted = 0;
   Ticket ended = 0;
@@ -143,7 +144,7 @@ Ticket Worker::submit(const Operation& operation, const Label& label, const Sign
   return ticket;
 }
 
-// The thread keeps its own deadlines. This one is for when a vendor's call does not return to it.
+// The worker enforces the deadlines itself. The later one here catches a worker that is stuck inside MPI or CUDA.
 bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
   Queue& queue = *queue_;
   const Context& context = queue.context;

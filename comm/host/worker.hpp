@@ -13,19 +13,19 @@ namespace gradsync::detail::host {
 /// The thread that runs a group's operations in order. MPI makes no progress outside its calls, so without one nothing
 /// would overlap. It sleeps whenever it has nothing to do.
 ///
-/// Two wake-ups cost more than a small operation. So a thread that waits for one which has not started *helps*: it
-/// runs the operation itself, unless that could leave it stuck inside MPI or CUDA.
+/// Two wake-ups cost more than a small operation. So a thread that waits for one which has not started runs it inline,
+/// unless that could leave it stuck inside MPI or CUDA.
 class Worker {
  public:
   Worker(const Context& context, std::shared_ptr<Engine> engine);
-  /// Finishes the operations first.
+  /// Waits for the submitted operations.
   ~Worker();
 
   Ticket submit(const Operation& operation, const Label& label, const Signature& signature);
   /// These two throw the group's error for an operation that did not succeed, once the thread has let go of its memory.
   void wait(Ticket ticket);
   bool done(Ticket ticket);
-  /// Returns false if the thread is stuck inside MPI or CUDA.
+  /// Waits for all submitted operations. Returns false if the worker is stuck inside MPI or CUDA.
   bool quiesce() noexcept;
 
  private:
@@ -36,7 +36,7 @@ class Worker {
   void run_inline(std::unique_lock<std::mutex>& lock, Ticket ticket);
   bool await_end(std::unique_lock<std::mutex>& lock, Ticket ticket);
 
-  /// Shared with the thread, which is left behind if it is stuck.
+  /// Shared with the thread, which is detached if it is stuck.
   std::shared_ptr<Queue> queue_;
   std::thread thread_;
 };

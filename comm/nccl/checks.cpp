@@ -20,7 +20,7 @@ void Checks::compare(const Signature& signature, const Label& label) {
 
 void Checks::compare_message(Call::Function function, std::span<const Buffer> buffers, int peer, const Label& label) {
   const bool sends = function == Call::Function::send;
-  // A digest of the list, and for the error's message its total count with its first type in the low byte.
+  // Word 0 is a hash of the buffers' types and counts. Word 1, for the error message, is total count << 8 | first type.
   kernels::Words own{};
   for (const Buffer& buffer : buffers) {
     if (buffer.count == 0) continue;

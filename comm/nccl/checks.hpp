@@ -7,29 +7,28 @@
 
 namespace gradsync::detail::nccl {
 
-/// Makes sure, on the device and with no wait on the host, that the ranks did the same thing and did it to the end.
-/// NCCL compares nothing between ranks, and an aborted kernel passes stale data on and ends normally.
+/// Checks on the GPU, without blocking the host, that all ranks issued the same operation and completed it. NCCL
+/// detects neither: it compares nothing between ranks, and an aborted kernel passes stale data on and ends normally.
 ///
-/// A check that fails leaves the number of its operation's flight record in `Signals::mismatch`, for the watchdog.
+/// A check that fails writes the number of its operation's flight record to `Signals::mismatch`, for the watchdog.
 class Checks {
  public:
-  /// On the current device. `signals` is a `kernels::Signals`.
+  /// Allocates on the current device. `signals` points to a `kernels::Signals`.
   Checks(CommStream& stream, std::shared_ptr<void> signals);
 
-  // These two hold the stream if they fail, so that what follows does not run. Each is a launch of its own, because
-  // NCCL reorders the calls of a group.
+  // If one of these two fails, its kernel blocks the stream, so that the mismatched operation never runs. Each is an
+  // NCCL launch of its own, because NCCL reorders the calls within a group.
 
-  /// Collective. All ranks must bring the same signature.
+  /// Collective. Checks that all ranks have the same signature.
   void compare(const Signature& signature, const Label& label);
-  /// Ahead of a send or a recv, whose other end must have the same types and counts.
+  /// Checks that a send and its recv have the same types and counts.
   void compare_message(Call::Function function, std::span<const Buffer> buffers, int peer, const Label& label);
 
   /// Collective. Ends a step by summing a token from each rank; see `op::StepToken`. A rank's token is a hash of
   /// `history` and of a counter on the device, or a wrong one if the rank has failed. A rank records its failure before
-  /// it aborts, so if any rank can have passed on garbage, or had another history, no rank finds the total that it
-  /// expects.
+  /// it aborts, so the total is wrong everywhere if any rank passed on corrupted data or launched other collectives.
   void check_step(const op::StepToken& token, std::uint64_t history, const Label& label);
-  /// Collective. Follows a collective of the caller's, and fails unless all ranks were still healthy at its end.
+  /// Collective. Runs after a user's collective, and fails unless all ranks were still healthy at its end.
   void confirm(const Label& label) { sum_tokens(0, &memory().skip, nullptr, label); }
 
  private:
@@ -51,7 +50,7 @@ class Checks {
   std::shared_ptr<void> memory_;
 };
 
-/// What a failed check means, as far as this rank can tell by itself. `seen` is `Signals::seen`.
+/// Explains a failed check from this rank's knowledge alone. `seen` is `Signals::seen`.
 Finding explain_mismatch(const Signature& signature, const kernels::Words& seen, int rank, int size);
 
 }  // namespace gradsync::detail::nccl

@@ -6,13 +6,13 @@ CommStream::CommStream(Context context, std::shared_ptr<Communicator> communicat
     : context_(std::move(context)),
       communicator_(std::move(communicator)),
       kernels_(context_.device, context_.timeout, view(), communicator_->settings().max_kernel_blocks, captured) {
-  // After a failure this may be kept for ever, and the monitor's thread must not be.
+  // After a failure this object may be leaked on purpose, and it must not keep the monitor's thread alive.
   context_.monitor = nullptr;
 }
 
 void CommStream::begin_operation(const Mode& mode) {
   mode_ = mode;
-  // The wait for the caller's stream, the two counters and the event.
+  // Every operation queues a wait for the caller's stream, writes of two progress counters, and an event.
   queue_entries_ = 4;
 }
 
@@ -41,7 +41,7 @@ void CommStream::launch() {
   } else {
     communicator_->launch(calls_, stream_.get(), mode_.may_block, context_, *mode_.wait);
   }
-  // A launch comes with kernels or events on either side.
+  // This estimate includes the kernels or events before and after the NCCL launch.
   queue_entries_ += 4 + (calls_.size() / 4);
   calls_.clear();
 }

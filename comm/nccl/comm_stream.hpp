@@ -11,22 +11,21 @@
 
 namespace gradsync::detail::nccl {
 
-/// One rank has nothing in transit.
+/// NCCL adds partial sums as they travel between ranks, except in a group of one rank, where nothing travels.
 inline Summation summation_on(std::size_t ranks) { return ranks > 1 ? Summation::in_transit : Summation::at_owner; }
 
 /// The stream that NCCL runs on, and the means to put NCCL calls and kernels on it. One thread may use it at a time.
 class CommStream {
  public:
-  /// How the operation that is being launched is to be treated.
   struct Mode {
     const Wait* wait = nullptr;
-    /// NCCL only connects, and no kernel is launched.
+    /// In a dry run NCCL only sets up its connections, and no kernel is launched.
     bool dry_run = false;
     /// See `Communicator::launch`.
     bool may_block = false;
   };
 
-  /// On the current device. With `captured`, all its launches go into CUDA graphs.
+  /// Uses the current device. With `captured`, all launches are captured into CUDA graphs.
   CommStream(Context context, std::shared_ptr<Communicator> communicator, bool captured);
 
   [[nodiscard]] const Context& context() const { return context_; }
@@ -48,7 +47,7 @@ class CommStream {
   /// Adds the calls that send each rank r `first_sent.count` elements from `r * stride` on, and that receive as many
   /// from each into `received`, in rank order.
   void add_all_to_all(const Buffer& first_sent, std::size_t stride, void* received);
-  /// Launches the calls that have been added.
+  /// Launches the calls that have been added, as one NCCL group.
   void launch();
 
   void copy(std::span<const Segment> segments, DType dtype, const kernels::Transform& transform = {});

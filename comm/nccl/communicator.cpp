@@ -42,7 +42,7 @@ template <class Body>
 void Communicator::call_nccl(const Wait& wait, Body call) {
   const std::lock_guard lock(call_mutex_);
   ncclComm_t handle = handle_;
-  // The failure is recorded before an abort takes the handle.
+  // An abort records the group's failure before it clears `handle_`, so if this check passes, `handle` was not null.
   wait.failure().check();
   call(handle);
   if (!blocking_) await_ready(handle, wait);
@@ -58,7 +58,7 @@ void Communicator::await_ready(ncclComm_t handle, const Wait& wait) {
 }
 
 void Communicator::run_in_background(const Context& context, const Wait& wait, std::function<void(const Wait&)> call) {
-  // `wait` refers to the failure, so the thread holds a share of that.
+  // `wait` holds a reference to the `Failure`, so the thread captures `failure` to keep it alive.
   const auto task = std::make_shared<std::packaged_task<void()>>(
       [call = std::move(call), wait, failure = context.failure, device = context.device] {
         cuda::adopt_thread(device);
@@ -68,7 +68,7 @@ void Communicator::run_in_background(const Context& context, const Wait& wait, s
   BackgroundCall running([task, self = shared_from_this()] {
     pthread_setname_np(pthread_self(), "gradsync-nccl");
     (*task)();
-    // Up to 2.26, NCCL keeps a non-blocking call's job in the storage of the thread that made the call.
+    // NCCL up to 2.26 keeps a non-blocking call's state in thread-local storage, so the thread stays until the abort.
     self->job_abandoned_.wait(true);
   });
   const auto ended = [&] { return result.wait_for(std::chrono::seconds(0)) == std::future_status::ready; };
@@ -83,7 +83,7 @@ void Communicator::start(const std::shared_ptr<Communicator>& made, const Contex
   try {
     run_in_background(context, context.wait(label), [made, device, make = std::move(make)](const Wait& wait) {
       make(wait);
-      // If the caller has given up meanwhile, it may have found no handle to abort.
+      // If the caller timed out before the handle existed, its abort did nothing, so this thread must abort.
       if (wait.failure().happened()) made->abort(device);
       wait.failure().check();
     });
@@ -115,7 +115,7 @@ std::shared_ptr<Communicator> Communicator::join(const ncclUniqueId& id, const C
 
 std::shared_ptr<Communicator> Communicator::borrow(ncclComm_t handle, const NcclOptions& settings) {
   auto borrowed = std::make_shared<Communicator>(settings);
-  // NCCL cannot be asked, and polling a blocking communicator does no harm.
+  // NCCL has no call that tells whether a communicator is blocking, and polling a blocking one does no harm.
   borrowed->blocking_ = false;
   borrowed->handle_ = handle;
   borrowed->query_rank_and_size();
@@ -152,7 +152,7 @@ void Communicator::launch(std::span<const Call> calls, cudaStream_t stream, bool
   run_in_background(context, wait, [launch_here, copy = std::vector(calls.begin(), calls.end())](const Wait& own_wait) {
     launch_here(copy, own_wait);
   });
-  // Lists of ever new lengths must not use up the memory.
+  // The cache is bounded, because a program may keep launching lists of calls that it has not launched before.
   constexpr std::size_t kMostKeys = 65536;
   if (connected_.size() == kMostKeys) connected_.clear();
   connected_.insert(key);
@@ -160,7 +160,7 @@ void Communicator::launch(std::span<const Call> calls, cudaStream_t stream, bool
 
 void Communicator::connect(std::span<const Call> calls, cudaStream_t stream, const Context& context, const Wait& wait) {
   if (!blocking_ || !can_connect_ahead() || std::ranges::all_of(calls, &Call::is_point_to_point)) return;
-  // A key stands for a range of sizes, within which NCCL may change its algorithm, so a known one is not skipped.
+  // A key in `connected_` is not skipped here: it covers a range of sizes, within which NCCL may change its algorithm.
   run_in_background(context, wait,
                     [this, stream, copy = std::vector(calls.begin(), calls.end())](const Wait& own_wait) {
                       call_nccl(own_wait, [&](ncclComm_t handle) { connect_group(copy, handle, stream); });
@@ -225,7 +225,7 @@ void Communicator::abort(Device device, const std::function<void()>& kernels_may
   {
     const std::lock_guard no_call_running(call_mutex_);
   }
-  // Not before the flags are set, because any CUDA call may wait for a launch that is blocked.
+  // This must come after the abort flags are set, because any CUDA call may wait behind a blocked launch.
   cudaSetDevice(device.index());
   in_two_steps ? ncclGroupEnd() : ncclCommAbort(handle);
   job_abandoned_ = false;

@@ -18,9 +18,9 @@ namespace gradsync::detail::nccl {
 inline constexpr int kMostCtas = 64;
 
 /// An NCCL communicator. It is blocking, so a launch is a plain call on the caller's thread. A call that may wait for
-/// another rank, such as a launch that has to connect, runs on a thread that the caller can leave behind.
+/// another rank, such as a launch that has to connect, runs on a background thread that the caller can abandon.
 ///
-/// One thread at a time is inside NCCL on it. Only `abort` may come in beside that thread, and it frees the
+/// One thread at a time is inside NCCL on it. Only `abort` may run concurrently with that thread, and it frees the
 /// communicator only after that thread has left. A communicator can also be non-blocking, if it is borrowed or
 /// NCCL_COMM_BLOCKING says so; a call then includes polling until NCCL has finished it.
 class Communicator : public std::enable_shared_from_this<Communicator> {
@@ -36,41 +36,41 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
                                             const NcclOptions& settings);
   /// Wraps the caller's communicator, which is never aborted or destroyed, in order to split from it.
   static std::shared_ptr<Communicator> borrow(ncclComm_t handle, const NcclOptions& settings);
-  /// Collective, while this communicator is idle. Null for a negative colour. It has the same settings.
+  /// Collective, and only while idle. Calls ncclCommSplit with the same settings. Returns null for a negative colour.
   std::shared_ptr<Communicator> split(int color, int key, const Context& context, Label label);
 
   explicit Communicator(NcclOptions settings);
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
-  /// Of these, only the fields that tune NCCL count.
+  /// Only the fields that tune NCCL are meaningful. The device, timeout and diagnostics are in the `Context`.
   [[nodiscard]] const NcclOptions& settings() const { return settings_; }
 
   // One thread at a time may call the next five.
 
-  /// Makes `calls` as one NCCL group, and returns once its kernel is on the stream. With `may_block` it never does so
-  /// on the calling thread.
+  /// Issues `calls` as one NCCL group, and returns once its kernel is on the stream. It uses a background thread if
+  /// NCCL may have to connect, or if `may_block` says that the launch may wait for other ranks.
   void launch(std::span<const Call> calls, cudaStream_t stream, bool may_block, const Context& context,
               const Wait& wait);
   /// Collective. Connects for the collectives among `calls` without launching them, where NCCL can do that.
   void connect(std::span<const Call> calls, cudaStream_t stream, const Context& context, const Wait& wait);
 
-  /// Collective, while this communicator is idle. Memory for `ncclCommWindowRegister`, which is not zeroed. It is a
-  /// window until `close_window`, unless the topology has no symmetric memory.
+  /// Collective, and only while idle. Allocates memory, not zeroed, and registers it as a symmetric window until
+  /// `close_window`. It stays unregistered if the topology has no symmetric memory.
   std::shared_ptr<void> open_window(std::size_t size_bytes, const Context& context, const Wait& wait);
-  /// While this communicator is idle.
+  /// Call this only while the communicator is idle.
   void close_window(const void* data, const Context& context, const Wait& wait);
   [[nodiscard]] std::optional<WindowOffset> find_in_window(const void* data) const;
 
   /// Throws if NCCL has an asynchronous error to report. It never waits for another thread.
   void check_health();
 
-  // Either may hang, so they belong on a thread that can be left behind.
+  // These two may hang, so call them on a thread that can be abandoned.
 
-  /// Makes running kernels exit over whatever data they hold, and calls that are blocked return. `kernels_may_exit` is
-  /// called as late as possible before it waits for the kernels.
+  /// Makes running NCCL kernels exit, leaving corrupted data, and blocked calls return. It calls `kernels_may_exit` as
+  /// late as possible before it waits for the kernels.
   void abort(Device device, const std::function<void()>& kernels_may_exit = {});
-  /// For a healthy, idle communicator.
+  /// Finalizes and destroys a communicator that is healthy and idle.
   void shut_down(const Wait& wait);
 
  private:
@@ -83,13 +83,13 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   };
 
   [[nodiscard]] ncclConfig_t config() const;
-  /// Runs `call(handle)` as the one thread inside NCCL, until NCCL has finished it.
+  /// Runs `call(handle)` under `call_mutex_`. On a non-blocking communicator it then polls until NCCL has finished.
   template <class Body>
   void call_nccl(const Wait& wait, Body call);
   void await_ready(ncclComm_t handle, const Wait& wait);
-  /// Runs `call` on a thread of its own, which is left behind if the group fails or the deadline passes.
+  /// Runs `call` on a thread of its own, which is abandoned if the group fails or the deadline passes.
   void run_in_background(const Context& context, const Wait& wait, std::function<void(const Wait&)> call);
-  /// Has `make` fill in `made`'s handle on such a thread. `made` is aborted unless that succeeds in time.
+  /// Runs `make` in the background to create the handle of `made`, and aborts `made` unless that succeeds in time.
   void start(const std::shared_ptr<Communicator>& made, const Context& context, Label label,
              std::function<void(const Wait&)> make);
   void query_rank_and_size();

@@ -12,7 +12,7 @@ namespace gradsync::detail::nccl {
 /// records one more on an idle stream, and waits for that.
 class EventTimer {
  public:
-  /// `context` must outlive it, and it must outlive the reading of its timings.
+  /// `context` must outlive the timer, and the timer must outlive any reading of a `Timing` that it has marked.
   explicit EventTimer(const Context& context) : context_(context) {}
 
   void mark_start(Timing& timing, Stream stream) {
@@ -58,7 +58,6 @@ class EventTimer {
 
   const Context& context_;
   std::mutex mutex_;
-  /// Made when first needed.
   std::unique_ptr<Reference> reference_;
 };
 

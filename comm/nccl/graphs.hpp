@@ -7,19 +7,19 @@
 
 namespace gradsync::detail::nccl {
 
-/// The operations of a group, or of one of its Reducers, in CUDA graphs. They have streams and scratch memory of their
-/// own, so a capture disturbs nothing that is running. A replay makes no call to the library, so a kernel at each end
-/// of an operation counts it in the `Signals`. One thread may use this at a time.
+/// Captures the operations of a group or Reducer into CUDA graphs. It has its own streams and scratch memory, so a
+/// capture disturbs nothing that is running. A replay never calls the library, so kernels before and after each
+/// operation count it in the `Signals`, where the watchdog can see a hang. One thread may use this at a time.
 class Graphs {
  public:
-  /// On the current device.
+  /// Uses the current device.
   Graphs(const Context& context, const std::shared_ptr<Communicator>& communicator,
          const std::shared_ptr<void>& signals, const Tuning& tuning);
 
-  /// Joins the capture of `stream`.
+  /// Makes this object's stream join the capture that is running on `stream`.
   void wait_stream(Stream stream) { launcher_.wait_stream(stream); }
   void launch(const Operation& operation, const Launcher::Options& options, const Wait& wait);
-  /// Lets the capture of `stream` go on after the operations so far.
+  /// Makes the capturing `stream` wait for the operations launched so far.
   void make_stream_wait(Stream stream);
 
   /// Whether a graph that has any of the operations still exists.
@@ -30,9 +30,9 @@ class Graphs {
 
   Launcher launcher_;
   cuda::Event event_;
-  /// The launcher keeps them alive.
+  /// `launcher_` keeps this memory alive.
   kernels::Signals* signals_;
-  /// Each graph owns a copy. The value is the last capture that was given one.
+  /// Each graph owns a copy of this pointer, so its use count shows live graphs. It holds the id of the last capture.
   std::shared_ptr<unsigned long long> marker_ = std::make_shared<unsigned long long>(0);
 };
 

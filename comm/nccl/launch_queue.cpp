@@ -41,7 +41,7 @@ Ticket LaunchQueue::launch(const Operation& operation, const Signature& signatur
       .compared = compared && context_.size > 1 ? &signature : nullptr,
       .confirmed = from_user && confirms && signature.kind != Kind::local && context_.size > 1,
       .history = signature.kind == Kind::token ? std::exchange(history, 0) : 0,
-      // On a window, a collective that the symmetric kernels lack waits for the other ranks and ignores an abort.
+      // On a window, NCCL blocks the host for a collective that has no symmetric kernel, and ignores an abort.
       .may_block = signature.arena_offset.has_value()};
   if (!operation.captured) return launch_now(operation, signature.kind, options, label);
   graphs->launch(operation, options, context_.wait(label));
@@ -76,18 +76,18 @@ void LaunchQueue::make_stream_wait(Stream stream, Ticket ticket) {
   if (watchdog_.succeeded(ticket)) return;
   const std::lock_guard lock(ends_mutex_);
   const auto end = std::ranges::find(ends_, ticket, &End::ticket);
-  // Its event is reused only once it has succeeded.
+  // If the ticket is gone, its event has been reused, which happens only after the operation has succeeded.
   if (end != ends_.end()) end->event.make_stream_wait(stream);
 }
 
-// Only CUDA can tell of a fault on the device, which would otherwise look like a hang.
+// This queries the streams too, because only a CUDA call reports a device fault, which otherwise looks like a hang.
 bool LaunchQueue::done(Ticket ticket) {
   if (watchdog_.succeeded(ticket)) return true;
   const cuda::OutsideCapture outside;
   return launcher_->idle() && watchdog_.succeeded(ticket);
 }
 
-// The watchdog holds the deadline.
+// This loop needs no deadline: the watchdog fails the group at the timeout, and `succeeded` then throws.
 void LaunchQueue::synchronize(Ticket ticket) {
   ClosePacing pacing;
   while (!done(ticket)) {
@@ -98,11 +98,11 @@ void LaunchQueue::synchronize(Ticket ticket) {
 }
 
 void LaunchQueue::shut_down() const noexcept {
-  // With a `Failure` of its own, because trouble here is not worth a report to ranks that have finished too.
+  // A separate `Failure` keeps errors during shutdown from being reported to ranks that have finished too.
   Context own = context_;
   own.failure = std::make_shared<Failure>();
   own.monitor = nullptr;
-  // The rest of the time is for aborting.
+  // Half of the timeout is for a clean shutdown, and the other half for aborting if that fails.
   own.timeout = (own.timeout + Timeout(1)) / 2;
   const auto close = [own, communicator = communicator_] {
     try {

@@ -19,11 +19,11 @@ class LaunchQueue {
  public:
   /// What the ranks agree on at start-up.
   struct Agreement {
-    /// Whether NVLS or the symmetric kernels might do the sums.
+    /// Whether to avoid `ncclAvg`, because NVLS or the symmetric kernels might do the sums.
     bool avoid_avg = false;
     bool compares_collectives = false;
     bool one_host = false;
-    /// Whether nothing but a token would tell a rank that a peer has aborted.
+    /// Whether some rank has no side channel, so that only a token can tell it that a peer has aborted.
     bool lacks_side_channel = false;
   };
 
@@ -36,19 +36,18 @@ class LaunchQueue {
   [[nodiscard]] Launcher& launcher() const { return *launcher_; }
   Agreement agreement;
 
-  /// `graphs` must be given if the operation is captured. `from_user` says that no token will cover the operation.
+  /// `graphs` is needed if the operation is captured. `from_user` says that it is not covered by a step's token.
   Ticket launch(const Operation& operation, const Signature& signature, bool from_user, Graphs* graphs, int comm_id,
                 const Label& label);
   [[nodiscard]] std::shared_ptr<Graphs> make_graphs() const;
 
-  // Any thread may call these at any time. The first three throw the group's error unless the operation is known to
-  // have succeeded, or still may.
+  // Any thread may call these without the mutex. The first three throw the group's error if the operation has failed.
 
   void make_stream_wait(Stream stream, Ticket ticket);
   bool done(Ticket ticket);
   void synchronize(Ticket ticket);
   void quiesce() noexcept { watchdog_.quiesce(); }
-  /// NCCL would wait for ever for a graph to go, so the communicator is then never released.
+  /// Keeps the communicator from ever being destroyed, because NCCL would wait for ever for the live CUDA graph to go.
   void note_live_graph() { in_live_graph_ = true; }
 
  private:
@@ -73,7 +72,7 @@ class LaunchQueue {
   std::atomic<bool> in_live_graph_ = false;
 
   std::mutex ends_mutex_;
-  /// Of the operations that a stream may be asked to wait for, oldest first. Nodes are reused, with their events.
+  /// An end event for each operation that a stream may wait for, oldest first. Nodes and their events are reused.
   std::list<End> ends_;
   Watchdog watchdog_;
 };

@@ -38,7 +38,7 @@ void Launcher::warm_up(std::span<const Operation* const> operations, bool avoid_
 void Launcher::dispatch(const Operation& operation, const Options& options, const Label& label) {
   options_ = options;
   label_ = label;
-  // Draining may launch allgathers, so only what all ranks do may drain the pipeline.
+  // Draining may launch allgathers, so only a collective, which all ranks issue at this point, may drain the pipeline.
   const bool collective = !operation.is<op::Compute>() && !operation.is<op::Send>() && !operation.is<op::Recv>();
   const bool drains = collective && !operation.until_token;
   if (drains) pipeline_.drain();
@@ -107,7 +107,7 @@ void Launcher::run(const op::Broadcast& broadcast) {
   packer_.broadcast(packed_, broadcast.root);
 }
 
-// Comparing the two ends again afterwards confirms a message, because an aborted peer sends no such words.
+// The comparison after the message confirms that it is complete, because a peer that has aborted does not send it.
 void Launcher::run_message(Call::Function function, std::span<const Buffer> buffers, int peer) {
   if (options_.compared != nullptr) checks_.compare_message(function, buffers, peer, label_);
   for (const Buffer& buffer : buffers) {

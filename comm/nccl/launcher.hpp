@@ -12,21 +12,21 @@ namespace gradsync::detail::nccl {
 /// Turns an operation into kernels and NCCL calls on a stream of its own. One thread may use it at a time.
 class Launcher {
  public:
-  /// What the group has decided about one operation. All but `may_block` must be the same on all ranks.
+  /// How to launch one operation. All but `may_block` must be the same on all ranks.
   struct Options {
     /// Avoids `ncclAvg`, which would rule out NVLS and is broken on a symmetric window.
     bool avoid_avg = false;
-    /// If given, it is compared across the ranks first.
+    /// If not null, this signature is compared across the ranks before the operation runs.
     const Signature* compared = nullptr;
-    /// See `Checks::confirm`.
+    /// Whether to check afterwards that no rank aborted during the operation.
     bool confirmed = false;
-    /// For `op::StepToken`.
+    /// For an `op::StepToken`, this is the hash of the collectives since the last token.
     std::uint64_t history = 0;
     /// See `Communicator::launch`.
     bool may_block = false;
   };
 
-  /// On the current device. With `captured`, all its launches go into CUDA graphs.
+  /// Uses the current device. With `captured`, all launches are captured into CUDA graphs.
   Launcher(const Context& context, const std::shared_ptr<Communicator>& communicator, std::shared_ptr<void> signals,
            const Tuning& tuning, bool captured);
 
@@ -34,12 +34,12 @@ class Launcher {
   [[nodiscard]] cuda::Kernels& kernels() { return stream_.kernels(); }
   /// Throws if the device has an error to report. Any thread may call it.
   [[nodiscard]] bool idle() const { return stream_.idle() && pipeline_.idle(); }
-  /// While idle, and not with `captured`.
+  /// Empties the kernels' cache of uploaded segment tables. Call it only while idle, and never with `captured`.
   void forget_tables();
 
   /// Operations launched from now on start after the work that `stream` has been given so far.
   void wait_stream(Stream stream);
-  /// Returns `CommStream::queue_entries`.
+  /// Returns roughly how many entries of the launch queues the operation has taken.
   std::size_t launch(const Operation& operation, const Options& options, const Wait& wait);
   /// Collective. Connects and allocates for the operations of a step, and launches nothing.
   void warm_up(std::span<const Operation* const> operations, bool avoid_avg, const Wait& wait);
@@ -68,7 +68,7 @@ class Launcher {
   Checks checks_;
   cuda::Event event_;
   std::size_t unpacked_bytes_;
-  /// Those of the operation that is being launched.
+  /// These two describe the operation that is being launched.
   Options options_;
   Label label_;
   // These are kept between calls, so that a steady step allocates nothing.

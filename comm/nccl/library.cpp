@@ -26,7 +26,7 @@
 namespace gradsync::detail::nccl {
 namespace {
 
-/// The first with ncclCommSplit.
+/// This is the first release with ncclCommSplit.
 constexpr int kOldestVersion = NCCL_VERSION(2, 18, 1);
 
 void make_call(const Call& call, ncclComm_t handle, cudaStream_t stream) {
@@ -55,7 +55,7 @@ void check(ncclResult_t status, const char* call) {
   // The status alone says little. The warning has the cause, but it is one for the whole process and may be an old one.
   if (const std::string_view warning = ncclGetLastError(nullptr); !warning.empty())
     message += fmt::format("; NCCL's last warning was: {}", warning);
-  // A socket that the other end has closed is reported as either.
+  // NCCL reports a socket that the peer has closed as either of these errors.
   if (status == ncclRemoteError || status == ncclSystemError) throw PeerError(message);
   throw std::runtime_error(message);
 }

@@ -15,7 +15,7 @@ namespace gradsync::detail::nccl {
 /// Throws `std::runtime_error` unless the call succeeded or is in progress.
 void check(ncclResult_t status, const char* call);
 
-/// The loaded library's, as `NCCL_VERSION` encodes it.
+/// Returns the version of the loaded NCCL library, as `NCCL_VERSION` encodes it.
 int loaded_version();
 /// Rejects a library that is too old. `call` begins the message.
 void require_supported_version(std::string_view call);
@@ -32,17 +32,17 @@ struct Call {
   std::size_t count = 0;
   ncclDataType_t type = ncclUint8;
   ncclRedOp_t op = ncclSum;
-  /// The root, or the other end.
+  /// The root of a collective, or the peer of a send or recv.
   int peer = 0;
 
   [[nodiscard]] bool is_point_to_point() const { return function == Function::send || function == Function::recv; }
 };
 
-/// Equal for lists of calls that NCCL serves by the same connections, as far as that can be told from outside: those
-/// with the same functions, types and peers, and with counts within a quarter of each other.
+/// Hashes what decides which connections NCCL needs for `calls`, as far as can be told from outside: their functions,
+/// types and peers, and their counts to within a quarter.
 std::uint64_t connection_key(std::span<const Call> calls);
 
-/// Makes `calls` as one NCCL group.
+/// Issues `calls` as one NCCL group.
 void launch_group(std::span<const Call> calls, ncclComm_t handle, cudaStream_t stream);
 
 /// Whether `connect_group` exists. Releases before 2.22 lack it, but connect for all collectives at start-up.
@@ -58,8 +58,7 @@ void free_for_window(void* data);
 void register_window(ncclComm_t handle, void* data, std::size_t size_bytes, void** window);
 void deregister_window(ncclComm_t handle, void* window);
 
-/// Closes the group that it opens. NCCL's group depth is per thread, and a level left open would swallow the thread's
-/// later calls.
+/// Calls ncclGroupEnd even after an exception, since a group left open would defer the thread's later NCCL calls.
 class GroupScope {
  public:
   GroupScope() { check(ncclGroupStart(), "ncclGroupStart"); }

@@ -22,7 +22,7 @@ bool may_use_nvls(const Context& context) {
          cuda::supports_multicast(context.device);
 }
 
-/// A number that differs between what NCCL takes for different hosts.
+/// Hashes this host's identity, honouring NCCL_HOSTID as NCCL does.
 std::int64_t host_hash() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
@@ -53,7 +53,7 @@ Capabilities nccl_capabilities(int ranks) {
           .needs_step_token = ranks > 1};
 }
 
-/// A group, or one of its Reducers. They differ in their communicator and their graphs, and share the rest.
+/// The backend of a group or of one of its Reducers. All of them share one `LaunchQueue`.
 class NcclBackend final : public Backend {
  public:
   NcclBackend(const Context& context, std::shared_ptr<LaunchQueue> queue, std::shared_ptr<Order> order)
@@ -138,13 +138,13 @@ class NcclBackend final : public Backend {
     return start(own, std::move(part), queue_->tuning());
   }
 
-  // The barrier is in the group's communicator, so a rank that does something else is named, whatever its Reducers are.
+  // The barrier is recorded under the group's communicator id, so a rank that issues something else here is named.
   std::shared_ptr<Backend> duplicate(Label label) override {
     synchronize(submit({label, context().device, op::Barrier()}));
     const std::lock_guard lock(order()->mutex);
     queue_->quiesce();
     context().failure->check();
-    // The tables of Reducers that are gone would otherwise fill the cache.
+    // The segment tables of destroyed Reducers would otherwise fill the kernels' cache.
     queue_->launcher().forget_tables();
     return std::make_shared<NcclBackend>(context().for_new_communicator(), queue_, order());
   }
@@ -168,7 +168,7 @@ class NcclBackend final : public Backend {
     std::unique_lock lock(order()->mutex);
     const auto graphs = graphs_;
     lock.unlock();
-    // CUDA lets go of a destroyed graph on a thread of its own.
+    // CUDA releases a destroyed graph asynchronously, so this polls for a short while.
     if (!graphs || in_live_graph_ || poll_until(Clock::now() + kGrace, [&] { return !graphs->any_alive(); })) return;
     in_live_graph_ = true;
     queue_->note_live_graph();
@@ -179,7 +179,7 @@ class NcclBackend final : public Backend {
         context().comm_id == 0 ? "group" : "Reducer");
   }
 
-  /// Agrees on what all ranks must do alike. Being the first collective, it also makes NCCL connect.
+  /// Collective. Fills in `LaunchQueue::agreement`. As the first collective, it also makes NCCL connect.
   void agree_on_settings() {
     const bool compares =
         queue_->communicator().settings().compare_collectives || context().diagnostics.check_operations;
@@ -199,7 +199,7 @@ class NcclBackend final : public Backend {
                        describe(context().device));
   }
 
-  /// Sends and receives cannot be rehearsed, so a byte really goes to each rank.
+  /// A dry run cannot connect for sends and receives, so this really sends one byte to each rank.
   void connect_to_peers(Label label) {
     const auto ranks = static_cast<std::size_t>(context().size);
     peer_probe_ = allocate(2 * ranks, Memory::group);
@@ -230,13 +230,13 @@ class NcclBackend final : public Backend {
     reject("this was captured in a CUDA graph, so only a stream of that capture can wait for it, and the host cannot");
   }
 
-  /// Needs the order's mutex.
+  /// The caller must hold the order's mutex.
   Graphs& graphs() {
     if (!graphs_) graphs_ = queue_->make_graphs();
     return *graphs_;
   }
 
-  /// Whether the caller chose its buffers, so that neither the making of a Reducer nor a token vouches for it.
+  /// Whether the user chose the operation's buffers, so that neither `SetupCheck` nor the step's token covers it.
   [[nodiscard]] bool from_user(const Operation& operation) const {
     return context().comm_id == 0 || operation.is<op::AllgatherShards>();
   }
@@ -251,7 +251,7 @@ class NcclBackend final : public Backend {
       for (std::size_t i = 0; i < buffers.size(); ++i) {
         const auto place = queue_->communicator().find_in_window(buffers[i].data);
         if (!place || buffers[i].count == 0) continue;
-        // A rank's own block of an operation in place lies elsewhere on each rank, as NCCL expects.
+        // In an in-place operation each rank's own block has a different offset, and NCCL expects that.
         const bool own_block = i < paired.size() && paired[i].count > buffers[i].count &&
                                buffers[i].data == part_of(paired[i], self * buffers[i].count, 0).data;
         if (!own_block && !signature.arena_offset) signature.arena_offset = place->offset;
@@ -268,8 +268,7 @@ class NcclBackend final : public Backend {
   std::shared_ptr<void> obtain(std::size_t size_bytes, Memory memory) {
     const cuda::DeviceScope scope(context().device);
     if (memory == Memory::control) return cuda::allocate_pinned(size_bytes, context().device, context().timeout);
-    // Across hosts the symmetric kernels do not apply, and NCCL's others then wait on a window without heeding an
-    // abort.
+    // Across hosts NCCL has no symmetric kernels, and its other kernels ignore an abort while they wait on a window.
     const bool window = memory == Memory::arena && queue_->communicator().settings().register_memory &&
                         context().size > 1 && queue_->agreement.one_host && has_usable_windows();
     return window ? open_window(size_bytes) : cuda::allocate_zeroed(size_bytes, context());
@@ -281,7 +280,7 @@ class NcclBackend final : public Backend {
       auto memory = communicator.open_window(size_bytes, context(), context().wait(label));
       if (communicator.find_in_window(memory.get())) {
         window_ = memory.get();
-        // For good, since ranks need not close their windows between the same two collectives.
+        // This is never reset, because ranks need not close their windows between the same two collectives.
         queue_->agreement.avoid_avg = true;
       }
       cuda::zero_now(memory.get(), size_bytes, context());
@@ -289,7 +288,7 @@ class NcclBackend final : public Backend {
     });
   }
 
-  /// After a failure, aborting has done that.
+  /// Deregisters the arena's window, unless the group has failed, in which case the abort has done so.
   void close_window() noexcept {
     const std::lock_guard lock(order()->mutex);
     queue_->quiesce();
@@ -302,10 +301,10 @@ class NcclBackend final : public Backend {
   }
 
   std::shared_ptr<LaunchQueue> queue_;
-  /// Freeing waits for the whole device, so what start-up used is kept until shutdown.
+  /// These two are kept until shutdown, because freeing device memory synchronises the device.
   std::unique_ptr<HostExchange> exchange_;
   std::shared_ptr<void> peer_probe_;
-  /// The arena, if that is a symmetric window.
+  /// The address of the arena if it is a symmetric window, and otherwise null.
   const void* window_ = nullptr;
   /// Null until something is captured.
   std::shared_ptr<Graphs> graphs_;

@@ -15,7 +15,7 @@ namespace gradsync::detail::nccl {
 /// Checks the options, and rejects a device that does not exist.
 Context make_context(std::string_view call, int rank, int size, const NcclOptions& options);
 
-/// Collective. Calls `connect` with the side channel, which may be null, already attended to.
+/// Collective. Starts the monitor on `channel`, which may be null, and then calls `connect` to get the communicator.
 ProcessGroup start_group(Context context, std::unique_ptr<SideChannel> channel,
                          const std::function<std::shared_ptr<Communicator>(const Context&)>& connect,
                          const Tuning& tuning);

@@ -73,7 +73,7 @@ void Packer::reduce_slices(const Buffer& slices, const Reduction& reduction) {
   cuda::check(kernels::sum_in_order(sum, cuda::kernel_type(own.dtype), stream_.kernels().queue()), "the sum kernel");
 }
 
-// What pads a round's slices is reduced too, but never read.
+// The padding at the end of a round's slices may be reduced too, but is never unpacked.
 void Packer::allreduce(std::span<const Buffer> sources, std::span<const Buffer> targets, const Reduction& reduction) {
   if (size_of(reduction.wire) > size_of(reduction.dtype)) return allreduce_widened(sources, targets, reduction);
   const bool in_order = reduction.in_rank_order != nullptr;
@@ -100,8 +100,8 @@ void Packer::allreduce(std::span<const Buffer> sources, std::span<const Buffer> 
 
 // 16-bit data is summed in f32 without sending all of it in f32. A large buffer is widened and reduce-scattered; each
 // rank rounds its slice into the target, where the ranks then gather each other's. That is 1.5 times the traffic of a
-// 16-bit allreduce. Small buffers, and the ends of large ones that do not divide evenly, share one allreduce in f32.
-// A round may take all the scratch memory: it costs three kernels, and a default bucket needs that much.
+// 16-bit allreduce. Small buffers, and the ends of large ones that do not divide evenly, share one allreduce in f32. A
+// round may use all the scratch memory, because each one costs three kernels and a default bucket needs that much.
 void Packer::allreduce_widened(std::span<const Buffer> sources, std::span<const Buffer> targets,
                                const Reduction& reduction) {
   const std::size_t unit = stream_.ranks() * 64;

@@ -7,9 +7,9 @@
 
 namespace gradsync::detail::nccl {
 
-/// Cuts collectives into the rounds of a `Pipeline`: to change type, to sum in rank order, to put shards in the order
-/// of their owners, or to send many small buffers as one. Calls that have been added to the stream before are launched
-/// with the first round.
+/// Runs collectives through scratch memory, in the rounds of a `Pipeline`. That serves to change the type, to sum in
+/// rank order, to sort shards by owner, or to send many small buffers as one. Calls already added to the stream are
+/// launched with the first round.
 class Packer {
  public:
   struct Reduction {
@@ -17,13 +17,13 @@ class Packer {
     /// The type that NCCL sees.
     DType wire = DType::f32;
     ncclRedOp_t op = ncclSum;
-    /// Applied while packing.
+    /// The packing kernel applies this scale and weight.
     kernels::Transform transform{};
     /// Buffers that are not packed, but need the transform too. `wire` must then be `dtype`.
     std::span<const Segment> scaled_in_place{};
     /// If given, NCCL only moves the terms, and each owner sums them by this operation's arithmetic.
     const op::Reduction* in_rank_order = nullptr;
-    /// Takes more rounds rather than the large scratch memory.
+    /// Whether to use more rounds rather than allocate the large scratch memory.
     bool small_scratch = false;
   };
 
@@ -34,9 +34,9 @@ class Packer {
 
   /// `targets` have the counts of `sources`.
   void allreduce(std::span<const Buffer> sources, std::span<const Buffer> targets, const Reduction& reduction);
-  /// Rank r receives the reduction of the arrays r in its `targets`.
+  /// Rank r receives the reduction of `sources.of(r)` in its `targets`.
   void reduce_scatter(Shards& sources, std::span<const Buffer> targets, const Reduction& reduction);
-  /// In place.
+  /// Gathers each owner's shards in place.
   void all_gather(Shards& shards, DType dtype);
   void broadcast(std::span<const Buffer> bytes, int root);
 
@@ -52,28 +52,28 @@ class Packer {
     Buffer target;
   };
 
-  /// For `total` elements that each take `element_bytes` of scratch memory. Unless they fit in one round, a round takes
-  /// one of `parts` of that memory.
+  /// Chooses the scratch memory and the round size for `total` elements of `element_bytes` each. If they need several
+  /// rounds, each gets 1/`parts` of the memory, so that one can be packed while another is sent.
   [[nodiscard]] Chunking chunking(std::size_t total, std::size_t element_bytes, bool small_scratch,
                                   std::size_t parts = 2) const;
   void allreduce_widened(std::span<const Buffer> sources, std::span<const Buffer> targets, const Reduction& reduction);
   void send_widened_round(Pipeline::Scratch scratch, std::size_t count, const Reduction& reduction);
-  /// The scratch memory of a round of one slice for each rank, without what a sum in rank order receives into.
+  /// Begins a round of one slice for each rank and returns the slices. A rank-order sum gets as much again to receive.
   Buffer begin_sliced_round(Pipeline::Scratch scratch, std::size_t slice_count, const Reduction& reduction);
   void pack(const Reduction& reduction, bool first_round);
   /// Leaves the reduction of this rank's slice in place.
   void reduce_slices(const Buffer& slices, const Reduction& reduction);
   void add_all_gather(const Buffer& slices);
-  /// These note the copies of [begin, begin + count) of `data` to and from the start of `packed`.
+  /// These add to the round the copies of [begin, begin + count) of `data` to and from the start of `packed`.
   void add_packing(Concatenation& data, std::size_t begin, std::size_t count, const Buffer& packed);
   void add_unpacking(const Buffer& packed, Concatenation& data, std::size_t begin, std::size_t count);
 
   CommStream& stream_;
   Pipeline& pipeline_;
   std::size_t unpacked_bytes_;
-  /// The one being filled in.
+  /// The round that is being filled in.
   Pipeline::Round* round_ = nullptr;
-  // A widened round's. Kept between calls, so that a steady step allocates nothing.
+  // The pieces of a widened round. They are kept between calls, so that a steady step allocates nothing.
   std::vector<Piece> scattered_;
   std::vector<Piece> small_;
 };

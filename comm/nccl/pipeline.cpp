@@ -18,15 +18,15 @@ bool overlaps(const Buffer& buffer, const void* data, std::size_t length_bytes) 
 Pipeline::Pipeline(CommStream& stream, const Tuning& tuning, int most_blocks, bool captured)
     : stream_(stream),
       kernels_(stream.context().device, stream.context().timeout, pack_stream_.view(), most_blocks, captured) {
-  // However many ranks there are, each half must have room for the terms and the sum of a slice for each.
+  // Each half of a block must hold at least 64 elements for each rank twice over: once to send and once to receive.
   const std::size_t least_bytes = 4 * stream.ranks() * 64 * sizeof(double);
   small_.size_bytes = std::max(tuning.small_scratch_bytes, least_bytes);
   large_.size_bytes = std::max(tuning.scratch_bytes, least_bytes);
 }
 
-// With no round pending, `begin_operation` covers the event. Otherwise the side stream must not wait for the
-// communication stream, which is busy with the last round. Only the buckets of a step leave rounds pending, and no
-// bucket reads what another writes.
+// With no round pending, `begin_operation` makes the packing stream wait for the NCCL stream, and so for `event`.
+// Otherwise that would serialise packing behind the last round, so it waits for `event` alone. That is safe because
+// only a step's buckets leave rounds pending, and no bucket reads what another writes.
 void Pipeline::wait_stream(const cuda::Event& event) {
   if (!pending_.empty()) event.make_stream_wait(pack_stream_.view());
 }
@@ -57,7 +57,7 @@ std::byte* Pipeline::reserve(Block& block, std::size_t size_bytes) {
     ++position;
     if (overlaps(round.memory, start + offset, size_bytes)) overlapping = position;
   }
-  // Once a kernel is needed it takes all that it can. The newest round is likely to be on the wire still.
+  // If a kernel must unpack anyway, it unpacks all rounds but the newest, which NCCL is probably still sending.
   if (overlapping > 0) unpack_oldest(std::max(overlapping, pending_.size() - 1));
   return start + offset;
 }

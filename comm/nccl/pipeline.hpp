@@ -9,8 +9,7 @@
 
 namespace gradsync::detail::nccl {
 
-/// Moves data through scratch memory in *rounds*. A round is packed by one kernel, sent by NCCL, and unpacked by
-/// another kernel.
+/// Moves data through scratch memory in *rounds*: a kernel packs a round, NCCL sends it, and a kernel unpacks it.
 ///
 /// Packing and unpacking have a stream of their own, so one round is packed while NCCL sends the one before. Rounds
 /// take the scratch memory in turn, like a ring buffer. A round that has been sent stays *pending* until its memory is
@@ -23,7 +22,7 @@ class Pipeline {
   enum class Scratch : std::uint8_t { small, large };
 
   struct Round {
-    /// The part of the scratch memory that is the round's.
+    /// The part of the scratch memory that this round uses.
     Buffer memory{};
     /// The type of the data before packing and after unpacking.
     DType dtype = DType::u8;
@@ -33,7 +32,7 @@ class Pipeline {
     cuda::Event sent{};
   };
 
-  /// On the current device.
+  /// Uses the current device.
   Pipeline(CommStream& stream, const Tuning& tuning, int most_blocks, bool captured);
 
   [[nodiscard]] std::size_t size_bytes(Scratch scratch) const {
@@ -44,12 +43,12 @@ class Pipeline {
 
   /// The next round is packed after `event`, which the communication stream is made to wait for too.
   void wait_stream(const cuda::Event& event);
-  /// Before an operation's first round. Makes the copies that the packing reads.
+  /// Call this before an operation's first round. It runs `loads`, whose results the packing reads.
   void begin_operation(std::span<const Segment> loads, DType dtype);
 
   /// Starts a round of `count` elements of `wire`, for the caller to fill in.
   Round& begin_round(Scratch scratch, std::size_t count, DType wire, DType dtype);
-  /// Packs that round. The caller then launches its calls on the communication stream.
+  /// Packs the round that was begun last. The caller then launches its NCCL calls on the communication stream.
   void pack(const kernels::Transform& transform = {});
   void end_round();
 
@@ -83,9 +82,9 @@ class Pipeline {
   cuda::Event event_;
   Block small_;
   Block large_;
-  /// Oldest first.
+  /// The rounds that have been sent but not unpacked, oldest first.
   std::list<Round> pending_;
-  /// The first is the one being filled in. Nodes are reused, and with them their vectors and events.
+  /// Unused rounds, kept to reuse their vectors and events. The first is the one being filled in.
   std::list<Round> spare_;
   std::vector<Segment> merged_;
 };

@@ -138,7 +138,7 @@ void Reductions::launch(const op::ReduceScatter& scatter, bool avoid_avg) {
             {Call::Function::reduce, shard.data, shard.data, shard.count, type, params.op, static_cast<int>(owner)});
       }
     }
-    // Blocks are the caller's and may only be read, so their sum is scaled afterwards, in the output.
+    // The inputs of a user's reduce-scatter are read-only, so the output is scaled afterwards instead.
     const Buffer& scaled = blocks ? output : buffer;
     if (scales(params.transform) && scaled.count > 0) scaled_.push_back({scaled.data, scaled.data, scaled.count});
   }

@@ -26,8 +26,8 @@ class Reductions {
   void clear_lists();
   /// Launches the direct calls, when nothing is packed.
   void launch_direct(const op::Reduction& reduction, const kernels::Transform& transform);
-  /// Where the loads and stores are a whole copy, makes packing and unpacking take their place. `target_of(buffer)` is
-  /// the part of a buffer that receives a result.
+  /// With `loads_everything`, packs straight from the loads and unpacks straight to the stores. `target_of(buffer)`
+  /// returns the part of a buffer that receives a result.
   template <class TargetOf>
   void begin_packing(const op::Reduction& reduction, TargetOf target_of);
 
@@ -38,7 +38,7 @@ class Reductions {
   // These are kept between calls, so that a steady step allocates nothing.
   /// The direct buffers that a kernel must scale.
   std::vector<Segment> scaled_;
-  /// What is packed, and where it is unpacked to.
+  /// The buffers to pack, and the buffers to unpack their results into.
   std::vector<Buffer> sources_;
   std::vector<Buffer> targets_;
   Shards shards_;

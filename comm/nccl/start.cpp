@@ -47,7 +47,7 @@ ProcessGroup make_nccl_group(const Store& store, int rank, int size, const NcclO
   const Context context = make_context("make_nccl_group", rank, size, options);
   const ncclUniqueId id =
       context.or_fail([&] { return rank == 0 ? make_id(context) : from_hex(receive_id(store, context)); });
-  // A rank that has the id is on the side channel, and can be told who never came.
+  // The side channel's keys derive from the id, so a rank that has the id can be told which ranks never arrived.
   const std::string prefix = fmt::format("gradsync-{:016x}", hash_text({id.internal, sizeof(id.internal)}));
   const auto connect = [&](const Context& monitored) {
     wait_for_all_ranks(store, monitored, to_hex(id));

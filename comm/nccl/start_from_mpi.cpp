@@ -11,7 +11,7 @@ namespace gradsync {
 namespace detail::nccl {
 namespace {
 
-/// Uses MPI on this thread alone, since the caller may have asked for no more.
+/// Broadcasts NCCL's unique id. It calls MPI on this thread only, since MPI may lack MPI_THREAD_MULTIPLE.
 ncclUniqueId share_id(MPI_Comm communicator, const Context& context) {
   ncclUniqueId id{};
   if (context.rank == 0) check(ncclGetUniqueId(&id), "ncclGetUniqueId");

@@ -7,9 +7,9 @@
 namespace gradsync::detail::nccl {
 namespace {
 
-// The thread wakes by the clock, so a launch never pays for waking it. Callers that wait poll for themselves.
+// The watchdog wakes on a timer, so that a launch never pays for waking it. Callers that wait do their own polling.
 constexpr std::chrono::milliseconds kWatchPeriod{20};
-/// CUDA queues about 1024 launches.
+/// CUDA queues about 1024 launches before a further one blocks.
 constexpr std::size_t kMostQueueEntries = 896;
 
 template <class Word>
@@ -17,14 +17,14 @@ Word read(Word& word) {
   return std::atomic_ref(word).load(std::memory_order_acquire);
 }
 
-/// The counter has a ticket's low bits, and is never far from it.
+/// The counter holds the low 32 bits of a recent ticket, so this comparison allows for wraparound.
 bool has_reached(std::uint32_t& counter, Ticket ticket) {
   return static_cast<std::int32_t>(read(counter) - static_cast<std::uint32_t>(ticket)) >= 0;
 }
 
 }  // namespace
 
-/// Tells the device of a failure as that is recorded, and so before any abort.
+/// Sets `Signals::failed` for the kernels as soon as a failure is recorded, and so before any abort.
 class Watchdog::DeviceAlarm final : public Alarm {
  public:
   DeviceAlarm(std::shared_ptr<void> memory, int rank) : memory_(std::move(memory)), rank_(rank) {}
@@ -98,8 +98,8 @@ void Watchdog::note_captured(Kind kind) {
 }
 
 void Watchdog::retire_locked() {
-  // An aborted kernel exits normally, and the stream goes on over garbage. `failed` is set before an abort and by a
-  // check that fails, so an operation counts only if that is still clear after its end has been seen.
+  // An aborted kernel exits normally, and the stream goes on with corrupted data. `failed` is set before an abort and
+  // by a check that fails, so an operation counts only if that is still clear after its end has been seen.
   while (!in_flight_.empty() && has_reached(signals_.ended, succeeded_ + 1) && read(signals_.failed) == 0) {
     context_.recorder->advance(in_flight_.front().label, FlightRecorder::State::done);
     queue_entries_ -= in_flight_.front().queue_entries;
@@ -126,14 +126,14 @@ void Watchdog::quiesce() noexcept {
   changed_.wait(lock, [&] { return stopping_ || aborted_ || (succeeded_ >= last && !context_.failure->happened()); });
 }
 
-// Leaves the mutex unlocked.
+// Returns with the mutex unlocked.
 void Watchdog::check_deadline(std::unique_lock<std::mutex>& lock) {
   const auto now = Clock::now();
   retire_locked();
   changed_.notify_all();
   const bool busy = !in_flight_.empty();
   const Wait wait(*context_.failure, context_.timeout, busy ? in_flight_.front().label : Label(), since_);
-  // This tells a rank whose device is late from one that is waiting for it.
+  // Recording the start lets the diagnosis tell a straggling GPU from one that is waiting for the straggler.
   if (busy && has_reached(signals_.started, succeeded_ + 1))
     context_.recorder->advance(wait.label(), FlightRecorder::State::started);
   lock.unlock();
@@ -147,7 +147,7 @@ void Watchdog::check_mismatch() {
   const auto record = context_.recorder->find({.record = number});
   if (!record) context_.wait({"a CUDA graph"}).fail("another rank has failed, or the ranks replayed different graphs");
   const Finding own = explain_mismatch(record->signature, signals_.seen, context_.rank, context_.size);
-  // An aborted peer's stale data looks like a mismatch too, so what the others say comes first.
+  // Stale data from an aborted peer also looks like a mismatch, so the other ranks' reports take precedence.
   const auto finding = context_.failure->investigate(record->label, Occasion::error).finding;
   const Finding& best = finding && (finding->hopeless || record->signature.kind == Kind::token) ? *finding : own;
   context_.wait(record->label).fail(best.cause, best.culprits);
@@ -164,7 +164,7 @@ void Watchdog::check_graphs() {
   if (!graph_running()) return;
   const Wait wait(*context_.failure, context_.timeout, {"a CUDA graph"}, graph_progress_since_);
   if (Clock::now() < wait.deadline()) return;
-  // No rank has a record of a replay, so only one that has left or gives no answer can be blamed.
+  // Replays leave no flight records, so only a rank that has exited or does not answer can be blamed.
   const Finding own{fmt::format("a collective in it has not finished on the device of rank {}", context_.rank)};
   wait.time_out_with(context_.failure->investigate({}, Occasion::error).finding.value_or(own));
 }
@@ -195,8 +195,8 @@ void Watchdog::abort() {
   if (busy) {
     // The application may be blocked on a stream, and hear of the error only at its next call.
     context_.log.warn("aborting NCCL: {}", context_.failure->report().message);
-    // An aborted kernel may pass garbage on as it exits, and so let the others' kernels finish. Their tokens catch
-    // that, but only this rank's report tells them the cause, so it should arrive first.
+    // An aborted kernel may pass corrupted data on as it exits, and so let the others' kernels finish. Their tokens
+    // catch that, but only this rank's report tells them the cause, so it should arrive first.
     context_.failure->await_news_spread();
   }
 

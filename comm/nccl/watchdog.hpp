@@ -21,24 +21,23 @@ namespace gradsync::detail::nccl {
 class Watchdog {
  public:
   /// `signals` is a `kernels::Signals` in pinned memory. `device_idle` may call CUDA; after an abort it is asked on a
-  /// thread that can be left behind.
+  /// thread that can be abandoned.
   Watchdog(Context context, std::shared_ptr<Communicator> communicator, std::shared_ptr<void> signals,
            std::function<bool()> device_idle);
   ~Watchdog() { stop(); }
 
-  /// The operation to wait for before another may be launched, or 0. A launch behind a full queue would block inside
-  /// NCCL, where not every wait notices an abort.
+  /// Returns the operation that must finish before another is launched, or 0. With the launch queue full, a launch
+  /// would block inside NCCL, where not every wait notices an abort.
   Ticket ticket_to_wait_for();
-  /// Before an operation is launched, so that the deadline covers the launch. The stream must write the ticket to
+  /// Call this before the launch, so that the deadline covers it. The stream must write the returned ticket to
   /// `Signals::started` before the operation and to `Signals::ended` after it.
   Ticket begin_operation(const Label& label, Kind kind);
   void end_operation(std::size_t queue_entries);
-  /// For an operation in a graph.
+  /// Replaces `begin_operation` for an operation that is captured in a CUDA graph.
   void note_captured(Kind kind);
 
-  /// Throws the group's error if the operation never will succeed.
+  /// Returns whether the operation has succeeded so far, and throws the group's error if it never will.
   bool succeeded(Ticket ticket);
-  /// The last operation known to have succeeded.
   [[nodiscard]] Ticket last_succeeded() const { return succeeded_; }
 
   /// Waits until nothing is in flight or, after a failure, until aborting has been tried.
@@ -58,7 +57,6 @@ class Watchdog {
   void retire_locked();
   void check_deadline(std::unique_lock<std::mutex>& lock);
   void check_mismatch();
-  /// Whether an operation in a graph is running.
   bool graph_running();
   void check_graphs();
   void abort();
@@ -71,17 +69,17 @@ class Watchdog {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  /// Oldest first. Nodes are reused.
+  /// The operations in flight, oldest first. Their nodes are reused through `spare_`.
   std::list<InFlight> in_flight_;
   std::list<InFlight> spare_;
   std::size_t queue_entries_ = 0;
   std::atomic<Ticket> succeeded_ = 0;
-  /// When the oldest flight became the oldest.
+  /// The deadline counts from here: the time at which the oldest operation in flight became the oldest.
   Clock::time_point since_;
   bool stopping_ = false;
   bool aborted_ = false;
 
-  /// The thread's own: the sum of the graphs' counters, and since when it has had that value.
+  /// Only the watchdog thread uses these: the sum of the two graph counters, and when it last changed.
   std::uint64_t graph_progress_ = 0;
   Clock::time_point graph_progress_since_;
   std::thread thread_;

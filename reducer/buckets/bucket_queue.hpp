@@ -9,8 +9,8 @@
 
 namespace gradsync::detail {
 
-/// Decides when buckets leave: strictly in plan order, each as soon as it and all earlier ones are full. So all ranks
-/// issue the same collectives in the same order, in whatever order their hooks fire.
+/// Decides when buckets are launched: strictly in plan order, each as soon as it and all earlier ones are full. So all
+/// ranks issue the same collectives in the same order, in whatever order their hooks fire.
 class BucketQueue {
  public:
   BucketQueue(Plan plan, std::size_t parameter_count)
@@ -31,13 +31,13 @@ class BucketQueue {
     next_ = 0;
   }
 
-  /// Call once for each parameter. Returns its bucket, if that is now full.
+  /// Call this once for each parameter in a pass. Returns the parameter's bucket if that is now full.
   std::optional<std::size_t> fill(ParameterId id) {
     const std::size_t bucket = bucket_of_[id];
     if (--missing_[bucket] > 0) return std::nullopt;
     return bucket;
   }
-  /// The next bucket, if it may leave.
+  /// Removes and returns the next bucket of the plan, if it is full.
   std::optional<std::size_t> take() {
     if (next_ == missing_.size() || missing_[next_] > 0) return std::nullopt;
     return next_++;

@@ -11,8 +11,8 @@
 
 namespace gradsync::detail {
 
-/// Makes a Reducer's first plan, and one more from the order of rank 0's hooks. That order is sent at the end of a step
-/// and read only when next needed, so that the host does not wait for a device.
+/// Rebuilds the buckets once, as DDP does. The first plan uses reverse registration order, and the second the order in
+/// which rank 0's hooks fired. That order is sent at the end of a step and read at the next, to avoid a host wait.
 class BucketRebuilder {
  public:
   /// Collective. The table and the options must outlive it.
@@ -24,7 +24,7 @@ class BucketRebuilder {
         exchange_(backend, 1 + table.size(), DType::i64) {}
 
   [[nodiscard]] Plan first_plan() const { return options_.plan ? *options_.plan : plan_for({}); }
-  /// Call at the end of every step. If rank 0 did not play a `whole_pass`, the next step's order is taken instead.
+  /// Call this at the end of every step. If rank 0 did not run a `whole_pass`, the next step's order is used instead.
   /// Returns 0 if nothing was sent.
   Ticket broadcast_order(std::span<const ParameterId> order, bool whole_pass, std::int64_t step) {
     if (state_ != State::recording) return 0;
@@ -41,7 +41,7 @@ class BucketRebuilder {
   [[nodiscard]] bool is_final() const { return state_ == State::final; }
   /// Whether `take_new_plan` would wait for the order.
   [[nodiscard]] bool awaits_order() const { return state_ == State::order_in_flight; }
-  /// The second plan, once.
+  /// Returns the rebuilt plan on the first call after the order has been sent, and nothing otherwise.
   std::optional<Plan> take_new_plan() {
     if (state_ != State::order_in_flight) return std::nullopt;
     const auto values = exchange_.values<std::int64_t>();
@@ -61,7 +61,7 @@ class BucketRebuilder {
   const ParameterTable& table_;
   const ReducerOptions& options_;
   State state_;
-  /// Whether the order counts, then the order, filled up with -1.
+  /// Element 0 is 1 if the order is valid. The parameter ids follow, padded with -1.
   HostExchange exchange_;
 };
 

@@ -13,17 +13,17 @@ struct BucketLimits {
   std::size_t later_bytes = 0;
 };
 
-/// `seen` followed by the other parameters in reverse registration order, which is the best guess at backward's.
+/// Returns `seen`, then the other parameters in reverse registration order, the best guess at backward's order.
 std::vector<ParameterId> complete_order(std::span<const ParameterId> seen, std::size_t parameter_count);
 
 /// Groups gradients that become ready in `order`. Each type fills buckets of its own, and a bucket closes with the
 /// gradient that takes it to its limit. Buckets are listed in the order in which their last gradients come.
 Plan make_plan(const ParameterTable& table, std::span<const ParameterId> order, BucketLimits limits);
 
-/// Rejects a plan that is not one for `table`.
+/// Rejects a plan unless it has each parameter exactly once, and no bucket is empty or mixes types.
 void check_plan(const Plan& plan, const ParameterTable& table);
 
-/// Reads `plan_file` into `plan`, and checks that.
+/// Reads `options.plan_file`, if it is set, into `options.plan`, and validates the plan.
 void load_plan(ReducerOptions& options, const ParameterTable& table);
 
 }  // namespace gradsync::detail

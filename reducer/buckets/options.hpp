@@ -34,7 +34,6 @@ void for_each_shared_option(const ReducerOptions& options, Visit visit) {
   visit("compute_norm", compute_norm);
 }
 
-/// How the options say that a bucket's terms are combined.
 inline Arithmetic arithmetic_of(const ReducerOptions& options) {
   return {options.op, 1, options.deterministic, options.wire_dtype};
 }

@@ -10,7 +10,7 @@
 
 namespace gradsync {
 
-// With 8 bytes each this is half of a 48-bit address space, and far from overflowing anything.
+// At 8 bytes an element this is half of a 48-bit address space, so no size computed from it can overflow.
 constexpr std::size_t kMostElements = std::size_t{1} << 44;
 
 std::size_t element_count(const Parameter& parameter) {

@@ -7,7 +7,7 @@
 
 namespace gradsync::detail {
 
-/// A Reducer's parameters, checked.
+/// The validated list of a Reducer's parameters, with their element counts.
 class ParameterTable {
  public:
   explicit ParameterTable(std::vector<Parameter> parameters);
@@ -17,7 +17,7 @@ class ParameterTable {
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
   [[nodiscard]] std::size_t count(ParameterId id) const { return counts_[id]; }
   [[nodiscard]] std::size_t size_bytes(ParameterId id) const { return counts_[id] * size_of(parameters_[id].dtype); }
-  /// The name in quotes, with anything unprintable escaped.
+  /// Returns the parameter's name for a message: in quotes, with anything unprintable escaped.
   [[nodiscard]] std::string quoted(ParameterId id) const;
 
   void check_id(const char* call, ParameterId id) const {

@@ -14,11 +14,12 @@ constexpr Label kLabel{"making a Reducer"};
 
 struct Setting {
   std::string name;
-  /// Printable, so it has no line break.
+  /// It has no line break, because the values are sent as lines of text.
   std::string value;
 };
 
-/// A list ends with a fact that says so. The first difference is then always between two facts on one topic.
+/// Lists all that the ranks must agree on. Each list of variable length gets an end marker, so that the first
+/// difference between two ranks is always between two settings of the same name.
 std::vector<Setting> settings_of(const ParameterTable& table, const ReducerOptions& options) {
   std::vector<Setting> settings;
   const auto add = [&](std::string name, const auto& value) {
@@ -47,7 +48,7 @@ std::vector<Setting> settings_of(const ParameterTable& table, const ReducerOptio
   return settings;
 }
 
-/// Collective, and only for a group that is about to fail.
+/// Collective. Returns the `text` of rank `from`. It allocates, so it is used only to explain a failure.
 std::string broadcast_text(Backend& backend, int from, const std::string& text) {
   const bool own = backend.context().rank == from;
   HostExchange length(backend, 1, DType::i64);
@@ -100,7 +101,7 @@ SetupCheck::SetupCheck(Backend& backend, const ParameterTable& table, const Redu
   const std::vector<Setting> settings = settings_of(table, options);
   std::uint64_t digest = 0;
   for (const Setting& setting : settings) digest = mix(digest, hash_text(setting.value));
-  // A value is the same everywhere if its maximum is the complement of its complement's maximum.
+  // One max-allreduce of x and ~x gives both the maximum and the minimum of x, which are equal if all ranks agree.
   const auto values = digests_.values<std::int64_t>();
   values[0] = static_cast<std::int64_t>(digest);
   values[1] = ~values[0];

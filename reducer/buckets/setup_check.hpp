@@ -5,17 +5,17 @@
 
 namespace gradsync::detail {
 
-/// The comparison that ranks make when they construct a Reducer, before anything that depends on their being alike.
+/// Checks that all ranks construct the same Reducer. They compare one hash, and exchange details only if it differs.
 class SetupCheck {
  public:
   /// Collective. Fails the group on all ranks with the first difference in version, options, parameters or plan.
   SetupCheck(Backend& backend, const ParameterTable& table, const ReducerOptions& options);
 
-  /// When the last rank came, in microseconds since 1970. It is the same on all ranks, so it can name their files.
+  /// Returns when the last rank arrived, in microseconds since 1970. It is equal on all ranks, and names their traces.
   [[nodiscard]] std::int64_t created_at_us() const { return created_at_us_; }
 
  private:
-  /// Kept, because releasing device memory waits for the whole device.
+  /// Kept until destruction, because freeing device memory synchronises the device.
   HostExchange digests_;
   std::int64_t created_at_us_;
 };

@@ -47,9 +47,9 @@ class StepTimer final : public StepObserver {
   const Plan* plan_ = nullptr;
   bool sync_ = false;
   Clock::time_point began_;
-  /// Those of the last synchronised pass.
+  /// The times of the buckets of the last synchronised pass.
   std::vector<BucketTimes> buckets_;
-  /// The laps that have been read so far: at `begin`, at the call of `finish`, and at its end.
+  /// The stopwatch readings so far: at `begin`, at the call of `finish`, and at its end.
   std::array<double, 3> laps_us_{};
   std::size_t laps_ = 0;
 };

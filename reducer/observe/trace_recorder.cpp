@@ -27,7 +27,7 @@ std::string header_line(const ParameterTable& table, const ReducerOptions& optio
     std::string name = parameter.name;
     while (name.empty() || !taken.insert(text_of(name)).second) name += fmt::format("#{}", id);
     parameters.push_back({{"name", name}, {"shape", parameter.shape}, {"dtype", name_of(parameter.dtype)}});
-    // A number that is never reached leaves the gradient for `finish`, as an unknown one does.
+    // A trace has no `kUnknownHooks`. A count that is never reached does the same: the bucket waits for `finish`.
     const int hooks = parameter.hooks == kUnknownHooks ? std::numeric_limits<int>::max() : parameter.hooks;
     if (hooks != 1) parameters.back()["hooks"] = hooks;
   }
@@ -41,7 +41,7 @@ std::string header_line(const ParameterTable& table, const ReducerOptions& optio
          '\n';
 }
 
-/// Hooks on other streams may come before the pass's own has begun.
+/// The interval is clamped, because a hook on another stream may run before the pass's own stream reaches `begin`.
 double interval_us(double from_us, double to_us) { return std::clamp(to_us - from_us, 0.0, limits::kMicroseconds); }
 
 }  // namespace
@@ -69,7 +69,7 @@ TraceRecorder::TraceRecorder(const Context& context, const ParameterTable& table
 }
 
 TraceRecorder::~TraceRecorder() {
-  // The Reducer has waited for its last step, so the device is about to get there.
+  // The Reducer has waited for its last step, so the remaining timestamps arrive shortly.
   std::ignore =
       poll_until(Clock::now() + kGrace, [&] { return write_timed_entries() || context_.failure->happened(); });
 }

@@ -11,14 +11,14 @@
 
 namespace gradsync::detail {
 
-/// Writes one rank's passes to a trace, a window at a time. On a GPU a pass is written once the device has run it,
-/// which nothing waits for but the destructor. Trouble ends the recording with a warning, and not the training.
+/// Writes one rank's passes to a trace, a window at a time. On a GPU a pass is written once the device has run it, and
+/// only the destructor waits for that. An error ends the recording with a warning, and not the training.
 class TraceRecorder final : public StepObserver {
  public:
-  /// Returns the folder to record in, `asked` or the environment's, and makes it. Empty for none. Throws `FileError`.
+  /// Creates and returns the folder `asked`, or else GRADSYNC_TRACES. Empty means no recording. Throws `FileError`.
   static std::string prepare_folder(const std::string& asked);
 
-  /// `name_us` is a time that all ranks have agreed on.
+  /// The file is named after the time `name_us`, which is the same on all ranks.
   TraceRecorder(const Context& context, const ParameterTable& table, const ReducerOptions& options,
                 std::int64_t name_us);
   ~TraceRecorder() override;
@@ -31,18 +31,18 @@ class TraceRecorder final : public StepObserver {
   void cancel() override;
 
  private:
-  /// A call that waits for its time from the stopwatch.
+  /// An observer call whose timestamp the stopwatch has not delivered yet.
   struct Entry {
     enum class What : std::uint8_t { begin, hook, end_backward, end_pass, cancel };
     What what;
-    /// `sync` or `abandoned`.
+    /// This is `sync` for `begin`, and `abandoned` for `end_backward`.
     bool flag = false;
     ParameterId id = 0;
     double weight = 1;
   };
 
   void add(const Entry& entry, Stream stream);
-  /// Returns whether no note is left.
+  /// Writes the entries whose timestamps have arrived, and returns whether none is left.
   bool write_timed_entries();
   void apply(const Entry& entry, double at_us);
   void write(const std::string& lines);

@@ -8,7 +8,7 @@
 
 namespace gradsync::detail {
 
-/// `Reducer::allgather_shards`: checks `parameters` against the table and, if `sharded`, gathers them type by type.
+/// Implements `Reducer::allgather_shards`: checks `parameters` and, if `sharded`, gathers them type by type.
 inline Work allgather_shards(const std::shared_ptr<Backend>& backend, const ParameterTable& table, bool sharded,
                              Buffers parameters, const std::optional<Stream>& stream) {
   constexpr const char* kCall = "allgather_shards";

@@ -10,32 +10,31 @@ namespace gradsync::detail {
 
 /// One bucket of one step, ready to be reduced. The backend already waits for the streams that wrote its gradients.
 struct BucketLaunch {
-  /// Its place in the plan.
+  /// The bucket's position in the plan.
   std::size_t index = 0;
-  /// The copies that must come before the reduction of its homes, and after it.
+  /// The copies into the gradient buffers before the reduction, and out of them afterwards.
   const Copies& copies;
   /// See `op::Reduction::weights`. Null without step agreement.
   const double* weights = nullptr;
   double own_weight = 1;
-  // These three belong in the operations that are submitted for it.
+  // Copy these three into the operations that are submitted for the bucket.
   Label label{};
   bool captured = false;
   std::shared_ptr<Timing> timing{};
 };
 
 /// The strategy for reducing a bucket. `StepRunner` decides when a bucket is launched, and this decides how: it submits
-/// operations that leave the result in the homes. State that must survive a new plan belongs to a parameter, and not to
-/// a bucket. All ranks get the same calls in the same order, one at a time.
+/// operations that leave the result in the gradient buffers. State that must survive a new plan belongs to a parameter,
+/// and not to a bucket. All ranks get the same calls in the same order, one at a time.
 class BucketReduction {
  public:
   virtual ~BucketReduction() = default;
 
-  /// Comes before the first launch, and whenever the buckets are rebuilt. Not collective.
+  /// This is called before the first launch, and whenever the buckets are rebuilt. It is not collective.
   virtual void set_plan(const Plan& plan) = 0;
-  /// Submits the bucket's operations without waiting for them. Returns the last ticket, or 0 if there was nothing to
-  /// do.
+  /// Submits the bucket's operations without waiting for them. Returns the last ticket, or 0 if there were none.
   virtual Ticket launch(const BucketLaunch& bucket) = 0;
-  /// For `Backend::warm_up`: operations of the shape that `launch` would submit. They stay valid until the next launch.
+  /// Returns operations like those of `launch`, for `Backend::warm_up`. They must stay valid until the next launch.
   virtual std::vector<const Operation*> sample(const BucketLaunch& /*bucket*/) { return {}; }
   /// How many bytes the bucket has on the wire.
   [[nodiscard]] virtual std::size_t wire_bytes(std::size_t index) const = 0;

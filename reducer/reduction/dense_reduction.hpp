@@ -5,7 +5,7 @@
 
 namespace gradsync::detail {
 
-/// Reduces each bucket by one allreduce of its homes or, with `sharded`, by one reduce-scatter.
+/// Reduces each bucket by one allreduce of its gradient buffers or, with `sharded`, by one reduce-scatter.
 class DenseReduction final : public BucketReduction {
  public:
   DenseReduction(Backend& backend, const GradientStore& store, const ReducerOptions& options)
@@ -29,7 +29,7 @@ class DenseReduction final : public BucketReduction {
  private:
   struct BucketOperations {
     Operation collective;
-    /// Takes the collective's place on a single rank, where only the copies are left to do unless there is a weight.
+    /// A single rank with weight 1 has nothing to reduce, so it submits this instead, which only does the copies.
     Operation copies_only;
     std::size_t wire_bytes = 0;
   };

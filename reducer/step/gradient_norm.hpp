@@ -7,8 +7,8 @@
 
 namespace gradsync::detail {
 
-/// The norm of a step's results. Each rank reads the slice of each gradient that it would own if they were sharded, so
-/// the ranks share one pass between them, and the bits depend neither on `sharded` nor on the plan.
+/// Computes the global norm of the reduced gradients. Each rank sums the squares of the slices that it would own if
+/// they were sharded, so the ranks share the work, and the bits depend neither on `sharded` nor on the plan.
 class NormReduction {
  public:
   /// Collective.
@@ -22,7 +22,7 @@ class NormReduction {
                             .result = static_cast<double*>(on_device_.get()),
                             .host_result = static_cast<double*>(on_host_.get())}} {}
 
-  /// After the step's buckets. `result_of(id)` says where a result is.
+  /// Call this after the step's buckets. `result_of(id)` returns the buffer that holds a reduced gradient.
   template <class ResultOf>
   Ticket submit(std::size_t parameter_count, ResultOf result_of, std::int64_t step, bool captured) {
     const Context& context = backend_.context();
@@ -40,7 +40,7 @@ class NormReduction {
   [[nodiscard]] Allocation buffer() const {
     return Access::allocation(on_device_, 2 * sizeof(double), operation_.device);
   }
-  /// Once the last `submit` has finished.
+  /// Call this only after the last `submit` has finished.
   [[nodiscard]] GradientNorm value() const {
     const auto* report = static_cast<const double*>(on_host_.get());
     return {report[0], report[1] == 0};

@@ -10,7 +10,7 @@
 namespace gradsync::detail {
 namespace {
 
-/// `steps` are by rank: the step number plus 1, or 0 for none.
+/// `steps` has each rank's step number plus 1, or 0 if the rank gave none.
 Report report_different_steps(std::span<const double> steps) {
   std::vector<std::optional<std::uint64_t>> numbers(steps.size());
   for (std::size_t rank = 0; rank < steps.size(); ++rank) {

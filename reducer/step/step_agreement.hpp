@@ -9,20 +9,20 @@
 
 namespace gradsync::detail {
 
-/// The two small collectives of `ReducerOptions::step_agreement`. The *opening* goes ahead of a step's first bucket
-/// with each rank's claim, and the *closing* follows its last with whether any rank gave up. The host reads neither
-/// until it is asked for the outcome, so they need not hold it up.
+/// The two small allreduces of `ReducerOptions::step_agreement`. One goes before a step's first bucket with each rank's
+/// weight and step number, and one after its last with whether any rank abandoned the step. The host waits for neither
+/// until the outcome is asked for.
 class StepAgreement {
  public:
   struct RankInput {
-    /// Without one, the rank takes the others'.
+    /// A rank that gives no step number adopts that of the others.
     std::optional<std::int64_t> step{};
     double weight = 1;
     bool out_of_data = false;
   };
 
   struct Outcome {
-    /// Nothing if no rank had one.
+    /// This is empty if no rank gave a step number.
     std::optional<std::int64_t> step{};
     double total_weight = 0;
     bool skipped = false;
@@ -34,22 +34,22 @@ class StepAgreement {
   /// Collective.
   StepAgreement(Backend& backend, bool deterministic);
 
-  /// `step` is for messages.
+  /// In these two, `step` only labels the operation in error messages.
   Ticket send_weight(const RankInput& input, std::int64_t step);
   Ticket send_outcome(bool abandoned, std::int64_t step);
-  /// For `op::Reduction::weights`.
+  /// Returns the address to put in `op::Reduction::weights`.
   [[nodiscard]] const double* weights() const { return static_cast<const double*>(weights_.result()); }
 
-  /// Waits for the opening.
+  /// Waits for `send_weight`, and returns whether every rank has called `join`.
   bool all_out_of_data();
-  /// Waits for the closing. Fails the group if the step numbers differ.
+  /// Waits for `send_outcome`. Fails the group if the step numbers differ.
   Outcome outcome();
 
  private:
   Backend& backend_;
   std::size_t ranks_;
   bool deterministic_;
-  /// Summed: each rank's weight, their total, how many ranks have data, and each rank's step number plus 1.
+  /// The summed array holds each rank's weight, their total, how many ranks have data, and each step number plus 1.
   HostExchange weights_;
   HostExchange abandoned_;
 };

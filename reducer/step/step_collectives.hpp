@@ -10,7 +10,7 @@
 namespace gradsync::detail {
 
 /// The small collectives that go with a step's buckets. Each exists only if the options ask for it. They are launched
-/// in this order: the agreement's opening, the buckets, the norm, the used map, the agreement's closing, and the token.
+/// in this order: the agreement's weights, the buckets, the norm, the used map, the agreement's outcome, and the token.
 struct StepCollectives {
   /// Collective.
   StepCollectives(Backend& backend, const ParameterTable& table, const GradientStore& store,

@@ -7,7 +7,7 @@
 namespace gradsync::detail {
 
 /// Keeps corrupted gradients from an optimiser that is already on the stream. It owns the skip flag, and ends each step
-/// with a `op::StepToken` where the backend needs one.
+/// with an `op::StepToken` where the backend needs one.
 class StepGuard {
  public:
   /// Collective. `norm` may be empty.
@@ -26,7 +26,7 @@ class StepGuard {
   [[nodiscard]] const Allocation& skip_flag() const { return skip_flag_; }
   [[nodiscard]] const Operation& operation() const { return operation_; }
 
-  /// Says where the results are, if not in their homes. `result_of(id)` is a `Buffer`.
+  /// Makes a failed step zero the `Buffer` that `result_of(id)` returns, instead of each gradient buffer.
   template <class ResultOf>
   void set_results(std::size_t parameter_count, ResultOf result_of) {
     std::vector<Segment>& gradients = std::get<op::StepToken>(operation_.body).gradients;
@@ -36,7 +36,7 @@ class StepGuard {
       gradients.push_back({nullptr, result.data, size_bytes(result)});
     }
   }
-  /// After all other collectives of the step.
+  /// Call this after all other collectives of the step.
   Ticket submit(std::int64_t step, bool captured) {
     operation_.label.step = step;
     operation_.captured = captured;

@@ -4,13 +4,13 @@
 
 namespace gradsync::detail {
 
-/// Is told how a Reducer's passes go, to time or record them. The calls come in order, under the Reducer's mutex, and
-/// must not wait for the device.
+/// Receives the events of a Reducer's passes, to time or record them. The calls come in order, under the Reducer's
+/// mutex, and must not wait for the device.
 class StepObserver {
  public:
   struct Pass {
     bool sync = false;
-    /// Whether it goes into a CUDA graph.
+    /// Whether the pass is being captured into a CUDA graph.
     bool captured = false;
     double weight = 1;
     const Plan& plan;
@@ -28,7 +28,7 @@ class StepObserver {
   virtual void end_backward(Stream stream, bool abandoned) = 0;
   /// The pass's results are safe to use on `stream`.
   virtual void end_pass(Stream stream) = 0;
-  /// The window has been dropped.
+  /// The passes since the last reduction have been discarded.
   virtual void cancel() {}
 };
 

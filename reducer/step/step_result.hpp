@@ -17,7 +17,7 @@ struct StepResult {
   Ticket last = 0;
   std::uint64_t collectives = 0;
   StepAgreement::Outcome outcome{};
-  /// Whether `outcome` is still this rank's guess, because the other ranks' has not been read.
+  /// Whether `outcome` holds only this rank's values, because the step agreement has not been read yet.
   bool outcome_pending = false;
 };
 

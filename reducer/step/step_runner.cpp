@@ -36,7 +36,7 @@ void StepRunner::or_fail(Lock& lock, Call call) {
   }
 }
 
-// The caller may release the gradients as soon as it sees the error.
+// This waits for the backend first, because the caller may free the gradients as soon as it sees the error.
 void StepRunner::throw_failure(Lock& lock) {
   without_lock(lock, [&] {
     parts_.backend.quiesce(Backend::Releasing::no);
@@ -182,8 +182,8 @@ void StepRunner::start_pass(Lock& lock, bool sync, std::optional<Stream> named, 
   throw_failure(lock);
 }
 
-// A layer's work has emptied the caches by the time its hook fires, so a hook costs what it touches. The functions
-// marked hot are laid out together.
+// A layer's backward has emptied the CPU caches by the time its hook fires, so a hook's cost is its cache misses. The
+// functions marked hot are laid out together to reduce them.
 [[gnu::hot]] void StepRunner::mark_ready(ParameterId id, const HookOptions& options) {
   Lock held = lock_or_throw();
   const ParameterTable& table = parts_.table;
@@ -253,8 +253,7 @@ void StepRunner::launch_full_buckets() {
   }
 }
 
-// This is put off until something else must be launched, so that `cancel` affects no other rank for as long as
-// possible.
+// The weight is sent only just before the first launch, so that until then `cancel` affects no other rank.
 void StepRunner::send_weight_once() {
   const auto& agreement = parts_.collectives.agreement;
   if (agreement && result_.last == 0) result_.last = agreement->send_weight(pass_.input, step_);
@@ -272,7 +271,7 @@ void StepRunner::check_nothing_missing(Lock& lock) {
   throw_failure(lock);
 }
 
-// If the pass has submitted nothing since its last hook, the stream of `finish` waits for the pass's streams by this.
+// If a pass submitted nothing after its last hook, this gives the stream of `finish` an operation to wait for.
 void StepRunner::submit_empty_operation() {
   parts_.backend.wait_stream(pass_.stream, pass_.captured);
   result_.last = parts_.backend.submit({.device = context().device, .captured = pass_.captured});
@@ -347,7 +346,7 @@ void StepRunner::end_step(Lock& lock, Stream stream) {
   ran_final_plan_ = pass_.has_final_plan;
   phase_ = Phase::between_windows;
   result_.outcome_pending = parts_.collectives.agreement != nullptr;
-  // Where the host has waited anyway, it checks the step numbers now, so that nobody gets the mean of different steps.
+  // A host backend has already waited, so the step numbers are checked now, before a mean of different steps is used.
   if (parts_.backend.capabilities().reduces_host_memory) read_outcome(lock);
 }
 
@@ -398,7 +397,7 @@ void StepRunner::cancel() {
 }
 
 Progress StepRunner::progress() {
-  // A call that is waiting, or is held up in a launch, is in a collective. The flight recorder knows which.
+  // If another thread is waiting or launching, the rank is in a collective, which the flight recorder already reports.
   Lock held(mutex_, std::defer_lock);
   if (!poll_until(Clock::now() + std::chrono::milliseconds(20), [&] { return held.try_lock(); }) || waiting_) return {};
 

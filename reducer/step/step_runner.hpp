@@ -82,9 +82,9 @@ class StepRunner : public Inheritable {
   [[nodiscard]] const Window& window() const { return window_; }
   /// Changes whenever the last result stops being valid.
   [[nodiscard]] std::uint64_t pass_number() const { return pass_number_; }
-  /// That of the pass that is running, or else of the last.
+  /// Returns the result of the running pass, or else of the last one.
   [[nodiscard]] const StepResult& result() const { return result_; }
-  /// Reads the ranks' agreement into the result, if that is still to be done. It may wait.
+  /// Reads the step agreement into the result, unless that has been done. It may wait for the other ranks.
   void read_outcome(Lock& lock);
 
  private:
@@ -92,14 +92,14 @@ class StepRunner : public Inheritable {
 
   struct Pass {
     Stream stream{};
-    /// Whether it goes into a CUDA graph.
+    /// Whether the pass is being captured into a CUDA graph.
     bool captured = false;
     /// Whether a bucket is launched as soon as it is full.
     bool overlap = false;
     bool has_final_plan = false;
     bool abandoned = false;
     StepAgreement::RankInput input{};
-    /// The backend's two counts at `begin`.
+    /// The values of the `Backend` methods of these names at `begin`.
     std::uint64_t collectives = 0;
     std::uint64_t others_collectives = 0;
   };
@@ -124,7 +124,7 @@ class StepRunner : public Inheritable {
 
   void start_pass(Lock& lock, bool sync, std::optional<Stream> named, const StepAgreement::RankInput& input);
   [[noreturn]] void fail_hook(Lock& lock, ParameterId id, Window::HookResult hook);
-  /// No more hooks will come for `id` in this pass.
+  /// Counts `id` as complete in this pass, and launches the buckets that are then due.
   void add_to_bucket(Lock& lock, ParameterId id);
   BucketLaunch describe_bucket(std::size_t index, const Contribution& contribution);
   void launch_full_buckets();
@@ -151,14 +151,14 @@ class StepRunner : public Inheritable {
   StepResult result_;
 
   std::condition_variable done_waiting_;
-  /// Those of the bucket that is being launched.
+  /// The copies of the bucket that is being launched.
   Copies copies_;
   /// Whether `Backend::warm_up` has seen the present plan, and whether a step has run with the final one.
   bool warmed_up_ = false;
   bool ran_final_plan_ = false;
-  /// Whether the group is given other operations during a step. This is not known until one has run.
+  /// Whether the user issues other collectives during a step. This is not known until a step has run.
   std::optional<bool> interleaved_;
-  /// The token of the last step outside a graph. What that step brought to the host may be corrupted until it is done.
+  /// The token of the last uncaptured step. Data that the step sent to the host can be trusted only once this is done.
   Ticket last_token_ = 0;
   std::uint64_t pass_number_ = 0;
   /// The number of the step that is running, or else of the next.

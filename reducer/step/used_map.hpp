@@ -8,7 +8,7 @@
 
 namespace gradsync::detail {
 
-/// Which parameters any rank used in a window. It exists only with `find_unused_parameters`.
+/// Finds which parameters any rank used in a window, like DDP's local used map. It needs `find_unused_parameters`.
 class UsedMap {
  public:
   /// Collective.
@@ -27,11 +27,11 @@ class UsedMap {
     return maps_[current_].reduce({.what = "the used map", .step = step});
   }
 
-  /// Waits for the last `send`.
+  /// Waits for the last `send`, and returns whether any rank used the parameter.
   bool used_anywhere(ParameterId id) { return maps_[current_].values<std::uint8_t>()[id] != 0; }
 
  private:
-  /// Used in turn. A host that runs ahead of its device writes a step's map before the previous one has been read.
+  /// The maps rotate, because a host that runs ahead of its GPU writes one before the GPU has read the previous one.
   std::vector<HostExchange> maps_;
   std::size_t current_ = 0;
 };

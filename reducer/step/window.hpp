@@ -19,7 +19,7 @@ class Window {
     order_.reserve(table.size());
   }
 
-  /// Forgets all passes.
+  /// Starts a new window, and its first pass.
   void reset() {
     for (Entry& entry : entries_) entry = {.hooks = entry.hooks};
     begin_pass();
@@ -31,7 +31,7 @@ class Window {
     any_fired_ = false;
   }
 
-  /// `user_data` is the caller's memory, with staged storage.
+  /// Counts one hook. With staged storage, `user_data` is the gradient that the caller passed.
   [[gnu::hot]] HookResult fire(ParameterId id, void* user_data) {
     Entry& entry = entries_[id];
     if (entry.complete) return entry.fired == 0 ? HookResult::declared_unused : HookResult::one_too_many;
@@ -44,7 +44,7 @@ class Window {
     return HookResult::last;
   }
 
-  /// Returns false if that was said before in this pass.
+  /// Returns false if the parameter was already complete in this pass.
   bool declare_unused(ParameterId id) { return !std::exchange(entries_[id].complete, true); }
 
   [[nodiscard]] bool fired_in_pass(ParameterId id) const { return entries_[id].fired > 0; }

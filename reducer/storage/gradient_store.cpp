@@ -11,12 +11,12 @@
 namespace gradsync::detail {
 namespace {
 
-// What cudaMalloc gives, so that kernels which write a gradient are as fast as on memory of its own.
+// This is cudaMalloc's alignment, so that kernels write a gradient as fast as if it had an allocation of its own.
 constexpr std::size_t kAlignmentBytes = 256;
 
 std::uintptr_t address(const Gradient& gradient) { return reinterpret_cast<std::uintptr_t>(gradient.data); }
 
-/// The parameters that have any elements, by the address that `gradient_of` gives.
+/// Returns the non-empty parameters, sorted by the address of `gradient_of(id)`.
 template <class GradientOf>
 std::vector<ParameterId> by_address(std::size_t parameter_count, GradientOf gradient_of) {
   std::vector<ParameterId> ids;
@@ -27,8 +27,8 @@ std::vector<ParameterId> by_address(std::size_t parameter_count, GradientOf grad
   return ids;
 }
 
-/// Only plain allreduces of the homes keep the promises of `Memory::arena`. The packed modes have little to
-/// gain from it, and may gather into the arena on one rank and into the caller's memory on another.
+/// `Memory::arena` may be used only if every bucket is an in-place allreduce of f32 or bf16. The modes that pack gain
+/// little from it, and may gather into the arena on one rank but into the caller's memory on another.
 Memory memory_for_arena(const ParameterTable& table, const ReducerOptions& options) {
   const auto is_plain = [&](const Parameter& parameter) {
     const DType dtype = parameter.dtype;
@@ -97,8 +97,8 @@ GradientStore::GradientStore(Backend& backend, const ParameterTable& table, cons
   }
 }
 
-// Type by type in reverse registration order, so that a bucket of the first plan is one range and a bucket of any
-// similar plan is few.
+// Gradients are laid out type by type in reverse registration order, so that a bucket of the first plan is one
+// contiguous range, and a bucket of a similar plan is only a few.
 void GradientStore::lay_out_arena(Backend& backend, const ParameterTable& table, Memory memory) {
   std::vector<std::size_t> offsets(table.size());
   std::size_t size_bytes = 0;
@@ -133,7 +133,7 @@ void GradientStore::link_neighbours() {
 void GradientStore::keep_common_links(Backend& backend) {
   links_ = std::make_unique<HostExchange>(backend, 2 * entries_.size(), DType::i64);
   HostExchange& exchange = *links_;
-  // A value is the same everywhere if its maximum is the negative of its negative's maximum.
+  // One max-allreduce of x and -x gives both the maximum and the minimum of x, which are equal if all ranks agree.
   auto values = exchange.values<std::int64_t>();
   for (ParameterId id = 0; id < entries_.size(); ++id) {
     values[2 * id] = static_cast<std::int64_t>(entries_[id].next.value_or(entries_.size()));
@@ -146,7 +146,7 @@ void GradientStore::keep_common_links(Backend& backend) {
   }
 }
 
-// Addresses differ from rank to rank, so only the order of `members` and the links may decide anything here.
+// Addresses differ between ranks, so the result must depend only on the order of `members` and on `Entry::next`.
 std::vector<Buffer> GradientStore::ranges(std::span<const ParameterId> members) const {
   const std::unordered_set<ParameterId> inside(members.begin(), members.end());
   std::unordered_set<ParameterId> follows_another;

@@ -15,7 +15,7 @@ inline Buffer as_buffer(const Gradient& gradient) {
   return {gradient.data, gradient.count, gradient.dtype, gradient.device};
 }
 
-/// What `rank` of `ranks` receives of a gradient with `count` elements.
+/// Returns the part of a gradient of `count` elements whose result `rank` receives: all of it unless `sharded`.
 inline Shard shard_of(std::size_t count, const ReducerOptions& options, int ranks, int rank) {
   if (!options.sharded) return {0, count};
   const Slice slice = Slice::of(count, static_cast<std::size_t>(ranks), static_cast<std::size_t>(rank));
@@ -26,7 +26,7 @@ inline Shard shard_of(std::size_t count, const ReducerOptions& options, int rank
 struct LocalGradient {
   /// Whether a hook has fired for it since the last reduction.
   bool used = false;
-  /// With staged storage, the caller's memory that the last hook named, or null.
+  /// With staged storage, this is the gradient that the caller passed to the last hook, or null.
   void* user_data = nullptr;
 };
 
@@ -39,11 +39,11 @@ struct Contribution {
   [[nodiscard]] bool counts() const { return weight > 0 && !abandoned; }
 };
 
-/// Where the gradients live. Each has a *home*, where it is reduced and which never moves. With `inplace` the homes are
-/// the caller's memory, and otherwise they lie in one arena. It uses a backend only while it is constructed.
+/// Gives each parameter a *gradient buffer*, in which it is reduced and whose address never changes. With `inplace`
+/// storage that is the caller's memory, and otherwise a part of one arena. Only the constructor uses the backend.
 class GradientStore {
  public:
-  /// Rejects what the caller gave, or failed to give, for this storage. It involves no other rank.
+  /// Rejects `Parameter::gradient` if it is missing, superfluous or overlapping for this storage. It is not collective.
   static void check(const ParameterTable& table, Storage storage, Device device);
   /// Rejects memory that cannot be the gradient of `id`.
   static void check(const char* call, const ParameterTable& table, ParameterId id, const Gradient& gradient,
@@ -56,22 +56,22 @@ class GradientStore {
 
   [[nodiscard]] const Allocation& arena() const { return arena_; }
 
-  /// The homes of `members`, merged where they are adjacent on every rank. The list has the same shape on all ranks.
+  /// Returns the buffers of `members`, merged where they are adjacent on every rank, so all ranks get the same counts.
   [[nodiscard]] std::vector<Buffer> ranges(std::span<const ParameterId> members) const;
 
-  /// Where the result of a pass is. `reduced` is false if the pass only accumulated.
+  /// Returns where the caller finds a gradient after a pass. `reduced` is false if the pass only accumulated.
   [[nodiscard]] Gradient result(ParameterId id, const LocalGradient& local, bool reduced) const;
-  /// Appends what must be copied into the home of `id` before it is reduced, and out of it afterwards.
+  /// Appends what must be copied into the buffer of `id` before it is reduced, and out of it afterwards.
   void add_copies(ParameterId id, const LocalGradient& local, const Contribution& contribution, Copies& copies) const;
-  /// The segments that zero all homes, by type.
+  /// Returns the segments that zero all gradient buffers, grouped by type.
   [[nodiscard]] const auto& zeroing() const { return zeroing_; }
 
  private:
   struct Entry {
     Gradient gradient;
-    /// The count with the padding that follows it in an arena. Padding is zero, and stays so by being reduced.
+    /// The count including an arena's alignment padding. Padding is zero on all ranks, so reducing it keeps it zero.
     std::size_t padded_count = 0;
-    /// The parameter whose home begins where this one ends.
+    /// The parameter whose buffer begins where this one ends, on every rank.
     std::optional<ParameterId> next{};
   };
 
@@ -83,7 +83,7 @@ class GradientStore {
   int rank_;
   int world_size_;
   Allocation arena_;
-  /// Kept, because releasing device memory waits for the whole device.
+  /// Kept until destruction, because freeing device memory synchronises the device.
   std::unique_ptr<HostExchange> links_;
   std::vector<Entry> entries_;
   std::vector<std::pair<DType, std::vector<Segment>>> zeroing_;

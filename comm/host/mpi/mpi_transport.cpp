@@ -125,7 +125,7 @@ class MpiTransport final : public Transport {
   std::uint64_t tags_ = 0;
   bool abandoned_ = false;
   bool released_ = false;
-  /// Messages sent, less messages received.
+  /// Messages sent minus messages received. Its sum over the ranks is 0 when no message is in flight.
   std::int64_t balance_ = 0;
   std::vector<Message> messages_;
   std::vector<MPI_Request> requests_;

@@ -27,7 +27,7 @@ class GuardedMappings {
     return *mappings;
   }
 
-  // Smallest first, so that a fork copies as many as it can.
+  // The list is sorted by size, so that a fork copies as many mappings as its budget allows.
   void add(std::span<std::byte> whole, std::span<std::byte> user_part) {
     const std::lock_guard lock(mutex_);
     const auto larger = [&](const Mapping& other) { return other.user_part.size() > user_part.size(); };
@@ -43,7 +43,7 @@ class GuardedMappings {
   struct Mapping {
     std::span<std::byte> whole;
     std::span<std::byte> user_part;
-    /// Of `user_part`, during a fork.
+    /// During a fork, this is a private copy of `user_part`.
     void* copy = nullptr;
   };
 
@@ -127,7 +127,7 @@ class GuardedMappings {
 
   std::mutex mutex_;
   std::vector<Mapping> mappings_;
-  /// This is a child, and the mappings are its own now.
+  /// Whether this process is a forked child that has already replaced the shared mappings.
   bool replaced_ = false;
   struct sigaction earlier_action_{};
 };

@@ -9,23 +9,23 @@
 
 namespace gradsync::detail::host {
 
-/// Where an operation's buffers lie in shared allocations, which lets a rank reach the other members' directly.
+/// Finds an operation's buffers in shared allocations, so that the ranks of a host can access each other's directly.
 class Placement {
  public:
   Placement(ShmGroup* shm, SharedAllocations& allocations) : shm_(shm), allocations_(allocations) {}
 
-  /// Meets the team, and returns whether all members have passed the same parts of the same allocations.
+  /// A barrier of the local ranks, if any. Returns whether all have passed the same offsets in the same allocations.
   bool is_symmetric(std::uint64_t tag, std::span<const Buffer> buffers, const Wait& wait, std::size_t zero_ranges = 0) {
     return shm_ != nullptr && shm_->exchange_headers({tag, locate(buffers), zero_ranges}, wait);
   }
 
-  /// If they have: where `local_rank` has what this rank has in `piece`, a part of buffer number `index`.
+  /// If they have, returns the address of `local_rank`'s counterpart of `piece`, which is a part of buffer `index`.
   [[nodiscard]] std::byte* peer_address(std::size_t index, const Buffer& piece, std::size_t local_rank) const {
     const SharedMemory& allocation = *found_[index];
     return allocation.part(local_rank) + (bytes_of(piece) - allocation.part(shm_->self()));
   }
 
-  /// Lets go of the allocations.
+  /// Drops the references that keep the allocations mapped during the operation.
   void release() { found_.clear(); }
 
  private:

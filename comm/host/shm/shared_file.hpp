@@ -23,10 +23,10 @@ class SharedFile {
   SharedFile& operator=(const SharedFile&) = delete;
 
   int create();
-  /// What the other ranks need to open the file.
+  /// Returns the creator's process id and descriptor, which the other ranks pass to `open`.
   [[nodiscard]] std::uint64_t address() const;
   int open(std::uint64_t address);
-  /// Every rank does this, so that the name goes even if the creator has died.
+  /// Removes the file's name. Every rank calls this, so that the name goes even if the creator has died.
   void unlink() const;
 
   /// Whether the file may grow to this size, given that `ranks` ranks run on the host.

@@ -15,8 +15,9 @@ namespace {
 
 constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
 
-/// Whole pages. A sum reads the same place in every part, and addresses that lie a large power of two apart compete for
-/// one line of the first cache: on an AMD EPYC, parts of exactly 256 MiB are summed at less than half the speed.
+/// Rounds up to whole pages, but avoids multiples of 2 MiB. A sum reads the same place in every part, and addresses
+/// that lie a large power of two apart compete for one set of the L1 cache: on an AMD EPYC, parts of exactly 256 MiB
+/// are summed at less than half the speed.
 std::size_t padded_part_bytes(std::size_t part_bytes) {
   const auto page_bytes = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   part_bytes = round_up(part_bytes, page_bytes);
@@ -39,8 +40,8 @@ std::byte* map_aligned(const SharedFile& file, std::size_t size_bytes) {
   return base;
 }
 
-/// Most systems give /dev/shm small pages only, but Linux 6.1 and later join them on request. A rejection costs only
-/// speed.
+/// Most systems give /dev/shm small pages only, but Linux 6.1 and later merge them into huge pages on request. If that
+/// fails, only speed is lost.
 void ask_for_huge_pages(std::byte* data, std::size_t size_bytes) {
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack
   if (size_bytes >= kHugePageBytes) madvise(data, size_bytes, kCollapse);

@@ -26,7 +26,7 @@ class SharedMemory {
                                            std::error_code& error);
   ~SharedMemory();
 
-  /// The same on all ranks, and different for each call of `map`.
+  /// The id is the same on all ranks, and different for each call of `map`.
   [[nodiscard]] std::uint64_t id() const { return id_; }
   [[nodiscard]] std::size_t part_bytes() const { return part_bytes_; }
   [[nodiscard]] std::byte* part(std::size_t local_rank) const { return base_ + (local_rank * part_bytes_); }
@@ -45,7 +45,7 @@ class SharedMemory {
 class SharedAllocations {
  public:
   void add(const std::shared_ptr<SharedMemory>& memory);
-  /// The allocation in whose part `local_rank` the whole of `buffer` lies, or null.
+  /// Returns the allocation whose part for `local_rank` contains all of `buffer`, or null.
   std::shared_ptr<SharedMemory> find(const Buffer& buffer, std::size_t local_rank);
 
  private:

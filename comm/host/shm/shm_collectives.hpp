@@ -7,12 +7,11 @@
 
 namespace gradsync::detail::host {
 
-/// Broadcast, allgather and alltoall among the ranks of one host. Each rank *offers* what the others
-/// need, and then takes what it needs. It offers it where it lies if that is in a shared allocation, and else in its
-/// stage.
+/// Broadcast, allgather and all-to-all among the ranks of one host. If the data is in a shared allocation, each rank
+/// copies what it needs straight from the others. Otherwise the data goes through the staging areas, in chunks.
 class ShmCollectives {
  public:
-  /// `shm` has all ranks.
+  /// `shm` must contain all ranks of the group.
   ShmCollectives(ShmGroup& shm, SharedAllocations& allocations, std::size_t stage_bytes);
 
   /// `root` is given for a broadcast.
@@ -20,12 +19,12 @@ class ShmCollectives {
 
  private:
   void run_chunked(const Round& round, std::optional<int> root, const Wait& wait);
-  /// Writes `size_bytes` of each block from `offset` on, given each rank's offer to this one in `sources_`.
+  /// Copies `size_bytes` from each rank's entry in `sources_` to that rank's output block, at `offset`.
   void copy_out(const Round& round, std::optional<int> root, std::size_t offset, std::size_t size_bytes);
 
   ShmGroup& shm_;
   Placement placement_;
-  /// The two halves of a stage are used in turn, so that one barrier a piece keeps a writer away from the readers.
+  /// Chunks alternate between the halves of a staging area, so one barrier a chunk keeps writers apart from readers.
   std::size_t half_bytes_;
   std::vector<const void*> sources_;
 };

@@ -15,19 +15,19 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The barrier's state is one word: a flag, and above it the count of all arrivals ever. Nobody arrives once the flag
-// is set. So a barrier is passed either by all members or by none, and a member that has given up, and may be
-// overwriting its gradients, cannot leave a latecomer believing in a result.
+// The barrier is one 32-bit word: a failure flag in bit 0, and above it the count of all arrivals so far. No rank can
+// arrive once the flag is set, so either all ranks pass a barrier or none does. A straggler therefore never trusts data
+// from a rank that has timed out and may be overwriting its gradients.
 constexpr std::uint32_t kFailed = 1;
 constexpr std::uint32_t kArrival = 2;
 
-// A member's part: its `RankState`, then the `SharedState` (used in the first part only), then its stage.
+// Each rank's part holds its `RankState`, then the `SharedState` (used in the first part only), then its staging area.
 constexpr std::size_t kSharedStateOffset = 256;
 constexpr std::size_t kStagingOffset = 8192;
 
-// Members that are in step arrive within this, and sleeping would cost them more than it saves.
+// Ranks that run in lockstep arrive within this time, so they spin for it before they sleep.
 constexpr auto kSpin = 200us;
-// This many looks take about as long as yielding once.
+// This many reads of the barrier take about as long as yielding once.
 constexpr int kSpinReads = 1000;
 
 void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value, const timespec* timeout = nullptr) {
@@ -38,7 +38,7 @@ void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value,
 
 struct ShmGroup::RankState {
   std::atomic<std::uint32_t> barriers;
-  /// Used in turn, since a quick member may state its next intent while a slow one still reads this one.
+  /// The two alternate, because a fast rank may write its next header while a slow one still reads this one.
   std::array<OpHeader, 2> headers;
 };
 
@@ -98,7 +98,7 @@ void ShmGroup::barrier(const Wait& wait) {
 }
 
 void ShmGroup::sleep_until_passed(const Wait& wait) const {
-  // A failure on this host wakes sleepers at once. The limit is for the deadline, and for news from elsewhere.
+  // A failure on this host wakes sleepers at once. The limit is for the deadline, and for failures on other hosts.
   constexpr timespec kLongestSleep{.tv_sec = 0, .tv_nsec = 50'000'000};
   SharedState& shared = shared_state();
   while (true) {

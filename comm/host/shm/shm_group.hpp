@@ -9,17 +9,18 @@
 
 namespace gradsync::detail::host {
 
-/// What a rank is about to do.
+/// What a rank publishes at the start of a collective, for the other ranks of its host to compare.
 struct OpHeader {
-  /// Of its `Signature`.
+  /// A hash of the collective's `Signature` and sequence number.
   std::uint64_t digest = 0;
   /// A hash of where the data lies in shared allocations, or 0 if some of it lies elsewhere.
   std::uint64_t placement = 0;
-  /// See `ZeroLoads`.
+  /// How many zero ranges the rank has; see `ZeroLoads`.
   std::size_t zero_ranges = 0;
 };
 
-/// The ranks of one host ("members"), who meet in shared memory. Each has a staging area there that all can read.
+/// The ranks of one host, with a barrier and an error report in shared memory. Each rank also has a *staging area*
+/// there: a small buffer through which it passes data to the others. It has nothing to do with `Storage::staged`.
 class ShmGroup final : public Alarm {
  public:
   /// Collective over the whole group. If any host cannot share the memory, all ranks get null and the cause in `error`.
@@ -30,10 +31,10 @@ class ShmGroup final : public Alarm {
   [[nodiscard]] std::size_t self() const { return self_; }
   [[nodiscard]] std::byte* staging_area(std::size_t local_rank) const;
 
-  /// Returns only if all members arrived before any of them failed. What each wrote before it is then visible to all.
+  /// Returns only if all local ranks arrived before any of them failed. Their earlier writes are then visible to all.
   void barrier(const Wait& wait);
 
-  /// A barrier that fails the group if the members' intents differ. Returns whether they all have the same placement.
+  /// A barrier that fails the group if the digests differ. Returns whether all ranks have the same nonzero placement.
   bool exchange_headers(const OpHeader& header, const Wait& wait);
   [[nodiscard]] const OpHeader& last_header(std::size_t index) const;
 

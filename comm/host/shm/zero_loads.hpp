@@ -8,28 +8,28 @@
 
 namespace gradsync::detail::host {
 
-/// The loads of an allreduce that stand for unused gradients. Writing their zeros only to read them again would cost
-/// half as much as the reduction. So where ranks read each other's memory, they tell each other of these *holes*.
+/// Skips the zeros of unused gradients in an allreduce. Writing zeros only to read them again would cost half as much
+/// as the reduction. So where ranks read each other's memory, each publishes a list of *zero ranges* instead.
 class ZeroLoads {
  public:
-  /// `shm` may be null.
+  /// `shm` may be null, and all zeros are then written.
   ZeroLoads(ShmGroup* shm, std::size_t stage_bytes);
 
-  /// Does the loads into `buffers`, except for those that are worth keeping as holes.
+  /// Runs the loads into `buffers`, except that large loads of zeros are only recorded as zero ranges.
   void load(std::span<const Segment> loads, std::span<const Buffer> buffers, DType dtype);
   [[nodiscard]] std::size_t count() const { return own_.size(); }
 
-  // After the team has met, one of these two follows.
+  // After `ShmGroup::exchange_headers`, call one of these two.
 
-  /// Writes the zeros after all.
+  /// Writes the zeros that `load` skipped, for the algorithms that cannot use the ranges.
   void fill(std::span<const Buffer> buffers);
-  /// Collective over the team.
+  /// Collective over the host. Shares the ranks' zero ranges through their staging areas.
   void exchange(const Wait& wait);
 
-  /// After `exchange`, and for ascending `begin`: how many of `most` elements from there on are alike on each member,
-  /// all in a hole or all outside.
+  /// Call this after `exchange`, with ascending `begin`. Returns how many elements from there on, up to `most`, cross
+  /// no boundary of any rank's zero ranges.
   std::size_t advance(std::size_t begin, std::size_t most);
-  /// Where to read those elements of `local_rank`: `data`, or zeros.
+  /// Returns where to read those elements of `local_rank`: from `data`, or from a buffer of zeros.
   [[nodiscard]] const void* source(std::size_t local_rank, const void* data) const {
     const std::span<const Slice> ranges = remaining_[local_rank];
     return !ranges.empty() && ranges.front().begin <= position_ ? zeros_.get() : data;
@@ -38,11 +38,11 @@ class ZeroLoads {
  private:
   ShmGroup* shm_;
   std::size_t capacity_;
-  /// Never written, so all its pages are one page in the cache.
+  /// This is never written, so the kernel maps all of it to one zero page, which stays in cache.
   std::shared_ptr<void> zeros_;
-  /// In elements of the buffers' concatenation, ascending.
+  /// This rank's zero ranges in ascending order, counted in elements of the concatenated buffers.
   std::vector<Slice> own_;
-  /// For each member, the holes that do not end before `position_`.
+  /// For each local rank, the zero ranges that do not end before `position_`.
   std::vector<std::span<const Slice>> remaining_;
   std::size_t position_ = 0;
 };
