@@ -18,15 +18,14 @@ comm_sources = files(
   'health/context.cpp', 'health/failure.cpp', 'health/flight_recorder.cpp', 'health/inquiry.cpp', 'health/messages.cpp',
   'health/monitor.cpp', 'health/side_protocol.cpp', 'health/signature.cpp', 'health/verdict.cpp',
   'bootstrap/store.cpp', 'bootstrap/store_channel.cpp', 'bootstrap/store_rendezvous.cpp',
-  'group/backend.cpp', 'group/process_group.cpp',
-  'group/replica_check.cpp', 'group/submit.cpp',
+  'group/backend.cpp', 'group/process_group.cpp', 'group/replica_check.cpp', 'group/submit.cpp',
 )
 if has_cuda
   comm_sources += files('device/cuda/kernel_calls.cpp', 'device/cuda/runtime.cpp')
 endif
 if has_nccl
   comm_sources += files(
-    'nccl/checks.cpp', 'nccl/comm_stream.cpp', 'nccl/communicator.cpp', 'nccl/graphs.cpp',
+    'nccl/checks.cpp', 'nccl/communicator.cpp', 'nccl/graphs.cpp',
     'nccl/launch_queue.cpp', 'nccl/launcher.cpp', 'nccl/library.cpp', 'nccl/nccl_backend.cpp', 'nccl/packer.cpp',
     'nccl/pipeline.cpp', 'nccl/reductions.cpp', 'nccl/start.cpp', 'nccl/watchdog.cpp',
   )
@@ -40,8 +39,8 @@ if has_mpi
     'bootstrap/mpi/roll_call.cpp', 'bootstrap/mpi/side_channel.cpp',
     'host/allreduce.cpp', 'host/device_staging.cpp', 'host/engine.cpp', 'host/host_backend.cpp',
     'host/shard_exchange.cpp', 'host/transport.cpp', 'host/worker.cpp',
-    'host/shm/fork_guard.cpp', 'host/shm/shm_group.cpp', 'host/shm/shared_file.cpp', 'host/shm/shared_memory.cpp',
-    'host/shm/shm_collectives.cpp', 'host/shm/zero_loads.cpp',
+    'host/shm/fork_guard.cpp', 'host/shm/shared_file.cpp', 'host/shm/shared_memory.cpp',
+    'host/shm/shm_collectives.cpp', 'host/shm/shm_group.cpp', 'host/shm/zero_loads.cpp',
     'host/mpi/mpi_group.cpp', 'host/mpi/mpi_transport.cpp',
   )
   comm_sources += has_cuda ? files('host/device_bridge.cpp') : []

@@ -6,8 +6,7 @@ public_headers += files('include/gradsync/autograd.hpp', 'include/gradsync/grads
 reducer_sources = files(
   'reducer.cpp', 'reducer_core.cpp', 'step.cpp',
   'step/step_agreement.cpp', 'step/step_runner.cpp',
-  'buckets/bucketing.cpp', 'buckets/parameter_table.cpp',
-  'buckets/plan_file.cpp', 'buckets/setup_check.cpp',
+  'buckets/bucketing.cpp', 'buckets/parameter_table.cpp', 'buckets/plan_file.cpp', 'buckets/setup_check.cpp',
   'storage/gradient_store.cpp',
   'observe/step_timer.cpp', 'observe/trace_recorder.cpp',
   'c_api/boundary.cpp', 'c_api/group.cpp', 'c_api/operations.cpp', 'c_api/reducer.cpp',
