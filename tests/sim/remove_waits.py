@@ -23,7 +23,8 @@ class Wait(NamedTuple):
     without: str = ""
 
 
-NCCL = "comm/nccl/nccl_backend.cpp"
+GROUP = "comm/group/process_group.cpp"
+SUBMIT = "comm/group/submit.cpp"
 LAUNCHER = "comm/nccl/launcher.cpp"
 QUEUE = "comm/nccl/launch_queue.cpp"
 PIPELINE = "comm/nccl/pipeline.cpp"
@@ -31,31 +32,47 @@ BRIDGE = "comm/host/device_bridge.cpp"
 REDUCER = "reducer/step/step_runner.cpp"
 RPC = "comm/rpc/cuda_context.cpp"
 WAITS = [
-    Wait("NCCL's stream waits for the caller's", LAUNCHER, "followed_.make_stream_wait(stream_.view());"),
+    Wait("NCCL's stream waits for the caller's", LAUNCHER, "event_.make_stream_wait(stream_.view());"),
     Wait("the caller's stream waits for NCCL's", QUEUE, "end->event.make_stream_wait(stream)", "end->event.reached()"),
-    Wait("packing waits for the caller's stream", LAUNCHER, "pipeline_.wait_stream(followed_);"),
-    Wait("a first round waits for NCCL's stream", PIPELINE, "event_.make_stream_wait(side_.view());"),
-    Wait("NCCL waits for the packing", PIPELINE, "transform);\n  join_side_stream();", "transform);"),
-    Wait("unpacking waits for NCCL", PIPELINE, "round->sent.make_stream_wait(side_.view());"),
-    Wait("NCCL's stream waits for the unpacking", PIPELINE, "if (!stream_.rehearsal()) join_side_stream();"),
-    Wait("NCCL's barrier follows the stream", NCCL, "    wait_stream(stream, false);"),
-    Wait("NCCL's barrier waits on the host", NCCL, "    synchronize(ticket);", "std::ignore = ticket;"),
-    Wait("MPI's gate waits for the caller's stream", BRIDGE, "followed_.make_stream_wait(gate_.view());"),
-    Wait("MPI's worker waits for the gate", BRIDGE, "if (!marks_.front().reached()) return false;"),
-    Wait("MPI's barrier follows the stream", "comm/host/host_backend.cpp", "    wait_stream(stream, false);"),
-    Wait("an operation follows its stream", "comm/group/submit.cpp", "backend->wait_stream(followed, operation.captured);"),
-    Wait("a hook's own stream is followed", REDUCER, "if (other_stream) backend_->wait_stream(stream, pass_.captured);"),
-    Wait("so is a per-thread stream", REDUCER, " || is_per_thread(stream)"),
-    Wait("a bucket follows the pass", REDUCER, "if (on_device_) backend_->wait_stream(pass_.stream, pass_.captured);"),
-    Wait("so does a pass that sends nothing", REDUCER, "{\n  backend_->wait_stream(pass_.stream, pass_.captured);", "{"),
-    Wait("an accumulating pass is followed", REDUCER, "backend_->wait_stream(pass_.stream, false);"),
+    Wait("packing waits for the caller's stream", LAUNCHER, "pipeline_.wait_stream(event_);"),
+    Wait("a first round waits for NCCL's stream", PIPELINE, "event_.make_stream_wait(pack_stream_.view());"),
+    Wait("NCCL waits for the packing", PIPELINE, "transform);\n  wait_for_pack_stream();", "transform);"),
+    Wait("unpacking waits for NCCL", PIPELINE, "round->sent.make_stream_wait(pack_stream_.view());"),
+    Wait("NCCL's stream waits for the unpacking", PIPELINE, "if (!stream_.dry_run()) wait_for_pack_stream();"),
+    Wait("a barrier waits for the caller's stream", GROUP, "backend_->wait_stream(stream, false);"),
+    Wait("the host waits for a barrier", GROUP, "backend_->synchronize(backend_->submit(", "(backend_->submit("),
+    Wait("MPI's stream waits for the caller's", BRIDGE, "event_.make_stream_wait(producers_.view());"),
+    Wait("MPI's worker waits for that stream", BRIDGE, "if (!marks_.front().reached()) return false;"),
+    Wait("an operation waits for its stream", SUBMIT, "backend->wait_stream(producer, operation.captured);"),
     Wait(
-        "a captured one is joined back",
+        "a bucket waits for a hook's own stream",
         REDUCER,
-        "backend_->order(pass_.ticket, stream);\n  } else",
+        "if (other_stream) parts_.backend.wait_stream(stream, pass_.captured);",
+    ),
+    Wait("a bucket waits for a hook's per-thread stream", REDUCER, " || is_per_thread(stream)"),
+    Wait(
+        "a bucket waits for the pass's stream",
+        REDUCER,
+        "if (on_device_) parts_.backend.wait_stream(pass_.stream, pass_.captured);",
+    ),
+    Wait(
+        "a pass that sends nothing waits for its stream",
+        REDUCER,
+        "{\n  parts_.backend.wait_stream(pass_.stream, pass_.captured);",
+        "{",
+    ),
+    Wait("a step waits for an accumulating pass", REDUCER, "parts_.backend.wait_stream(pass_.stream, false);"),
+    Wait(
+        "a captured accumulating pass is joined back",
+        REDUCER,
+        "parts_.backend.make_stream_wait(result_.last, stream);\n  } else",
         "std::ignore = stream;\n  } else",
     ),
-    Wait("finish orders the stream", REDUCER, "backend_->order(pass_.ticket, stream);\n    if", "if"),
+    Wait(
+        "the stream of finish waits for the step",
+        REDUCER,
+        "without_lock(lock, [&] { parts_.backend.make_stream_wait(result_.last, stream); });",
+    ),
     Wait(
         "a stream waits for what arrives for it", RPC, "if (tensor.stream != stream) order(stream_of(tensor), stream);"
     ),
