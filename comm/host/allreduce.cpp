@@ -44,7 +44,7 @@ void Allreduce::run(std::span<const Buffer> buffers, const op::Reduction& operat
   const Task task{buffers, total_count(buffers), params, wait, params.from != operation.dtype};
   if (transport_.size() == 1 && arithmetic.scale == 1 && task.params.weights.empty()) return;
   const bool one_host = transport_.hosts().ranks.size() == 1;
-  const bool shared = placement_.is_symmetric(transport_.tag(), buffers, wait, zero_loads_.count());
+  const bool shared = placement_.ranks_agree(transport_.tag(), buffers, wait, zero_loads_.count());
   const bool reads_others = shared && !task.narrowed;
   reads_others ? zero_loads_.exchange(wait) : zero_loads_.fill(buffers);
   if (reads_others) {

@@ -36,14 +36,14 @@ void ShardExchange::reduce_scatter(std::span<const Buffer> buffers, Partition pa
                                    std::span<const Buffer> outputs, const op::Reduction& scatter, const Wait& wait) {
   shards_.assign(buffers, partition, ranks_);
   const Reduction params = reduce_params(scatter, ranks_);
-  const bool direct = placement_.is_symmetric(transport_.tag(), buffers, wait) && params.from == scatter.dtype;
+  const bool direct = placement_.ranks_agree(transport_.tag(), buffers, wait) && params.from == scatter.dtype;
   direct ? reduce_direct(params, outputs, wait) : reduce_chunked(params, outputs, scatter.dtype, wait);
   placement_.release();
 }
 
 void ShardExchange::allgather(std::span<const Buffer> buffers, DType dtype, const Wait& wait) {
   shards_.assign(buffers, Partition::shards, ranks_);
-  placement_.is_symmetric(transport_.tag(), buffers, wait) ? gather_direct(wait) : gather_chunked(dtype, wait);
+  placement_.ranks_agree(transport_.tag(), buffers, wait) ? gather_direct(wait) : gather_chunked(dtype, wait);
   placement_.release();
 }
 

@@ -15,11 +15,11 @@ class Placement {
   Placement(ShmGroup* shm, SharedAllocations& allocations) : shm_(shm), allocations_(allocations) {}
 
   /// A barrier of the local ranks, if any. Returns whether all have passed the same offsets in the same allocations.
-  bool is_symmetric(std::uint64_t tag, std::span<const Buffer> buffers, const Wait& wait, std::size_t zero_ranges = 0) {
+  bool ranks_agree(std::uint64_t tag, std::span<const Buffer> buffers, const Wait& wait, std::size_t zero_ranges = 0) {
     return shm_ != nullptr && shm_->exchange_headers({tag, locate(buffers), zero_ranges}, wait);
   }
 
-  /// If they have, returns the address of `local_rank`'s counterpart of `piece`, which is a part of buffer `index`.
+  /// If `ranks_agree`, returns the address of `local_rank`'s counterpart of `piece`, a part of buffer `index`.
   [[nodiscard]] std::byte* peer_address(std::size_t index, const Buffer& piece, std::size_t local_rank) const {
     const SharedMemory& allocation = *found_[index];
     return allocation.part(local_rank) + (bytes_of(piece) - allocation.part(shm_->self()));

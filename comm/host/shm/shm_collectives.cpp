@@ -14,7 +14,7 @@ void ShmCollectives::run(const Round& round, std::optional<int> root, std::uint6
       round.read.number == 0 || (!root && round.read.number == 1 && round.read.first == round.written.at(self));
   const Blocks& source = in_output ? round.written : round.read;
   const Buffer extent{source.first, ((source.number - 1) * source.stride_bytes) + round.block_bytes(), DType::u8};
-  const bool shared = placement_.is_symmetric(tag, {&extent, 1}, wait);
+  const bool shared = placement_.ranks_agree(tag, {&extent, 1}, wait);
   if (shared && round.count > 0) {
     for (std::size_t local_rank = 0; local_rank < shm_.size(); ++local_rank) {
       const std::size_t block = (in_output ? local_rank : self) % source.number;
