@@ -21,7 +21,9 @@ namespace {
 }  // namespace
 
 Reducer::Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options)
-    : Reducer(detail::ReducerAccess::make(group, std::move(parameters), options, detail::make_dense_reduction)) {}
+    : Reducer(detail::ReducerAccess::make(group, std::move(parameters), options, [](auto&... parts) {
+        return std::make_unique<detail::DenseReduction>(parts...);
+      })) {}
 Reducer::Reducer(std::shared_ptr<detail::ReducerCore> core) : core_(std::move(core)) {}
 Reducer::~Reducer() = default;
 Reducer::Reducer(Reducer&& other) noexcept = default;
@@ -46,8 +48,7 @@ std::optional<Step> Reducer::join(const StreamOptions& options) {
 
 void Reducer::zero_gradients(const StreamOptions& options) {
   detail::ReducerCore& parts = core();
-  auto lock = parts.runner.lock();
-  parts.runner.check_group(lock);
+  const auto lock = parts.runner.lock_or_throw();
   if (parts.options.storage == Storage::staged)
     detail::reject("zero_gradients: with Storage::staged the caller holds the gradients");
   if (parts.runner.in_pass() && (parts.runner.window().any_fired_in_pass() || parts.runner.result().last != 0)) {
@@ -63,14 +64,13 @@ void Reducer::zero_gradients(const StreamOptions& options) {
 
 Work Reducer::allgather_shards(BufferList parameters, const StreamOptions& options) {
   detail::ReducerCore& parts = core();
-  auto lock = parts.runner.lock();
-  parts.runner.check_group(lock);
-  // Among a pass's buckets, its place in the order would depend on each rank's hooks.
+  const auto lock = parts.runner.lock_or_throw();
+  // During a pass, the allgather's position among the buckets would depend on when each rank's hooks fire.
   if (parts.runner.in_pass()) detail::reject("allgather_shards: a pass is running; call `finish` first");
   return detail::allgather_shards(parts.backend, parts.table, parts.options.sharded, parameters, options.stream);
 }
 
-// The answers of the rest never change, so they take no lock.
+// The remaining functions return values that never change, so they take no lock.
 
 Gradient Reducer::gradient(ParameterId id) const {
   const detail::ReducerCore& parts = core();

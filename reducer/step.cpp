@@ -1,4 +1,4 @@
-// The public `Step`: the questions that can be asked about a pass's `StepResult`.
+// The public `Step`, which reads the `StepResult` of a Reducer's last pass.
 #include <gradsync/reducer.hpp>
 
 #include "comm/base/reject.hpp"
@@ -27,7 +27,7 @@ class StepQuery {
     lock_.unlock();
     core_->backend->synchronize(last);
     if (!acquire()) return false;
-    core_->runner.decide(lock_);
+    core_->runner.read_outcome(lock_);
     return true;
   }
 
@@ -36,7 +36,7 @@ class StepQuery {
   }
 
   const detail::StepAgreement::Outcome& outcome() {
-    if (result().undecided) synchronize();
+    if (result().outcome_pending) synchronize();
     return result().outcome;
   }
 

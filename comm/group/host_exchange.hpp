@@ -7,11 +7,23 @@
 
 namespace gradsync::detail {
 
-/// A small host array that is reduced over a group, whichever memory the group works on. It must not outlive the group.
+/// A small host array that any backend can allreduce, through the device if need be. The backend must outlive it.
 class HostExchange {
  public:
   /// Collective.
-  HostExchange(Backend& backend, std::size_t count, DType dtype);
+  HostExchange(Backend& backend, std::size_t count, DType dtype)
+      : backend_(&backend),
+        host_(backend.allocate(count * size_of(dtype), Memory::control)),
+        count_(count),
+        operation_{.body = op::Allreduce{{dtype, {{host_.get(), count, dtype}}}}} {
+    if (backend.capabilities().reduces_host_memory) return;
+    device_ = backend.allocate(count * size_of(dtype), Memory::group);
+    operation_.device = backend.context().device;
+    operation_.body = op::Allreduce{
+        {.dtype = dtype,
+         .buffers = {{device_.get(), count, dtype, operation_.device}},
+         .copies = {.loads = {{host_.get(), device_.get(), count}}, .stores = {{device_.get(), host_.get(), count}}}}};
+  }
 
   /// Waits for the last reduction, so the values may be both read and written.
   template <class T>
@@ -20,10 +32,15 @@ class HostExchange {
     return {static_cast<T*>(host_.get()), count_};
   }
 
-  /// Starts replacing each value by its reduction over the ranks.
-  Ticket reduce(Label label, const Arithmetic& arithmetic = {ReduceOp::max});
+  /// Starts an in-place allreduce of the values, and does not wait for it.
+  Ticket reduce(Label label, const Arithmetic& arithmetic = {ReduceOp::max}) {
+    std::get<op::Allreduce>(operation_.body).arithmetic = arithmetic;
+    operation_.label = label;
+    ticket_ = backend_->submit(operation_);
+    return ticket_;
+  }
 
-  /// Where later operations of the backend find the result, without the host waiting for it.
+  /// Returns the address at which later operations can read the result, without the host waiting for it.
   [[nodiscard]] const void* result() const { return (device_ ? device_ : host_).get(); }
 
  private:

@@ -13,12 +13,12 @@ constexpr const char* kSharingAdvice =
     "Check the free memory and `ulimit -f`. Ranks in separate containers need room in one /dev/shm (in Docker: --ipc "
     "and --shm-size).";
 
-std::shared_ptr<HostTeam> make_team(const Context& context, Transport& transport, const Tuning& tuning) {
-  if (transport.hosts().members.size() == static_cast<std::size_t>(context.size)) return nullptr;
+std::shared_ptr<ShmGroup> make_shm_group(const Context& context, Transport& transport, const Tuning& tuning) {
+  if (transport.hosts().ranks.size() == static_cast<std::size_t>(context.size)) return nullptr;
   std::error_code error;
-  auto team =
-      HostTeam::make(transport, Allreduce::stage_bytes(transport.hosts(), tuning), context.wait({"start-up"}), error);
-  if (!team) {
+  auto shm =
+      ShmGroup::make(transport, Allreduce::stage_bytes(transport.hosts(), tuning), context.wait({"start-up"}), error);
+  if (!shm) {
     if (context.rank == 0) {
       context.log.warn(
           "the ranks of a host cannot share memory ({}), so they exchange {} messages, which is slower. {}",
@@ -27,11 +27,11 @@ std::shared_ptr<HostTeam> make_team(const Context& context, Transport& transport
     transport.separate_hosts();
     return nullptr;
   }
-  context.failure->listen_to(team);
-  return team;
+  context.failure->listen_to(shm);
+  return shm;
 }
 
-/// All of `buffer` as one block, which this rank either sends or receives.
+/// Describes all of `buffer` as one block, which this rank either sends or receives.
 Round one_way(const Buffer& buffer, bool sends) {
   const Blocks block = Blocks::of(buffer, 1);
   return {sends ? block : Blocks(), sends ? Blocks() : block, buffer.count, buffer.dtype};
@@ -47,12 +47,12 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
       round_bytes_(block_bytes_ * ranks()),
       transport_(std::move(transport)),
       allocations_(std::move(allocations)),
-      team_(make_team(context_, *transport_, tuning)),
-      allreduce_(*transport_, team_.get(), *allocations_, tuning),
-      shard_exchange_(*transport_, one_host() ? team_.get() : nullptr, *allocations_,
+      shm_(make_shm_group(context_, *transport_, tuning)),
+      allreduce_(*transport_, shm_.get(), *allocations_, tuning),
+      shard_exchange_(*transport_, one_host() ? shm_.get() : nullptr, *allocations_,
                       Allreduce::stage_bytes(transport_->hosts(), tuning), block_bytes_) {
-  if (team_ && one_host())
-    team_collectives_.emplace(*team_, *allocations_, Allreduce::stage_bytes(transport_->hosts(), tuning));
+  if (shm_ && one_host())
+    shm_collectives_.emplace(*shm_, *allocations_, Allreduce::stage_bytes(transport_->hosts(), tuning));
 #if GRADSYNC_HAS_CUDA
   if (!context_.device.is_host())
     staging_ = std::make_unique<DeviceStaging>(context_, make_device_bridge(context_, 2 * round_bytes_), block_bytes_);
@@ -60,10 +60,10 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
   bool& check = context_.diagnostics.check_operations;
   check = transport_->agree_on_max(check ? 1 : 0, context_.wait({"start-up"})) != 0;
   context_.log.info("{} group of {} ranks on {} hosts, working on {}", transport_->names().library, context_.size,
-                    transport_->hosts().members.size(), describe(context_.device));
+                    transport_->hosts().ranks.size(), describe(context_.device));
 }
 
-bool Engine::calls_no_vendor(const Operation& operation, const Signature& signature) const {
+bool Engine::can_run_inline(const Operation& operation, const Signature& signature) const {
   return operation.device.is_host() && !context_.diagnostics.check_operations &&
          (signature.kind == Kind::local || (one_host() && is_collective(signature.kind)));
 }
@@ -86,7 +86,7 @@ void Engine::execute(const Operation& operation, const Signature& signature, con
   context_.recorder->advance(wait.label(), FlightRecorder::State::started);
   const bool collective = is_collective(signature.kind);
   if (collective && context_.diagnostics.check_operations) compare(signature, wait);
-  // The signatures of a message's two ends agree only in the type. A difference in count shows in the message's length.
+  // A send and its recv are tagged with the type alone. A difference in count shows in the message's length.
   collective ? begin_collective(signature) : transport_->set_tag(1 + static_cast<std::uint64_t>(signature.dtype));
 
   if (operation.timing) operation.timing->started = Clock::now();
@@ -128,7 +128,7 @@ void Engine::run(const op::AllgatherShards& gather, const Task& task) {
 }
 
 void Engine::barrier(const Wait& wait) {
-  if (team_) team_->meet({transport_->tag()}, wait);
+  if (shm_) shm_->exchange_headers({transport_->tag()}, wait);
   if (!one_host()) transport_->agree_on_max(0, wait);
 }
 
@@ -145,8 +145,8 @@ void Engine::run(const op::Norm& norm, const Task& task) {
   bridge()->copy(norm.result, bridge()->pinned(), 2 * sizeof(double));
 }
 
-// Rounds bound the memory in between, and keep each message within MPI's `int` counts. The last round is always
-// short, even if that makes it empty, so that ranks with different counts get an error and not a timeout.
+// Rounds bound the scratch memory, and keep each message within MPI's `int` counts. The last round is always short,
+// even if that makes it empty, so that ranks with different counts get an error and not a timeout.
 template <class Visit>
 void Engine::for_each_round(const Round& whole, const Task& task, Visit visit) {
   const bool one_block = std::max(whole.read.number, whole.written.number) == 1;
@@ -166,7 +166,7 @@ void Engine::for_each_round(const Round& whole, const Task& task, Visit visit) {
 }
 
 void Engine::run_round(const Round& round, std::optional<int> root, const Wait& wait) {
-  if (team_collectives_) return team_collectives_->run(round, root, transport_->tag(), wait);
+  if (shm_collectives_) return shm_collectives_->run(round, root, transport_->tag(), wait);
   root ? broadcast_by_messages(*transport_, round, *root, wait) : exchange_by_messages(*transport_, round, wait);
 }
 
@@ -179,19 +179,11 @@ void Engine::exchange(std::span<const Buffer> inputs, std::size_t blocks, std::s
   }
 }
 
-void Engine::run(const op::Send& send, const Task& task) {
-  for (const Buffer& buffer : send.buffers) {
-    for_each_round(one_way(buffer, true), task, [&](const Round& round) {
-      transport_->send(round.read.first, round.block_bytes(), send.peer);
-      transport_->complete(task.wait);
-    });
-  }
-}
-
-void Engine::run(const op::Recv& recv, const Task& task) {
-  for (const Buffer& buffer : recv.buffers) {
-    for_each_round(one_way(buffer, false), task, [&](const Round& round) {
-      transport_->recv(round.written.first, round.block_bytes(), recv.peer);
+void Engine::send_or_recv(std::span<const Buffer> buffers, int peer, bool sends, const Task& task) {
+  for (const Buffer& buffer : buffers) {
+    for_each_round(one_way(buffer, sends), task, [&](const Round& round) {
+      sends ? transport_->send(round.read.first, round.block_bytes(), peer)
+            : transport_->recv(round.written.first, round.block_bytes(), peer);
       transport_->complete(task.wait);
     });
   }
@@ -226,7 +218,7 @@ void Engine::broadcast_coalesced(const op::Broadcast& broadcast, const Task& tas
 }
 
 std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait) {
-  if (!team_ || !one_host()) return host::allocate(size_bytes);
+  if (!shm_ || !one_host()) return host::allocate(size_bytes);
   begin_collective(Signature::of(wait.label().what));
   barrier(wait);
   const std::uint64_t largest = transport_->agree_on_max(size_bytes, wait);
@@ -244,7 +236,7 @@ std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait)
     return host::allocate(size_bytes);
   }
   allocations_->add(memory);
-  return {memory, memory->part(team_->self())};
+  return {memory, memory->part(shm_->self())};
 }
 
 std::unique_ptr<Transport> Engine::split(int color, int key, const Wait& wait) {

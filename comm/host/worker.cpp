@@ -8,8 +8,9 @@
 namespace gradsync::detail::host {
 namespace {
 
-// A caller that has helped is likely to again. For this long the thread does not ask to be woken, but looks by itself.
-constexpr std::chrono::microseconds kNap{250};
+// A caller that has run an operation inline will probably do so again, so for this long `submit` does not wake the
+// worker, which polls instead.
+constexpr std::chrono::microseconds kWorkerPollPeriod{250};
 
 }  // namespace
 
@@ -25,9 +26,9 @@ struct Worker::Queue {
   std::mutex mutex{};
   std::condition_variable has_work{};
   std::condition_variable has_ended{};
-  /// The first is the one running.
+  /// The operations that have not ended, oldest first. Only the first can be running.
   std::list<Job> pending{};
-  /// By label, so that each operation of a step finds a node whose vectors fit it, and nothing is allocated.
+  /// Finished jobs by label. Each operation of a step reuses one whose vectors fit it, so that nothing is allocated.
   std::map<std::pair<const char*, std::int64_t>, std::list<Job>> spare{};
   Ticket submitted = 0;
   Ticket ended = 0;
@@ -36,8 +37,8 @@ struct Worker::Queue {
   Clock::time_point since{};
   bool running = false;
   bool device_adopted = false;
-  bool helped = false;
-  bool napping = false;
+  bool ran_inline = false;
+  bool polling = false;
   bool stopping = false;
   bool stuck = false;
 };
@@ -67,10 +68,10 @@ void Worker::run(Queue& queue) {
   while (!queue.stopping || !queue.pending.empty()) {
     if (!queue.pending.empty() && !queue.running) {
       run_first(queue, lock);
-    } else if (std::exchange(queue.helped, false)) {
-      queue.napping = true;
-      queue.has_work.wait_for(lock, kNap);
-      queue.napping = false;
+    } else if (std::exchange(queue.ran_inline, false)) {
+      queue.polling = true;
+      queue.has_work.wait_for(lock, kWorkerPollPeriod);
+      queue.polling = false;
     } else {
       queue.has_work.wait(lock);
     }
@@ -106,19 +107,19 @@ void Worker::run_first(Queue& queue, std::unique_lock<std::mutex>& lock) {
   queue.has_ended.notify_all();
 }
 
-void Worker::help(std::unique_lock<std::mutex>& lock, Ticket ticket) {
+void Worker::run_inline(std::unique_lock<std::mutex>& lock, Ticket ticket) {
   Queue& queue = *queue_;
   // With a device, even cleaning up after a failure calls CUDA.
-  const auto can_help = [&] {
+  const auto can_run = [&] {
     return queue.ended < ticket && !queue.running && queue.engine->bridge() == nullptr &&
-           queue.engine->calls_no_vendor(queue.pending.front().operation, queue.pending.front().signature);
+           queue.engine->can_run_inline(queue.pending.front().operation, queue.pending.front().signature);
   };
-  if (!can_help()) return;
+  if (!can_run()) return;
   std::fenv_t callers{};
   std::fegetenv(&callers);
   std::fesetenv(FE_DFL_ENV);
-  queue.helped = true;
-  while (can_help()) run_first(queue, lock);
+  queue.ran_inline = true;
+  while (can_run()) run_first(queue, lock);
   std::fesetenv(&callers);
   if (!queue.pending.empty()) queue.has_work.notify_one();
 }
@@ -137,17 +138,17 @@ Ticket Worker::submit(const Operation& operation, const Label& label, const Sign
   if (queue.pending.empty()) queue.since = Clock::now();
   queue.pending.splice(queue.pending.end(), spare, spare.begin());
   const Ticket ticket = ++queue.submitted;
-  const bool wakes = !queue.napping && !queue.running;
+  const bool wakes = !queue.polling && !queue.running;
   lock.unlock();
   if (wakes) queue.has_work.notify_one();
   return ticket;
 }
 
-// The thread keeps its own deadlines. This one is for when a vendor's call does not return to it.
+// The worker enforces the deadlines itself. The later one here catches a worker that is stuck inside MPI or CUDA.
 bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
   Queue& queue = *queue_;
   const Context& context = queue.context;
-  if (queue.ended < ticket && queue.napping) queue.has_work.notify_one();
+  if (queue.ended < ticket && queue.polling) queue.has_work.notify_one();
   const auto entered = queue.ended < ticket ? Clock::now() : Clock::time_point();
   while (queue.ended < ticket && !queue.stuck) {
     // The deadline moves with each operation, and both ways with a `TimeoutExtension`.
@@ -170,7 +171,7 @@ bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
 
 void Worker::wait(Ticket ticket) {
   std::unique_lock lock(queue_->mutex);
-  help(lock, ticket);
+  run_inline(lock, ticket);
   await_end(lock, ticket);
   if (queue_->succeeded < ticket) queue_->context.failure->check();
 }

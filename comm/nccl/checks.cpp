@@ -5,18 +5,8 @@
 
 namespace gradsync::detail::nccl {
 
-/// Only the addresses of its members are used on the host.
-struct Checks::Memory {
-  kernels::Words words;
-  kernels::StepToken token;
-  /// For the tokens that have no optimiser to stop.
-  float skip;
-};
-
 Checks::Checks(CommStream& stream, std::shared_ptr<void> signals)
     : stream_(stream), signals_(std::move(signals)), memory_(cuda::allocate_zeroed(sizeof(Memory), stream.context())) {}
-
-Checks::Memory& Checks::memory() const { return *static_cast<Memory*>(memory_.get()); }
 
 void Checks::compare(const Signature& signature, const Label& label) {
   kernels::Words* words = &memory().words;
@@ -30,7 +20,7 @@ void Checks::compare(const Signature& signature, const Label& label) {
 
 void Checks::compare_message(Call::Function function, std::span<const Buffer> buffers, int peer, const Label& label) {
   const bool sends = function == Call::Function::send;
-  // A digest of the list, and for the error's message its total count with its first type in the low byte.
+  // Word 0 is a hash of the buffers' types and counts. Word 1, for the error message, is total count << 8 | first type.
   kernels::Words own{};
   for (const Buffer& buffer : buffers) {
     if (buffer.count == 0) continue;
@@ -50,7 +40,7 @@ void Checks::compare_message(Call::Function function, std::span<const Buffer> bu
 
 void Checks::sum_tokens(std::uint64_t history, float* skip, double* norm, const Label& label) {
   kernels::StepToken* token = &memory().token;
-  const bool real = !stream_.rehearsal();
+  const bool real = !stream_.dry_run();
   if (real) cuda::check(kernels::make_token(token, history, signals(), native()), "the token kernel");
   stream_.add({Call::Function::all_reduce, &token->total, &token->total, 1, ncclUint64});
   stream_.launch();
@@ -63,8 +53,6 @@ void Checks::check_step(const op::StepToken& token, std::uint64_t history, const
   sum_tokens(history, token.skip_flag, token.norm, label);
   stream_.copy(token.gradients, DType::u8, {.only_if = token.skip_flag});
 }
-
-void Checks::confirm(const Label& label) { sum_tokens(0, &memory().skip, nullptr, label); }
 
 Finding explain_mismatch(const Signature& signature, const kernels::Words& seen, int rank, int size) {
   if (signature.kind == Kind::token) {

@@ -27,7 +27,7 @@ std::string header_line(const ParameterTable& table, const ReducerOptions& optio
     std::string name = parameter.name;
     while (name.empty() || !taken.insert(text_of(name)).second) name += fmt::format("#{}", id);
     parameters.push_back({{"name", name}, {"shape", parameter.shape}, {"dtype", name_of(parameter.dtype)}});
-    // A number that is never reached leaves the gradient for `finish`, as an unknown one does.
+    // A trace has no `kUnknownHooks`. A count that is never reached does the same: the bucket waits for `finish`.
     const int hooks = parameter.hooks == kUnknownHooks ? std::numeric_limits<int>::max() : parameter.hooks;
     if (hooks != 1) parameters.back()["hooks"] = hooks;
   }
@@ -41,7 +41,7 @@ std::string header_line(const ParameterTable& table, const ReducerOptions& optio
          '\n';
 }
 
-/// Hooks on other streams may come before the pass's own has begun.
+/// The interval is clamped, because a hook on another stream may run before the pass's own stream reaches `begin`.
 double interval_us(double from_us, double to_us) { return std::clamp(to_us - from_us, 0.0, limits::kMicroseconds); }
 
 }  // namespace
@@ -69,45 +69,42 @@ TraceRecorder::TraceRecorder(const Context& context, const ParameterTable& table
 }
 
 TraceRecorder::~TraceRecorder() {
-  // The Reducer has waited for its last step, so the device is about to get there.
-  std::ignore = poll_until(Clock::now() + kGrace, [&] { return write_timed_notes() || context_.failure->happened(); });
+  // The Reducer has waited for its last step, so the remaining timestamps arrive shortly.
+  std::ignore =
+      poll_until(Clock::now() + kGrace, [&] { return write_timed_entries() || context_.failure->happened(); });
 }
 
 void TraceRecorder::begin(const Pass& pass, Stream stream) {
   if (pass.captured) return cancel();
-  listening_ = true;
-  add({Note::What::begin, pass.sync, 0, pass.weight}, stream);
+  recording_ = true;
+  add({Entry::What::begin, pass.sync, 0, pass.weight}, stream);
 }
 
-void TraceRecorder::hook(ParameterId id, Stream stream) { add({Note::What::hook, false, id}, stream); }
-
-void TraceRecorder::end_backward(Stream stream, bool abandoned) { add({Note::What::end_backward, abandoned}, stream); }
-
 void TraceRecorder::end_pass(Stream stream) {
-  add({Note::What::end_pass}, stream);
-  if (listening_) write_timed_notes();
+  add({Entry::What::end_pass}, stream);
+  if (recording_) write_timed_entries();
 }
 
 void TraceRecorder::cancel() {
-  if (std::exchange(listening_, false) && stopwatch_) notes_.push_back({Note::What::cancel});
+  if (std::exchange(recording_, false) && stopwatch_) entries_.push_back({Entry::What::cancel});
 }
 
-void TraceRecorder::add(const Note& note, Stream stream) {
-  if (!listening_ || !stopwatch_) return;
+void TraceRecorder::add(const Entry& entry, Stream stream) {
+  if (!recording_ || !stopwatch_) return;
   try {
     stopwatch_->lap(stream);
-    notes_.push_back(note);
+    entries_.push_back(entry);
   } catch (const std::exception& error) {
     stop(error.what());
   }
 }
 
-bool TraceRecorder::write_timed_notes() {
+bool TraceRecorder::write_timed_entries() {
   try {
-    for (; stopwatch_ && !notes_.empty(); notes_.pop_front()) {
-      const std::optional<double> at_us = notes_.front().what == Note::What::cancel ? 0 : stopwatch_->take();
+    for (; stopwatch_ && !entries_.empty(); entries_.pop_front()) {
+      const std::optional<double> at_us = entries_.front().what == Entry::What::cancel ? 0 : stopwatch_->take();
       if (!at_us) return false;
-      apply(notes_.front(), *at_us);
+      apply(entries_.front(), *at_us);
     }
   } catch (const std::exception& error) {
     stop(error.what());
@@ -115,31 +112,31 @@ bool TraceRecorder::write_timed_notes() {
   return true;
 }
 
-void TraceRecorder::apply(const Note& note, double at_us) {
+void TraceRecorder::apply(const Entry& entry, double at_us) {
   const auto out = std::back_inserter(window_);
-  switch (note.what) {
-    case Note::What::begin:
-      sync_ = note.flag;
+  switch (entry.what) {
+    case Entry::What::begin:
+      sync_ = entry.flag;
       began_us_ = at_us;
       fmt::format_to(out, R"({{"step":{},"rank":{},"sync":{},)", passes_ + window_passes_++, context_.rank, sync_);
-      if (note.weight != 1) fmt::format_to(out, R"("weight":{},)", note.weight);
+      if (entry.weight != 1) fmt::format_to(out, R"("weight":{},)", entry.weight);
       fmt::format_to(out, R"("forward_us":{:.1f},"ready":[)", interval_us(ended_us_.value_or(at_us), at_us));
       return;
-    case Note::What::hook:
+    case Entry::What::hook:
       if (window_.back() != '[') window_ += ',';
-      fmt::format_to(out, "[{},{:.1f}]", note.id, interval_us(began_us_, at_us));
+      fmt::format_to(out, "[{},{:.1f}]", entry.id, interval_us(began_us_, at_us));
       return;
-    case Note::What::end_backward:
+    case Entry::What::end_backward:
       fmt::format_to(out, "],\"backward_us\":{:.1f}{}}}\n", interval_us(began_us_, at_us),
-                     note.flag ? R"(,"abandon":true)" : "");
+                     entry.flag ? R"(,"abandon":true)" : "");
       return;
-    case Note::What::end_pass:
+    case Entry::What::end_pass:
       ended_us_ = at_us;
       if (!sync_) return;
       passes_ += window_passes_;
       write(window_);
       [[fallthrough]];
-    case Note::What::cancel: window_.clear(); window_passes_ = 0;
+    case Entry::What::cancel: window_.clear(); window_passes_ = 0;
   }
 }
 

@@ -11,42 +11,40 @@
 
 namespace gradsync::detail {
 
-/// Writes one rank's passes to a trace, a window at a time. On a GPU a pass is written once the device has run it,
-/// which nothing waits for but the destructor. Trouble ends the recording with a warning, and not the training.
+/// Writes one rank's passes to a trace, a window at a time. On a GPU a pass is written once the device has run it, and
+/// only the destructor waits for that. An error ends the recording with a warning, and not the training.
 class TraceRecorder final : public StepObserver {
  public:
-  /// Returns the folder to record in, `asked` or the environment's, and makes it. Empty for none. Throws `FileError`.
+  /// Creates and returns the folder `asked`, or else GRADSYNC_TRACES. Empty means no recording. Throws `FileError`.
   static std::string prepare_folder(const std::string& asked);
 
-  /// `name_us` is a time that all ranks have agreed on.
+  /// The file is named after the time `name_us`, which is the same on all ranks.
   TraceRecorder(const Context& context, const ParameterTable& table, const ReducerOptions& options,
                 std::int64_t name_us);
   ~TraceRecorder() override;
-  TraceRecorder(const TraceRecorder&) = delete;
-  TraceRecorder& operator=(const TraceRecorder&) = delete;
 
   void begin(const Pass& pass, Stream stream) override;
-  void hook(ParameterId id, Stream stream) override;
-  void end_backward(Stream stream, bool abandoned) override;
+  void hook(ParameterId id, Stream stream) override { add({Entry::What::hook, false, id}, stream); }
+  void end_backward(Stream stream, bool abandoned) override { add({Entry::What::end_backward, abandoned}, stream); }
   void end_pass(Stream stream) override;
   /// Drops the window, and ignores all calls until the next `begin`.
   void cancel() override;
 
  private:
-  /// A call that waits for its time from the stopwatch.
-  struct Note {
+  /// An observer call whose timestamp the stopwatch has not delivered yet.
+  struct Entry {
     enum class What : std::uint8_t { begin, hook, end_backward, end_pass, cancel };
     What what;
-    /// `sync` or `abandoned`.
+    /// This is `sync` for `begin`, and `abandoned` for `end_backward`.
     bool flag = false;
     ParameterId id = 0;
     double weight = 1;
   };
 
-  void add(const Note& note, Stream stream);
-  /// Returns whether no note is left.
-  bool write_timed_notes();
-  void apply(const Note& note, double at_us);
+  void add(const Entry& entry, Stream stream);
+  /// Writes the entries whose timestamps have arrived, and returns whether none is left.
+  bool write_timed_entries();
+  void apply(const Entry& entry, double at_us);
   void write(const std::string& lines);
   void stop(std::string_view cause);
 
@@ -55,8 +53,8 @@ class TraceRecorder final : public StepObserver {
   std::ofstream file_;
   /// Null once the recording has stopped.
   std::unique_ptr<Stopwatch> stopwatch_;
-  std::deque<Note> notes_;
-  bool listening_ = false;
+  std::deque<Entry> entries_;
+  bool recording_ = false;
 
   /// The lines of the window so far.
   std::string window_;

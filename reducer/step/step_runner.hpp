@@ -21,7 +21,7 @@ class StepRunner : public Inheritable {
  public:
   using Lock = std::unique_lock<std::mutex>;
 
-  /// All of these must outlive the runner.
+  /// All of these must outlive the runner. Null observers are ignored.
   struct Parts {
     Backend& backend;
     const ParameterTable& table;
@@ -37,8 +37,6 @@ class StepRunner : public Inheritable {
   explicit StepRunner(Parts parts);
   /// Waits for what is in flight.
   ~StepRunner();
-  StepRunner(const StepRunner&) = delete;
-  StepRunner& operator=(const StepRunner&) = delete;
 
   // These are the `Reducer`'s calls of the same names. Those that end a pass return its number.
 
@@ -57,6 +55,13 @@ class StepRunner : public Inheritable {
       done_waiting_.wait(lock);
     return lock;
   }
+  /// Like `lock`, but if the group has failed it throws that error, once the backend no longer uses the gradients.
+  [[nodiscard, gnu::always_inline]] Lock lock_or_throw() {
+    Lock held = lock();
+    if (failure_.happened()) [[unlikely]]
+      throw_failure(held);
+    return held;
+  }
 
   // These need the lock.
 
@@ -73,39 +78,34 @@ class StepRunner : public Inheritable {
     const std::unique_ptr<Lock, decltype(resume)> at_exit(&lock, resume);
     return wait();
   }
-  /// Throws the group's error if it has failed, once the backend has let go of the gradients.
-  void check_group(Lock& lock) {
-    if (failure_.happened()) [[unlikely]]
-      throw_failure(lock);
-  }
   [[nodiscard]] bool in_pass() const { return phase_ == Phase::in_pass; }
   [[nodiscard]] const Window& window() const { return window_; }
   /// Changes whenever the last result stops being valid.
   [[nodiscard]] std::uint64_t pass_number() const { return pass_number_; }
-  /// That of the pass that is running, or else of the last.
+  /// Returns the result of the running pass, or else of the last one.
   [[nodiscard]] const StepResult& result() const { return result_; }
-  /// Reads the ranks' agreement into the result, if that is still to be done. It may wait.
-  const StepAgreement::Outcome& decide(Lock& lock);
+  /// Reads the step agreement into the result, unless that has been done. It may wait for the other ranks.
+  void read_outcome(Lock& lock);
 
  private:
   enum class Phase : std::uint8_t { between_windows, between_passes, in_pass };
 
   struct Pass {
     Stream stream{};
-    /// Whether it goes into a CUDA graph.
+    /// Whether the pass is being captured into a CUDA graph.
     bool captured = false;
     /// Whether a bucket is launched as soon as it is full.
     bool overlap = false;
     bool has_final_plan = false;
     bool abandoned = false;
-    StepAgreement::Claim claim{};
-    /// The backend's two counts at `begin`.
+    StepAgreement::RankInput input{};
+    /// The values of the `Backend` methods of these names at `begin`.
     std::uint64_t collectives = 0;
     std::uint64_t others_collectives = 0;
   };
 
   [[nodiscard]] const Context& context() const { return parts_.backend.context(); }
-  [[nodiscard]] Contribution contribution() const { return {pass_.claim.weight, pass_.abandoned}; }
+  [[nodiscard]] Contribution contribution() const { return {pass_.input.weight, pass_.abandoned}; }
   /// Runs `call`, and fails the group with whatever it throws.
   template <class Call>
   void or_fail(Lock& lock, Call call);
@@ -122,13 +122,13 @@ class StepRunner : public Inheritable {
   [[nodiscard]] bool overlap_is_at_risk() const;
   void note_interleaving();
 
-  void start_pass(Lock& lock, bool sync, std::optional<Stream> named, const StepAgreement::Claim& claim);
+  void start_pass(Lock& lock, bool sync, std::optional<Stream> named, const StepAgreement::RankInput& input);
   [[noreturn]] void fail_hook(Lock& lock, ParameterId id, Window::HookResult hook);
-  /// No more hooks will come for `id` in this pass.
+  /// Counts `id` as complete in this pass, and launches the buckets that are then due.
   void add_to_bucket(Lock& lock, ParameterId id);
   BucketLaunch describe_bucket(std::size_t index, const Contribution& contribution);
   void launch_full_buckets();
-  void open_agreement();
+  void send_weight_once();
   void check_nothing_missing(Lock& lock);
   void submit_empty_operation();
   void submit_after_buckets();
@@ -151,14 +151,14 @@ class StepRunner : public Inheritable {
   StepResult result_;
 
   std::condition_variable done_waiting_;
-  /// Those of the bucket that is being launched.
+  /// The copies of the bucket that is being launched.
   Copies copies_;
   /// Whether `Backend::warm_up` has seen the present plan, and whether a step has run with the final one.
   bool warmed_up_ = false;
   bool ran_final_plan_ = false;
-  /// Whether the group is given other operations during a step. This is not known until one has run.
+  /// Whether the user issues other collectives during a step. This is not known until a step has run.
   std::optional<bool> interleaved_;
-  /// The token of the last step outside a graph. What that step brought to the host may be corrupted until it is done.
+  /// The token of the last uncaptured step. Data that the step sent to the host can be trusted only once this is done.
   Ticket last_token_ = 0;
   std::uint64_t pass_number_ = 0;
   /// The number of the step that is running, or else of the next.
