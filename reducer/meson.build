@@ -22,6 +22,6 @@ reducer_sources = files(
 if has_rpc
   reducer_sources += files(
     'autograd/backward.cpp', 'autograd/contexts.cpp', 'autograd/engine.cpp', 'autograd/nodes.cpp',
-    'autograd/ordered_sum.cpp', 'autograd/pass.cpp', 'autograd/record.cpp',
+    'autograd/pass.cpp',
   )
 endif

@@ -38,13 +38,12 @@ class DeviceContext {
   virtual bool sweep() = 0;
 };
 
-std::shared_ptr<DeviceContext> make_host_context();
 std::shared_ptr<DeviceContext> make_cuda_context(Device device, Timeout timeout);
 
 /// An agent's device contexts, each made when it is first needed.
 class DeviceContexts {
  public:
-  explicit DeviceContexts(Timeout timeout) : timeout_(timeout) {}
+  explicit DeviceContexts(Timeout timeout);
 
   /// Rejects a device that does not exist.
   DeviceContext& of(Device device);
@@ -56,7 +55,7 @@ class DeviceContexts {
 
  private:
   Timeout timeout_;
-  std::shared_ptr<DeviceContext> host_ = make_host_context();
+  std::shared_ptr<DeviceContext> host_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<DeviceContext>> devices_;
 };

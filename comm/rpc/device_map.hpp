@@ -1,15 +1,41 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
+#include <utility>
 
 #include <gradsync/rpc.hpp>
+
+#include "comm/base/buffer.hpp"
+#include "comm/base/reject.hpp"
 
 namespace gradsync::detail::remote {
 
 /// Rejects a map that has a device twice on one side.
-void require_reversible(const rpc::DeviceMap& map);
-rpc::DeviceMap reversed(rpc::DeviceMap map);
+inline void require_reversible(const rpc::DeviceMap& map) {
+  constexpr std::size_t kMostPairs = 256;
+  if (map.size() > kMostPairs) reject("a device map has {} pairs, more than the limit of {}", map.size(), kMostPairs);
+  for (auto pair = map.begin(); pair != map.end(); ++pair) {
+    if (pair->to.index() < 0) reject("the device map leads to {}", describe(pair->to));
+    for (auto earlier = map.begin(); earlier != pair; ++earlier) {
+      if (earlier->from == pair->from) reject("the device map has two pairs for {}", describe(pair->from));
+      if (earlier->to != pair->to) continue;
+      reject("the device map cannot be reversed: both {} and {} go to {}", describe(earlier->from),
+             describe(pair->from), describe(pair->to));
+    }
+  }
+}
+
+inline rpc::DeviceMap reversed(rpc::DeviceMap map) {
+  for (rpc::DevicePair& pair : map) std::swap(pair.from, pair.to);
+  return map;
+}
+
 /// Where a tensor on `device` arrives, or nothing if the map does not say.
-std::optional<Device> destination(const rpc::DeviceMap& map, Device device);
+inline std::optional<Device> destination(const rpc::DeviceMap& map, Device device) {
+  if (const auto pair = std::ranges::find(map, device, &rpc::DevicePair::from); pair != map.end()) return pair->to;
+  if (device.is_host() && std::ranges::count(map, device, &rpc::DevicePair::to) == 0) return device;
+  return std::nullopt;
+}
 
 }  // namespace gradsync::detail::remote

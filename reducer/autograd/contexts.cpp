@@ -6,7 +6,7 @@
 
 #include "comm/base/buffer.hpp"
 #include "comm/base/reject.hpp"
-#include "reducer/autograd/messages.hpp"
+#include "reducer/autograd/pass.hpp"
 
 namespace gradsync::detail::remote {
 namespace {
@@ -32,6 +32,10 @@ std::uint64_t thread_number() {
   static std::atomic<std::uint64_t> threads = 0;
   thread_local const std::uint64_t own = ++threads;
   return own;
+}
+
+void end_context(Record& record) {
+  for (const auto& [id, pass] : record.end()) pass->give_up("its context has ended");
 }
 
 }  // namespace
@@ -79,7 +83,7 @@ void Contexts::release_ended(const Ledger& ledger) {
       held_.erase(one);
     }
   }
-  for (const auto& record : ended) record->end();
+  for (const auto& record : ended) end_context(*record);
   for (const int worker : reached) {
     if (worker != owner && worker != core_.rank())
       core_.client().call({worker, kRelease, {to_bytes(ledger)}, core_.client().default_deadline()});
@@ -153,7 +157,7 @@ void Contexts::forget_all() {
   closed_ = true;
   const auto held = std::exchange(held_, {});
   lock.unlock();
-  for (const auto& [id, one] : held) one.record->end();
+  for (const auto& [id, one] : held) end_context(*one.record);
 }
 
 }  // namespace gradsync::detail::remote

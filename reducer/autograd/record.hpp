@@ -3,7 +3,9 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <utility>
 
+#include "comm/base/reject.hpp"
 #include "reducer/autograd/nodes.hpp"
 
 namespace gradsync::detail::remote {
@@ -17,22 +19,61 @@ using PassId = std::uint64_t;
 class Record {
  public:
   /// Returns the tensor's origin.
-  std::uint64_t add_send(const Tensor& tensor);
-  Edge send(std::uint64_t origin) const;
+  std::uint64_t add_send(const Tensor& tensor) {
+    const auto node = std::make_shared<SendNode>(tensor);
+    const std::lock_guard lock(mutex_);
+    sends_.push_back(node);
+    return sends_.size();
+  }
 
-  void add_gradient(const std::shared_ptr<Node>& leaf, Tensor gradient, DeviceContexts& devices);
+  Edge send(std::uint64_t origin) const {
+    const std::lock_guard lock(mutex_);
+    if (origin == kNoGradient || origin > sends_.size()) reject("the context has no send node {}", origin);
+    return {sends_[origin - 1]};
+  }
+
+  void add_gradient(const std::shared_ptr<Node>& leaf, Tensor gradient, DeviceContexts& devices) {
+    const std::lock_guard lock(gradients_mutex_);
+    accumulate(gradients_[leaf], std::move(gradient), *leaf, devices);
+  }
+
   /// Throws after `mark_incomplete`.
-  std::optional<Tensor> gradient(const std::shared_ptr<Node>& leaf) const;
+  std::optional<Tensor> gradient(const std::shared_ptr<Node>& leaf) const {
+    if (incomplete_) reject("gradient: a backward pass has failed in this context, so its gradients are incomplete");
+    const std::lock_guard lock(gradients_mutex_);
+    const auto found = gradients_.find(leaf);
+    return found == gradients_.end() ? std::nullopt : found->second;
+  }
+
   /// Notes that a pass has failed before all its nodes on this worker had run.
   void mark_incomplete() { incomplete_ = true; }
 
   /// Returns the pass with that id, which is `fresh` unless there is one. Rejected after `end`.
-  std::shared_ptr<Pass> add_pass(PassId id, const std::shared_ptr<Pass>& fresh);
+  std::shared_ptr<Pass> add_pass(PassId id, const std::shared_ptr<Pass>& fresh) {
+    const std::lock_guard lock(mutex_);
+    if (ended_) reject("the context has ended");
+    return passes_.emplace(id, fresh).first->second;
+  }
+
   /// Null if there is none.
-  std::shared_ptr<Pass> pass(PassId id) const;
-  void drop_pass(PassId id);
+  std::shared_ptr<Pass> pass(PassId id) const {
+    const std::lock_guard lock(mutex_);
+    const auto found = passes_.find(id);
+    return found == passes_.end() ? nullptr : found->second;
+  }
+
+  void drop_pass(PassId id) {
+    std::unique_lock lock(mutex_);
+    const auto dropped = passes_.extract(id);
+    lock.unlock();
+  }
+
   /// Gives up its passes.
-  void end();
+  [[nodiscard]] std::map<PassId, std::shared_ptr<Pass>> end() {
+    const std::lock_guard lock(mutex_);
+    ended_ = true;
+    return std::exchange(passes_, {});
+  }
 
  private:
   mutable std::mutex mutex_;
