@@ -11,6 +11,9 @@ namespace gradsync::rpc {
 using detail::reject;
 using detail::remote::Core;
 
+CallError::CallError(const std::string& message, int worker) : Error(message), worker_(worker) {}
+int CallError::worker() const noexcept { return worker_; }
+
 Future::Future(std::shared_ptr<Core> core, std::shared_ptr<detail::remote::Call> call)
     : core_(std::move(core)), call_(std::move(call)) {}
 

@@ -151,14 +151,12 @@ void Client::expire(const Call& call) {
   });
 }
 
-void Client::abort_calls(const Fault& fault, std::optional<int> worker) {
+void Client::abort_calls(std::unique_lock<std::mutex> lock, const Fault& fault, std::optional<int> worker) {
   std::vector<std::uint64_t> ids;
-  {
-    const std::lock_guard lock(mutex_);
-    for (const auto& [id, call] : calls_) {
-      if (!worker || call->route.peer == *worker) ids.push_back(id);
-    }
+  for (const auto& [id, call] : calls_) {
+    if (!worker || call->route.peer == *worker) ids.push_back(id);
   }
+  lock.unlock();
   for (const std::uint64_t id : ids) finish(id, {.fault = fault});
   for (int callee = 0; callee < settings_.size(); ++callee) {
     if (!worker || callee == *worker) flow_control_.close(callee);
@@ -166,27 +164,22 @@ void Client::abort_calls(const Fault& fault, std::optional<int> worker) {
 }
 
 void Client::lose(const Fault& loss) {
-  {
-    const std::lock_guard lock(mutex_);
-    losses_.emplace(loss.worker, loss);
-  }
-  abort_calls(loss, loss.worker);
+  std::unique_lock lock(mutex_);
+  losses_.emplace(loss.worker, loss);
+  abort_calls(std::move(lock), loss, loss.worker);
 }
 
 void Client::fail(const Fault& failure) {
-  {
-    const std::lock_guard lock(mutex_);
-    failure_ = failure;
-  }
-  abort_calls(failure);
+  std::unique_lock lock(mutex_);
+  failure_ = failure;
+  abort_calls(std::move(lock), failure);
 }
 
 void Client::close() {
-  {
-    const std::lock_guard lock(mutex_);
-    closed_ = true;
-  }
-  abort_calls({fmt::format("the agent of {} has been shut down", settings_.name(settings_.rank)), settings_.rank});
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  abort_calls(std::move(lock),
+              {fmt::format("the agent of {} has been shut down", settings_.name(settings_.rank)), settings_.rank});
 }
 
 Client::Status Client::status() const {

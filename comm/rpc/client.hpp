@@ -86,7 +86,7 @@ class Client {
   void finish(std::uint64_t id, Delivery delivery);
   void expire(const Call& call);
   /// Fails the calls in flight to one worker, or to all.
-  void abort_calls(const Fault& fault, std::optional<int> worker = {});
+  void abort_calls(std::unique_lock<std::mutex> lock, const Fault& fault, std::optional<int> worker = {});
 
   const Settings& settings_;
   Marshaller& marshaller_;

@@ -32,8 +32,6 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
       }
     }
   }
-  CudaContext(const CudaContext&) = delete;
-  CudaContext& operator=(const CudaContext&) = delete;
 
   std::shared_ptr<void> allocate(std::size_t size_bytes, Stream stream) override {
     const cuda::DeviceScope scope(device_);
@@ -92,7 +90,7 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
     return {{memory.get(), description.count, description.dtype, device_}, memory, description.shape, inbound};
   }
 
-  bool sweep() override {
+  void sweep() override {
     // Dropped outside the lock: an owner may have another stream to wait for.
     std::vector<std::shared_ptr<void>> done;
     const std::lock_guard lock(mutex_);
@@ -104,7 +102,6 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
       }
       stream = kept.empty() ? kept_.erase(stream) : std::next(stream);
     }
-    return kept_.empty() && done.empty();
   }
 
  private:

@@ -50,8 +50,6 @@ class HostContext final : public DeviceContext {
     return {{received.data, description.count, description.dtype}, received.owner, description.shape, Stream()};
   }
 
-  bool sweep() override { return true; }
-
  private:
   std::shared_ptr<Pool> pool_ = std::make_shared<Pool>(allocate_host_block, std::size_t{256} << 20);
 };
@@ -68,16 +66,13 @@ DeviceContexts::DeviceContexts(Timeout timeout) : timeout_(timeout), host_(std::
 
 DeviceContext& DeviceContexts::of(Device device) {
   if (device.is_host()) return *host_;
-  const auto index = static_cast<std::size_t>(device.index());
   std::unique_lock lock(mutex_);
-  if (index < devices_.size() && devices_[index]) return *devices_[index];
+  if (const auto found = devices_.find(device.index()); found != devices_.end()) return *found->second;
   // Starting a device takes long, and the others must be swept meanwhile.
   lock.unlock();
   const std::shared_ptr<DeviceContext> made = make_cuda_context(device, timeout_);
   lock.lock();
-  if (index >= devices_.size()) devices_.resize(index + 1);
-  if (!devices_[index]) devices_[index] = made;
-  return *devices_[index];
+  return *devices_.try_emplace(device.index(), made).first->second;
 }
 
 Tensor DeviceContexts::allocate(std::size_t count, DType dtype, Device device) {
@@ -104,13 +99,11 @@ void DeviceContexts::to_current_stream(Tensor& tensor) {
   of(device).hand_over(tensor, stream);
 }
 
-bool DeviceContexts::sweep() {
+void DeviceContexts::sweep() {
   std::unique_lock lock(mutex_);
-  const std::vector<std::shared_ptr<DeviceContext>> devices = devices_;
+  const auto devices = devices_;
   lock.unlock();
-  bool all = true;
-  for (const auto& context : devices) all = (!context || context->sweep()) && all;
-  return all;
+  for (const auto& [index, context] : devices) context->sweep();
 }
 
 void require_plain_stream(std::string_view what, Device device, Stream stream) {

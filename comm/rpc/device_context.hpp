@@ -3,9 +3,9 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "comm/base/deadline.hpp"
 #include "comm/rpc/envelope.hpp"
@@ -35,7 +35,7 @@ class DeviceContext {
   virtual Tensor unstage(const Description& description, const Part& received) = 0;
 
   /// Lets go of the memory that streams are done with, and returns whether that was all.
-  virtual bool sweep() = 0;
+  virtual void sweep() {}
 };
 
 std::shared_ptr<DeviceContext> make_cuda_context(Device device, Timeout timeout);
@@ -51,13 +51,13 @@ class DeviceContexts {
   /// Rejects a tensor that cannot be what it claims, and else fills in its stream. `what` begins the message.
   void admit(std::string_view what, Tensor& tensor);
   void to_current_stream(Tensor& tensor);
-  bool sweep();
+  void sweep();
 
  private:
   Timeout timeout_;
   std::shared_ptr<DeviceContext> host_;
   std::mutex mutex_;
-  std::vector<std::shared_ptr<DeviceContext>> devices_;
+  std::map<int, std::shared_ptr<DeviceContext>> devices_;
 };
 
 /// Rejects a stream that other threads cannot use later.

@@ -10,8 +10,8 @@ namespace gradsync::detail::remote {
 /// thread has a `Disposal`, the `foreign` owners that it drops end up there, for another thread to destroy.
 class Disposal {
  public:
-  Disposal() { current() = this; }
-  ~Disposal() { current() = nullptr; }
+  Disposal() { active = this; }
+  ~Disposal() { active = nullptr; }
   Disposal(const Disposal&) = delete;
   Disposal& operator=(const Disposal&) = delete;
 
@@ -19,18 +19,14 @@ class Disposal {
     void* const data = owner.get();
     return {data, [held = std::move(owner)](void*) mutable {
               std::shared_ptr<void> released = std::move(held);
-              if (current() != nullptr) current()->owners_.push_back(std::move(released));
+              if (active != nullptr) active->owners_.push_back(std::move(released));
             }};
   }
 
   std::vector<std::shared_ptr<void>> take() { return std::exchange(owners_, {}); }
 
  private:
-  static Disposal*& current() {
-    thread_local Disposal* own = nullptr;
-    return own;
-  }
-
+  static inline thread_local Disposal* active = nullptr;
   std::vector<std::shared_ptr<void>> owners_;
 };
 

@@ -8,18 +8,9 @@
 #include "comm/rpc/codec.hpp"
 #include "comm/rpc/device_map.hpp"
 
-namespace gradsync {
+namespace gradsync::detail::remote {
 
-namespace rpc {
-
-CallError::CallError(const std::string& message, int worker) : Error(message), worker_(worker) {}
-int CallError::worker() const noexcept { return worker_; }
-
-void fields(auto& archive, DevicePair& pair) { archive(pair.from, pair.to); }
-
-}  // namespace rpc
-
-namespace detail::remote {
+void fields(auto& archive, rpc::DevicePair& pair) { archive(pair.from, pair.to); }
 
 void fields(auto& archive, Description& tensor) {
   archive(tensor.count, tensor.dtype, tensor.device, tensor.shape, tensor.origin);
@@ -103,5 +94,4 @@ Envelope unseal(std::string_view bytes) {
   return envelope;
 }
 
-}  // namespace detail::remote
-}  // namespace gradsync
+}  // namespace gradsync::detail::remote

@@ -1,7 +1,13 @@
 #pragma once
 
+#include <condition_variable>
+#include <deque>
 #include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
 
 #include "comm/base/deadline.hpp"
 
@@ -10,7 +16,7 @@ namespace gradsync::detail::remote {
 /// Runs tasks on threads that it starts as they are needed. Each *queue* runs only so many at once, and the rest wait
 /// in order. So nothing starves as long as no task waits for another of its own queue. A user's handler runs in the
 /// queue whose number is its depth. Thread-safe.
-class HandlerThreads {
+class HandlerThreads : public std::enable_shared_from_this<HandlerThreads> {
  public:
   /// The one queue that has no limit.
   static constexpr int kUnlimitedQueue = -1;
@@ -18,7 +24,7 @@ class HandlerThreads {
   static constexpr int kQuickQueue = -2;
   static constexpr int kDisposalQueue = -3;
 
-  explicit HandlerThreads(int most_per_queue);
+  explicit HandlerThreads(int most_per_queue) : most_per_queue_(most_per_queue) {}
 
   /// Starts the first thread, or throws.
   void open();
@@ -30,8 +36,29 @@ class HandlerThreads {
   void close(Clock::time_point deadline);
 
  private:
-  struct Shared;
-  std::shared_ptr<Shared> shared_;
+  struct Task {
+    int queue = 0;
+    std::function<void()> work;
+  };
+  struct Queue {
+    /// Running, or in `ready`.
+    int admitted = 0;
+    std::deque<Task> waiting;
+  };
+
+  void start_thread();
+  void serve();
+
+  const int most_per_queue_;
+  std::mutex mutex_;
+  std::condition_variable wanted_;
+  std::condition_variable one_ended_;
+  std::map<int, Queue> queues_;
+  std::deque<Task> ready_;
+  std::vector<std::thread> threads_;
+  std::size_t idle_ = 0;
+  std::size_t ended_ = 0;
+  bool closed_ = false;
 };
 
 }  // namespace gradsync::detail::remote

@@ -28,8 +28,6 @@
 #include "comm/device/host/memory.hpp"
 #include "comm/health/failure.hpp"
 
-// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): requests are completed by MPI_Test, or given up on
-
 namespace gradsync::detail::remote {
 namespace {
 
@@ -365,5 +363,3 @@ std::unique_ptr<Wire> make_mpi_wire(MPI_Comm communicator, int size, std::functi
 }
 
 }  // namespace gradsync::detail::remote
-
-// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)

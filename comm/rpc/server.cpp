@@ -8,9 +8,11 @@
 
 namespace gradsync::detail::remote {
 
+thread_local Server::Serving Server::this_thread;
+
 void Server::open(const std::shared_ptr<void>& agent) {
   agent_ = agent;
-  threads_.open();
+  threads_->open();
 }
 
 void Server::handle(std::string name, rpc::Handler handler) {
@@ -37,12 +39,7 @@ void Server::start() {
   for (int caller = 0; caller < settings_.size(); ++caller) dispatch(caller);
 }
 
-Server::Serving& Server::this_thread() {
-  thread_local Serving current;
-  return current;
-}
-
-const Server::Serving* Server::serving() const { return this_thread().server == this ? &this_thread() : nullptr; }
+const Server::Serving* Server::serving() const { return this_thread.server == this ? &this_thread : nullptr; }
 
 void Server::receive(Packet packet) {
   const std::chrono::microseconds left(std::clamp<std::int64_t>(packet.envelope.left_us, 0, std::int64_t{1} << 50));
@@ -65,7 +62,7 @@ void Server::dispatch(int caller) {
     int queue = HandlerThreads::kQuickQueue;
     if (request->service) queue = request->envelope.internal ? request->service->queue : request->envelope.depth;
     try {
-      threads_.run(queue, [this, agent = agent_.lock(), request] { serve(*request); });
+      threads_->run(queue, [this, agent = agent_.lock(), request] { serve(*request); });
     } catch (...) {
       answer(*request, fault_for(*request));
     }
@@ -94,14 +91,14 @@ void Server::serve(Incoming& request) {
   const auto running = running_.insert(running_.end(), {&request, Clock::now()});
   lock.unlock();
   // The calls that an internal handler's nodes make are nested in whatever made that request.
-  this_thread() = {this, request.deadline, request.envelope.depth};
+  this_thread = {this, request.deadline, request.envelope.depth};
   Packet reply;
   try {
     reply = run_handler(request);
   } catch (...) {
     reply = fault_for(request);
   }
-  this_thread() = {};
+  this_thread = {};
   answer(request, std::move(reply));
   lock.lock();
   running_.erase(running);
@@ -179,7 +176,7 @@ void Server::report_long_handlers() {
 }
 
 void Server::dispose_of(std::vector<std::shared_ptr<void>> owners) {
-  if (!owners.empty()) threads_.run(HandlerThreads::kDisposalQueue, [held = std::move(owners)] {});
+  if (!owners.empty()) threads_->run(HandlerThreads::kDisposalQueue, [held = std::move(owners)] {});
 }
 
 void Server::close() {
@@ -192,7 +189,7 @@ void Server::close() {
     for (auto& [depth, backlog] : caller.backlogs) requests.splice(requests.end(), backlog.requests);
   }
   lock.unlock();
-  threads_.close(Clock::now() + kGrace);
+  threads_->close(Clock::now() + kGrace);
 }
 
 Server::Status Server::status() const {

@@ -91,7 +91,6 @@ class Server {
     std::size_t unsent_reply_bytes = 0;
   };
 
-  static Serving& this_thread();
   static int backlog_of(const Envelope& request) { return request.internal ? -1 : request.depth; }
 
   void add_service(bool internal, std::string name, Service service);
@@ -105,11 +104,12 @@ class Server {
   [[nodiscard]] Packet fault_for(const Incoming& request) const;
   void answer(const Incoming& request, Packet reply);
 
+  static thread_local Serving this_thread;
   const Settings& settings_;
   DeviceContexts& devices_;
   Marshaller& marshaller_;
   Outbox& outbox_;
-  HandlerThreads threads_{settings_.threads};
+  const std::shared_ptr<HandlerThreads> threads_ = std::make_shared<HandlerThreads>(settings_.threads);
   std::weak_ptr<void> agent_;
   std::atomic<bool> started_ = false;
 

@@ -63,11 +63,6 @@ void Contexts::end(ContextId id) {
   release_ended(ledger);
 }
 
-PassId Contexts::next_pass() {
-  const std::lock_guard lock(mutex_);
-  return ++last_pass_;
-}
-
 void Contexts::release_ended(const Ledger& ledger) {
   const int owner = owner_of(ledger.next);
   std::vector<std::shared_ptr<Record>> ended;

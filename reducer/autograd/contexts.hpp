@@ -32,7 +32,7 @@ class Contexts final : public Tracker {
 
   ContextId begin();
   void end(ContextId id);
-  PassId next_pass();
+  PassId next_pass() { return ++last_pass_; }
 
   /// Null if this worker does not hold it.
   std::shared_ptr<Record> find(ContextId id) const;
@@ -64,7 +64,7 @@ class Contexts final : public Tracker {
   std::map<ContextId, Held> held_;
   /// By owner.
   std::map<int, Ledger> ledgers_;
-  PassId last_pass_;
+  std::atomic<PassId> last_pass_;
   /// By thread, oldest first.
   std::multimap<std::uint64_t, ContextId> entered_;
   bool closed_ = false;

@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 
 #include <map>
-#include "comm/base/reject.hpp"
 
 #include "comm/base/buffer.hpp"
+#include "comm/base/reject.hpp"
 #include "reducer/reducer_core.hpp"
 
 namespace gradsync {
@@ -42,15 +42,6 @@ Edge leaf(Reducer& reducer, ParameterId id) {
 }  // namespace autograd
 
 namespace detail::remote {
-
-SendNode::SendNode(const Tensor& sent)
-    : Node("a tensor that was sent", {sent.edge}, {.device = sent.buffer.device, .stream = sent.stream}) {}
-
-ReducerNode::ReducerNode(std::weak_ptr<ReducerCore> reducer, ParameterId id, const Gradient& held)
-    : EndNode(fmt::format("the Reducer's parameter {}", id), held.device),
-      reducer_(std::move(reducer)),
-      id_(id),
-      sum_{held.data, held.count, held.dtype, held.device} {}
 
 // A Reducer knows nothing of autograd, so its nodes are kept here, until a later call finds that it is gone.
 std::shared_ptr<ReducerNode> ReducerNode::of(const std::shared_ptr<ReducerCore>& reducer, ParameterId id,

@@ -2,6 +2,8 @@
 // node on the other, whose gradient goes back to the first. A pass itself acts for the nodes that have no inputs.
 #pragma once
 
+#include <fmt/format.h>
+
 #include <mutex>
 
 #include <gradsync/autograd.hpp>
@@ -20,7 +22,8 @@ class Record;
 /// It only passes the gradient on, but does so on the stream of the forward pass.
 class SendNode final : public Node {
  public:
-  explicit SendNode(const Tensor& sent);
+  explicit SendNode(const Tensor& sent)
+      : Node("a tensor that was sent", {sent.edge}, {.device = sent.buffer.device, .stream = sent.stream}) {}
   Gradients backward(Gradients outputs) override { return outputs; }
 };
 
@@ -57,7 +60,11 @@ class ReducerNode final : public EndNode {
   static std::shared_ptr<ReducerNode> of(const std::shared_ptr<ReducerCore>& reducer, ParameterId id,
                                          const Gradient& held);
 
-  ReducerNode(std::weak_ptr<ReducerCore> reducer, ParameterId id, const Gradient& held);
+  ReducerNode(std::weak_ptr<ReducerCore> reducer, ParameterId id, const Gradient& held)
+      : EndNode(fmt::format("the Reducer's parameter {}", id), held.device),
+        reducer_(std::move(reducer)),
+        id_(id),
+        sum_{held.data, held.count, held.dtype, held.device} {}
   void add_and_mark(const Tensor& gradient, DeviceContexts& devices);
 
  private:
