@@ -14,7 +14,7 @@ reducer_sources = files(
   'observe/step_timer.cpp', 'observe/trace_recorder.cpp',
   'c_api/boundary.cpp', 'c_api/group.cpp', 'c_api/operations.cpp', 'c_api/reducer.cpp',
   'files/document.cpp', 'files/json.cpp', 'files/line_reader.cpp',
-  'trace/align.cpp', 'trace/parse.cpp', 'trace/trace.cpp',
+  'trace/parse.cpp', 'trace/trace.cpp',
   'tuning/bench_report.cpp', 'tuning/cost.cpp', 'tuning/cost_model_file.cpp', 'tuning/fastest_plan.cpp',
   'tuning/log_tokenizer.cpp', 'tuning/nccl_json.cpp', 'tuning/nccl_placement.cpp', 'tuning/nccl_rows.cpp',
   'tuning/nccl_runs.cpp', 'tuning/nccl_text.cpp', 'tuning/played_steps.cpp', 'tuning/predict.cpp', 'tuning/sweep.cpp',

@@ -30,8 +30,8 @@ void check_link(const Link& link);
 /// The time of an allreduce in the scenario, as a function of the bytes on the wire.
 Curve allreduce_curve(const CostModel& costs, const Scenario& scenario);
 /// The type in which gradients of `dtype` travel to be summed.
-DType wire_type(const CostModel& model, const Scenario& scenario, DType dtype);
+DType wire_type(const CostModel& costs, const Scenario& scenario, DType dtype);
 /// The time to reduce a bucket of `dtype`, as a function of its size in that type.
-Curve bucket_curve(const CostModel& model, const Scenario& scenario, DType dtype);
+Curve bucket_curve(const CostModel& costs, const Scenario& scenario, DType dtype);
 
 }  // namespace gradsync::detail

@@ -1,11 +1,14 @@
-#include "reducer/tuning/log_tokenizer.hpp"
-
+// Splits a log into lines of words, whatever terminal, web page or log collector it has been through.
+//
+// A word is made of ASCII letters, digits and `._+-/`. All else separates words, and so do colour codes, HTML's tags
+// and entities, and backslash escapes. `<br>`, `\n` written out, and a carriage return each end a line.
 #include <array>
 #include <utility>
 
 #include "comm/base/reject.hpp"
+#include "reducer/tuning/nccl_log.hpp"
 
-namespace gradsync::detail {
+namespace gradsync::detail::nccl_log {
 namespace {
 
 constexpr std::size_t kMaxWordsInLine = 1 << 20;
@@ -49,20 +52,21 @@ std::pair<std::size_t, std::string_view> first_piece(std::string_view text) {
 
 }  // namespace
 
-bool LogTokenizer::next() {
-  words_.clear();
-  number_ = newlines_ + 1;
-  if (unread_.empty()) return false;
-  for (bool in_word = false; !unread_.empty();) {
-    const auto [length, meaning] = first_piece(unread_);
-    if (unread_[0] == '\n') ++newlines_;
-    unread_.remove_prefix(length);
-    if (meaning == "\n") break;
-    if (meaning != " ") (in_word ? words_.back() : words_.emplace_back()) += meaning;
-    in_word = meaning != " ";
-    if (words_.size() > kMaxWordsInLine) reject("line {} has more words than the limit of 2^20", number_);
+void for_each_line(std::string_view text, const std::function<void(Words, std::size_t)>& read) {
+  std::vector<std::string> words;
+  for (std::size_t newlines = 0; !text.empty(); words.clear()) {
+    const std::size_t number = newlines + 1;
+    for (bool in_word = false; !text.empty();) {
+      const auto [length, meaning] = first_piece(text);
+      if (text[0] == '\n') ++newlines;
+      text.remove_prefix(length);
+      if (meaning == "\n") break;
+      if (meaning != " ") (in_word ? words.back() : words.emplace_back()) += meaning;
+      in_word = meaning != " ";
+      if (words.size() > kMaxWordsInLine) reject("line {} has more words than the limit of 2^20", number);
+    }
+    read(words, number);
   }
-  return true;
 }
 
-}  // namespace gradsync::detail
+}  // namespace gradsync::detail::nccl_log

@@ -2,7 +2,12 @@
 // finds the allreduce runs among them, validates their rows and infers their world size and hosts.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <functional>
+#include <limits>
+#include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -65,11 +70,39 @@ struct Table {
   std::vector<Row> rows{};
 };
 
+/// The range of busbw / algbw that the rounded numbers allow. For an allreduce on n ranks it is 2 (n - 1) / n.
+struct BusFactor {
+  double min = 0;
+  double max = std::numeric_limits<double>::infinity();
+
+  [[nodiscard]] bool overlaps(const BusFactor& other) const { return min <= other.max && other.min <= max; }
+  [[nodiscard]] BusFactor intersection(const BusFactor& other) const {
+    return {std::max(min, other.min), std::min(max, other.max)};
+  }
+};
+
+struct CheckedRows {
+  /// Time by size in bytes: the in-place time if the row has one.
+  std::map<double, double> times_us{};
+  /// For each size, the relative difference between the out-of-place and in-place times.
+  std::vector<double> spreads{};
+  BusFactor factor{};
+  /// The error message for the first invalid row, or empty.
+  std::string error{};
+};
+
+using Words = std::span<const std::string>;
+
+/// Calls `read` with the words of each line of a log, and with that line's number in the file, counted from 1.
+void for_each_line(std::string_view text, const std::function<void(Words, std::size_t)>& read);
 /// Returns the tables that have at least one row.
 std::vector<Table> parse_text(std::string_view text);
 /// Parses the file that nccl-tests writes with `-J`.
 Table parse_json(std::string_view text);
 
+/// Reads the times of one run's rows. In a valid row algbw is size / time, and busbw / algbw is the same in all rows.
+/// Those two rules locate the columns, determine the unit of time and detect corrupted rows.
+CheckedRows check_rows(const std::vector<const Row*>& rows, bool has_cpu_times);
 /// Returns the allreduce runs in the tables, or only the one that `options.run` selects. Rejects a log with none.
 std::vector<Sweep> sweeps_of(const std::vector<Table>& tables, const BenchmarkOptions& options);
 

@@ -18,6 +18,14 @@ constexpr int kMaxCandidates = 256;
 
 double ranks_at(double bus_factor) { return bus_factor < 2 ? std::min(2 / (2 - bus_factor), 1e9) : 1e9; }
 
+/// The world sizes whose allreduce is consistent with a bus factor. The range is empty if `min > max`.
+struct RankRange {
+  [[nodiscard]] bool contains(int ranks) const { return ranks >= min && ranks <= max; }
+
+  int min = 0;
+  int max = 0;
+};
+
 std::string describe(const RankRange& range) {
   if (range.min == range.max) return fmt::format("{} ranks", range.min);
   if (range.max == limits::kRanks) return fmt::format("{} ranks or more", range.min);
@@ -25,10 +33,6 @@ std::string describe(const RankRange& range) {
 }
 
 }  // namespace
-
-RankRange::RankRange(const BusFactor& factor)
-    : min(static_cast<int>(std::ceil(ranks_at(factor.min - 1e-9)))),
-      max(std::min(static_cast<int>(ranks_at(factor.max + 1e-9)), limits::kRanks)) {}
 
 Placement::Placement(const DeviceList& devices) : ranks_(devices.ranks), is_truncated_(devices.is_truncated) {
   keep_one_job();
@@ -60,7 +64,9 @@ void Placement::keep_one_group() {
   for (int rank = 0; ListedRank & one : ranks_) one.rank = rank++;
 }
 
-int Placement::ranks(const RankRange& range, const BenchmarkOptions& options) const {
+int Placement::ranks(const BusFactor& factor, const BenchmarkOptions& options) const {
+  const RankRange range{static_cast<int>(std::ceil(ranks_at(factor.min - 1e-9))),
+                        std::min(static_cast<int>(ranks_at(factor.max + 1e-9)), limits::kRanks)};
   if (range.min > range.max) reject("its busbw / algbw is not that of all_reduce_perf on any number of ranks");
   if (options.ranks && !range.contains(*options.ranks)) {
     reject("--model-ranks is {}, but its busbw / algbw is that of {}", *options.ranks, describe(range));

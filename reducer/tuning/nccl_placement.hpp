@@ -2,19 +2,9 @@
 
 #include <vector>
 
-#include "reducer/tuning/nccl_rows.hpp"
+#include "reducer/tuning/nccl_log.hpp"
 
 namespace gradsync::detail::nccl_log {
-
-/// The world sizes whose allreduce is consistent with a bus factor. The range is empty if `min > max`.
-struct RankRange {
-  explicit RankRange(const BusFactor& factor);
-
-  [[nodiscard]] bool contains(int ranks) const { return ranks >= min && ranks <= max; }
-
-  int min = 0;
-  int max = 0;
-};
 
 /// Infers a run's world size and host count from a device list that may be shortened, missing, or mixed from several
 /// jobs. The bus factor gives the world size, exactly for tens of ranks and roughly for thousands. Launchers put
@@ -30,7 +20,7 @@ class Placement {
   [[nodiscard]] bool has_concurrent_jobs() const { return concurrent_jobs_; }
 
   // Unless there is exactly one answer, these two reject the log with an error that names the flag to give.
-  [[nodiscard]] int ranks(const RankRange& range, const BenchmarkOptions& options) const;
+  [[nodiscard]] int ranks(const BusFactor& factor, const BenchmarkOptions& options) const;
   [[nodiscard]] int hosts(int ranks, const BenchmarkOptions& options) const;
 
  private:

@@ -1,9 +1,10 @@
-#include "reducer/tuning/nccl_rows.hpp"
-
+// Reads the times from the rows of nccl-tests, and checks that they are consistent.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <optional>
+
+#include "reducer/tuning/nccl_log.hpp"
 
 namespace gradsync::detail::nccl_log {
 namespace {

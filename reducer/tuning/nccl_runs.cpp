@@ -102,7 +102,7 @@ std::vector<Run> allreduce_runs(const std::vector<Table>& tables) {
 
 Sweep sweep_of(const Run& run, const BenchmarkOptions& options) {
   if (!run.checked.error.empty()) reject("{}", run.checked.error);
-  const int ranks = run.placement->ranks(RankRange(run.checked.factor), options);
+  const int ranks = run.placement->ranks(run.checked.factor, options);
   if (ranks == 1) {
     reject("it was measured on one rank, which sends nothing{}",
            run.placement->has_concurrent_jobs() ? ". Each process ran alone; build nccl-tests with MPI=1" : "");

@@ -6,17 +6,13 @@
 #include <charconv>
 #include <cmath>
 #include <optional>
-#include <span>
 #include <utility>
 
 #include "reducer/files/limits.hpp"
-#include "reducer/tuning/log_tokenizer.hpp"
 #include "reducer/tuning/nccl_log.hpp"
 
 namespace gradsync::detail::nccl_log {
 namespace {
-
-using Words = std::span<const std::string>;
 
 constexpr std::size_t kMaxNumbersPerRow = 64;
 constexpr std::array<std::string_view, 10> kTypeStems{"float", "half", "bfloat", "double", "int",
@@ -173,7 +169,7 @@ class TextReader {
 
 std::vector<Table> parse_text(std::string_view text) {
   TextReader reader;
-  for (LogTokenizer log(text); log.next();) reader.read_line(before_nccl_message(log.words()), log.number());
+  for_each_line(text, [&](Words words, std::size_t number) { reader.read_line(before_nccl_message(words), number); });
   return reader.finish();
 }
 
