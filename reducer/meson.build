@@ -12,7 +12,7 @@ reducer_sources = files(
   'storage/gradient_store.cpp',
   'reduction/allgather_shards.cpp', 'reduction/dense_reduction.cpp',
   'observe/step_timer.cpp', 'observe/trace_recorder.cpp',
-  'c_api/boundary.cpp', 'c_api/group.cpp', 'c_api/operations.cpp', 'c_api/reducer.cpp',
+  'c_api/boundary.cpp', 'c_api/group.cpp', 'c_api/reducer.cpp',
   'files/document.cpp', 'files/json.cpp', 'files/line_reader.cpp',
   'trace/parse.cpp', 'trace/trace.cpp',
   'tuning/bench_report.cpp', 'tuning/cost.cpp', 'tuning/cost_model_file.cpp', 'tuning/fastest_plan.cpp',
