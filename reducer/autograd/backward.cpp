@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "comm/base/buffer.hpp"
+#include "comm/device/host/reduce.hpp"
 #include "reducer/autograd/pass.hpp"
 
 namespace gradsync::detail::remote {
@@ -75,6 +77,29 @@ Message on_give_up(Contexts& contexts, const About& about, Message& /*request*/)
     record->drop_pass(about.pass);
   }
   return {};
+}
+
+/// The gradient of a loss with respect to itself.
+Tensor one_like(const Tensor& loss, DeviceContexts& devices) {
+  const Buffer& like = loss.buffer;
+  DeviceContext& device = devices.of(like.device);
+  const std::shared_ptr<void> memory = device.host_buffer(size_of(like.dtype));
+  double wide = 1;
+  float narrow = 1;
+  host::convert(like.dtype == DType::f64 ? Buffer{&wide, 1, DType::f64} : Buffer{&narrow, 1}, memory.get(), like.dtype);
+  return device.unstage({1, like.dtype, like.device, loss.shape}, {memory.get(), size_of(like.dtype), memory});
+}
+
+void complete(autograd::Root& root, const std::string& what, DeviceContexts& devices) {
+  const Buffer& buffer = root.tensor.buffer;
+  if (!root.tensor.edge.node) reject("{} has no edge, so nothing that needs a gradient led to it", what);
+  if (!is_floating(buffer.dtype)) reject("{} has the type {}", what, name_of(buffer.dtype));
+  if (!root.gradient) {
+    if (buffer.count != 1) reject("{} has {} elements, so its gradient must be given", what, buffer.count);
+    root.gradient = one_like(root.tensor, devices);
+  }
+  admit_gradient(what + "'s gradient", *root.gradient, devices);
+  require_like(buffer, root.gradient->buffer, *root.tensor.edge.node);
 }
 
 class Leader {
@@ -207,19 +232,25 @@ void serve_autograd(Contexts& contexts) {
   });
 }
 
-void lead_backward(Contexts& contexts, ContextId context, std::vector<autograd::Root> roots,
-                   Clock::time_point deadline) {
+void run_backward(Contexts& contexts, ContextId context, std::vector<autograd::Root> roots,
+                  std::optional<Timeout> timeout) {
+  Core& core = contexts.core();
+  core.settings().require_own_process();
+  const Clock::time_point deadline = core.client().deadline_for(timeout);
+  if (roots.empty()) reject("backward: there are no roots");
+  std::vector<Edge> edges;
+  for (autograd::Root& root : roots) {
+    complete(root, fmt::format("backward: root {}", edges.size()), core.devices());
+    edges.push_back(root.tensor.edge);
+  }
   Leader leader(contexts, context, deadline);
   const std::shared_ptr<void> in_context = contexts.enter({context});
-  std::vector<Edge> edges;
-  edges.reserve(roots.size());
-  for (const autograd::Root& root : roots) edges.push_back(root.tensor.edge);
   try {
     leader.explore(edges);
     leader.run(std::move(roots));
   } catch (...) {
     leader.give_up();
-    blame_self(contexts.core());
+    blame_self(core);
   }
 }
 

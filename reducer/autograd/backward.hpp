@@ -15,8 +15,8 @@ namespace gradsync::detail::remote {
 /// Registers the internal handlers.
 void serve_autograd(Contexts& contexts);
 
-/// The roots have their gradients.
-void lead_backward(Contexts& contexts, ContextId context, std::vector<autograd::Root> roots,
-                   Clock::time_point deadline);
+/// Implements `autograd::backward`, with this worker as the coordinator.
+void run_backward(Contexts& contexts, ContextId context, std::vector<autograd::Root> roots,
+                  std::optional<Timeout> timeout);
 
 }  // namespace gradsync::detail::remote

@@ -1,7 +1,5 @@
 #include "reducer/autograd/contexts.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "comm/base/buffer.hpp"
@@ -98,14 +96,10 @@ std::shared_ptr<Record> Contexts::require(ContextId id) const {
   return record;
 }
 
-std::optional<ContextId> Contexts::current_locked() const {
-  const auto [first, last] = entered_.equal_range(thread_number());
-  return first == last ? std::nullopt : std::optional(std::prev(last)->second);
-}
-
 std::optional<ContextId> Contexts::current() const {
   const std::lock_guard lock(mutex_);
-  return current_locked();
+  const auto [first, last] = entered_.equal_range(thread_number());
+  return first == last ? std::nullopt : std::optional(std::prev(last)->second);
 }
 
 std::size_t Contexts::size() const {
@@ -114,9 +108,9 @@ std::size_t Contexts::size() const {
 }
 
 Scope Contexts::contact(int callee) {
-  const std::lock_guard lock(mutex_);
-  const std::optional<ContextId> id = current_locked();
+  const std::optional<ContextId> id = current();
   if (!id) return {};
+  const std::lock_guard lock(mutex_);
   const auto found = held_.find(*id);
   // The callee would never be told of the end, so it must not begin to hold the context.
   if (found == held_.end()) return {*id, true};

@@ -56,9 +56,6 @@ class Contexts final : public Tracker {
     std::set<int> contacted;
   };
 
-  /// Needs the lock.
-  std::optional<ContextId> current_locked() const;
-
   Core& core_;
   mutable std::mutex mutex_;
   std::map<ContextId, Held> held_;
