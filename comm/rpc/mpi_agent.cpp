@@ -9,7 +9,7 @@
 #include "comm/bootstrap/mpi/rendezvous.hpp"
 #include "comm/health/context.hpp"
 #include "comm/rpc/core.hpp"
-#include "comm/rpc/mpi_wire.hpp"
+#include "comm/rpc/mpi_transport.hpp"
 
 namespace gradsync {
 namespace detail::remote {

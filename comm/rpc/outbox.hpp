@@ -6,7 +6,7 @@
 #include <mutex>
 #include <tuple>
 
-#include "comm/rpc/wire.hpp"
+#include "comm/rpc/transport.hpp"
 
 namespace gradsync::detail::remote {
 

@@ -10,7 +10,7 @@
 #include <set>
 
 #include "comm/rpc/core.hpp"
-#include "reducer/autograd/record.hpp"
+#include "reducer/autograd/context_state.hpp"
 
 namespace gradsync::detail::remote {
 

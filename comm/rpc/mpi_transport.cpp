@@ -10,7 +10,7 @@
 //
 // An empty message *ends* one direction of a pair, and is answered in kind, as TCP's FIN is. A worker that has seen all
 // its peers' ends has no request pending and nothing on its way to it, so it can free the communicator.
-#include "comm/rpc/mpi_wire.hpp"
+#include "comm/rpc/mpi_transport.hpp"
 
 #include <fmt/format.h>
 #include <unistd.h>

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "comm/rpc/wire.hpp"
+#include "comm/rpc/transport.hpp"
 
 namespace gradsync::detail::remote {
 
