@@ -27,10 +27,10 @@ DeviceMap Client::map_to(int worker) const {
 
 Clock::time_point Client::deadline_for(std::optional<Timeout> timeout) const {
   const auto now = Clock::now();
-  const Server::Serving* serving = server_.serving();
-  if (timeout || serving == nullptr) return now + checked_timeout(timeout.value_or(settings_.timeout));
+  const Server::CurrentRequest* current_request = server_.current_request();
+  if (timeout || current_request == nullptr) return now + checked_timeout(timeout.value_or(settings_.timeout));
   // The innermost call times out first, so the error that comes back names the worker that is really late.
-  const Clock::duration left = std::max(serving->deadline - now, Clock::duration(0));
+  const Clock::duration left = std::max(current_request->deadline - now, Clock::duration(0));
   return now + left - std::min<Clock::duration>(left / 8, std::chrono::milliseconds(250));
 }
 
@@ -38,20 +38,20 @@ std::shared_ptr<Call> Client::call(CallSpec spec) {
   require_worker("call", spec.worker);
   server_.start();
   Tracker* const tracker = marshaller_.tracker();
-  const Scope scope = tracker == nullptr || spec.internal ? Scope() : tracker->contact(spec.worker);
-  const Server::Serving* serving = server_.serving();
-  auto made = std::make_shared<Call>(0, spec.handler, Route{spec.worker, spec.map, scope}, Clock::now(), spec.deadline,
-                                     std::move(spec.on_done), !spec.internal);
+  const ContextRef context = tracker == nullptr || spec.internal ? ContextRef() : tracker->record_call(spec.worker);
+  const Server::CurrentRequest* current_request = server_.current_request();
+  auto made = std::make_shared<Call>(0, spec.handler, Route{spec.worker, spec.map, context}, Clock::now(),
+                                     spec.deadline, std::move(spec.on_done), !spec.internal);
   Packet packet{.peer = spec.worker,
                 .envelope = {.handler = std::move(spec.handler),
                              .internal = spec.internal,
-                             .depth = serving == nullptr ? 0 : serving->depth + (spec.internal ? 0 : 1),
+                             .depth = current_request == nullptr ? 0 : current_request->depth + (spec.internal ? 0 : 1),
                              .map = spec.map,
-                             .scope = scope},
+                             .context = context},
                 .deadline = spec.deadline};
-  marshaller_.describe(packet, spec.request, spec.map, scope);
-  if (std::optional<Fault> hopeless = add(made)) {
-    finish(made->id, {.fault = std::move(hopeless)});
+  marshaller_.describe(packet, spec.request, spec.map, context);
+  if (std::optional<Fault> known_failure = add(made)) {
+    finish(made->id, {.fault = std::move(known_failure)});
   } else {
     send(*made, std::move(packet), std::move(spec.request.tensors));
   }
@@ -64,22 +64,22 @@ std::optional<Fault> Client::add(const std::shared_ptr<Call>& call) {
   call->id = ++calls_made_;
   calls_.emplace_hint(calls_.end(), call->id, call);
   deadlines_.emplace_hint(deadlines_.end(), call->deadline, call->id);
-  const auto loss = losses_.find(call->route.peer);
-  return failure_ || loss == losses_.end() ? failure_ : loss->second;
+  const auto departure = departures_.find(call->route.peer);
+  return failure_ || departure == departures_.end() ? failure_ : departure->second;
 }
 
 void Client::send(Call& call, Packet packet, std::vector<Tensor> tensors) {
   Envelope& envelope = packet.envelope;
   try {
     if (!envelope.internal &&
-        !flow_control_.enter(call.id, packet.peer, envelope.depth, envelope.size_bytes(), call.deadline)) {
+        !flow_control_.acquire(call.id, packet.peer, envelope.depth, envelope.size_bytes(), call.deadline)) {
       return expire(call);
     }
     call.waits_for_room = false;
     // Copies are made only now, so that the window bounds them too.
     marshaller_.stage(packet, std::move(tensors));
   } catch (const std::exception& error) {
-    flow_control_.leave(call.id);
+    flow_control_.release(call.id);
     const std::string text = fmt::format("{} could not send the call of {:?}: {}", settings_.name(settings_.rank),
                                          call.handler, error.what());
     return finish(call.id, {.fault = Fault{text, settings_.rank}});
@@ -102,7 +102,7 @@ const Delivery& Client::wait(const Call& call) {
 
 void Client::receive(Packet packet) {
   const Envelope& envelope = packet.envelope;
-  flow_control_.leave(envelope.call);
+  flow_control_.release(envelope.call);
   if (envelope.kind == Envelope::Kind::reply) finish(envelope.call, marshaller_.unpack(packet));
   if (envelope.kind == Envelope::Kind::fault) finish(envelope.call, {.fault = envelope.fault});
 }
@@ -130,16 +130,16 @@ void Client::expire_overdue() {
 
 void Client::expire(const Call& call) {
   const int callee = call.route.peer;
-  const auto time_out = [&](int late, std::string_view cause) {
+  const auto time_out = [&](int culprit, std::string_view cause) {
     const std::string text =
         fmt::format("the call of {:?} timed out after {:.3g} s: {} {}", call.handler,
-                    std::chrono::duration<double>(call.deadline - call.made).count(), settings_.name(late), cause);
-    finish(call.id, {.fault = Fault{text, late, true}});
+                    std::chrono::duration<double>(call.deadline - call.made).count(), settings_.name(culprit), cause);
+    finish(call.id, {.fault = Fault{text, culprit, true}});
   };
   // The caller and the progress thread may both get here, and only one of them would find the staged request.
   std::call_once(call.expiry, [&] {
     if (outbox_.withdraw(callee, call.id)) {
-      flow_control_.leave(call.id);
+      flow_control_.release(call.id);
       time_out(settings_.rank, "has not sent it, because the stream of one of its tensors is still busy");
     } else if (!call.waits_for_room) {
       time_out(callee, "has not answered");
@@ -163,13 +163,13 @@ void Client::abort_calls(std::unique_lock<std::mutex> lock, const Fault& fault, 
   }
 }
 
-void Client::lose(const Fault& loss) {
+void Client::fail_calls_to(const Fault& departure) {
   std::unique_lock lock(mutex_);
-  losses_.emplace(loss.worker, loss);
-  abort_calls(std::move(lock), loss, loss.worker);
+  departures_.emplace(departure.worker, departure);
+  abort_calls(std::move(lock), departure, departure.worker);
 }
 
-void Client::fail(const Fault& failure) {
+void Client::fail_all(const Fault& failure) {
   std::unique_lock lock(mutex_);
   failure_ = failure;
   abort_calls(std::move(lock), failure);

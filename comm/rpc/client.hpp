@@ -71,9 +71,9 @@ class Client {
   void receive(Packet packet);
   void expire_overdue();
   /// Fails the calls to `loss.worker`, and later ones.
-  void lose(const Fault& loss);
+  void fail_calls_to(const Fault& departure);
   /// Fails all calls, and later ones.
-  void fail(const Fault& failure);
+  void fail_all(const Fault& failure);
   /// Fails all calls, and rejects later ones.
   void close();
   [[nodiscard]] Status status() const;
@@ -101,7 +101,7 @@ class Client {
   std::set<std::pair<Clock::time_point, std::uint64_t>> deadlines_;
   std::uint64_t calls_made_ = 0;
   Clock::time_point last_active_{};
-  std::map<int, Fault> losses_;
+  std::map<int, Fault> departures_;
   std::optional<Fault> failure_;
   bool closed_ = false;
 };

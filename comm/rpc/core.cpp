@@ -7,8 +7,8 @@
 
 namespace gradsync::detail::remote {
 
-std::shared_ptr<Core> Core::open(std::unique_ptr<Wire> wire, Settings settings) {
-  auto core = std::make_shared<Core>(std::move(wire), std::move(settings));
+std::shared_ptr<Core> Core::open(std::unique_ptr<Transport> transport, Settings settings) {
+  auto core = std::make_shared<Core>(std::move(transport), std::move(settings));
   try {
     core->stop_watcher_ = watch_for_stops();
     core->server_.open(core);
@@ -17,19 +17,19 @@ std::shared_ptr<Core> Core::open(std::unique_ptr<Wire> wire, Settings settings) 
     const std::string reason = fmt::format("its agent could not start a thread: {}", error.what());
     core->termination_.leave(reason);
     core->server_.close();
-    core->wire_->close();
+    core->transport_->close();
     throw GroupError(fmt::format("start-up failed on {}: {}", core->name(core->rank()), reason), {core->rank()});
   }
   return core;
 }
 
 void Core::make_progress() {
-  pthread_setname_np(pthread_self(), "gradsync-calls");
+  pthread_setname_np(pthread_self(), "gradsync-rpc");
   try {
     Disposal disposal;
     Clock::time_point next_tick;
     for (Backoff backoff; !stopping_;) {
-      if (poll() || wire_->busy()) backoff = {};
+      if (poll() || transport_->busy()) backoff = {};
       if (const auto now = Clock::now(); now >= next_tick) {
         client_.expire_overdue();
         server_.report_long_handlers();
@@ -41,18 +41,18 @@ void Core::make_progress() {
     }
   } catch (...) {
     const Fault fault = Fault::caught(rank());
-    client_.fail({fmt::format("the agent of {} has failed: {}", name(rank()), fault.text), rank()});
+    client_.fail_all({fmt::format("the agent of {} has failed: {}", name(rank()), fault.text), rank()});
     termination_.leave("its agent has failed: " + fault.text);
   }
-  wire_->close();
+  transport_->close();
   stopped_.set_value();
 }
 
 bool Core::poll() {
-  devices_.sweep();
+  devices_.release_finished();
   outbox_->flush();
-  std::vector<Packet> arrived = wire_->poll(
-      [&](const Description& tensor) { return devices_.of(tensor.device).host_buffer(tensor.size_bytes()); });
+  std::vector<Packet> arrived = transport_->poll(
+      [&](const TensorInfo& tensor) { return devices_.of(tensor.device).host_buffer(tensor.size_bytes()); });
   for (Packet& packet : arrived) {
     switch (packet.envelope.kind) {
       case Envelope::Kind::request: server_.receive(std::move(packet)); break;
@@ -67,7 +67,8 @@ bool Core::poll() {
 
 void Core::shut_down(std::optional<Timeout> timeout) {
   const Timeout limit = checked_timeout(timeout.value_or(settings_.timeout));
-  if (server_.serving() != nullptr) reject("shutdown: a handler cannot call it, since it would wait for itself");
+  if (server_.current_request() != nullptr)
+    reject("shutdown: a handler cannot call it, since it would wait for itself");
   if (ending_.exchange(true)) return;
   try {
     server_.start();
@@ -95,7 +96,7 @@ void Core::shut_down_quietly() noexcept {
 
 void Core::close() {
   client_.close();
-  if (Tracker* const tracker = marshaller_.tracker(); tracker != nullptr) tracker->forget_all();
+  if (Tracker* const tracker = marshaller_.tracker(); tracker != nullptr) tracker->release_all();
   server_.close();
   outbox_->close();
   stopping_ = true;

@@ -14,8 +14,9 @@ namespace gradsync::detail::remote {
 class Core : public std::enable_shared_from_this<Core> {
  public:
   /// Starts the progress thread, which holds the core until it is shut down.
-  static std::shared_ptr<Core> open(std::unique_ptr<Wire> wire, Settings settings);
-  Core(std::unique_ptr<Wire> wire, Settings settings) : settings_(std::move(settings)), wire_(std::move(wire)) {}
+  static std::shared_ptr<Core> open(std::unique_ptr<Transport> transport, Settings settings);
+  Core(std::unique_ptr<Transport> transport, Settings settings)
+      : settings_(std::move(settings)), transport_(std::move(transport)) {}
 
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] int rank() const { return settings_.rank; }
@@ -36,10 +37,10 @@ class Core : public std::enable_shared_from_this<Core> {
   void close();
 
   const Settings settings_;
-  const std::unique_ptr<Wire> wire_;
+  const std::unique_ptr<Transport> transport_;
   DeviceContexts devices_{settings_.timeout};
   Marshaller marshaller_{settings_, devices_};
-  const std::shared_ptr<Outbox> outbox_ = std::make_shared<Outbox>(*wire_);
+  const std::shared_ptr<Outbox> outbox_ = std::make_shared<Outbox>(*transport_);
   Server server_{settings_, devices_, marshaller_, *outbox_};
   Client client_{settings_, marshaller_, *outbox_, server_};
   TerminationDetector termination_{settings_, *outbox_, client_, server_};

@@ -26,24 +26,24 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
 
   ~CudaContext() override {
     // What a stream has not passed by now cannot be freed safely.
-    for (auto& [stream, kept] : kept_) {
-      for (Kept& one : kept) {
-        if (!has_passed(one)) keep_forever(std::move(one.owner));
+    for (auto& [stream, pending] : pending_) {
+      for (PendingRelease& one : pending) {
+        if (!is_finished(one)) keep_forever(std::move(one.owner));
       }
     }
   }
 
   std::shared_ptr<void> allocate(std::size_t size_bytes, Stream stream) override {
     const cuda::DeviceScope scope(device_);
-    sweep();
+    release_finished();
     return in_use_on(stream, memory_->take(size_bytes));
   }
 
-  void hand_over(Tensor& tensor, Stream stream) override {
+  void move_to_stream(Tensor& tensor, Stream stream) override {
     const cuda::DeviceScope scope(device_);
     if (tensor.stream != stream) order(stream_of(tensor), stream);
     tensor.stream = stream;
-    const InUse* guard = std::get_deleter<InUse>(tensor.owner);
+    const DeferredRelease* guard = std::get_deleter<DeferredRelease>(tensor.owner);
     if (!has_owner(tensor) || (guard != nullptr && guard->stream == stream)) return;
     tensor.owner = in_use_on(stream, guard != nullptr ? tensor.owner : Disposal::foreign(tensor.owner));
   }
@@ -55,7 +55,7 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
     cuda::check(kernels::sum_in_order(terms, cuda::kernel_type(a.dtype), {cuda::native(stream)}), "adding gradients");
   }
 
-  void visit(const std::function<void()>& work) override {
+  void run_on_device(const std::function<void()>& work) override {
     const cuda::DeviceScope scope(device_);
     work();
   }
@@ -65,15 +65,15 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
     const std::size_t length = size_bytes(tensor.buffer);
     const std::shared_ptr<void> staged = host_buffer(length);
     const Stream producer = stream_of(tensor);
-    const std::shared_ptr<Exit> exit = exit_for(producer);
-    const Stream outbound = exit->stream.view();
+    const std::shared_ptr<Outbound> lease = outbound_for(producer);
+    const Stream outbound = lease->stream.view();
     order(producer, outbound);
     copy(staged.get(), tensor.buffer.data, length, outbound);
     if (may_change) order(outbound, producer);
     if (!packet.on_copied) packet.on_copied = std::make_shared<OnRelease>();
-    keep_until_passed(outbound, std::make_shared<std::vector<std::shared_ptr<void>>>(
-                                    std::vector<std::shared_ptr<void>>{tensor.owner, staged, exit, packet.on_copied}));
-    packet.parts.push_back({staged.get(), length, staged});
+    release_after(outbound, std::make_shared<std::vector<std::shared_ptr<void>>>(
+                                std::vector<std::shared_ptr<void>>{tensor.owner, staged, lease, packet.on_copied}));
+    packet.payloads.push_back({staged.get(), length, staged});
   }
 
   std::shared_ptr<void> host_buffer(std::size_t size_bytes) override {
@@ -81,50 +81,50 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
     return pinned_->take(size_bytes);
   }
 
-  Tensor unstage(const Description& description, const Part& received) override {
+  Tensor unstage(const TensorInfo& description, const Payload& received) override {
     const cuda::DeviceScope scope(device_);
     const Stream inbound = inbound_.view();
     const std::shared_ptr<void> memory = allocate(received.size_bytes, inbound);
     copy(memory.get(), received.data, received.size_bytes, inbound);
-    keep_until_passed(inbound, received.owner);
+    release_after(inbound, received.owner);
     return {{memory.get(), description.count, description.dtype, device_}, memory, description.shape, inbound};
   }
 
-  void sweep() override {
+  void release_finished() override {
     // Dropped outside the lock: an owner may have another stream to wait for.
     std::vector<std::shared_ptr<void>> done;
     const std::lock_guard lock(mutex_);
-    for (auto stream = kept_.begin(); stream != kept_.end();) {
-      std::deque<Kept>& kept = stream->second;
-      for (; !kept.empty() && kept.front().event.reached(); kept.pop_front()) {
-        done.push_back(std::move(kept.front().owner));
-        spare_events_.push_back(std::move(kept.front().event));
+    for (auto stream = pending_.begin(); stream != pending_.end();) {
+      std::deque<PendingRelease>& pending = stream->second;
+      for (; !pending.empty() && pending.front().event.reached(); pending.pop_front()) {
+        done.push_back(std::move(pending.front().owner));
+        spare_events_.push_back(std::move(pending.front().event));
       }
-      stream = kept.empty() ? kept_.erase(stream) : std::next(stream);
+      stream = pending.empty() ? pending_.erase(stream) : std::next(stream);
     }
   }
 
  private:
   /// An outbound stream. It serves one producer at a time, so that a slow one holds up no other's tensors.
-  struct Exit {
+  struct Outbound {
     cuda::OwnedStream stream;
     Stream producer;
   };
 
-  struct Kept {
+  struct PendingRelease {
     cuda::Event event;
     std::shared_ptr<void> owner;
   };
 
   /// A deleter that holds on to an owner for the work that the stream has by then.
-  struct InUse {
+  struct DeferredRelease {
     std::weak_ptr<CudaContext> context;
     Stream stream;
     std::shared_ptr<void> held;
 
     void operator()(void* /*data*/) {
       const std::shared_ptr<void> released = std::move(held);
-      if (const auto alive = context.lock()) alive->keep_until_passed(stream, released);
+      if (const auto alive = context.lock()) alive->release_after(stream, released);
     }
   };
 
@@ -134,9 +134,9 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
         std::numeric_limits<std::size_t>::max());
   }
 
-  static bool has_passed(const Kept& kept) {
+  static bool is_finished(const PendingRelease& pending) {
     try {
-      return kept.event.reached();
+      return pending.event.reached();
     } catch (const std::exception&) {
       return false;
     }
@@ -153,23 +153,24 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
     ordering_.make_stream_wait(then);
   }
 
-  std::shared_ptr<Exit> exit_for(Stream producer) {
+  std::shared_ptr<Outbound> outbound_for(Stream producer) {
     const std::lock_guard lock(mutex_);
-    auto found = std::ranges::find(exits_, producer, &Exit::producer);
-    if (found == exits_.end()) found = std::ranges::find(exits_, 1, &std::shared_ptr<Exit>::use_count);
-    const std::shared_ptr<Exit>& exit = found == exits_.end() ? exits_.emplace_back(std::make_shared<Exit>()) : *found;
-    exit->producer = producer;
-    return exit;
+    auto found = std::ranges::find(outbounds_, producer, &Outbound::producer);
+    if (found == outbounds_.end()) found = std::ranges::find(outbounds_, 1, &std::shared_ptr<Outbound>::use_count);
+    const std::shared_ptr<Outbound>& lease =
+        found == outbounds_.end() ? outbounds_.emplace_back(std::make_shared<Outbound>()) : *found;
+    lease->producer = producer;
+    return lease;
   }
 
   /// Holds `owner` until `stream` has done the work that it has been given so far.
-  void keep_until_passed(Stream stream, const std::shared_ptr<void>& owner) noexcept {
+  void release_after(Stream stream, const std::shared_ptr<void>& owner) noexcept {
     try {
       const cuda::DeviceScope scope(device_);
       const std::lock_guard lock(mutex_);
       if (spare_events_.empty()) spare_events_.emplace_back();
       spare_events_.back().record(stream);
-      kept_[stream.handle()].push_back({std::move(spare_events_.back()), owner});
+      pending_[stream.handle()].push_back({std::move(spare_events_.back()), owner});
       spare_events_.pop_back();
     } catch (const std::exception&) {
       keep_forever(owner);
@@ -177,7 +178,7 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
   }
 
   std::shared_ptr<void> in_use_on(Stream stream, const std::shared_ptr<void>& owner) {
-    return {owner.get(), InUse{weak_from_this(), stream, owner}};
+    return {owner.get(), DeferredRelease{weak_from_this(), stream, owner}};
   }
 
   Device device_;
@@ -188,9 +189,9 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
   std::mutex mutex_;
   cuda::Event ordering_;
   std::vector<cuda::Event> spare_events_;
-  std::vector<std::shared_ptr<Exit>> exits_;
+  std::vector<std::shared_ptr<Outbound>> outbounds_;
   /// By stream, oldest first.
-  std::map<void*, std::deque<Kept>> kept_;
+  std::map<void*, std::deque<PendingRelease>> pending_;
 };
 
 }  // namespace

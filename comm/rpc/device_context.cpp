@@ -25,28 +25,28 @@ std::shared_ptr<void> allocate_host_block(std::size_t size_bytes) {
 class HostContext final : public DeviceContext {
  public:
   std::shared_ptr<void> allocate(std::size_t size_bytes, Stream /*stream*/) override { return host_buffer(size_bytes); }
-  void hand_over(Tensor& tensor, Stream stream) override { tensor.stream = stream; }
+  void move_to_stream(Tensor& tensor, Stream stream) override { tensor.stream = stream; }
 
   void add(const Buffer& a, const Buffer& b, void* sum, Stream /*stream*/) override {
     const std::array<const void*, 2> terms{a.data, b.data};
     host::reduce({.sources = terms, .from = a.dtype, .destinations = {&sum, 1}, .to = a.dtype, .count = a.count});
   }
 
-  void visit(const std::function<void()>& work) override { work(); }
+  void run_on_device(const std::function<void()>& work) override { work(); }
 
   void stage(const Tensor& tensor, bool may_change, Packet& packet) override {
     const std::size_t length = size_bytes(tensor.buffer);
-    if (!may_change && length > kMostInlineBytes) {
-      return packet.parts.push_back({tensor.buffer.data, length, tensor.owner, true});
+    if (!may_change && length > kMaxInlineBytes) {
+      return packet.payloads.push_back({tensor.buffer.data, length, tensor.owner, true});
     }
     const std::shared_ptr<void> copy = host_buffer(length);
     if (length > 0) std::memcpy(copy.get(), tensor.buffer.data, length);
-    packet.parts.push_back({copy.get(), length, copy});
+    packet.payloads.push_back({copy.get(), length, copy});
   }
 
   std::shared_ptr<void> host_buffer(std::size_t size_bytes) override { return pool_->take(size_bytes); }
 
-  Tensor unstage(const Description& description, const Part& received) override {
+  Tensor unstage(const TensorInfo& description, const Payload& received) override {
     return {{received.data, description.count, description.dtype}, received.owner, description.shape, Stream()};
   }
 
@@ -83,7 +83,7 @@ Tensor DeviceContexts::allocate(std::size_t count, DType dtype, Device device) {
   return {.buffer = {memory.get(), count, dtype, device}, .owner = memory, .stream = stream};
 }
 
-void DeviceContexts::admit(std::string_view what, Tensor& tensor) {
+void DeviceContexts::check_tensor(std::string_view what, Tensor& tensor) {
   const Device device = tensor.buffer.device;
   check_buffer(what, tensor.buffer);
   of(device);
@@ -96,14 +96,14 @@ void DeviceContexts::to_current_stream(Tensor& tensor) {
   const Device device = tensor.buffer.device;
   const Stream stream = current_stream(device);
   require_plain_stream("receiving a tensor", device, stream);
-  of(device).hand_over(tensor, stream);
+  of(device).move_to_stream(tensor, stream);
 }
 
-void DeviceContexts::sweep() {
+void DeviceContexts::release_finished() {
   std::unique_lock lock(mutex_);
   const auto devices = devices_;
   lock.unlock();
-  for (const auto& [index, context] : devices) context->sweep();
+  for (const auto& [index, context] : devices) context->release_finished();
 }
 
 void require_plain_stream(std::string_view what, Device device, Stream stream) {

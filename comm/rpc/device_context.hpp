@@ -20,11 +20,11 @@ class DeviceContext {
   /// For use on `stream`.
   virtual std::shared_ptr<void> allocate(std::size_t size_bytes, Stream stream) = 0;
   /// Makes `stream` wait for the tensor, and keeps its memory from being reused until `stream` is done with it.
-  virtual void hand_over(Tensor& tensor, Stream stream) = 0;
+  virtual void move_to_stream(Tensor& tensor, Stream stream) = 0;
   /// Of floating-point elements. `sum` may be one of the terms.
   virtual void add(const Buffer& a, const Buffer& b, void* sum, Stream stream) = 0;
   /// Calls `work` with this as CUDA's current device.
-  virtual void visit(const std::function<void()>& work) = 0;
+  virtual void run_on_device(const std::function<void()>& work) = 0;
 
   /// Adds a part to `packet`, and starts to bring the elements to where MPI can read them. If the tensor `may_change`,
   /// they are read before whatever is done next on this thread, or on the tensor's stream.
@@ -32,10 +32,10 @@ class DeviceContext {
   /// Where MPI should put elements that are bound for this device.
   virtual std::shared_ptr<void> host_buffer(std::size_t size_bytes) = 0;
   /// Starts to bring them here from there, on a stream of this context's own.
-  virtual Tensor unstage(const Description& description, const Part& received) = 0;
+  virtual Tensor unstage(const TensorInfo& description, const Payload& received) = 0;
 
   /// Lets go of the memory that streams are done with, and returns whether that was all.
-  virtual void sweep() {}
+  virtual void release_finished() {}
 };
 
 std::shared_ptr<DeviceContext> make_cuda_context(Device device, Timeout timeout);
@@ -49,9 +49,9 @@ class DeviceContexts {
   DeviceContext& of(Device device);
   Tensor allocate(std::size_t count, DType dtype, Device device);
   /// Rejects a tensor that cannot be what it claims, and else fills in its stream. `what` begins the message.
-  void admit(std::string_view what, Tensor& tensor);
+  void check_tensor(std::string_view what, Tensor& tensor);
   void to_current_stream(Tensor& tensor);
-  void sweep();
+  void release_finished();
 
  private:
   Timeout timeout_;

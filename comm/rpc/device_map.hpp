@@ -13,8 +13,8 @@ namespace gradsync::detail::remote {
 
 /// Rejects a map that has a device twice on one side.
 inline void require_reversible(const rpc::DeviceMap& map) {
-  constexpr std::size_t kMostPairs = 256;
-  if (map.size() > kMostPairs) reject("a device map has {} pairs, more than the limit of {}", map.size(), kMostPairs);
+  constexpr std::size_t kMaxPairs = 256;
+  if (map.size() > kMaxPairs) reject("a device map has {} pairs, more than the limit of {}", map.size(), kMaxPairs);
   for (auto pair = map.begin(); pair != map.end(); ++pair) {
     if (pair->to.index() < 0) reject("the device map leads to {}", describe(pair->to));
     for (auto earlier = map.begin(); earlier != pair; ++earlier) {

@@ -12,21 +12,21 @@ namespace gradsync::detail::remote {
 
 void fields(auto& archive, rpc::DevicePair& pair) { archive(pair.from, pair.to); }
 
-void fields(auto& archive, Description& tensor) {
-  archive(tensor.count, tensor.dtype, tensor.device, tensor.shape, tensor.origin);
+void fields(auto& archive, TensorInfo& tensor) {
+  archive(tensor.count, tensor.dtype, tensor.device, tensor.shape, tensor.send_id);
 }
 
 void fields(auto& archive, Envelope& envelope) {
   archive(envelope.kind, envelope.call, envelope.bytes, envelope.tensors);
   archive(envelope.handler, envelope.internal, envelope.depth, envelope.left_us, envelope.map);
-  archive(envelope.scope.id, envelope.scope.ended);
+  archive(envelope.context.id, envelope.context.ended);
   archive(envelope.fault.text, envelope.fault.worker, envelope.fault.timed_out);
   archive(envelope.detached_bytes, envelope.has_trailer);
 }
 
 namespace {
 
-bool shape_fits(const Description& tensor) {
+bool shape_fits(const TensorInfo& tensor) {
   // In f64, which cannot overflow here and is exact for every count within the limit.
   double product = 1;
   for (const std::int64_t length : tensor.shape) product *= static_cast<double>(length);
@@ -45,9 +45,9 @@ void Fault::raise() const {
 }
 
 Fault Fault::caught(int worker) {
-  constexpr std::size_t kMostTextBytes = 64 << 10;
+  constexpr std::size_t kMaxTextBytes = 64 << 10;
   const auto text_of = [&](const std::exception& error) {
-    return std::string(std::string_view(error.what()).substr(0, kMostTextBytes));
+    return std::string(std::string_view(error.what()).substr(0, kMaxTextBytes));
   };
   try {
     throw;
@@ -62,7 +62,7 @@ Fault Fault::caught(int worker) {
 
 std::size_t Envelope::size_bytes() const {
   std::size_t total = bytes.size();
-  for (const Description& tensor : tensors) total += tensor.size_bytes();
+  for (const TensorInfo& tensor : tensors) total += tensor.size_bytes();
   return total;
 }
 
@@ -74,7 +74,7 @@ void validate(const Envelope& envelope) {
   require_at_most(rpc::kMostDepth, static_cast<std::size_t>(envelope.depth) + 1, "nested calls");
   require_reversible(envelope.map);
   std::size_t total_bytes = 0;
-  for (std::size_t index = 0; const Description& tensor : envelope.tensors) {
+  for (std::size_t index = 0; const TensorInfo& tensor : envelope.tensors) {
     require_at_most(rpc::kMostTensorBytes, tensor.count, "elements in a tensor");
     require_at_most(rpc::kMostDimensions, tensor.shape.size(), "dimensions");
     if (!shape_fits(tensor)) {
@@ -86,9 +86,9 @@ void validate(const Envelope& envelope) {
   require_at_most(rpc::kMostTensorBytes, total_bytes, "bytes of tensors in a message");
 }
 
-std::string seal(const Envelope& envelope) { return to_bytes(envelope); }
+std::string serialize(const Envelope& envelope) { return to_bytes(envelope); }
 
-Envelope unseal(std::string_view bytes) {
+Envelope deserialize(std::string_view bytes) {
   auto envelope = from_bytes<Envelope>(bytes);
   validate(envelope);
   return envelope;

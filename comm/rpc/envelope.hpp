@@ -21,8 +21,8 @@ using rpc::Tensor;
 /// Workers compare it at start-up. It changes with anything here, or in the messages of reducer/autograd/.
 inline constexpr int kProtocol = 2;
 /// Up to this size, copying is cheaper than what it saves.
-inline constexpr std::size_t kMostInlineBytes = std::size_t{64} << 10;
-inline constexpr std::size_t kMostEnvelopeBytes = std::size_t{1} << 20;
+inline constexpr std::size_t kMaxInlineBytes = std::size_t{64} << 10;
+inline constexpr std::size_t kMaxEnvelopeBytes = std::size_t{1} << 20;
 
 /// Why a call has failed.
 struct Fault {
@@ -36,7 +36,7 @@ struct Fault {
 };
 
 /// The context that a call was made in. Only the `Tracker` knows what that means.
-struct Scope {
+struct ContextRef {
   /// 0 for none.
   std::uint64_t id = 0;
   bool ended = false;
@@ -46,13 +46,13 @@ struct Scope {
 inline constexpr std::uint64_t kNoGradient = 0;
 inline constexpr std::uint64_t kUntracked = ~std::uint64_t{0};
 
-struct Description {
+struct TensorInfo {
   std::size_t count = 0;
   DType dtype = DType::f32;
   /// On the worker that receives it.
   Device device{};
   std::vector<std::int64_t> shape{};
-  std::uint64_t origin = kNoGradient;
+  std::uint64_t send_id = kNoGradient;
 
   [[nodiscard]] std::size_t size_bytes() const { return count * size_of(dtype); }
 };
@@ -67,9 +67,9 @@ struct Envelope {
     /// The sender is still at work.
     heartbeat,
     /// The sender has nothing in flight, and has made calls since it last said so.
-    quiet_again,
+    idle_after_calls,
     /// The sender has nothing in flight, and has made no calls since it last said so.
-    quiet_still,
+    still_idle,
     /// The sender has closed.
     gone,
   };
@@ -78,7 +78,7 @@ struct Envelope {
   /// The caller's number for the call.
   std::uint64_t call = 0;
   std::string bytes{};
-  std::vector<Description> tensors{};
+  std::vector<TensorInfo> tensors{};
 
   // Of a request.
   std::string handler{};
@@ -88,7 +88,7 @@ struct Envelope {
   /// Until the sender's deadline, in a notice too. The workers' clocks are never compared.
   std::int64_t left_us = 0;
   DeviceMap map{};
-  Scope scope{};
+  ContextRef context{};
 
   Fault fault{};
 
@@ -102,7 +102,7 @@ struct Envelope {
 };
 
 /// A tensor's elements in host memory.
-struct Part {
+struct Payload {
   void* data = nullptr;
   std::size_t size_bytes = 0;
   std::shared_ptr<void> owner{};
@@ -125,7 +125,7 @@ struct OnRelease {
 struct Packet {
   int peer = 0;
   Envelope envelope{};
-  std::vector<Part> parts{};
+  std::vector<Payload> payloads{};
 
   /// A request's deadline, on the caller.
   Clock::time_point deadline{};
@@ -140,8 +140,8 @@ struct Packet {
 /// Rejects an envelope that is past a limit or contradicts itself. Both ends call it.
 void validate(const Envelope& envelope);
 
-std::string seal(const Envelope& envelope);
+std::string serialize(const Envelope& envelope);
 /// Throws unless `bytes` are a valid envelope.
-Envelope unseal(std::string_view bytes);
+Envelope deserialize(std::string_view bytes);
 
 }  // namespace gradsync::detail::remote

@@ -21,7 +21,7 @@
 namespace gradsync::detail::remote {
 
 /// What a request counts for at least, which covers its bookkeeping at both ends.
-inline constexpr std::size_t kLeastRequestBytes = 4096;
+inline constexpr std::size_t kMinRequestBytes = 4096;
 
 /// Thread-safe.
 class FlowControl {
@@ -29,29 +29,29 @@ class FlowControl {
   explicit FlowControl(std::size_t window_bytes) : window_bytes_(window_bytes) {}
 
   /// Waits for room. Returns false at the deadline, or once the callee is closed.
-  bool enter(std::uint64_t call, int callee, int depth, std::size_t size_bytes, Clock::time_point deadline) {
+  bool acquire(std::uint64_t call, int callee, int depth, std::size_t size_bytes, Clock::time_point deadline) {
     std::unique_lock lock(mutex_);
     Window& window = windows_[{callee, depth}];
     const auto has_room = [&] { return window.used_bytes < window_bytes_; };
     bool in_time = true;
-    if (!window.line.empty() || !has_room()) {
-      const auto own = window.line.emplace(window.line.end());
-      in_time = own->wait_until(lock, deadline,
-                                [&] { return closed_.contains(callee) || (own == window.line.begin() && has_room()); });
-      window.line.erase(own);
+    if (!window.waiters.empty() || !has_room()) {
+      const auto own = window.waiters.emplace(window.waiters.end());
+      in_time = own->wait_until(
+          lock, deadline, [&] { return closed_.contains(callee) || (own == window.waiters.begin() && has_room()); });
+      window.waiters.erase(own);
     }
-    const bool enters = in_time && !closed_.contains(callee);
-    if (enters) {
-      const Entry entry{&window, std::max(size_bytes, kLeastRequestBytes)};
+    const bool acquired = in_time && !closed_.contains(callee);
+    if (acquired) {
+      const Entry entry{&window, std::max(size_bytes, kMinRequestBytes)};
       entries_.emplace(call, entry);
       window.used_bytes += entry.size_bytes;
     }
     wake_first(window);
-    return enters;
+    return acquired;
   }
 
   /// Does nothing unless the call is in a window.
-  void leave(std::uint64_t call) {
+  void release(std::uint64_t call) {
     const std::lock_guard lock(mutex_);
     const auto entry = entries_.extract(call);
     if (entry.empty()) return;
@@ -63,7 +63,7 @@ class FlowControl {
     const std::lock_guard lock(mutex_);
     closed_.insert(callee);
     for (auto next = windows_.lower_bound({callee, 0}); next != windows_.end() && next->first.first == callee; ++next) {
-      for (std::condition_variable& waiter : next->second.line) waiter.notify_one();
+      for (std::condition_variable& waiter : next->second.waiters) waiter.notify_one();
     }
   }
 
@@ -71,7 +71,7 @@ class FlowControl {
   struct Window {
     std::size_t used_bytes = 0;
     /// The threads that wait, oldest first.
-    std::list<std::condition_variable> line;
+    std::list<std::condition_variable> waiters;
   };
 
   struct Entry {
@@ -80,7 +80,7 @@ class FlowControl {
   };
 
   void wake_first(Window& window) const {
-    if (!window.line.empty() && window.used_bytes < window_bytes_) window.line.front().notify_one();
+    if (!window.waiters.empty() && window.used_bytes < window_bytes_) window.waiters.front().notify_one();
   }
 
   const std::size_t window_bytes_;

@@ -16,7 +16,7 @@ void HandlerThreads::serve() {
   pthread_setname_np(pthread_self(), "gradsync-serve");
   std::unique_lock lock(mutex_);
   for (;; ++idle_) {
-    wanted_.wait(lock, [&] { return closed_ || !ready_.empty(); });
+    task_ready_.wait(lock, [&] { return closed_ || !ready_.empty(); });
     if (closed_) break;
     --idle_;
     Task task = std::move(ready_.front());
@@ -32,7 +32,7 @@ void HandlerThreads::serve() {
     }
   }
   ++ended_;
-  one_ended_.notify_all();
+  thread_ended_.notify_all();
 }
 
 void HandlerThreads::open() {
@@ -45,7 +45,7 @@ void HandlerThreads::run(int number, std::function<void()> task) {
   if (closed_) return;
   Queue& queue = queues_[number];
   const bool limited = number != kUnlimitedQueue;
-  bool waits = limited && queue.admitted >= most_per_queue_;
+  bool waits = limited && queue.admitted >= max_per_queue_;
   try {
     if (!waits && ready_.size() >= idle_) start_thread();
   } catch (const std::system_error& error) {
@@ -57,16 +57,16 @@ void HandlerThreads::run(int number, std::function<void()> task) {
   ready_.push_back({number, std::move(task)});
   ++queue.admitted;
   lock.unlock();
-  wanted_.notify_one();
+  task_ready_.notify_one();
 }
 
 void HandlerThreads::close(Clock::time_point deadline) {
   std::unique_lock lock(mutex_);
   closed_ = true;
   const auto dropped = std::pair(std::exchange(queues_, {}), std::exchange(ready_, {}));
-  wanted_.notify_all();
+  task_ready_.notify_all();
   std::vector<std::thread> started = std::exchange(threads_, {});
-  const bool all = one_ended_.wait_until(lock, deadline, [&] { return ended_ >= started.size(); });
+  const bool all = thread_ended_.wait_until(lock, deadline, [&] { return ended_ >= started.size(); });
   lock.unlock();
   for (std::thread& thread : started) all ? thread.join() : thread.detach();
 }

@@ -21,10 +21,10 @@ class HandlerThreads : public std::enable_shared_from_this<HandlerThreads> {
   /// The one queue that has no limit.
   static constexpr int kUnlimitedQueue = -1;
   /// For the library's own handlers that never wait for another call.
-  static constexpr int kQuickQueue = -2;
+  static constexpr int kInternalQueue = -2;
   static constexpr int kDisposalQueue = -3;
 
-  explicit HandlerThreads(int most_per_queue) : most_per_queue_(most_per_queue) {}
+  explicit HandlerThreads(int max_per_queue) : max_per_queue_(max_per_queue) {}
 
   /// Starts the first thread, or throws.
   void open();
@@ -49,10 +49,10 @@ class HandlerThreads : public std::enable_shared_from_this<HandlerThreads> {
   void start_thread();
   void serve();
 
-  const int most_per_queue_;
+  const int max_per_queue_;
   std::mutex mutex_;
-  std::condition_variable wanted_;
-  std::condition_variable one_ended_;
+  std::condition_variable task_ready_;
+  std::condition_variable thread_ended_;
   std::map<int, Queue> queues_;
   std::deque<Task> ready_;
   std::vector<std::thread> threads_;

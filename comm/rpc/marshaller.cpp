@@ -12,7 +12,7 @@ void Marshaller::attach(std::unique_ptr<Tracker> tracker) {
   own_tracker_ = std::move(tracker);
 }
 
-void Marshaller::describe(Packet& packet, Message& message, const DeviceMap& map, Scope scope) {
+void Marshaller::describe(Packet& packet, Message& message, const DeviceMap& map, ContextRef context) {
   Envelope& envelope = packet.envelope;
   envelope.bytes = std::move(message.bytes);
   for (Tensor& tensor : message.tensors) {
@@ -27,9 +27,9 @@ void Marshaller::describe(Packet& packet, Message& message, const DeviceMap& map
   }
   validate(envelope);
   for (std::size_t index = 0; Tensor & tensor : message.tensors) {
-    devices_.admit(fmt::format("tensor {}", index), tensor);
+    devices_.check_tensor(fmt::format("tensor {}", index), tensor);
     if (tensor.edge.node) {
-      envelope.tensors[index].origin = tracker() == nullptr ? kUntracked : tracker()->sending(scope, tensor);
+      envelope.tensors[index].send_id = tracker() == nullptr ? kUntracked : tracker()->record_send(context, tensor);
     }
     ++index;
   }
@@ -46,13 +46,13 @@ void Marshaller::stage(Packet& packet, std::vector<Tensor> tensors) {
 }
 
 Delivery Marshaller::unpack(Packet& packet) {
-  const std::vector<Part> parts = std::exchange(packet.parts, {});
+  const std::vector<Payload> payloads = std::exchange(packet.payloads, {});
   try {
     if (packet.discarded) std::rethrow_exception(packet.discarded);
     Delivery delivery{{std::move(packet.envelope.bytes)}};
-    for (std::size_t index = 0; const Description& tensor : packet.envelope.tensors) {
-      delivery.message.tensors.push_back(devices_.of(tensor.device).unstage(tensor, parts[index++]));
-      delivery.origins.push_back(tensor.origin);
+    for (std::size_t index = 0; const TensorInfo& tensor : packet.envelope.tensors) {
+      delivery.message.tensors.push_back(devices_.of(tensor.device).unstage(tensor, payloads[index++]));
+      delivery.send_ids.push_back(tensor.send_id);
     }
     return delivery;
   } catch (const std::exception& error) {
@@ -66,8 +66,8 @@ Message Marshaller::accept(Delivery delivery, const Route& route) {
   if (delivery.fault) delivery.fault->raise();
   for (std::size_t index = 0; Tensor & tensor : delivery.message.tensors) {
     devices_.to_current_stream(tensor);
-    const std::uint64_t origin = delivery.origins[index++];
-    if (origin != kNoGradient && tracker() != nullptr) tensor.edge = tracker()->received(route, origin, tensor);
+    const std::uint64_t send_id = delivery.send_ids[index++];
+    if (send_id != kNoGradient && tracker() != nullptr) tensor.edge = tracker()->record_receive(route, send_id, tensor);
   }
   return std::move(delivery.message);
 }

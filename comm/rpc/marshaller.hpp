@@ -12,7 +12,7 @@ namespace gradsync::detail::remote {
 /// A message that has arrived. Its tensors are still on the device contexts' own streams, and have no edges.
 struct Delivery {
   Message message{};
-  std::vector<std::uint64_t> origins{};
+  std::vector<std::uint64_t> send_ids{};
   /// Set in place of the message if the call has failed.
   std::optional<Fault> fault{};
 };
@@ -28,7 +28,7 @@ class Marshaller {
   [[nodiscard]] Tracker* tracker() const { return tracker_; }
 
   /// Checks `message`, moves its bytes into the envelope and describes its tensors there. `map` leads to the peer.
-  void describe(Packet& packet, Message& message, const DeviceMap& map, Scope scope);
+  void describe(Packet& packet, Message& message, const DeviceMap& map, ContextRef context);
   /// Gives the packet the elements of the tensors that it describes. Throws if there is no memory for a copy.
   void stage(Packet& packet, std::vector<Tensor> tensors);
 

@@ -32,22 +32,22 @@ namespace gradsync::detail::remote {
 namespace {
 
 constexpr int kEnvelopeTag = 0;
-constexpr int kPieceTag = 1;
+constexpr int kChunkTag = 1;
 constexpr int kTrailerTag = 2;
-constexpr std::size_t kPieceBytes = std::size_t{16} << 20;
+constexpr std::size_t kChunkBytes = std::size_t{16} << 20;
 /// To one peer. Later packets wait here, since MPI's time for each message grows with the number that it holds.
-constexpr std::size_t kMostPostedSends = 128;
+constexpr std::size_t kMaxPostedSends = 128;
 
 /// A packet on its way. It lies in a list, so that what MPI points to never moves.
 struct Transfer {
   Packet packet;
   /// The envelope, or nothing for an end.
-  std::string sealed;
+  std::string header;
   /// A message's bytes, if they are too many for the envelope.
   std::string detached;
   std::vector<MPI_Request> requests;
   std::size_t completed = 0;
-  std::size_t pieces_to_discard = 0;
+  std::size_t chunks_to_discard = 0;
   bool trailer_due = false;
   std::uint8_t in_time = 1;
 
@@ -63,14 +63,14 @@ struct Transfer {
   }
 
   template <class Post>
-  void for_each_piece(const Post& post) {
+  void for_each_chunk(const Post& post) {
     const auto cut = [&](void* data, std::size_t size_bytes) {
-      for (std::size_t at = 0; at < size_bytes; at += kPieceBytes) {
-        post(static_cast<std::byte*>(data) + at, static_cast<int>(std::min(kPieceBytes, size_bytes - at)));
+      for (std::size_t at = 0; at < size_bytes; at += kChunkBytes) {
+        post(static_cast<std::byte*>(data) + at, static_cast<int>(std::min(kChunkBytes, size_bytes - at)));
       }
     };
     cut(detached.data(), detached.size());
-    for (const Part& part : packet.parts) cut(part.data, part.size_bytes);
+    for (const Payload& payload : packet.payloads) cut(payload.data, payload.size_bytes);
   }
 };
 
@@ -79,9 +79,9 @@ using Transfers = std::list<Transfer>;
 
 void move_first(Transfers& from, Transfers& to) { to.splice(to.end(), from, from.begin()); }
 
-class MpiWire final : public Wire {
+class MpiTransport final : public Transport {
  public:
-  MpiWire(MPI_Comm communicator, int size, std::function<void()> before_finalize)
+  MpiTransport(MPI_Comm communicator, int size, std::function<void()> before_finalize)
       : communicator_(communicator),
         ended_(static_cast<std::size_t>(size)),
         finalizing_([this, first = std::move(before_finalize), process = getpid()] {
@@ -97,12 +97,12 @@ class MpiWire final : public Wire {
     Transfer& transfer = one.front();
     transfer.packet = std::move(packet);
     Envelope& envelope = transfer.packet.envelope;
-    if (envelope.bytes.size() > kMostInlineBytes) transfer.detached = std::exchange(envelope.bytes, {});
+    if (envelope.bytes.size() > kMaxInlineBytes) transfer.detached = std::exchange(envelope.bytes, {});
     envelope.detached_bytes = transfer.detached.size();
     envelope.has_trailer =
-        envelope.kind == Envelope::Kind::request && std::ranges::any_of(transfer.packet.parts, &Part::borrowed);
+        envelope.kind == Envelope::Kind::request && std::ranges::any_of(transfer.packet.payloads, &Payload::borrowed);
     transfer.trailer_due = envelope.has_trailer;
-    transfer.sealed = seal(envelope);
+    transfer.header = serialize(envelope);
     const std::lock_guard lock(send_mutex_);
     enqueue(one);
   }
@@ -110,17 +110,17 @@ class MpiWire final : public Wire {
   std::vector<Packet> poll(const Allocate& allocate) override {
     Transfers sent;
     std::vector<Packet> arrived;
-    const std::lock_guard receiving(receive_mutex_);
+    const std::lock_guard receive_lock(receive_mutex_);
     if (closed_) return arrived;
     for (int taken = 0; taken < 64 && take_envelope();) ++taken;
-    for (auto next = sources_.begin(); next != sources_.end();) {
-      next = advance(next->second, allocate, arrived) ? sources_.erase(next) : std::next(next);
+    for (auto next = receive_queues_.begin(); next != receive_queues_.end();) {
+      next = advance(next->second, allocate, arrived) ? receive_queues_.erase(next) : std::next(next);
     }
-    const std::lock_guard sending(send_mutex_);
-    for (auto next = targets_.begin(); next != targets_.end();) {
-      next = advance(next->second, sent) ? targets_.erase(next) : std::next(next);
+    const std::lock_guard send_lock(send_mutex_);
+    for (auto next = send_queues_.begin(); next != send_queues_.end();) {
+      next = advance(next->second, sent) ? send_queues_.erase(next) : std::next(next);
     }
-    if (targets_.empty() && sources_.empty()) busy_until_ = Clock::time_point();
+    if (send_queues_.empty() && receive_queues_.empty()) busy_until_ = Clock::time_point();
     return arrived;
   }
 
@@ -131,9 +131,9 @@ class MpiWire final : public Wire {
     try {
       for (int peer = 0; peer < std::ssize(ended_); ++peer) end(peer);
       drained = poll_until(Clock::now() + kGrace, [&] {
-        poll([](const Description&) -> std::shared_ptr<void> { throw std::runtime_error("the agent is closing"); });
+        poll([](const TensorInfo&) -> std::shared_ptr<void> { throw std::runtime_error("the agent is closing"); });
         const std::scoped_lock lock(receive_mutex_, send_mutex_);
-        return closed_ || (ends_received_ == ended_.size() && targets_.empty());
+        return closed_ || (ends_received_ == ended_.size() && send_queues_.empty());
       });
     } catch (const std::exception&) {
       drained = false;
@@ -142,27 +142,27 @@ class MpiWire final : public Wire {
     const std::scoped_lock lock(receive_mutex_, send_mutex_);
     if (std::exchange(closed_, true)) return;
     if (drained) MPI_Comm_free(&communicator_);
-    for (auto& [peer, target] : targets_) {
-      unsent.splice(unsent.end(), target.waiting);
-      abandon(target.posted, false);
+    for (auto& [peer, queue] : send_queues_) {
+      unsent.splice(unsent.end(), queue.waiting);
+      abandon(queue.posted, false);
     }
-    for (auto& [peer, source] : sources_) {
-      abandon(source.envelopes, false);
-      abandon(source.filling, true);
+    for (auto& [peer, queue] : receive_queues_) {
+      abandon(queue.envelopes, false);
+      abandon(queue.receiving, true);
     }
   }
 
  private:
-  struct Target {
+  struct SendQueue {
     Transfers waiting;
     Transfers posted;
     std::size_t posted_sends = 0;
   };
 
-  struct Source {
+  struct ReceiveQueue {
     Transfers envelopes;
     /// Their envelopes are open, and their pieces are being received.
-    Transfers filling;
+    Transfers receiving;
   };
 
   // Sending. All but `end` need the send lock.
@@ -178,41 +178,41 @@ class MpiWire final : public Wire {
   void enqueue(Transfers& one) {
     const int peer = one.front().packet.peer;
     if (closed_ || ended_[static_cast<std::size_t>(peer)]) return;
-    Target& target = targets_[peer];
-    move_first(one, target.waiting);
-    post_waiting(target);
+    SendQueue& queue = send_queues_[peer];
+    move_first(one, queue.waiting);
+    post_waiting(queue);
   }
 
-  void post_waiting(Target& target) {
-    while (!target.waiting.empty() && target.posted_sends < kMostPostedSends) {
-      move_first(target.waiting, target.posted);
-      Transfer& transfer = target.posted.back();
-      post_send(target, transfer, transfer.sealed.data(), static_cast<int>(transfer.sealed.size()), kEnvelopeTag);
-      transfer.for_each_piece([&](void* data, int length) { post_send(target, transfer, data, length, kPieceTag); });
+  void post_waiting(SendQueue& queue) {
+    while (!queue.waiting.empty() && queue.posted_sends < kMaxPostedSends) {
+      move_first(queue.waiting, queue.posted);
+      Transfer& transfer = queue.posted.back();
+      post_send(queue, transfer, transfer.header.data(), static_cast<int>(transfer.header.size()), kEnvelopeTag);
+      transfer.for_each_chunk([&](void* data, int length) { post_send(queue, transfer, data, length, kChunkTag); });
     }
   }
 
-  void post_send(Target& target, Transfer& transfer, const void* data, int length, int tag) {
+  void post_send(SendQueue& queue, Transfer& transfer, const void* data, int length, int tag) {
     mpi::check(MPI_Isend(data, length, MPI_BYTE, transfer.packet.peer, tag, communicator_, transfer.next_request()),
                "MPI_Isend");
-    ++target.posted_sends;
-    expect(static_cast<std::size_t>(length));
+    ++queue.posted_sends;
+    extend_busy_period(static_cast<std::size_t>(length));
   }
 
   /// Returns whether nothing is left to send.
-  bool advance(Target& target, Transfers& sent) {
-    while (!target.posted.empty() && target.posted.front().complete()) {
-      Transfer& transfer = target.posted.front();
+  bool advance(SendQueue& queue, Transfers& sent) {
+    while (!queue.posted.empty() && queue.posted.front().complete()) {
+      Transfer& transfer = queue.posted.front();
       if (std::exchange(transfer.trailer_due, false)) {
         transfer.in_time = Clock::now() < transfer.packet.deadline ? 1 : 0;
-        post_send(target, transfer, &transfer.in_time, 1, kTrailerTag);
+        post_send(queue, transfer, &transfer.in_time, 1, kTrailerTag);
       } else {
-        target.posted_sends -= transfer.requests.size();
-        move_first(target.posted, sent);
+        queue.posted_sends -= transfer.requests.size();
+        move_first(queue.posted, sent);
       }
     }
-    post_waiting(target);
-    return target.posted.empty();
+    post_waiting(queue);
+    return queue.posted.empty();
   }
 
   // Receiving. These need the receive lock.
@@ -226,27 +226,27 @@ class MpiWire final : public Wire {
     int length = 0;
     MPI_Get_count(&status, MPI_BYTE, &length);
     const auto size_bytes = static_cast<std::size_t>(length);
-    if (size_bytes > kMostEnvelopeBytes) reject(status.MPI_SOURCE, "it is too long");
-    Transfer& transfer = sources_[status.MPI_SOURCE].envelopes.emplace_back();
+    if (size_bytes > kMaxEnvelopeBytes) reject(status.MPI_SOURCE, "it is too long");
+    Transfer& transfer = receive_queues_[status.MPI_SOURCE].envelopes.emplace_back();
     transfer.packet.peer = status.MPI_SOURCE;
-    transfer.sealed.resize(size_bytes);
-    mpi::check(MPI_Imrecv(transfer.sealed.data(), length, MPI_BYTE, &message, transfer.next_request()), "MPI_Imrecv");
-    expect(size_bytes);
+    transfer.header.resize(size_bytes);
+    mpi::check(MPI_Imrecv(transfer.header.data(), length, MPI_BYTE, &message, transfer.next_request()), "MPI_Imrecv");
+    extend_busy_period(size_bytes);
     return true;
   }
 
   /// Returns whether nothing is left to receive.
-  bool advance(Source& source, const Allocate& allocate, std::vector<Packet>& arrived) {
+  bool advance(ReceiveQueue& queue, const Allocate& allocate, std::vector<Packet>& arrived) {
     // The receives of a later packet would match the pieces that are still to be discarded.
-    const auto discarding = [&] { return !source.filling.empty() && source.filling.back().pieces_to_discard > 0; };
-    while (!source.envelopes.empty() && !discarding() && source.envelopes.front().complete()) {
-      move_first(source.envelopes, source.filling);
-      if (!source.filling.back().sealed.empty()) open(source.filling.back(), allocate);
+    const auto discarding = [&] { return !queue.receiving.empty() && queue.receiving.back().chunks_to_discard > 0; };
+    while (!queue.envelopes.empty() && !discarding() && queue.envelopes.front().complete()) {
+      move_first(queue.envelopes, queue.receiving);
+      if (!queue.receiving.back().header.empty()) open(queue.receiving.back(), allocate);
     }
-    for (; !source.filling.empty() && receive_rest(source.filling.front()); source.filling.pop_front()) {
-      Transfer& transfer = source.filling.front();
+    for (; !queue.receiving.empty() && receive_rest(queue.receiving.front()); queue.receiving.pop_front()) {
+      Transfer& transfer = queue.receiving.front();
       Packet& packet = transfer.packet;
-      if (transfer.sealed.empty()) {
+      if (transfer.header.empty()) {
         ++ends_received_;
         end(packet.peer);
         continue;
@@ -255,36 +255,36 @@ class MpiWire final : public Wire {
       if (transfer.in_time == 0) packet.discarded = std::make_exception_ptr(std::runtime_error("it has timed out"));
       arrived.push_back(std::move(packet));
     }
-    return source.envelopes.empty() && source.filling.empty();
+    return queue.envelopes.empty() && queue.receiving.empty();
   }
 
   void open(Transfer& transfer, const Allocate& allocate) {
     Packet& packet = transfer.packet;
     try {
-      packet.envelope = unseal(transfer.sealed);
+      packet.envelope = deserialize(transfer.header);
     } catch (const std::runtime_error& error) {
       reject(packet.peer, error.what());
     }
     const Envelope& envelope = packet.envelope;
     try {
       transfer.detached.resize(envelope.detached_bytes);
-      for (const Description& tensor : envelope.tensors) {
+      for (const TensorInfo& tensor : envelope.tensors) {
         const std::shared_ptr<void> memory = allocate(tensor);
-        packet.parts.push_back({memory.get(), tensor.size_bytes(), memory});
+        packet.payloads.push_back({memory.get(), tensor.size_bytes(), memory});
       }
     } catch (const std::exception&) {
       packet.discarded = std::current_exception();
-      packet.parts.clear();
+      packet.payloads.clear();
       std::string().swap(transfer.detached);
-      transfer.pieces_to_discard = ceil_div(envelope.detached_bytes, kPieceBytes);
-      for (const Description& tensor : envelope.tensors) {
-        transfer.pieces_to_discard += ceil_div(tensor.size_bytes(), kPieceBytes);
+      transfer.chunks_to_discard = ceil_div(envelope.detached_bytes, kChunkBytes);
+      for (const TensorInfo& tensor : envelope.tensors) {
+        transfer.chunks_to_discard += ceil_div(tensor.size_bytes(), kChunkBytes);
       }
     }
-    transfer.for_each_piece([&](void* data, int length) { post_receive(transfer, data, length, kPieceTag); });
+    transfer.for_each_chunk([&](void* data, int length) { post_receive(transfer, data, length, kChunkTag); });
     transfer.trailer_due = envelope.has_trailer;
-    if (transfer.pieces_to_discard == 0) post_trailer_receive(transfer);
-    expect(envelope.size_bytes() + envelope.detached_bytes);
+    if (transfer.chunks_to_discard == 0) post_trailer_receive(transfer);
+    extend_busy_period(envelope.size_bytes() + envelope.detached_bytes);
   }
 
   void post_receive(Transfer& transfer, void* data, int length, int tag) {
@@ -301,12 +301,12 @@ class MpiWire final : public Wire {
     while (transfer.complete()) {
       if (scratch_user_ == &transfer) {
         scratch_user_ = nullptr;
-        if (--transfer.pieces_to_discard == 0) post_trailer_receive(transfer);
-      } else if (transfer.pieces_to_discard > 0 && scratch_user_ == nullptr) {
+        if (--transfer.chunks_to_discard == 0) post_trailer_receive(transfer);
+      } else if (transfer.chunks_to_discard > 0 && scratch_user_ == nullptr) {
         scratch_user_ = &transfer;
-        post_receive(transfer, scratch_.get(), kPieceBytes, kPieceTag);
+        post_receive(transfer, scratch_.get(), kChunkBytes, kChunkTag);
       } else {
-        return transfer.pieces_to_discard == 0;
+        return transfer.chunks_to_discard == 0;
       }
     }
     return false;
@@ -318,7 +318,7 @@ class MpiWire final : public Wire {
   }
 
   /// Allows for a link of 100 MB/s. A transfer that takes longer is waiting for its peer, and is not worth a core.
-  void expect(std::size_t size_bytes) {
+  void extend_busy_period(std::size_t size_bytes) {
     const std::chrono::nanoseconds length(static_cast<std::int64_t>(size_bytes) * 10);
     busy_until_ = std::max(busy_until_.load(), Clock::now()) + length;
   }
@@ -342,14 +342,14 @@ class MpiWire final : public Wire {
   bool closed_ = false;
 
   std::mutex receive_mutex_;
-  std::map<int, Source> sources_;
+  std::map<int, ReceiveQueue> receive_queues_;
   std::size_t ends_received_ = 0;
   /// It takes no physical memory until it is used.
-  std::shared_ptr<void> scratch_ = host::allocate(kPieceBytes);
+  std::shared_ptr<void> scratch_ = host::allocate(kChunkBytes);
   const Transfer* scratch_user_ = nullptr;
 
   std::mutex send_mutex_;
-  std::map<int, Target> targets_;
+  std::map<int, SendQueue> send_queues_;
   /// Whether each peer has been sent the end.
   std::vector<bool> ended_;
 
@@ -358,8 +358,8 @@ class MpiWire final : public Wire {
 
 }  // namespace
 
-std::unique_ptr<Wire> make_mpi_wire(MPI_Comm communicator, int size, std::function<void()> before_finalize) {
-  return std::make_unique<MpiWire>(communicator, size, std::move(before_finalize));
+std::unique_ptr<Transport> make_mpi_transport(MPI_Comm communicator, int size, std::function<void()> before_finalize) {
+  return std::make_unique<MpiTransport>(communicator, size, std::move(before_finalize));
 }
 
 }  // namespace gradsync::detail::remote

@@ -9,6 +9,6 @@
 namespace gradsync::detail::remote {
 
 /// The wire owns `communicator`, which has `size` ranks. As MPI_Finalize begins, it calls `before_finalize` and closes.
-std::unique_ptr<Wire> make_mpi_wire(MPI_Comm communicator, int size, std::function<void()> before_finalize);
+std::unique_ptr<Transport> make_mpi_transport(MPI_Comm communicator, int size, std::function<void()> before_finalize);
 
 }  // namespace gradsync::detail::remote

@@ -10,7 +10,7 @@ namespace gradsync::detail::remote {
 void Outbox::send(Packet packet) noexcept {
   std::exception_ptr error;
   try {
-    packet.on_copied ? stage(std::move(packet)) : wire_.send(std::move(packet));
+    packet.on_copied ? stage(std::move(packet)) : transport_.send(std::move(packet));
   } catch (...) {
     error = std::current_exception();
   }
@@ -65,7 +65,7 @@ void Outbox::flush() {
       if (const auto entry = staged_.extract(key)) packets.push_back(std::move(entry.mapped()));
     }
   }
-  for (Packet& packet : packets) wire_.send(std::move(packet));
+  for (Packet& packet : packets) transport_.send(std::move(packet));
 }
 
 bool Outbox::wait_for_work(Clock::duration limit) {

@@ -14,7 +14,7 @@ namespace gradsync::detail::remote {
 /// copies from a device is *staged*, and the progress thread sends it once they are done. Thread-safe.
 class Outbox : public std::enable_shared_from_this<Outbox> {
  public:
-  explicit Outbox(Wire& wire) : wire_(wire) {}
+  explicit Outbox(Transport& transport) : transport_(transport) {}
 
   /// Wakes the progress thread. An error of the wire is kept for `flush`.
   void send(Packet packet) noexcept;
@@ -35,7 +35,7 @@ class Outbox : public std::enable_shared_from_this<Outbox> {
 
   void stage(Packet packet);
 
-  Wire& wire_;
+  Transport& transport_;
   mutable std::mutex mutex_;
   std::condition_variable woken_;
   bool has_work_ = false;

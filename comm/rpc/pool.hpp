@@ -22,8 +22,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
  public:
   using Allocate = std::function<std::shared_ptr<void>(std::size_t size_bytes)>;
 
-  Pool(Allocate allocate, std::size_t most_idle_bytes)
-      : allocate_(std::move(allocate)), most_idle_bytes_(most_idle_bytes) {}
+  Pool(Allocate allocate, std::size_t max_idle_bytes)
+      : allocate_(std::move(allocate)), max_idle_bytes_(max_idle_bytes) {}
 
   std::shared_ptr<void> take(std::size_t size_bytes) {
     // Four sizes to each doubling, so that at most a fifth of a large block is wasted.
@@ -51,9 +51,9 @@ class Pool : public std::enable_shared_from_this<Pool> {
       return block;
     }
     constexpr std::size_t kAlwaysKeptBytes = std::size_t{256} << 20;
-    const bool hoarding = idle_bytes_ > std::max(kAlwaysKeptBytes, 2 * peak_used_bytes_);
+    const bool too_many_idle = idle_bytes_ > std::max(kAlwaysKeptBytes, 2 * peak_used_bytes_);
     lock.unlock();
-    if (hoarding) Disposal::foreign(take_idle()).reset();
+    if (too_many_idle) Disposal::foreign(take_idle()).reset();
     try {
       return allocate_(block_bytes);
     } catch (const std::exception&) {
@@ -73,13 +73,13 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void give_back(const std::shared_ptr<void>& block, std::size_t block_bytes) {
     const std::lock_guard lock(mutex_);
     used_bytes_ -= block_bytes;
-    if (block_bytes > most_idle_bytes_ - idle_bytes_) return;
+    if (block_bytes > max_idle_bytes_ - idle_bytes_) return;
     idle_[block_bytes].push_back(block);
     idle_bytes_ += block_bytes;
   }
 
   Allocate allocate_;
-  std::size_t most_idle_bytes_;
+  std::size_t max_idle_bytes_;
   std::mutex mutex_;
   std::map<std::size_t, std::vector<std::shared_ptr<void>>> idle_;
   std::size_t idle_bytes_ = 0;

@@ -8,7 +8,7 @@
 
 namespace gradsync::detail::remote {
 
-thread_local Server::Serving Server::this_thread;
+thread_local Server::CurrentRequest Server::this_thread;
 
 void Server::open(const std::shared_ptr<void>& agent) {
   agent_ = agent;
@@ -39,7 +39,9 @@ void Server::start() {
   for (int caller = 0; caller < settings_.size(); ++caller) dispatch(caller);
 }
 
-const Server::Serving* Server::serving() const { return this_thread.server == this ? &this_thread : nullptr; }
+const Server::CurrentRequest* Server::current_request() const {
+  return this_thread.server == this ? &this_thread : nullptr;
+}
 
 void Server::receive(Packet packet) {
   const std::chrono::microseconds left(std::clamp<std::int64_t>(packet.envelope.left_us, 0, std::int64_t{1} << 50));
@@ -59,7 +61,7 @@ void Server::receive(Packet packet) {
 
 void Server::dispatch(int caller) {
   while (const std::shared_ptr<Incoming> request = take_next(caller)) {
-    int queue = HandlerThreads::kQuickQueue;
+    int queue = HandlerThreads::kInternalQueue;
     if (request->service) queue = request->envelope.internal ? request->service->queue : request->envelope.depth;
     try {
       threads_->run(queue, [this, agent = agent_.lock(), request] { serve(*request); });
@@ -115,18 +117,18 @@ Packet Server::run_handler(Incoming& request) {
   }
   if (!request.service) reject("no such handler has been registered");
   if (delivery.fault) delivery.fault->raise();
-  const Route route{request.caller, reversed(envelope.map), envelope.scope};
+  const Route route{request.caller, reversed(envelope.map), envelope.context};
   Tracker* const tracker = marshaller_.tracker();
-  if (route.scope.id != 0 && tracker == nullptr) reject("it was called in a context, but has no autograd::Engine");
-  const std::shared_ptr<void> in_scope = route.scope.id == 0 ? nullptr : tracker->enter(route.scope);
+  if (route.context.id != 0 && tracker == nullptr) reject("it was called in a context, but has no autograd::Engine");
+  const std::shared_ptr<void> in_context = route.context.id == 0 ? nullptr : tracker->enter(route.context);
 
   // The thread is the agent's own, and the next handler sets them anew.
   current_streams() = request.service->streams;
   Message arguments = envelope.internal ? std::move(delivery.message) : marshaller_.accept(std::move(delivery), route);
   Packet reply{request.caller, {.kind = Envelope::Kind::reply, .call = envelope.call}};
-  devices_.of(request.service->device).visit([&] {
+  devices_.of(request.service->device).run_on_device([&] {
     Message results = request.service->handler({std::move(arguments), request.caller});
-    marshaller_.describe(reply, results, route.back, route.scope);
+    marshaller_.describe(reply, results, route.map_to_peer, route.context);
     marshaller_.stage(reply, std::move(results.tensors));
   });
   return reply;
@@ -144,7 +146,7 @@ Packet Server::fault_for(const Incoming& request) const {
 void Server::answer(const Incoming& request, Packet reply) {
   const int caller = request.caller;
   // The caller's window has counted a small reply already.
-  if (const std::size_t size_bytes = reply.envelope.size_bytes(); size_bytes > kLeastRequestBytes) {
+  if (const std::size_t size_bytes = reply.envelope.size_bytes(); size_bytes > kMinRequestBytes) {
     reply.on_sent = std::make_shared<OnRelease>([this, caller, size_bytes] {
       std::unique_lock lock(mutex_);
       callers_[caller].unsent_reply_bytes -= size_bytes;
@@ -197,7 +199,7 @@ Server::Status Server::status() const {
   return {deadlines_.empty() ? std::nullopt : std::optional(*deadlines_.rbegin()), last_active_};
 }
 
-std::optional<Fault> Server::obstacle() const {
+std::optional<Fault> Server::stall_reason() const {
   const std::lock_guard lock(mutex_);
   if (!running_.empty()) {
     const std::string& handler = running_.front().request->envelope.handler;

@@ -19,7 +19,7 @@ namespace gradsync::detail::remote {
 class Server {
  public:
   /// The request that a thread is serving.
-  struct Serving {
+  struct CurrentRequest {
     const Server* server = nullptr;
     Clock::time_point deadline{};
     int depth = 0;
@@ -42,7 +42,7 @@ class Server {
   void handle_internal(std::string name, int queue, rpc::Handler handler);
   void start();
   /// Null unless this thread is in one of this server's handlers.
-  [[nodiscard]] const Serving* serving() const;
+  [[nodiscard]] const CurrentRequest* current_request() const;
 
   void receive(Packet packet);
   /// Tells the callers of handlers that have run for long, which makes room in their windows.
@@ -54,7 +54,7 @@ class Server {
 
   [[nodiscard]] Status status() const;
   /// Says what keeps a request from being answered, and whose doing that is.
-  [[nodiscard]] std::optional<Fault> obstacle() const;
+  [[nodiscard]] std::optional<Fault> stall_reason() const;
 
  private:
   struct Service {
@@ -104,7 +104,7 @@ class Server {
   [[nodiscard]] Packet fault_for(const Incoming& request) const;
   void answer(const Incoming& request, Packet reply);
 
-  static thread_local Serving this_thread;
+  static thread_local CurrentRequest this_thread;
   const Settings& settings_;
   DeviceContexts& devices_;
   Marshaller& marshaller_;

@@ -5,27 +5,27 @@
 namespace gradsync::detail::remote {
 
 void TerminationDetector::wait_for_all(Timeout timeout) {
-  const auto restart_timeout = [&](bool quiet) {
+  const auto restart_timeout = [&](bool idle) {
     const std::lock_guard lock(mutex_);
     last_heard_ = Clock::now();
-    said_quiet_ = quiet;
+    reported_idle_ = idle;
   };
   restart_timeout(false);
-  std::optional<std::uint64_t> calls_told;
+  std::optional<std::uint64_t> calls_reported;
   for (bool anyone_made_calls = true; anyone_made_calls;) {
     std::optional<std::uint64_t> calls_made;
-    wait_until([&] { return (calls_made = calls_made_if_quiet()).has_value(); }, timeout);
-    const bool made_calls = std::exchange(calls_told, calls_made) != calls_made;
+    wait_until([&] { return (calls_made = calls_made_if_idle()).has_value(); }, timeout);
+    const bool made_calls = std::exchange(calls_reported, calls_made) != calls_made;
     restart_timeout(true);
-    announce({.kind = made_calls ? Envelope::Kind::quiet_again : Envelope::Kind::quiet_still,
+    announce({.kind = made_calls ? Envelope::Kind::idle_after_calls : Envelope::Kind::still_idle,
               .left_us = std::chrono::microseconds(timeout).count()});
-    wait_until([&] { return unheard().empty(); }, timeout);
+    wait_until([&] { return stragglers().empty(); }, timeout);
     anyone_made_calls = end_round(made_calls);
   }
 }
 
 // The client has been idle throughout if its count has not changed, so it was idle at the moment when the server was.
-std::optional<std::uint64_t> TerminationDetector::calls_made_if_quiet() const {
+std::optional<std::uint64_t> TerminationDetector::calls_made_if_idle() const {
   const Client::Status before = client_.status();
   if (before.last_due || server_.status().last_due || client_.status().calls_made != before.calls_made) return {};
   return before.calls_made;
@@ -38,7 +38,7 @@ bool TerminationDetector::end_round(bool made_calls) {
     made_calls = made_calls || peer.rounds.front();
     peer.rounds.pop_front();
   }
-  said_quiet_ = !made_calls;
+  reported_idle_ = !made_calls;
   return made_calls;
 }
 
@@ -59,11 +59,11 @@ void TerminationDetector::wait_until(const std::function<bool()>& ready, Timeout
     std::unique_lock lock(mutex_);
     const bool overdue = now >= std::max(own.last_active, last_heard_) + timeout && now >= own.busy_until;
     lock.unlock();
-    if (overdue) blame(timeout);
+    if (overdue) throw_if_stalled(timeout);
   }
 }
 
-void TerminationDetector::blame(Timeout timeout) const {
+void TerminationDetector::throw_if_stalled(Timeout timeout) const {
   const auto error = [&](const std::string& cause, std::vector<int> culprits) {
     return TimeoutError(fmt::format("shutdown timed out after {:g} s: {}", seconds(timeout), cause),
                         std::move(culprits));
@@ -74,18 +74,18 @@ void TerminationDetector::blame(Timeout timeout) const {
                             call->handler),
                 {settings_.rank});
   }
-  if (const auto obstacle = server_.obstacle()) throw error(obstacle->text, {obstacle->worker});
-  const std::vector<int> late = unheard();
-  if (late.empty()) return;
-  const std::string more = late.size() > 1 ? fmt::format(" and {} more", late.size() - 1) : "";
-  throw error(fmt::format("still waiting for {}{}", settings_.name(late[0]), more), late);
+  if (const auto stall_reason = server_.stall_reason()) throw error(stall_reason->text, {stall_reason->worker});
+  const std::vector<int> missing = stragglers();
+  if (missing.empty()) return;
+  const std::string more = missing.size() > 1 ? fmt::format(" and {} more", missing.size() - 1) : "";
+  throw error(fmt::format("still waiting for {}{}", settings_.name(missing[0]), more), missing);
 }
 
 void TerminationDetector::require_nobody_gone() const {
-  const std::vector<int> gone = others_where([](const Peer& peer) { return peer.loss.has_value(); });
+  const std::vector<int> gone = others_where([](const Peer& peer) { return peer.departure.has_value(); });
   const std::lock_guard lock(mutex_);
   for (const Peer& peer : peers_) {
-    if (peer.loss && !gone.empty()) throw GroupError("shutdown failed: " + peer.loss->text, gone);
+    if (peer.departure && !gone.empty()) throw GroupError("shutdown failed: " + peer.departure->text, gone);
   }
 }
 
@@ -103,14 +103,14 @@ void TerminationDetector::receive(int peer, const Envelope& notice) {
   std::unique_lock lock(mutex_);
   Peer& sender = peers_[static_cast<std::size_t>(peer)];
   if (notice.kind == Envelope::Kind::gone) {
-    const Fault loss{fmt::format("{} is gone: {}", settings_.name(peer), notice.bytes), peer};
-    sender.loss = loss;
+    const Fault departure{fmt::format("{} is gone: {}", settings_.name(peer), notice.bytes), peer};
+    sender.departure = departure;
     lock.unlock();
-    return client_.lose(loss);
+    return client_.fail_calls_to(departure);
   }
   last_heard_ = Clock::now();
   if (notice.kind == Envelope::Kind::heartbeat) return;
-  sender.rounds.push_back(notice.kind == Envelope::Kind::quiet_again);
+  sender.rounds.push_back(notice.kind == Envelope::Kind::idle_after_calls);
   const Timeout its_timeout(notice.left_us / 1000);
   shortest_timeout_ = std::min(shortest_timeout_.value_or(its_timeout), its_timeout);
 }
@@ -120,17 +120,17 @@ void TerminationDetector::send_heartbeats() {
   const Load own = load();
   {
     const std::lock_guard lock(mutex_);
-    if (said_quiet_ || !shortest_timeout_ || now < last_heartbeat_ + (*shortest_timeout_ / 4)) return;
+    if (reported_idle_ || !shortest_timeout_ || now < last_heartbeat_ + (*shortest_timeout_ / 4)) return;
     if (own.last_active < last_heartbeat_ && own.busy_until < now) return;
     last_heartbeat_ = now;
   }
-  for (const int waiting : others_where([](const Peer& peer) { return !peer.loss && !peer.rounds.empty(); })) {
+  for (const int waiting : others_where([](const Peer& peer) { return !peer.departure && !peer.rounds.empty(); })) {
     outbox_.send({waiting, {.kind = Envelope::Kind::heartbeat}});
   }
 }
 
-std::vector<int> TerminationDetector::unheard() const {
-  return others_where([](const Peer& peer) { return !peer.loss && peer.rounds.empty(); });
+std::vector<int> TerminationDetector::stragglers() const {
+  return others_where([](const Peer& peer) { return !peer.departure && peer.rounds.empty(); });
 }
 
 std::vector<int> TerminationDetector::others_where(bool (*chosen)(const Peer&)) const {

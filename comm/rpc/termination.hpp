@@ -37,7 +37,7 @@ class TerminationDetector {
   struct Peer {
     /// Whether it had made calls, for each round that it has told of. It may be a round ahead.
     std::deque<bool> rounds;
-    std::optional<Fault> loss;
+    std::optional<Fault> departure;
   };
 
   struct Load {
@@ -49,15 +49,15 @@ class TerminationDetector {
 
   [[nodiscard]] Load load() const;
   /// How many calls this worker has made, if it is quiet.
-  [[nodiscard]] std::optional<std::uint64_t> calls_made_if_quiet() const;
+  [[nodiscard]] std::optional<std::uint64_t> calls_made_if_idle() const;
   void announce(const Envelope& notice);
   void wait_until(const std::function<bool()>& ready, Timeout timeout);
   /// Once all have been heard. Returns whether any worker had made calls.
   bool end_round(bool made_calls);
   /// Throws if something that this worker waits for is still missing.
-  void blame(Timeout timeout) const;
+  void throw_if_stalled(Timeout timeout) const;
   [[nodiscard]] std::vector<int> others_where(bool (*chosen)(const Peer&)) const;
-  [[nodiscard]] std::vector<int> unheard() const;
+  [[nodiscard]] std::vector<int> stragglers() const;
 
   const Settings& settings_;
   Outbox& outbox_;
@@ -71,7 +71,7 @@ class TerminationDetector {
   /// When another worker was last heard from, or a round began.
   Clock::time_point last_heard_{};
   Clock::time_point last_heartbeat_{};
-  bool said_quiet_ = false;
+  bool reported_idle_ = false;
 };
 
 }  // namespace gradsync::detail::remote

@@ -11,8 +11,8 @@ namespace gradsync::detail::remote {
 struct Route {
   int peer = 0;
   /// From this worker's devices to the peer's.
-  DeviceMap back{};
-  Scope scope{};
+  DeviceMap map_to_peer{};
+  ContextRef context{};
 };
 
 /// How distributed autograd follows the users' calls. Thread-safe.
@@ -21,15 +21,15 @@ class Tracker {
   virtual ~Tracker() = default;
 
   /// The scope of a request that this thread is about to send to `callee`.
-  virtual Scope contact(int callee) = 0;
-  /// Makes `scope` this thread's until the result is dropped.
-  virtual std::shared_ptr<void> enter(Scope scope) = 0;
+  virtual ContextRef record_call(int callee) = 0;
+  /// Makes `context` this thread's until the result is dropped.
+  virtual std::shared_ptr<void> enter(ContextRef context) = 0;
   /// For a tensor that has an edge. Returns its origin.
-  virtual std::uint64_t sending(Scope scope, const Tensor& tensor) = 0;
+  virtual std::uint64_t record_send(ContextRef context, const Tensor& tensor) = 0;
   /// For a tensor that has an origin. Returns its edge.
-  virtual autograd::Edge received(const Route& route, std::uint64_t origin, const Tensor& tensor) = 0;
+  virtual autograd::Edge record_receive(const Route& route, std::uint64_t send_id, const Tensor& tensor) = 0;
   /// The agent is closing.
-  virtual void forget_all() = 0;
+  virtual void release_all() = 0;
 };
 
 }  // namespace gradsync::detail::remote

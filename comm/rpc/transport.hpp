@@ -8,12 +8,12 @@
 namespace gradsync::detail::remote {
 
 /// Carries packets between workers, in order for each pair. Any thread may send, and one polls.
-class Wire {
+class Transport {
  public:
   /// Gives the host memory for a tensor that is about to arrive. If it throws, that packet is discarded.
-  using Allocate = std::function<std::shared_ptr<void>(const Description&)>;
+  using Allocate = std::function<std::shared_ptr<void>(const TensorInfo&)>;
 
-  virtual ~Wire() = default;
+  virtual ~Transport() = default;
 
   /// Holds the packet until it has left, or drops it if either end has closed. It never blocks.
   virtual void send(Packet packet) = 0;

@@ -12,7 +12,7 @@ namespace gradsync::detail::remote {
 namespace {
 
 /// Throws the exception that is being handled as a `CallError` that names this worker, unless it is one already.
-[[noreturn]] void blame_self(const Core& core) {
+[[noreturn]] void rethrow_as_call_error(const Core& core) {
   try {
     throw;
   } catch (const rpc::CallError&) {
@@ -23,114 +23,116 @@ namespace {
   }
 }
 
-std::vector<Origin> explore_from_sends(Contexts& contexts, const About& about) {
-  const std::shared_ptr<Record> record = contexts.require(about.context);
+std::vector<SendRef> explore_from_sends(Contexts& contexts, const PassRequest& request) {
+  const std::shared_ptr<ContextState> state = contexts.require(request.context);
   std::vector<Edge> sends;
-  sends.reserve(about.origins.size());
-  for (const std::uint64_t origin : about.origins) sends.push_back(record->send(origin));
-  return record->add_pass(about.pass, std::make_shared<Pass>(contexts.core(), record, about))->explore(sends);
+  sends.reserve(request.send_ids.size());
+  for (const std::uint64_t send_id : request.send_ids) sends.push_back(state->send(send_id));
+  return state->add_pass(request.pass, std::make_shared<Pass>(contexts.core(), state, request))->explore(sends);
 }
 
 /// Each is null once it has ended on this worker.
-std::pair<std::shared_ptr<Record>, std::shared_ptr<Pass>> find_pass(const Contexts& contexts, const About& about) {
-  const std::shared_ptr<Record> record = contexts.find(about.context);
-  return {record, record ? record->pass(about.pass) : nullptr};
+std::pair<std::shared_ptr<ContextState>, std::shared_ptr<Pass>> find_pass(const Contexts& contexts,
+                                                                          const PassRequest& request) {
+  const std::shared_ptr<ContextState> state = contexts.find(request.context);
+  return {state, state ? state->pass(request.pass) : nullptr};
 }
 
-Message on_explore(Contexts& contexts, const About& about, Message& /*request*/) {
-  return {to_bytes(explore_from_sends(contexts, about))};
+Message on_explore(Contexts& contexts, const PassRequest& request, Message& /*message*/) {
+  return {to_bytes(explore_from_sends(contexts, request))};
 }
 
-Message on_run(Contexts& contexts, const About& about, Message& /*request*/) {
-  const auto [record, pass] = find_pass(contexts, about);
+Message on_run(Contexts& contexts, const PassRequest& request, Message& /*message*/) {
+  const auto [state, pass] = find_pass(contexts, request);
   if (!pass) throw std::runtime_error("its context has ended");
-  const std::shared_ptr<Record> dropping(record.get(), [&](Record* held) { held->drop_pass(about.pass); });
-  const std::shared_ptr<void> in_context = contexts.enter({about.context});
+  const std::shared_ptr<ContextState> dropping(state.get(), [&](ContextState* held) { held->drop_pass(request.pass); });
+  const std::shared_ptr<void> in_context = contexts.enter({request.context});
   const Clock::time_point deadline = contexts.core().client().deadline_for({});
   try {
     if (pass->run(deadline, deadline)) return {};
     const int rank = contexts.core().rank();
     throw rpc::CallTimeout(fmt::format("backward timed out on {}", contexts.core().name(rank)), rank);
   } catch (...) {
-    record->mark_incomplete();
+    state->mark_incomplete();
     throw;
   }
 }
 
-Message on_gradient(Contexts& contexts, const About& about, Message& request) {
+Message on_gradient(Contexts& contexts, const PassRequest& request, Message& message) {
   // If the pass has failed here, the leader should hear why from this worker, and not an echo from the sender.
-  if (const auto [record, pass] = find_pass(contexts, about); pass) {
-    pass->deliver(record->send(about.origins.at(0)), about.term,
-                  request.tensors.empty() ? std::nullopt : std::optional(request.tensors[0]));
+  if (const auto [state, pass] = find_pass(contexts, request); pass) {
+    pass->deliver(state->send(request.send_ids.at(0)), request.term,
+                  message.tensors.empty() ? std::nullopt : std::optional(message.tensors[0]));
   }
   return {};
 }
 
-Message on_ask(Contexts& contexts, const About& about, Message& /*request*/) {
-  const auto [record, pass] = find_pass(contexts, about);
+Message on_get_activity(Contexts& contexts, const PassRequest& request, Message& /*message*/) {
+  const auto [state, pass] = find_pass(contexts, request);
   return {to_bytes(pass ? pass->activity() : Activity())};
 }
 
-Message on_give_up(Contexts& contexts, const About& about, Message& /*request*/) {
-  if (const auto [record, pass] = find_pass(contexts, about); pass) {
-    pass->give_up("it has failed elsewhere");
-    record->drop_pass(about.pass);
+Message on_abort(Contexts& contexts, const PassRequest& request, Message& /*message*/) {
+  if (const auto [state, pass] = find_pass(contexts, request); pass) {
+    pass->abort("it has failed elsewhere");
+    state->drop_pass(request.pass);
   }
   return {};
 }
 
 /// The gradient of a loss with respect to itself.
-Tensor one_like(const Tensor& loss, DeviceContexts& devices) {
-  const Buffer& like = loss.buffer;
-  DeviceContext& device = devices.of(like.device);
-  const std::shared_ptr<void> memory = device.host_buffer(size_of(like.dtype));
+Tensor ones_like(const Tensor& loss, DeviceContexts& devices) {
+  const Buffer& scalar = loss.buffer;
+  DeviceContext& device = devices.of(scalar.device);
+  const std::shared_ptr<void> memory = device.host_buffer(size_of(scalar.dtype));
   double wide = 1;
   float narrow = 1;
-  host::convert(like.dtype == DType::f64 ? Buffer{&wide, 1, DType::f64} : Buffer{&narrow, 1}, memory.get(), like.dtype);
-  return device.unstage({1, like.dtype, like.device, loss.shape}, {memory.get(), size_of(like.dtype), memory});
+  host::convert(scalar.dtype == DType::f64 ? Buffer{&wide, 1, DType::f64} : Buffer{&narrow, 1}, memory.get(),
+                scalar.dtype);
+  return device.unstage({1, scalar.dtype, scalar.device, loss.shape}, {memory.get(), size_of(scalar.dtype), memory});
 }
 
-void complete(autograd::Root& root, const std::string& what, DeviceContexts& devices) {
+void prepare_root(autograd::Root& root, const std::string& what, DeviceContexts& devices) {
   const Buffer& buffer = root.tensor.buffer;
   if (!root.tensor.edge.node) reject("{} has no edge, so nothing that needs a gradient led to it", what);
   if (!is_floating(buffer.dtype)) reject("{} has the type {}", what, name_of(buffer.dtype));
   if (!root.gradient) {
     if (buffer.count != 1) reject("{} has {} elements, so its gradient must be given", what, buffer.count);
-    root.gradient = one_like(root.tensor, devices);
+    root.gradient = ones_like(root.tensor, devices);
   }
-  admit_gradient(what + "'s gradient", *root.gradient, devices);
-  require_like(buffer, root.gradient->buffer, *root.tensor.edge.node);
+  check_gradient(what + "'s gradient", *root.gradient, devices);
+  require_matching(buffer, root.gradient->buffer, *root.tensor.edge.node);
 }
 
-class Leader {
+class Coordinator {
  public:
-  Leader(Contexts& contexts, ContextId context, Clock::time_point deadline)
+  Coordinator(Contexts& contexts, ContextId context, Clock::time_point deadline)
       : contexts_(contexts),
         core_(contexts.core()),
-        record_(contexts.require(context)),
-        about_{context, contexts.next_pass()},
-        pass_(record_->add_pass(about_.pass, std::make_shared<Pass>(core_, record_, about_))),
+        state_(contexts.require(context)),
+        request_{context, contexts.next_pass()},
+        pass_(state_->add_pass(request_.pass, std::make_shared<Pass>(core_, state_, request_))),
         deadline_(deadline),
         margin_(std::min<Clock::duration>((deadline - began_) / 4, std::chrono::milliseconds(500))) {}
-  ~Leader() { record_->drop_pass(about_.pass); }
-  Leader(const Leader&) = delete;
-  Leader& operator=(const Leader&) = delete;
+  ~Coordinator() { state_->drop_pass(request_.pass); }
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
 
   void explore(const std::vector<Edge>& roots) {
-    for (std::vector<Origin> reached = pass_->explore(roots); !reached.empty();) {
-      std::map<int, About> questions;
-      for (const Origin& origin : std::exchange(reached, {})) {
-        questions.emplace(origin.worker, about_).first->second.origins.push_back(origin.number);
+    for (std::vector<SendRef> reached = pass_->explore(roots); !reached.empty();) {
+      std::map<int, PassRequest> queries;
+      for (const SendRef& send : std::exchange(reached, {})) {
+        queries.emplace(send.worker, request_).first->second.send_ids.push_back(send.send_id);
       }
-      const auto own = questions.extract(core_.rank());
+      const auto own = queries.extract(core_.rank());
       std::vector<std::shared_ptr<Call>> calls;
-      for (const auto& [worker, question] : questions) {
-        followers_.insert(worker);
-        calls.push_back(core_.client().call({worker, kExplore, {to_bytes(question)}, deadline_}));
+      for (const auto& [worker, query] : queries) {
+        participants_.insert(worker);
+        calls.push_back(core_.client().call({worker, kExplore, {to_bytes(query)}, deadline_}));
       }
       if (own) reached = explore_from_sends(contexts_, own.mapped());
       for (const auto& call : calls) {
-        const auto further = from_bytes<std::vector<Origin>>(core_.client().get(*call).bytes);
+        const auto further = from_bytes<std::vector<SendRef>>(core_.client().get(*call).bytes);
         reached.insert(reached.end(), further.begin(), further.end());
       }
     }
@@ -141,7 +143,8 @@ class Leader {
     const Clock::time_point later = deadline_ + std::chrono::seconds(1);
     running_ = true;
     Calls runs;
-    for (const int worker : followers_) runs[worker] = pass_->await({worker, kRun, {to_bytes(about_)}, later});
+    for (const int worker : participants_)
+      runs[worker] = pass_->start_call({worker, kRun, {to_bytes(request_)}, later});
     std::map<std::pair<const Node*, std::size_t>, std::size_t> terms;
     for (autograd::Root& root : roots) {
       const Edge& edge = root.tensor.edge;
@@ -149,40 +152,40 @@ class Leader {
     }
     if (pass_->run(deadline_ - margin_, later)) return;
     // Asked a little early, so that the answers are in at the deadline.
-    Calls questions;
+    Calls queries;
     for (const auto& [worker, run] : runs) {
       if (!run->done())
-        questions[worker] = core_.client().call({worker, kAsk, {to_bytes(about_)}, Clock::now() + margin_});
+        queries[worker] = core_.client().call({worker, kGetActivity, {to_bytes(request_)}, Clock::now() + margin_});
     }
-    if (!pass_->run(deadline_, later)) time_out(questions);
+    if (!pass_->run(deadline_, later)) time_out(queries);
   }
 
   /// So that, as far as can be helped, no node still runs when the caller hears of the failure.
-  void give_up() {
-    if (running_) record_->mark_incomplete();
-    for (const int worker : followers_)
-      core_.client().call({worker, kGiveUp, {to_bytes(about_)}, core_.client().default_deadline()});
+  void abort() {
+    if (running_) state_->mark_incomplete();
+    for (const int worker : participants_)
+      core_.client().call({worker, kAbort, {to_bytes(request_)}, core_.client().default_deadline()});
     pass_->drain(std::min(Clock::now() + kGrace, deadline_));
   }
 
  private:
   using Calls = std::map<int, std::shared_ptr<Call>>;
 
-  [[noreturn]] void time_out(const Calls& questions) {
-    int late = core_.rank();
+  [[noreturn]] void time_out(const Calls& queries) {
+    int straggler = core_.rank();
     Activity worst = pass_->activity();
-    for (const auto& [worker, question] : questions) {
-      const Delivery& answer = core_.client().wait(*question);
+    for (const auto& [worker, query] : queries) {
+      const Delivery& answer = core_.client().wait(*query);
       const Activity activity =
           answer.fault ? Activity{Activity::Kind::silent} : from_bytes<Activity>(answer.message.bytes);
-      if (activity.kind > worst.kind) std::tie(late, worst) = std::tie(worker, activity);
+      if (activity.kind > worst.kind) std::tie(straggler, worst) = std::tie(worker, activity);
     }
     // A worker that only waits for another is not to blame.
-    if (worst.kind <= Activity::Kind::waiting) late = -1;
+    if (worst.kind <= Activity::Kind::waiting) straggler = -1;
     throw rpc::CallTimeout(
         fmt::format("backward timed out after {:.3g} s: {}", std::chrono::duration<double>(deadline_ - began_).count(),
-                    describe(late, worst)),
-        late);
+                    describe(straggler, worst)),
+        straggler);
   }
 
   [[nodiscard]] std::string describe(int worker, const Activity& activity) const {
@@ -198,36 +201,36 @@ class Leader {
 
   Contexts& contexts_;
   Core& core_;
-  std::shared_ptr<Record> record_;
-  About about_;
+  std::shared_ptr<ContextState> state_;
+  PassRequest request_;
   std::shared_ptr<Pass> pass_;
   Clock::time_point began_ = Clock::now();
   Clock::time_point deadline_;
   Clock::duration margin_;
-  std::set<int> followers_;
+  std::set<int> participants_;
   bool running_ = false;
 };
 
 }  // namespace
 
-void serve_autograd(Contexts& contexts) {
+void register_autograd_handlers(Contexts& contexts) {
   Server& server = contexts.core().server();
-  const auto serve = [&](const char* name, int queue, Message (*handler)(Contexts&, const About&, Message&)) {
-    server.handle_internal(name, queue, [&contexts, handler](rpc::Request request) {
+  const auto serve = [&](const char* name, int queue, Message (*handler)(Contexts&, const PassRequest&, Message&)) {
+    server.handle_internal(name, queue, [&contexts, handler](rpc::Request message) {
       try {
-        return handler(contexts, from_bytes<About>(request.bytes), request);
+        return handler(contexts, from_bytes<PassRequest>(message.bytes), message);
       } catch (...) {
-        blame_self(contexts.core());
+        rethrow_as_call_error(contexts.core());
       }
     });
   };
-  serve(kExplore, HandlerThreads::kQuickQueue, on_explore);
+  serve(kExplore, HandlerThreads::kInternalQueue, on_explore);
   serve(kRun, HandlerThreads::kUnlimitedQueue, on_run);
-  serve(kGradient, HandlerThreads::kQuickQueue, on_gradient);
-  serve(kAsk, HandlerThreads::kQuickQueue, on_ask);
-  serve(kGiveUp, HandlerThreads::kQuickQueue, on_give_up);
-  server.handle_internal(kRelease, HandlerThreads::kQuickQueue, [&contexts](const rpc::Request& request) {
-    contexts.release_ended(from_bytes<Ledger>(request.bytes));
+  serve(kGradient, HandlerThreads::kInternalQueue, on_gradient);
+  serve(kGetActivity, HandlerThreads::kInternalQueue, on_get_activity);
+  serve(kAbort, HandlerThreads::kInternalQueue, on_abort);
+  server.handle_internal(kRelease, HandlerThreads::kInternalQueue, [&contexts](const rpc::Request& request) {
+    contexts.release_ended(from_bytes<OpenContexts>(request.bytes));
     return Message();
   });
 }
@@ -240,17 +243,17 @@ void run_backward(Contexts& contexts, ContextId context, std::vector<autograd::R
   if (roots.empty()) reject("backward: there are no roots");
   std::vector<Edge> edges;
   for (autograd::Root& root : roots) {
-    complete(root, fmt::format("backward: root {}", edges.size()), core.devices());
+    prepare_root(root, fmt::format("backward: root {}", edges.size()), core.devices());
     edges.push_back(root.tensor.edge);
   }
-  Leader leader(contexts, context, deadline);
+  Coordinator coordinator(contexts, context, deadline);
   const std::shared_ptr<void> in_context = contexts.enter({context});
   try {
-    leader.explore(edges);
-    leader.run(std::move(roots));
+    coordinator.explore(edges);
+    coordinator.run(std::move(roots));
   } catch (...) {
-    leader.give_up();
-    blame_self(core);
+    coordinator.abort();
+    rethrow_as_call_error(core);
   }
 }
 

@@ -13,7 +13,7 @@
 namespace gradsync::detail::remote {
 
 /// Registers the internal handlers.
-void serve_autograd(Contexts& contexts);
+void register_autograd_handlers(Contexts& contexts);
 
 /// Implements `autograd::backward`, with this worker as the coordinator.
 void run_backward(Contexts& contexts, ContextId context, std::vector<autograd::Root> roots,

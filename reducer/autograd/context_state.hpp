@@ -16,7 +16,7 @@ class Pass;
 using PassId = std::uint64_t;
 
 /// What one worker holds of one context. Thread-safe.
-class Record {
+class ContextState {
  public:
   /// Returns the tensor's origin.
   std::uint64_t add_send(const Tensor& tensor) {
@@ -26,10 +26,10 @@ class Record {
     return sends_.size();
   }
 
-  Edge send(std::uint64_t origin) const {
+  Edge send(std::uint64_t send_id) const {
     const std::lock_guard lock(mutex_);
-    if (origin == kNoGradient || origin > sends_.size()) reject("the context has no send node {}", origin);
-    return {sends_[origin - 1]};
+    if (send_id == kNoGradient || send_id > sends_.size()) reject("the context has no send node {}", send_id);
+    return {sends_[send_id - 1]};
   }
 
   void add_gradient(const std::shared_ptr<Node>& leaf, Tensor gradient, DeviceContexts& devices) {

@@ -16,7 +16,7 @@ namespace gradsync::detail::remote {
 
 using autograd::ContextId;
 
-struct Ledger {
+struct OpenContexts {
   /// The id that the owner's next context will get.
   ContextId next = 0;
   /// Ascending.
@@ -35,32 +35,32 @@ class Contexts final : public Tracker {
   PassId next_pass() { return ++last_pass_; }
 
   /// Null if this worker does not hold it.
-  std::shared_ptr<Record> find(ContextId id) const;
+  std::shared_ptr<ContextState> find(ContextId id) const;
   /// Rejects it in that case.
-  std::shared_ptr<Record> require(ContextId id) const;
+  std::shared_ptr<ContextState> require(ContextId id) const;
   std::optional<ContextId> current() const;
   std::size_t size() const;
 
   /// Ends the contexts that the ledger shows to have ended, here and on the workers that they have reached from here.
-  void release_ended(const Ledger& ledger);
+  void release_ended(const OpenContexts& list);
 
-  Scope contact(int callee) override;
-  std::shared_ptr<void> enter(Scope scope) override;
-  std::uint64_t sending(Scope scope, const Tensor& tensor) override;
-  Edge received(const Route& route, std::uint64_t origin, const Tensor& tensor) override;
-  void forget_all() override;
+  ContextRef record_call(int callee) override;
+  std::shared_ptr<void> enter(ContextRef context) override;
+  std::uint64_t record_send(ContextRef context, const Tensor& tensor) override;
+  Edge record_receive(const Route& route, std::uint64_t send_id, const Tensor& tensor) override;
+  void release_all() override;
 
  private:
-  struct Held {
-    std::shared_ptr<Record> record = std::make_shared<Record>();
+  struct Entry {
+    std::shared_ptr<ContextState> state = std::make_shared<ContextState>();
     std::set<int> contacted;
   };
 
   Core& core_;
   mutable std::mutex mutex_;
-  std::map<ContextId, Held> held_;
+  std::map<ContextId, Entry> entries_;
   /// By owner.
-  std::map<int, Ledger> ledgers_;
+  std::map<int, OpenContexts> lists_;
   std::atomic<PassId> last_pass_;
   /// By thread, oldest first.
   std::multimap<std::uint64_t, ContextId> entered_;

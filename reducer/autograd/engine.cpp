@@ -16,7 +16,7 @@ Engine::Engine(rpc::Agent& agent) {
   auto contexts = std::make_unique<Contexts>(*core);
   contexts_ = {core, contexts.get()};
   core->marshaller().attach(std::move(contexts));
-  serve_autograd(*contexts_);
+  register_autograd_handlers(*contexts_);
 }
 
 std::optional<ContextId> Engine::current() const { return contexts_->current(); }

@@ -59,18 +59,19 @@ std::shared_ptr<ReducerNode> ReducerNode::of(const std::shared_ptr<ReducerCore>&
 void ReducerNode::add_and_mark(const Tensor& gradient, DeviceContexts& devices) {
   const std::shared_ptr<ReducerCore> reducer = reducer_.lock();
   if (!reducer) reject("it has reached {}, but that Reducer has been destroyed", name());
-  require_like(sum_, gradient.buffer, *this);
+  require_matching(sum_, gradient.buffer, *this);
   const std::lock_guard lock(mutex_);
   devices.of(device()).add(sum_, gradient.buffer, sum_.data, stream());
   reducer->runner.mark_ready(id_, {.stream = stream()});
 }
 
-void require_like(const Buffer& like, const Buffer& gradient, const Node& node) {
-  if (like.count == gradient.count && like.dtype == gradient.dtype && like.device == gradient.device) return;
+void require_matching(const Buffer& expected, const Buffer& gradient, const Node& node) {
+  if (expected.count == gradient.count && expected.dtype == gradient.dtype && expected.device == gradient.device)
+    return;
   const auto text = [](const Buffer& buffer) {
     return fmt::format("{} of {} on {}", buffer.count, name_of(buffer.dtype), describe(buffer.device));
   };
-  reject("a gradient for {:?} has {}, where {} are needed", node.name(), text(gradient), text(like));
+  reject("a gradient for {:?} has {}, where {} are needed", node.name(), text(gradient), text(expected));
 }
 
 void accumulate(std::optional<Tensor>& sum, Tensor term, const Node& node, DeviceContexts& devices) {
@@ -79,11 +80,11 @@ void accumulate(std::optional<Tensor>& sum, Tensor term, const Node& node, Devic
     sum = std::move(term);
     return;
   }
-  const Buffer& like = sum->buffer;
-  require_like(like, term.buffer, node);
+  const Buffer& expected = sum->buffer;
+  require_matching(expected, term.buffer, node);
   devices.to_current_stream(*sum);
-  Tensor total = devices.allocate(like.count, like.dtype, like.device);
-  devices.of(like.device).add(like, term.buffer, total.buffer.data, stream_of(total));
+  Tensor total = devices.allocate(expected.count, expected.dtype, expected.device);
+  devices.of(expected.device).add(expected, term.buffer, total.buffer.data, stream_of(total));
   total.shape = std::move(term.shape);
   sum = std::move(total);
 }

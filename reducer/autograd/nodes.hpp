@@ -17,7 +17,7 @@ using autograd::Edge;
 using autograd::Gradients;
 using autograd::Node;
 
-class Record;
+class ContextState;
 
 /// It only passes the gradient on, but does so on the stream of the forward pass.
 class SendNode final : public Node {
@@ -28,40 +28,40 @@ class SendNode final : public Node {
 };
 
 /// A node with no inputs.
-class EndNode : public Node {
+class SinkNode : public Node {
  public:
-  EndNode(std::string name, Device device) : Node(std::move(name), {}, {.device = device}) {}
+  SinkNode(std::string name, Device device) : Node(std::move(name), {}, {.device = device}) {}
   Gradients backward(Gradients /*outputs*/) final { return {}; }
 };
 
-struct ReceiveNode final : EndNode {
-  ReceiveNode(std::string name, const Tensor& received, std::weak_ptr<Record> its_record, Route its_route,
-              std::uint64_t its_origin)
-      : EndNode(std::move(name), received.buffer.device),
-        like(received.buffer),
-        record(std::move(its_record)),
+struct ReceiveNode final : SinkNode {
+  ReceiveNode(std::string name, const Tensor& received, std::weak_ptr<ContextState> its_state, Route its_route,
+              std::uint64_t its_send_id)
+      : SinkNode(std::move(name), received.buffer.device),
+        expected(received.buffer),
+        state(std::move(its_state)),
         route(std::move(its_route)),
-        origin(its_origin) {}
+        send_id(its_send_id) {}
 
   /// Only its type, count and device are still valid.
-  Buffer like;
-  std::weak_ptr<Record> record;
+  Buffer expected;
+  std::weak_ptr<ContextState> state;
   Route route;
-  std::uint64_t origin;
+  std::uint64_t send_id;
 };
 
-struct LeafNode final : EndNode {
-  using EndNode::EndNode;
+struct LeafNode final : SinkNode {
+  using SinkNode::SinkNode;
 };
 
 /// A parameter has only one, so that its additions are ordered by one mutex and one stream.
-class ReducerNode final : public EndNode {
+class ReducerNode final : public SinkNode {
  public:
   static std::shared_ptr<ReducerNode> of(const std::shared_ptr<ReducerCore>& reducer, ParameterId id,
                                          const Gradient& held);
 
   ReducerNode(std::weak_ptr<ReducerCore> reducer, ParameterId id, const Gradient& held)
-      : EndNode(fmt::format("the Reducer's parameter {}", id), held.device),
+      : SinkNode(fmt::format("the Reducer's parameter {}", id), held.device),
         reducer_(std::move(reducer)),
         id_(id),
         sum_{held.data, held.count, held.dtype, held.device} {}
@@ -75,8 +75,8 @@ class ReducerNode final : public EndNode {
   std::mutex mutex_;
 };
 
-/// Rejects a gradient that differs from `like` in type, count or device.
-void require_like(const Buffer& like, const Buffer& gradient, const Node& node);
+/// Rejects a gradient that differs from `expected` in type, count or device.
+void require_matching(const Buffer& expected, const Buffer& gradient, const Node& node);
 
 /// Adds `term` to `sum`, which may be absent and is never written to, on the current stream.
 void accumulate(std::optional<Tensor>& sum, Tensor term, const Node& node, DeviceContexts& devices);

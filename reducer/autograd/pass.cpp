@@ -10,15 +10,15 @@
 
 namespace gradsync::detail::remote {
 
-void admit_gradient(std::string_view what, Tensor& gradient, DeviceContexts& devices) {
+void check_gradient(std::string_view what, Tensor& gradient, DeviceContexts& devices) {
   if (!is_floating(gradient.buffer.dtype)) reject("{} has the type {}", what, name_of(gradient.buffer.dtype));
   if (!has_owner(gradient)) reject("{} has no owner to keep it alive", what);
-  devices.admit(what, gradient);
+  devices.check_tensor(what, gradient);
   gradient.edge = {};
 }
 
-std::vector<Origin> Pass::explore(const std::vector<Edge>& edges) {
-  std::vector<Origin> reached;
+std::vector<SendRef> Pass::explore(const std::vector<Edge>& edges) {
+  std::vector<SendRef> reached;
   std::vector<Task*> unexplored;
   for (const Edge& edge : edges) expect(edge, unexplored);
   while (!unexplored.empty()) {
@@ -26,8 +26,8 @@ std::vector<Origin> Pass::explore(const std::vector<Edge>& edges) {
     unexplored.pop_back();
     for (const Edge& input : task.node->inputs()) task.terms.push_back(input.node ? expect(input, unexplored) : 0);
     if (const auto* receive = dynamic_cast<const ReceiveNode*>(task.node.get())) {
-      const Origin& origin = reached.emplace_back(origin_of(*receive));
-      task.terms.push_back(receivers_[{origin.worker, origin.number}]++);
+      const SendRef& send = reached.emplace_back(send_of(*receive));
+      task.terms.push_back(receivers_[{send.worker, send.send_id}]++);
     }
   }
   return reached;
@@ -43,16 +43,16 @@ std::size_t Pass::expect(const Edge& edge, std::vector<Task*>& unexplored) {
     task.sums.resize(node.outputs());
     unexplored.push_back(&task);
   }
-  ++task.missing;
+  ++task.dependencies;
   return task.sums[edge.output].expect();
 }
 
-Origin Pass::origin_of(const ReceiveNode& node) const {
-  if (const auto record = node.record.lock(); !record || record != record_.lock()) {
+SendRef Pass::send_of(const ReceiveNode& node) const {
+  if (const auto state = node.state.lock(); !state || state != state_.lock()) {
     reject("it has reached {}, whose call was made {}. Make the call in this context, or clear the tensor's edge",
-           node.name(), node.route.scope.id == 0 ? "outside any context" : "in another context");
+           node.name(), node.route.context.id == 0 ? "outside any context" : "in another context");
   }
-  return {node.route.peer, node.origin};
+  return {node.route.peer, node.send_id};
 }
 
 void Pass::deliver(Edge edge, std::size_t term, std::optional<Tensor> gradient) {
@@ -63,7 +63,7 @@ void Pass::deliver(Edge edge, std::size_t term, std::optional<Tensor> gradient) 
   changed_.notify_all();
 }
 
-std::shared_ptr<Call> Pass::await(CallSpec call) {
+std::shared_ptr<Call> Pass::start_call(CallSpec call) {
   const std::size_t gradients = call.handler == kGradient ? 1 : 0;
   const auto close = [self = this, alive = Disposal::foreign(shared_from_this()), gradients](const Delivery& reply) {
     if (reply.fault) self->fail(*reply.fault);
@@ -89,10 +89,10 @@ std::shared_ptr<Call> Pass::await(CallSpec call) {
 bool Pass::run(Clock::time_point until, Clock::time_point deadline) {
   while (collect(until)) {
     if (Clock::now() >= until) return false;
-    if (ready_ends_.empty() && ready_.empty()) continue;
-    const bool is_end = !ready_ends_.empty();
-    auto entry = tasks_.extract(is_end ? ready_ends_.front() : ready_.back());
-    is_end ? ready_ends_.pop_front() : ready_.pop_back();
+    if (ready_sinks_.empty() && ready_.empty()) continue;
+    const bool is_sink = !ready_sinks_.empty();
+    auto entry = tasks_.extract(is_sink ? ready_sinks_.front() : ready_.back());
+    is_sink ? ready_sinks_.pop_front() : ready_.pop_back();
     execute(entry.mapped(), deadline);
   }
   return true;
@@ -101,7 +101,7 @@ bool Pass::run(Clock::time_point until, Clock::time_point deadline) {
 bool Pass::collect(Clock::time_point until) {
   std::unique_lock lock(mutex_);
   const auto finished = [&] { return tasks_.empty() && open_calls_ == 0; };
-  if (ready_ends_.empty() && ready_.empty() && Clock::now() < until) {
+  if (ready_sinks_.empty() && ready_.empty() && Clock::now() < until) {
     const std::shared_ptr<Node> last = std::exchange(running_, {});
     changed_.wait_until(lock, until, [&] { return fault_ || !inbox_.empty() || finished(); });
   }
@@ -111,17 +111,17 @@ bool Pass::collect(Clock::time_point until) {
   if (finished()) return false;
   std::vector<Arrival> arrivals = std::exchange(inbox_, {});
   lock.unlock();
-  for (Arrival& arrival : arrivals) give(arrival.edge, arrival.term, std::move(arrival.gradient));
+  for (Arrival& arrival : arrivals) add_gradient(arrival.edge, arrival.term, std::move(arrival.gradient));
   return true;
 }
 
-void Pass::give(const Edge& edge, std::size_t term, std::optional<Tensor> gradient) {
+void Pass::add_gradient(const Edge& edge, std::size_t term, std::optional<Tensor> gradient) {
   Task& task = tasks_.at(edge.node.get());
   const Node& node = *task.node;
   const StreamGuard forward_stream(node.device(), node.stream());
   task.sums[edge.output].add(term, std::move(gradient), node, core_.devices());
-  if (--task.missing > 0) return;
-  node.inputs().empty() ? ready_ends_.push_back(&node) : ready_.push_back(&node);
+  if (--task.dependencies > 0) return;
+  node.inputs().empty() ? ready_sinks_.push_back(&node) : ready_.push_back(&node);
 }
 
 void Pass::execute(Task& task, Clock::time_point deadline) {
@@ -139,26 +139,26 @@ void Pass::execute(Task& task, Clock::time_point deadline) {
   } else if (auto* parameter = dynamic_cast<ReducerNode*>(&node)) {
     if (first) parameter->add_and_mark(*first, core_.devices());
   } else if (dynamic_cast<const LeafNode*>(&node) != nullptr) {
-    if (const auto record = record_.lock(); record && first)
-      record->add_gradient(task.node, std::move(*first), core_.devices());
+    if (const auto state = state_.lock(); state && first)
+      state->add_gradient(task.node, std::move(*first), core_.devices());
   } else {
-    differentiate(task, std::move(gradients));
+    run_user_node(task, std::move(gradients));
   }
 }
 
-void Pass::differentiate(const Task& task, Gradients gradients) {
+void Pass::run_user_node(const Task& task, Gradients gradients) {
   Node& node = *task.node;
   const std::vector<Edge>& inputs = node.inputs();
   Gradients results(inputs.size());
   try {
     if (std::ranges::any_of(gradients, &std::optional<Tensor>::has_value)) {
-      core_.devices().of(node.device()).visit([&] { results = node.backward(std::move(gradients)); });
+      core_.devices().of(node.device()).run_on_device([&] { results = node.backward(std::move(gradients)); });
     }
     if (results.size() != inputs.size())
       reject("it returned {} gradients for {} inputs", results.size(), inputs.size());
     for (std::size_t index = 0; std::optional<Tensor> & result : results) {
       if (result && inputs[index].node)
-        admit_gradient(fmt::format("the gradient of input {}", index), *result, core_.devices());
+        check_gradient(fmt::format("the gradient of input {}", index), *result, core_.devices());
       ++index;
     }
   } catch (...) {
@@ -167,22 +167,22 @@ void Pass::differentiate(const Task& task, Gradients gradients) {
     fault.raise();
   }
   for (std::size_t index = 0; index < inputs.size(); ++index) {
-    if (inputs[index].node) give(inputs[index], task.terms[index], std::move(results[index]));
+    if (inputs[index].node) add_gradient(inputs[index], task.terms[index], std::move(results[index]));
   }
 }
 
 void Pass::send_back(const ReceiveNode& node, std::size_t term, std::optional<Tensor> gradient,
                      Clock::time_point deadline) {
-  Message message{to_bytes(About{about_.context, about_.pass, {node.origin}, term})};
+  Message message{to_bytes(PassRequest{request_.context, request_.pass, {node.send_id}, term})};
   if (gradient) {
-    require_like(node.like, gradient->buffer, node);
+    require_matching(node.expected, gradient->buffer, node);
     message.tensors.push_back(std::move(*gradient));
   }
-  await({.worker = node.route.peer,
-         .handler = kGradient,
-         .request = std::move(message),
-         .deadline = deadline,
-         .map = node.route.back});
+  start_call({.worker = node.route.peer,
+              .handler = kGradient,
+              .request = std::move(message),
+              .deadline = deadline,
+              .map = node.route.map_to_peer});
 }
 
 void Pass::fail(const Fault& fault) {
@@ -191,7 +191,7 @@ void Pass::fail(const Fault& fault) {
   changed_.notify_all();
 }
 
-void Pass::give_up(const std::string& reason) {
+void Pass::abort(const std::string& reason) {
   fail({fmt::format("backward was given up on {}: {}", core_.name(core_.rank()), reason), core_.rank()});
 }
 

@@ -17,19 +17,19 @@ namespace gradsync::detail::remote {
 /// the shape of the graph alone, and not from when its calls were made or its gradients arrive.
 class Pass : public std::enable_shared_from_this<Pass> {
  public:
-  Pass(Core& core, const std::shared_ptr<Record>& record, About about)
-      : core_(core), record_(record), about_(std::move(about)) {}
+  Pass(Core& core, const std::shared_ptr<ContextState>& state, PassRequest request)
+      : core_(core), state_(state), request_(std::move(request)) {}
 
   /// Expects one more gradient at each edge. Returns the other workers' send nodes that it reaches for the first time.
-  std::vector<Origin> explore(const std::vector<Edge>& edges);
+  std::vector<SendRef> explore(const std::vector<Edge>& edges);
   /// `term` counts the times that `explore` was given this edge before.
   void deliver(Edge edge, std::size_t term, std::optional<Tensor> gradient);
   /// Makes a call that the pass waits for, and fails with.
-  std::shared_ptr<Call> await(CallSpec call);
+  std::shared_ptr<Call> start_call(CallSpec call);
   /// Returns true when all nodes have run and all calls are answered, or false at `until`. Throws `CallError`.
   bool run(Clock::time_point until, Clock::time_point deadline);
 
-  void give_up(const std::string& reason);
+  void abort(const std::string& reason);
   /// After a failure: waits for the calls to end, until `deadline` at most.
   void drain(Clock::time_point deadline);
   Activity activity() const;
@@ -37,7 +37,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
  private:
   struct Task {
     std::shared_ptr<Node> node;
-    std::size_t missing = 0;
+    std::size_t dependencies = 0;
     /// One for each output.
     std::vector<OrderedSum> sums;
     /// The number of each gradient that the node gives: one for each input, or the one that a receive node sends back.
@@ -52,24 +52,24 @@ class Pass : public std::enable_shared_from_this<Pass> {
 
   /// Returns the number of one more gradient at `edge`. A node that is met for the first time joins `unexplored`.
   std::size_t expect(const Edge& edge, std::vector<Task*>& unexplored);
-  Origin origin_of(const ReceiveNode& node) const;
+  SendRef send_of(const ReceiveNode& node) const;
   /// Takes in what has been delivered, and waits for it if no node is ready. Returns whether anything is left to do.
   bool collect(Clock::time_point until);
-  void give(const Edge& edge, std::size_t term, std::optional<Tensor> gradient);
+  void add_gradient(const Edge& edge, std::size_t term, std::optional<Tensor> gradient);
   void execute(Task& task, Clock::time_point deadline);
-  void differentiate(const Task& task, Gradients gradients);
+  void run_user_node(const Task& task, Gradients gradients);
   void send_back(const ReceiveNode& node, std::size_t term, std::optional<Tensor> gradient, Clock::time_point deadline);
   void fail(const Fault& fault);
 
   Core& core_;
-  const std::weak_ptr<Record> record_;
-  const About about_;
+  const std::weak_ptr<ContextState> state_;
+  const PassRequest request_;
 
   std::unordered_map<const Node*, Task> tasks_;
   /// How many receive nodes lead to each send node, by its worker and number. Each `Future::get` makes one.
   std::map<std::pair<int, std::uint64_t>, std::size_t> receivers_;
   /// Nodes without inputs go first, since a hook or another worker waits for them. The rest go depth first.
-  std::deque<const Node*> ready_ends_;
+  std::deque<const Node*> ready_sinks_;
   std::vector<const Node*> ready_;
 
   mutable std::mutex mutex_;
@@ -82,6 +82,6 @@ class Pass : public std::enable_shared_from_this<Pass> {
 };
 
 /// Rejects what cannot be a gradient, and prepares it for `Pass::deliver`. `what` begins the message.
-void admit_gradient(std::string_view what, Tensor& gradient, DeviceContexts& devices);
+void check_gradient(std::string_view what, Tensor& gradient, DeviceContexts& devices);
 
 }  // namespace gradsync::detail::remote

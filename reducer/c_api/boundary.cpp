@@ -7,12 +7,12 @@ struct LastError {
   std::string message;
   std::vector<int> culprits;
   /// There was no memory for the others.
-  bool lost = false;
+  bool out_of_memory = false;
 };
 
 thread_local LastError last_error;
 
-gradsync_status keep(gradsync_status status, const char* message, const std::vector<int>& culprits = {}) noexcept {
+gradsync_status set_error(gradsync_status status, const char* message, const std::vector<int>& culprits = {}) noexcept {
   try {
     last_error = {message, culprits};
   } catch (const std::bad_alloc&) {
@@ -27,25 +27,25 @@ gradsync_status report_current_exception() noexcept {
   try {
     throw;
   } catch (const TimeoutError& error) {
-    return keep(GRADSYNC_TIMEOUT_ERROR, error.what(), error.culprits());
+    return set_error(GRADSYNC_TIMEOUT_ERROR, error.what(), error.culprits());
   } catch (const GroupError& error) {
-    return keep(GRADSYNC_GROUP_ERROR, error.what(), error.culprits());
+    return set_error(GRADSYNC_GROUP_ERROR, error.what(), error.culprits());
   } catch (const UsageError& error) {
-    return keep(GRADSYNC_USAGE_ERROR, error.what());
+    return set_error(GRADSYNC_USAGE_ERROR, error.what());
   } catch (const FileError& error) {
-    return keep(GRADSYNC_FILE_ERROR, error.what());
+    return set_error(GRADSYNC_FILE_ERROR, error.what());
   } catch (const std::exception& error) {
-    return keep(GRADSYNC_SYSTEM_ERROR, error.what());
+    return set_error(GRADSYNC_SYSTEM_ERROR, error.what());
   } catch (...) {
-    return keep(GRADSYNC_SYSTEM_ERROR, "an unknown exception");
+    return set_error(GRADSYNC_SYSTEM_ERROR, "an unknown exception");
   }
 }
 
 std::size_t checked_size(const void* sized, const char* name) {
-  constexpr std::size_t kMostBytes = 4096;
+  constexpr std::size_t kMaxBytes = 4096;
   std::size_t size = 0;
   std::memcpy(&size, sized, sizeof(size));
-  if (size <= sizeof(size) || size > kMostBytes || size % sizeof(size) != 0) {
+  if (size <= sizeof(size) || size > kMaxBytes || size % sizeof(size) != 0) {
     reject("the `size` of `{}` is {}; set it to the struct's sizeof", name, size);
   }
   return size;
@@ -60,7 +60,7 @@ Buffer buffer_from(const gradsync_buffer& buffer, Device device) {
 
 std::vector<Buffer> buffers_from(const gradsync_buffer* buffers, std::size_t count, Device device) {
   std::vector<Buffer> converted;
-  for (const gradsync_buffer& buffer : given(buffers, count, "buffers"))
+  for (const gradsync_buffer& buffer : non_null(buffers, count, "buffers"))
     converted.push_back(buffer_from(buffer, device));
   return converted;
 }
@@ -71,7 +71,7 @@ const char* gradsync_version() { return GRADSYNC_VERSION; }
 
 const char* gradsync_error_message() {
   const auto& error = gradsync::detail::c_api::last_error;
-  return error.lost ? "out of memory" : error.message.c_str();
+  return error.out_of_memory ? "out of memory" : error.message.c_str();
 }
 
 size_t gradsync_error_culprits(const int** ranks) {

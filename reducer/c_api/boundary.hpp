@@ -43,14 +43,14 @@ gradsync_status guarded(Body body) noexcept {
 }
 
 template <class T>
-T& given(T* pointer, const char* name) {
+T& non_null(T* pointer, const char* name) {
   if (pointer == nullptr) reject("`{}` is NULL", name);
   return *pointer;
 }
 
 template <class T>
-std::span<T> given(T* first, std::size_t count, const char* name) {
-  return {count == 0 ? nullptr : &given(first, name), count};
+std::span<T> non_null(T* first, std::size_t count, const char* name) {
+  return {count == 0 ? nullptr : &non_null(first, name), count};
 }
 
 inline std::string text_or_empty(const char* text) { return text == nullptr ? "" : text; }
@@ -60,12 +60,12 @@ std::size_t checked_size(const void* sized, const char* name);
 
 /// The caller's struct, which may be an older and shorter one, or a newer one that asks for nothing new.
 template <class Struct>
-Struct read_sized(const Struct* theirs, const char* name) {
+Struct read_sized(const Struct* from_caller, const char* name) {
   Struct ours{};
-  if (theirs == nullptr) return ours;
-  const std::span bytes(reinterpret_cast<const char*>(theirs), checked_size(theirs, name));
+  if (from_caller == nullptr) return ours;
+  const std::span bytes(reinterpret_cast<const char*>(from_caller), checked_size(from_caller, name));
   const std::size_t known = std::min(bytes.size(), sizeof(Struct));
-  std::memcpy(&ours, theirs, known);
+  std::memcpy(&ours, from_caller, known);
   const std::size_t unknown_from = [&] {
     if constexpr (requires { ours.reserved; }) return std::min(known, offsetof(Struct, reserved));
     return known;
@@ -78,10 +78,10 @@ Struct read_sized(const Struct* theirs, const char* name) {
 
 /// Fills as much as the caller's struct has, and zeroes what is newer than ours.
 template <class Struct>
-void write_sized(Struct ours, Struct* theirs, const char* name) {
-  ours.size = checked_size(&given(theirs, name), name);
-  std::memset(static_cast<void*>(theirs), 0, ours.size);
-  std::memcpy(theirs, &ours, std::min(ours.size, sizeof(Struct)));
+void write_sized(Struct ours, Struct* output, const char* name) {
+  ours.size = checked_size(&non_null(output, name), name);
+  std::memset(static_cast<void*>(output), 0, ours.size);
+  std::memcpy(output, &ours, std::min(ours.size, sizeof(Struct)));
 }
 
 /// The enumerator of `Enum` that a C constant stands for. `first` is the constant of its first, and `last` its last.
@@ -104,7 +104,7 @@ std::vector<Buffer> buffers_from(const gradsync_buffer* buffers, std::size_t cou
 
 /// Hands the work that `issue()` returns to the caller, or waits for it if the caller wants none.
 template <class Issue>
-void hand_over(gradsync_work** work, void* stream, Issue issue) {
+void return_or_wait(gradsync_work** work, void* stream, Issue issue) {
   if (work == nullptr) return issue().wait({Stream(stream)});
   auto handle = std::make_unique<gradsync_work>();
   handle->work = issue();

@@ -16,8 +16,8 @@ namespace gradsync::detail::c_api {
 namespace {
 
 /// For MPI too, which uses some of it.
-NcclOptions group_options_from(const gradsync_group_options* theirs, int device) {
-  const auto options = read_sized(theirs, "options");
+NcclOptions group_options_from(const gradsync_group_options* from_caller, int device) {
+  const auto options = read_sized(from_caller, "options");
   Diagnostics diagnostics{options.check_operations, text_or_empty(options.flight_record_folder)};
   if (options.log_level != 0)
     diagnostics.log_level = enum_from(options.log_level, GRADSYNC_LOG_DEBUG, LogLevel::off, "log_level");
@@ -38,8 +38,8 @@ NcclOptions group_options_from(const gradsync_group_options* theirs, int device)
           .compare_collectives = !options.no_compare_collectives};
 }
 
-Store store_from(const gradsync_store* theirs) {
-  const auto store = read_sized(&given(theirs, "store"), "store");
+Store store_from(const gradsync_store* from_caller) {
+  const auto store = read_sized(&non_null(from_caller, "store"), "store");
   if (store.set == nullptr || store.get == nullptr) reject("the store needs both `set` and `get`");
   const auto set = [store](const std::string& key, const std::string& value) {
     if (store.set(store.context, key.c_str(), value.c_str()) != 0) throw std::runtime_error("the store's `set` failed");
@@ -58,24 +58,24 @@ Store store_from(const gradsync_store* theirs) {
 template <class Make>
 gradsync_status start_group(int device, const gradsync_group_options* options, gradsync_group** group, Make make) {
   return guarded([&] {
-    gradsync_group*& handle = given(group, "group");
+    gradsync_group*& handle = non_null(group, "group");
     handle = new gradsync_group{make(group_options_from(options, device))};
   });
 }
 
-ReduceOptions reduce_options_from(const gradsync_reduce_options* theirs, void* stream) {
-  const auto options = read_sized(theirs, "options");
+ReduceOptions reduce_options_from(const gradsync_reduce_options* from_caller, void* stream) {
+  const auto options = read_sized(from_caller, "options");
   return {op_from(options.op, ReduceOp::sum), options.scale == 0 ? 1 : options.scale, options.deterministic,
           Stream(stream)};
 }
 
 /// `issue(group, list)` returns the work, and `list(buffers)` converts `count` buffers.
 template <class Issue>
-gradsync_status operate(gradsync_group* handle, std::size_t count, void* stream, gradsync_work** work, Issue issue) {
+gradsync_status start_op(gradsync_group* handle, std::size_t count, void* stream, gradsync_work** work, Issue issue) {
   return guarded([&] {
-    const ProcessGroup& group = given(handle, "group").group;
-    const auto list = [&](const gradsync_buffer* buffers) { return buffers_from(buffers, count, group.device()); };
-    hand_over(work, stream, [&] { return issue(group, list); });
+    const ProcessGroup& group = non_null(handle, "group").group;
+    const auto convert = [&](const gradsync_buffer* buffers) { return buffers_from(buffers, count, group.device()); };
+    return_or_wait(work, stream, [&] { return issue(group, convert); });
   });
 }
 
@@ -124,8 +124,8 @@ gradsync_status gradsync_nccl_group_from_comm(ncclComm* communicator, int device
 
 gradsync_status gradsync_group_split(gradsync_group* group, int color, int key, gradsync_group** part) {
   return guarded([&] {
-    gradsync_group*& handle = given(part, "part");
-    const auto made = given(group, "group").group.split(color, key);
+    gradsync_group*& handle = non_null(part, "part");
+    const auto made = non_null(group, "group").group.split(color, key);
     handle = made ? new gradsync_group{*made} : nullptr;
   });
 }
@@ -145,33 +145,33 @@ const char* gradsync_group_backend(const gradsync_group* group) {
 }
 
 gradsync_status gradsync_group_abort(gradsync_group* group, const char* reason) {
-  return guarded([&] { given(group, "group").group.abort(text_or_empty(reason)); });
+  return guarded([&] { non_null(group, "group").group.abort(text_or_empty(reason)); });
 }
 
 gradsync_status gradsync_timeout_extension_begin(gradsync_group* group, int64_t limit_ms,
                                                  gradsync_timeout_extension** extension) {
   return guarded([&] {
-    gradsync_timeout_extension*& made = given(extension, "extension");
-    made = new gradsync_timeout_extension{{given(group, "group").group, std::chrono::milliseconds(limit_ms)}};
+    gradsync_timeout_extension*& made = non_null(extension, "extension");
+    made = new gradsync_timeout_extension{{non_null(group, "group").group, std::chrono::milliseconds(limit_ms)}};
   });
 }
 
 void gradsync_timeout_extension_end(gradsync_timeout_extension* extension) { delete extension; }
 
 gradsync_status gradsync_group_check(gradsync_group* group) {
-  return guarded([&] { given(group, "group").group.check(); });
+  return guarded([&] { non_null(group, "group").group.check(); });
 }
 
 gradsync_status gradsync_group_write_flight_record(gradsync_group* group, const char* folder) {
-  return guarded([&] { given(group, "group").group.write_flight_record(text_or_empty(folder)); });
+  return guarded([&] { non_null(group, "group").group.write_flight_record(text_or_empty(folder)); });
 }
 
 gradsync_status gradsync_allocate(gradsync_group* group, size_t size_bytes, gradsync_allocation** allocation,
                                   void** data) {
   return guarded([&] {
-    gradsync_allocation*& handle = given(allocation, "allocation");
-    void*& address = given(data, "data");
-    handle = new gradsync_allocation{given(group, "group").group.allocate(size_bytes)};
+    gradsync_allocation*& handle = non_null(allocation, "allocation");
+    void*& address = non_null(data, "data");
+    handle = new gradsync_allocation{non_null(group, "group").group.allocate(size_bytes)};
     address = handle->allocation.data();
   });
 }
@@ -180,63 +180,63 @@ void gradsync_allocation_destroy(gradsync_allocation* allocation) { delete alloc
 
 gradsync_status gradsync_allreduce(gradsync_group* group, const gradsync_buffer* buffers, size_t count,
                                    const gradsync_reduce_options* options, void* stream, gradsync_work** work) {
-  return operate(group, count, stream, work, [&](const ProcessGroup& ranks, auto list) {
-    return ranks.allreduce(list(buffers), reduce_options_from(options, stream));
+  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+    return ranks.allreduce(convert(buffers), reduce_options_from(options, stream));
   });
 }
 
 gradsync_status gradsync_reduce_scatter(gradsync_group* group, const gradsync_buffer* inputs,
                                         const gradsync_buffer* outputs, size_t count,
                                         const gradsync_reduce_options* options, void* stream, gradsync_work** work) {
-  return operate(group, count, stream, work, [&](const ProcessGroup& ranks, auto list) {
-    return ranks.reduce_scatter(list(inputs), list(outputs), reduce_options_from(options, stream));
+  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+    return ranks.reduce_scatter(convert(inputs), convert(outputs), reduce_options_from(options, stream));
   });
 }
 
 gradsync_status gradsync_broadcast(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int root,
                                    void* stream, gradsync_work** work) {
-  return operate(group, count, stream, work, [&](const ProcessGroup& ranks, auto list) {
-    return ranks.broadcast(list(buffers), root, {Stream(stream)});
+  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+    return ranks.broadcast(convert(buffers), root, {Stream(stream)});
   });
 }
 
 gradsync_status gradsync_allgather(gradsync_group* group, const gradsync_buffer* inputs, const gradsync_buffer* outputs,
                                    size_t count, void* stream, gradsync_work** work) {
-  return operate(group, count, stream, work, [&](const ProcessGroup& ranks, auto list) {
-    return ranks.allgather(list(inputs), list(outputs), {Stream(stream)});
+  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+    return ranks.allgather(convert(inputs), convert(outputs), {Stream(stream)});
   });
 }
 
 gradsync_status gradsync_alltoall(gradsync_group* group, const gradsync_buffer* inputs, const gradsync_buffer* outputs,
                                   size_t count, void* stream, gradsync_work** work) {
-  return operate(group, count, stream, work, [&](const ProcessGroup& ranks, auto list) {
-    return ranks.alltoall(list(inputs), list(outputs), {Stream(stream)});
+  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+    return ranks.alltoall(convert(inputs), convert(outputs), {Stream(stream)});
   });
 }
 
 gradsync_status gradsync_send(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int peer,
                               void* stream, gradsync_work** work) {
-  return operate(group, count, stream, work, [&](const ProcessGroup& ranks, auto list) {
-    return ranks.send(list(buffers), peer, {Stream(stream)});
+  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+    return ranks.send(convert(buffers), peer, {Stream(stream)});
   });
 }
 
 gradsync_status gradsync_recv(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int peer,
                               void* stream, gradsync_work** work) {
-  return operate(group, count, stream, work, [&](const ProcessGroup& ranks, auto list) {
-    return ranks.recv(list(buffers), peer, {Stream(stream)});
+  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+    return ranks.recv(convert(buffers), peer, {Stream(stream)});
   });
 }
 
 gradsync_status gradsync_barrier(gradsync_group* group, void* stream) {
-  return guarded([&] { given(group, "group").group.barrier({Stream(stream)}); });
+  return guarded([&] { non_null(group, "group").group.barrier({Stream(stream)}); });
 }
 
 gradsync_status gradsync_compare_replicas(gradsync_group* group, const gradsync_buffer* buffers, size_t count,
                                           void* stream, size_t* first_different, bool* outvoted) {
   return guarded([&] {
-    const ProcessGroup& ranks = given(group, "group").group;
-    size_t& first = given(first_different, "first_different");
+    const ProcessGroup& ranks = non_null(group, "group").group;
+    size_t& first = non_null(first_different, "first_different");
     const auto found = ranks.compare_replicas(buffers_from(buffers, count, ranks.device()), {Stream(stream)})
                            .value_or(gradsync::Divergence{count});
     first = found.buffer;
@@ -247,15 +247,15 @@ gradsync_status gradsync_compare_replicas(gradsync_group* group, const gradsync_
 }
 
 gradsync_status gradsync_work_wait(gradsync_work* work, void* stream) {
-  return guarded([&] { given(work, "work").work.wait({Stream(stream)}); });
+  return guarded([&] { non_null(work, "work").work.wait({Stream(stream)}); });
 }
 
 gradsync_status gradsync_work_synchronize(gradsync_work* work) {
-  return guarded([&] { given(work, "work").work.synchronize(); });
+  return guarded([&] { non_null(work, "work").work.synchronize(); });
 }
 
 gradsync_status gradsync_work_done(gradsync_work* work, bool* done) {
-  return guarded([&] { given(done, "done") = given(work, "work").work.done(); });
+  return guarded([&] { non_null(done, "done") = non_null(work, "work").work.done(); });
 }
 
 void gradsync_work_destroy(gradsync_work* work) { delete work; }

@@ -13,7 +13,7 @@ struct gradsync_reducer {  // NOLINT(readability-identifier-naming): C's name
   std::mutex mutex{};
   std::optional<gradsync::Step> last_step{};
 
-  void keep(const std::optional<gradsync::Step>& step) {
+  void save_step(const std::optional<gradsync::Step>& step) {
     const std::lock_guard lock(mutex);
     last_step = step;
   }
@@ -24,7 +24,7 @@ struct gradsync_reducer {  // NOLINT(readability-identifier-naming): C's name
     if (!last_step) gradsync::detail::reject("there is no step to ask about; call gradsync_finish first");
     return *last_step;
   }
-  [[nodiscard]] gradsync::StreamOptions or_of_pass(void* stream) const {
+  [[nodiscard]] gradsync::StreamOptions stream_for(void* stream) const {
     return {gradsync::Stream(stream != nullptr ? stream : pass_stream.load())};
   }
 };
@@ -32,9 +32,9 @@ struct gradsync_reducer {  // NOLINT(readability-identifier-naming): C's name
 namespace gradsync::detail::c_api {
 namespace {
 
-std::optional<Gradient> gradient_from(const gradsync_buffer& theirs, Device device) {
-  if (theirs.data == nullptr && theirs.count == 0 && theirs.dtype == 0) return std::nullopt;
-  const Buffer buffer = buffer_from(theirs, device);
+std::optional<Gradient> gradient_from(const gradsync_buffer& from_caller, Device device) {
+  if (from_caller.data == nullptr && from_caller.count == 0 && from_caller.dtype == 0) return std::nullopt;
+  const Buffer buffer = buffer_from(from_caller, device);
   return Gradient{buffer.data, buffer.count, buffer.dtype, buffer.device};
 }
 
@@ -47,19 +47,19 @@ gradsync_buffer to_c(const Elements& elements) {
 // The caller's elements may be shorter or longer than ours, so the first one's `size` is the stride.
 std::vector<Parameter> parameters_from(const gradsync_parameter* first, std::size_t count, Device device) {
   std::vector<Parameter> parameters;
-  const std::size_t stride = count == 0 ? 0 : checked_size(&given(first, "parameters"), "parameters[0]");
+  const std::size_t stride = count == 0 ? 0 : checked_size(&non_null(first, "parameters"), "parameters[0]");
   for (std::size_t id = 0; id < count; ++id) {
     try {
       const auto* element =
           reinterpret_cast<const gradsync_parameter*>(reinterpret_cast<const char*>(first) + (id * stride));
-      const auto theirs = read_sized(element, "the parameter");
-      if (theirs.size != stride) reject("its `size` differs from the first one's");
-      const auto shape = given(theirs.shape, theirs.dimensions, "shape");
-      parameters.push_back({text_or_empty(theirs.name),
+      const auto from_caller = read_sized(element, "the parameter");
+      if (from_caller.size != stride) reject("its `size` differs from the first one's");
+      const auto shape = non_null(from_caller.shape, from_caller.dimensions, "shape");
+      parameters.push_back({text_or_empty(from_caller.name),
                             {shape.begin(), shape.end()},
-                            dtype_from(theirs.dtype),
-                            theirs.hooks == 0 ? 1 : theirs.hooks,
-                            gradient_from(theirs.gradient, device)});
+                            dtype_from(from_caller.dtype),
+                            from_caller.hooks == 0 ? 1 : from_caller.hooks,
+                            gradient_from(from_caller.gradient, device)});
     } catch (const UsageError& error) {
       reject("parameters[{}]: {}", id, error.what());
     }
@@ -69,8 +69,8 @@ std::vector<Parameter> parameters_from(const gradsync_parameter* first, std::siz
 
 Plan plan_from(const gradsync_reducer_options& options, std::size_t parameter_count) {
   Plan plan;
-  auto rest = given(options.plan_order, parameter_count, "plan_order");
-  for (const std::size_t size : given(options.plan_bucket_sizes, options.plan_bucket_count, "plan_bucket_sizes")) {
+  auto rest = non_null(options.plan_order, parameter_count, "plan_order");
+  for (const std::size_t size : non_null(options.plan_bucket_sizes, options.plan_bucket_count, "plan_bucket_sizes")) {
     if (size > rest.size()) reject("`plan_bucket_sizes` add up to more than the {} parameters", parameter_count);
     plan.buckets.push_back({{rest.begin(), rest.first(size).end()}});
     rest = rest.subspan(size);
@@ -78,8 +78,8 @@ Plan plan_from(const gradsync_reducer_options& options, std::size_t parameter_co
   return plan;
 }
 
-ReducerOptions reducer_options_from(const gradsync_reducer_options* theirs, std::size_t parameter_count) {
-  const auto c = read_sized(theirs, "options");
+ReducerOptions reducer_options_from(const gradsync_reducer_options* from_caller, std::size_t parameter_count) {
+  const auto c = read_sized(from_caller, "options");
   ReducerOptions options{.storage = enum_from(c.storage, GRADSYNC_VIEWS, Storage::staged, "storage"),
                          .find_unused_parameters = c.find_unused_parameters,
                          .send_unused_contents = c.send_unused_contents,
@@ -102,7 +102,7 @@ ReducerOptions reducer_options_from(const gradsync_reducer_options* theirs, std:
 
 template <class Call>
 gradsync_status with_reducer(gradsync_reducer* reducer, Call call) {
-  return guarded([&] { call(given(reducer, "reducer")); });
+  return guarded([&] { call(non_null(reducer, "reducer")); });
 }
 
 }  // namespace
@@ -114,8 +114,8 @@ using gradsync::Stream;
 gradsync_status gradsync_reducer_create(gradsync_group* group, const gradsync_parameter* parameters, size_t count,
                                         const gradsync_reducer_options* options, gradsync_reducer** reducer) {
   return guarded([&] {
-    gradsync_reducer*& handle = given(reducer, "reducer");
-    const gradsync::ProcessGroup& ranks = given(group, "group").group;
+    gradsync_reducer*& handle = non_null(reducer, "reducer");
+    const gradsync::ProcessGroup& ranks = non_null(group, "group").group;
     handle = new gradsync_reducer{
         {ranks, parameters_from(parameters, count, ranks.device()), reducer_options_from(options, count)},
         ranks.device()};
@@ -125,36 +125,33 @@ gradsync_status gradsync_reducer_create(gradsync_group* group, const gradsync_pa
 void gradsync_reducer_destroy(gradsync_reducer* reducer) { delete reducer; }
 
 gradsync_status gradsync_reducer_gradient(gradsync_reducer* reducer, size_t id, gradsync_buffer* gradient) {
-  return with_reducer(reducer,
-                      [&](gradsync_reducer& own) { given(gradient, "gradient") = to_c(own.reducer.gradient(id)); });
+  return with_reducer(reducer, [&](auto& self) { non_null(gradient, "gradient") = to_c(self.reducer.gradient(id)); });
 }
 
 gradsync_status gradsync_reducer_shard(gradsync_reducer* reducer, size_t id, int rank, size_t* begin, size_t* count) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) {
-    const gradsync::Shard shard = own.reducer.shard(id, rank == -1 ? std::nullopt : std::optional(rank));
-    std::tie(given(begin, "begin"), given(count, "count")) = std::pair(shard.begin, shard.count);
+  return with_reducer(reducer, [&](auto& self) {
+    const gradsync::Shard shard = self.reducer.shard(id, rank == -1 ? std::nullopt : std::optional(rank));
+    std::tie(non_null(begin, "begin"), non_null(count, "count")) = std::pair(shard.begin, shard.count);
   });
 }
 
 gradsync_status gradsync_reducer_norm_buffer(gradsync_reducer* reducer, gradsync_buffer* norm) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) {
-    given(norm, "norm") = to_c(own.reducer.norm_buffer().as(gradsync::DType::f64));
-  });
+  return with_reducer(
+      reducer, [&](auto& self) { non_null(norm, "norm") = to_c(self.reducer.norm_buffer().as(gradsync::DType::f64)); });
 }
 
 gradsync_status gradsync_reducer_skip_flag(gradsync_reducer* reducer, gradsync_buffer* flag) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) {
-    given(flag, "flag") = to_c(own.reducer.skip_flag().as(gradsync::DType::f32));
-  });
+  return with_reducer(
+      reducer, [&](auto& self) { non_null(flag, "flag") = to_c(self.reducer.skip_flag().as(gradsync::DType::f32)); });
 }
 
 gradsync_status gradsync_reducer_plan(gradsync_reducer* reducer, size_t* order, size_t* bucket_sizes,
                                       size_t* bucket_count) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) {
-    const gradsync::Plan plan = own.reducer.plan();
-    size_t* next_id = given(order, plan.buckets.size(), "order").data();
-    size_t* next_size = given(bucket_sizes, plan.buckets.size(), "bucket_sizes").data();
-    given(bucket_count, "bucket_count") = plan.buckets.size();
+  return with_reducer(reducer, [&](auto& self) {
+    const gradsync::Plan plan = self.reducer.plan();
+    size_t* next_id = non_null(order, plan.buckets.size(), "order").data();
+    size_t* next_size = non_null(bucket_sizes, plan.buckets.size(), "bucket_sizes").data();
+    non_null(bucket_count, "bucket_count") = plan.buckets.size();
     for (const gradsync::Bucket& bucket : plan.buckets) {
       next_id = std::ranges::copy(bucket.parameters, next_id).out;
       *next_size++ = bucket.parameters.size();
@@ -163,94 +160,93 @@ gradsync_status gradsync_reducer_plan(gradsync_reducer* reducer, size_t* order, 
 }
 
 gradsync_status gradsync_zero_gradients(gradsync_reducer* reducer, void* stream) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) { own.reducer.zero_gradients({Stream(stream)}); });
+  return with_reducer(reducer, [&](auto& self) { self.reducer.zero_gradients({Stream(stream)}); });
 }
 
 gradsync_status gradsync_begin(gradsync_reducer* reducer, const gradsync_pass_options* options) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) {
+  return with_reducer(reducer, [&](auto& self) {
     const auto pass = read_sized(options, "options");
     if ((pass.step != 0 && !pass.has_step) || (pass.weight != 0 && !pass.has_weight)) {
       gradsync::detail::reject("gradsync_begin: a `step` needs `has_step`, and a `weight` needs `has_weight`");
     }
-    own.reducer.begin({!pass.no_sync, Stream(pass.stream), pass.has_step ? std::optional(pass.step) : std::nullopt,
-                       pass.has_weight ? pass.weight : 1});
-    own.pass_stream = pass.stream;
+    self.reducer.begin({!pass.no_sync, Stream(pass.stream), pass.has_step ? std::optional(pass.step) : std::nullopt,
+                        pass.has_weight ? pass.weight : 1});
+    self.pass_stream = pass.stream;
   });
 }
 
 gradsync_status gradsync_mark_ready(gradsync_reducer* reducer, size_t id, const gradsync_hook_options* options) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) {
-    if (options == nullptr) return own.reducer.mark_ready(id);
+  return with_reducer(reducer, [&](auto& self) {
+    if (options == nullptr) return self.reducer.mark_ready(id);
     const auto hook = read_sized(options, "options");
-    own.reducer.mark_ready(id, {gradient_from(hook.gradient, own.device), own.or_of_pass(hook.stream).stream});
+    self.reducer.mark_ready(id, {gradient_from(hook.gradient, self.device), self.stream_for(hook.stream).stream});
   });
 }
 
 gradsync_status gradsync_mark_unused(gradsync_reducer* reducer, size_t id) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) { own.reducer.mark_unused(id); });
+  return with_reducer(reducer, [&](auto& self) { self.reducer.mark_unused(id); });
 }
 
 gradsync_status gradsync_finish(gradsync_reducer* reducer, void* stream) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) { own.keep(own.reducer.finish(own.or_of_pass(stream))); });
+  return with_reducer(reducer, [&](auto& self) { self.save_step(self.reducer.finish(self.stream_for(stream))); });
 }
 
 gradsync_status gradsync_abandon(gradsync_reducer* reducer, void* stream) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) { own.keep(own.reducer.abandon(own.or_of_pass(stream))); });
+  return with_reducer(reducer, [&](auto& self) { self.save_step(self.reducer.abandon(self.stream_for(stream))); });
 }
 
 gradsync_status gradsync_cancel(gradsync_reducer* reducer) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) { own.reducer.cancel(); });
+  return with_reducer(reducer, [&](auto& self) { self.reducer.cancel(); });
 }
 
 gradsync_status gradsync_join(gradsync_reducer* reducer, void* stream, bool* took_part) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) {
-    bool& answer = given(took_part, "took_part");
-    const auto step = own.reducer.join({Stream(stream)});
-    own.keep(step);
+  return with_reducer(reducer, [&](auto& self) {
+    bool& answer = non_null(took_part, "took_part");
+    const auto step = self.reducer.join({Stream(stream)});
+    self.save_step(step);
     answer = step.has_value();
   });
 }
 
 gradsync_status gradsync_allgather_shards(gradsync_reducer* reducer, const gradsync_buffer* parameters, size_t count,
                                           void* stream, gradsync_work** work) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) {
-    hand_over(work, stream, [&] {
-      return own.reducer.allgather_shards(buffers_from(parameters, count, own.device), {Stream(stream)});
+  return with_reducer(reducer, [&](auto& self) {
+    return_or_wait(work, stream, [&] {
+      return self.reducer.allgather_shards(buffers_from(parameters, count, self.device), {Stream(stream)});
     });
   });
 }
 
 gradsync_status gradsync_step_outcome(gradsync_reducer* reducer, gradsync_outcome* outcome) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) {
-    const gradsync::Step step = own.step();
+  return with_reducer(reducer, [&](auto& self) {
+    const gradsync::Step step = self.step();
     write_sized<gradsync_outcome>({0, step.number(), step.total_weight(), step.collectives(), step.reduced(), {}},
                                   outcome, "outcome");
   });
 }
 
 gradsync_status gradsync_step_used(gradsync_reducer* reducer, size_t id, bool* used) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) { given(used, "used") = own.step().used(id); });
+  return with_reducer(reducer, [&](auto& self) { non_null(used, "used") = self.step().used(id); });
 }
 
 gradsync_status gradsync_step_gradient(gradsync_reducer* reducer, size_t id, gradsync_buffer* gradient) {
-  return with_reducer(reducer,
-                      [&](gradsync_reducer& own) { given(gradient, "gradient") = to_c(own.step().gradient(id)); });
+  return with_reducer(reducer, [&](auto& self) { non_null(gradient, "gradient") = to_c(self.step().gradient(id)); });
 }
 
 gradsync_status gradsync_step_norm(gradsync_reducer* reducer, double* norm, bool* finite) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) {
-    const gradsync::GradientNorm found = own.step().norm();
-    std::tie(given(norm, "norm"), given(finite, "finite")) = std::pair(found.value, found.finite);
+  return with_reducer(reducer, [&](auto& self) {
+    const gradsync::GradientNorm found = self.step().norm();
+    std::tie(non_null(norm, "norm"), non_null(finite, "finite")) = std::pair(found.value, found.finite);
   });
 }
 
 gradsync_status gradsync_step_synchronize(gradsync_reducer* reducer) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) { own.step().synchronize(); });
+  return with_reducer(reducer, [&](auto& self) { self.step().synchronize(); });
 }
 
 gradsync_status gradsync_step_statistics(gradsync_reducer* reducer, gradsync_statistics* statistics) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) {
-    const gradsync::StepStatistics all = own.step().statistics();
+  return with_reducer(reducer, [&](auto& self) {
+    const gradsync::StepStatistics all = self.step().statistics();
     write_sized<gradsync_statistics>({0, all.backward_us, all.exposed_us, all.communication_us, all.gradient_bytes,
                                       all.wire_bytes, all.buckets.size()},
                                      statistics, "statistics");
@@ -258,8 +254,8 @@ gradsync_status gradsync_step_statistics(gradsync_reducer* reducer, gradsync_sta
 }
 
 gradsync_status gradsync_step_bucket_timing(gradsync_reducer* reducer, size_t bucket, gradsync_bucket_timing* timing) {
-  return with_reducer(reducer, [&](gradsync_reducer& own) {
-    const auto all = own.step().timings();
+  return with_reducer(reducer, [&](auto& self) {
+    const auto all = self.step().timings();
     if (bucket >= all.size()) gradsync::detail::reject("there is no bucket {}, only {} in all", bucket, all.size());
     const gradsync::BucketTiming& one = all[bucket];
     write_sized<gradsync_bucket_timing>(

@@ -61,9 +61,9 @@ TEST_P(DeviceMaps, MayLeadToTheHostAndFromIt) {
   agent().shutdown();
 }
 
-TEST_P(DeviceMaps, ThatLackADeviceOrCannotBeReversedAreErrorsByName) {
+TEST_P(DeviceMaps, ThatLackADeviceOrCannotBeReversedAreRejected) {
   agent().handle("elsewhere", [&](const Request&) { return Message{.tensors = {tensor({1}, kFirst)}}; });
-  drive([&] {
+  run_on_rank_0([&] {
     EXPECT_TRUE(throws<UsageError>([&] { agent().map_devices(2, {{kFirst, kFirst}, {kSecond, kFirst}}); },
                                    {"cannot be reversed: both CUDA device 0 and CUDA device 1 go to CUDA device 0"}));
     EXPECT_TRUE(
@@ -77,7 +77,7 @@ TEST_P(DeviceMaps, ThatLackADeviceOrCannotBeReversedAreErrorsByName) {
   });
 }
 
-class CallStreams : public Workers {
+class RpcStreams : public Workers {
  protected:
   /// Where tensors arrive on this worker's device.
   Stream inbound() {
@@ -86,12 +86,12 @@ class CallStreams : public Workers {
   }
 
   /// Time for whatever has not been made to wait to run too early.
-  static void linger() { std::this_thread::sleep_for(200ms); }
+  static void let_streams_run() { std::this_thread::sleep_for(200ms); }
 };
 
-TEST_P(CallStreams, TheForwardStreamWaitsForAGradientThatArrivesLate) {
+TEST_P(RpcStreams, TheForwardStreamWaitsForAGradientThatArrivesLate) {
   const Stream forward = machine(device_).new_stream();
-  drive([&] {
+  run_on_rank_0([&] {
     const Tensor x = parameter({1, 1});
     for (const double seed : {1, 7}) {
       const Context context(engine());
@@ -104,7 +104,7 @@ TEST_P(CallStreams, TheForwardStreamWaitsForAGradientThatArrivesLate) {
       std::optional<Gate> gate;
       if (seed > 1) gate.emplace(inbound());
       autograd::backward(context, {root});
-      linger();
+      let_streams_run();
       EXPECT_EQ(machine(device_).idle(forward), !gate);
       gate.reset();
       EXPECT_EQ(gradient_of(x), Values(2, 3 * seed));
@@ -112,9 +112,9 @@ TEST_P(CallStreams, TheForwardStreamWaitsForAGradientThatArrivesLate) {
   });
 }
 
-TEST_P(CallStreams, ATensorLeavesAfterItsProducerAndHoldsUpNoOther) {
+TEST_P(RpcStreams, ATensorIsSentAfterItsProducerAndDelaysNoOtherTensor) {
   const Stream slow = machine(device_).new_stream();
-  drive([&] {
+  run_on_rank_0([&] {
     const Tensor source = tensor({4});
     const Tensor other = tensor({5});
     Tensor x = tensor({0});
@@ -131,8 +131,8 @@ TEST_P(CallStreams, ATensorLeavesAfterItsProducerAndHoldsUpNoOther) {
   });
 }
 
-TEST_P(CallStreams, ATensorWithNoOwnerMayBeOverwrittenOnItsStreamAtOnce) {
-  drive([&] {
+TEST_P(RpcStreams, ATensorWithNoOwnerMayBeOverwrittenOnItsStreamAtOnce) {
+  run_on_rank_0([&] {
     const Tensor x = tensor({0});
     std::vector<Tensor> values;
     std::vector<rpc::Future> futures;
@@ -149,9 +149,9 @@ TEST_P(CallStreams, ATensorWithNoOwnerMayBeOverwrittenOnItsStreamAtOnce) {
   });
 }
 
-TEST_P(CallStreams, MemoryIsNotReusedWhileAStreamHasYetToReadIt) {
+TEST_P(RpcStreams, MemoryIsNotReusedWhileAStreamHasYetToReadIt) {
   const Stream slow = machine(device_).new_stream();
-  drive([&] {
+  run_on_rank_0([&] {
     const Tensor copy = tensor({0});
     const Tensor first = tensor({1});
     const Tensor second = tensor({2});
@@ -161,7 +161,7 @@ TEST_P(CallStreams, MemoryIsNotReusedWhileAStreamHasYetToReadIt) {
       const StreamGuard guard(device_, slow);
       machine(device_).copy(copy.buffer, future.get().tensors.at(0).buffer);
     }
-    linger();
+    let_streams_run();
     std::vector<Tensor> later(4);
     for (Tensor& one : later) EXPECT_EQ(read(one = remote(1, "echo", second)), Values{2});
     gate.open();
@@ -169,8 +169,8 @@ TEST_P(CallStreams, MemoryIsNotReusedWhileAStreamHasYetToReadIt) {
   });
 }
 
-TEST_P(CallStreams, AGradientsOwnerIsHeldUntilItsStreamHasReadIt) {
-  drive([&] {
+TEST_P(RpcStreams, AGradientsOwnerIsHeldUntilItsStreamHasReadIt) {
+  run_on_rank_0([&] {
     const Tensor x = parameter({0});
     const Tensor values = tensor({3});
     auto owner = std::make_shared<int>();
@@ -179,24 +179,24 @@ TEST_P(CallStreams, AGradientsOwnerIsHeldUntilItsStreamHasReadIt) {
     backward(context, x);
     Gate gate(current_stream(device_));
     autograd::backward(context, {{x, Tensor{values.buffer, std::exchange(owner, {})}}});
-    linger();
+    let_streams_run();
     EXPECT_FALSE(held.expired());
     gate.open();
     EXPECT_EQ(gradient_of(x), Values{4});
-    EXPECT_TRUE(soon([&] { return held.expired(); }));
+    EXPECT_TRUE(eventually([&] { return held.expired(); }));
   });
 }
 
-TEST_P(CallStreams, AHandlerRunsWithTheDeviceAndStreamOfItsRegistration) {
+TEST_P(RpcStreams, AHandlerRunsWithTheDeviceAndStreamOfItsRegistration) {
   const Stream own = current_stream(device_);
   agent().handle("where", [&](const Request&) {
     return Message{detail::chosen_device() == device_ && current_stream(device_) == own ? "here" : "elsewhere"};
   });
-  drive([&] { EXPECT_EQ(agent().call(2, "where").bytes, "here"); });
+  run_on_rank_0([&] { EXPECT_EQ(agent().call(2, "where").bytes, "here"); });
 }
 
 GRADSYNC_RUN_WITH_WORKERS(DeviceMaps, true);
-GRADSYNC_RUN_WITH_WORKERS(CallStreams, true);
+GRADSYNC_RUN_WITH_WORKERS(RpcStreams, true);
 
 }  // namespace
 }  // namespace gradsync::test

@@ -8,16 +8,16 @@
 namespace gradsync::test {
 namespace {
 
-class BrokenBackward : public Workers {
+class BackwardFailures : public Workers {
  protected:
   static constexpr auto kLimit = 2s;
 
-  /// The pass goes from worker 0 through 1 to 2, and back. `mishap` strikes in the backward of `victim`.
-  void prepare(int victim, const std::function<void()>& mishap) {
-    agent().handle("layer", [this, victim, mishap](const Request& request) {
+  /// The pass goes from worker 0 through 1 to 2, and back. `fault` strikes in the backward of `victim`.
+  void prepare(int victim, const std::function<void()>& fault) {
+    agent().handle("layer", [this, victim, fault](const Request& request) {
       const Tensor& x = request.tensors[0];
       const Tensor y = rank_ == 2 ? x : remote(rank_ + 1, "layer", x);
-      return Message{.tensors = {scale(y, 2, rank_ == victim ? mishap : nullptr)}};
+      return Message{.tensors = {scale(y, 2, rank_ == victim ? fault : nullptr)}};
     });
   }
 
@@ -42,11 +42,11 @@ class BrokenBackward : public Workers {
   std::chrono::steady_clock::time_point began_;
 };
 
-TEST_P(BrokenBackward, NamesAWorkerThatThrows) {
+TEST_P(BackwardFailures, NameAWorkerThatThrows) {
   for (const int victim : {0, 1, 2}) {
     open({});
     prepare(victim, [] { throw std::runtime_error("out of memory"); });
-    drive([&] {
+    run_on_rank_0([&] {
       const std::string words = R"(in "scale" on worker "w)" + std::to_string(victim);
       EXPECT_TRUE(fails_on(victim, [&] { run_pass(); }, {words, "out of memory"}));
       EXPECT_TRUE(ended_in_time());
@@ -55,9 +55,9 @@ TEST_P(BrokenBackward, NamesAWorkerThatThrows) {
   }
 }
 
-TEST_P(BrokenBackward, LeavesNoPartialGradientToBeRead) {
+TEST_P(BackwardFailures, LeaveNoPartialGradientToBeRead) {
   prepare(1, [] { throw std::runtime_error("out of memory"); });
-  drive([&] {
+  run_on_rank_0([&] {
     const Tensor x = parameter({1});
     const Context context(engine());
     backward(context, x);
@@ -66,11 +66,11 @@ TEST_P(BrokenBackward, LeavesNoPartialGradientToBeRead) {
   });
 }
 
-TEST_P(BrokenBackward, NamesAWorkerThatIsStuckInANode) {
+TEST_P(BackwardFailures, NameAWorkerThatIsStuckInANode) {
   for (const int victim : {0, 2}) {
     open({});
     prepare(victim, [] { std::this_thread::sleep_for(kLimit + 200ms); });
-    drive([&] {
+    run_on_rank_0([&] {
       EXPECT_TRUE(fails_on<CallTimeout>(victim, [&] { run_pass(); }, {"is in the backward of \"scale\""}));
       EXPECT_TRUE(ended_in_time());
       expect_that_it_works_again();
@@ -78,15 +78,15 @@ TEST_P(BrokenBackward, NamesAWorkerThatIsStuckInANode) {
   }
 }
 
-TEST_P(BrokenBackward, IsNotOneThatEndsJustInTime) {
+TEST_P(BackwardFailures, APassThatEndsJustBeforeItsDeadlineSucceeds) {
   prepare(2, [] { std::this_thread::sleep_for(kLimit - 490ms); });
-  drive([&] { EXPECT_NO_THROW(run_pass()); });
+  run_on_rank_0([&] { EXPECT_NO_THROW(run_pass()); });
 }
 
-TEST_P(BrokenBackward, NamesAWorkerThatStops) {
-  const pid_t victim = process_of(2);
+TEST_P(BackwardFailures, NameAWorkerThatIsSuspended) {
+  const pid_t victim = pid_of(2);
   prepare(2, [] { raise(SIGSTOP); });
-  drive([&] {
+  run_on_rank_0([&] {
     EXPECT_TRUE(fails_on<CallTimeout>(2, [&] { run_pass(); }, {"worker \"w2\" (rank 2) does not answer"}));
     EXPECT_TRUE(ended_in_time());
     kill(victim, SIGCONT);
@@ -94,8 +94,8 @@ TEST_P(BrokenBackward, NamesAWorkerThatStops) {
   });
 }
 
-TEST_P(BrokenBackward, DoesNotStopQuietlyAtACallThatWasMadeOutsideTheContext) {
-  drive([&] {
+TEST_P(BackwardFailures, ReachingACallMadeOutsideTheContextIsAnError) {
+  run_on_rank_0([&] {
     Tensor y = remote(1, "echo", parameter({1}));
     const Context context(engine());
     EXPECT_TRUE(fails_on(0, [&] { backward(context, remote(2, "echo", y)); }, {"\"w1\"", "outside any context"}));
@@ -106,14 +106,14 @@ TEST_P(BrokenBackward, DoesNotStopQuietlyAtACallThatWasMadeOutsideTheContext) {
   });
 }
 
-TEST_P(BrokenBackward, NamesANodeThatReturnsWhatCannotBeItsGradients) {
+TEST_P(BackwardFailures, NameANodeThatReturnsInvalidGradients) {
   struct Fixed final : autograd::Node {
     Fixed(const Tensor& input, Gradients given)
         : Node("fixed", {input.edge}, {input.buffer.device}), results(std::move(given)) {}
     Gradients backward(Gradients /*outputs*/) override { return results; }
     Gradients results;
   };
-  drive([&] {
+  run_on_rank_0([&] {
     const std::vector<std::pair<Gradients, const char*>> cases{{{}, "0 gradients for 1 inputs"},
                                                                {{tensor({1, 2})}, "has 2 of f32"},
                                                                {{tensor({1}, {}, DType::f16)}, "has 1 of f16"},
@@ -136,7 +136,7 @@ TEST(Engines, MustBeOnEveryWorkerThatIsCalledInAContext) {
   EXPECT_TRUE(fails_on(1, [&] { agent.call(1, "nothing"); }, {"rank 1", "no autograd::Engine"}));
 }
 
-GRADSYNC_RUN_WITH_WORKERS(BrokenBackward, false, true);
+GRADSYNC_RUN_WITH_WORKERS(BackwardFailures, false, true);
 
 }  // namespace
 }  // namespace gradsync::test

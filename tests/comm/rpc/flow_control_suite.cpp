@@ -28,10 +28,10 @@ class FlowControl : public Workers {
 
 using HostFlowControl = FlowControl;
 
-TEST_P(FlowControl, AFastCallerWaitsAndATensorLargerThanTheBoundStillGoes) {
+TEST_P(FlowControl, AFastCallerWaitsAndATensorLargerThanTheWindowIsStillSent) {
   open({.threads = 1, .max_in_flight_bytes = kWindowBytes});
   count_runs();
-  drive([&] {
+  run_on_rank_0([&] {
     const Message quarter = zeros(kWindowBytes / 4);
     std::vector<rpc::Future> futures;
     for (int call = 0; call < 60; ++call) {
@@ -56,7 +56,7 @@ TEST_P(HostFlowControl, AWaitEndsAtItsDeadlineAndCallsThatTimedOutStillCount) {
     EXPECT_EQ(agent().call(0, "echo", {"elsewhere"}).bytes, "elsewhere");
   }
   world::barrier();
-  drive([&] { agent().call(1, "count"); });
+  run_on_rank_0([&] { agent().call(1, "count"); });
   EXPECT_EQ(runs_, rank_ == 1 ? 1 : 0);
 }
 
@@ -80,11 +80,12 @@ TEST_P(FlowControl, WorkersThatFloodEachOtherWithNestedCallsDoNotDeadlock) {
   EXPECT_EQ(runs_, 36);
 }
 
-TEST_P(HostFlowControl, AHandlerMayWaitForALaterCallThatItsOwnRequestKeepsOut) {
+TEST_P(HostFlowControl, AHandlerWhoseRequestFillsTheWindowMayWaitForALaterCall) {
   open({.max_in_flight_bytes = kWindowBytes});
   count_runs();
-  agent().handle("wait", [&](const Request&) { return Message{soon([&] { return runs_ == 1; }) ? "met" : "alone"}; });
-  drive([&] {
+  agent().handle("wait",
+                 [&](const Request&) { return Message{eventually([&] { return runs_ == 1; }) ? "met" : "alone"}; });
+  run_on_rank_0([&] {
     const rpc::Future waiting = agent().call_async(1, "wait", zeros(kWindowBytes));
     agent().call(1, "count");
     EXPECT_EQ(waiting.get().bytes, "met");
@@ -94,15 +95,15 @@ TEST_P(HostFlowControl, AHandlerMayWaitForALaterCallThatItsOwnRequestKeepsOut) {
 TEST_P(HostFlowControl, RepliesDoNotPileUpForACallerThatDoesNotReceiveThem) {
   open({.threads = 1, .max_in_flight_bytes = kWindowBytes});
   agent().handle("large", [&](const Request&) { return ++runs_, zeros(kWindowBytes / 2); });
-  const pid_t caller = process_of(0);
+  const pid_t caller = pid_of(0);
   std::vector<rpc::Future> futures;
   for (int call = 0; rank_ == 0 && call < 20; ++call) futures.push_back(agent().call_async(1, "large"));
   world::barrier();
   if (rank_ == 0) raise(SIGSTOP);
   if (rank_ == 1) {
-    EXPECT_TRUE(soon([&] { return is_stopped(caller); }));
+    EXPECT_TRUE(eventually([&] { return is_stopped(caller); }));
     agent().start();
-    EXPECT_TRUE(soon([&] { return runs_ >= 2; }));
+    EXPECT_TRUE(eventually([&] { return runs_ >= 2; }));
     // The one thread is free for other callers.
     for (int call = 0; call < 20; ++call) agent().call(1, "echo");
     EXPECT_EQ(runs_, 2);
@@ -114,10 +115,10 @@ TEST_P(HostFlowControl, RepliesDoNotPileUpForACallerThatDoesNotReceiveThem) {
 
 TEST_P(HostFlowControl, ARequestThatWasReadAfterItsTimeoutIsNeverHandled) {
   count_runs();
-  const pid_t callee = process_of(1);
+  const pid_t callee = pid_of(1);
   if (rank_ == 1) raise(SIGSTOP);
-  drive([&] {
-    EXPECT_TRUE(soon([&] { return is_stopped(callee); }));
+  run_on_rank_0([&] {
+    EXPECT_TRUE(eventually([&] { return is_stopped(callee); }));
     EXPECT_TRUE(fails_on<CallTimeout>(1, [&] { agent().call(1, "count", zeros(kWindowBytes), {.timeout = 300ms}); }));
     // From here on the caller may overwrite the tensor, which has not yet left.
     kill(callee, SIGCONT);
@@ -142,7 +143,7 @@ TEST_P(HostFlowControl, AMessageThatDoesNotFitFailsItsCallAlone) {
     return agent().shutdown();
   }
   world::barrier();
-  drive([&] {
+  run_on_rank_0([&] {
     const Message fits{std::string(100'000, 'x'), {tensor(Values(50'000, 7))}};
     const rpc::Future argument = agent().call_async(1, "echo", {fits.bytes, {fits.tensors[0], huge}});
     const Message reply = agent().call(1, "echo", fits);
@@ -156,7 +157,7 @@ TEST_P(HostFlowControl, WithNoThreadToStartCallsShareOneAndANestedCallFails) {
   agent().handle("nest", [&](const Request&) { return agent().call(rank_, "echo"); });
   const NoMoreThreads none;
   world::barrier();
-  drive([&] {
+  run_on_rank_0([&] {
     std::vector<rpc::Future> futures;
     futures.reserve(50);
     for (int call = 0; call < 50; ++call) futures.push_back(agent().call_async(1, "echo", {"on"}));

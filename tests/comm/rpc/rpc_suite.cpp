@@ -14,11 +14,11 @@
 namespace gradsync::test {
 namespace {
 
-using Calls = Workers;
-using HostCalls = Workers;
+using Rpc = Workers;
+using HostRpc = Workers;
 
-TEST_P(Calls, CarryBytesAndTensorsOfEveryKindToOthersAndToOneself) {
-  drive([&] {
+TEST_P(Rpc, CarriesBytesAndTensorsOfEveryTypeToOtherWorkersAndItself) {
+  run_on_rank_0([&] {
     Values many(700'001);
     std::iota(many.begin(), many.end(), 0);
     Message request{std::string("a\0b", 3), {tensor(many), tensor({}), tensor({7, 8}, Device::host(), DType::i64)}};
@@ -38,7 +38,7 @@ TEST_P(Calls, CarryBytesAndTensorsOfEveryKindToOthersAndToOneself) {
   });
 }
 
-TEST_P(Calls, AllWorkersHaveManyInFlightAndEachGetsItsOwnReply) {
+TEST_P(Rpc, EachOfManyConcurrentCallsGetsItsOwnReply) {
   std::vector<rpc::Future> futures;
   const auto values_for = [&](int call) { return Values(call % 7 == 0 ? 50'000 : 3, (1000 * rank_) + call); };
   futures.reserve(200);
@@ -52,7 +52,7 @@ TEST_P(Calls, AllWorkersHaveManyInFlightAndEachGetsItsOwnReply) {
   agent().shutdown();
 }
 
-TEST_P(HostCalls, NestAndCallBackEvenWithOneThread) {
+TEST_P(HostRpc, NestedCallsAndCallbacksWorkWithOneThread) {
   open({.threads = 1});
   agent().handle("bounce", [&](const Request& request) {
     if (request.bytes.empty()) return Message{"!"};
@@ -60,7 +60,7 @@ TEST_P(HostCalls, NestAndCallBackEvenWithOneThread) {
     reply.bytes += std::to_string(rank_);
     return reply;
   });
-  drive([&] {
+  run_on_rank_0([&] {
     const rpc::Future other = agent().call_async(1, "bounce", {"xxx"});
     EXPECT_EQ(agent().call(2, "bounce", {"xxxxx"}).bytes, "!20202");
     EXPECT_EQ(other.get().bytes, "!101");
@@ -69,13 +69,13 @@ TEST_P(HostCalls, NestAndCallBackEvenWithOneThread) {
   });
 }
 
-TEST_P(HostCalls, AnExceptionComesBackWithTheNameOfTheWorkerWhereItBegan) {
+TEST_P(HostRpc, AnExceptionComesBackWithTheNameOfTheWorkerWhereItBegan) {
   agent().handle("throw", [](const Request& request) -> Message {
     if (request.bytes.empty()) throw 5;
     throw std::logic_error(request.bytes);
   });
   agent().handle("relay", [&](const Request&) { return agent().call(2, "throw", {"no {} such row"}); });
-  drive([&] {
+  run_on_rank_0([&] {
     EXPECT_TRUE(fails_on(
         2, [&] { agent().call(1, "relay"); },
         {R"("relay" failed on worker "w1" (rank 1): "throw" failed on worker "w2" (rank 2): no {} such row)"}));
@@ -87,12 +87,13 @@ TEST_P(HostCalls, AnExceptionComesBackWithTheNameOfTheWorkerWhereItBegan) {
   });
 }
 
-TEST_P(HostCalls, ADeadlineNamesTheInnermostWorkerAndTheAgentGoesOn) {
+TEST_P(HostRpc, ATimeoutNamesTheInnermostWorkerAndTheAgentStaysUsable) {
   std::atomic<bool> woken = false;
-  agent().handle("sleep", [&](const Request&) { return Message{soon([&] { return woken.load(); }) ? "late" : ""}; });
+  agent().handle("sleep",
+                 [&](const Request&) { return Message{eventually([&] { return woken.load(); }) ? "late" : ""}; });
   agent().handle("wake", [&](const Request&) { return woken = true, Message(); });
   agent().handle("relay", [&](const Request&) { return agent().call(2, "sleep"); });
-  drive([&] {
+  run_on_rank_0([&] {
     const rpc::Future direct = agent().call_async(2, "sleep", {}, {.timeout = 200ms});
     EXPECT_TRUE(fails_on<CallTimeout>(2, [&] { agent().call(1, "relay", {}, {.timeout = 2s}); },
                                       {"\"w2\" (rank 2) has not answered"}));
@@ -103,27 +104,27 @@ TEST_P(HostCalls, ADeadlineNamesTheInnermostWorkerAndTheAgentGoesOn) {
   });
 }
 
-TEST_P(HostCalls, TimeSpentSuspendedDoesNotCount) {
-  const std::array suspended{process_of(0), process_of(1)};
+TEST_P(HostRpc, TimeSpentSuspendedDoesNotCount) {
+  const std::array suspended{pid_of(0), pid_of(1)};
   agent().handle("suspend", [&](const Request&) {
     kill(suspended[0], SIGSTOP);
-    EXPECT_TRUE(soon([&] { return is_stopped(suspended[0]); }));
+    EXPECT_TRUE(eventually([&] { return is_stopped(suspended[0]); }));
     raise(SIGSTOP);
     // The caller's deadline would pass meanwhile if it had counted the pause.
     std::this_thread::sleep_for(100ms);
     return Message{"resumed"};
   });
   if (rank_ == 2) {
-    EXPECT_TRUE(soon([&] { return std::ranges::all_of(suspended, is_stopped); }));
+    EXPECT_TRUE(eventually([&] { return std::ranges::all_of(suspended, is_stopped); }));
     std::this_thread::sleep_for(2500ms);
     for (const pid_t process : suspended) kill(process, SIGCONT);
   }
-  drive([&] { EXPECT_EQ(agent().call(1, "suspend", {}, {.timeout = 2500ms}).bytes, "resumed"); });
+  run_on_rank_0([&] { EXPECT_EQ(agent().call(1, "suspend", {}, {.timeout = 2500ms}).bytes, "resumed"); });
 }
 
-TEST_P(HostCalls, WhatIsPastALimitIsRejectedBeforeAnythingIsSent) {
+TEST_P(HostRpc, AMessageOverALimitIsRejectedBeforeItIsSent) {
   agent().handle("too much", [](const Request&) { return Message{std::string(rpc::kMostBytes + 1, 'x')}; });
-  drive([&] {
+  run_on_rank_0([&] {
     const Tensor four = tensor({1, 2, 3, 4});
     const auto with = [&](const std::function<void(Tensor&)>& change) {
       Message message{.tensors = {four}};
@@ -149,7 +150,7 @@ TEST_P(HostCalls, WhatIsPastALimitIsRejectedBeforeAnythingIsSent) {
   });
 }
 
-TEST_P(HostCalls, RequestsWaitForTheStartAndATensorWithNoOwnerIsCopied) {
+TEST_P(HostRpc, RequestsWaitForTheStartAndATensorWithNoOwnerIsCopied) {
   if (rank_ == 1) {
     world::barrier();
     std::this_thread::sleep_for(50ms);
@@ -157,7 +158,7 @@ TEST_P(HostCalls, RequestsWaitForTheStartAndATensorWithNoOwnerIsCopied) {
   } else if (rank_ == 2) {
     world::barrier();
   }
-  drive([&] {
+  run_on_rank_0([&] {
     std::vector<float> mine(1 << 20, 1);
     const rpc::Future future = agent().call_async(1, "late", {.tensors = {{{mine.data(), mine.size()}}}});
     std::ranges::fill(mine, 2);
@@ -166,14 +167,14 @@ TEST_P(HostCalls, RequestsWaitForTheStartAndATensorWithNoOwnerIsCopied) {
   });
 }
 
-TEST_P(HostCalls, WithOneThreadTheNextHandlerMayChangeWhatTheLastReturned) {
+TEST_P(HostRpc, WithOneThreadTheNextHandlerMayChangeWhatTheLastReturned) {
   open({.threads = 1});
   const Tensor weight = tensor(Values(1 << 19, 0));
   agent().handle("step", [&](const Request&) {
     for (float& value : std::span(static_cast<float*>(weight.buffer.data), weight.buffer.count)) ++value;
     return Message{.tensors = {weight}};
   });
-  drive([&] {
+  run_on_rank_0([&] {
     const std::array futures{agent().call_async(1, "step"), agent().call_async(1, "step"),
                              agent().call_async(1, "step")};
     for (double steps = 0; const rpc::Future& future : futures) {
@@ -182,10 +183,10 @@ TEST_P(HostCalls, WithOneThreadTheNextHandlerMayChangeWhatTheLastReturned) {
   });
 }
 
-TEST_P(HostCalls, AForkedChildCannotUseTheAgentAndEndsNothingOfItsParents) {
+TEST_P(HostRpc, AForkedChildCannotUseTheAgentAndDoesNotAffectItsParent) {
   agent().handle("relay", [&](const Request&) { return agent().call(2, "echo"); });
   agent().handle("contexts", [&](const Request&) { return Message{std::to_string(engine().contexts())}; });
-  drive([&] {
+  run_on_rank_0([&] {
     auto context = std::make_unique<Context>(engine());
     agent().call(1, "relay");
     const pid_t child = fork();
@@ -203,26 +204,26 @@ TEST_P(HostCalls, AForkedChildCannotUseTheAgentAndEndsNothingOfItsParents) {
   });
 }
 
-TEST_P(HostCalls, ADeleterThatBlocksHoldsUpNoCall) {
+TEST_P(HostRpc, ADeleterThatBlocksHoldsUpNoCall) {
   std::atomic<int> stage = 0;
-  drive([&] {
+  run_on_rank_0([&] {
     agent().handle("hand out", [&](const Request&) {
       Tensor big = tensor(Values(1 << 20));
       const auto block = [&, held = big.owner](void*) {
         stage = 1;
-        EXPECT_TRUE(soon([&] { return stage == 2; }));
+        EXPECT_TRUE(eventually([&] { return stage == 2; }));
       };
       big.owner = {nullptr, block};
       return Message{.tensors = {big}};
     });
     agent().call_async(0, "hand out");
-    EXPECT_TRUE(soon([&] { return stage == 1; }));
+    EXPECT_TRUE(eventually([&] { return stage == 1; }));
     EXPECT_EQ(agent().call(2, "echo", {"on"}, {.timeout = 5s}).bytes, "on");
     stage = 2;
   });
 }
 
-TEST_P(HostCalls, ShutdownWaitsForCallsThatNobodyElseDoes) {
+TEST_P(HostRpc, ShutdownWaitsForCallsWhoseFuturesWereDropped) {
   std::atomic<int> hops = 0;
   agent().handle("hop", [&](const Request& request) {
     std::this_thread::sleep_for(5ms);
@@ -230,12 +231,12 @@ TEST_P(HostCalls, ShutdownWaitsForCallsThatNobodyElseDoes) {
     if (!request.bytes.empty()) agent().call_async((rank_ + 1) % 3, "hop", {request.bytes.substr(1)});
     return Message();
   });
-  drive([&] { agent().call_async(1, "hop", {std::string(29, 'x')}); });
+  run_on_rank_0([&] { agent().call_async(1, "hop", {std::string(29, 'x')}); });
   EXPECT_EQ(hops, 10);
   EXPECT_TRUE(throws<UsageError>([&] { agent().call(0, "echo"); }, {"shut down"}));
 }
 
-TEST_P(HostCalls, ShutdownLastsAsLongAsAnyoneWorksAndThenNamesWhoIsMissing) {
+TEST_P(HostRpc, ShutdownWaitsWhileAnyWorkerIsBusyAndThenNamesTheStraggler) {
   agent().handle("slow", [](const Request&) { return std::this_thread::sleep_for(1500ms), Message(); });
   // Worker 2 gets nothing, and the last call takes longer than shutdown's limit.
   for (int round = 0; rank_ == 1 && round < 15; ++round) {
@@ -255,10 +256,10 @@ TEST_P(HostCalls, ShutdownLastsAsLongAsAnyoneWorksAndThenNamesWhoIsMissing) {
   }
 }
 
-TEST_P(HostCalls, AWorkerThatAnExceptionEndsIsNotWaitedFor) {
+TEST_P(HostRpc, AWorkerWhoseAgentIsDestroyedByAnExceptionIsNotWaitedFor) {
   if (rank_ == 1) {
     EXPECT_TRUE(throws<std::logic_error>([&] {
-      const rpc::Agent doomed = std::move(agent());
+      const rpc::Agent destroyed = std::move(agent());
       throw std::logic_error("out of data");
     }));
     return;
@@ -268,30 +269,30 @@ TEST_P(HostCalls, AWorkerThatAnExceptionEndsIsNotWaitedFor) {
   EXPECT_TRUE(blames({1}, [&] { agent().shutdown(); }));
 }
 
-TEST(Agents, WithOneNameAreRejectedOnAllWorkers) {
+TEST(Agents, WithTheSameNameAreRejectedOnAllWorkers) {
   EXPECT_TRUE(blames({0, 2}, [] { rpc::make_agent(MPI_COMM_WORLD, {.name = world::rank() == 1 ? "b" : "a"}); },
                      {"both named \"a\""}));
 }
 
-TEST(Envelopes, ThatAreDamagedAreRejectedOrWithinTheLimits) {
+TEST(Envelopes, ThatAreCorruptedAreRejectedOrWithinTheLimits) {
   using namespace detail::remote;
-  const std::string whole = seal({.call = 9,
-                                  .bytes = "abc",
-                                  .tensors = {{6, DType::f16, Device::cuda(1), {2, 3}, 4}},
-                                  .handler = "f",
-                                  .map = {{Device::cuda(0), Device::cuda(1)}},
-                                  .scope = {5}});
-  EXPECT_EQ(seal(unseal(whole)), whole);
-  EXPECT_THROW(unseal(whole + "x"), std::runtime_error);
+  const std::string whole = serialize({.call = 9,
+                                       .bytes = "abc",
+                                       .tensors = {{6, DType::f16, Device::cuda(1), {2, 3}, 4}},
+                                       .handler = "f",
+                                       .map = {{Device::cuda(0), Device::cuda(1)}},
+                                       .context = {5}});
+  EXPECT_EQ(serialize(deserialize(whole)), whole);
+  EXPECT_THROW(deserialize(whole + "x"), std::runtime_error);
   for (std::size_t size = 0; size < whole.size(); ++size)
-    EXPECT_THROW(unseal(whole.substr(0, size)), std::runtime_error);
+    EXPECT_THROW(deserialize(whole.substr(0, size)), std::runtime_error);
   std::mt19937 random(1);
   int rejected = 0;
   for (int trial = 0; trial < 3000; ++trial) {
     std::string damaged = whole;
     damaged[random() % damaged.size()] = static_cast<char>(random());
     try {
-      for (const Description& tensor : unseal(damaged).tensors) EXPECT_LE(tensor.size_bytes(), 6 * sizeof(double));
+      for (const TensorInfo& tensor : deserialize(damaged).tensors) EXPECT_LE(tensor.size_bytes(), 6 * sizeof(double));
     } catch (const std::runtime_error&) {
       ++rejected;
     }
@@ -299,8 +300,8 @@ TEST(Envelopes, ThatAreDamagedAreRejectedOrWithinTheLimits) {
   EXPECT_GT(rejected, 1000);
 }
 
-GRADSYNC_RUN_WITH_WORKERS(Calls, false, true);
-GRADSYNC_RUN_WITH_WORKERS(HostCalls, false);
+GRADSYNC_RUN_WITH_WORKERS(Rpc, false, true);
+GRADSYNC_RUN_WITH_WORKERS(HostRpc, false);
 
 }  // namespace
 }  // namespace gradsync::test

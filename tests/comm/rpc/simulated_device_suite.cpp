@@ -6,9 +6,9 @@
 namespace gradsync::test {
 namespace {
 
-using QuietCalls = Workers;
+using SimulatedRpc = Workers;
 
-TEST_P(QuietCalls, NeverSynchroniseTheDeviceAndReuseTheirMemory) {
+TEST_P(SimulatedRpc, NeverSynchronisesTheDeviceAndReusesItsMemory) {
   const Tensor weight = parameter(Values(1000, 1));
   agent().handle("layer",
                  [&](const Request& request) { return Message{.tensors = {add(weight, request.tensors[0])}}; });
@@ -26,7 +26,7 @@ TEST_P(QuietCalls, NeverSynchroniseTheDeviceAndReuseTheirMemory) {
   agent().shutdown();
 }
 
-TEST_P(QuietCalls, ATensorThatDoesNotFitTheDeviceFailsItsCallAlone) {
+TEST_P(SimulatedRpc, ATensorThatDoesNotFitTheDeviceFailsItsCallAlone) {
 #ifdef GRADSYNC_SANITIZED
   GTEST_SKIP() << "the simulated device's memory is the sanitizer's, which ends the process when it runs out";
 #endif
@@ -41,7 +41,7 @@ TEST_P(QuietCalls, ATensorThatDoesNotFitTheDeviceFailsItsCallAlone) {
   std::optional<MemoryLimit> limit;
   if (rank_ == 1) limit.emplace();
   world::barrier();
-  drive([&] {
+  run_on_rank_0([&] {
     // The first does not fit in pinned memory. The second does, but not on the device as well.
     for (const std::size_t size_bytes : {MemoryLimit::kTooManyBytes, MemoryLimit::kTooManyBytes / 2}) {
       const Tensor huge = agent().allocate(size_bytes, DType::u8);
@@ -51,7 +51,7 @@ TEST_P(QuietCalls, ATensorThatDoesNotFitTheDeviceFailsItsCallAlone) {
   });
 }
 
-GRADSYNC_RUN_WITH_WORKERS(QuietCalls, true);
+GRADSYNC_RUN_WITH_WORKERS(SimulatedRpc, true);
 
 }  // namespace
 }  // namespace gradsync::test

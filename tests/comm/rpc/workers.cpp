@@ -18,12 +18,13 @@ namespace {
 class Operation final : public autograd::Node {
  public:
   Operation(std::string name, std::vector<autograd::Edge> inputs, Device device,
-            std::function<Gradients(const Tensor&)> derive)
-      : Node(std::move(name), std::move(inputs), {.device = device}), derive_(std::move(derive)) {}
-  Gradients backward(Gradients outputs) override { return derive_(outputs.at(0).value_or(Tensor())); }
+            std::function<Gradients(const Tensor&)> backward_function)
+      : Node(std::move(name), std::move(inputs), {.device = device}),
+        backward_function_(std::move(backward_function)) {}
+  Gradients backward(Gradients outputs) override { return backward_function_(outputs.at(0).value_or(Tensor())); }
 
  private:
-  std::function<Gradients(const Tensor&)> derive_;
+  std::function<Gradients(const Tensor&)> backward_function_;
 };
 
 /// On the device's current stream, and waits for it.
@@ -41,15 +42,13 @@ void copy_bytes(void* to, const void* from, std::size_t size_bytes, Device devic
 
 }  // namespace
 
-bool soon(const std::function<bool()>& ready) {
+bool eventually(const std::function<bool()>& ready) {
   return detail::poll_until(detail::Clock::now() + 20s, std::cref(ready));
 }
 
 Message echo(const Request& request) { return {request.bytes, request.tensors}; }
 
-pid_t process_of(int rank) {
-  return std::stoi(world::gather(std::to_string(getpid())).at(static_cast<std::size_t>(rank)));
-}
+pid_t pid_of(int rank) { return std::stoi(world::gather(std::to_string(getpid())).at(static_cast<std::size_t>(rank))); }
 
 bool is_stopped(pid_t process) {
   const std::filesystem::directory_iterator threads("/proc/" + std::to_string(process) + "/task");
@@ -91,7 +90,7 @@ void Workers::open(rpc::AgentOptions options) {
   for (int worker = 0; worker < world::size(); ++worker) agent_->map_devices(worker, {{device_, device_of(worker)}});
 }
 
-void Workers::drive(const std::function<void()>& script) {
+void Workers::run_on_rank_0(const std::function<void()>& script) {
   if (rank_ == 0) script();
   agent().shutdown();
 }
@@ -130,7 +129,7 @@ Values Workers::gradient_of(const Tensor& parameter) {
   return gradient ? read(*gradient) : Values();
 }
 
-void Workers::offer_gradient(const Tensor& parameter) {
+void Workers::serve_gradient(const Tensor& parameter) {
   agent().handle("gradient", [this, parameter](const Request&) {
     const std::vector<std::byte> bytes = encode(gradient_of(parameter), DType::f64);
     return Message{std::string(reinterpret_cast<const char*>(bytes.data()), bytes.size())};
@@ -161,12 +160,12 @@ Tensor Workers::scaled(const Tensor& x, double factor) {
 }
 
 Tensor Workers::scale(const Tensor& x, double factor, std::function<void()> in_backward) {
-  const auto derive = [this, factor, first = std::move(in_backward)](const Tensor& gradient) {
+  const auto backward_function = [this, factor, first = std::move(in_backward)](const Tensor& gradient) {
     if (first) first();
     return Gradients{scaled(gradient, factor)};
   };
   Tensor y = scaled(x, factor);
-  y.edge = {std::make_shared<Operation>("scale", std::vector{x.edge}, x.buffer.device, derive)};
+  y.edge = {std::make_shared<Operation>("scale", std::vector{x.edge}, x.buffer.device, backward_function)};
   return y;
 }
 
@@ -174,8 +173,8 @@ Tensor Workers::add(const Tensor& a, const Tensor& b) {
   Values sum = read(a);
   std::ranges::transform(sum, read(b), sum.begin(), std::plus());
   Tensor y = tensor(sum, a.buffer.device);
-  const auto derive = [](const Tensor& gradient) { return Gradients{gradient, gradient}; };
-  y.edge = {std::make_shared<Operation>("add", std::vector{a.edge, b.edge}, a.buffer.device, derive)};
+  const auto backward_function = [](const Tensor& gradient) { return Gradients{gradient, gradient}; };
+  y.edge = {std::make_shared<Operation>("add", std::vector{a.edge, b.edge}, a.buffer.device, backward_function)};
   return y;
 }
 

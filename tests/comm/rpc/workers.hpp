@@ -29,12 +29,12 @@ using rpc::Request;
 using rpc::Tensor;
 
 /// Whether `ready` comes true within some seconds.
-bool soon(const std::function<bool()>& ready);
+bool eventually(const std::function<bool()>& ready);
 
 Message echo(const Request& request);
 
 /// Collective.
-pid_t process_of(int rank);
+pid_t pid_of(int rank);
 /// Whether a signal has stopped all its threads.
 bool is_stopped(pid_t process);
 
@@ -67,7 +67,7 @@ class Workers : public testing::TestWithParam<bool> {
   /// Collective. Replaces the agent.
   void open(rpc::AgentOptions options);
   /// Collective. Runs `script` on rank 0 while the others serve, and then shuts down.
-  void drive(const std::function<void()>& script);
+  void run_on_rank_0(const std::function<void()>& script);
 
   static Device device_of(int rank);
   /// Gives the device a current stream of its own, at the first call.
@@ -81,7 +81,7 @@ class Workers : public testing::TestWithParam<bool> {
   /// Empty if there is none.
   Values gradient_of(const Tensor& parameter);
   /// Answers the handler "gradient" with that of `parameter` in the caller's context.
-  void offer_gradient(const Tensor& parameter);
+  void serve_gradient(const Tensor& parameter);
   Values gradient_on(int worker);
 
   /// `in_backward` is called first in the node's backward.

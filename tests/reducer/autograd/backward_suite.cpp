@@ -15,8 +15,8 @@ using Backward = Workers;
 TEST_P(Backward, ReachesARemoteParameterThoughNoArgumentNeededAGradient) {
   const Tensor weight = parameter({1, 2});
   agent().handle("weight", [&](const Request&) { return Message{.tensors = {weight}}; });
-  offer_gradient(weight);
-  drive([&] {
+  serve_gradient(weight);
+  run_on_rank_0([&] {
     const Context context(engine());
     const Tensor fetched = remote(1, "weight");
     EXPECT_EQ(read(fetched), (Values{1, 2}));
@@ -27,12 +27,12 @@ TEST_P(Backward, ReachesARemoteParameterThoughNoArgumentNeededAGradient) {
   });
 }
 
-TEST_P(Backward, SumsWhatWasUsedTwiceAndRunsEachNodeOnceAndSkipsWhatWasNotUsed) {
+TEST_P(Backward, SumsRepeatedUsesRunsEachNodeOnceAndSkipsUnusedResults) {
   std::atomic<int> runs = 0;
   agent().handle("triple", [&](const Request& request) {
     return Message{.tensors = {scale(request.tensors[0], 3, [&] { ++runs; })}};
   });
-  drive([&] {
+  run_on_rank_0([&] {
     const Tensor x = parameter({1});
     const Context context(engine());
     remote(2, "triple", x);
@@ -72,7 +72,7 @@ TEST_P(Backward, AgreesWithTheForwardPassOnRandomProgramsOfSeveralThreadsAndWork
     const auto seed = static_cast<unsigned>(std::stoul(request.bytes.substr(1)));
     return Message{.tensors = {program(seed, request.bytes[0] - '0', request.tensors[0])}};
   });
-  offer_gradient(weight);
+  serve_gradient(weight);
 
   const Tensor x = parameter({1, 0, 0, 0});
   const auto check = [&, stream = current_stream(device_)](unsigned first_seed) {
@@ -102,7 +102,7 @@ TEST_P(Backward, GivesTheSameSumInWhateverOrderTheGradientsArrive) {
     const double factor = factors[static_cast<std::size_t>(rank_)];
     return Message{.tensors = {scale(request.tensors[0], factor, [delay] { std::this_thread::sleep_for(delay); })}};
   });
-  drive([&] {
+  run_on_rank_0([&] {
     const Tensor x = parameter({1});
     // The terms meet at the leaf, or on the worker whose one reply was read three times.
     for (const bool at_leaf : {true, false}) {
@@ -159,7 +159,7 @@ TEST_P(Backward, CarriesAnAbsentGradientAcrossACall) {
   agent().handle("fail", [&](const Request& request) {
     return Message{.tensors = {scale(request.tensors[0], 2, [] { FAIL(); })}};
   });
-  drive([&] {
+  run_on_rank_0([&] {
     const Tensor x = parameter({1});
     const Context context(engine());
     Tensor y = remote(1, "fail", x);

@@ -16,7 +16,7 @@ class Contexts : public Workers {
   /// Collective.
   bool all_hold_none() {
     world::barrier();
-    return world::all(soon([&] { return engine().contexts() == 0; }));
+    return world::all(eventually([&] { return engine().contexts() == 0; }));
   }
 };
 
@@ -46,14 +46,14 @@ TEST_P(Contexts, HaveUniqueIdsThatEveryRequestCarries) {
   agent().shutdown();
 }
 
-TEST_P(Contexts, AreCurrentInEveryNodeAndNeverOnAThreadThatCameLater) {
+TEST_P(Contexts, AreCurrentInEveryNodeAndNotInheritedByALaterThread) {
   std::unique_ptr<Context> orphan;
   std::jthread([&] { orphan = std::make_unique<Context>(engine()); }).join();
   std::jthread([&] { EXPECT_EQ(current(), "0"); }).join();
   agent().handle("layer", [&](const Request& request) {
     return Message{.tensors = {scale(request.tensors[0], 1, [this, id = current()] { EXPECT_EQ(current(), id); })}};
   });
-  drive([&] {
+  run_on_rank_0([&] {
     const Context context(engine());
     const Tensor y = remote(1, "layer", remote(0, "layer", parameter({1})));
     const Context other(engine());
@@ -61,7 +61,7 @@ TEST_P(Contexts, AreCurrentInEveryNodeAndNeverOnAThreadThatCameLater) {
   });
 }
 
-TEST_P(Contexts, TenThousandLeaveNothingBehind) {
+TEST_P(Contexts, TenThousandLeakNoMemory) {
   const Tensor weight = parameter(Values(64, 1));
   // Round the ring of workers, and so back to the caller.
   agent().handle("ring", [&](Request request) -> Message {
@@ -92,11 +92,11 @@ TEST_P(Contexts, TenThousandLeaveNothingBehind) {
   agent().shutdown();
 }
 
-TEST_P(Contexts, AreNotBroughtBackByACallThatWasInFlight) {
+TEST_P(Contexts, AreNotRecreatedByACallThatWasInFlight) {
   const Tensor weight = parameter({1});
   agent().handle("count", [&](const Request&) { return Message{std::to_string(engine().contexts()), {weight}}; });
   agent().handle("outlive", [&](const Request&) {
-    EXPECT_TRUE(soon([&] { return engine().contexts() == 0; }));
+    EXPECT_TRUE(eventually([&] { return engine().contexts() == 0; }));
     return agent().call(2, "count");
   });
   agent().start();
@@ -114,14 +114,14 @@ TEST_P(Contexts, AreNotBroughtBackByACallThatWasInFlight) {
   agent().shutdown();
 }
 
-TEST_P(Contexts, AreNotBroughtBackByARequestThatArrivesAfterTheirEnd) {
+TEST_P(Contexts, AreNotRecreatedByARequestThatArrivesAfterTheirEnd) {
   // One thread, so the second request waits behind the first while the news of the end overtakes it.
   open({.threads = 1});
   agent().handle("count", [&](const Request&) {
-    EXPECT_TRUE(soon([&] { return engine().contexts() == 0; }));
+    EXPECT_TRUE(eventually([&] { return engine().contexts() == 0; }));
     return Message{current()};
   });
-  drive([&] {
+  run_on_rank_0([&] {
     auto context = std::make_unique<Context>(engine());
     const std::string id = current();
     const std::array futures{agent().call_async(1, "count"), agent().call_async(1, "count")};

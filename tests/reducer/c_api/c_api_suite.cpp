@@ -68,7 +68,7 @@ class FromC : public OnEveryRank {
   void* stream_ = nullptr;
 };
 
-TEST_P(FromC, AnExtensionOutlastsTheTimeout) {
+TEST_P(FromC, ATimeoutExtensionOutlastsTheTimeout) {
   if (size_ != 2) GTEST_SKIP() << "it takes seconds, so it runs at 2 ranks only";
   impatient_group();
   gradsync_group_options options{};
@@ -147,7 +147,7 @@ TEST_P(FromC, SplitsAllocatesAndLogs) {
   gradsync_allocation_destroy(allocation);
 }
 
-TEST_P(FromC, AShardedStepWithAWireANormAndStatistics) {
+TEST_P(FromC, AShardedStepWithAWireTypeANormAndStatistics) {
   auto options = sized<gradsync_reducer_options>();
   const std::array<std::size_t, 2> order{0, 1};
   const std::array<std::size_t, 2> sizes{1, 1};
@@ -203,7 +203,7 @@ TEST_P(FromC, AShardedStepWithAWireANormAndStatistics) {
   EXPECT_TRUE(got_order == order && got_sizes == sizes && count == 2);
 }
 
-TEST_P(FromC, StagedStepsAreWeighedAbandonedAndJoined) {
+TEST_P(FromC, StagedStepsAreWeightedAbandonedAndJoined) {
   auto options = sized<gradsync_reducer_options>();
   options.storage = GRADSYNC_STAGED;
   options.op = GRADSYNC_SUM;
