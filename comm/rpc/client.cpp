@@ -29,7 +29,7 @@ Clock::time_point Client::deadline_for(std::optional<Timeout> timeout) const {
   const auto now = Clock::now();
   const Server::CurrentRequest* current_request = server_.current_request();
   if (timeout || current_request == nullptr) return now + checked_timeout(timeout.value_or(settings_.timeout));
-  // The innermost call times out first, so the error that comes back names the worker that is really late.
+  // A nested call times out before its parent, so that the error names the real straggler.
   const Clock::duration left = std::max(current_request->deadline - now, Clock::duration(0));
   return now + left - std::min<Clock::duration>(left / 8, std::chrono::milliseconds(250));
 }
@@ -76,7 +76,7 @@ void Client::send(Call& call, Packet packet, std::vector<Tensor> tensors) {
       return expire(call);
     }
     call.waits_for_room = false;
-    // Copies are made only now, so that the window bounds them too.
+    // Tensors are copied only after flow control has admitted the request, so that the window bounds the copies too.
     marshaller_.stage(packet, std::move(tensors));
   } catch (const std::exception& error) {
     flow_control_.release(call.id);
@@ -91,7 +91,7 @@ void Client::send(Call& call, Packet packet, std::vector<Tensor> tensors) {
 
 const Delivery& Client::wait(const Call& call) {
   while (call.reply.wait_until(call.deadline) != std::future_status::ready) {
-    // The progress thread would do this too, but may be stuck in a vendor's library.
+    // The progress thread also expires calls, but it may be stuck inside MPI or CUDA.
     if (Clock::now() >= call.deadline) {
       expire(call);
       break;
@@ -136,7 +136,7 @@ void Client::expire(const Call& call) {
                     std::chrono::duration<double>(call.deadline - call.made).count(), settings_.name(culprit), cause);
     finish(call.id, {.fault = Fault{text, culprit, true}});
   };
-  // The caller and the progress thread may both get here, and only one of them would find the staged request.
+  // The caller and the progress thread may both expire a call, but only the first could withdraw its staged request.
   std::call_once(call.expiry, [&] {
     if (outbox_.withdraw(callee, call.id)) {
       flow_control_.release(call.id);

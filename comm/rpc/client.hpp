@@ -15,10 +15,10 @@ struct CallSpec {
   std::string handler{};
   Message request{};
   Clock::time_point deadline{};
-  /// An internal call reaches the library's own handlers only. It is not tracked, and never waits for room.
+  /// An internal call can reach only the library's own handlers. It bypasses autograd and flow control.
   bool internal = true;
   DeviceMap map{};
-  /// Called once, from any thread, unless `call` throws. It must be quick, and must not throw.
+  /// Runs once when the call ends, on any thread, unless `Client::call` throws. It must be quick and must not throw.
   std::function<void(const Delivery&)> on_done{};
 };
 
@@ -37,16 +37,16 @@ struct Call {
   [[nodiscard]] bool done() const { return reply.wait_for(Timeout(0)) == std::future_status::ready; }
 };
 
-/// The calling side of an agent: it sends requests, matches their replies, and keeps their deadlines. Thread-safe.
+/// The caller's side of RPC: it sends requests, matches replies to them, and enforces their deadlines. Thread-safe.
 class Client {
  public:
   struct Status {
     std::uint64_t calls_made = 0;
-    /// Of the calls in flight, the one with the latest deadline, or null.
+    /// The call in flight that has the latest deadline, or null if none is in flight.
     std::shared_ptr<const Call> last_due{};
     /// When a call last ended.
     Clock::time_point last_active{};
-    /// Set once the agent has met an error that it cannot get past.
+    /// Set once the progress thread has stopped with an error.
     std::optional<Fault> failure{};
   };
 
@@ -55,37 +55,37 @@ class Client {
 
   void map_devices(int worker, DeviceMap map);
   [[nodiscard]] DeviceMap map_to(int worker) const;
-  /// See `CallOptions::timeout`.
+  /// Returns a new call's deadline. Inside a handler, the default is a little before the handler's own deadline.
   [[nodiscard]] Clock::time_point deadline_for(std::optional<Timeout> timeout) const;
-  /// For a call that nothing waits for.
+  /// Returns the deadline for a call whose reply nobody waits for.
   [[nodiscard]] Clock::time_point default_deadline() const { return Clock::now() + settings_.timeout; }
 
-  /// Throws for a bad argument. Whatever fails later is in the call's reply.
+  /// Starts a call. It throws only for a bad argument or a closed agent; later failures arrive as the reply's fault.
   std::shared_ptr<Call> call(CallSpec spec);
   /// Blocks until the call is done, and no longer than its deadline.
   const Delivery& wait(const Call& call);
-  /// Waits likewise, and returns the reply or throws its fault.
+  /// Waits for the call, and returns its reply or throws its fault.
   Message get(const Call& call) { return marshaller_.accept(wait(call), call.route); }
 
-  /// Takes a reply, a fault, or the notice that a handler is running.
+  /// Handles an incoming reply, fault, or notice that a handler has been running for long.
   void receive(Packet packet);
   void expire_overdue();
-  /// Fails the calls to `loss.worker`, and later ones.
+  /// Fails the current and future calls to `departure.worker`, which has left.
   void fail_calls_to(const Fault& departure);
-  /// Fails all calls, and later ones.
+  /// Fails all current and future calls with `failure`.
   void fail_all(const Fault& failure);
-  /// Fails all calls, and rejects later ones.
+  /// Fails all current calls, and makes future ones throw `UsageError`.
   void close();
   [[nodiscard]] Status status() const;
 
  private:
   void require_worker(std::string_view what, int worker) const;
-  /// Gives the call its id. Returns why it cannot succeed, if that is known already.
+  /// Registers the call and gives it an id. Returns a fault if the agent has failed or the callee has left.
   std::optional<Fault> add(const std::shared_ptr<Call>& call);
   void send(Call& call, Packet packet, std::vector<Tensor> tensors);
   void finish(std::uint64_t id, Delivery delivery);
   void expire(const Call& call);
-  /// Fails the calls in flight to one worker, or to all.
+  /// Releases `lock`, and fails the calls in flight to `worker` or, by default, to all workers.
   void abort_calls(std::unique_lock<std::mutex> lock, const Fault& fault, std::optional<int> worker = {});
 
   const Settings& settings_;

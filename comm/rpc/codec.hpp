@@ -1,4 +1,4 @@
-// Values to bytes and back. All workers have the same byte order.
+// Serialises values to bytes and back. It assumes that all workers have the same byte order.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ namespace gradsync::detail::remote {
 template <class T>
 concept Plain = std::is_integral_v<T> || std::is_enum_v<T>;
 
-// Any other type has a function `fields(archive, value)` that calls `archive` with its members, for both directions.
+// A struct is made serialisable by a function `fields(archive, value)` that passes its members to `archive`.
 
 class Writer {
  public:
@@ -48,7 +48,7 @@ class Writer {
   std::string bytes_;
 };
 
-/// Never reads past the end, and makes no list longer than the bytes that are there.
+/// Deserialises with bounds checks, so a corrupted length causes neither an overrun nor a huge allocation.
 class Reader {
  public:
   explicit Reader(std::string_view bytes) : rest_(bytes) {}

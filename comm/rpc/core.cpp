@@ -78,7 +78,7 @@ void Core::shut_down(std::optional<Timeout> timeout) {
     close();
     throw;
   }
-  // The others end after the same round, so this worker does not tell them that it is gone.
+  // All workers leave termination detection after the same round, so the others need no notice that this one is gone.
   close();
   termination_.require_nobody_gone();
 }
@@ -100,7 +100,7 @@ void Core::close() {
   server_.close();
   outbox_->close();
   stopping_ = true;
-  // The wire takes `kGrace` at most to close, unless the thread is stuck in a vendor's library.
+  // The transport closes within `kGrace`, unless the progress thread is stuck inside MPI or CUDA.
   const bool stopped = has_stopped_.wait_until(Clock::now() + (2 * kGrace)) == std::future_status::ready;
   stopped ? progress_.join() : progress_.detach();
   stop_watcher_.reset();

@@ -1,6 +1,6 @@
-// An agent is a client, a server and termination detection over one wire. Whoever makes a call or has run a handler
-// sends the packet itself. The *progress thread* does all receiving, and sends the packets that had to wait. It runs no
-// handler, so it always keeps the deadlines.
+// `Core` is the state behind an `rpc::Agent`: it owns a client, a server and termination detection, which share one
+// transport. A thread that makes a call or finishes a handler sends the packet itself. The *progress thread* does all
+// receiving, and sends the packets that had to wait. It never runs a handler, so user code cannot delay a timeout.
 #pragma once
 
 #include <atomic>
@@ -13,7 +13,7 @@ namespace gradsync::detail::remote {
 
 class Core : public std::enable_shared_from_this<Core> {
  public:
-  /// Starts the progress thread, which holds the core until it is shut down.
+  /// Creates the core and starts its progress thread, which keeps the core alive until shutdown.
   static std::shared_ptr<Core> open(std::unique_ptr<Transport> transport, Settings settings);
   Core(std::unique_ptr<Transport> transport, Settings settings)
       : settings_(std::move(settings)), transport_(std::move(transport)) {}
@@ -27,12 +27,12 @@ class Core : public std::enable_shared_from_this<Core> {
   Client& client() { return client_; }
 
   void shut_down(std::optional<Timeout> timeout = {});
-  /// Logs what that would throw. During an exception it closes without waiting for the other workers.
+  /// Shuts down and logs any error. During stack unwinding it closes without waiting for the other workers.
   void shut_down_quietly() noexcept;
 
  private:
   void make_progress();
-  /// Returns whether a packet has arrived.
+  /// Sends and receives what it can without blocking, and returns whether a packet has arrived.
   bool poll();
   void close();
 
@@ -45,7 +45,7 @@ class Core : public std::enable_shared_from_this<Core> {
   Client client_{settings_, marshaller_, *outbox_, server_};
   TerminationDetector termination_{settings_, *outbox_, client_, server_};
 
-  /// Held until the agent is closed, so that its deadlines leave out the time for which the process is stopped.
+  /// While this is held, `Clock` and thus the deadlines exclude any time for which the process is suspended.
   std::shared_ptr<const void> stop_watcher_;
   std::atomic<bool> ending_ = false;
   std::atomic<bool> stopping_ = false;

@@ -1,5 +1,5 @@
-// Device tensors travel through pinned memory. NCCL is no use for them: its sends match in order and block the GPU,
-// while calls come in any order, and beside a Reducer's communicator a second one can deadlock.
+// RPC stages device tensors through pinned host memory. It does not use NCCL, whose sends must match in order and block
+// the GPU while calls come in any order. A second communicator can also deadlock beside a Reducer's.
 #include <algorithm>
 #include <deque>
 #include <limits>
@@ -16,7 +16,7 @@ namespace {
 
 class CudaContext final : public DeviceContext, public std::enable_shared_from_this<CudaContext> {
  public:
-  /// On the current device.
+  /// `device` must be the current CUDA device.
   CudaContext(Device device, Timeout timeout)
       : device_(device),
         memory_(pool_of(cuda::allocate_device, timeout)),
@@ -25,7 +25,7 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
   }
 
   ~CudaContext() override {
-    // What a stream has not passed by now cannot be freed safely.
+    // Memory that a stream may still be using cannot be freed safely, so it is leaked.
     for (auto& [stream, pending] : pending_) {
       for (PendingRelease& one : pending) {
         if (!is_finished(one)) keep_forever(std::move(one.owner));
@@ -91,7 +91,7 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
   }
 
   void release_finished() override {
-    // Dropped outside the lock: an owner may have another stream to wait for.
+    // The owners are destroyed after the lock is released, since a deleter may call `release_after` for another stream.
     std::vector<std::shared_ptr<void>> done;
     const std::lock_guard lock(mutex_);
     for (auto stream = pending_.begin(); stream != pending_.end();) {
@@ -105,7 +105,7 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
   }
 
  private:
-  /// An outbound stream. It serves one producer at a time, so that a slow one holds up no other's tensors.
+  /// A stream for device-to-host copies. It serves one producer stream at a time, so a slow producer delays no other.
   struct Outbound {
     cuda::OwnedStream stream;
     Stream producer;
@@ -116,7 +116,7 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
     std::shared_ptr<void> owner;
   };
 
-  /// A deleter that holds on to an owner for the work that the stream has by then.
+  /// A deleter that keeps `held` alive until `stream` has finished its queued work, like PyTorch's `record_stream`.
   struct DeferredRelease {
     std::weak_ptr<CudaContext> context;
     Stream stream;
@@ -190,7 +190,7 @@ class CudaContext final : public DeviceContext, public std::enable_shared_from_t
   cuda::Event ordering_;
   std::vector<cuda::Event> spare_events_;
   std::vector<std::shared_ptr<Outbound>> outbounds_;
-  /// By stream, oldest first.
+  /// For each stream, the owners that wait for it, oldest first.
   std::map<void*, std::deque<PendingRelease>> pending_;
 };
 

@@ -16,7 +16,7 @@ namespace gradsync::detail::remote {
 namespace {
 
 std::shared_ptr<void> allocate_host_block(std::size_t size_bytes) {
-  // From here on, huge pages pay.
+  // Blocks of 2 MiB or more are large enough to benefit from huge pages.
   if (size_bytes >= std::size_t{2} << 20) return host::allocate(size_bytes);
   static constexpr std::align_val_t kAlignment{64};
   return {::operator new(size_bytes, kAlignment), [](void* block) { ::operator delete(block, kAlignment); }};
@@ -68,7 +68,7 @@ DeviceContext& DeviceContexts::of(Device device) {
   if (device.is_host()) return *host_;
   std::unique_lock lock(mutex_);
   if (const auto found = devices_.find(device.index()); found != devices_.end()) return *found->second;
-  // Starting a device takes long, and the others must be swept meanwhile.
+  // Initialising a device is slow, and the progress thread needs the lock meanwhile to release other devices' memory.
   lock.unlock();
   const std::shared_ptr<DeviceContext> made = make_cuda_context(device, timeout_);
   lock.lock();

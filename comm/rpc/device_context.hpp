@@ -1,5 +1,5 @@
-// A *device context* holds the memory pools and the streams of the host or of one device. Every tensor in here has its
-// `stream` set.
+// A *device context* holds RPC's memory pools and streams for one CUDA device, or for the host. Every tensor that it
+// takes or returns has its `stream` set.
 #pragma once
 
 #include <functional>
@@ -17,24 +17,24 @@ class DeviceContext {
  public:
   virtual ~DeviceContext() = default;
 
-  /// For use on `stream`.
+  /// Allocates memory that is not reused, once released, until `stream` has finished with it.
   virtual std::shared_ptr<void> allocate(std::size_t size_bytes, Stream stream) = 0;
   /// Makes `stream` wait for the tensor, and keeps its memory from being reused until `stream` is done with it.
   virtual void move_to_stream(Tensor& tensor, Stream stream) = 0;
-  /// Of floating-point elements. `sum` may be one of the terms.
+  /// Writes `a + b` to `sum`, which may alias either. The elements must be floating-point.
   virtual void add(const Buffer& a, const Buffer& b, void* sum, Stream stream) = 0;
   /// Calls `work` with this as CUDA's current device.
   virtual void run_on_device(const std::function<void()>& work) = 0;
 
-  /// Adds a part to `packet`, and starts to bring the elements to where MPI can read them. If the tensor `may_change`,
-  /// they are read before whatever is done next on this thread, or on the tensor's stream.
+  /// Adds the tensor to `packet` as a payload in host memory, starting a copy if one is needed. With `may_change`, the
+  /// elements are read before any later work of this thread (on the host) or of the tensor's stream (on a device).
   virtual void stage(const Tensor& tensor, bool may_change, Packet& packet) = 0;
-  /// Where MPI should put elements that are bound for this device.
+  /// Returns host memory into which MPI can receive a tensor for this device.
   virtual std::shared_ptr<void> host_buffer(std::size_t size_bytes) = 0;
-  /// Starts to bring them here from there, on a stream of this context's own.
+  /// Turns a received payload into a tensor on this device. Any copy runs on a stream that this context owns.
   virtual Tensor unstage(const TensorInfo& description, const Payload& received) = 0;
 
-  /// Lets go of the memory that streams are done with, and returns whether that was all.
+  /// Releases the memory that the streams have finished using.
   virtual void release_finished() {}
 };
 
@@ -45,10 +45,10 @@ class DeviceContexts {
  public:
   explicit DeviceContexts(Timeout timeout);
 
-  /// Rejects a device that does not exist.
+  /// Returns the device's context, and rejects a device that does not exist.
   DeviceContext& of(Device device);
   Tensor allocate(std::size_t count, DType dtype, Device device);
-  /// Rejects a tensor that cannot be what it claims, and else fills in its stream. `what` begins the message.
+  /// Rejects a tensor with an invalid buffer or stream, and fills in its stream. `what` names it in the error.
   void check_tensor(std::string_view what, Tensor& tensor);
   void to_current_stream(Tensor& tensor);
   void release_finished();
@@ -60,10 +60,10 @@ class DeviceContexts {
   std::map<int, std::shared_ptr<DeviceContext>> devices_;
 };
 
-/// Rejects a stream that other threads cannot use later.
+/// Rejects `cudaStreamPerThread` and a stream under graph capture, since the agent's threads could not use them.
 void require_plain_stream(std::string_view what, Device device, Stream stream);
 
-/// A pointer may be null and still own something.
+/// Tests the use count, because a null `shared_ptr` can still own something.
 inline bool has_owner(const Tensor& tensor) { return tensor.owner.use_count() > 0; }
 inline Stream stream_of(const Tensor& tensor) { return tensor.stream.value_or(Stream()); }
 

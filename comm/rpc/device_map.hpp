@@ -31,7 +31,7 @@ inline rpc::DeviceMap reversed(rpc::DeviceMap map) {
   return map;
 }
 
-/// Where a tensor on `device` arrives, or nothing if the map does not say.
+/// Returns the device on which a tensor from `device` arrives, or nothing if the map has no entry for it.
 inline std::optional<Device> destination(const rpc::DeviceMap& map, Device device) {
   if (const auto pair = std::ranges::find(map, device, &rpc::DevicePair::from); pair != map.end()) return pair->to;
   if (device.is_host() && std::ranges::count(map, device, &rpc::DevicePair::to) == 0) return device;

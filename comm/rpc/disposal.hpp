@@ -6,8 +6,8 @@
 
 namespace gradsync::detail::remote {
 
-/// A user's deleter may block, as cudaFree or an interpreter's lock does, and the progress thread must not. While that
-/// thread has a `Disposal`, the `foreign` owners that it drops end up there, for another thread to destroy.
+/// Keeps users' deleters off the progress thread, since they may block in `cudaFree` or on Python's GIL. While a thread
+/// has a `Disposal`, the owners wrapped by `foreign` that it drops are collected here for another thread to destroy.
 class Disposal {
  public:
   Disposal() { active = this; }

@@ -27,7 +27,7 @@ void fields(auto& archive, Envelope& envelope) {
 namespace {
 
 bool shape_fits(const TensorInfo& tensor) {
-  // In f64, which cannot overflow here and is exact for every count within the limit.
+  // The product is taken in f64, which cannot overflow here and is exact for every count within the limit.
   double product = 1;
   for (const std::int64_t length : tensor.shape) product *= static_cast<double>(length);
   return tensor.shape.empty() || (std::ranges::min(tensor.shape) >= 0 && product == static_cast<double>(tensor.count));

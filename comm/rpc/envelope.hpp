@@ -1,4 +1,4 @@
-// What travels between agents. A *packet* is an envelope, followed by the elements of each tensor that it describes.
+// The messages between agents. A *packet* is an *envelope* (the header), followed by one *payload* for each tensor.
 #pragma once
 
 #include <cstdint>
@@ -18,38 +18,39 @@ using rpc::DeviceMap;
 using rpc::Message;
 using rpc::Tensor;
 
-/// Workers compare it at start-up. It changes with anything here, or in the messages of reducer/autograd/.
+/// The protocol version, which workers compare at start-up. Raise it when `Envelope` or an autograd message changes.
 inline constexpr int kProtocol = 2;
-/// Up to this size, copying is cheaper than what it saves.
+/// Data up to this size is copied, which is cheaper than sending it separately or from the user's memory.
 inline constexpr std::size_t kMaxInlineBytes = std::size_t{64} << 10;
 inline constexpr std::size_t kMaxEnvelopeBytes = std::size_t{1} << 20;
 
-/// Why a call has failed.
+/// The error of a failed call, in a form that can be sent to the caller.
 struct Fault {
   std::string text{};
   int worker = 0;
   bool timed_out = false;
 
   [[noreturn]] void raise() const;
-  /// Of the exception that is being handled, which is `worker`'s doing unless it is a `CallError`.
+  /// Converts the current exception. It blames `worker`, unless it is a `CallError`, which names its own.
   static Fault caught(int worker);
 };
 
-/// The context that a call was made in. Only the `Tracker` knows what that means.
+/// Identifies the autograd context in which a call was made. Only the `Tracker` interprets it.
 struct ContextRef {
-  /// 0 for none.
+  /// 0 if the call was made outside any context.
   std::uint64_t id = 0;
   bool ended = false;
 };
 
-/// A tensor's *origin* is the tracker's number for it on the worker that sent it, or one of these.
+/// A tensor's *send id* numbers its autograd send node on the sender. These two values stand for a tensor that needs no
+/// gradient, and for one that needs a gradient but was sent outside any open context.
 inline constexpr std::uint64_t kNoGradient = 0;
 inline constexpr std::uint64_t kUntracked = ~std::uint64_t{0};
 
 struct TensorInfo {
   std::size_t count = 0;
   DType dtype = DType::f32;
-  /// On the worker that receives it.
+  /// The device on the receiving worker.
   Device device{};
   std::vector<std::int64_t> shape{};
   std::uint64_t send_id = kNoGradient;
@@ -62,39 +63,39 @@ struct Envelope {
     request,
     reply,
     fault,
-    /// The call's handler has run for long, so the request leaves its window.
+    /// The call's handler has been running for long, so flow control stops counting the request.
     running,
-    /// The sender is still at work.
+    /// The sender is still busy, so workers that are shutting down should keep waiting.
     heartbeat,
-    /// The sender has nothing in flight, and has made calls since it last said so.
+    /// The sender has no call in flight, but has made calls since the last round of termination detection.
     idle_after_calls,
-    /// The sender has nothing in flight, and has made no calls since it last said so.
+    /// The sender has no call in flight, and has made none since the last round of termination detection.
     still_idle,
-    /// The sender has closed.
+    /// The sender has closed its agent without finishing termination detection.
     gone,
   };
 
   Kind kind = Kind::request;
-  /// The caller's number for the call.
+  /// The id that the caller gave the call.
   std::uint64_t call = 0;
   std::string bytes{};
   std::vector<TensorInfo> tensors{};
 
-  // Of a request.
+  // These fields describe a request.
   std::string handler{};
-  /// For a handler of the library's own.
+  /// Whether the handler is one of the library's own.
   bool internal = false;
   int depth = 0;
-  /// Until the sender's deadline, in a notice too. The workers' clocks are never compared.
+  /// The time left for a request, or shutdown's timeout in an idle notice. Workers' clocks are never compared.
   std::int64_t left_us = 0;
   DeviceMap map{};
   ContextRef context{};
 
   Fault fault{};
 
-  /// The wire sets this if it sends `bytes` after the envelope, and not in it.
+  /// The size of `bytes` if the transport sends them after the envelope instead of inside it, and otherwise 0.
   std::size_t detached_bytes = 0;
-  /// The wire sets this if it sends a trailer.
+  /// Whether the transport sends a trailer, which tells the callee if the request was read before its deadline.
   bool has_trailer = false;
 
   /// The size of the bytes and the tensors together.
@@ -127,17 +128,17 @@ struct Packet {
   Envelope envelope{};
   std::vector<Payload> payloads{};
 
-  /// A request's deadline, on the caller.
+  /// A request's deadline. It is set only on the caller.
   Clock::time_point deadline{};
-  /// Each copy from a device into a part holds this until it is done. Null if there are none.
+  /// Each device-to-host copy into a payload holds this until it has finished. Null if there are no such copies.
   std::shared_ptr<OnRelease> on_copied{};
-  /// The wire holds this until the packet has left.
+  /// The transport releases this once the packet has been sent.
   std::shared_ptr<OnRelease> on_sent{};
-  /// Why only the envelope could be received.
+  /// Set if the receiver had to discard the payloads, because memory ran out or the request had timed out.
   std::exception_ptr discarded{};
 };
 
-/// Rejects an envelope that is past a limit or contradicts itself. Both ends call it.
+/// Rejects an envelope that exceeds a limit or is inconsistent. Both the sender and the receiver call it.
 void validate(const Envelope& envelope);
 
 std::string serialize(const Envelope& envelope);

@@ -1,11 +1,10 @@
-// Flow control for a caller's requests. Those to one callee at one depth of nesting share a *window* of so many bytes.
-// A request enters while its window is not yet full, whatever its own size, and otherwise its thread waits in line.
-// It leaves the window when the callee answers it. A timeout does not do, since the callee still holds the request.
+// Flow control for a caller's requests. The requests to one callee at one nesting depth share a *window* of a fixed
+// number of bytes. A request of any size is admitted while its window is not full; otherwise its thread waits its turn.
+// It counts until the callee answers it, even after a timeout, since the callee still holds the request.
 //
-// This adds no deadlock. A handler's calls use the next depth's window, so a full window waits only for deeper ones.
-// Replies, notices and the library's own calls have no window. A handler may also wait for a later call at its own
-// depth, so the callee reports each one that has run for a while, which then leaves the window too. The callee has
-// only so many threads, which bounds those.
+// This cannot deadlock. A handler's calls use the next depth's window, so a full window waits only for deeper ones.
+// Replies, notices and internal calls have no window. A handler may also wait for a later call at its own depth, so the
+// callee reports long-running handlers, whose requests then stop counting. Its thread limit bounds their number.
 #pragma once
 
 #include <algorithm>
@@ -20,7 +19,7 @@
 
 namespace gradsync::detail::remote {
 
-/// What a request counts for at least, which covers its bookkeeping at both ends.
+/// A request counts as at least this many bytes, which covers its bookkeeping on the caller and the callee.
 inline constexpr std::size_t kMinRequestBytes = 4096;
 
 /// Thread-safe.
@@ -28,7 +27,7 @@ class FlowControl {
  public:
   explicit FlowControl(std::size_t window_bytes) : window_bytes_(window_bytes) {}
 
-  /// Waits for room. Returns false at the deadline, or once the callee is closed.
+  /// Waits until the request's window has room. Returns false at the deadline, or after `close(callee)`.
   bool acquire(std::uint64_t call, int callee, int depth, std::size_t size_bytes, Clock::time_point deadline) {
     std::unique_lock lock(mutex_);
     Window& window = windows_[{callee, depth}];
@@ -50,7 +49,7 @@ class FlowControl {
     return acquired;
   }
 
-  /// Does nothing unless the call is in a window.
+  /// Stops counting the call's request, if it is still counted.
   void release(std::uint64_t call) {
     const std::lock_guard lock(mutex_);
     const auto entry = entries_.extract(call);
@@ -85,7 +84,7 @@ class FlowControl {
 
   const std::size_t window_bytes_;
   std::mutex mutex_;
-  /// By callee and depth.
+  /// The windows, keyed by callee and nesting depth.
   std::map<std::pair<int, int>, Window> windows_;
   std::map<std::uint64_t, Entry> entries_;
   std::set<int> closed_;

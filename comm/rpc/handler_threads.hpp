@@ -13,14 +13,14 @@
 
 namespace gradsync::detail::remote {
 
-/// Runs tasks on threads that it starts as they are needed. Each *queue* runs only so many at once, and the rest wait
-/// in order. So nothing starves as long as no task waits for another of its own queue. A user's handler runs in the
-/// queue whose number is its depth. Thread-safe.
+/// The thread pool for handlers, which grows on demand. Each *queue* runs a limited number of tasks at once, and the
+/// rest wait in order, so nothing starves unless a task waits for another in the same queue. A user's handler runs in
+/// the queue whose number is its nesting depth. Thread-safe.
 class HandlerThreads : public std::enable_shared_from_this<HandlerThreads> {
  public:
-  /// The one queue that has no limit.
+  /// The queue for internal handlers that may wait for other calls. It alone has no limit.
   static constexpr int kUnlimitedQueue = -1;
-  /// For the library's own handlers that never wait for another call.
+  /// The queue for internal handlers that never wait for another call.
   static constexpr int kInternalQueue = -2;
   static constexpr int kDisposalQueue = -3;
 
@@ -28,11 +28,11 @@ class HandlerThreads : public std::enable_shared_from_this<HandlerThreads> {
 
   /// Starts the first thread, or throws.
   void open();
-  /// Runs `task`, which must not throw, in the queue with that number. After `close` it is dropped. If the system has
-  /// no thread to give, the task waits for a busy one where that cannot deadlock, and otherwise this throws. It never
-  /// does for the quick and the disposal queue.
+  /// Runs `task`, which must not throw, in queue `number`; after `close` it drops the task. If no thread can be
+  /// started, the task waits for a busy one where that cannot deadlock, and otherwise `run` throws. It never throws for
+  /// `kInternalQueue` or `kDisposalQueue`.
   void run(int number, std::function<void()> task);
-  /// Drops the tasks that have not started. Threads that are still in one at `deadline` are left behind.
+  /// Drops the tasks that have not started, and joins the threads, or detaches them if any is still busy at `deadline`.
   void close(Clock::time_point deadline);
 
  private:
@@ -41,7 +41,7 @@ class HandlerThreads : public std::enable_shared_from_this<HandlerThreads> {
     std::function<void()> work;
   };
   struct Queue {
-    /// Running, or in `ready`.
+    /// How many of the queue's tasks are running or in `ready_`.
     int admitted = 0;
     std::deque<Task> waiting;
   };

@@ -36,7 +36,7 @@ void Marshaller::describe(Packet& packet, Message& message, const DeviceMap& map
 }
 
 void Marshaller::stage(Packet& packet, std::vector<Tensor> tensors) {
-  // Handlers that take turns on one thread need no lock, so the next may change a tensor that this one has kept.
+  // With one thread, handlers need no locks, so the next one may write to a returned tensor that has another owner.
   const bool next_may_write = packet.envelope.kind == Envelope::Kind::reply && settings_.threads == 1;
   for (Tensor& tensor : tensors) {
     const bool may_change = !has_owner(tensor) || (next_may_write && tensor.owner.use_count() > 1);

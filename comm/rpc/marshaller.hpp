@@ -9,7 +9,7 @@
 
 namespace gradsync::detail::remote {
 
-/// A message that has arrived. Its tensors are still on the device contexts' own streams, and have no edges.
+/// A received message. Its tensors are still on the device contexts' own streams, and have no autograd edges yet.
 struct Delivery {
   Message message{};
   std::vector<std::uint64_t> send_ids{};
@@ -22,18 +22,18 @@ class Marshaller {
  public:
   Marshaller(const Settings& settings, DeviceContexts& devices) : settings_(settings), devices_(devices) {}
 
-  /// Rejects a second tracker.
+  /// Installs the autograd engine's tracker, and rejects a second one.
   void attach(std::unique_ptr<Tracker> tracker);
-  /// Null without distributed autograd.
+  /// Returns null if the agent has no `autograd::Engine`.
   [[nodiscard]] Tracker* tracker() const { return tracker_; }
 
-  /// Checks `message`, moves its bytes into the envelope and describes its tensors there. `map` leads to the peer.
+  /// Validates `message` and moves its bytes and tensor metadata into the envelope. `map` gives the peer's devices.
   void describe(Packet& packet, Message& message, const DeviceMap& map, ContextRef context);
-  /// Gives the packet the elements of the tensors that it describes. Throws if there is no memory for a copy.
+  /// Adds the tensors' elements to the packet as payloads. Throws if there is no memory for a copy.
   void stage(Packet& packet, std::vector<Tensor> tensors);
 
   Delivery unpack(Packet& packet);
-  /// Makes a delivery's tensors the user's: ready on the current streams, and with their edges. Throws its fault.
+  /// Throws the delivery's fault, or returns its message, whose tensors get edges and move to the current streams.
   Message accept(Delivery delivery, const Route& route);
 
  private:

@@ -1,15 +1,15 @@
-// An envelope is one MPI message, and what follows it is cut into *pieces* under a second tag. MPI keeps a sender's
-// messages in order, so the receiver matches pieces to envelopes by opening each peer's envelopes in turn. Peers have
-// separate queues, so that one which stops in mid-message holds up no other.
+// Sends packets over MPI. The envelope is one MPI message, and the payloads follow in *chunks* under a second tag. MPI
+// keeps a sender's messages in order, so the receiver matches chunks to envelopes by parsing each peer's envelopes in
+// turn. Each peer has its own queues, so a peer that stalls in the middle of a packet delays no other.
 //
-// A send cannot be taken back. If the receiver has no memory for a packet, it receives the pieces one by one into a
-// scratch buffer that it has reserved at start-up, and the packets behind it are unharmed.
+// An MPI send cannot be cancelled. If the receiver has no memory for a packet, it therefore receives the chunks one by
+// one into a scratch buffer reserved at start-up and discards them, so that later packets still arrive.
 //
-// A request may be read from the caller's own memory, which the caller is free to change once the call has timed out.
-// A *trailer* of one byte follows such a request, and says whether it was read in time.
+// A request may be read straight from the caller's memory, which the caller may overwrite once the call has timed out.
+// A one-byte *trailer* follows such a request, and says whether it was read before the deadline.
 //
-// An empty message *ends* one direction of a pair, and is answered in kind, as TCP's FIN is. A worker that has seen all
-// its peers' ends has no request pending and nothing on its way to it, so it can free the communicator.
+// To close, a worker sends each peer an empty *end marker*, which the peer answers with its own, like TCP's FIN. Once
+// all peers' markers have arrived, nothing more is on its way, so the worker can free the communicator.
 #include "comm/rpc/mpi_transport.hpp"
 
 #include <fmt/format.h>
@@ -35,15 +35,15 @@ constexpr int kEnvelopeTag = 0;
 constexpr int kChunkTag = 1;
 constexpr int kTrailerTag = 2;
 constexpr std::size_t kChunkBytes = std::size_t{16} << 20;
-/// To one peer. Later packets wait here, since MPI's time for each message grows with the number that it holds.
+/// The limit of outstanding `MPI_Isend`s to one peer. MPI gets slower the more it holds, so later packets wait here.
 constexpr std::size_t kMaxPostedSends = 128;
 
-/// A packet on its way. It lies in a list, so that what MPI points to never moves.
+/// A packet being sent or received. Transfers are kept in lists, so that the buffers given to MPI never move.
 struct Transfer {
   Packet packet;
-  /// The envelope, or nothing for an end.
+  /// The serialised envelope, which is empty for an end marker.
   std::string header;
-  /// A message's bytes, if they are too many for the envelope.
+  /// `Message::bytes`, if they are too long to travel inside the envelope.
   std::string detached;
   std::vector<MPI_Request> requests;
   std::size_t completed = 0;
@@ -74,7 +74,6 @@ struct Transfer {
   }
 };
 
-/// Oldest first.
 using Transfers = std::list<Transfer>;
 
 void move_first(Transfers& from, Transfers& to) { to.splice(to.end(), from, from.begin()); }
@@ -90,7 +89,7 @@ class MpiTransport final : public Transport {
           close();
         }) {}
 
-  // Throughout, a list that takes finished transfers is declared before the lock, since dropping a packet may send one.
+  // Lists that collect finished transfers are declared before the locks, since destroying a packet may send another.
 
   void send(Packet packet) override {
     Transfers one(1);
@@ -161,11 +160,11 @@ class MpiTransport final : public Transport {
 
   struct ReceiveQueue {
     Transfers envelopes;
-    /// Their envelopes are open, and their pieces are being received.
+    /// The transfers whose envelopes have been parsed, and whose chunks are being received.
     Transfers receiving;
   };
 
-  // Sending. All but `end` need the send lock.
+  // The sending functions below need `send_mutex_`, except `end`, which locks it.
 
   void end(int peer) {
     Transfers one(1);
@@ -215,7 +214,7 @@ class MpiTransport final : public Transport {
     return queue.posted.empty();
   }
 
-  // Receiving. These need the receive lock.
+  // The receiving functions below need `receive_mutex_`.
 
   bool take_envelope() {
     int found = 0;
@@ -237,7 +236,7 @@ class MpiTransport final : public Transport {
 
   /// Returns whether nothing is left to receive.
   bool advance(ReceiveQueue& queue, const Allocate& allocate, std::vector<Packet>& arrived) {
-    // The receives of a later packet would match the pieces that are still to be discarded.
+    // While chunks remain to be discarded, later packets must not post receives, which would match those chunks.
     const auto discarding = [&] { return !queue.receiving.empty() && queue.receiving.back().chunks_to_discard > 0; };
     while (!queue.envelopes.empty() && !discarding() && queue.envelopes.front().complete()) {
       move_first(queue.envelopes, queue.receiving);
@@ -312,18 +311,18 @@ class MpiTransport final : public Transport {
     return false;
   }
 
-  /// Nothing after a bad envelope can be matched to its pieces, so there is no going on.
+  /// A malformed envelope fails the whole agent, because later chunks could no longer be matched to their envelopes.
   [[noreturn]] static void reject(int peer, std::string_view cause) {
     throw std::runtime_error(fmt::format("rank {} sent a malformed message: {}", peer, cause));
   }
 
-  /// Allows for a link of 100 MB/s. A transfer that takes longer is waiting for its peer, and is not worth a core.
+  /// Keeps `busy` true for as long as these bytes take at 100 MB/s. A slower transfer is not worth spinning for.
   void extend_busy_period(std::size_t size_bytes) {
     const std::chrono::nanoseconds length(static_cast<std::int64_t>(size_bytes) * 10);
     busy_until_ = std::max(busy_until_.load(), Clock::now()) + length;
   }
 
-  /// Gives up on transfers whose peer does not answer. MPI may still touch their memory, so that has to stay.
+  /// Abandons transfers whose peer does not answer. Their buffers are leaked, since MPI may still access them.
   void abandon(Transfers& transfers, bool cancel_receives) {
     if (transfers.empty()) return;
     for (Transfer& transfer : transfers) {
@@ -338,19 +337,19 @@ class MpiTransport final : public Transport {
 
   MPI_Comm communicator_;
   std::atomic<Clock::time_point> busy_until_{};
-  /// Written under both locks.
+  /// Written with both mutexes held, so either is enough to read it.
   bool closed_ = false;
 
   std::mutex receive_mutex_;
   std::map<int, ReceiveQueue> receive_queues_;
   std::size_t ends_received_ = 0;
-  /// It takes no physical memory until it is used.
+  /// Receives discarded chunks. It takes no physical memory until it is first used.
   std::shared_ptr<void> scratch_ = host::allocate(kChunkBytes);
   const Transfer* scratch_user_ = nullptr;
 
   std::mutex send_mutex_;
   std::map<int, SendQueue> send_queues_;
-  /// Whether each peer has been sent the end.
+  /// Whether the end marker has been sent to each peer.
   std::vector<bool> ended_;
 
   mpi::BeforeFinalize finalizing_;

@@ -8,7 +8,7 @@
 
 namespace gradsync::detail::remote {
 
-/// The wire owns `communicator`, which has `size` ranks. As MPI_Finalize begins, it calls `before_finalize` and closes.
+/// The transport owns `communicator`, of `size` ranks. When MPI_Finalize begins, it calls `before_finalize` and closes.
 std::unique_ptr<Transport> make_mpi_transport(MPI_Comm communicator, int size, std::function<void()> before_finalize);
 
 }  // namespace gradsync::detail::remote

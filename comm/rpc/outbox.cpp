@@ -5,7 +5,7 @@
 
 namespace gradsync::detail::remote {
 
-// No packet is destroyed under the lock, since that runs its owners' deleters and its `on_sent`.
+// A packet must never be destroyed under `mutex_`, since that runs its owners' deleters and its `on_sent`.
 
 void Outbox::send(Packet packet) noexcept {
   std::exception_ptr error;

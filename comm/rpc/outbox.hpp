@@ -10,27 +10,27 @@
 
 namespace gradsync::detail::remote {
 
-/// Every packet leaves through here. One that is complete goes to the wire on the sender's thread. One that waits for
-/// copies from a device is *staged*, and the progress thread sends it once they are done. Thread-safe.
+/// All packets are sent through here. Most go straight to the transport, on the calling thread. A packet that waits for
+/// device-to-host copies is *staged*, and the progress thread sends it once they have finished. Thread-safe.
 class Outbox : public std::enable_shared_from_this<Outbox> {
  public:
   explicit Outbox(Transport& transport) : transport_(transport) {}
 
-  /// Wakes the progress thread. An error of the wire is kept for `flush`.
+  /// Sends or stages the packet, and wakes the progress thread. A transport error is saved for `flush` to throw.
   void send(Packet packet) noexcept;
   /// Takes back a request that is still staged, and returns whether there was one.
   bool withdraw(int callee, std::uint64_t call);
   [[nodiscard]] bool has_staged(int peer, Envelope::Kind kind) const;
-  /// Drops the staged packets, and later ones.
+  /// Drops the staged packets, and any that are staged later.
   void close();
 
-  /// Sends the staged packets that have become complete. Throws what any earlier send has met.
+  /// Sends the staged packets whose copies have finished. Rethrows the error of any earlier `send`.
   void flush();
-  /// Sleeps until there is something to do, for `limit` at most. Returns whether there is.
+  /// Sleeps until a packet is sent or its copies finish, but at most for `limit`. Returns whether either happened.
   bool wait_for_work(Clock::duration limit);
 
  private:
-  /// The peer, the kind and the call.
+  /// A staged packet is identified by its peer, its kind and its call id.
   using Key = std::tuple<int, Envelope::Kind, std::uint64_t>;
 
   void stage(Packet packet);

@@ -15,9 +15,9 @@
 
 namespace gradsync::detail::remote {
 
-/// Keeps blocks of memory for reuse, since fresh host pages cost as much as the message that fills them, and freeing
-/// CUDA's memory waits for the whole device. Before it grows, it frees its idle blocks if they are far more than was
-/// ever in use at once, as they become when sizes keep changing. A block may outlive its pool. Thread-safe.
+/// A caching allocator. Faulting in fresh host pages costs as much as receiving the message, and `cudaFree` waits for
+/// the whole device. Before the pool grows, it frees its idle blocks if they far exceed its peak use, which happens
+/// when sizes keep changing. A block may outlive its pool. Thread-safe.
 class Pool : public std::enable_shared_from_this<Pool> {
  public:
   using Allocate = std::function<std::shared_ptr<void>(std::size_t size_bytes)>;
@@ -26,7 +26,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
       : allocate_(std::move(allocate)), max_idle_bytes_(max_idle_bytes) {}
 
   std::shared_ptr<void> take(std::size_t size_bytes) {
-    // Four sizes to each doubling, so that at most a fifth of a large block is wasted.
+    // There are four size classes for each power of two, so at most a fifth of a large block is wasted.
     const std::size_t step = std::max<std::size_t>(std::bit_floor(size_bytes) / 4, 256);
     const std::size_t block_bytes = ceil_div(std::max<std::size_t>(size_bytes, 1), step) * step;
     const std::shared_ptr<void> block = find_or_allocate(block_bytes);
@@ -63,7 +63,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
     }
   }
 
-  /// The blocks are freed when the result is dropped.
+  /// Removes all idle blocks from the pool. They are freed when the result is dropped.
   std::shared_ptr<void> take_idle() {
     const std::lock_guard lock(mutex_);
     idle_bytes_ = 0;

@@ -92,7 +92,7 @@ void Server::serve(Incoming& request) {
   std::unique_lock lock(mutex_);
   const auto running = running_.insert(running_.end(), {&request, Clock::now()});
   lock.unlock();
-  // The calls that an internal handler's nodes make are nested in whatever made that request.
+  // Internal handlers set this too, so that calls made by autograd nodes inherit the pass's deadline and depth.
   this_thread = {this, request.deadline, request.envelope.depth};
   Packet reply;
   try {
@@ -111,7 +111,7 @@ void Server::serve(Incoming& request) {
 Packet Server::run_handler(Incoming& request) {
   const Envelope& envelope = request.envelope;
   Delivery delivery = std::move(request.delivery);
-  // The library's own requests clean up, so they are never too late.
+  // Internal requests run even after their deadline, because some of them release resources.
   if (!envelope.internal && Clock::now() >= request.deadline) {
     throw rpc::CallTimeout("the call timed out before its handler could start", settings_.rank);
   }
@@ -122,7 +122,7 @@ Packet Server::run_handler(Incoming& request) {
   if (route.context.id != 0 && tracker == nullptr) reject("it was called in a context, but has no autograd::Engine");
   const std::shared_ptr<void> in_context = route.context.id == 0 ? nullptr : tracker->enter(route.context);
 
-  // The thread is the agent's own, and the next handler sets them anew.
+  // The streams need not be restored: this thread belongs to the agent, and every handler sets its own.
   current_streams() = request.service->streams;
   Message arguments = envelope.internal ? std::move(delivery.message) : marshaller_.accept(std::move(delivery), route);
   Packet reply{request.caller, {.kind = Envelope::Kind::reply, .call = envelope.call}};
@@ -145,7 +145,7 @@ Packet Server::fault_for(const Incoming& request) const {
 
 void Server::answer(const Incoming& request, Packet reply) {
   const int caller = request.caller;
-  // The caller's window has counted a small reply already.
+  // Small replies are not counted, since the caller's flow control counts each request as at least that size.
   if (const std::size_t size_bytes = reply.envelope.size_bytes(); size_bytes > kMinRequestBytes) {
     reply.on_sent = std::make_shared<OnRelease>([this, caller, size_bytes] {
       std::unique_lock lock(mutex_);
@@ -185,7 +185,7 @@ void Server::close() {
   std::list<std::shared_ptr<Incoming>> requests;
   std::unique_lock lock(mutex_);
   closed_ = true;
-  // What the handlers hold may hold the agent.
+  // The handlers are dropped to break a reference cycle, since what they capture may keep the agent alive.
   const auto services = std::exchange(services_, {});
   for (auto& [rank, caller] : callers_) {
     for (auto& [depth, backlog] : caller.backlogs) requests.splice(requests.end(), backlog.requests);

@@ -12,10 +12,10 @@
 
 namespace gradsync::detail::remote {
 
-/// The serving side of an agent: it runs each request's handler, and answers every request exactly once. Thread-safe.
+/// The callee's side of RPC: it runs each request's handler, and answers every request exactly once. Thread-safe.
 ///
-/// A small request may have a large reply, which the caller's window knows nothing of. So a caller's requests stay in
-/// its *backlog*, where they take no thread, while `max_in_flight_bytes` of replies to it have yet to leave.
+/// The caller's flow control cannot know that a small request has a large reply. So while `max_in_flight_bytes` of
+/// replies to a caller are unsent, its further requests wait in a *backlog*, where they occupy no thread.
 class Server {
  public:
   /// The request that a thread is serving.
@@ -28,7 +28,7 @@ class Server {
   struct Status {
     /// The latest deadline of the requests that are not yet answered.
     std::optional<Clock::time_point> last_due{};
-    /// When a request last came.
+    /// When a request last arrived.
     Clock::time_point last_active{};
   };
 
@@ -38,22 +38,22 @@ class Server {
   /// Starts the first thread. Every running handler holds `agent`, which owns this server.
   void open(const std::shared_ptr<void>& agent);
   void handle(std::string name, rpc::Handler handler);
-  /// The handler runs in `queue` of the `HandlerThreads`, and gets its tensors as they are in a `Delivery`.
+  /// Registers a handler that runs in `queue` of the `HandlerThreads`. Its tensors skip `Marshaller::accept`.
   void handle_internal(std::string name, int queue, rpc::Handler handler);
   void start();
-  /// Null unless this thread is in one of this server's handlers.
+  /// Returns the request that this thread is serving, or null outside this server's handlers.
   [[nodiscard]] const CurrentRequest* current_request() const;
 
   void receive(Packet packet);
-  /// Tells the callers of handlers that have run for long, which makes room in their windows.
+  /// Tells callers which handlers have run for half a second, so that flow control stops counting their requests.
   void report_long_handlers();
-  /// Destroys `owners` on a handler's thread.
+  /// Destroys `owners` on a handler thread, where their deleters may block.
   void dispose_of(std::vector<std::shared_ptr<void>> owners);
   /// Drops the handlers and the requests that have not started, and waits briefly for those that have.
   void close();
 
   [[nodiscard]] Status status() const;
-  /// Says what keeps a request from being answered, and whose doing that is.
+  /// Explains why a request has not been answered, and names the worker at fault, for shutdown's timeout error.
   [[nodiscard]] std::optional<Fault> stall_reason() const;
 
  private:
@@ -81,12 +81,12 @@ class Server {
 
   struct Backlog {
     std::list<std::shared_ptr<Incoming>> requests;
-    /// How many have been given to the threads and are not yet answered.
+    /// How many requests have been passed to the handler threads and are not yet answered.
     int dispatched = 0;
   };
 
   struct Caller {
-    /// By depth, and -1 for the internal requests.
+    /// One backlog for each nesting depth, and one under the key -1 for internal requests.
     std::map<int, Backlog> backlogs;
     std::size_t unsent_reply_bytes = 0;
   };
@@ -94,13 +94,13 @@ class Server {
   static int backlog_of(const Envelope& request) { return request.internal ? -1 : request.depth; }
 
   void add_service(bool internal, std::string name, Service service);
-  /// Gives the threads as many of the caller's requests as may start.
+  /// Passes to the handler threads as many of the caller's requests as may start now.
   void dispatch(int caller);
-  /// Null if none may start.
+  /// Takes the caller's next request from its backlog, or returns null if none may start.
   std::shared_ptr<Incoming> take_next(int caller);
   void serve(Incoming& request);
   Packet run_handler(Incoming& request);
-  /// The reply for the exception that is being handled.
+  /// Builds the error reply for the current exception.
   [[nodiscard]] Packet fault_for(const Incoming& request) const;
   void answer(const Incoming& request, Packet reply);
 
@@ -114,10 +114,10 @@ class Server {
   std::atomic<bool> started_ = false;
 
   mutable std::mutex mutex_;
-  /// By whether they are internal, and by name.
+  /// The handlers, keyed by whether they are internal and by name.
   std::map<std::pair<bool, std::string>, std::shared_ptr<const Service>> services_;
   std::map<int, Caller> callers_;
-  /// Oldest first.
+  /// The handlers that are running, oldest first.
   std::list<Running> running_;
   /// The deadlines of all requests that are not yet answered.
   std::multiset<Clock::time_point> deadlines_;

@@ -11,7 +11,7 @@
 
 namespace gradsync::detail::remote {
 
-/// What the parts of an agent share. It never changes after start-up.
+/// The settings that the parts of an agent share. They never change after start-up.
 struct Settings {
   int rank = 0;
   /// The workers' names, by rank.
@@ -23,7 +23,7 @@ struct Settings {
 
   [[nodiscard]] int size() const { return static_cast<int>(names.size()); }
 
-  /// `worker "name" (rank 2)`, or `rank 2`.
+  /// Names a worker for error messages, as `worker "name" (rank 2)` or, if it has no name, as `rank 2`.
   [[nodiscard]] std::string name(int worker) const {
     const std::string& given = names.at(static_cast<std::size_t>(worker));
     return given.empty() ? fmt::format("rank {}", worker) : fmt::format("worker {:?} (rank {})", given, worker);

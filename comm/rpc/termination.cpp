@@ -24,7 +24,7 @@ void TerminationDetector::wait_for_all(Timeout timeout) {
   }
 }
 
-// The client has been idle throughout if its count has not changed, so it was idle at the moment when the server was.
+// If the count of calls has not changed, the client stayed idle, so it and the server were idle at the same moment.
 std::optional<std::uint64_t> TerminationDetector::calls_made_if_idle() const {
   const Client::Status before = client_.status();
   if (before.last_due || server_.status().last_due || client_.status().calls_made != before.calls_made) return {};
@@ -68,7 +68,7 @@ void TerminationDetector::throw_if_stalled(Timeout timeout) const {
     return TimeoutError(fmt::format("shutdown timed out after {:g} s: {}", seconds(timeout), cause),
                         std::move(culprits));
   };
-  // The progress thread ends every call at its deadline, so this one says nothing about its callee.
+  // The progress thread expires every call at its deadline, so an overdue call is its fault and not the callee's.
   if (const auto call = client_.status().last_due) {
     throw error(fmt::format("the progress thread of {} is stuck, in the call of {:?}", settings_.name(settings_.rank),
                             call->handler),

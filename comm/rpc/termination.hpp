@@ -1,12 +1,11 @@
-// Termination detection: finding out together that no call is in flight anywhere, although a handler may make new ones
-// at any time.
+// Termination detection tells shutdown when no call is in flight anywhere, although handlers may keep making calls.
 //
-// In each *round*, every worker waits until it is *quiet* (it awaits no reply and owes none), tells all others whether
-// it has made a call since its last round, and waits to hear the same from them. After a round in which nobody has,
-// there was a moment between the last two rounds when all were quiet at once, and so they stay. All hear the same, so
-// all stop after the same round, and whoever is not heard from is the one that is late.
+// In each *round*, every worker waits until it is *idle* (it awaits no reply and owes none), tells all others whether
+// it has made a call since the previous round, and waits for their reports. If nobody has, then all workers were idle
+// at once at some moment between the two rounds, so no call can start again. All see the same reports and stop after
+// the same round. A worker whose report is missing is the straggler.
 //
-// A worker that only serves may wait in the first round for hours, so those that are still at work send it heartbeats.
+// A worker that only serves may wait in the first round for hours, so busy workers send it heartbeats.
 #pragma once
 
 #include <deque>
@@ -21,40 +20,40 @@ class TerminationDetector {
   TerminationDetector(const Settings& settings, Outbox& outbox, Client& client, Server& server)
       : settings_(settings), outbox_(outbox), client_(client), server_(server), peers_(settings.names.size()) {}
 
-  /// Runs the rounds. Throws `GroupError` if the agent fails, or if nobody has been at work for `timeout`.
+  /// Runs rounds until all workers are idle. Throws `GroupError` if the agent fails, or none is busy for `timeout`.
   void wait_for_all(Timeout timeout);
   /// Throws `GroupError` if any worker has left without taking part in the rounds.
   void require_nobody_gone() const;
   /// Tells the others not to wait for this worker.
   void leave(const std::string& reason);
 
-  /// Takes a heartbeat, or the notice that a worker is quiet or gone.
+  /// Handles a heartbeat, or the notice that a worker is idle or gone.
   void receive(int peer, const Envelope& notice);
-  /// Sends heartbeats if they are due and this worker is at work.
+  /// If this worker is busy and heartbeats are due, sends one to each worker that is waiting in shutdown.
   void send_heartbeats();
 
  private:
   struct Peer {
-    /// Whether it had made calls, for each round that it has told of. It may be a round ahead.
+    /// The peer's unread reports of whether it has made calls. There may be two, since it can be a round ahead.
     std::deque<bool> rounds;
     std::optional<Fault> departure;
   };
 
   struct Load {
-    /// When a request last came or a call last ended.
+    /// When a request last arrived or a call last ended.
     Clock::time_point last_active;
-    /// When all that is in flight here will have timed out.
+    /// The time by which all of this worker's calls and requests will have timed out.
     Clock::time_point busy_until;
   };
 
   [[nodiscard]] Load load() const;
-  /// How many calls this worker has made, if it is quiet.
+  /// Returns how many calls this worker has made so far, or nothing if it is not idle.
   [[nodiscard]] std::optional<std::uint64_t> calls_made_if_idle() const;
   void announce(const Envelope& notice);
   void wait_until(const std::function<bool()>& ready, Timeout timeout);
-  /// Once all have been heard. Returns whether any worker had made calls.
+  /// Consumes each peer's report for this round, and returns whether any worker has made calls.
   bool end_round(bool made_calls);
-  /// Throws if something that this worker waits for is still missing.
+  /// Throws a `TimeoutError` that names what shutdown is waiting for, unless the wait has just ended.
   void throw_if_stalled(Timeout timeout) const;
   [[nodiscard]] std::vector<int> others_where(bool (*chosen)(const Peer&)) const;
   [[nodiscard]] std::vector<int> stragglers() const;

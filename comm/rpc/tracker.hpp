@@ -7,28 +7,28 @@
 
 namespace gradsync::detail::remote {
 
-/// The way by which a tensor came.
+/// Where a received tensor came from, and so where its gradient must be sent.
 struct Route {
   int peer = 0;
-  /// From this worker's devices to the peer's.
+  /// Maps this worker's devices to the peer's.
   DeviceMap map_to_peer{};
   ContextRef context{};
 };
 
-/// How distributed autograd follows the users' calls. Thread-safe.
+/// The hooks through which distributed autograd records the users' RPCs. Thread-safe.
 class Tracker {
  public:
   virtual ~Tracker() = default;
 
-  /// The scope of a request that this thread is about to send to `callee`.
+  /// Notes that this thread is about to call `callee`, and returns the context to send with the request.
   virtual ContextRef record_call(int callee) = 0;
-  /// Makes `context` this thread's until the result is dropped.
+  /// Makes `context` the current one of this thread, until the result is dropped.
   virtual std::shared_ptr<void> enter(ContextRef context) = 0;
-  /// For a tensor that has an edge. Returns its origin.
+  /// Creates the send node of an outgoing tensor that needs a gradient, and returns its send id.
   virtual std::uint64_t record_send(ContextRef context, const Tensor& tensor) = 0;
-  /// For a tensor that has an origin. Returns its edge.
+  /// Creates the receive node of an incoming tensor that needs a gradient, and returns the edge to that node.
   virtual autograd::Edge record_receive(const Route& route, std::uint64_t send_id, const Tensor& tensor) = 0;
-  /// The agent is closing.
+  /// Ends all contexts on this worker, because the agent is closing.
   virtual void release_all() = 0;
 };
 

@@ -11,7 +11,7 @@
 namespace gradsync::detail::remote {
 namespace {
 
-/// Throws the exception that is being handled as a `CallError` that names this worker, unless it is one already.
+/// Rethrows the current exception as a `CallError` that names this worker, unless it is a `CallError` already.
 [[noreturn]] void rethrow_as_call_error(const Core& core) {
   try {
     throw;
@@ -31,7 +31,7 @@ std::vector<SendRef> explore_from_sends(Contexts& contexts, const PassRequest& r
   return state->add_pass(request.pass, std::make_shared<Pass>(contexts.core(), state, request))->explore(sends);
 }
 
-/// Each is null once it has ended on this worker.
+/// Returns the request's context and pass. Either is null if it has ended on this worker.
 std::pair<std::shared_ptr<ContextState>, std::shared_ptr<Pass>> find_pass(const Contexts& contexts,
                                                                           const PassRequest& request) {
   const std::shared_ptr<ContextState> state = contexts.find(request.context);
@@ -59,7 +59,7 @@ Message on_run(Contexts& contexts, const PassRequest& request, Message& /*messag
 }
 
 Message on_gradient(Contexts& contexts, const PassRequest& request, Message& message) {
-  // If the pass has failed here, the leader should hear why from this worker, and not an echo from the sender.
+  // If the pass has failed here, the gradient is dropped without an error, which would hide the real cause.
   if (const auto [state, pass] = find_pass(contexts, request); pass) {
     pass->deliver(state->send(request.send_ids.at(0)), request.term,
                   message.tensors.empty() ? std::nullopt : std::optional(message.tensors[0]));
@@ -80,7 +80,7 @@ Message on_abort(Contexts& contexts, const PassRequest& request, Message& /*mess
   return {};
 }
 
-/// The gradient of a loss with respect to itself.
+/// Returns a tensor holding 1, which is the gradient of a scalar loss with respect to itself.
 Tensor ones_like(const Tensor& loss, DeviceContexts& devices) {
   const Buffer& scalar = loss.buffer;
   DeviceContext& device = devices.of(scalar.device);
@@ -139,7 +139,7 @@ class Coordinator {
   }
 
   void run(std::vector<autograd::Root> roots) {
-    // The pass's own calls outlast it, since which of them expires first says nothing about who is late.
+    // These calls get a later deadline than the pass, since the first of them to expire need not be the straggler's.
     const Clock::time_point later = deadline_ + std::chrono::seconds(1);
     running_ = true;
     Calls runs;
@@ -151,7 +151,7 @@ class Coordinator {
       pass_->deliver(edge, terms[{edge.node.get(), edge.output}]++, std::move(root.gradient));
     }
     if (pass_->run(deadline_ - margin_, later)) return;
-    // Asked a little early, so that the answers are in at the deadline.
+    // The pass is about to time out. Ask the unfinished workers what they are doing, so that the error can name one.
     Calls queries;
     for (const auto& [worker, run] : runs) {
       if (!run->done())
@@ -160,7 +160,7 @@ class Coordinator {
     if (!pass_->run(deadline_, later)) time_out(queries);
   }
 
-  /// So that, as far as can be helped, no node still runs when the caller hears of the failure.
+  /// Aborts the pass on all workers and waits briefly, so that normally no node is running when `backward` throws.
   void abort() {
     if (running_) state_->mark_incomplete();
     for (const int worker : participants_)

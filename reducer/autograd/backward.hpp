@@ -1,18 +1,17 @@
-// A backward pass across workers. The worker that starts it *leads* it, in two phases.
+// A backward pass across workers. The worker that calls `backward` is its *coordinator*, and drives two phases.
 //
-// Exploring: the leader follows the graph from the roots, and asks the owner of each send node that it meets to go on
-// from there. Afterwards every node knows how many gradients it will get, so a result that the loss never used is not
-// waited for, and a parameter's hook can fire the moment that its gradient is whole.
+// Exploring computes the dependencies. The coordinator walks the graph from the roots, and at each receive node asks
+// the sender to continue from the matching send node. Every node then knows how many gradients it will get, so unused
+// results are not waited for, and a parameter's hook can fire as soon as its gradient is complete.
 //
-// Running: all workers run their nodes at once, and send gradients straight to each other. The leader waits for one
-// call to each. Since it talks to every worker itself, it can tell which one is late.
+// Running computes the gradients. All workers run their nodes concurrently, and send gradients straight to each other.
+// The coordinator waits for one call to each worker, so it can tell which one is the straggler.
 #pragma once
 
 #include "reducer/autograd/contexts.hpp"
 
 namespace gradsync::detail::remote {
 
-/// Registers the internal handlers.
 void register_autograd_handlers(Contexts& contexts);
 
 /// Implements `autograd::backward`, with this worker as the coordinator.

@@ -12,13 +12,13 @@ namespace gradsync::detail::remote {
 
 class Pass;
 
-/// Numbered like contexts, by the worker that starts it.
+/// Identifies a backward pass. Like a context id, it combines the coordinator's rank with a counter.
 using PassId = std::uint64_t;
 
-/// What one worker holds of one context. Thread-safe.
+/// One worker's state of one context: its send nodes, its running passes and its leaves' gradients. Thread-safe.
 class ContextState {
  public:
-  /// Returns the tensor's origin.
+  /// Creates a send node for the tensor, and returns its send id.
   std::uint64_t add_send(const Tensor& tensor) {
     const auto node = std::make_shared<SendNode>(tensor);
     const std::lock_guard lock(mutex_);
@@ -37,7 +37,7 @@ class ContextState {
     accumulate(gradients_[leaf], std::move(gradient), *leaf, devices);
   }
 
-  /// Throws after `mark_incomplete`.
+  /// Returns the leaf's accumulated gradient, if it has one. Throws after `mark_incomplete`.
   std::optional<Tensor> gradient(const std::shared_ptr<Node>& leaf) const {
     if (incomplete_) reject("gradient: a backward pass has failed in this context, so its gradients are incomplete");
     const std::lock_guard lock(gradients_mutex_);
@@ -48,14 +48,14 @@ class ContextState {
   /// Notes that a pass has failed before all its nodes on this worker had run.
   void mark_incomplete() { incomplete_ = true; }
 
-  /// Returns the pass with that id, which is `fresh` unless there is one. Rejected after `end`.
+  /// Returns the pass with this id, after registering `fresh` if there is none yet. Throws once the context has ended.
   std::shared_ptr<Pass> add_pass(PassId id, const std::shared_ptr<Pass>& fresh) {
     const std::lock_guard lock(mutex_);
     if (ended_) reject("the context has ended");
     return passes_.emplace(id, fresh).first->second;
   }
 
-  /// Null if there is none.
+  /// Returns null if the pass has ended or never reached this worker.
   std::shared_ptr<Pass> pass(PassId id) const {
     const std::lock_guard lock(mutex_);
     const auto found = passes_.find(id);
@@ -68,7 +68,7 @@ class ContextState {
     lock.unlock();
   }
 
-  /// Gives up its passes.
+  /// Rejects further passes, and returns the running ones for the caller to abort.
   [[nodiscard]] std::map<PassId, std::shared_ptr<Pass>> end() {
     const std::lock_guard lock(mutex_);
     ended_ = true;
@@ -81,7 +81,7 @@ class ContextState {
   std::map<PassId, std::shared_ptr<Pass>> passes_;
   bool ended_ = false;
   std::atomic<bool> incomplete_ = false;
-  /// Of its own, since adding takes long.
+  /// The gradients have a mutex of their own, since adding tensors is slow.
   mutable std::mutex gradients_mutex_;
   std::map<std::shared_ptr<Node>, std::optional<Tensor>> gradients_;
 };

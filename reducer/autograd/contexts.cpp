@@ -9,7 +9,7 @@
 namespace gradsync::detail::remote {
 namespace {
 
-/// An id is its owner's rank, followed by this many bits of a count from 1.
+/// A context id holds its owner's rank in the high bits, and a counter that starts at 1 in this many low bits.
 constexpr int kCountBits = 44;
 constexpr std::size_t kMaxContexts = 4096;
 
@@ -20,12 +20,12 @@ bool has_ended(ContextId id, const OpenContexts& list) {
   return id < list.next && !std::ranges::binary_search(list.open, id);
 }
 
-/// Each begin and each end makes it greater.
+/// The version rises by one whenever the owner begins or ends a context, so it tells which of two lists is newer.
 std::uint64_t version_of(const OpenContexts& list) {
   return (2 * (list.next % (ContextId{1} << kCountBits))) - list.open.size();
 }
 
-/// Unlike `std::thread::id`, it is never given to a later thread.
+/// Returns an id for this thread that, unlike `std::thread::id`, is never reused.
 std::uint64_t thread_number() {
   static std::atomic<std::uint64_t> threads = 0;
   thread_local const std::uint64_t own = ++threads;
@@ -113,7 +113,7 @@ ContextRef Contexts::record_call(int callee) {
   if (!id) return {};
   const std::lock_guard lock(mutex_);
   const auto found = entries_.find(*id);
-  // The callee would never be told of the end, so it must not begin to hold the context.
+  // The context has ended. The callee must not create state for it, since nobody would tell it to release that state.
   if (found == entries_.end()) return {*id, true};
   found->second.contacted.insert(callee);
   return {*id};
@@ -137,7 +137,7 @@ std::uint64_t Contexts::record_send(ContextRef context, const Tensor& tensor) {
   return state ? state->add_send(tensor) : kUntracked;
 }
 
-// Also outside any context, so that a backward pass which gets there fails, and does not quietly stop.
+// The node is created even outside a context, so that a pass that reaches it fails instead of silently stopping there.
 Edge Contexts::record_receive(const Route& route, std::uint64_t send_id, const Tensor& tensor) {
   const std::shared_ptr<ContextState> state = send_id == kUntracked ? nullptr : find(route.context.id);
   return {std::make_shared<ReceiveNode>("a tensor from " + core_.name(route.peer), tensor, state, route, send_id)};

@@ -1,8 +1,9 @@
-// Which contexts a worker holds, and how they end.
+// The distributed autograd contexts that a worker holds, and how they are released.
 //
-// The worker that made a context *owns* it. When one ends, the owner sends its *ledger* to every worker that it has
-// called in it, and they pass it on likewise. A ledger says of all the owner's contexts so far which are still open, so
-// keeping the latest from each owner is enough to turn away any request that arrives after its context has ended.
+// The worker that created a context *owns* it. When a context ends, the owner sends its list of open contexts to every
+// worker that it has called in that context, and each forwards the list to those that it has called. The list covers
+// all of the owner's contexts so far, so the latest list from each owner is enough to keep a late request from
+// recreating an ended context. Memory therefore does not grow with the number of ended contexts.
 #pragma once
 
 #include <map>
@@ -19,11 +20,11 @@ using autograd::ContextId;
 struct OpenContexts {
   /// The id that the owner's next context will get.
   ContextId next = 0;
-  /// Ascending.
+  /// The ids of the owner's contexts that have not ended, in ascending order.
   std::vector<ContextId> open{};
 };
 
-/// Thread-safe. It lives in the core, and as long.
+/// Thread-safe. The agent's `Core` owns this object.
 class Contexts final : public Tracker {
  public:
   explicit Contexts(Core& core);
@@ -34,14 +35,14 @@ class Contexts final : public Tracker {
   void end(ContextId id);
   PassId next_pass() { return ++last_pass_; }
 
-  /// Null if this worker does not hold it.
+  /// Returns the context's state, or null if this worker does not hold the context.
   std::shared_ptr<ContextState> find(ContextId id) const;
-  /// Rejects it in that case.
+  /// Like `find`, but throws `UsageError` instead of returning null.
   std::shared_ptr<ContextState> require(ContextId id) const;
   std::optional<ContextId> current() const;
   std::size_t size() const;
 
-  /// Ends the contexts that the ledger shows to have ended, here and on the workers that they have reached from here.
+  /// Releases the contexts that `list` shows to have ended, and forwards it to the workers called in them from here.
   void release_ended(const OpenContexts& list);
 
   ContextRef record_call(int callee) override;
@@ -59,10 +60,10 @@ class Contexts final : public Tracker {
   Core& core_;
   mutable std::mutex mutex_;
   std::map<ContextId, Entry> entries_;
-  /// By owner.
+  /// The latest list from each owner, by rank.
   std::map<int, OpenContexts> lists_;
   std::atomic<PassId> last_pass_;
-  /// By thread, oldest first.
+  /// The contexts that each thread has entered, oldest first. The last is the thread's current context.
   std::multimap<std::uint64_t, ContextId> entered_;
   bool closed_ = false;
 };

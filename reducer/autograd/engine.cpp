@@ -1,4 +1,4 @@
-// The public handles.
+// The public classes `Engine` and `Context`, which are handles to the agent's `Contexts`.
 #include <fmt/format.h>
 
 #include "comm/base/log.hpp"

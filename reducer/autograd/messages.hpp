@@ -1,4 +1,4 @@
-// The internal calls of distributed autograd, and what they carry.
+// The names of distributed autograd's internal handlers, and the messages that they exchange.
 #pragma once
 
 #include <cstdint>
@@ -10,36 +10,37 @@
 
 namespace gradsync::detail::remote {
 
-/// Takes a `OpenContexts`.
+/// Releases ended contexts. Its argument is an `OpenContexts`.
 inline constexpr const char* kRelease = "releasing a context";
 
-// These take an `PassRequest`.
+// The argument of each handler below is a `PassRequest`.
 
-/// Returns the `SendRef`s that are reached from the send nodes.
+/// Explores the graph from the given send nodes, and returns a `SendRef` for each receive node that it reaches.
 inline constexpr const char* kExplore = "exploring the graph";
-/// Returns when the worker has finished.
+/// Runs the worker's part of the pass, and returns when that has finished.
 inline constexpr const char* kRun = "backward";
-/// For one send node, with one tensor or none.
+/// Delivers one gradient to one send node. The message has no tensor if the gradient is absent.
 inline constexpr const char* kGradient = "delivering a gradient";
-/// Returns an `Activity`.
+/// Returns the worker's `Activity`, from which the coordinator finds the straggler.
 inline constexpr const char* kGetActivity = "asking after backward";
 inline constexpr const char* kAbort = "giving up backward";
 
 struct PassRequest {
   ContextId context = 0;
   PassId pass = 0;
-  /// Send nodes of the callee.
+  /// The send nodes on the callee to explore from, or the one to deliver a gradient to.
   std::vector<std::uint64_t> send_ids{};
-  /// Which term of its send node's sum a gradient is.
+  /// A delivered gradient's position in its send node's `OrderedSum`.
   std::size_t term = 0;
 };
 
+/// Identifies a send node on any worker.
 struct SendRef {
   int worker = 0;
   std::uint64_t send_id = 0;
 };
 
-/// What a worker is doing in a pass. The later in this list, the more likely it is what holds the pass up.
+/// What a worker is doing in a pass. The later its `Kind` is in the list, the likelier the worker is the straggler.
 struct Activity {
   enum class Kind : std::uint8_t { finished, waiting, sending, computing, silent };
 

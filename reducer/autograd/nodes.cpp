@@ -20,7 +20,7 @@ Node::Node(std::string name, std::vector<Edge> inputs, const NodeOptions& option
   detail::remote::require_plain_stream(name_, device_, stream_);
 }
 
-// In a loop, since a long chain of nodes would overflow the stack.
+// Input nodes are destroyed in a loop, since recursing along a long chain would overflow the stack.
 Node::~Node() {
   while (!inputs_.empty()) {
     const std::shared_ptr<Node> input = std::move(inputs_.back().node);
@@ -43,7 +43,7 @@ Edge leaf(Reducer& reducer, ParameterId id) {
 
 namespace detail::remote {
 
-// A Reducer knows nothing of autograd, so its nodes are kept here, until a later call finds that it is gone.
+// A Reducer knows nothing of autograd, so its nodes are cached here. A later call drops those of destroyed Reducers.
 std::shared_ptr<ReducerNode> ReducerNode::of(const std::shared_ptr<ReducerCore>& reducer, ParameterId id,
                                              const Gradient& held) {
   static std::mutex mutex;

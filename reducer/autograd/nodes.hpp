@@ -1,5 +1,5 @@
-// The library's own nodes. A tensor that crosses a call has a *send* node on the worker that sent it, and a *receive*
-// node on the other, whose gradient goes back to the first. A pass itself acts for the nodes that have no inputs.
+// The library's own autograd nodes. A tensor that crosses an RPC has a *send* node on the sender and a *receive* node
+// on the receiver. In backward, the receive node's gradient is sent to the send node, as in PyTorch.
 #pragma once
 
 #include <fmt/format.h>
@@ -19,7 +19,7 @@ using autograd::Node;
 
 class ContextState;
 
-/// It only passes the gradient on, but does so on the stream of the forward pass.
+/// Passes its gradient on unchanged, on the stream on which the tensor was sent.
 class SendNode final : public Node {
  public:
   explicit SendNode(const Tensor& sent)
@@ -27,7 +27,7 @@ class SendNode final : public Node {
   Gradients backward(Gradients outputs) override { return outputs; }
 };
 
-/// A node with no inputs.
+/// A node with no inputs, where a worker's graph ends. `Pass::execute` handles its gradient without calling `backward`.
 class SinkNode : public Node {
  public:
   SinkNode(std::string name, Device device) : Node(std::move(name), {}, {.device = device}) {}
@@ -43,7 +43,7 @@ struct ReceiveNode final : SinkNode {
         route(std::move(its_route)),
         send_id(its_send_id) {}
 
-  /// Only its type, count and device are still valid.
+  /// The type, count and device that the gradient must have. The data pointer may dangle.
   Buffer expected;
   std::weak_ptr<ContextState> state;
   Route route;
@@ -54,7 +54,7 @@ struct LeafNode final : SinkNode {
   using SinkNode::SinkNode;
 };
 
-/// A parameter has only one, so that its additions are ordered by one mutex and one stream.
+/// Adds gradients to a Reducer's parameter. A parameter has one node, so one mutex and stream order the additions.
 class ReducerNode final : public SinkNode {
  public:
   static std::shared_ptr<ReducerNode> of(const std::shared_ptr<ReducerCore>& reducer, ParameterId id,
@@ -71,14 +71,14 @@ class ReducerNode final : public SinkNode {
   std::weak_ptr<ReducerCore> reducer_;
   ParameterId id_;
   Buffer sum_;
-  /// So that with passes side by side, the last hook still follows every addition.
+  /// Held across adding and marking ready, so that with concurrent passes the last hook comes after every addition.
   std::mutex mutex_;
 };
 
 /// Rejects a gradient that differs from `expected` in type, count or device.
 void require_matching(const Buffer& expected, const Buffer& gradient, const Node& node);
 
-/// Adds `term` to `sum`, which may be absent and is never written to, on the current stream.
+/// Replaces `sum` with `sum + term`, computed on the current stream into new memory. An absent `sum` counts as zero.
 void accumulate(std::optional<Tensor>& sum, Tensor term, const Node& node, DeviceContexts& devices);
 
 }  // namespace gradsync::detail::remote

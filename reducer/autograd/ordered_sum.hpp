@@ -13,10 +13,10 @@ namespace gradsync::detail::remote {
 /// kept only until its sibling is there, so terms that arrive in rising or falling order take logarithmic memory.
 class OrderedSum {
  public:
-  /// Returns the number of one more term. All are announced before the first is added.
+  /// Reserves one more term and returns its number. All terms must be reserved before the first is added.
   std::size_t expect() { return terms_++; }
 
-  /// Adds on the current stream. `node` is named in errors.
+  /// Adds the term with this number, on the current stream. `node` is named in errors.
   void add(std::size_t number, std::optional<Tensor> term, const Node& node, DeviceContexts& devices) {
     // This is where the node's stream is made to wait for the gradient's.
     if (term) devices.to_current_stream(*term);
@@ -36,12 +36,12 @@ class OrderedSum {
     total_ = std::move(term);
   }
 
-  /// Once all terms are added. The sum is absent if they all were.
+  /// Returns the sum after all terms have been added. It is absent if every term was absent.
   std::optional<Tensor> take() { return std::move(total_); }
 
  private:
   std::size_t terms_ = 0;
-  /// By the number of their first term, and how many terms a full subtree at their level has.
+  /// The sums of finished subtrees, keyed by their first term's number and the width of a full subtree at their level.
   std::map<std::pair<std::size_t, std::size_t>, std::optional<Tensor>> partial_sums_;
   std::optional<Tensor> total_;
 };

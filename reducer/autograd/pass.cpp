@@ -105,7 +105,7 @@ bool Pass::collect(Clock::time_point until) {
     const std::shared_ptr<Node> last = std::exchange(running_, {});
     changed_.wait_until(lock, until, [&] { return fault_ || !inbox_.empty() || finished(); });
   }
-  // Calls time out while a node of this worker overruns, which is then the cause.
+  // If a local node overran the deadline, the calls timed out because of it, so let `run` report that node instead.
   if (fault_ && fault_->timed_out && running_ && Clock::now() >= until) return true;
   if (fault_) fault_->raise();
   if (finished()) return false;

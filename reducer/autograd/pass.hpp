@@ -10,27 +10,28 @@
 
 namespace gradsync::detail::remote {
 
-/// One worker's part of one backward pass. First `explore` counts how many gradients each node will get; then `run`
-/// runs each node when the last of them is in. Those two are called by one thread at a time, and the rest by any.
+/// One worker's part of one backward pass. First `explore` counts the gradients that each node will get; then `run`
+/// runs each node once all have arrived. One thread at a time may call those two, and any thread may call the rest.
 ///
-/// A node's gradients are numbered as `explore` meets their edges, and summed by those numbers. That order follows from
-/// the shape of the graph alone, and not from when its calls were made or its gradients arrive.
+/// A node's gradients are numbered in the order in which `explore` meets their edges, and summed by those numbers. The
+/// rounding thus depends only on the graph, and not on when calls were made or gradients arrive.
 class Pass : public std::enable_shared_from_this<Pass> {
  public:
   Pass(Core& core, const std::shared_ptr<ContextState>& state, PassRequest request)
       : core_(core), state_(state), request_(std::move(request)) {}
 
-  /// Expects one more gradient at each edge. Returns the other workers' send nodes that it reaches for the first time.
+  /// Walks the graph from `edges`, which each get one more gradient. Returns the send node of each new receive node.
   std::vector<SendRef> explore(const std::vector<Edge>& edges);
-  /// `term` counts the times that `explore` was given this edge before.
+  /// Queues a gradient for `run`. `term` is its number in the sum: how often `explore` had met this edge before.
   void deliver(Edge edge, std::size_t term, std::optional<Tensor> gradient);
-  /// Makes a call that the pass waits for, and fails with.
+  /// Starts an RPC. The pass does not finish before the reply arrives, and fails if the call fails.
   std::shared_ptr<Call> start_call(CallSpec call);
-  /// Returns true when all nodes have run and all calls are answered, or false at `until`. Throws `CallError`.
+  /// Runs nodes until all have run and all calls are answered, and returns true, or returns false at `until`. The calls
+  /// that it makes expire at `deadline`. Throws `CallError`.
   bool run(Clock::time_point until, Clock::time_point deadline);
 
   void abort(const std::string& reason);
-  /// After a failure: waits for the calls to end, until `deadline` at most.
+  /// Waits, after a failure, until the pass's calls have ended or `deadline` has passed.
   void drain(Clock::time_point deadline);
   Activity activity() const;
 
@@ -38,9 +39,9 @@ class Pass : public std::enable_shared_from_this<Pass> {
   struct Task {
     std::shared_ptr<Node> node;
     std::size_t dependencies = 0;
-    /// One for each output.
+    /// The sum of the incoming gradients for each of the node's outputs.
     std::vector<OrderedSum> sums;
-    /// The number of each gradient that the node gives: one for each input, or the one that a receive node sends back.
+    /// The term number of each gradient that the node produces: one for each input, or one that a receive node sends.
     std::vector<std::size_t> terms;
   };
 
@@ -50,10 +51,10 @@ class Pass : public std::enable_shared_from_this<Pass> {
     std::optional<Tensor> gradient;
   };
 
-  /// Returns the number of one more gradient at `edge`. A node that is met for the first time joins `unexplored`.
+  /// Counts one more gradient for `edge` and returns its term number. A new node is added to `unexplored`.
   std::size_t expect(const Edge& edge, std::vector<Task*>& unexplored);
   SendRef send_of(const ReceiveNode& node) const;
-  /// Takes in what has been delivered, and waits for it if no node is ready. Returns whether anything is left to do.
+  /// Adds the delivered gradients to their nodes, waiting for some if no node is ready. Returns whether work remains.
   bool collect(Clock::time_point until);
   void add_gradient(const Edge& edge, std::size_t term, std::optional<Tensor> gradient);
   void execute(Task& task, Clock::time_point deadline);
@@ -66,9 +67,9 @@ class Pass : public std::enable_shared_from_this<Pass> {
   const PassRequest request_;
 
   std::unordered_map<const Node*, Task> tasks_;
-  /// How many receive nodes lead to each send node, by its worker and number. Each `Future::get` makes one.
+  /// How many receive nodes lead to each send node, by its worker and send id. Each `Future::get` creates one.
   std::map<std::pair<int, std::uint64_t>, std::size_t> receivers_;
-  /// Nodes without inputs go first, since a hook or another worker waits for them. The rest go depth first.
+  /// Ready sink nodes run first, since a hook or another worker waits for them. The other nodes run depth first.
   std::deque<const Node*> ready_sinks_;
   std::vector<const Node*> ready_;
 
@@ -81,7 +82,7 @@ class Pass : public std::enable_shared_from_this<Pass> {
   std::shared_ptr<Node> running_;
 };
 
-/// Rejects what cannot be a gradient, and prepares it for `Pass::deliver`. `what` begins the message.
+/// Rejects a tensor that is not a valid gradient, and prepares it for `Pass::deliver`. `what` names it in the error.
 void check_gradient(std::string_view what, Tensor& gradient, DeviceContexts& devices);
 
 }  // namespace gradsync::detail::remote

@@ -6,7 +6,7 @@ namespace {
 struct LastError {
   std::string message;
   std::vector<int> culprits;
-  /// There was no memory for the others.
+  /// Set if there was no memory to store the message and the culprits.
   bool out_of_memory = false;
 };
 
@@ -53,7 +53,7 @@ std::size_t checked_size(const void* sized, const char* name) {
 
 Buffer buffer_from(const gradsync_buffer& buffer, Device device) {
   const bool on_host = enum_from(buffer.memory, GRADSYNC_GROUP_MEMORY, true, "memory");
-  // An empty buffer may be all zeros.
+  // An empty buffer may be a zero-initialised struct, which has no valid dtype.
   const DType dtype = buffer.count == 0 && buffer.dtype == 0 ? DType::u8 : dtype_from(buffer.dtype);
   return {buffer.data, buffer.count, dtype, on_host ? Device::host() : device};
 }

@@ -1,4 +1,5 @@
-// What crosses between C and C++: errors, sized structs, buffers and handles.
+// Helpers that convert errors, structs, buffers and handles between C and C++. Each C struct begins with its own
+// `size`, so that a program built against an older or newer header keeps working.
 #pragma once
 
 #include <gradsync/gradsync.h>
@@ -29,7 +30,7 @@ struct gradsync_work {
 
 namespace gradsync::detail::c_api {
 
-/// Keeps the exception being handled as this thread's error.
+/// Stores the current exception as this thread's last error, and returns its status code.
 gradsync_status report_current_exception() noexcept;
 
 template <class Body>
@@ -55,10 +56,10 @@ std::span<T> non_null(T* first, std::size_t count, const char* name) {
 
 inline std::string text_or_empty(const char* text) { return text == nullptr ? "" : text; }
 
-/// Rejects a `size` that no release's struct has. Each is a whole number of words, as it has no padding at its end.
+/// Returns a struct's `size`, and rejects one that no release could have. Sizes are multiples of `sizeof(size_t)`.
 std::size_t checked_size(const void* sized, const char* name);
 
-/// The caller's struct, which may be an older and shorter one, or a newer one that asks for nothing new.
+/// Copies the caller's struct. Fields that an older header lacks are zero, and fields from a newer one must be zero.
 template <class Struct>
 Struct read_sized(const Struct* from_caller, const char* name) {
   Struct ours{};
@@ -76,7 +77,7 @@ Struct read_sized(const Struct* from_caller, const char* name) {
   return ours;
 }
 
-/// Fills as much as the caller's struct has, and zeroes what is newer than ours.
+/// Writes as many fields as the caller's struct has, and zeroes those that this release does not know.
 template <class Struct>
 void write_sized(Struct ours, Struct* output, const char* name) {
   ours.size = checked_size(&non_null(output, name), name);
@@ -84,7 +85,7 @@ void write_sized(Struct ours, Struct* output, const char* name) {
   std::memcpy(output, &ours, std::min(ours.size, sizeof(Struct)));
 }
 
-/// The enumerator of `Enum` that a C constant stands for. `first` is the constant of its first, and `last` its last.
+/// Converts a C constant to an `Enum`. `first` is the lowest valid constant, and `last` the highest enumerator.
 template <class Enum>
 Enum enum_from(std::int32_t value, std::int32_t first, Enum last, const char* name) {
   if (value < first || value - first > static_cast<std::int32_t>(last)) reject("{} is not a valid `{}`", value, name);
@@ -98,11 +99,11 @@ inline ReduceOp op_from(std::int32_t value, ReduceOp fallback) {
   return value == 0 ? fallback : enum_from(value, GRADSYNC_SUM, ReduceOp::max, "op");
 }
 
-/// `device` is the group's.
+/// Converts a C buffer. It is on `device`, the group's device, unless it is marked as host memory.
 Buffer buffer_from(const gradsync_buffer& buffer, Device device);
 std::vector<Buffer> buffers_from(const gradsync_buffer* buffers, std::size_t count, Device device);
 
-/// Hands the work that `issue()` returns to the caller, or waits for it if the caller wants none.
+/// Starts an operation with `issue()` and returns its handle in `*work`. If `work` is null, `stream` waits for it.
 template <class Issue>
 void return_or_wait(gradsync_work** work, void* stream, Issue issue) {
   if (work == nullptr) return issue().wait({Stream(stream)});

@@ -1,4 +1,4 @@
-// Starting, asking and ending a group, in C.
+// The C API of `ProcessGroup`: creating a group, its collectives, and their work handles.
 #include <gradsync/nccl.hpp>
 
 #include "reducer/c_api/boundary.hpp"
@@ -15,7 +15,7 @@ struct gradsync_allocation {  // NOLINT(readability-identifier-naming): C's name
 namespace gradsync::detail::c_api {
 namespace {
 
-/// For MPI too, which uses some of it.
+/// Converts the options of any group. An MPI group uses only the timeout and the diagnostics.
 NcclOptions group_options_from(const gradsync_group_options* from_caller, int device) {
   const auto options = read_sized(from_caller, "options");
   Diagnostics diagnostics{options.check_operations, text_or_empty(options.flight_record_folder)};
@@ -69,7 +69,7 @@ ReduceOptions reduce_options_from(const gradsync_reduce_options* from_caller, vo
           Stream(stream)};
 }
 
-/// `issue(group, list)` returns the work, and `list(buffers)` converts `count` buffers.
+/// Runs `issue(group, convert)`, which starts an operation. `convert(buffers)` converts an array of `count` C buffers.
 template <class Issue>
 gradsync_status start_op(gradsync_group* handle, std::size_t count, void* stream, gradsync_work** work, Issue issue) {
   return guarded([&] {

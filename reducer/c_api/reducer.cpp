@@ -1,4 +1,4 @@
-// A Reducer and its steps, in C.
+// The C API of `Reducer` and `Step`.
 #include <gradsync/reducer.hpp>
 
 #include <atomic>
@@ -18,7 +18,7 @@ struct gradsync_reducer {  // NOLINT(readability-identifier-naming): C's name
     last_step = step;
   }
   gradsync::Step step() {
-    // This rejects a forked child, in which the mutex may be held for good.
+    // `skip_flag` is called only because it throws in a forked child, where the mutex might stay locked for ever.
     std::ignore = reducer.skip_flag();
     const std::lock_guard lock(mutex);
     if (!last_step) gradsync::detail::reject("there is no step to ask about; call gradsync_finish first");
@@ -44,7 +44,7 @@ gradsync_buffer to_c(const Elements& elements) {
           GRADSYNC_GROUP_MEMORY};
 }
 
-// The caller's elements may be shorter or longer than ours, so the first one's `size` is the stride.
+// The caller's structs may come from another release's header, so the first one's `size` gives the array's stride.
 std::vector<Parameter> parameters_from(const gradsync_parameter* first, std::size_t count, Device device) {
   std::vector<Parameter> parameters;
   const std::size_t stride = count == 0 ? 0 : checked_size(&non_null(first, "parameters"), "parameters[0]");

@@ -18,9 +18,9 @@ class DeviceMaps : public Workers {
     Workers::SetUp();
     machine(kFirst);
     machine(kSecond);
-    // So that nothing but a caller's own map can bring a gradient back.
+    // Clear the fixture's device maps, so that a gradient can only come back by the reverse of its caller's map.
     for (const int worker : {0, 1, 2}) agent().map_devices(worker, {});
-    // Each is scaled by a factor that tells where it was.
+    // The handler scales each tensor by a factor that reveals the device on which it arrived.
     agent().handle("by device", [&](Request request) -> Message {
       for (Tensor& x : request.tensors) x = scale(x, x.buffer.device.is_host() ? 5 : 2 + x.buffer.device.index());
       return echo(request);
@@ -32,7 +32,7 @@ class DeviceMaps : public Workers {
     for (const Device device : devices) request.tensors.push_back(parameter({1, 10}, device));
     const Context context(engine());
     const Message reply = agent().call(2, "by device", request);
-    // The receive nodes have kept the map.
+    // Backward must use the map that the receive nodes saved, and not the current one.
     agent().map_devices(2, {});
     std::vector<autograd::Root> roots;
     roots.reserve(reply.tensors.size());
@@ -79,13 +79,13 @@ TEST_P(DeviceMaps, ThatLackADeviceOrCannotBeReversedAreRejected) {
 
 class RpcStreams : public Workers {
  protected:
-  /// Where tensors arrive on this worker's device.
+  /// Returns the agent's stream for host-to-device copies on this worker's device.
   Stream inbound() {
     const auto core = detail::remote::Access::core(agent());
     return detail::remote::stream_of(core->devices().of(device_).unstage({.device = device_}, {}));
   }
 
-  /// Time for whatever has not been made to wait to run too early.
+  /// Sleeps, so that work which lacks a stream dependency has time to run too early.
   static void let_streams_run() { std::this_thread::sleep_for(200ms); }
 };
 

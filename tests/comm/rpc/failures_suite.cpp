@@ -12,7 +12,7 @@ class BackwardFailures : public Workers {
  protected:
   static constexpr auto kLimit = 2s;
 
-  /// The pass goes from worker 0 through 1 to 2, and back. `fault` strikes in the backward of `victim`.
+  /// The forward pass goes from worker 0 through 1 to 2. `fault` is called in the backward of worker `victim`.
   void prepare(int victim, const std::function<void()>& fault) {
     agent().handle("layer", [this, victim, fault](const Request& request) {
       const Tensor& x = request.tensors[0];
@@ -28,7 +28,7 @@ class BackwardFailures : public Workers {
     backward(context, y, 1, {.timeout = kLimit});
   }
 
-  /// With room for a busy machine, and for a leader that is itself stuck past the limit.
+  /// The margin allows for a busy machine, and for a coordinator that is itself stuck past the limit.
   [[nodiscard]] bool ended_in_time() const { return std::chrono::steady_clock::now() < began_ + kLimit + 900ms; }
 
   void expect_that_it_works_again() {

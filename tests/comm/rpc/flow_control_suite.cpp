@@ -120,7 +120,7 @@ TEST_P(HostFlowControl, ARequestThatWasReadAfterItsTimeoutIsNeverHandled) {
   run_on_rank_0([&] {
     EXPECT_TRUE(eventually([&] { return is_stopped(callee); }));
     EXPECT_TRUE(fails_on<CallTimeout>(1, [&] { agent().call(1, "count", zeros(kWindowBytes), {.timeout = 300ms}); }));
-    // From here on the caller may overwrite the tensor, which has not yet left.
+    // The call has timed out, so the caller may now overwrite the tensor, although it has not been sent yet.
     kill(callee, SIGCONT);
     agent().call(1, "echo");
   });
@@ -129,7 +129,7 @@ TEST_P(HostFlowControl, ARequestThatWasReadAfterItsTimeoutIsNeverHandled) {
 
 TEST_P(HostFlowControl, AMessageThatDoesNotFitFailsItsCallAlone) {
   open({.threads = 1});
-  // It is never written to, so it takes address space only.
+  // This tensor is never written to, so it takes only address space.
   const Tensor huge = agent().allocate(MemoryLimit::kTooManyBytes, DType::u8);
   agent().handle("huge", [&](const Request&) { return Message{.tensors = {{huge.buffer, std::make_shared<int>()}}}; });
   if (rank_ == 1) {

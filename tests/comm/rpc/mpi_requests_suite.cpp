@@ -5,7 +5,7 @@
 
 namespace {
 
-/// Started and not yet completed. A request that is freed or cancelled stays in this count.
+/// The number of MPI requests that have started and not completed. A freed or cancelled request stays in this count.
 std::atomic<int> pending_requests = 0;
 std::atomic<int> peak_pending_requests = 0;
 
@@ -53,13 +53,13 @@ TEST(MpiRequests, AreFewHoweverManyCallsAreInFlight) {
   const int before = peak_pending_requests = pending_requests.load();
   rpc::Agent agent = rpc::make_agent(MPI_COMM_WORLD);
   agent.handle("echo", echo);
-  // Each is too long for MPI to send before the receiver has matched it.
+  // The request is over MPI's eager limit, so each send stays pending until the receiver has matched it.
   const Message request{std::string(5000, 'x')};
   std::vector<rpc::Future> futures;
   for (int call = 0; world::rank() == 0 && call < 5000; ++call) futures.push_back(agent.call_async(1, "echo", request));
   for (const rpc::Future& future : futures) ASSERT_EQ(future.get().bytes, request.bytes);
   agent.shutdown();
-  // 128 sends to each peer, and as many receives.
+  // The bound allows 128 sends to each peer, and as many receives.
   EXPECT_LE(peak_pending_requests - before, 2 * 3 * 128);
   EXPECT_EQ(pending_requests, before);
 }

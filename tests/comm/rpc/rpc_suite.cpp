@@ -238,7 +238,7 @@ TEST_P(HostRpc, ShutdownWaitsForCallsWhoseFuturesWereDropped) {
 
 TEST_P(HostRpc, ShutdownWaitsWhileAnyWorkerIsBusyAndThenNamesTheStraggler) {
   agent().handle("slow", [](const Request&) { return std::this_thread::sleep_for(1500ms), Message(); });
-  // Worker 2 gets nothing, and the last call takes longer than shutdown's limit.
+  // Worker 2 gets no calls for longer than shutdown's timeout, and the call of "slow" also outlasts that timeout.
   for (int round = 0; rank_ == 1 && round < 15; ++round) {
     agent().call(0, "echo");
     std::this_thread::sleep_for(100ms);

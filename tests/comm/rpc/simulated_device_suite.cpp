@@ -1,4 +1,4 @@
-// What only the simulated device can count.
+// RPC tests that need the simulated GPU, which counts synchronisations and allocations and can run out of memory.
 #include "tests/comm/rpc/workers.hpp"
 #include "tests/sim/sim.hpp"
 #include "tests/support/scarcity.hpp"
@@ -21,7 +21,7 @@ TEST_P(SimulatedRpc, NeverSynchronisesTheDeviceAndReusesItsMemory) {
   world::barrier();
   const sim::Counts after = sim::counts(device_.index());
   EXPECT_EQ(after.synchronisations, before.synchronisations);
-  // Without reuse it would be over 2000.
+  // Without reuse there would be over 2000 allocations.
   EXPECT_LT(after.allocations - before.allocations, 100);
   agent().shutdown();
 }

@@ -27,7 +27,7 @@ class Operation final : public autograd::Node {
   std::function<Gradients(const Tensor&)> backward_function_;
 };
 
-/// On the device's current stream, and waits for it.
+/// Copies on the device's current stream, and waits for the copy.
 void copy_bytes(void* to, const void* from, std::size_t size_bytes, Device device) {
   if (size_bytes == 0) return;
   if (device.is_host()) std::memcpy(to, from, size_bytes);
@@ -150,7 +150,7 @@ Tensor Workers::scaled(const Tensor& x, double factor) {
   }
   Tensor y = agent().allocate(from.count, from.dtype, from.device);
 #if GRADSYNC_HAS_CUDA
-  // Only put on the stream, as a framework's kernel would be.
+  // The kernel is queued and not waited for, as a framework's would be.
   const detail::cuda::DeviceScope scope(from.device);
   const kernels::Segment segment{from.data, y.buffer.data, from.count};
   const kernels::Queue queue{detail::cuda::native(current_stream(from.device))};

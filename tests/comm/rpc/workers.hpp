@@ -1,4 +1,4 @@
-// The fixture of the suite `autograd`: three workers, and a tape with two linear operations.
+// The fixture of the RPC and autograd tests: three workers, and a small autograd with the operations scale and add.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -28,17 +28,17 @@ using rpc::Message;
 using rpc::Request;
 using rpc::Tensor;
 
-/// Whether `ready` comes true within some seconds.
+/// Polls `ready`, and returns whether it became true within 20 seconds.
 bool eventually(const std::function<bool()>& ready);
 
 Message echo(const Request& request);
 
-/// Collective.
+/// Collective. Returns the process id of `rank`.
 pid_t pid_of(int rank);
-/// Whether a signal has stopped all its threads.
+/// Returns whether all threads of the process have been stopped by a signal.
 bool is_stopped(pid_t process);
 
-/// Those of the values for `Workers`' parameter that can run: true needs a GPU.
+/// Filters the values of `Workers`' parameter down to those that can run here; true needs a GPU.
 std::vector<bool> runnable_placements(std::initializer_list<bool> on_device);
 
 /// Like `throws`, and the error must blame `worker`.
@@ -57,8 +57,8 @@ testing::AssertionResult fails_on(int worker, Call call, std::initializer_list<s
   return blamed == worker ? testing::AssertionSuccess() : testing::AssertionFailure() << "it blames worker " << blamed;
 }
 
-/// The parameter says whether tensors lie on a device: one for each rank where there are enough, mapped to each other.
-/// The workers are named "w0" to "w2", and all have the handler "echo".
+/// The parameter says whether tensors are on a GPU. Each rank has its own if there are enough, with device maps between
+/// them. The workers are named "w0" to "w2", and all have the handler "echo".
 class Workers : public testing::TestWithParam<bool> {
  protected:
   void SetUp() override;
@@ -70,7 +70,7 @@ class Workers : public testing::TestWithParam<bool> {
   void run_on_rank_0(const std::function<void()>& script);
 
   static Device device_of(int rank);
-  /// Gives the device a current stream of its own, at the first call.
+  /// Returns the device's test helper. The first call gives the device a current stream of its own.
   Machine& machine(Device device);
   rpc::Agent& agent() { return *agent_; }
   autograd::Engine& engine() { return *engine_; }
@@ -78,9 +78,9 @@ class Workers : public testing::TestWithParam<bool> {
   Tensor tensor(const Values& values, std::optional<Device> device = {}, DType dtype = DType::f32);
   Tensor parameter(const Values& values, std::optional<Device> device = {});
   static Values read(const Tensor& tensor);
-  /// Empty if there is none.
+  /// Returns the parameter's gradient in the current context, or an empty list if it has none.
   Values gradient_of(const Tensor& parameter);
-  /// Answers the handler "gradient" with that of `parameter` in the caller's context.
+  /// Registers the handler "gradient", which returns the parameter's gradient in the caller's context.
   void serve_gradient(const Tensor& parameter);
   Values gradient_on(int worker);
 
@@ -89,7 +89,7 @@ class Workers : public testing::TestWithParam<bool> {
   Tensor add(const Tensor& a, const Tensor& b);
   /// Calls a handler with one tensor, or none, and returns the first of its reply.
   Tensor remote(int worker, std::string_view handler, std::optional<Tensor> x = {});
-  /// With a gradient of `seed` in every element.
+  /// Runs backward from `root`, whose gradient is `seed` in every element.
   void backward(const Context& context, const Tensor& root, double seed = 1,
                 const autograd::BackwardOptions& options = {});
 

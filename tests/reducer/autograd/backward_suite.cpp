@@ -95,7 +95,7 @@ TEST_P(Backward, AgreesWithTheForwardPassOnRandomProgramsOfSeveralThreadsAndWork
 }
 
 TEST_P(Backward, GivesTheSameSumInWhateverOrderTheGradientsArrive) {
-  // In f32, these sum to 1 if the first two meet first, and otherwise to 0.
+  // In f32, these sum to 1 if the first two are added first, and otherwise to 0.
   const Values factors{1e8, -1e8, 1};
   agent().handle("late", [&](const Request& request) {
     const auto delay = 15ms * std::stoi(request.bytes);
@@ -104,7 +104,7 @@ TEST_P(Backward, GivesTheSameSumInWhateverOrderTheGradientsArrive) {
   });
   run_on_rank_0([&] {
     const Tensor x = parameter({1});
-    // The terms meet at the leaf, or on the worker whose one reply was read three times.
+    // The gradients are summed at the leaf, or on the worker whose one reply was read three times.
     for (const bool at_leaf : {true, false}) {
       std::set<Values> sums;
       for (std::array<int, 3> places{0, 1, 2}; std::ranges::next_permutation(places).found;) {

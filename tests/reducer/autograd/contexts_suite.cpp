@@ -13,7 +13,7 @@ class Contexts : public Workers {
  protected:
   std::string current() { return std::to_string(engine().current().value_or(0)); }
 
-  /// Collective.
+  /// Collective. Returns whether every worker soon holds no context.
   bool all_hold_none() {
     world::barrier();
     return world::all(eventually([&] { return engine().contexts() == 0; }));
@@ -63,7 +63,7 @@ TEST_P(Contexts, AreCurrentInEveryNodeAndNotInheritedByALaterThread) {
 
 TEST_P(Contexts, TenThousandLeakNoMemory) {
   const Tensor weight = parameter(Values(64, 1));
-  // Round the ring of workers, and so back to the caller.
+  // The handler forwards a call round the ring of workers, one hop for each byte of the request.
   agent().handle("ring", [&](Request request) -> Message {
     if (request.bytes.empty()) return {.tensors = {request.tensors.empty() ? weight : add(weight, request.tensors[0])}};
     request.bytes.pop_back();
@@ -87,7 +87,7 @@ TEST_P(Contexts, TenThousandLeakNoMemory) {
     return mallinfo2().uordblks + mallinfo2().hblkhd;
   };
   const std::size_t before = heap_after(2000);
-  // 16 bytes for each context would show.
+  // The margin is small enough to catch a leak of 16 bytes for each context.
   EXPECT_LT(heap_after(10'000), before + 160'000);
   agent().shutdown();
 }
@@ -115,7 +115,7 @@ TEST_P(Contexts, AreNotRecreatedByACallThatWasInFlight) {
 }
 
 TEST_P(Contexts, AreNotRecreatedByARequestThatArrivesAfterTheirEnd) {
-  // One thread, so the second request waits behind the first while the news of the end overtakes it.
+  // With one thread, the second request waits behind the first, and the context's release overtakes it.
   open({.threads = 1});
   agent().handle("count", [&](const Request&) {
     EXPECT_TRUE(eventually([&] { return engine().contexts() == 0; }));

@@ -1,4 +1,4 @@
-// The C interface: that each call reaches its namesake, and that errors and struct sizes cross as promised.
+// Tests that each C function reaches its C++ counterpart, and that errors and struct sizes are handled as documented.
 #include <gradsync/gradsync_mpi.h>
 
 #include <atomic>
