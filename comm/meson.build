@@ -48,9 +48,9 @@ if has_mpi
 endif
 if has_rpc
   comm_sources += files(
-    'rpc/agent.cpp', 'rpc/client.cpp', 'rpc/core.cpp', 'rpc/device_context.cpp',
-    'rpc/envelope.cpp', 'rpc/handler_threads.cpp', 'rpc/marshaller.cpp',
-    'rpc/mpi_agent.cpp', 'rpc/mpi_transport.cpp', 'rpc/outbox.cpp', 'rpc/server.cpp', 'rpc/termination.cpp',
+    'rpc/agent.cpp', 'rpc/client.cpp', 'rpc/core.cpp', 'rpc/device_context.cpp', 'rpc/envelope.cpp',
+    'rpc/handler_threads.cpp', 'rpc/marshaller.cpp', 'rpc/mpi_agent.cpp', 'rpc/mpi_transport.cpp', 'rpc/outbox.cpp',
+    'rpc/server.cpp', 'rpc/termination.cpp',
   )
   comm_sources += has_cuda ? files('rpc/cuda_context.cpp') : []
 endif

@@ -21,7 +21,6 @@ reducer_sources = files(
 )
 if has_rpc
   reducer_sources += files(
-    'autograd/backward.cpp', 'autograd/contexts.cpp', 'autograd/engine.cpp', 'autograd/nodes.cpp',
-    'autograd/pass.cpp',
+    'autograd/backward.cpp', 'autograd/contexts.cpp', 'autograd/engine.cpp', 'autograd/nodes.cpp', 'autograd/pass.cpp',
   )
 endif

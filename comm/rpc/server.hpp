@@ -40,6 +40,7 @@ class Server {
   void handle(std::string name, rpc::Handler handler);
   /// Registers a handler that runs in `queue` of the `HandlerThreads`. Its tensors skip `Marshaller::accept`.
   void handle_internal(std::string name, int queue, rpc::Handler handler);
+  /// Lets requests run. Until the first call of this they wait, so that none misses its handler's registration.
   void start();
   /// Returns the request that this thread is serving, or null outside this server's handlers.
   [[nodiscard]] const CurrentRequest* current_request() const;

@@ -71,7 +71,7 @@ ReduceOptions reduce_options_from(const gradsync_reduce_options* from_caller, vo
 
 /// Runs `issue(group, convert)`, which starts an operation. `convert(buffers)` converts an array of `count` C buffers.
 template <class Issue>
-gradsync_status start_op(gradsync_group* handle, std::size_t count, void* stream, gradsync_work** work, Issue issue) {
+gradsync_status enqueue(gradsync_group* handle, std::size_t count, void* stream, gradsync_work** work, Issue issue) {
   return guarded([&] {
     const ProcessGroup& group = non_null(handle, "group").group;
     const auto convert = [&](const gradsync_buffer* buffers) { return buffers_from(buffers, count, group.device()); };
@@ -180,7 +180,7 @@ void gradsync_allocation_destroy(gradsync_allocation* allocation) { delete alloc
 
 gradsync_status gradsync_allreduce(gradsync_group* group, const gradsync_buffer* buffers, size_t count,
                                    const gradsync_reduce_options* options, void* stream, gradsync_work** work) {
-  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+  return enqueue(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
     return ranks.allreduce(convert(buffers), reduce_options_from(options, stream));
   });
 }
@@ -188,42 +188,42 @@ gradsync_status gradsync_allreduce(gradsync_group* group, const gradsync_buffer*
 gradsync_status gradsync_reduce_scatter(gradsync_group* group, const gradsync_buffer* inputs,
                                         const gradsync_buffer* outputs, size_t count,
                                         const gradsync_reduce_options* options, void* stream, gradsync_work** work) {
-  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+  return enqueue(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
     return ranks.reduce_scatter(convert(inputs), convert(outputs), reduce_options_from(options, stream));
   });
 }
 
 gradsync_status gradsync_broadcast(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int root,
                                    void* stream, gradsync_work** work) {
-  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+  return enqueue(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
     return ranks.broadcast(convert(buffers), root, {Stream(stream)});
   });
 }
 
 gradsync_status gradsync_allgather(gradsync_group* group, const gradsync_buffer* inputs, const gradsync_buffer* outputs,
                                    size_t count, void* stream, gradsync_work** work) {
-  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+  return enqueue(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
     return ranks.allgather(convert(inputs), convert(outputs), {Stream(stream)});
   });
 }
 
 gradsync_status gradsync_alltoall(gradsync_group* group, const gradsync_buffer* inputs, const gradsync_buffer* outputs,
                                   size_t count, void* stream, gradsync_work** work) {
-  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+  return enqueue(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
     return ranks.alltoall(convert(inputs), convert(outputs), {Stream(stream)});
   });
 }
 
 gradsync_status gradsync_send(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int peer,
                               void* stream, gradsync_work** work) {
-  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+  return enqueue(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
     return ranks.send(convert(buffers), peer, {Stream(stream)});
   });
 }
 
 gradsync_status gradsync_recv(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int peer,
                               void* stream, gradsync_work** work) {
-  return start_op(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+  return enqueue(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
     return ranks.recv(convert(buffers), peer, {Stream(stream)});
   });
 }
