@@ -1,11 +1,60 @@
 #include "comm/rpc/device_context.hpp"
 
+#include <array>
+#include <cstring>
+#include <new>
+
 #include "comm/base/buffer.hpp"
 #include "comm/base/reject.hpp"
 #include "comm/device/current_stream.hpp"
 #include "comm/device/device_checks.hpp"
+#include "comm/device/host/memory.hpp"
+#include "comm/device/host/reduce.hpp"
+#include "comm/rpc/pool.hpp"
 
 namespace gradsync::detail::remote {
+namespace {
+
+std::shared_ptr<void> allocate_host_block(std::size_t size_bytes) {
+  // Blocks of 2 MiB or more are large enough to benefit from huge pages.
+  if (size_bytes >= std::size_t{2} << 20) return host::allocate(size_bytes);
+  static constexpr std::align_val_t kAlignment{64};
+  return {::operator new(size_bytes, kAlignment), [](void* block) { ::operator delete(block, kAlignment); }};
+}
+
+class HostContext final : public DeviceContext {
+ public:
+  std::shared_ptr<void> allocate(std::size_t size_bytes, Stream /*stream*/) override { return host_buffer(size_bytes); }
+  void move_to_stream(Tensor& tensor, Stream stream) override { tensor.stream = stream; }
+
+  void add(const Buffer& a, const Buffer& b, void* sum, Stream /*stream*/) override {
+    const std::array<const void*, 2> terms{a.data, b.data};
+    host::reduce({.sources = terms, .from = a.dtype, .destinations = {&sum, 1}, .to = a.dtype, .count = a.count});
+  }
+
+  void run_on_device(const std::function<void()>& work) override { work(); }
+
+  void stage(const Tensor& tensor, bool may_change, Packet& packet) override {
+    const std::size_t length = size_bytes(tensor.buffer);
+    if (!may_change && length > kMaxInlineBytes) {
+      return packet.payloads.push_back({tensor.buffer.data, length, tensor.owner, true});
+    }
+    const std::shared_ptr<void> copy = host_buffer(length);
+    if (length > 0) std::memcpy(copy.get(), tensor.buffer.data, length);
+    packet.payloads.push_back({copy.get(), length, copy});
+  }
+
+  std::shared_ptr<void> host_buffer(std::size_t size_bytes) override { return pool_->take(size_bytes); }
+
+  Tensor unstage(const TensorInfo& description, const Payload& received) override {
+    return {{received.data, description.count, description.dtype}, received.owner, description.shape, Stream()};
+  }
+
+ private:
+  std::shared_ptr<Pool> pool_ = std::make_shared<Pool>(allocate_host_block, std::size_t{256} << 20);
+};
+
+}  // namespace
 
 #if !GRADSYNC_HAS_CUDA
 std::shared_ptr<DeviceContext> make_cuda_context(Device device, Timeout /*timeout*/) {
@@ -13,18 +62,17 @@ std::shared_ptr<DeviceContext> make_cuda_context(Device device, Timeout /*timeou
 }
 #endif
 
+DeviceContexts::DeviceContexts(Timeout timeout) : timeout_(timeout), host_(std::make_shared<HostContext>()) {}
+
 DeviceContext& DeviceContexts::of(Device device) {
   if (device.is_host()) return *host_;
-  const auto index = static_cast<std::size_t>(device.index());
   std::unique_lock lock(mutex_);
-  if (index < devices_.size() && devices_[index]) return *devices_[index];
-  // Starting a device takes long, and the others must be swept meanwhile.
+  if (const auto found = devices_.find(device.index()); found != devices_.end()) return *found->second;
+  // Initialising a device is slow, and the progress thread needs the lock meanwhile to release other devices' memory.
   lock.unlock();
   const std::shared_ptr<DeviceContext> made = make_cuda_context(device, timeout_);
   lock.lock();
-  if (index >= devices_.size()) devices_.resize(index + 1);
-  if (!devices_[index]) devices_[index] = made;
-  return *devices_[index];
+  return *devices_.try_emplace(device.index(), made).first->second;
 }
 
 Tensor DeviceContexts::allocate(std::size_t count, DType dtype, Device device) {
@@ -35,7 +83,7 @@ Tensor DeviceContexts::allocate(std::size_t count, DType dtype, Device device) {
   return {.buffer = {memory.get(), count, dtype, device}, .owner = memory, .stream = stream};
 }
 
-void DeviceContexts::admit(std::string_view what, Tensor& tensor) {
+void DeviceContexts::check_tensor(std::string_view what, Tensor& tensor) {
   const Device device = tensor.buffer.device;
   check_buffer(what, tensor.buffer);
   of(device);
@@ -48,16 +96,14 @@ void DeviceContexts::to_current_stream(Tensor& tensor) {
   const Device device = tensor.buffer.device;
   const Stream stream = current_stream(device);
   require_plain_stream("receiving a tensor", device, stream);
-  of(device).hand_over(tensor, stream);
+  of(device).move_to_stream(tensor, stream);
 }
 
-bool DeviceContexts::sweep() {
+void DeviceContexts::release_finished() {
   std::unique_lock lock(mutex_);
-  const std::vector<std::shared_ptr<DeviceContext>> devices = devices_;
+  const auto devices = devices_;
   lock.unlock();
-  bool all = true;
-  for (const auto& context : devices) all = (!context || context->sweep()) && all;
-  return all;
+  for (const auto& [index, context] : devices) context->release_finished();
 }
 
 void require_plain_stream(std::string_view what, Device device, Stream stream) {

@@ -5,12 +5,12 @@
 
 namespace gradsync::detail::remote {
 
-// No packet is destroyed under the lock, since that runs its owners' deleters and its `on_sent`.
+// A packet must never be destroyed under `mutex_`, since that runs its owners' deleters and its `on_sent`.
 
 void Outbox::send(Packet packet) noexcept {
   std::exception_ptr error;
   try {
-    packet.on_copied ? stage(std::move(packet)) : wire_.send(std::move(packet));
+    packet.on_copied ? stage(std::move(packet)) : transport_.send(std::move(packet));
   } catch (...) {
     error = std::current_exception();
   }
@@ -65,7 +65,7 @@ void Outbox::flush() {
       if (const auto entry = staged_.extract(key)) packets.push_back(std::move(entry.mapped()));
     }
   }
-  for (Packet& packet : packets) wire_.send(std::move(packet));
+  for (Packet& packet : packets) transport_.send(std::move(packet));
 }
 
 bool Outbox::wait_for_work(Clock::duration limit) {

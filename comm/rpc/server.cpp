@@ -8,9 +8,11 @@
 
 namespace gradsync::detail::remote {
 
+thread_local Server::CurrentRequest Server::this_thread;
+
 void Server::open(const std::shared_ptr<void>& agent) {
   agent_ = agent;
-  threads_.open();
+  threads_->open();
 }
 
 void Server::handle(std::string name, rpc::Handler handler) {
@@ -37,12 +39,9 @@ void Server::start() {
   for (int caller = 0; caller < settings_.size(); ++caller) dispatch(caller);
 }
 
-Server::Serving& Server::this_thread() {
-  thread_local Serving current;
-  return current;
+const Server::CurrentRequest* Server::current_request() const {
+  return this_thread.server == this ? &this_thread : nullptr;
 }
-
-const Server::Serving* Server::serving() const { return this_thread().server == this ? &this_thread() : nullptr; }
 
 void Server::receive(Packet packet) {
   const std::chrono::microseconds left(std::clamp<std::int64_t>(packet.envelope.left_us, 0, std::int64_t{1} << 50));
@@ -62,10 +61,10 @@ void Server::receive(Packet packet) {
 
 void Server::dispatch(int caller) {
   while (const std::shared_ptr<Incoming> request = take_next(caller)) {
-    int queue = HandlerThreads::kQuickQueue;
+    int queue = HandlerThreads::kInternalQueue;
     if (request->service) queue = request->envelope.internal ? request->service->queue : request->envelope.depth;
     try {
-      threads_.run(queue, [this, agent = agent_.lock(), request] { serve(*request); });
+      threads_->run(queue, [this, agent = agent_.lock(), request] { serve(*request); });
     } catch (...) {
       answer(*request, fault_for(*request));
     }
@@ -93,15 +92,15 @@ void Server::serve(Incoming& request) {
   std::unique_lock lock(mutex_);
   const auto running = running_.insert(running_.end(), {&request, Clock::now()});
   lock.unlock();
-  // The calls that an internal handler's nodes make are nested in whatever made that request.
-  this_thread() = {this, request.deadline, request.envelope.depth};
+  // Internal handlers set this too, so that calls made by autograd nodes inherit the pass's deadline and depth.
+  this_thread = {this, request.deadline, request.envelope.depth};
   Packet reply;
   try {
     reply = run_handler(request);
   } catch (...) {
     reply = fault_for(request);
   }
-  this_thread() = {};
+  this_thread = {};
   answer(request, std::move(reply));
   lock.lock();
   running_.erase(running);
@@ -112,24 +111,24 @@ void Server::serve(Incoming& request) {
 Packet Server::run_handler(Incoming& request) {
   const Envelope& envelope = request.envelope;
   Delivery delivery = std::move(request.delivery);
-  // The library's own requests clean up, so they are never too late.
+  // Internal requests run even after their deadline, because some of them release resources.
   if (!envelope.internal && Clock::now() >= request.deadline) {
     throw rpc::CallTimeout("the call timed out before its handler could start", settings_.rank);
   }
   if (!request.service) reject("no such handler has been registered");
   if (delivery.fault) delivery.fault->raise();
-  const Route route{request.caller, reversed(envelope.map), envelope.scope};
+  const Route route{request.caller, reversed(envelope.map), envelope.context};
   Tracker* const tracker = marshaller_.tracker();
-  if (route.scope.id != 0 && tracker == nullptr) reject("it was called in a context, but has no autograd::Engine");
-  const std::shared_ptr<void> in_scope = route.scope.id == 0 ? nullptr : tracker->enter(route.scope);
+  if (route.context.id != 0 && tracker == nullptr) reject("it was called in a context, but has no autograd::Engine");
+  const std::shared_ptr<void> in_context = route.context.id == 0 ? nullptr : tracker->enter(route.context);
 
-  // The thread is the agent's own, and the next handler sets them anew.
+  // The streams need not be restored: this thread belongs to the agent, and every handler sets its own.
   current_streams() = request.service->streams;
   Message arguments = envelope.internal ? std::move(delivery.message) : marshaller_.accept(std::move(delivery), route);
   Packet reply{request.caller, {.kind = Envelope::Kind::reply, .call = envelope.call}};
-  devices_.of(request.service->device).visit([&] {
+  devices_.of(request.service->device).run_on_device([&] {
     Message results = request.service->handler({std::move(arguments), request.caller});
-    marshaller_.describe(reply, results, route.back, route.scope);
+    marshaller_.describe(reply, results, route.map_to_peer, route.context);
     marshaller_.stage(reply, std::move(results.tensors));
   });
   return reply;
@@ -146,8 +145,8 @@ Packet Server::fault_for(const Incoming& request) const {
 
 void Server::answer(const Incoming& request, Packet reply) {
   const int caller = request.caller;
-  // The caller's window has counted a small reply already.
-  if (const std::size_t size_bytes = reply.envelope.size_bytes(); size_bytes > kLeastRequestBytes) {
+  // Small replies are not counted, since the caller's flow control counts each request as at least that size.
+  if (const std::size_t size_bytes = reply.envelope.size_bytes(); size_bytes > kMinRequestBytes) {
     reply.on_sent = std::make_shared<OnRelease>([this, caller, size_bytes] {
       std::unique_lock lock(mutex_);
       callers_[caller].unsent_reply_bytes -= size_bytes;
@@ -179,20 +178,20 @@ void Server::report_long_handlers() {
 }
 
 void Server::dispose_of(std::vector<std::shared_ptr<void>> owners) {
-  if (!owners.empty()) threads_.run(HandlerThreads::kDisposalQueue, [held = std::move(owners)] {});
+  if (!owners.empty()) threads_->run(HandlerThreads::kDisposalQueue, [held = std::move(owners)] {});
 }
 
 void Server::close() {
   std::list<std::shared_ptr<Incoming>> requests;
   std::unique_lock lock(mutex_);
   closed_ = true;
-  // What the handlers hold may hold the agent.
+  // The handlers are dropped to break a reference cycle, since what they capture may keep the agent alive.
   const auto services = std::exchange(services_, {});
   for (auto& [rank, caller] : callers_) {
     for (auto& [depth, backlog] : caller.backlogs) requests.splice(requests.end(), backlog.requests);
   }
   lock.unlock();
-  threads_.close(Clock::now() + kGrace);
+  threads_->close(Clock::now() + kGrace);
 }
 
 Server::Status Server::status() const {
@@ -200,7 +199,7 @@ Server::Status Server::status() const {
   return {deadlines_.empty() ? std::nullopt : std::optional(*deadlines_.rbegin()), last_active_};
 }
 
-std::optional<Fault> Server::obstacle() const {
+std::optional<Fault> Server::stall_reason() const {
   const std::lock_guard lock(mutex_);
   if (!running_.empty()) {
     const std::string& handler = running_.front().request->envelope.handler;

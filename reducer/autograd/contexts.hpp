@@ -1,8 +1,9 @@
-// Which contexts a worker holds, and how they end.
+// The distributed autograd contexts that a worker holds, and how they are released.
 //
-// The worker that made a context *owns* it. When one ends, the owner sends its *ledger* to every worker that it has
-// called in it, and they pass it on likewise. A ledger says of all the owner's contexts so far which are still open, so
-// keeping the latest from each owner is enough to turn away any request that arrives after its context has ended.
+// The worker that created a context *owns* it. When a context ends, the owner sends its list of open contexts to every
+// worker that it has called in that context, and each forwards the list to those that it has called. The list covers
+// all of the owner's contexts so far, so the latest list from each owner is enough to keep a late request from
+// recreating an ended context. Memory therefore does not grow with the number of ended contexts.
 #pragma once
 
 #include <map>
@@ -10,20 +11,20 @@
 #include <set>
 
 #include "comm/rpc/core.hpp"
-#include "reducer/autograd/record.hpp"
+#include "reducer/autograd/context_state.hpp"
 
 namespace gradsync::detail::remote {
 
 using autograd::ContextId;
 
-struct Ledger {
+struct OpenContexts {
   /// The id that the owner's next context will get.
   ContextId next = 0;
-  /// Ascending.
+  /// The ids of the owner's contexts that have not ended, in ascending order.
   std::vector<ContextId> open{};
 };
 
-/// Thread-safe. It lives in the core, and as long.
+/// Thread-safe. The agent's `Core` owns this object.
 class Contexts final : public Tracker {
  public:
   explicit Contexts(Core& core);
@@ -32,40 +33,37 @@ class Contexts final : public Tracker {
 
   ContextId begin();
   void end(ContextId id);
-  PassId next_pass();
+  PassId next_pass() { return ++last_pass_; }
 
-  /// Null if this worker does not hold it.
-  std::shared_ptr<Record> find(ContextId id) const;
-  /// Rejects it in that case.
-  std::shared_ptr<Record> require(ContextId id) const;
+  /// Returns the context's state, or null if this worker does not hold the context.
+  std::shared_ptr<ContextState> find(ContextId id) const;
+  /// Like `find`, but throws `UsageError` instead of returning null.
+  std::shared_ptr<ContextState> require(ContextId id) const;
   std::optional<ContextId> current() const;
   std::size_t size() const;
 
-  /// Ends the contexts that the ledger shows to have ended, here and on the workers that they have reached from here.
-  void release_ended(const Ledger& ledger);
+  /// Releases the contexts that `list` shows to have ended, and forwards it to the workers called in them from here.
+  void release_ended(const OpenContexts& list);
 
-  Scope contact(int callee) override;
-  std::shared_ptr<void> enter(Scope scope) override;
-  std::uint64_t sending(Scope scope, const Tensor& tensor) override;
-  Edge received(const Route& route, std::uint64_t origin, const Tensor& tensor) override;
-  void forget_all() override;
+  ContextRef record_call(int callee) override;
+  std::shared_ptr<void> enter(ContextRef context) override;
+  std::uint64_t record_send(ContextRef context, const Tensor& tensor) override;
+  Edge record_receive(const Route& route, std::uint64_t send_id, const Tensor& tensor) override;
+  void release_all() override;
 
  private:
-  struct Held {
-    std::shared_ptr<Record> record = std::make_shared<Record>();
+  struct Entry {
+    std::shared_ptr<ContextState> state = std::make_shared<ContextState>();
     std::set<int> contacted;
   };
 
-  /// Needs the lock.
-  std::optional<ContextId> current_locked() const;
-
   Core& core_;
   mutable std::mutex mutex_;
-  std::map<ContextId, Held> held_;
-  /// By owner.
-  std::map<int, Ledger> ledgers_;
-  PassId last_pass_;
-  /// By thread, oldest first.
+  std::map<ContextId, Entry> entries_;
+  /// The latest list from each owner, by rank.
+  std::map<int, OpenContexts> lists_;
+  std::atomic<PassId> last_pass_;
+  /// The contexts that each thread has entered, oldest first. The last is the thread's current context.
   std::multimap<std::uint64_t, ContextId> entered_;
   bool closed_ = false;
 };

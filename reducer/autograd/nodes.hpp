@@ -1,6 +1,8 @@
-// The library's own nodes. A tensor that crosses a call has a *send* node on the worker that sent it, and a *receive*
-// node on the other, whose gradient goes back to the first. A pass itself acts for the nodes that have no inputs.
+// The library's own autograd nodes. A tensor that crosses an RPC has a *send* node on the sender and a *receive* node
+// on the receiver. In backward, the receive node's gradient is sent to the send node, as in PyTorch.
 #pragma once
+
+#include <fmt/format.h>
 
 #include <mutex>
 
@@ -15,63 +17,68 @@ using autograd::Edge;
 using autograd::Gradients;
 using autograd::Node;
 
-class Record;
+class ContextState;
 
-/// It only passes the gradient on, but does so on the stream of the forward pass.
+/// Passes its gradient on unchanged, on the stream on which the tensor was sent.
 class SendNode final : public Node {
  public:
-  explicit SendNode(const Tensor& sent);
+  explicit SendNode(const Tensor& sent)
+      : Node("a tensor that was sent", {sent.edge}, {.device = sent.buffer.device, .stream = sent.stream}) {}
   Gradients backward(Gradients outputs) override { return outputs; }
 };
 
-/// A node with no inputs.
-class EndNode : public Node {
+/// A node with no inputs, where a worker's graph ends. `Pass::execute` handles its gradient without calling `backward`.
+class SinkNode : public Node {
  public:
-  EndNode(std::string name, Device device) : Node(std::move(name), {}, {.device = device}) {}
+  SinkNode(std::string name, Device device) : Node(std::move(name), {}, {.device = device}) {}
   Gradients backward(Gradients /*outputs*/) final { return {}; }
 };
 
-struct ReceiveNode final : EndNode {
-  ReceiveNode(std::string name, const Tensor& received, std::weak_ptr<Record> its_record, Route its_route,
-              std::uint64_t its_origin)
-      : EndNode(std::move(name), received.buffer.device),
-        like(received.buffer),
-        record(std::move(its_record)),
+struct ReceiveNode final : SinkNode {
+  ReceiveNode(std::string name, const Tensor& received, std::weak_ptr<ContextState> its_state, Route its_route,
+              std::uint64_t its_send_id)
+      : SinkNode(std::move(name), received.buffer.device),
+        expected(received.buffer),
+        state(std::move(its_state)),
         route(std::move(its_route)),
-        origin(its_origin) {}
+        send_id(its_send_id) {}
 
-  /// Only its type, count and device are still valid.
-  Buffer like;
-  std::weak_ptr<Record> record;
+  /// The type, count and device that the gradient must have. The data pointer may dangle.
+  Buffer expected;
+  std::weak_ptr<ContextState> state;
   Route route;
-  std::uint64_t origin;
+  std::uint64_t send_id;
 };
 
-struct LeafNode final : EndNode {
-  using EndNode::EndNode;
+struct LeafNode final : SinkNode {
+  using SinkNode::SinkNode;
 };
 
-/// A parameter has only one, so that its additions are ordered by one mutex and one stream.
-class ReducerNode final : public EndNode {
+/// Adds gradients to a Reducer's parameter. A parameter has one node, so one mutex and stream order the additions.
+class ReducerNode final : public SinkNode {
  public:
   static std::shared_ptr<ReducerNode> of(const std::shared_ptr<ReducerCore>& reducer, ParameterId id,
                                          const Gradient& held);
 
-  ReducerNode(std::weak_ptr<ReducerCore> reducer, ParameterId id, const Gradient& held);
+  ReducerNode(std::weak_ptr<ReducerCore> reducer, ParameterId id, const Gradient& held)
+      : SinkNode(fmt::format("the Reducer's parameter {}", id), held.device),
+        reducer_(std::move(reducer)),
+        id_(id),
+        sum_{held.data, held.count, held.dtype, held.device} {}
   void add_and_mark(const Tensor& gradient, DeviceContexts& devices);
 
  private:
   std::weak_ptr<ReducerCore> reducer_;
   ParameterId id_;
   Buffer sum_;
-  /// So that with passes side by side, the last hook still follows every addition.
+  /// Held across adding and marking ready, so that with concurrent passes the last hook comes after every addition.
   std::mutex mutex_;
 };
 
-/// Rejects a gradient that differs from `like` in type, count or device.
-void require_like(const Buffer& like, const Buffer& gradient, const Node& node);
+/// Rejects a gradient that differs from `expected` in type, count or device.
+void require_matching(const Buffer& expected, const Buffer& gradient, const Node& node);
 
-/// Adds `term` to `sum`, which may be absent and is never written to, on the current stream.
+/// Replaces `sum` with `sum + term`, computed on the current stream into new memory. An absent `sum` counts as zero.
 void accumulate(std::optional<Tensor>& sum, Tensor term, const Node& node, DeviceContexts& devices);
 
 }  // namespace gradsync::detail::remote
