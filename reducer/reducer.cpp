@@ -79,7 +79,7 @@ Gradient Reducer::gradient(ParameterId id) const {
     detail::reject(
         "gradient: with Storage::staged the caller holds the gradients; `Step::gradient` says where a result is");
   }
-  return parts.store.home(id);
+  return parts.store.buffer_of(id);
 }
 
 Allocation Reducer::arena() const {

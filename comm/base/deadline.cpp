@@ -27,11 +27,11 @@ void Backoff::pause() const {
   length == 0ns ? std::this_thread::yield() : std::this_thread::sleep_for(length);
 }
 
-ClosePacing::~ClosePacing() {
+LowLatencyBackoff::~LowLatencyBackoff() {
   if (slack_ns_ > 0) prctl(PR_SET_TIMERSLACK, slack_ns_);
 }
 
-void ClosePacing::pause() {
+void LowLatencyBackoff::pause() {
   const auto waited = Clock::now() - start_;
   if (waited < 300us) return std::this_thread::yield();
   if (slack_ns_ < 0) {

@@ -45,12 +45,12 @@ template <class Ready>
 
 /// Paces a polling loop in which any delay in noticing the end leaves a GPU idle. It yields or sleeps so briefly that
 /// the end is noticed within about 30 us.
-class ClosePacing {
+class LowLatencyBackoff {
  public:
-  ClosePacing() = default;
-  ~ClosePacing();
-  ClosePacing(const ClosePacing&) = delete;
-  ClosePacing& operator=(const ClosePacing&) = delete;
+  LowLatencyBackoff() = default;
+  ~LowLatencyBackoff();
+  LowLatencyBackoff(const LowLatencyBackoff&) = delete;
+  LowLatencyBackoff& operator=(const LowLatencyBackoff&) = delete;
 
   void pause();
 

@@ -40,8 +40,8 @@ inline bool mpi_world_will_be_one() {
 }
 
 /// Call this if MPI's world size is 1. Throws `UsageError` if there is evidence that other ranks were started.
-inline void reject_to_run_alone(std::string_view call,
-                                const std::optional<std::string>& evidence = evidence_of_other_ranks()) {
+inline void reject_running_alone(std::string_view call,
+                                 const std::optional<std::string>& evidence = evidence_of_other_ranks()) {
   if (!evidence) return;
   throw UsageError(std::string(call) + (call.empty() ? "" : ": ") + *evidence +
                    ", but MPI's world has one rank, so each process would run alone. Start the ranks with the mpirun "

@@ -129,6 +129,7 @@ struct Operation {
   /// Whether the operation is being captured into a CUDA graph instead of running now.
   bool captured = false;
   /// Whether nothing reads its results before the step's token, so that the backend may put off unpacking them.
+  /// Not even a later `op::Compute` may then read or write its buffers.
   bool until_token = false;
 
   template <class Body>

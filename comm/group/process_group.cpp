@@ -131,6 +131,11 @@ Work ProcessGroup::reduce_scatter(BufferList inputs, BufferList outputs, const R
   Operation operation = checked_operation(*backend_, "reduce_scatter", inputs, outputs);
   check_pairs("reduce_scatter", inputs, outputs, Blocks::in_inputs, backend_->context());
   const auto arithmetic = checked_arithmetic("reduce_scatter", outputs, options);
+  // The ranks compare an empty list too.
+  if (inputs.begin() == inputs.end()) {
+    operation.body = op::ReduceScatter{{.arithmetic = arithmetic}};
+    return submit_after(backend_, operation, options.stream);
+  }
   return for_each_type(inputs, [&](const Buffer* first, const Buffer* last) {
     const Buffer* output = outputs.begin() + (first - inputs.begin());
     operation.body = op::ReduceScatter{

@@ -15,7 +15,7 @@ Context Context::make(int rank, int size, Device device, Timeout timeout, Diagno
   return {rank, size, device, checked_timeout(timeout), std::move(diagnostics)};
 }
 
-Context Context::for_part(int part_rank, int part_size) const {
+Context Context::for_split(int part_rank, int part_size) const {
   auto own = std::make_shared<Failure>(" [ranks as numbered in a split group]", failure->extensions());
   return {part_rank, part_size, device, timeout, diagnostics, std::move(own), FlightRecorder::make(recorder.get())};
 }

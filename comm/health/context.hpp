@@ -14,7 +14,7 @@ class Monitor;
 struct Context {
   /// Checks the timeout, and adds what the environment asks for to `diagnostics`.
   static Context make(int rank, int size, Device device, Timeout timeout, Diagnostics diagnostics);
-  [[nodiscard]] Context for_part(int part_rank, int part_size) const;
+  [[nodiscard]] Context for_split(int part_rank, int part_size) const;
   [[nodiscard]] Context for_new_communicator() const;
 
   [[nodiscard]] Wait wait(Label label) const { return {*failure, timeout, label}; }

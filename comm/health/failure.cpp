@@ -29,7 +29,7 @@ Failure::Failure(std::string suffix, std::shared_ptr<Extensions> extensions)
   }
 }
 
-void Failure::listen_to(const std::shared_ptr<Alarm>& notifier) {
+void Failure::add_notifier(const std::shared_ptr<FailureNotifier>& notifier) {
   const std::lock_guard lock(mutex_);
   std::erase_if(notifiers_, [](const auto& known) { return known.expired(); });
   notifiers_.push_back(notifier);
@@ -54,7 +54,7 @@ void Failure::record_first(Report report, bool here) {
     for (const auto& known : notifiers_) {
       const auto notifier = known.lock();
       if (!notifier) continue;
-      local_consequence_ += notifier->damage();
+      local_consequence_ += notifier->local_consequence();
       notifier->publish(report_);
     }
     // Only now may a caller see the error, and so start to overwrite memory that other ranks were reading.
@@ -68,7 +68,7 @@ void Failure::record_current_exception(int rank) {
     throw;
   } catch (const std::exception& error) {
     const bool from_peer = dynamic_cast<const PeerError*>(&error) != nullptr;
-    const Diagnosis diagnosis = from_peer ? investigate({}, Occasion::error) : Diagnosis{};
+    const Diagnosis diagnosis = from_peer ? diagnose({}, Trigger::error) : Diagnosis{};
     if (const auto& finding = diagnosis.finding) {
       record({fmt::format("{}, and rank {} saw {}", finding->cause, rank, error.what()), finding->culprits});
     } else if (from_peer && !diagnosis.all_answered) {
@@ -81,13 +81,13 @@ void Failure::record_current_exception(int rank) {
   }
 }
 
-Diagnosis Failure::investigate(const Label& label, Occasion occasion) {
+Diagnosis Failure::diagnose(const Label& label, Trigger trigger) {
   const auto current = diagnoser();
-  return current && !happened() ? current->investigate(label, occasion) : Diagnosis{};
+  return current && !happened() ? current->diagnose(label, trigger) : Diagnosis{};
 }
 
-void Failure::await_news_spread() const {
-  if (const auto current = propagated_ ? nullptr : diagnoser()) current->await_news_spread();
+void Failure::wait_until_propagated() const {
+  if (const auto current = propagated_ ? nullptr : diagnoser()) current->wait_until_propagated();
   propagated_ = true;
 }
 
@@ -113,7 +113,7 @@ void Failure::refresh() {
 
 void Failure::throw_first() const {
   // The other ranks must know first, because the caller may now exit or overwrite memory that they are reading.
-  await_news_spread();
+  wait_until_propagated();
   if (report_.timed_out) throw TimeoutError(report_.message + local_consequence_, report_.culprits);
   throw GroupError(report_.message + local_consequence_, report_.culprits);
 }
@@ -129,14 +129,14 @@ bool Wait::run(std::function<void()> call) const {
 }
 
 void Wait::time_out(std::string_view cause, std::vector<int> culprits) const {
-  time_out_with(failure_.investigate(label_, Occasion::timeout)
-                    .finding.value_or(Finding{std::string(cause), std::move(culprits)}));
+  time_out_with(
+      failure_.diagnose(label_, Trigger::timeout).finding.value_or(Finding{std::string(cause), std::move(culprits)}));
 }
 
 void Wait::time_out_waiting_for(std::vector<int> ranks) const {
   std::ranges::sort(ranks);
   ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
-  const Diagnosis diagnosis = failure_.investigate(label_, Occasion::timeout);
+  const Diagnosis diagnosis = failure_.diagnose(label_, Trigger::timeout);
   if (diagnosis.finding) time_out_with(*diagnosis.finding);
   if (diagnosis.asked) time_out_with({"it has not finished"});
   time_out_with({"still waiting for " + name_ranks(ranks), ranks});
@@ -153,7 +153,7 @@ void Wait::time_out_with(Finding finding) const {
 }
 
 void Wait::fail_with_inquiry(std::string_view cause, std::vector<int> culprits) const {
-  if (const auto finding = failure_.investigate(label_, Occasion::error).finding; finding && finding->hopeless)
+  if (const auto finding = failure_.diagnose(label_, Trigger::error).finding; finding && finding->unrecoverable)
     fail(finding->cause, finding->culprits);
   fail(cause, std::move(culprits));
 }

@@ -34,25 +34,25 @@ class PeerError : public std::runtime_error {
 
 /// Passes a failure to the ranks on this host (through shared memory) or to this rank's GPU (through pinned memory).
 /// They must know of it before they continue a collective, and the side channel is too slow for that.
-class Alarm {
+class FailureNotifier {
  public:
-  virtual ~Alarm() = default;
+  virtual ~FailureNotifier() = default;
   /// Neither `publish` nor `poll` may block.
   virtual void publish(const Report& report) noexcept = 0;
   virtual std::optional<Report> poll() = 0;
   /// Returns text for this rank's error, saying which of its data a failure now corrupts. Called before `publish`.
-  [[nodiscard]] virtual std::string damage() const { return {}; }
+  [[nodiscard]] virtual std::string local_consequence() const { return {}; }
 };
 
 /// Why the other ranks are asked for their status: a wait is slow, a wait has timed out, or a call has failed.
-enum class Occasion : std::uint8_t { stall, timeout, error };
+enum class Trigger : std::uint8_t { stall, timeout, error };
 
 /// Who is at fault, and why.
 struct Finding {
   std::string cause{};
   std::vector<int> culprits{};
   /// True if waiting longer cannot help, because collectives are mismatched or a rank has left.
-  bool hopeless = false;
+  bool unrecoverable = false;
 };
 
 /// The result of asking the other ranks for their status.
@@ -69,11 +69,11 @@ class Diagnoser {
  public:
   virtual ~Diagnoser() = default;
   /// Call this only if the group is about to fail. It takes up to `kLongestInquiry`, and the others up to `kGrace`.
-  virtual Diagnosis investigate(const Label& label, Occasion occasion) = 0;
+  virtual Diagnosis diagnose(const Label& label, Trigger trigger) = 0;
   /// `here` is true if the failure began on this rank, and false if another rank reported it.
   virtual void group_failed(bool here) noexcept = 0;
   /// After a failure, waits until the flight record is written and the other ranks have had time to get the report.
-  virtual void await_news_spread() = 0;
+  virtual void wait_until_propagated() = 0;
 };
 
 /// The first error of a group and its Reducers. Any thread may record one; the first is sent to the other ranks, and
@@ -86,7 +86,7 @@ class Failure {
 
   [[nodiscard]] const std::shared_ptr<Extensions>& extensions() const { return extensions_; }
 
-  void listen_to(const std::shared_ptr<Alarm>& notifier);
+  void add_notifier(const std::shared_ptr<FailureNotifier>& notifier);
   void set_diagnoser(const std::shared_ptr<Diagnoser>& diagnoser);
 
   /// Keeps `report` if it is the first, and tells the other ranks.
@@ -111,9 +111,9 @@ class Failure {
   [[nodiscard]] const Report& report() const noexcept { return report_; }
 
   /// Asks the other ranks who is to blame, for a group that is about to fail.
-  Diagnosis investigate(const Label& label, Occasion occasion);
+  Diagnosis diagnose(const Label& label, Trigger trigger);
   /// After a failure, waits until the other ranks have had time to receive the report.
-  void await_news_spread() const;
+  void wait_until_propagated() const;
 
   /// Records that an operation could not be aborted, so that memory it may still write to is never freed.
   void mark_memory_at_risk() noexcept { memory_at_risk_ = true; }
@@ -130,7 +130,7 @@ class Failure {
   std::shared_ptr<const void> reserve_thread_;
   mutable std::mutex mutex_;
   mutable std::atomic<bool> propagated_ = false;
-  std::vector<std::weak_ptr<Alarm>> notifiers_;
+  std::vector<std::weak_ptr<FailureNotifier>> notifiers_;
   std::weak_ptr<Diagnoser> diagnoser_;
   Report report_;
   std::string local_consequence_;

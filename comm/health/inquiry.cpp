@@ -50,14 +50,14 @@ void Inquiry::note_answer(const Answer& answer, Clock::time_point now) {
   Rank& rank = ranks_.at(static_cast<std::size_t>(answer.rank));
   if (rank.answered && !answer.status.departed) return;
   // Ignore the delay of a rank that already counts as silent: it was probably suspended, and is no guide to others.
-  if (ours && rank.asked_at && reply_of(rank) == Testimony::Reply::pending)
+  if (ours && rank.asked_at && reply_of(rank) == PeerStatus::Reply::pending)
     slowest_answer_ = std::max(slowest_answer_, now - *rank.asked_at);
   rank.status = answer.status;
   rank.answered = answer.status.departed || answer.question.serial == question_.serial;
   rank.asked_at = rank.answered || !first_sent_at_ ? std::nullopt : std::optional(now);
 }
 
-void Inquiry::note_disturbance() {
+void Inquiry::restart_silence_timers() {
   for (Rank& rank : ranks_) rank.asked_at.reset();
   repeat_at_ = {};
 }
@@ -74,19 +74,19 @@ Clock::duration Inquiry::silence_limit() const {
   return kShortestSilence + std::max(kCallsToAnswer * longest_delay_, slowest_answer_);
 }
 
-Testimony::Reply Inquiry::reply_of(const Rank& rank) const {
-  using enum Testimony::Reply;
+PeerStatus::Reply Inquiry::reply_of(const Rank& rank) const {
+  using enum PeerStatus::Reply;
   if (rank.answered) return answered;
   return rank.asked_at && listened_at_ - *rank.asked_at >= silence_limit() ? silent : pending;
 }
 
-bool Inquiry::settled() const {
-  const auto pending = [&](const Rank& rank) { return reply_of(rank) == Testimony::Reply::pending; };
+bool Inquiry::is_complete() const {
+  const auto pending = [&](const Rank& rank) { return reply_of(rank) == PeerStatus::Reply::pending; };
   return running() && std::ranges::none_of(ranks_, pending);
 }
 
-Testimonies Inquiry::testimonies(Status own) const {
-  Testimonies all(static_cast<std::size_t>(size_), {.reply = Testimony::Reply::pending});
+PeerStatuses Inquiry::peer_statuses(Status own) const {
+  PeerStatuses all(static_cast<std::size_t>(size_), {.reply = PeerStatus::Reply::pending});
   for (std::size_t rank = 0; rank < ranks_.size(); ++rank) all[rank] = {ranks_[rank].status, reply_of(ranks_[rank])};
   all[static_cast<std::size_t>(self_)] = {std::move(own)};
   return all;

@@ -35,14 +35,14 @@ class Inquiry {
   /// Records that a call on the channel took this long, or that the monitor thread woke this late.
   void note_delay(Clock::duration delay) { longest_delay_ = std::max(longest_delay_, delay); }
   /// Call this if the question may have been lost. The timers start again when it is next sent.
-  void note_disturbance();
+  void restart_silence_timers();
 
   /// The ranks that have not answered the last question.
   [[nodiscard]] std::vector<int> awaited() const;
   [[nodiscard]] Clock::duration silence_limit() const;
   /// Whether each rank has answered or is silent.
-  [[nodiscard]] bool settled() const;
-  [[nodiscard]] Testimonies testimonies(Status own) const;
+  [[nodiscard]] bool is_complete() const;
+  [[nodiscard]] PeerStatuses peer_statuses(Status own) const;
 
  private:
   struct Rank {
@@ -51,7 +51,7 @@ class Inquiry {
     std::optional<Clock::time_point> asked_at{};
   };
 
-  [[nodiscard]] Testimony::Reply reply_of(const Rank& rank) const;
+  [[nodiscard]] PeerStatus::Reply reply_of(const Rank& rank) const;
 
   int self_;
   int size_;

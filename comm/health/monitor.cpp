@@ -44,7 +44,7 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
 
   [[nodiscard]] SideChannel* channel() const { return channel_.get(); }
 
-  Diagnosis investigate(const Label& label, Occasion occasion) override {
+  Diagnosis diagnose(const Label& label, Trigger trigger) override {
     if (!has_channel_) return {};
     const auto subject = context_.recorder->find(label).value_or(FlightRecorder::Record{});
     std::unique_lock lock(mutex_);
@@ -52,8 +52,8 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
     changed_.notify_all();
     changed_.wait_until(lock, Clock::now() + kLongestInquiry, [&] { return statuses_ || !running_; });
     if (!statuses_) return {.asked = true};
-    const auto answered = [](const Testimony& peer) { return peer.reply == Testimony::Reply::answered; };
-    return {judge(subject, context_.rank, *statuses_, occasion), true, std::ranges::all_of(*statuses_, answered)};
+    const auto answered = [](const PeerStatus& peer) { return peer.reply == PeerStatus::Reply::answered; };
+    return {judge(subject, context_.rank, *statuses_, trigger), true, std::ranges::all_of(*statuses_, answered)};
   }
 
   void group_failed(bool here) noexcept override {
@@ -76,7 +76,7 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
       changed_.wait_until(lock, Clock::now() + kGrace, [&] { return !running_; });
   }
 
-  void await_news_spread() override {
+  void wait_until_propagated() override {
     std::unique_lock lock(mutex_);
     changed_.wait_until(lock, Clock::now() + kGrace, [&] { return written_ && !running_; });
     const auto heard = ended_at_ + (3 * protocol_.period());
@@ -154,7 +154,7 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
   std::thread::id thread_id_;
   /// Set when a failing wait needs the other ranks' statuses. It is never cleared, because the group fails next.
   bool verdict_wanted_ = false;
-  std::optional<Testimonies> statuses_;
+  std::optional<PeerStatuses> statuses_;
 };
 
 Monitor::Monitor(const Context& context, std::unique_ptr<SideChannel> channel)

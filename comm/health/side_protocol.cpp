@@ -30,11 +30,11 @@ void SideProtocol::try_channel(Call call) {
   } catch (const std::exception& error) {
     if (!std::exchange(warned_, true)) context_.log.warn("the side channel does not work: {}", error.what());
     channel_works_ = false;
-    inquiry_.note_disturbance();
+    inquiry_.restart_silence_timers();
   }
 }
 
-std::optional<Testimonies> SideProtocol::poll(bool verdict_wanted, Clock::duration overslept) {
+std::optional<PeerStatuses> SideProtocol::poll(bool verdict_wanted, Clock::duration overslept) {
   if (context_.recorder->all_communicators_closed()) {
     announce_departure();
     return std::nullopt;
@@ -42,7 +42,7 @@ std::optional<Testimonies> SideProtocol::poll(bool verdict_wanted, Clock::durati
   inquiry_.note_delay(overslept);
   channel_works_ = true;
   try_channel([&] { receive(); });
-  std::optional<Testimonies> statuses;
+  std::optional<PeerStatuses> statuses;
   if (verdict_wanted) {
     statuses = collect_statuses();
   } else {
@@ -83,7 +83,7 @@ void SideProtocol::handle(const Question& question) {
       inquiry_.end();
       stall_ = Stall::handled;
     } else {
-      inquiry_.note_disturbance();
+      inquiry_.restart_silence_timers();
     }
   }
   if (question == last_answered_) return;
@@ -144,15 +144,16 @@ void SideProtocol::check_for_stall(const std::optional<FlightRecorder::Record>& 
     stall_ = defer ? Stall::handled : Stall::asking;
     if (!defer && channel_ != nullptr) begin_inquiry(false);
   }
-  if (stall_ == Stall::asking && (channel_ == nullptr || !channel_works_ || inquiry_.settled())) report_stall(*subject);
+  if (stall_ == Stall::asking && (channel_ == nullptr || !channel_works_ || inquiry_.is_complete()))
+    report_stall(*subject);
 }
 
 // The inquiry stays open, so that if the wait later times out, a dead rank already counts as silent.
 void SideProtocol::report_stall(const FlightRecorder::Record& subject) {
   stall_ = Stall::handled;
   const auto finding =
-      judge(subject, context_.rank, inquiry_.testimonies(context_.recorder->status()), Occasion::stall);
-  if (finding && finding->hopeless)
+      judge(subject, context_.rank, inquiry_.peer_statuses(context_.recorder->status()), Trigger::stall);
+  if (finding && finding->unrecoverable)
     return context_.failure->record({subject.label.failed(finding->cause), finding->culprits});
   if (Clock::now() < context_.failure->extensions()->not_before()) return;
   context_.log.warn("{} has waited {:.3g} s of {:g}{}", subject.label.text_with_step(),
@@ -160,7 +161,7 @@ void SideProtocol::report_stall(const FlightRecorder::Record& subject) {
                     finding ? ": " + finding->cause : "");
 }
 
-std::optional<Testimonies> SideProtocol::collect_statuses() {
+std::optional<PeerStatuses> SideProtocol::collect_statuses() {
   if (collected_) return std::nullopt;
   const auto now = Clock::now();
   if (!verdict_wanted_since_) {
@@ -174,10 +175,10 @@ std::optional<Testimonies> SideProtocol::collect_statuses() {
   if (!inquiry_.is_final() && !defer && (inquiry_.running() || waited >= stagger_delay())) begin_inquiry(true);
 
   const bool gives_up = waited >= (channel_works_ ? kLongestInquiry - 1s : kGrace);
-  if (!gives_up && !(inquiry_.is_final() && inquiry_.settled())) return std::nullopt;
+  if (!gives_up && !(inquiry_.is_final() && inquiry_.is_complete())) return std::nullopt;
   collected_ = true;
   if (!inquiry_.is_final()) begin_inquiry(true);
-  return inquiry_.testimonies(context_.recorder->status());
+  return inquiry_.peer_statuses(context_.recorder->status());
 }
 
 void SideProtocol::announce_and_flush(const SideChannel::Message& message) {

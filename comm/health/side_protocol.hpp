@@ -29,7 +29,7 @@ class SideProtocol {
 
   /// Handles new messages and sends what is due. `overslept` is how late this call is. Once `verdict_wanted` is set, a
   /// call within `kLongestInquiry` returns all ranks' statuses, unless another rank reports the failure first.
-  std::optional<Testimonies> poll(bool verdict_wanted, Clock::duration overslept);
+  std::optional<PeerStatuses> poll(bool verdict_wanted, Clock::duration overslept);
   void announce_failure();
   void announce_departure();
 
@@ -46,7 +46,7 @@ class SideProtocol {
   void renew_lease();
   void check_for_stall(const std::optional<FlightRecorder::Record>& subject);
   void report_stall(const FlightRecorder::Record& subject);
-  std::optional<Testimonies> collect_statuses();
+  std::optional<PeerStatuses> collect_statuses();
   void announce_and_flush(const SideChannel::Message& message);
 
   Context context_;

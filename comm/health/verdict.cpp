@@ -14,14 +14,14 @@ const CommunicatorStatus* find_communicator(const Status& status, int comm_id) {
   return found == status.communicators.end() ? nullptr : &found->second;
 }
 
-const CommunicatorStatus::Collective* find_collective(const Testimony& answer, int comm_id, std::uint64_t sequence) {
+const CommunicatorStatus::Collective* find_collective(const PeerStatus& answer, int comm_id, std::uint64_t sequence) {
   const CommunicatorStatus* own = answer.status ? find_communicator(*answer.status, comm_id) : nullptr;
   if (own == nullptr) return nullptr;
   const auto found = std::ranges::find(own->nearby, sequence, &CommunicatorStatus::Collective::sequence);
   return found == own->nearby.end() ? nullptr : &*found;
 }
 
-std::optional<Finding> find_mismatch_at(const Testimonies& answers, int comm_id, std::uint64_t sequence) {
+std::optional<Finding> find_mismatch_at(const PeerStatuses& answers, int comm_id, std::uint64_t sequence) {
   std::vector<std::optional<std::uint64_t>> digests(answers.size());
   for (std::size_t rank = 0; rank < answers.size(); ++rank) {
     if (const auto* issued = find_collective(answers[rank], comm_id, sequence)) digests[rank] = issued->digest;
@@ -38,7 +38,7 @@ std::optional<Finding> find_mismatch_at(const Testimonies& answers, int comm_id,
 }
 
 /// Finds the first launch position, up to the subject's, at which ranks launched for different communicators.
-std::optional<Finding> find_order_mismatch(const Record& subject, int self, const Testimonies& answers) {
+std::optional<Finding> find_order_mismatch(const Record& subject, int self, const PeerStatuses& answers) {
   const auto launch_at = [&](int rank, std::uint64_t position) -> const Launch* {
     const auto& answer = answers[static_cast<std::size_t>(rank)].status;
     if (!answer) return nullptr;
@@ -134,7 +134,7 @@ Evidence straggler_evidence(const Status& status, const Record& subject) {
   return {Blame::elsewhere, fmt::format("{}: it is in {}", text, busy)};
 }
 
-Evidence status_evidence(const Testimony& answer, const Record& subject, int self, Occasion occasion) {
+Evidence status_evidence(const PeerStatus& answer, const Record& subject, int self, Trigger trigger) {
   if (!answer.status) return {};
   const Status& status = *answer.status;
   if (Evidence evidence = departure_evidence(status, subject, self); evidence.blame != Blame::none) return evidence;
@@ -143,7 +143,7 @@ Evidence status_evidence(const Testimony& answer, const Record& subject, int sel
     if (!status.busy_with.empty()) return {Blame::silent, "has ended in the middle of " + status.busy_with};
     return issued ? Evidence{} : Evidence{Blame::stopped_answering, "has left the group"};
   }
-  if (occasion == Occasion::error) return {};
+  if (trigger == Trigger::error) return {};
   // A peer that has issued the matching send or receive may still be blocked in an earlier one.
   if (issued == false || (is_message(subject) && !status.busy_with.empty())) return straggler_evidence(status, subject);
   const auto* collective = find_collective(answer, subject.comm_id, subject.sequence);
@@ -151,17 +151,17 @@ Evidence status_evidence(const Testimony& answer, const Record& subject, int sel
   return {Blame::behind, "has issued it, but not finished the work that comes first on its stream"};
 }
 
-Evidence evidence_against(const Testimony& answer, const Record& subject, int self, Occasion occasion) {
-  Evidence evidence = status_evidence(answer, subject, self, occasion);
-  if (answer.reply == Testimony::Reply::answered || evidence.blame <= Blame::absent) return evidence;
-  if (answer.reply == Testimony::Reply::pending) return {};
+Evidence evidence_against(const PeerStatus& answer, const Record& subject, int self, Trigger trigger) {
+  Evidence evidence = status_evidence(answer, subject, self, trigger);
+  if (answer.reply == PeerStatus::Reply::answered || evidence.blame <= Blame::absent) return evidence;
+  if (answer.reply == PeerStatus::Reply::pending) return {};
   return {answer.status ? Blame::stopped_answering : Blame::silent, kNoAnswerText};
 }
 
 Finding make_finding(const std::map<std::string, std::vector<int>>& ranks_by_text, Blame blame, const Record& subject,
                      int self) {
   constexpr std::size_t kMostClauses = 4;
-  Finding finding{.hopeless = blame == Blame::left};
+  Finding finding{.unrecoverable = blame == Blame::left};
   std::size_t clauses = 0;
   std::size_t unnamed = 0;
   for (const auto& [text, ranks] : ranks_by_text) {
@@ -179,17 +179,17 @@ Finding make_finding(const std::map<std::string, std::vector<int>>& ranks_by_tex
   return finding;
 }
 
-std::optional<Finding> find_stragglers(const Record& subject, int self, const Testimonies& answers, Occasion occasion) {
+std::optional<Finding> find_stragglers(const Record& subject, int self, const PeerStatuses& answers, Trigger trigger) {
   std::map<Blame, std::map<std::string, std::vector<int>>> by_blame;
   std::vector<int> unanswered;
   bool any_pending = false;
   for (int rank = 0; rank < std::ssize(answers); ++rank) {
     if (is_message(subject) && rank != subject.signature.peer) continue;
-    const Testimony& answer = answers[static_cast<std::size_t>(rank)];
-    const Evidence evidence = evidence_against(answer, subject, self, occasion);
+    const PeerStatus& answer = answers[static_cast<std::size_t>(rank)];
+    const Evidence evidence = evidence_against(answer, subject, self, trigger);
     by_blame[evidence.blame][evidence.text].push_back(rank);
-    if (answer.reply != Testimony::Reply::answered && evidence.blame > Blame::absent) unanswered.push_back(rank);
-    any_pending = any_pending || answer.reply == Testimony::Reply::pending;
+    if (answer.reply != PeerStatus::Reply::answered && evidence.blame > Blame::absent) unanswered.push_back(rank);
+    any_pending = any_pending || answer.reply == PeerStatus::Reply::pending;
   }
   const auto& [blame, ranks_by_text] = *by_blame.begin();
   // A rank that waits for something else may be waiting for one that has not answered yet.
@@ -204,13 +204,13 @@ std::optional<Finding> find_stragglers(const Record& subject, int self, const Te
 }
 
 /// If the peer of a send or receive is blocked in another operation, blames the silent ranks instead of that peer.
-std::optional<Finding> find_root_cause(const Record& subject, int self, const Testimonies& answers, Occasion occasion) {
+std::optional<Finding> find_root_cause(const Record& subject, int self, const PeerStatuses& answers, Trigger trigger) {
   if (!is_message(subject)) return std::nullopt;
-  const Testimony& peer = answers.at(static_cast<std::size_t>(subject.signature.peer));
-  if (evidence_against(peer, subject, self, occasion).blame != Blame::elsewhere) return std::nullopt;
+  const PeerStatus& peer = answers.at(static_cast<std::size_t>(subject.signature.peer));
+  if (evidence_against(peer, subject, self, trigger).blame != Blame::elsewhere) return std::nullopt;
   std::vector<int> silent;
   for (int rank = 0; rank < std::ssize(answers); ++rank) {
-    if (answers[static_cast<std::size_t>(rank)].reply == Testimony::Reply::silent) silent.push_back(rank);
+    if (answers[static_cast<std::size_t>(rank)].reply == PeerStatus::Reply::silent) silent.push_back(rank);
   }
   if (silent.empty()) return std::nullopt;
   return make_finding({{kNoAnswerText, silent}}, Blame::silent, subject, self);
@@ -218,19 +218,19 @@ std::optional<Finding> find_root_cause(const Record& subject, int self, const Te
 
 }  // namespace
 
-std::optional<Finding> judge(const Record& subject, int self, const Testimonies& answers, Occasion occasion) {
+std::optional<Finding> judge(const Record& subject, int self, const PeerStatuses& answers, Trigger trigger) {
   // Mismatched collectives can appear to finish and make a later one hang, so earlier ones are compared too. That is
   // skipped for a stall, which may be unrelated to them.
   constexpr std::uint64_t kHistory = 8;
-  const std::uint64_t back = occasion == Occasion::stall ? 1 : kHistory;
+  const std::uint64_t back = trigger == Trigger::stall ? 1 : kHistory;
   std::optional<Finding> finding = find_order_mismatch(subject, self, answers);
   for (auto sequence = std::max(subject.sequence, back) - back + 1; sequence <= subject.sequence && !finding;
        ++sequence) {
     finding = find_mismatch_at(answers, subject.comm_id, sequence);
   }
-  if (!finding) finding = find_root_cause(subject, self, answers, occasion);
-  if (!finding && (subject.sequence != 0 || is_message(subject) || occasion == Occasion::error))
-    finding = find_stragglers(subject, self, answers, occasion);
+  if (!finding) finding = find_root_cause(subject, self, answers, trigger);
+  if (!finding && (subject.sequence != 0 || is_message(subject) || trigger == Trigger::error))
+    finding = find_stragglers(subject, self, answers, trigger);
   if (finding) std::ranges::sort(finding->culprits);
   return finding;
 }

@@ -9,7 +9,7 @@
 
 namespace gradsync::detail {
 
-struct Testimony {
+struct PeerStatus {
   /// Whether the rank has answered the last question. A `pending` rank may just be slow; a `silent` one has timed out.
   enum class Reply : std::uint8_t { answered, pending, silent };
 
@@ -19,13 +19,13 @@ struct Testimony {
 };
 
 /// One entry for each rank, including this one.
-using Testimonies = std::vector<Testimony>;
+using PeerStatuses = std::vector<PeerStatus>;
 
 /// Finds the ranks that hold up `subject`, an operation of rank `self`, or returns nothing if there is no evidence. It
 /// looks first for collectives launched in different orders, then for mismatched collectives, then for ranks that have
 /// left, are silent or are stragglers. Stragglers are not blamed for an error, since being late does not cause one.
-std::optional<Finding> judge(const FlightRecorder::Record& subject, int self, const Testimonies& answers,
-                             Occasion occasion);
+std::optional<Finding> judge(const FlightRecorder::Record& subject, int self, const PeerStatuses& answers,
+                             Trigger trigger);
 
 /// Blames the `departed` ranks that left the group without issuing their part of `subject`, if there are any.
 std::optional<Finding> judge_departures(const FlightRecorder::Record& subject, int self,

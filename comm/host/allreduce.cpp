@@ -11,13 +11,13 @@ std::size_t smallest_host(const Hosts& hosts) {
 
 std::size_t slot_bytes(const Hosts& hosts, const Tuning& tuning) {
   // A slot is a multiple of 64 f64, because slices begin at multiples of 64 elements.
-  const std::size_t area_bytes = hosts.ranks.size() == 1 ? tuning.stage_bytes : tuning.round_bytes;
+  const std::size_t area_bytes = hosts.ranks.size() == 1 ? tuning.staging_bytes : tuning.round_bytes;
   return round_up(ceil_div(area_bytes, smallest_host(hosts)), 64 * sizeof(double));
 }
 
 }  // namespace
 
-std::size_t Allreduce::stage_bytes(const Hosts& hosts, const Tuning& tuning) {
+std::size_t Allreduce::staging_bytes(const Hosts& hosts, const Tuning& tuning) {
   return smallest_host(hosts) * slot_bytes(hosts, tuning);
 }
 
@@ -25,7 +25,7 @@ Allreduce::Allreduce(Transport& transport, ShmGroup* shm, SharedAllocations& all
     : transport_(transport),
       shm_(shm),
       placement_(shm, allocations),
-      zero_loads_(transport.hosts().ranks.size() == 1 ? shm : nullptr, stage_bytes(transport.hosts(), tuning)),
+      zero_loads_(transport.hosts().ranks.size() == 1 ? shm : nullptr, staging_bytes(transport.hosts(), tuning)),
       round_bytes_(tuning.round_bytes),
       owners_(smallest_host(transport.hosts())),
       slot_bytes_(slot_bytes(transport.hosts(), tuning)),

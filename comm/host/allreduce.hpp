@@ -23,7 +23,7 @@ class Allreduce {
   Allreduce(Transport& transport, ShmGroup* shm, SharedAllocations& allocations, const Tuning& tuning);
 
   /// Returns the size that each rank's shared-memory staging area must have.
-  static std::size_t stage_bytes(const Hosts& hosts, const Tuning& tuning);
+  static std::size_t staging_bytes(const Hosts& hosts, const Tuning& tuning);
 
   /// Runs `loads`, and then reduces `buffers` in place with the arithmetic of `operation`. All are in host memory.
   void run(std::span<const Buffer> buffers, const op::Reduction& operation, const Wait& wait,

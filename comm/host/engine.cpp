@@ -17,7 +17,7 @@ std::shared_ptr<ShmGroup> make_shm_group(const Context& context, Transport& tran
   if (transport.hosts().ranks.size() == static_cast<std::size_t>(context.size)) return nullptr;
   std::error_code error;
   auto shm =
-      ShmGroup::make(transport, Allreduce::stage_bytes(transport.hosts(), tuning), context.wait({"start-up"}), error);
+      ShmGroup::make(transport, Allreduce::staging_bytes(transport.hosts(), tuning), context.wait({"start-up"}), error);
   if (!shm) {
     if (context.rank == 0) {
       context.log.warn(
@@ -27,7 +27,7 @@ std::shared_ptr<ShmGroup> make_shm_group(const Context& context, Transport& tran
     transport.separate_hosts();
     return nullptr;
   }
-  context.failure->listen_to(shm);
+  context.failure->add_notifier(shm);
   return shm;
 }
 
@@ -50,9 +50,9 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
       shm_(make_shm_group(context_, *transport_, tuning)),
       allreduce_(*transport_, shm_.get(), *allocations_, tuning),
       shard_exchange_(*transport_, one_host() ? shm_.get() : nullptr, *allocations_,
-                      Allreduce::stage_bytes(transport_->hosts(), tuning), block_bytes_) {
+                      Allreduce::staging_bytes(transport_->hosts(), tuning), block_bytes_) {
   if (shm_ && one_host())
-    shm_collectives_.emplace(*shm_, *allocations_, Allreduce::stage_bytes(transport_->hosts(), tuning));
+    shm_collectives_.emplace(*shm_, *allocations_, Allreduce::staging_bytes(transport_->hosts(), tuning));
 #if GRADSYNC_HAS_CUDA
   if (!context_.device.is_host())
     staging_ = std::make_unique<DeviceStaging>(context_, make_device_bridge(context_, 2 * round_bytes_), block_bytes_);

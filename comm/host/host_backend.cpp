@@ -75,7 +75,7 @@ class HostBackend final : public Backend {
       return made;
     });
     if (!transport) return nullptr;
-    Context part = context().for_part(transport->rank(), transport->size());
+    Context part = context().for_split(transport->rank(), transport->size());
     part.monitor = part.or_fail([&] { return std::make_shared<Monitor>(part, std::move(channel)); });
     return start_backend(part, [&] { return std::move(transport); }, tuning_);
   }

@@ -5,13 +5,13 @@
 namespace gradsync::detail::host {
 
 ShardExchange::ShardExchange(Transport& transport, ShmGroup* shm, SharedAllocations& allocations,
-                             std::size_t stage_bytes, std::size_t message_bytes)
+                             std::size_t staging_bytes, std::size_t message_bytes)
     : transport_(transport),
       shm_(shm),
       placement_(shm, allocations),
       ranks_(static_cast<std::size_t>(transport.size())),
       self_(static_cast<std::size_t>(transport.rank())),
-      slot_bytes_(shm != nullptr ? stage_bytes / ranks_ : message_bytes),
+      slot_bytes_(shm != nullptr ? staging_bytes / ranks_ : message_bytes),
       sources_(ranks_) {}
 
 std::byte* ShardExchange::send_slot(std::size_t slot) {

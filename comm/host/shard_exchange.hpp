@@ -15,7 +15,7 @@ namespace gradsync::detail::host {
 class ShardExchange {
  public:
   /// `shm` is null unless all ranks are on one host. A message carries up to `message_bytes`.
-  ShardExchange(Transport& transport, ShmGroup* shm, SharedAllocations& allocations, std::size_t stage_bytes,
+  ShardExchange(Transport& transport, ShmGroup* shm, SharedAllocations& allocations, std::size_t staging_bytes,
                 std::size_t message_bytes);
 
   /// `outputs[i]` receives this rank's part of `buffers[i]`. Only the arithmetic of `scatter` is used.

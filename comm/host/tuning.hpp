@@ -8,7 +8,7 @@ namespace gradsync::detail::host {
 /// These chunk sizes must be equal on all ranks. Tests shrink them to reach every path with little data.
 struct Tuning {
   /// The size of a rank's staging area in shared memory, small enough to stay in cache between a write and the reads.
-  std::size_t stage_bytes = std::size_t{512} << 10;
+  std::size_t staging_bytes = std::size_t{512} << 10;
   /// What one round of messages carries, enough to hide the latency of a network.
   std::size_t round_bytes = std::size_t{2} << 20;
   /// Ranks share memory only if the transport says that they can and this is equal too.

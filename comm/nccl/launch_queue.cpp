@@ -89,7 +89,7 @@ bool LaunchQueue::done(Ticket ticket) {
 
 // This loop needs no deadline: the watchdog fails the group at the timeout, and `succeeded` then throws.
 void LaunchQueue::synchronize(Ticket ticket) {
-  ClosePacing pacing;
+  LowLatencyBackoff pacing;
   while (!done(ticket)) {
     for (const auto ask_again = Clock::now() + std::chrono::milliseconds(5); Clock::now() < ask_again; pacing.pause()) {
       if (watchdog_.succeeded(ticket)) return;

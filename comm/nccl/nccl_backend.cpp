@@ -133,7 +133,7 @@ class NcclBackend final : public Backend {
       return made;
     });
     if (!part) return nullptr;
-    Context own = context().for_part(part->rank(), part->size());
+    Context own = context().for_split(part->rank(), part->size());
     own.monitor = std::make_shared<Monitor>(own, std::move(channel));
     return start(own, std::move(part), queue_->tuning());
   }

@@ -25,16 +25,16 @@ bool has_reached(std::uint32_t& counter, Ticket ticket) {
 }  // namespace
 
 /// Sets `Signals::failed` for the kernels as soon as a failure is recorded, and so before any abort.
-class Watchdog::DeviceAlarm final : public Alarm {
+class Watchdog::DeviceNotifier final : public FailureNotifier {
  public:
-  DeviceAlarm(std::shared_ptr<void> memory, int rank) : memory_(std::move(memory)), rank_(rank) {}
+  DeviceNotifier(std::shared_ptr<void> memory, int rank) : memory_(std::move(memory)), rank_(rank) {}
 
   [[nodiscard]] kernels::Signals& signals() const { return *static_cast<kernels::Signals*>(memory_.get()); }
 
   void publish(const Report& /*report*/) noexcept override { std::atomic_ref(signals().failed).store(1); }
   std::optional<Report> poll() override { return std::nullopt; }
 
-  [[nodiscard]] std::string damage() const override {
+  [[nodiscard]] std::string local_consequence() const override {
     const Ticket last = last_overwriting;
     if (!overwrites_in_graph && (last == 0 || has_reached(signals().ended, last))) return {};
     return fmt::format(". A broadcast or gather {} on rank {}, so weights that it writes to are invalid",
@@ -53,10 +53,10 @@ Watchdog::Watchdog(Context context, std::shared_ptr<Communicator> communicator, 
                    std::function<bool()> device_idle)
     : context_(std::move(context)),
       communicator_(std::move(communicator)),
-      alarm_(std::make_shared<DeviceAlarm>(std::move(signals), context_.rank)),
+      alarm_(std::make_shared<DeviceNotifier>(std::move(signals), context_.rank)),
       signals_(alarm_->signals()),
       device_idle_(std::move(device_idle)) {
-  context_.failure->listen_to(alarm_);
+  context_.failure->add_notifier(alarm_);
   thread_ = std::thread([this] { run(); });
 }
 
@@ -148,8 +148,8 @@ void Watchdog::check_mismatch() {
   if (!record) context_.wait({"a CUDA graph"}).fail("another rank has failed, or the ranks replayed different graphs");
   const Finding own = explain_mismatch(record->signature, signals_.seen, context_.rank, context_.size);
   // Stale data from an aborted peer also looks like a mismatch, so the other ranks' reports take precedence.
-  const auto finding = context_.failure->investigate(record->label, Occasion::error).finding;
-  const Finding& best = finding && (finding->hopeless || record->signature.kind == Kind::token) ? *finding : own;
+  const auto finding = context_.failure->diagnose(record->label, Trigger::error).finding;
+  const Finding& best = finding && (finding->unrecoverable || record->signature.kind == Kind::token) ? *finding : own;
   context_.wait(record->label).fail(best.cause, best.culprits);
 }
 
@@ -166,7 +166,7 @@ void Watchdog::check_graphs() {
   if (Clock::now() < wait.deadline()) return;
   // Replays leave no flight records, so only a rank that has exited or does not answer can be blamed.
   const Finding own{fmt::format("a collective in it has not finished on the device of rank {}", context_.rank)};
-  wait.time_out_with(context_.failure->investigate({}, Occasion::error).finding.value_or(own));
+  wait.time_out_with(context_.failure->diagnose({}, Trigger::error).finding.value_or(own));
 }
 
 void Watchdog::run() {
@@ -197,7 +197,7 @@ void Watchdog::abort() {
     context_.log.warn("aborting NCCL: {}", context_.failure->report().message);
     // An aborted kernel may pass corrupted data on as it exits, and so let the others' kernels finish. Their tokens
     // catch that, but only this rank's report tells them the cause, so it should arrive first.
-    context_.failure->await_news_spread();
+    context_.failure->wait_until_propagated();
   }
 
   const auto deadline = Clock::now() + kGrace;

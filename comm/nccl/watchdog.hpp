@@ -46,7 +46,7 @@ class Watchdog {
   void stop() noexcept;
 
  private:
-  class DeviceAlarm;
+  class DeviceNotifier;
 
   struct InFlight {
     Label label{};
@@ -63,7 +63,7 @@ class Watchdog {
 
   Context context_;
   std::shared_ptr<Communicator> communicator_;
-  std::shared_ptr<DeviceAlarm> alarm_;
+  std::shared_ptr<DeviceNotifier> alarm_;
   kernels::Signals& signals_;
   std::function<bool()> device_idle_;
 

@@ -37,8 +37,8 @@ class DenseReduction final : public BucketReduction {
   [[nodiscard]] BucketOperations describe_bucket(std::span<const ParameterId> members) const {
     const Context& context = backend_.context();
     const Capabilities& capabilities = backend_.capabilities();
-    op::Reduction reduction{.dtype = store_.home(members[0]).dtype, .arithmetic = arithmetic_of(options_)};
-    for (const ParameterId id : members) reduction.buffers.push_back(as_buffer(store_.home(id)));
+    op::Reduction reduction{.dtype = store_.buffer_of(members[0]).dtype, .arithmetic = arithmetic_of(options_)};
+    for (const ParameterId id : members) reduction.buffers.push_back(as_buffer(store_.buffer_of(id)));
     const DType wire = reduction.arithmetic.wire_type(reduction.dtype, capabilities.summation);
     BucketOperations bucket{.collective = {.device = context.device, .until_token = capabilities.needs_step_token},
                             .copies_only = {.device = context.device, .body = op::Compute{reduction.dtype}},

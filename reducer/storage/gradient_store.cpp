@@ -119,10 +119,10 @@ void GradientStore::lay_out_arena(Backend& backend, const ParameterTable& table,
 }
 
 void GradientStore::link_neighbours() {
-  const auto ids = by_address(entries_.size(), [&](ParameterId id) { return home(id); });
+  const auto ids = by_address(entries_.size(), [&](ParameterId id) { return buffer_of(id); });
   for (std::size_t i = 1; i < ids.size(); ++i) {
     Entry& before = entries_[ids[i - 1]];
-    const Gradient& after = home(ids[i]);
+    const Gradient& after = buffer_of(ids[i]);
     if (before.gradient.dtype == after.dtype &&
         address(before.gradient) + (before.padded_count * size_of(after.dtype)) == address(after)) {
       before.next = ids[i];
@@ -155,8 +155,8 @@ std::vector<Buffer> GradientStore::ranges(std::span<const ParameterId> members) 
   }
   std::vector<Buffer> merged;
   for (const ParameterId first : members) {
-    if (follows_another.contains(first) || home(first).count == 0) continue;
-    Buffer& range = merged.emplace_back(home(first).data, 0, home(first).dtype, home(first).device);
+    if (follows_another.contains(first) || buffer_of(first).count == 0) continue;
+    Buffer& range = merged.emplace_back(buffer_of(first).data, 0, buffer_of(first).dtype, buffer_of(first).device);
     for (std::optional id = first; id && inside.contains(*id); id = entries_[*id].next) {
       range.count += entries_[*id].padded_count;
     }
@@ -165,14 +165,14 @@ std::vector<Buffer> GradientStore::ranges(std::span<const ParameterId> members) 
 }
 
 Gradient GradientStore::result(ParameterId id, const LocalGradient& local, bool reduced) const {
-  Gradient gradient = home(id);
+  Gradient gradient = buffer_of(id);
   if (local.user_data != nullptr && (options_.copy_back || !reduced)) gradient.data = local.user_data;
   return gradient;
 }
 
 void GradientStore::add_copies(ParameterId id, const LocalGradient& local, const Contribution& contribution,
                                Copies& copies) const {
-  const Buffer own = as_buffer(home(id));
+  const Buffer own = as_buffer(buffer_of(id));
   // A single rank's unweighted gradient is its own result, and can stay where the caller has it.
   const bool stays = world_size_ == 1 && contribution.weight == 1 && options_.copy_back;
   const bool staged = options_.storage == Storage::staged && local.used && !contribution.abandoned && !stays;

@@ -52,7 +52,7 @@ class GradientStore {
   /// Collective. The options must outlive it.
   GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options);
 
-  [[nodiscard]] const Gradient& home(ParameterId id) const { return entries_[id].gradient; }
+  [[nodiscard]] const Gradient& buffer_of(ParameterId id) const { return entries_[id].gradient; }
 
   [[nodiscard]] const Allocation& arena() const { return arena_; }
 

@@ -1,5 +1,6 @@
-// Measures what gradsync asks of NVIDIA's NCCL on the pretend host, beside bare calls for the same buckets in the same
-// run. No kernel of NCCL's runs there, so these are the host's times and the device's counts, and never a GPU's times.
+// Measures what gradsync asks of NVIDIA's NCCL on the simulated host, beside bare calls for the same buckets in the
+// same run. No kernel of NCCL's runs there, so these are the host's times and the device's counts, and never a GPU's
+// times.
 //
 //     mpirun --oversubscribe --bind-to none -n 8 build/tests/costs/nccl-costs tools/traces/gpt2.jsonl
 //

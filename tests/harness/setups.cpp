@@ -31,7 +31,7 @@ std::map<std::string, ProcessGroup>& shared_groups() {
 
 ProcessGroup make_mpi(const Setup& setup, std::chrono::milliseconds timeout, const Diagnostics& diagnostics) {
   detail::host::Tuning tuning;
-  if (setup.small_rounds) tuning = {.stage_bytes = 2048, .round_bytes = 4096};
+  if (setup.small_rounds) tuning = {.staging_bytes = 2048, .round_bytes = 4096};
   // Ranks alternate between the hosts, so that a host's ranks are not consecutive and three ranks split unevenly.
   if (setup.hosts == Setup::Hosts::two) tuning.host_id = std::to_string(world::rank() % 2);
   if (setup.hosts == Setup::Hosts::one_each) tuning.host_id = std::to_string(world::rank());
@@ -116,7 +116,7 @@ ProcessGroup OnEveryRank::new_group(std::chrono::milliseconds timeout, const Dia
   return GetParam().nccl ? make_nccl(GetParam(), timeout, diagnostics) : make_mpi(GetParam(), timeout, diagnostics);
 }
 
-ProcessGroup OnEveryRank::impatient_group() {
+ProcessGroup OnEveryRank::short_timeout_group() {
   const auto start = std::chrono::steady_clock::now();
   new_group().barrier();
   const auto took = std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start);
@@ -125,7 +125,7 @@ ProcessGroup OnEveryRank::impatient_group() {
   return new_group(last_timeout);
 }
 
-std::chrono::milliseconds OnEveryRank::impatience() { return last_timeout; }
+std::chrono::milliseconds OnEveryRank::short_timeout() { return last_timeout; }
 
 std::vector<Values> OnEveryRank::terms(std::uint64_t seed, std::size_t count, DType dtype) {
   std::vector<Values> all(static_cast<std::size_t>(world::size()));

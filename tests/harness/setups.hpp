@@ -56,9 +56,9 @@ class OnEveryRank : public testing::TestWithParam<Setup> {
   static ProcessGroup new_group(std::chrono::milliseconds timeout = std::chrono::seconds(30),
                                 const Diagnostics& diagnostics = {});
   /// Returns a new group with the shortest timeout in which the rendezvous reliably completes on this machine.
-  static ProcessGroup impatient_group();
-  /// The timeout of the group that `impatient_group` last returned.
-  static std::chrono::milliseconds impatience();
+  static ProcessGroup short_timeout_group();
+  /// The timeout of the group that `short_timeout_group` last returned.
+  static std::chrono::milliseconds short_timeout();
   Machine& machine() { return *machine_; }
 
   /// Whether reductions must give the reference bits even without `deterministic`.

@@ -50,12 +50,12 @@ check_collectives() {
 }
 
 # NCCL takes a second or more to create a communicator. Most tests share one, but each test that fails a group creates
-# its own, so the suite checks exclude those tests. check_failures runs Failures.* later.
+# its own, so the suite checks exclude those tests. check_failures runs them later.
 failing_group_tests='Failures.*:Errors.*'
 check_suite_1() { on_ranks 1 suite "--gtest_filter=*/nccl-$failing_group_tests"; }
 check_suite_2() { on_ranks 2 suite "--gtest_filter=*/nccl:*/mpi_device-$failing_group_tests"; }
 check_suite_3() { on_ranks 3 suite '--gtest_filter=Reductions.*/nccl_small_rounds:Results.*/nccl_small_rounds:*Streams.*/nccl'; }
-check_failures() { on_ranks 2 suite '--gtest_filter=Failures.*/nccl'; }
+check_failures() { on_ranks 2 suite '--gtest_filter=Failures.*/nccl:Errors.*/nccl'; }
 check_autograd() { on_ranks 3 autograd '--gtest_filter=*/device'; }
 
 # The examples need a GPU for each rank. With too few, flat_trainer would train on the CPU.

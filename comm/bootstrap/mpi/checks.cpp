@@ -34,7 +34,7 @@ Place place_in(MPI_Comm communicator, std::string_view call) {
   if (is_inter != 0) reject("{}: an inter-communicator cannot be used", call);
   int world_size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &world_size);
-  if (world_size == 1 && communicator != MPI_COMM_SELF) reject_to_run_alone(call);
+  if (world_size == 1 && communicator != MPI_COMM_SELF) reject_running_alone(call);
   Place place;
   MPI_Comm_rank(communicator, &place.rank);
   MPI_Comm_size(communicator, &place.size);

@@ -18,7 +18,7 @@ class RetiredCommunicator {
   [[nodiscard]] bool failed() const {
     return retirement_.failed || (retirement_.mailbox && retirement_.mailbox->carried_failure());
   }
-  [[nodiscard]] Clock::duration finalize_timeout() const { return failed() ? kGrace : retirement_.patience; }
+  [[nodiscard]] Clock::duration finalize_timeout() const { return failed() ? kGrace : retirement_.finalize_timeout; }
 
   /// Makes progress without blocking, and returns true once nothing is left to do.
   bool advance() noexcept {

@@ -19,7 +19,7 @@ class Mailbox;
 
 struct Retirement {
   /// How long MPI_Finalize waits for the other ranks to retire the communicator.
-  Clock::duration patience = kGrace;
+  Clock::duration finalize_timeout = kGrace;
   /// The number of messages that this rank has sent, minus the number that it has received.
   std::int64_t balance = 0;
   /// A side channel's mailbox, which keeps receiving until it is drained. All ranks must pass one, or none may.

@@ -85,9 +85,10 @@ class MpiChannel final : public SideChannel {
     } catch (const std::exception&) {
       failed = true;
     }
-    retire(
-        communicator_,
-        {.patience = finalize_timeout_, .mailbox = std::move(mailbox_), .in_use = split_unfinished_, .failed = failed});
+    retire(communicator_, {.finalize_timeout = finalize_timeout_,
+                           .mailbox = std::move(mailbox_),
+                           .in_use = split_unfinished_,
+                           .failed = failed});
   }
 
   /// `close` takes this mutex, so that MPI_Finalize cannot proceed while another thread is in one of these calls.

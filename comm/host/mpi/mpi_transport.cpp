@@ -131,8 +131,9 @@ class MpiTransport final : public Transport {
   std::vector<MPI_Request> requests_;
   std::vector<MPI_Status> statuses_;
   mpi::BeforeFinalize retirement_{[this] {
-    mpi::retire(communicator_,
-                {.patience = timeout_, .balance = balance_, .in_use = abandoned_ || !released_, .failed = abandoned_});
+    mpi::retire(
+        communicator_,
+        {.finalize_timeout = timeout_, .balance = balance_, .in_use = abandoned_ || !released_, .failed = abandoned_});
   }};
 };
 

@@ -4,8 +4,8 @@
 
 namespace gradsync::detail::host {
 
-ShmCollectives::ShmCollectives(ShmGroup& shm, SharedAllocations& allocations, std::size_t stage_bytes)
-    : shm_(shm), placement_(&shm, allocations), half_bytes_(stage_bytes / 2), sources_(shm.size()) {}
+ShmCollectives::ShmCollectives(ShmGroup& shm, SharedAllocations& allocations, std::size_t staging_bytes)
+    : shm_(shm), placement_(&shm, allocations), half_bytes_(staging_bytes / 2), sources_(shm.size()) {}
 
 void ShmCollectives::run(const Round& round, std::optional<int> root, std::uint64_t tag, const Wait& wait) {
   const std::size_t self = shm_.self();

@@ -12,7 +12,7 @@ namespace gradsync::detail::host {
 class ShmCollectives {
  public:
   /// `shm` must contain all ranks of the group.
-  ShmCollectives(ShmGroup& shm, SharedAllocations& allocations, std::size_t stage_bytes);
+  ShmCollectives(ShmGroup& shm, SharedAllocations& allocations, std::size_t staging_bytes);
 
   /// `root` is given for a broadcast.
   void run(const Round& round, std::optional<int> root, std::uint64_t tag, const Wait& wait);

@@ -55,10 +55,10 @@ struct ShmGroup::SharedState {
   std::array<char, 4096> message;
 };
 
-std::shared_ptr<ShmGroup> ShmGroup::make(Transport& transport, std::size_t stage_bytes, const Wait& wait,
+std::shared_ptr<ShmGroup> ShmGroup::make(Transport& transport, std::size_t staging_bytes, const Wait& wait,
                                          std::error_code& error) {
   static_assert(sizeof(RankState) <= kSharedStateOffset && kSharedStateOffset + sizeof(SharedState) <= kStagingOffset);
-  auto memory = SharedMemory::map(transport, kStagingOffset + stage_bytes, SharedMemory::Use::library, wait, error);
+  auto memory = SharedMemory::map(transport, kStagingOffset + staging_bytes, SharedMemory::Use::library, wait, error);
   return std::shared_ptr<ShmGroup>(memory ? new ShmGroup(transport.hosts(), std::move(memory)) : nullptr);
 }
 

@@ -21,10 +21,10 @@ struct OpHeader {
 
 /// The ranks of one host, with a barrier and an error report in shared memory. Each rank also has a *staging area*
 /// there: a small buffer through which it passes data to the others. It has nothing to do with `Storage::staged`.
-class ShmGroup final : public Alarm {
+class ShmGroup final : public FailureNotifier {
  public:
   /// Collective over the whole group. If any host cannot share the memory, all ranks get null and the cause in `error`.
-  static std::shared_ptr<ShmGroup> make(Transport& transport, std::size_t stage_bytes, const Wait& wait,
+  static std::shared_ptr<ShmGroup> make(Transport& transport, std::size_t staging_bytes, const Wait& wait,
                                         std::error_code& error);
 
   [[nodiscard]] std::size_t size() const { return ranks_.size(); }

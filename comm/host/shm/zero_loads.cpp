@@ -25,9 +25,9 @@ std::optional<Slice> position_in(std::span<const Buffer> buffers, const Segment&
 
 }  // namespace
 
-ZeroLoads::ZeroLoads(ShmGroup* shm, std::size_t stage_bytes)
+ZeroLoads::ZeroLoads(ShmGroup* shm, std::size_t staging_bytes)
     : shm_(shm),
-      capacity_(shm == nullptr ? 0 : std::min(kMostZeroRanges, stage_bytes / sizeof(Slice))),
+      capacity_(shm == nullptr ? 0 : std::min(kMostZeroRanges, staging_bytes / sizeof(Slice))),
       zeros_(host::allocate(kZeroElements * sizeof(double))),
       remaining_(shm == nullptr ? 0 : shm->size()) {
   own_.reserve(capacity_);

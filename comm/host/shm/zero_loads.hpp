@@ -13,7 +13,7 @@ namespace gradsync::detail::host {
 class ZeroLoads {
  public:
   /// `shm` may be null, and all zeros are then written.
-  ZeroLoads(ShmGroup* shm, std::size_t stage_bytes);
+  ZeroLoads(ShmGroup* shm, std::size_t staging_bytes);
 
   /// Runs the loads into `buffers`, except that large loads of zeros are only recorded as zero ranges.
   void load(std::span<const Segment> loads, std::span<const Buffer> buffers, DType dtype);

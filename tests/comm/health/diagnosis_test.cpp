@@ -10,7 +10,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using State = FlightRecorder::State;
-using Reply = Testimony::Reply;
+using Reply = PeerStatus::Reply;
 
 /// Tests which ranks are blamed, given each rank's status. Each call of `add` adds a rank that has issued the named
 /// collectives. Rank 0 is waiting in its last collective.
@@ -27,8 +27,8 @@ class Verdict : public testing::Test {
     answers_.push_back({decode<Answer>(encode(Answer{.status = recorder.status()})).status});
   }
 
-  Finding finding(Occasion occasion = Occasion::timeout) {
-    return judge(subject_, 0, answers_, occasion).value_or(Finding{"none"});
+  Finding finding(Trigger trigger = Trigger::timeout) {
+    return judge(subject_, 0, answers_, trigger).value_or(Finding{"none"});
   }
 
   void add_unanswered(Reply reply) { answers_.push_back({.reply = reply}); }
@@ -40,7 +40,7 @@ class Verdict : public testing::Test {
     return status;
   }
 
-  Testimonies answers_;
+  PeerStatuses answers_;
   FlightRecorder::Record subject_;
 };
 
@@ -61,7 +61,7 @@ TEST_F(Verdict, BlamesNobodyIfThereIsBothAStragglerAndASilentRank) {
   add_unanswered(Reply::silent);
   EXPECT_EQ(finding().cause, "rank 2 gave no answer (it is stopped, killed or cut off), and rank 1 has not issued it");
   EXPECT_TRUE(finding().culprits.empty());
-  EXPECT_EQ(finding(Occasion::error).culprits, std::vector{2});
+  EXPECT_EQ(finding(Trigger::error).culprits, std::vector{2});
 }
 
 TEST_F(Verdict, PrefersARankThatNeverAnsweredToOneThatHasStopped) {
@@ -110,7 +110,7 @@ TEST_F(Verdict, FindsAnEarlierMismatchOnlyOnceTheWaitHasFailed) {
   add({"a", "usual", "c"});
   EXPECT_EQ(finding().cause, "rank 1 and rank 2 issued usual as collective 2, but rank 0 issued odd");
   EXPECT_EQ(finding().culprits, std::vector{0});
-  EXPECT_EQ(finding(Occasion::stall).cause, "none");
+  EXPECT_EQ(finding(Trigger::stall).cause, "none");
 }
 
 TEST_F(Verdict, StaysShortForThousandsOfRanks) {
@@ -136,7 +136,7 @@ class Inquiries : public testing::Test {
   void answer(int rank, Clock::duration at) { inquiry_.note_answer({rank, question_}, Clock::time_point(at)); }
   Reply reply_at(Clock::duration at, std::size_t rank) {
     inquiry_.note_listened(Clock::time_point(at));
-    return inquiry_.testimonies({})[rank].reply;
+    return inquiry_.peer_statuses({})[rank].reply;
   }
 
   Inquiry inquiry_{0, 3};
@@ -147,9 +147,9 @@ TEST_F(Inquiries, ARankIsSilentOnlyAfterTwoSeconds) {
   ask(true);
   answer(1, 10ms);
   EXPECT_EQ(reply_at(1900ms, 2), Reply::pending);
-  EXPECT_FALSE(inquiry_.settled());
+  EXPECT_FALSE(inquiry_.is_complete());
   EXPECT_EQ(reply_at(2100ms, 2), Reply::silent);
-  EXPECT_TRUE(inquiry_.settled());
+  EXPECT_TRUE(inquiry_.is_complete());
 }
 
 TEST_F(Inquiries, ASlowStoreOrASlowAnswerGivesTheOthersMoreTime) {
@@ -168,7 +168,7 @@ TEST_F(Inquiries, AnAnswerToAnotherRankDoesNotCount) {
 
 TEST_F(Inquiries, SilenceCountsAnewAfterTheQuestionMayHaveBeenLost) {
   ask(true);
-  inquiry_.note_disturbance();
+  inquiry_.restart_silence_timers();
   EXPECT_EQ(reply_at(5s, 2), Reply::pending);
   send(5s);
   EXPECT_EQ(reply_at(6s, 2), Reply::pending);

@@ -52,7 +52,7 @@ TEST_P(Failures, AnAbortedGroupThrowsTheSameErrorFromEveryCall) {
 
 TEST_P(Failures, ATimeoutNamesTheAbsentRank) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
-  const ProcessGroup own = impatient_group();
+  const ProcessGroup own = short_timeout_group();
   const Buffer data = machine().buffer(Values(10, 1));
   if (rank_ != last_) {
     EXPECT_TRUE(blames<TimeoutError>({last_}, [&] { own.allreduce(data).synchronize(); },
@@ -64,7 +64,7 @@ TEST_P(Failures, ATimeoutNamesTheAbsentRank) {
 
 TEST_P(Failures, AMessageThatNeverComesNamesItsSender) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
-  const ProcessGroup own = impatient_group();
+  const ProcessGroup own = short_timeout_group();
   const Buffer data = machine().buffer(Values(10));
   if (rank_ == 0) {
     EXPECT_TRUE(
@@ -92,14 +92,14 @@ TEST_P(Failures, ARankThatHasLeftIsNamedWithoutATimeout) {
 
 TEST_P(Failures, ARankThatWaitsInASplitGroupIsNotBlamedInItsParent) {
   if (size_ != 3) GTEST_SKIP() << "needs 3 ranks";
-  const ProcessGroup own = impatient_group();
+  const ProcessGroup own = short_timeout_group();
   const std::optional<ProcessGroup> pair = own.split(rank_ == 0 ? 0 : 1);
   if (!pair) FAIL();
   if (rank_ == 0) {
     EXPECT_TRUE(blames<TimeoutError>({2}, [&] { own.barrier(); }));
   } else if (rank_ == 1) {
     // Delay this rank, so that it times out only after rank 0 has queried it.
-    std::this_thread::sleep_for(impatience() / 2);
+    std::this_thread::sleep_for(short_timeout() / 2);
     EXPECT_TRUE(throws<GroupError>([&] { pair->barrier(); }));
   }
   world::barrier();
@@ -109,13 +109,13 @@ TEST_P(Failures, ARankThatWaitsInASplitGroupIsNotBlamedInItsParent) {
 
 TEST_P(Failures, AnExtensionOnTheSlowRankAloneKeepsAllRanksWaiting) {
   if (size_ != 3) GTEST_SKIP() << "it takes seconds, so it runs at 3 ranks only";
-  const ProcessGroup own = impatient_group();
+  const ProcessGroup own = short_timeout_group();
   const std::optional<ProcessGroup> same = own.split(0);
   if (!same) FAIL();
   const Buffer data = machine().buffer({1});
   if (rank_ == last_) {
     const TimeoutExtension extension(own, 1h);
-    std::this_thread::sleep_for(impatience() * 5 / 2);
+    std::this_thread::sleep_for(short_timeout() * 5 / 2);
   }
   same->allreduce(data).wait();
   EXPECT_EQ(machine().read(data), Values{3});
@@ -123,8 +123,8 @@ TEST_P(Failures, AnExtensionOnTheSlowRankAloneKeepsAllRanksWaiting) {
 
 TEST_P(Failures, RepeatedTimeoutExtensionsActAsOneLongOne) {
   if (size_ != 2) GTEST_SKIP() << "it takes seconds, so it runs at 2 ranks only";
-  const ProcessGroup own = impatient_group();
-  const auto until = std::chrono::steady_clock::now() + (impatience() * 3 / 2);
+  const ProcessGroup own = short_timeout_group();
+  const auto until = std::chrono::steady_clock::now() + (short_timeout() * 3 / 2);
   while (rank_ == 1 && std::chrono::steady_clock::now() < until) {
     std::ignore = TimeoutExtension(own, 1h);
     std::this_thread::sleep_for(50ms);
@@ -134,12 +134,12 @@ TEST_P(Failures, RepeatedTimeoutExtensionsActAsOneLongOne) {
 
 TEST_P(Failures, ABarrierUsesItsOwnTimeout) {
   if (size_ != 2) GTEST_SKIP() << "it takes seconds, so it runs at 2 ranks only";
-  const ProcessGroup own = impatient_group();
+  const ProcessGroup own = short_timeout_group();
   EXPECT_TRUE(throws<UsageError>([&] { own.barrier(0s); }, {"positive"}));
-  if (rank_ == 1) std::this_thread::sleep_for(impatience() * 3 / 2);
+  if (rank_ == 1) std::this_thread::sleep_for(short_timeout() * 3 / 2);
   rank_ == 0 ? own.barrier(1h) : own.barrier();
   if (rank_ == 0) {
-    EXPECT_TRUE(blames<TimeoutError>({1}, [&] { own.barrier(impatience() * 3 / 2); }));
+    EXPECT_TRUE(blames<TimeoutError>({1}, [&] { own.barrier(short_timeout() * 3 / 2); }));
   }
   world::barrier();
   own.abort("the test is over");
@@ -180,7 +180,7 @@ TEST_P(Failures, TheCheckNamesMismatchedCollectivesIfOneRankAsksForIt) {
 
 TEST_P(Failures, MismatchedCollectivesAreNamedByDefault) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
-  expect_mismatches_named(impatient_group);
+  expect_mismatches_named(short_timeout_group);
 }
 
 TEST_P(Failures, NcclNamesAMessageOfAnotherTypeOrLength) {
@@ -196,7 +196,7 @@ TEST_P(Failures, NcclNamesAMessageOfAnotherTypeOrLength) {
 // A small MPI broadcast completes on its root without waiting for the other ranks.
 TEST_P(Failures, MpiNeverPairsAMismatchedBroadcastWithALaterOne) {
   if (size_ != 2 || GetParam().nccl) GTEST_SKIP() << "needs 2 ranks, and MPI";
-  const ProcessGroup own = impatient_group();
+  const ProcessGroup own = short_timeout_group();
   const Buffer data = machine().buffer({7});
   if (own.always_deterministic()) {
     // Ranks on one host compare their collectives before they move any data.

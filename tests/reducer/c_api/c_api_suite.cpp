@@ -70,16 +70,16 @@ class FromC : public OnEveryRank {
 
 TEST_P(FromC, ATimeoutExtensionOutlastsTheTimeout) {
   if (size_ != 2) GTEST_SKIP() << "it takes seconds, so it runs at 2 ranks only";
-  impatient_group();
+  short_timeout_group();
   gradsync_group_options options{};
   options.size = sizeof(options);
-  options.timeout_ms = impatience().count();
+  options.timeout_ms = short_timeout().count();
   gradsync_group* own = start(&options);
   gradsync_timeout_extension* extension = nullptr;
   EXPECT_NE(gradsync_timeout_extension_begin(own, 0, &extension), GRADSYNC_OK);
   if (rank_ == 0) {
     EXPECT_EQ(gradsync_timeout_extension_begin(own, 3'600'000, &extension), GRADSYNC_OK);
-    std::this_thread::sleep_for(impatience() * 3 / 2);
+    std::this_thread::sleep_for(short_timeout() * 3 / 2);
   }
   gradsync_timeout_extension_end(extension);
   EXPECT_EQ(gradsync_barrier(own, stream_), GRADSYNC_OK) << gradsync_error_message();

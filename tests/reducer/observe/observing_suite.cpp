@@ -149,7 +149,9 @@ TEST_P(Observing, ReducersLiveSideBySideAndAreReplacedWithoutALeak) {
     std::ifstream maps("/proc/self/maps");
     std::ptrdiff_t count = 0;
     for (std::string line; std::getline(maps, line);)
-      count += line.find("/dev/shm/gradsync") != std::string::npos ? 1 : 0;
+      count += line.find("/dev/shm/gradsync") != std::string::npos || line.find("/memfd:gradsync") != std::string::npos
+                   ? 1
+                   : 0;
     for (const char* folder : {"/proc/self/fd", "/proc/self/task"})
       count += std::distance(std::filesystem::directory_iterator(folder), {});
     return count;

@@ -18,12 +18,12 @@ class TwoPhaseReduction final : public detail::BucketReduction {
   detail::Ticket launch(const detail::BucketLaunch& bucket) override {
     namespace op = detail::op;
     const detail::Context& context = backend_.context();
-    const std::vector<Buffer> homes = homes_of(bucket.index);
-    const DType dtype = homes[0].dtype;
-    op::ReduceScatter scatter{{dtype, homes, arithmetic_, bucket.weights}, detail::Partition::shards};
-    for (const Buffer& home : homes) {
+    const std::vector<Buffer> buffers = buffers_of(bucket.index);
+    const DType dtype = buffers[0].dtype;
+    op::ReduceScatter scatter{{dtype, buffers, arithmetic_, bucket.weights}, detail::Partition::shards};
+    for (const Buffer& buffer : buffers) {
       scatter.outputs.push_back(
-          detail::Slice::of(home, static_cast<std::size_t>(context.size), static_cast<std::size_t>(context.rank)));
+          detail::Slice::of(buffer, static_cast<std::size_t>(context.size), static_cast<std::size_t>(context.rank)));
     }
     const auto submit = [&](auto body) {
       return backend_.submit({bucket.label, context.device, std::move(body), bucket.timing, bucket.captured});
@@ -31,20 +31,21 @@ class TwoPhaseReduction final : public detail::BucketReduction {
     submit(op::Compute{dtype, {.loads = bucket.copies.loads}});
     submit(scatter);
     submit(op::Compute{.run = [&calls = hook_calls_](detail::LocalWork& /*work*/) { ++calls; }});
-    submit(op::AllgatherShards{dtype, homes});
+    submit(op::AllgatherShards{dtype, buffers});
     return submit(op::Compute{dtype, {.stores = bucket.copies.stores}});
   }
 
   [[nodiscard]] std::size_t wire_bytes(std::size_t index) const override {
-    const std::vector<Buffer> homes = homes_of(index);
-    return detail::total_count(homes) * size_of(homes[0].dtype);
+    const std::vector<Buffer> buffers = buffers_of(index);
+    return detail::total_count(buffers) * size_of(buffers[0].dtype);
   }
 
  private:
-  [[nodiscard]] std::vector<Buffer> homes_of(std::size_t index) const {
-    std::vector<Buffer> homes;
-    for (const ParameterId id : plan_.buckets[index].parameters) homes.push_back(test::as_buffer(store_.home(id)));
-    return homes;
+  [[nodiscard]] std::vector<Buffer> buffers_of(std::size_t index) const {
+    std::vector<Buffer> buffers;
+    for (const ParameterId id : plan_.buckets[index].parameters)
+      buffers.push_back(test::as_buffer(store_.buffer_of(id)));
+    return buffers;
   }
 
   detail::Backend& backend_;

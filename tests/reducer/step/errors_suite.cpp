@@ -29,7 +29,7 @@ TEST_P(Errors, OneRanksMistakeReachesAllAndNobodyGetsAResult) {
 TEST_P(Errors, ATimeoutNamesTheRankTheStepAndTheParameter) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   for (const bool begun : {true, false}) {
-    Backward backward(impatient_group(), machine(), parameters_of({4, 4, 4, 4}), {.first_bucket_bytes = 1});
+    Backward backward(short_timeout_group(), machine(), parameters_of({4, 4, 4, 4}), {.first_bucket_bytes = 1});
     backward.pass(1).synchronize();
     const std::string straggler = "rank " + std::to_string(size_ - 1);
     const std::string message = begun ? "in bucket 1: " + straggler + " has not marked \"p1\" ready (and 1 more)"

@@ -135,7 +135,7 @@ TEST_P(NcclGraphs, CallsThatNeedTheHostAreRejectedAndLeaveTheCaptureValid) {
 
 TEST_P(NcclGraphs, AReplayThatAPeerNeverJoinsTimesOut) {
   if (size_ != 2) GTEST_SKIP() << "it takes seconds, so it runs at 2 ranks only";
-  const ProcessGroup own = impatient_group();
+  const ProcessGroup own = short_timeout_group();
   const Buffer buffer = machine().buffer(Values(100));
   own.allreduce(buffer).synchronize();
   const CapturedGraph graph(stream(), [&] { own.allreduce(buffer).wait(); });

@@ -93,7 +93,7 @@ TEST_P(SharedOrder, TwoReducersInMismatchedOrderNeverGetEachOthersData) {
 
 TEST_P(SharedOrder, ACollectiveAndABucketInMismatchedOrderAreNamed) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
-  const ProcessGroup own = impatient_group();
+  const ProcessGroup own = short_timeout_group();
   Backward backward = one_bucket_per_layer(own, {});
   const Buffer statistics = machine().buffer(Values(50));
   backward.pass(0).synchronize();

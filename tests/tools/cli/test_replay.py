@@ -29,7 +29,7 @@ class RealTraces(CommandTest):
         self.assertEqual(elements, [2_049_000, 7_875_584, 6_563_840, 6_637_568, 2_431_040])
         self.assertEqual(report["gradient_bytes"], 4 * sum(elements))
 
-    def test_pretend_hosts(self):
+    def test_simulated_hosts(self):
         words = [PROGRAM, "replay", str(TRACES / "densenet121.jsonl"), "--backend", "mpi", "--compute", "none"]
         hosts = [["-n", "2", "env", f"GRADSYNC_HOST_ID={host}", "GRADSYNC_LOG=info", *words] for host in "ab"]
         command = ["mpirun", *hosts[0], ":", *hosts[1]]

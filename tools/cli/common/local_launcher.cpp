@@ -140,7 +140,7 @@ int launch_with_store(Job& job, int ranks, const std::vector<std::string>& comma
 
 int launch_ranks(int ranks, Backend backend, const std::vector<std::string>& arguments, int output) {
   // Under another launcher such as torchrun, each of its processes would start a separate job here.
-  detail::reject_to_run_alone({});
+  detail::reject_running_alone({});
   std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe")};
   command.insert(command.end(), arguments.begin(), arguments.end());
   if (isatty(STDERR_FILENO) != 0) setenv(kTerminalVariable, "1", 1);

@@ -54,13 +54,13 @@ struct Placement {
 };
 
 Placement start_mpi(const JobOptions& options) {
-  if (detail::mpi_world_will_be_one()) detail::reject_to_run_alone({});
+  if (detail::mpi_world_will_be_one()) detail::reject_running_alone({});
   const auto watch = exit_on_timeout("MPI's start-up", options.timeout);
   int provided = 0;
   int world_size = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
   MPI_Comm_size(MPI_COMM_WORLD, &world_size);
-  if (world_size == 1) detail::reject_to_run_alone({});
+  if (world_size == 1) detail::reject_running_alone({});
   if (options.ranks.value_or(world_size) != world_size) {
     throw BadInput(
         fmt::format("this asks for {} ranks, but the launcher started {}", options.ranks.value_or(0), world_size));

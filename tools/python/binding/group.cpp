@@ -60,7 +60,7 @@ void start_mpi(std::optional<int> communicator, const std::optional<std::string>
   int initialized = 0;
   MPI_Initialized(&initialized);
   // Check before MPI_Init if possible, because MPI_Init aborts the process under some launchers.
-  if (initialized == 0 && detail::mpi_world_will_be_one()) detail::reject_to_run_alone({}, evidence);
+  if (initialized == 0 && detail::mpi_world_will_be_one()) detail::reject_running_alone({}, evidence);
   if (!communicator) MpiLifetime::get().start(std::chrono::milliseconds(limit_ms));
 
   int finalized = 0;
@@ -69,7 +69,7 @@ void start_mpi(std::optional<int> communicator, const std::optional<std::string>
   if (initialized == 0 || finalized != 0) return;
   int world_size = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &world_size);
-  if (world_size == 1 && communicator_of(communicator) != MPI_COMM_SELF) detail::reject_to_run_alone({}, evidence);
+  if (world_size == 1 && communicator_of(communicator) != MPI_COMM_SELF) detail::reject_running_alone({}, evidence);
 }
 #endif
 
