@@ -9,8 +9,8 @@
 
 namespace gradsync::kernels {
 
-/// Calls `visit(element, index)` for a thread's part of a tile. Runs count from the first element, whatever its
-/// alignment, so the order depends on the count alone.
+/// Calls `visit(element, index)` for a thread's part of a tile. The 128-bit runs start at element 0, whatever its
+/// alignment, so the order of the visits depends only on the number of elements.
 template <class T, class Visit>
 GRADSYNC_ANYWHERE void read_tile(const Segment& segment, std::size_t tile, std::size_t thread, Visit visit) {
   constexpr std::size_t kLanes = kVectorBytes / sizeof(T);

@@ -5,7 +5,6 @@
 #include "comm/device/current_stream.hpp"
 #include "reducer/reducer_core.hpp"
 #include "reducer/reduction/allgather_shards.hpp"
-#include "reducer/reduction/dense_reduction.hpp"
 
 namespace gradsync {
 namespace {
@@ -21,9 +20,7 @@ namespace {
 }  // namespace
 
 Reducer::Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options)
-    : Reducer(detail::ReducerAccess::make(group, std::move(parameters), options, [](auto&... parts) {
-        return std::make_unique<detail::DenseReduction>(parts...);
-      })) {}
+    : Reducer(detail::ReducerAccess::make(group, std::move(parameters), options, {})) {}
 Reducer::Reducer(std::shared_ptr<detail::ReducerCore> core) : core_(std::move(core)) {}
 Reducer::~Reducer() = default;
 Reducer::Reducer(Reducer&& other) noexcept = default;

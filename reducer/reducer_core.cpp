@@ -3,6 +3,7 @@
 #include "comm/base/reject.hpp"
 #include "comm/group/submit.hpp"
 #include "reducer/buckets/bucketing.hpp"
+#include "reducer/reduction/dense_reduction.hpp"
 
 namespace gradsync::detail {
 namespace {
@@ -37,10 +38,11 @@ ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, Red
       options(checked(std::move(given), table, parent)),
       backend(parent.duplicate({"making a Reducer"})),
       setup_check(*backend, table, options),
-      store(*backend, table, options),
+      store(*backend, table, options, !make_reduction),
       rebuilder(*backend, table, options),
       collectives(*backend, table, store, options),
-      reduction(make_reduction(*backend, store, options)),
+      reduction(make_reduction ? make_reduction(*backend, store, options)
+                               : std::make_unique<DenseReduction>(*backend, store, options)),
       timer(options.record_timings ? std::make_unique<StepTimer>(backend->context(), table, *reduction) : nullptr),
       recorder(options.trace_folder.empty()
                    ? nullptr

@@ -28,7 +28,7 @@ class ReducerCore {
 };
 
 struct ReducerAccess {
-  /// Makes a Reducer that reduces its buckets in another way than the options would choose.
+  /// Makes a Reducer. If `make_reduction` is given, it takes the place of the reduction that the options would choose.
   static Reducer make(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options,
                       const MakeReduction& make_reduction);
   /// Null if the Reducer has been moved from.

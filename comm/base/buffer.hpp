@@ -15,7 +15,7 @@ namespace gradsync::detail {
 using kernels::Segment;
 
 constexpr bool is_floating(DType dtype) { return dtype <= DType::bf16; }
-/// The type in which sums of `dtype` are formed.
+/// Returns f32 for the 16-bit floating-point types, and otherwise the type itself.
 constexpr DType wide_type(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16 ? DType::f32 : dtype; }
 constexpr std::size_t ceil_div(std::size_t value, std::size_t unit) { return (value + unit - 1) / unit; }
 constexpr std::size_t round_up(std::size_t value, std::size_t unit) { return ceil_div(value, unit) * unit; }

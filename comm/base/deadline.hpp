@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <functional>
-#include <utility>
 
 #include "comm/base/clock.hpp"
 

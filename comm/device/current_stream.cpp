@@ -1,7 +1,6 @@
 #include "comm/device/current_stream.hpp"
 
 #include <algorithm>
-#include <utility>
 
 namespace gradsync {
 

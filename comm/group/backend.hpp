@@ -49,7 +49,7 @@ struct Capabilities {
 struct Order {
   /// Held while an operation is being submitted.
   std::mutex mutex;
-  /// How many operations that involve other ranks have been submitted, without the step tokens.
+  /// How many collectives, sends and receives have been submitted, not counting step tokens.
   std::atomic<std::uint64_t> collectives = 0;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <utility>
 #include <variant>
@@ -45,10 +46,25 @@ struct Allreduce : Reduction {};
 
 /// Each rank receives the reduction of its own part of `buffers[i]` in `outputs[i]`. With `Partition::shards` the
 /// outputs must be those parts, and the rest of the buffers is overwritten. With `Partition::blocks` the buffers are
-/// only read, and `copies` is empty.
+/// only read, may have any types whatever `dtype` is, and have no `copies`.
 struct ReduceScatter : Reduction {
   Partition partition = Partition::blocks;
   std::vector<Buffer> outputs{};
+
+  /// Calls `visit` with a reduce-scatter of the buffers of each type in turn.
+  template <class Visit>
+  void for_each_type(Visit visit) const {
+    if (std::ranges::all_of(buffers, [&](const Buffer& buffer) { return buffer.dtype == dtype; })) return visit(*this);
+    std::map<DType, ReduceScatter> parts;
+    for (std::size_t i = 0; i < buffers.size(); ++i) {
+      ReduceScatter& part = parts[buffers[i].dtype];
+      part.dtype = buffers[i].dtype;
+      part.arithmetic = arithmetic;
+      part.buffers.push_back(buffers[i]);
+      part.outputs.push_back(outputs[i]);
+    }
+    for (const auto& [type, part] : parts) visit(part);
+  }
 };
 
 /// Gives all ranks each other's shards of `buffers`, in place.
@@ -131,6 +147,8 @@ struct Operation {
   /// Whether nothing reads its results before the step's token, so that the backend may put off unpacking them.
   /// Not even a later `op::Compute` may then read or write its buffers.
   bool until_token = false;
+  /// Whether the user chose its buffers in a call of the API, so that nothing has compared them across ranks yet.
+  bool from_user = false;
 
   template <class Body>
   [[nodiscard]] bool is() const {

@@ -75,19 +75,6 @@ detail::Arithmetic checked_arithmetic(const char* call, BufferList buffers, cons
   return arithmetic;
 }
 
-/// A backend reduces one type at a time, so this calls `submit(first, last)` for each run of buffers of one type.
-/// Operations finish in order, so the last run's `Work` stands for all.
-template <class Submit>
-Work for_each_type(BufferList buffers, Submit submit) {
-  Work work;
-  for (const Buffer* first = buffers.begin(); first != buffers.end();) {
-    const Buffer* last = std::find_if(first, buffers.end(), [&](const Buffer& b) { return b.dtype != first->dtype; });
-    work = submit(first, last);
-    first = last;
-  }
-  return work;
-}
-
 }  // namespace
 
 void Work::wait(const StreamOptions& options) const {
@@ -121,27 +108,26 @@ bool ProcessGroup::always_deterministic() const { return backend_->capabilities(
 Work ProcessGroup::allreduce(BufferList buffers, const ReduceOptions& options) const {
   Operation operation = checked_operation(*backend_, "allreduce", {}, buffers);
   const auto arithmetic = checked_arithmetic("allreduce", buffers, options);
-  return for_each_type(buffers, [&](const Buffer* first, const Buffer* last) {
-    operation.body = op::Allreduce{{first->dtype, {first, last}, arithmetic}};
-    return submit_after(backend_, operation, options.stream);
-  });
+  // A backend allreduces one type at a time. Operations finish in order, so the last one's `Work` stands for all.
+  Work work;
+  for (const Buffer* first = buffers.begin(); first != buffers.end();) {
+    const Buffer* last = std::find_if(first, buffers.end(), [&](const Buffer& b) { return b.dtype != first->dtype; });
+    operation.body.emplace<op::Allreduce>(op::Reduction{first->dtype, {first, last}, arithmetic});
+    work = submit_after(backend_, operation, options.stream);
+    first = last;
+  }
+  return work;
 }
 
 Work ProcessGroup::reduce_scatter(BufferList inputs, BufferList outputs, const ReduceOptions& options) const {
   Operation operation = checked_operation(*backend_, "reduce_scatter", inputs, outputs);
   check_pairs("reduce_scatter", inputs, outputs, Blocks::in_inputs, backend_->context());
   const auto arithmetic = checked_arithmetic("reduce_scatter", outputs, options);
-  // The ranks compare an empty list too.
-  if (inputs.begin() == inputs.end()) {
-    operation.body = op::ReduceScatter{{.arithmetic = arithmetic}};
-    return submit_after(backend_, operation, options.stream);
-  }
-  return for_each_type(inputs, [&](const Buffer* first, const Buffer* last) {
-    const Buffer* output = outputs.begin() + (first - inputs.begin());
-    operation.body = op::ReduceScatter{
-        {first->dtype, {first, last}, arithmetic}, detail::Partition::blocks, {output, output + (last - first)}};
-    return submit_after(backend_, operation, options.stream);
-  });
+  auto& scatter = operation.body.emplace<op::ReduceScatter>();
+  scatter.buffers = to_vector(inputs);
+  scatter.outputs = to_vector(outputs);
+  scatter.arithmetic = arithmetic;
+  return submit_after(backend_, operation, options.stream);
 }
 
 Work ProcessGroup::broadcast(BufferList buffers, int root, const StreamOptions& options) const {

@@ -58,10 +58,10 @@ std::optional<Divergence> ReplicaCheck::compare(std::span<const Buffer> buffers,
   auto* const digests = static_cast<std::uint64_t*>(digests_.get());
   for (std::size_t first = 0; first < buffers.size(); first += kMostDigests) {
     const auto batch = buffers.subspan(first, std::min(kMostDigests, buffers.size() - first));
-    const auto digest = [digests, inputs = std::vector(batch.begin(), batch.end())](LocalWork& work) {
-      work.digest(inputs, digests);
-    };
-    backend_.synchronize(backend_.submit({kComparing, device, op::Compute{.run = digest}}));
+    Operation operation{kComparing, device};
+    std::get<op::Compute>(operation.body).run =
+        [digests, inputs = std::vector(batch.begin(), batch.end())](LocalWork& work) { work.digest(inputs, digests); };
+    backend_.synchronize(backend_.submit(operation));
     const std::span<const std::uint64_t> own(digests, batch.size());
     if (const auto index = first_difference(own)) return Divergence{first + *index, minority_ranks(own[*index])};
   }

@@ -20,7 +20,7 @@ void check_apart(const char* call, std::vector<Buffer> written) {
 
 Operation checked_operation(const Backend& backend, const char* call, Buffers read, Buffers written) {
   backend.require_own(call);
-  Operation operation{.label = {call}, .device = backend.context().device};
+  Operation operation{.label = {call}, .device = backend.context().device, .from_user = true};
   std::optional<Device> device;
   for (const Buffers list : {read, written}) {
     for (const Buffer& buffer : list) {

@@ -158,11 +158,7 @@ void Allreduce::flat(const Task& task) {
   Concatenation data(task.buffers);
   for (std::size_t begin = 0; begin < task.count; begin += per_round) {
     const std::size_t count = std::min(per_round, task.count - begin);
-    // A round that lies within a single buffer is sent from there, without packing.
-    std::byte* round = nullptr;
-    data.for_each(begin, count, [&](const Buffer& piece, std::size_t) {
-      if (piece.count == count && !task.narrowed) round = bytes_of(piece);
-    });
+    std::byte* round = find_contiguous(data, begin, count, dtype);
     const bool packs = round == nullptr;
     if (packs) gather(data, begin, count, round = at_least(outgoing_, count * size_of(dtype)), dtype);
     by_messages(task, all_ranks_, static_cast<std::size_t>(transport_.rank()), {round, count, dtype}, round);

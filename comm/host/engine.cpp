@@ -114,11 +114,10 @@ void Engine::run(const op::Allreduce& allreduce, const Task& task) {
 
 void Engine::run(const op::ReduceScatter& scatter, const Task& task) {
   task.local.copy(scatter.copies.loads, scatter.dtype);
-  if (task.staging == nullptr) {
-    shard_exchange_.reduce_scatter(scatter.buffers, scatter.partition, scatter.outputs, scatter, task.wait);
-  } else {
-    task.staging->run(scatter, shard_exchange_, task.wait);
-  }
+  scatter.for_each_type([&](const op::ReduceScatter& part) {
+    if (task.staging != nullptr) return task.staging->run(part, shard_exchange_, task.wait);
+    shard_exchange_.reduce_scatter(part.buffers, part.partition, part.outputs, part, task.wait);
+  });
   task.local.copy(scatter.copies.stores, scatter.dtype);
 }
 

@@ -21,6 +21,15 @@ inline void scatter(std::byte* from, DType wire, Concatenation& data, std::size_
   });
 }
 
+/// Returns where the elements [begin, begin + count) of `data` are, if they lie in one buffer of type `wire`, or null.
+inline std::byte* find_contiguous(Concatenation& data, std::size_t begin, std::size_t count, DType wire) {
+  std::byte* found = nullptr;
+  data.for_each(begin, count, [&](const Buffer& piece, std::size_t /*offset*/) {
+    if (piece.count == count && piece.dtype == wire) found = bytes_of(piece);
+  });
+  return found;
+}
+
 /// Translates `operation` into the host kernel's `Reduction`, leaving its pointers and count unset.
 inline Reduction reduce_params(const op::Reduction& operation, std::size_t ranks) {
   const Arithmetic& arithmetic = operation.arithmetic;

@@ -80,14 +80,20 @@ void ShardExchange::reduce_chunked(const Reduction& params, std::span<const Buff
   const DType wire = params.from;
   const std::size_t width = size_of(wire);
   const std::size_t most = slot_bytes_ / width;
-  for (std::size_t begin = 0; begin < shards_.longest(); begin += most) {
+  // Even an empty operation has one round, so that a rank with mismatched counts does not succeed alone.
+  for (std::size_t begin = 0; begin == 0 || begin < shards_.longest(); begin += most) {
     if (begin > 0) await_readers(wait);
     const auto count = [&](std::size_t owner) { return shards_.count(owner, begin, most); };
+    const auto pack = [&](std::size_t owner) {
+      gather(shards_.of(owner), begin, count(owner), send_slot(owner), wire);
+      return send_slot(owner);
+    };
     for (std::size_t owner = 0; owner < ranks_; ++owner) {
-      if (owner != self_ || wire != dtype) gather(shards_.of(owner), begin, count(owner), send_slot(owner), wire);
+      if (owner == self_ ? wire != dtype : shm_ != nullptr) pack(owner);
     }
     exchange(wait, [&](std::size_t peer) {
-      transport_.send(send_slot(peer), count(peer) * width, static_cast<int>(peer));
+      const std::byte* in_place = find_contiguous(shards_.of(peer), begin, count(peer), wire);
+      transport_.send(in_place != nullptr ? in_place : pack(peer), count(peer) * width, static_cast<int>(peer));
       transport_.recv(recv_slot(peer, self_), count(self_) * width, static_cast<int>(peer));
     });
     for_each_own(outputs, begin, most, [&](const Buffer& terms, void* output, std::size_t offset) {

@@ -3,6 +3,8 @@
 #include <pthread.h>
 
 #include <cfenv>
+#include <condition_variable>
+#include <list>
 #include <map>
 
 namespace gradsync::detail::host {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <condition_variable>
-#include <list>
 #include <memory>
 #include <mutex>
 #include <thread>

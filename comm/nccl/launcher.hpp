@@ -48,7 +48,9 @@ class Launcher {
   void dispatch(const Operation& operation, const Options& options, const Label& label);
   void run(const op::Compute& compute);
   void run(const op::Allreduce& allreduce) { reductions_.launch(allreduce, options_.avoid_avg); }
-  void run(const op::ReduceScatter& scatter) { reductions_.launch(scatter, options_.avoid_avg); }
+  void run(const op::ReduceScatter& scatter) {
+    scatter.for_each_type([&](const op::ReduceScatter& part) { reductions_.launch(part, options_.avoid_avg); });
+  }
   void run(const op::AllgatherShards& gather);
   void run(const op::Allgather& gather);
   void run(const op::Alltoall& exchange);

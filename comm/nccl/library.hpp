@@ -50,7 +50,7 @@ bool can_connect_ahead();
 /// Makes NCCL pick its algorithms for the collectives among `calls` and connect for them, and launches nothing.
 void connect_group(std::span<const Call> calls, ncclComm_t handle, cudaStream_t stream);
 
-/// Whether the functions below exist, and kernels that work on a window can be aborted.
+/// Whether NCCL has the symmetric-window calls below, and can abort kernels that use such a window.
 bool has_usable_windows();
 void* allocate_for_window(std::size_t size_bytes);
 void free_for_window(void* data);

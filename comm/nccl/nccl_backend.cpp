@@ -236,9 +236,9 @@ class NcclBackend final : public Backend {
     return *graphs_;
   }
 
-  /// Whether the user chose the operation's buffers, so that neither `SetupCheck` nor the step's token covers it.
+  /// Whether the operation is outside a step, so that neither `SetupCheck` nor the step's token covers it.
   [[nodiscard]] bool from_user(const Operation& operation) const {
-    return context().comm_id == 0 || operation.is<op::AllgatherShards>();
+    return context().comm_id == 0 || operation.from_user;
   }
 
   // NCCL picks the symmetric kernels by this rank's buffers alone, and they use this rank's offsets in every rank's

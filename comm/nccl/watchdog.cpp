@@ -195,8 +195,8 @@ void Watchdog::abort() {
   if (busy) {
     // The application may be blocked on a stream, and hear of the error only at its next call.
     context_.log.warn("aborting NCCL: {}", context_.failure->report().message);
-    // An aborted kernel may pass corrupted data on as it exits, and so let the others' kernels finish. Their tokens
-    // catch that, but only this rank's report tells them the cause, so it should arrive first.
+    // Aborting can let the other ranks' kernels finish with corrupted data. Their token check then fails without
+    // knowing why, so this rank's error should reach them before the abort.
     context_.failure->wait_until_propagated();
   }
 

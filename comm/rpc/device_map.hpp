@@ -11,7 +11,7 @@
 
 namespace gradsync::detail::remote {
 
-/// Rejects a map that has a device twice on one side.
+/// Rejects a map that is too long, has an invalid target, or has a device twice as a source or as a target.
 inline void require_reversible(const rpc::DeviceMap& map) {
   constexpr std::size_t kMaxPairs = 256;
   if (map.size() > kMaxPairs) reject("a device map has {} pairs, more than the limit of {}", map.size(), kMaxPairs);

@@ -20,7 +20,6 @@
 #include <list>
 #include <map>
 #include <mutex>
-#include <tuple>
 
 #include "comm/base/buffer.hpp"
 #include "comm/bootstrap/mpi/before_finalize.hpp"

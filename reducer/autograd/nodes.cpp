@@ -1,7 +1,5 @@
 #include "reducer/autograd/nodes.hpp"
 
-#include <fmt/format.h>
-
 #include <map>
 
 #include "comm/base/buffer.hpp"
@@ -46,9 +44,10 @@ namespace detail::remote {
 // A Reducer knows nothing of autograd, so its nodes are cached here. A later call drops those of destroyed Reducers.
 std::shared_ptr<ReducerNode> ReducerNode::of(const std::shared_ptr<ReducerCore>& reducer, ParameterId id,
                                              const Gradient& held) {
+  using Nodes = std::map<ParameterId, std::shared_ptr<ReducerNode>>;
   static std::mutex mutex;
-  static std::map<std::weak_ptr<ReducerCore>, std::map<ParameterId, std::shared_ptr<ReducerNode>>, std::owner_less<>>
-      nodes;
+  // It is never destroyed, because a handler's thread may outlive `main`.
+  static auto& nodes = *new std::map<std::weak_ptr<ReducerCore>, Nodes, std::owner_less<>>;
   const std::lock_guard lock(mutex);
   std::erase_if(nodes, [](const auto& entry) { return entry.first.expired(); });
   std::shared_ptr<ReducerNode>& node = nodes[reducer][id];

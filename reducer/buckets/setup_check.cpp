@@ -28,8 +28,13 @@ std::vector<Setting> settings_of(const ParameterTable& table, const ReducerOptio
   add("the version of gradsync", GRADSYNC_VERSION);
   const Overloaded text_of{[](Storage storage) { return name_of(storage); }, [](ReduceOp op) { return name_of(op); },
                            [](std::optional<DType> dtype) { return dtype ? name_of(*dtype) : "none"; },
-                           [](std::integral auto value) { return value; }};
-  for_each_shared_option(options, [&](const char* name, const auto& value) { add(name, text_of(value)); });
+                           [](const std::optional<Plan>& plan) { return plan ? "one given" : "none given"; },
+                           [](const auto& value) { return value; }};
+  for_each_option(options, [&](const std::string& name, const auto& value) {
+    // These may differ from rank to rank. A plan file has been read into `plan`, whose buckets are compared below.
+    if (name == "record_timings" || name == "trace_folder" || name == "plan_file") return;
+    add(name == "plan" ? "the plan" : name, text_of(value));
+  });
   for (ParameterId id = 0; id < table.size(); ++id) {
     const Parameter& parameter = table[id];
     add(fmt::format("parameter {}", id),
@@ -38,7 +43,6 @@ std::vector<Setting> settings_of(const ParameterTable& table, const ReducerOptio
   }
   add(fmt::format("parameter {}", table.size()), "none");
 
-  add("the plan", options.plan ? "one given" : "none given");
   const std::vector<Bucket> buckets = options.plan.value_or(Plan()).buckets;
   for (std::size_t index = 0; index < buckets.size(); ++index) {
     const std::string name = fmt::format("bucket {} of the plan", index);

@@ -44,7 +44,7 @@ class DenseReduction final : public BucketReduction {
                             .copies_only = {.device = context.device, .body = op::Compute{reduction.dtype}},
                             .wire_bytes = total_count(reduction.buffers) * size_of(wire)};
     if (options_.sharded) {
-      // Each gradient is cut into shards by itself, so that no plan changes who owns what.
+      // Each gradient is sharded separately, so the bucket plan never changes which rank owns an element.
       op::ReduceScatter scatter{reduction, Partition::shards};
       for (const Buffer& buffer : reduction.buffers) {
         scatter.outputs.push_back(

@@ -76,7 +76,7 @@ void GradientStore::check(const ParameterTable& table, Storage storage, Device d
   }
 }
 
-GradientStore::GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options)
+GradientStore::GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options, bool dense)
     : options_(options), rank_(backend.context().rank), world_size_(backend.context().size), entries_(table.size()) {
   const Storage storage = options.storage;
   if (storage == Storage::inplace) {
@@ -84,7 +84,7 @@ GradientStore::GradientStore(Backend& backend, const ParameterTable& table, cons
       entries_[id] = {table[id].gradient.value_or(Gradient{}), table.count(id)};
     }
   } else {
-    lay_out_arena(backend, table, memory_for_arena(table, options));
+    lay_out_arena(backend, table, dense ? memory_for_arena(table, options) : Memory::group);
   }
   link_neighbours();
   if (storage == Storage::inplace && backend.context().size > 1) keep_common_links(backend);

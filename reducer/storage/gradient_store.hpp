@@ -49,8 +49,8 @@ class GradientStore {
   static void check(const char* call, const ParameterTable& table, ParameterId id, const Gradient& gradient,
                     Device device);
 
-  /// Collective. The options must outlive it.
-  GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options);
+  /// Collective. The options must outlive it. `dense` says that a `DenseReduction` will reduce the buckets.
+  GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options, bool dense);
 
   [[nodiscard]] const Gradient& buffer_of(ParameterId id) const { return entries_[id].gradient; }
 

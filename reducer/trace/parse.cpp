@@ -1,7 +1,5 @@
 #include "reducer/trace/parse.hpp"
 
-#include <fmt/format.h>
-
 #include <limits>
 #include <unordered_set>
 

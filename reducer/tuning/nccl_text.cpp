@@ -28,8 +28,8 @@ std::optional<int> index_in(const std::string& word) {
   return std::stoi(word);
 }
 
-/// nccl-tests rounds to two decimals where there is room. A number with fewer may have been truncated, so its error is
-/// a whole unit of its last digit.
+/// With two or more decimals, nccl-tests has rounded, so the error is half a unit of the last digit. With fewer, it may
+/// have truncated, so the error is a whole unit.
 std::optional<PrintedNumber> parse_printed_number(std::string_view word) {
   if (word == "N/A") return PrintedNumber();
   double value = 0;

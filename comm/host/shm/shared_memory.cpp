@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdint>
 #include <random>
 
 #include "comm/host/shm/shared_file.hpp"

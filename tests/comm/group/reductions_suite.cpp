@@ -122,6 +122,25 @@ TEST_P(Reductions, ReduceScatter) {
   }
 }
 
+TEST_P(Reductions, ReduceScatterOfAListOfMixedTypes) {
+  constexpr std::size_t kCount = 700;
+  std::vector<Buffer> inputs;
+  std::vector<Buffer> outputs;
+  std::vector<std::vector<Values>> own_terms;
+  for (const DType dtype : {DType::f32, DType::f16, DType::f32, DType::bf16, DType::f16}) {
+    std::vector<Values>& all = own_terms.emplace_back(terms(inputs.size(), kCount * ranks_, dtype));
+    inputs.push_back(machine().buffer(all[self_], dtype));
+    outputs.push_back(machine().buffer(Values(kCount), dtype));
+    for (Values& term : all) term = Values(&term[self_ * kCount], &term[self_ * kCount] + kCount);
+  }
+  const ReduceOptions mean{.op = ReduceOp::mean};
+  group().reduce_scatter(inputs, outputs, mean).wait();
+  group().reduce_scatter(std::vector<Buffer>(), std::vector<Buffer>()).wait();
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    EXPECT_TRUE(is_reduction(machine().read(outputs[i]), own_terms[i], outputs[i].dtype, mean, exact())) << i;
+  }
+}
+
 GRADSYNC_RUN_ON(Reductions, all_setups());
 
 }  // namespace

@@ -183,6 +183,18 @@ TEST_P(Failures, MismatchedCollectivesAreNamedByDefault) {
   expect_mismatches_named(short_timeout_group);
 }
 
+TEST_P(Failures, AReduceScatterOfAShorterListFailsOnThatRankToo) {
+  if (size_ != 2) GTEST_SKIP() << "needs 2 ranks";
+  for (const std::size_t shorter : {0U, 1U}) {
+    const ProcessGroup own = short_timeout_group();
+    std::vector inputs{machine().buffer(Values(8)), machine().buffer(Values(8), DType::f16)};
+    std::vector outputs{machine().buffer(Values(4)), machine().buffer(Values(4), DType::f16)};
+    inputs.resize(rank_ == 0 ? shorter : 2);
+    outputs.resize(inputs.size());
+    EXPECT_TRUE(throws<GroupError>([&] { own.reduce_scatter(inputs, outputs).synchronize(); }, {"reduce_scatter"}));
+  }
+}
+
 TEST_P(Failures, NcclNamesAMessageOfAnotherTypeOrLength) {
   if (size_ != 2 || !GetParam().nccl) GTEST_SKIP() << "needs 2 ranks, and NCCL";
   for (const Buffer& sent : {machine().buffer(Values(8), DType::i32), machine().buffer(Values(7))}) {

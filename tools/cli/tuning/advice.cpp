@@ -107,8 +107,7 @@ Advice advise(const Trace& trace, const Findings& findings, const Plan& plan, co
   if (findings.reordered_across_steps + findings.reordered_across_ranks > 0) {
     advice.emplace_back(
         "The hooks do not always fire in one order. That is safe, but buckets are launched in the order of rank 0's "
-        "first "
-        "step, so a full one may wait. `gradsync tune` plans from all steps and ranks.");
+        "first step, so a full one may wait. `gradsync tune` plans from all steps and ranks.");
   }
   return advice;
 }
