@@ -15,19 +15,18 @@ comm_sources = files(
   'base/background_call.cpp', 'base/buffer.cpp', 'base/clock.cpp', 'base/deadline.cpp', 'base/fork.cpp', 'base/log.cpp',
   'base/profiler_range.cpp',
   'device/current_stream.cpp', 'device/device_checks.cpp', 'device/host/memory.cpp', 'device/stopwatch.cpp',
-  'health/context.cpp', 'health/failure.cpp', 'health/flight_recorder.cpp', 'health/inquiry.cpp', 'health/messages.cpp',
-  'health/monitor.cpp', 'health/side_protocol.cpp', 'health/signature.cpp', 'health/verdict.cpp',
+  'health/failure.cpp', 'health/flight_recorder.cpp', 'health/inquiry.cpp', 'health/messages.cpp',
+  'health/monitor.cpp', 'health/side_protocol.cpp', 'health/verdict.cpp',
   'bootstrap/store.cpp', 'bootstrap/store_channel.cpp', 'bootstrap/store_rendezvous.cpp',
-  'group/backend.cpp', 'group/process_group.cpp', 'group/replica_check.cpp', 'group/submit.cpp',
+  'group/backend.cpp', 'group/process_group.cpp', 'group/submit.cpp',
 )
 if has_cuda
   comm_sources += files('device/cuda/kernel_calls.cpp', 'device/cuda/runtime.cpp')
 endif
 if has_nccl
   comm_sources += files(
-    'nccl/checks.cpp', 'nccl/communicator.cpp', 'nccl/graphs.cpp',
-    'nccl/launch_queue.cpp', 'nccl/launcher.cpp', 'nccl/library.cpp', 'nccl/nccl_backend.cpp', 'nccl/packer.cpp',
-    'nccl/pipeline.cpp', 'nccl/reductions.cpp', 'nccl/start.cpp', 'nccl/watchdog.cpp',
+    'nccl/communicator.cpp', 'nccl/launch_queue.cpp', 'nccl/launcher.cpp', 'nccl/library.cpp', 'nccl/nccl_backend.cpp',
+    'nccl/packer.cpp', 'nccl/pipeline.cpp', 'nccl/reductions.cpp', 'nccl/start.cpp', 'nccl/watchdog.cpp',
   )
   comm_sources += has_mpi ? files('nccl/start_from_mpi.cpp') : []
 else
@@ -35,12 +34,12 @@ else
 endif
 if has_mpi
   comm_sources += files(
-    'bootstrap/mpi/checks.cpp', 'bootstrap/mpi/mailbox.cpp', 'bootstrap/mpi/rendezvous.cpp', 'bootstrap/mpi/retire.cpp',
+    'bootstrap/mpi/checks.cpp', 'bootstrap/mpi/rendezvous.cpp', 'bootstrap/mpi/retire.cpp',
     'bootstrap/mpi/side_channel.cpp',
     'host/allreduce.cpp', 'host/device_staging.cpp', 'host/engine.cpp', 'host/host_backend.cpp',
     'host/shard_exchange.cpp', 'host/transport.cpp', 'host/worker.cpp',
     'host/shm/fork_guard.cpp', 'host/shm/shared_file.cpp', 'host/shm/shared_memory.cpp',
-    'host/shm/shm_collectives.cpp', 'host/shm/shm_group.cpp', 'host/shm/zero_loads.cpp',
+    'host/shm/shm_group.cpp', 'host/shm/zero_loads.cpp',
     'host/mpi/mpi_group.cpp', 'host/mpi/mpi_transport.cpp',
   )
   comm_sources += has_cuda ? files('host/device_bridge.cpp') : []
@@ -48,7 +47,7 @@ endif
 if has_rpc
   comm_sources += files(
     'rpc/agent.cpp', 'rpc/client.cpp', 'rpc/core.cpp', 'rpc/device_context.cpp', 'rpc/envelope.cpp',
-    'rpc/handler_threads.cpp', 'rpc/marshaller.cpp', 'rpc/mpi_agent.cpp', 'rpc/mpi_transport.cpp', 'rpc/outbox.cpp',
+    'rpc/handler_threads.cpp', 'rpc/mpi_agent.cpp', 'rpc/mpi_transport.cpp',
     'rpc/server.cpp', 'rpc/termination.cpp',
   )
   comm_sources += has_cuda ? files('rpc/cuda_context.cpp') : []

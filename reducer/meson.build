@@ -5,12 +5,12 @@ public_headers += files('include/gradsync/autograd.hpp', 'include/gradsync/grads
 # What a hook calls comes first, so that it is in one unity file and can be inlined.
 reducer_sources = files(
   'reducer.cpp', 'reducer_core.cpp', 'step.cpp',
-  'step/step_agreement.cpp', 'step/step_runner.cpp',
+  'step/step_runner.cpp',
   'buckets/bucketing.cpp', 'buckets/parameter_table.cpp', 'buckets/plan_file.cpp', 'buckets/setup_check.cpp',
   'storage/gradient_store.cpp',
-  'observe/step_timer.cpp', 'observe/trace_recorder.cpp',
+  'observe/trace_recorder.cpp',
   'c_api/boundary.cpp', 'c_api/group.cpp', 'c_api/reducer.cpp',
-  'files/document.cpp', 'files/json.cpp', 'files/line_reader.cpp',
+  'files/document.cpp', 'files/json.cpp',
   'trace/parse.cpp', 'trace/trace.cpp',
   'tuning/bench_report.cpp', 'tuning/cost.cpp', 'tuning/cost_model_file.cpp', 'tuning/fastest_plan.cpp',
   'tuning/log_tokenizer.cpp', 'tuning/nccl_json.cpp', 'tuning/nccl_placement.cpp', 'tuning/nccl_rows.cpp',

@@ -32,18 +32,6 @@ Backend::Backend(Context context, Capabilities capabilities, const LocalWork& lo
 
 Backend::~Backend() = default;
 
-Label Backend::record(const Operation& operation, const Signature& signature) const {
-  return context_.recorder->note(context_.comm_id, operation.label, signature, is_collective(signature.kind),
-                                 capabilities_.shares_order);
-}
-
-void Backend::count(const Operation& operation) {
-  if (operation.is<op::Compute>() || operation.is<op::StepToken>()) return;
-  if (operation.is<op::Norm>() && context_.size == 1) return;
-  ++collectives_;
-  ++order_->collectives;
-}
-
 void Backend::leave() noexcept {
   // The other ranks have not seen this exception, and would go on waiting for this one.
   if (std::uncaught_exceptions() > exceptions_at_start_) {

@@ -104,8 +104,15 @@ class Backend : public Inheritable, public std::enable_shared_from_this<Backend>
     return context_.or_fail([&] {
       const std::lock_guard lock(order_->mutex);
       const Signature signature = sign();
-      const Ticket ticket = enqueue(signature, record(operation, signature));
-      count(operation);
+      const Label label = context_.recorder->note(context_.comm_id, operation.label, signature,
+                                                  is_collective(signature.kind), capabilities_.shares_order);
+      const Ticket ticket = enqueue(signature, label);
+      const bool uncounted = operation.is<op::Compute>() || operation.is<op::StepToken>() ||
+                             (operation.is<op::Norm>() && context_.size == 1);
+      if (!uncounted) {
+        ++collectives_;
+        ++order_->collectives;
+      }
       return ticket;
     });
   }
@@ -119,9 +126,6 @@ class Backend : public Inheritable, public std::enable_shared_from_this<Backend>
  private:
   friend Access;
   friend ReplicaCheck;
-
-  Label record(const Operation& operation, const Signature& signature) const;
-  void count(const Operation& operation);
 
   Context context_;
   Capabilities capabilities_;

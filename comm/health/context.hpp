@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdlib>
 #include <memory>
 
 #include "comm/base/log.hpp"
@@ -13,9 +14,30 @@ class Monitor;
 /// The state that all parts of one group share. A Reducer has a copy with its own `comm_id`.
 struct Context {
   /// Checks the timeout, and adds what the environment asks for to `diagnostics`.
-  static Context make(int rank, int size, Device device, Timeout timeout, Diagnostics diagnostics);
-  [[nodiscard]] Context for_split(int part_rank, int part_size) const;
-  [[nodiscard]] Context for_new_communicator() const;
+  static Context make(int rank, int size, Device device, Timeout timeout, Diagnostics diagnostics) {
+    const auto variable = [](const char* name) {
+      const char* value = std::getenv(name);
+      return std::string(value == nullptr ? "" : value);
+    };
+    const std::string check = variable("GRADSYNC_CHECK_OPERATIONS");
+    if (!check.empty() && check != "0") diagnostics.check_operations = true;
+    if (diagnostics.flight_record_folder.empty())
+      diagnostics.flight_record_folder = variable("GRADSYNC_FLIGHT_RECORDS");
+    return {rank, size, device, checked_timeout(timeout), std::move(diagnostics)};
+  }
+
+  [[nodiscard]] Context for_split(int part_rank, int part_size) const {
+    auto own = std::make_shared<Failure>(" [ranks as numbered in a split group]", failure->extensions());
+    return {part_rank, part_size, device, timeout, diagnostics, std::move(own), FlightRecorder::make(recorder.get())};
+  }
+
+  [[nodiscard]] Context for_new_communicator() const {
+    Context copy = *this;
+    copy.comm_id = recorder->open_communicator();
+    // A Reducer needs no check of each operation: the ranks compared its parameters and options when they made it.
+    copy.diagnostics.check_operations = false;
+    return copy;
+  }
 
   [[nodiscard]] Wait wait(Label label) const { return {*failure, timeout, label}; }
 

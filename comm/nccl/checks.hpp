@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <memory>
 
+#include "comm/base/hash.hpp"
+#include "comm/health/comparison.hpp"
 #include "comm/nccl/comm_stream.hpp"
 
 namespace gradsync::detail::nccl {
@@ -14,20 +16,55 @@ namespace gradsync::detail::nccl {
 class Checks {
  public:
   /// Allocates on the current device. `signals` points to a `kernels::Signals`.
-  Checks(CommStream& stream, std::shared_ptr<void> signals);
+  Checks(CommStream& stream, std::shared_ptr<void> signals)
+      : stream_(stream),
+        signals_(std::move(signals)),
+        memory_(cuda::allocate_zeroed(sizeof(Memory), stream.context())) {}
 
   // If one of these two fails, its kernel blocks the stream, so that the mismatched operation never runs. Each is an
   // NCCL launch of its own, because NCCL reorders the calls within a group.
 
   /// Collective. Checks that all ranks have the same signature.
-  void compare(const Signature& signature, const Label& label);
+  void compare(const Signature& signature, const Label& label) {
+    kernels::Words* words = &memory().words;
+    const kernels::Words own = comparison_words(signature, stream_.context().rank);
+    cuda::check(kernels::write_words(words, own, signals(), native()), "the comparison kernel");
+    stream_.add({Call::Function::all_reduce, words, words, own.size(), ncclUint64, ncclMax});
+    stream_.launch();
+    cuda::check(kernels::hold_unless_equal({words, own, kComparedBits, label.record, signals()}, native()),
+                "the comparison kernel");
+  }
+
   /// Checks that a send and its recv have the same types and counts.
-  void compare_message(Call::Function function, std::span<const Buffer> buffers, int peer, const Label& label);
+  void compare_message(Call::Function function, std::span<const Buffer> buffers, int peer, const Label& label) {
+    const bool sends = function == Call::Function::send;
+    // Word 0 is a hash of the buffers' types and counts. Word 1, for the error message, is total count << 8 | first
+    // type.
+    kernels::Words own{};
+    for (const Buffer& buffer : buffers) {
+      if (buffer.count == 0) continue;
+      own = {mix(own[0], buffer.dtype, buffer.count),
+             (own[1] == 0 ? static_cast<std::uint64_t>(buffer.dtype) : own[1]) + (buffer.count << 8)};
+    }
+    if (own[1] == 0) return;
+    kernels::Words* words = &memory().words;
+    if (sends) cuda::check(kernels::write_words(words, own, signals(), native()), "the comparison kernel");
+    stream_.add({function, words, words, own.size(), ncclUint64, ncclSum, peer});
+    stream_.launch();
+    if (sends) return;
+    cuda::check(kernels::hold_unless_equal({.seen = words, .expected = own, .id = label.record, .signals = signals()},
+                                           native()),
+                "the comparison kernel");
+  }
 
   /// Collective. Ends a step by summing a token from each rank; see `op::StepToken`. A rank's token is a hash of
   /// `history` and of a counter on the device, or a wrong one if the rank has failed. A rank records its failure before
   /// it aborts, so the total is wrong everywhere if any rank passed on corrupted data or launched other collectives.
-  void check_step(const op::StepToken& token, std::uint64_t history, const Label& label);
+  void check_step(const op::StepToken& token, std::uint64_t history, const Label& label) {
+    sum_tokens(history, token.skip_flag, token.norm, label);
+    stream_.copy(token.gradients, DType::u8, {.only_if = token.skip_flag});
+  }
+
   /// Collective. Runs after a user's collective, and fails unless all ranks were still healthy at its end.
   void confirm(const Label& label) { sum_tokens(0, &memory().skip, nullptr, label); }
 
@@ -40,7 +77,17 @@ class Checks {
     float skip;
   };
 
-  void sum_tokens(std::uint64_t history, float* skip, double* norm, const Label& label);
+  void sum_tokens(std::uint64_t history, float* skip, double* norm, const Label& label) {
+    kernels::StepToken* token = &memory().token;
+    const bool real = !stream_.dry_run();
+    if (real) cuda::check(kernels::make_token(token, history, signals(), native()), "the token kernel");
+    stream_.add({Call::Function::all_reduce, &token->total, &token->total, 1, ncclUint64});
+    stream_.launch();
+    if (!real) return;
+    cuda::check(kernels::check_token({token, stream_.ranks(), skip, norm, label.record, signals()}, native()),
+                "the token kernel");
+  }
+
   [[nodiscard]] Memory& memory() const { return *static_cast<Memory*>(memory_.get()); }
   [[nodiscard]] kernels::Signals* signals() const { return static_cast<kernels::Signals*>(signals_.get()); }
   [[nodiscard]] cudaStream_t native() const { return cuda::native(stream_.view()); }
@@ -51,6 +98,17 @@ class Checks {
 };
 
 /// Explains a failed check from this rank's knowledge alone. `seen` is `Signals::seen`.
-Finding explain_mismatch(const Signature& signature, const kernels::Words& seen, int rank, int size);
+inline Finding explain_mismatch(const Signature& signature, const kernels::Words& seen, int rank, int size) {
+  if (signature.kind == Kind::token) {
+    return {fmt::format("rank {} has skipped it, because another rank has failed or {}", rank, kOrderRule)};
+  }
+  if (signature.kind != Kind::recv) return explain_comparison(signature, seen, rank, size);
+  const std::uint64_t count = seen[1] >> 8;
+  const auto dtype = static_cast<DType>(seen[1]);
+  std::string sent = dtype <= DType::u8 ? fmt::format("{} {} elements", count, name_of(dtype)) : "something else";
+  if (count == signature.count && dtype == signature.dtype) sent += " in other buffers";
+  return {fmt::format("rank {} issued {}, but rank {} sent {}", rank, signature.text(), signature.peer, sent),
+          {std::min(rank, signature.peer), std::max(rank, signature.peer)}};
+}
 
 }  // namespace gradsync::detail::nccl

@@ -13,19 +13,55 @@ class Graphs {
  public:
   /// Uses the current device.
   Graphs(const Context& context, const std::shared_ptr<Communicator>& communicator,
-         const std::shared_ptr<void>& signals, const Tuning& tuning);
+         const std::shared_ptr<void>& signals, const Tuning& tuning)
+      : launcher_(context, communicator, signals, tuning, true),
+        signals_(static_cast<kernels::Signals*>(signals.get())) {}
 
   /// Makes this object's stream join the capture that is running on `stream`.
   void wait_stream(Stream stream) { launcher_.wait_stream(stream); }
-  void launch(const Operation& operation, const Launcher::Options& options, const Wait& wait);
+
+  void launch(const Operation& operation, const Launcher::Options& options, const Wait& wait) {
+    const auto tick = [&](std::uint64_t& counter) {
+      cuda::check(kernels::tick(&counter, cuda::native(launcher_.stream())), "the tick kernel");
+    };
+    leave_marker_in_graph();
+    const bool may_hang = !operation.is<op::Compute>();
+    if (may_hang) tick(signals_->started_in_graphs);
+    launcher_.launch(operation, options, wait);
+    if (may_hang) tick(signals_->ended_in_graphs);
+  }
+
   /// Makes the capturing `stream` wait for the operations launched so far.
-  void make_stream_wait(Stream stream);
+  void make_stream_wait(Stream stream) {
+    event_.record(launcher_.stream());
+    event_.make_stream_wait(stream);
+  }
 
   /// Whether a graph that has any of the operations still exists.
   [[nodiscard]] bool any_alive() const { return marker_.use_count() > 1; }
 
  private:
-  void leave_marker_in_graph();
+  // CUDA destroys a user object once the graph, its executable copies and their launches are all gone.
+  void leave_marker_in_graph() {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    unsigned long long capture = 0;
+    cudaGraph_t graph = nullptr;
+    cuda::check(cudaStreamGetCaptureInfo(cuda::native(launcher_.stream()), &status, &capture, &graph),
+                "cudaStreamGetCaptureInfo");
+    if (status != cudaStreamCaptureStatusActive)
+      throw std::runtime_error("the capture of the CUDA graph has ended or failed");
+    if (any_alive() && *marker_ == capture) return;
+    *marker_ = capture;
+
+    using Marker = decltype(marker_);
+    auto copy = std::make_unique<Marker>(marker_);
+    cudaUserObject_t object = nullptr;
+    const auto destroy = [](void* marker) { delete static_cast<Marker*>(marker); };
+    cuda::check(cudaUserObjectCreate(&object, copy.get(), destroy, 1, cudaUserObjectNoDestructorSync),
+                "cudaUserObjectCreate");
+    std::ignore = copy.release();
+    cuda::check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "cudaGraphRetainUserObject");
+  }
 
   Launcher launcher_;
   cuda::Event event_;

@@ -41,9 +41,8 @@ class BucketRebuilder {
   [[nodiscard]] bool is_final() const { return state_ == State::final; }
   /// Whether `take_new_plan` would wait for the order.
   [[nodiscard]] bool awaits_order() const { return state_ == State::order_in_flight; }
-  /// Returns the rebuilt plan on the first call after the order has been sent, and nothing otherwise.
+  /// Call this only if `awaits_order`. Returns the rebuilt plan, or nothing if rank 0 did not run a whole pass.
   std::optional<Plan> take_new_plan() {
-    if (state_ != State::order_in_flight) return std::nullopt;
     const auto values = exchange_.values<std::int64_t>();
     state_ = values[0] == 1 ? State::final : State::recording;
     if (state_ == State::recording) return std::nullopt;

@@ -1,4 +1,4 @@
-#include "reducer/tuning/nccl_placement.hpp"
+#include "reducer/tuning/nccl_log.hpp"
 
 #include <fmt/format.h>
 

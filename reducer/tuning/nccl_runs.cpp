@@ -5,7 +5,7 @@
 #include <optional>
 #include <utility>
 
-#include "reducer/tuning/nccl_placement.hpp"
+#include "reducer/tuning/nccl_log.hpp"
 
 namespace gradsync::detail::nccl_log {
 namespace {
