@@ -41,6 +41,7 @@ void require_same_capture(const Backend& backend, const char* call, Stream strea
 
 StepRunner::StepRunner(Parts parts)
     : on_device_(!parts.backend.context().device.is_host()),
+      staged_(parts.options.storage == Storage::staged),
       failure_(*parts.backend.context().failure),
       parts_(std::move(parts)),
       window_(parts_.table),
@@ -81,7 +82,7 @@ void StepRunner::fail(std::string_view cause) const {
   failure_.record({fmt::format("step {} failed: rank {} {}", step_, context().rank, cause), {context().rank}});
 }
 
-[[gnu::hot]] void StepRunner::require_pass(const char* call) const {
+void StepRunner::require_pass(const char* call) const {
   if (!in_pass()) reject("{}: no pass is running; call `begin` first", call);
 }
 
@@ -214,23 +215,29 @@ void StepRunner::start_pass(Lock& lock, bool sync, std::optional<Stream> named, 
   throw_failure(lock);
 }
 
-// A layer's backward has emptied the CPU caches by the time its hook fires, so a hook's cost is its cache misses. The
-// functions marked hot are laid out together to reduce them.
-[[gnu::hot]] void StepRunner::mark_ready(ParameterId id, const HookOptions& options) {
-  Lock held = lock_or_throw();
+[[gnu::noinline]] void StepRunner::check_hook(ParameterId id, const HookOptions& options) const {
   const ParameterTable& table = parts_.table;
   table.check_id("mark_ready", id);
   require_pass("mark_ready");
-  if (options.gradient.has_value() != (parts_.options.storage == Storage::staged)) {
+  if (options.gradient.has_value() != staged_) {
     reject("mark_ready: {} was given {} `gradient`, but Storage::staged, and only it, takes one with every hook",
            table.quoted(id), options.gradient ? "a" : "no");
   }
   if (options.gradient) GradientStore::check("mark_ready", table, id, *options.gradient, context().device);
+}
+
+// A layer's backward has emptied the CPU caches by the time its hook fires, so a hook's cost is its cache misses. The
+// functions marked hot are laid out together to reduce them.
+[[gnu::hot]] void StepRunner::mark_ready(ParameterId id, const HookOptions& options) {
+  Lock held = lock_or_throw();
+  if (id >= window_.size() || !in_pass() || staged_ || options.gradient) [[unlikely]]
+    check_hook(id, options);
 
   // Each launch waits for the stream of the pass. Any other stream must be waited for now, while it is known.
   const Stream stream = options.stream.value_or(pass_.stream);
   const bool other_stream = on_device_ && (stream != pass_.stream || is_per_thread(stream));
-  if (other_stream) check_stream("mark_ready", stream);
+  if (other_stream) [[unlikely]]
+    check_stream("mark_ready", stream);
 
   using enum Window::HookResult;
   const Window::HookResult hook = window_.fire(id, options.gradient ? options.gradient->data : nullptr);
@@ -249,11 +256,8 @@ void StepRunner::mark_unused(ParameterId id) {
   if (window_.declare_unused(id)) add_to_bucket(held, id);
 }
 
-[[gnu::hot]] void StepRunner::add_to_bucket(Lock& lock, ParameterId id) {
-  if (!result_.sync) return;
-  const auto full = queue_.fill(id);
-  if (!full) return;
-  for (StepObserver* observer : parts_.observers) observer->bucket_ready(*full);
+[[gnu::noinline]] void StepRunner::bucket_is_full(Lock& lock, std::size_t index) {
+  for (StepObserver* observer : parts_.observers) observer->bucket_ready(index);
   if (pass_.overlap) or_fail(lock, [&] { launch_full_buckets(); });
 }
 
@@ -323,7 +327,7 @@ void StepRunner::submit_after_buckets() {
   result_.last =
       std::max(result_.last, parts_.rebuilder.broadcast_order(window_.order(), contribution().counts(), step_));
   if (!parts_.backend.capabilities().needs_step_token) return;
-  if (parts_.options.storage == Storage::staged) guard.set_results(count, result_of);
+  if (staged_) guard.set_results(count, result_of);
   result_.last = guard.submit(step_, pass_.captured);
   if (!pass_.captured) last_token_ = result_.last;
 }

@@ -138,9 +138,13 @@ class StepRunner : public Inheritable {
   void note_interleaving();
 
   void start_pass(Lock& lock, bool sync, std::optional<Stream> named, const StepAgreement::RankInput& input);
+  void check_hook(ParameterId id, const HookOptions& options) const;
   [[noreturn]] void fail_hook(Lock& lock, ParameterId id, Window::HookResult hook);
   /// Counts `id` as complete in this pass, and launches the buckets that are then due.
-  void add_to_bucket(Lock& lock, ParameterId id);
+  [[gnu::always_inline]] void add_to_bucket(Lock& lock, ParameterId id) {
+    if (const auto full = result_.sync ? queue_.fill(id) : std::nullopt) bucket_is_full(lock, *full);
+  }
+  void bucket_is_full(Lock& lock, std::size_t index);
   BucketLaunch describe_bucket(std::size_t index, const Contribution& contribution);
   void launch_full_buckets();
   void send_weight_once();
@@ -158,6 +162,7 @@ class StepRunner : public Inheritable {
   bool waiting_ = false;
   Phase phase_ = Phase::between_windows;
   bool on_device_;
+  bool staged_;
   Failure& failure_;
   Parts parts_;
   Window window_;

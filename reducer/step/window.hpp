@@ -47,6 +47,7 @@ class Window {
   /// Returns false if the parameter was already complete in this pass.
   bool declare_unused(ParameterId id) { return !std::exchange(entries_[id].complete, true); }
 
+  [[nodiscard]] std::size_t size() const { return entries_.size(); }
   [[nodiscard]] bool fired_in_pass(ParameterId id) const { return entries_[id].fired > 0; }
   [[nodiscard]] bool any_fired_in_pass() const { return any_fired_; }
   /// Whether no more hooks are expected for it in this pass.
