@@ -107,12 +107,14 @@ bool ProcessGroup::always_deterministic() const { return backend_->capabilities(
 
 Work ProcessGroup::allreduce(BufferList buffers, const ReduceOptions& options) const {
   Operation operation = checked_operation(*backend_, "allreduce", {}, buffers);
-  const auto arithmetic = checked_arithmetic("allreduce", buffers, options);
+  auto& allreduce = operation.body.emplace<op::Allreduce>();
+  allreduce.arithmetic = checked_arithmetic("allreduce", buffers, options);
   // A backend allreduces one type at a time. Operations finish in order, so the last one's `Work` stands for all.
   Work work;
   for (const Buffer* first = buffers.begin(); first != buffers.end();) {
     const Buffer* last = std::find_if(first, buffers.end(), [&](const Buffer& b) { return b.dtype != first->dtype; });
-    operation.body.emplace<op::Allreduce>(op::Reduction{first->dtype, {first, last}, arithmetic});
+    allreduce.dtype = first->dtype;
+    allreduce.buffers.assign(first, last);
     work = submit_after(backend_, operation, options.stream);
     first = last;
   }
@@ -122,11 +124,10 @@ Work ProcessGroup::allreduce(BufferList buffers, const ReduceOptions& options) c
 Work ProcessGroup::reduce_scatter(BufferList inputs, BufferList outputs, const ReduceOptions& options) const {
   Operation operation = checked_operation(*backend_, "reduce_scatter", inputs, outputs);
   check_pairs("reduce_scatter", inputs, outputs, Blocks::in_inputs, backend_->context());
-  const auto arithmetic = checked_arithmetic("reduce_scatter", outputs, options);
   auto& scatter = operation.body.emplace<op::ReduceScatter>();
   scatter.buffers = to_vector(inputs);
   scatter.outputs = to_vector(outputs);
-  scatter.arithmetic = arithmetic;
+  scatter.arithmetic = checked_arithmetic("reduce_scatter", outputs, options);
   return submit_after(backend_, operation, options.stream);
 }
 

@@ -88,9 +88,8 @@ void ShardExchange::reduce_chunked(const Reduction& params, std::span<const Buff
       gather(shards_.of(owner), begin, count(owner), send_slot(owner), wire);
       return send_slot(owner);
     };
-    for (std::size_t owner = 0; owner < ranks_; ++owner) {
-      if (owner == self_ ? wire != dtype : shm_ != nullptr) pack(owner);
-    }
+    if (wire != dtype) pack(self_);
+    for (std::size_t distance = 1; shm_ != nullptr && distance < ranks_; ++distance) pack((self_ + distance) % ranks_);
     exchange(wait, [&](std::size_t peer) {
       const std::byte* in_place = find_contiguous(shards_.of(peer), begin, count(peer), wire);
       transport_.send(in_place != nullptr ? in_place : pack(peer), count(peer) * width, static_cast<int>(peer));

@@ -104,7 +104,7 @@ TEST_P(NewReduction, HasATicketForEachBucket) {
   reducer.begin();
   for (ParameterId id = 0; id < counts_.size(); ++id) reducer.mark_ready(id);
   reducer.finish();
-  detail::ReducerCore& core = *detail::ReducerAccess::core(reducer);
+  const detail::ReducerCore& core = *detail::ReducerAccess::core(reducer);
   const detail::StepResult& result = core.runner.result();
   ASSERT_EQ(result.buckets.size(), counts_.size());
   EXPECT_EQ(std::ranges::adjacent_find(result.buckets, std::greater_equal()), result.buckets.end());
