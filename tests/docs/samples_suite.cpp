@@ -73,19 +73,19 @@ using StateByParameter = std::vector<std::vector<float>>;
 
 StateByParameter gather_state(Reducer& reducer, const std::vector<Parameter>& parameters,
                               const StateByParameter& shards) {
-  StateByParameter whole(parameters.size());
+  std::vector<std::vector<float>> whole(parameters.size());
   std::vector<gradsync::Buffer> buffers;
   for (gradsync::ParameterId id = 0; id < parameters.size(); ++id) {
     whole[id].resize(gradsync::element_count(parameters[id]));
     std::ranges::copy(shards[id], whole[id].data() + reducer.shard(id).begin);
-    buffers.push_back({whole[id].data(), whole[id].size()});
+    buffers.push_back({whole[id].data(), whole[id].size(), gradsync::DType::f32, gradsync::Device::host()});
   }
   reducer.allgather_shards(buffers).synchronize();  // every rank now has all of `whole`, and one writes it
   return whole;
 }
 
 StateByParameter keep_own_shards(const Reducer& reducer, const StateByParameter& whole) {
-  StateByParameter shards(whole.size());
+  std::vector<std::vector<float>> shards(whole.size());
   for (gradsync::ParameterId id = 0; id < whole.size(); ++id) {
     const gradsync::Shard own = reducer.shard(id);
     const float* first = whole[id].data() + own.begin;
