@@ -7,6 +7,7 @@
 
 #include "comm/base/reject.hpp"
 #include "comm/device/cuda/kernel_calls.hpp"
+#include "comm/health/failure.hpp"
 #include "comm/rpc/device_context.hpp"
 #include "comm/rpc/disposal.hpp"
 #include "comm/rpc/pool.hpp"

@@ -149,6 +149,17 @@ class BackwardPasses(Case):
                 torch.optim.SGD(net.parameters(), lr=1).step() if RANK else group.barrier()
             self.assertEqual(net.a.item(), 1)
 
+    def test_so_does_that_of_a_rank_that_has_reached_no_parameter(self):
+        for scale in (1, 0):
+            with GROUP.split(0) as group:
+                net, model = wrapped("ab", process_group=group)
+                x = X.clone().requires_grad_()
+                model(lambda self, x=x, scale=scale: 2 * x if RANK else scale * self.a * x + 0 * self.b).backward()
+                GROUP.barrier()
+                with self.assertRaisesRegex(gradsync.GroupError, "no gradient for"):
+                    torch.optim.SGD(net.parameters(), lr=1, weight_decay=1).step() if RANK else group.barrier()
+                self.assertEqual(net.b.item(), 1)
+
     def test_a_rank_that_reaches_no_parameter_takes_part(self):
         net, model = wrapped()
         x = X.clone().requires_grad_()

@@ -17,7 +17,8 @@ class UsedParameters:
     With `find_unused_parameters`, the Reducer reports which those are. Without it, ranks that reached all parameters
     join no further collective, so a rank whose `.grad` is None has only the mean to go by. If that is all zeros, it
     cannot tell whether another rank has a `.grad`. The parameter is then *missing*, and the next optimiser step or
-    forward pass raises unless another backward pass reaches it first.
+    forward pass raises unless another backward pass reaches it first. A pass that reached no parameter at all may
+    only have been for the gradients of inputs, so after it only an optimiser raises.
     """
 
     def __init__(self, group: Group, slots: Sequence[Slot], find_unused_parameters: bool) -> None:
@@ -28,6 +29,7 @@ class UsedParameters:
         self.locally: set[int] = set()
         self.unaveraged: set[int] = set()
         self.missing: set[int] = set()
+        self._reached_any = False
         # The parameters that DDP would still wait for. Any pass that reaches one is averaged, whatever its graph.
         self.awaited: set[int] = set()
         # The parameters that the module has returned as outputs since the last reduction.
@@ -37,7 +39,7 @@ class UsedParameters:
         if self.unaveraged:
             self._group.check()
         self.awaited.clear()
-        if self.missing:
+        if self.missing and self._reached_any:
             self.require_used(trained)
             self.missing.clear()
 
@@ -69,7 +71,9 @@ class UsedParameters:
             return unused
         nonzero = torch.stack([slots[index].mean().any() for index in unset]).tolist() if unset else []
         unused = {index for index, is_nonzero in zip(unset, nonzero, strict=True) if not is_nonzero}
-        self.missing = {index for index in unused if self.locally and slots[index].parameter.requires_grad}
+        self._reached_any = bool(self.locally)
+        may_differ = self._reached_any or self._group.size > 1
+        self.missing = {index for index in unused if may_differ and slots[index].parameter.requires_grad}
         return unused
 
     def after_reduction(self, unreached: Sequence[int], unused: set[int], is_extra_pass: bool) -> None:
