@@ -17,7 +17,8 @@ bool overlaps(const Buffer& buffer, const void* data, std::size_t length_bytes) 
 
 Pipeline::Pipeline(CommStream& stream, const Tuning& tuning, int most_blocks, bool captured)
     : stream_(stream),
-      kernels_(stream.context().device, stream.context().timeout, pack_stream_.view(), most_blocks, captured) {
+      kernels_(stream.context().device, stream.context().timeout, pack_stream_.view(), most_blocks, captured,
+               /*copies_only=*/true) {
   // Each half of a block must hold at least 64 elements for each rank twice over: once to send and once to receive.
   const std::size_t least_bytes = 4 * stream.ranks() * 64 * sizeof(double);
   small_.size_bytes = std::max(tuning.small_scratch_bytes, least_bytes);

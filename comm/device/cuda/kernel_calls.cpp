@@ -37,14 +37,14 @@ struct Kernels::Workspace {
   std::array<std::uint64_t, kMostDigests> digests;
 };
 
-Kernels::Kernels(Device device, Timeout timeout, Stream stream, int most_blocks, bool captured)
+Kernels::Kernels(Device device, Timeout timeout, Stream stream, int most_blocks, bool captured, bool copies_only)
     : device_(device),
       device_tables_(allocate_device(kTableBytes, device, timeout)),
       pinned_tables_(allocate_pinned(kTableBytes, device, timeout)),
       tables_(std::make_unique<kernels::TableCache>(static_cast<kernels::Entry*>(device_tables_.get()),
                                                     static_cast<kernels::Entry*>(pinned_tables_.get()), kCachedEntries,
                                                     !captured)),
-      workspace_(allocate_device(sizeof(Workspace), device, timeout)) {
+      workspace_(copies_only ? nullptr : allocate_device(sizeof(Workspace), device, timeout)) {
   check(kernels::load_kernels(), "loading the kernels");
   int processors = 0;
   check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device.index()), "cudaDeviceGetAttribute");

@@ -18,7 +18,9 @@ class Kernels final : public LocalWork {
  public:
   /// `device` must be current. A `most_blocks` of 0 picks a grid limit that suits the device. Set `captured` if the
   /// launches are captured into CUDA graphs. The destructor waits up to `timeout` for each allocation to be freed.
-  Kernels(Device device, Timeout timeout, Stream stream, int most_blocks = 0, bool captured = false);
+  /// `copies_only` saves the 1 MiB of device memory that `sum_squares` and `digest` need.
+  Kernels(Device device, Timeout timeout, Stream stream, int most_blocks = 0, bool captured = false,
+          bool copies_only = false);
 
   [[nodiscard]] const kernels::Queue& queue() const { return queue_; }
   [[nodiscard]] Stream stream() const override { return Stream(queue_.stream); }
