@@ -3,6 +3,7 @@
 import os
 import tempfile
 import unittest
+import uuid
 from typing import Any
 
 import gradsync
@@ -22,11 +23,11 @@ def setUpModule() -> None:
     torch.set_num_threads(1)
     torch.backends.cudnn.deterministic = True
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    folder = tempfile.TemporaryDirectory()
-    path = torch.tensor(list(folder.name.encode()), dtype=torch.uint8, device=DEVICE)
+    # The store deletes its own file. If its folder went first, the other rank's store would wait minutes for it.
+    name = f"{tempfile.gettempdir()}/gloo-store-{uuid.uuid4().hex}"
+    path = torch.tensor(list(name.encode()), dtype=torch.uint8, device=DEVICE)
     GROUP.broadcast(path)
-    dist.init_process_group("gloo", f"file://{bytes(path.tolist()).decode()}/store", rank=RANK, world_size=GROUP.size)
-    unittest.addModuleCleanup(folder.cleanup)
+    dist.init_process_group("gloo", f"file://{bytes(path.tolist()).decode()}", rank=RANK, world_size=GROUP.size)
     unittest.addModuleCleanup(dist.destroy_process_group)
     unittest.addModuleCleanup(GROUP.barrier)
 
