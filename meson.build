@@ -20,6 +20,9 @@ if has_mpi
   mpi = declare_dependency(dependencies: mpi, compile_args: '-DOMPI_SKIP_MPICXX')
 endif
 
+ucx = dependency('ucx', version: '>=1.13', required: get_option('ucx'), include_type: 'system')
+has_ucx = ucx.found()
+
 # Headers and libraries are separate dependencies, because the tests link the same objects to a simulated device.
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
 has_cuda = nvcc.found()
@@ -60,13 +63,13 @@ if has_cuda
 elif get_option('nccl').enabled()
   error('NCCL needs the CUDA Toolkit, which is disabled or was not found.')
 endif
-if not has_mpi and not has_nccl
-  error('gradsync needs Open MPI or NCCL, and found neither.')
+if not has_mpi and not has_ucx and not has_nccl
+  error('gradsync needs MPI, UCX or NCCL, and found none of them.')
 endif
 
 has_rpc = get_option('rpc').require(has_mpi, error_message: 'RPC and distributed autograd need MPI.').allowed()
 
-summary({'MPI': has_mpi, 'CUDA': has_cuda, 'NCCL': has_nccl}, bool_yn: true, section: 'Backends')
+summary({'MPI': has_mpi, 'UCX': has_ucx, 'CUDA': has_cuda, 'NCCL': has_nccl}, bool_yn: true, section: 'Backends')
 
 # A wheel holds the Python package and nothing else.
 installs_library = not get_option('wheel')

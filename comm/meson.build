@@ -3,7 +3,8 @@ subdir('include/gradsync')
 # These two instruction sets would add nothing to their neighbours but time to the build.
 highway = declare_dependency(dependencies: dependency('libhwy', include_type: 'system'),
   compile_args: '-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL)')
-comm_deps = [dependency('spdlog', include_type: 'system'), highway]
+comm_deps = [dependency('spdlog', include_type: 'system'), highway, ucx]
+cpp.has_header('asio.hpp', required: true)
 # Highway includes this file once for each instruction set, so it cannot be part of a unity build. As a subproject's
 # it would take the parent's build type, and be many times slower in a debug build.
 host_kernels = static_library('gradsync_host_kernels', 'device/host/reduce.cpp',
@@ -32,17 +33,21 @@ if has_nccl
 else
   comm_sources += files('nccl/no_nccl.cpp')
 endif
-if has_mpi
+if has_mpi or has_ucx
   comm_sources += files(
-    'bootstrap/mpi/checks.cpp', 'bootstrap/mpi/rendezvous.cpp', 'bootstrap/mpi/retire.cpp',
-    'bootstrap/mpi/side_channel.cpp',
     'host/allreduce.cpp', 'host/device_staging.cpp', 'host/engine.cpp', 'host/host_backend.cpp',
     'host/shard_exchange.cpp', 'host/transport.cpp', 'host/worker.cpp',
     'host/shm/fork_guard.cpp', 'host/shm/shared_file.cpp', 'host/shm/shared_memory.cpp',
     'host/shm/shm_group.cpp', 'host/shm/zero_loads.cpp',
-    'host/mpi/mpi_group.cpp', 'host/mpi/mpi_transport.cpp',
   )
   comm_sources += has_cuda ? files('host/device_bridge.cpp') : []
+endif
+if has_mpi
+  comm_sources += files(
+    'bootstrap/mpi/checks.cpp', 'bootstrap/mpi/rendezvous.cpp', 'bootstrap/mpi/retire.cpp',
+    'bootstrap/mpi/side_channel.cpp',
+    'host/mpi/mpi_group.cpp', 'host/mpi/mpi_transport.cpp',
+  )
 endif
 if has_rpc
   comm_sources += files(

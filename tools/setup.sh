@@ -8,6 +8,8 @@ build_needs=(
   'pkg-config: command -v pkg-config'
   'openmpi-bin: command -v mpirun'
   'libopenmpi-dev: pkg-config ompi-c'
+  'libucx-dev: pkg-config ucx'
+  'libasio-dev: echo "#include <asio/version.hpp>" | "${CXX:-c++}" -E -x c++ -'
   'libspdlog-dev: pkg-config spdlog'
   'libfmt-dev: pkg-config fmt'
   'libhwy-dev: pkg-config libhwy'
@@ -70,7 +72,7 @@ configure() {
   if [[ ! -f $folder/build.ninja ]]; then
     output=$(meson setup "$folder" "$root" "$@" 2>&1) || { echo "$output" >&2 && exit 1; }
     grep WARNING <<<"$output" >&2 || true
-    say "building with $(sed -nE 's/^ +(MPI|CUDA|NCCL) *: (YES|NO)$/\1: \L\2/p' <<<"$output" | paste -sd, | sed 's/,/, /g')"
+    say "building with $(sed -nE 's/^ +(MPI|UCX|CUDA|NCCL) *: (YES|NO)$/\1: \L\2/p' <<<"$output" | paste -sd, | sed 's/,/, /g')"
     return
   fi
   # Even an option that changes nothing would make Meson spend seconds on writing the build files again.

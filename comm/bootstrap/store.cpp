@@ -6,6 +6,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <random>
@@ -80,6 +81,24 @@ Store directory_store(const std::string& path) {
   const auto store = std::make_shared<DirectoryStore>(path);
   return {.set = [store](const std::string& key, const std::string& value) { store->set(key, value); },
           .get = [store](const std::string& key) { return store->get(key); }};
+}
+
+Store memory_store() {
+  struct Shared {
+    std::mutex mutex;
+    std::map<std::string, std::string> values;
+  };
+  const auto shared = std::make_shared<Shared>();
+  return {.set =
+              [shared](const std::string& key, const std::string& value) {
+                const std::lock_guard lock(shared->mutex);
+                shared->values[key] = value;
+              },
+          .get = [shared](const std::string& key) -> std::optional<std::string> {
+            const std::lock_guard lock(shared->mutex);
+            const auto found = shared->values.find(key);
+            return found == shared->values.end() ? std::nullopt : std::optional(found->second);
+          }};
 }
 
 }  // namespace gradsync

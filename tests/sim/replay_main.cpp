@@ -14,7 +14,6 @@
 
 #include "tests/sim/hosts.hpp"
 #include "tests/sim/sim.hpp"
-#include "tests/support/memory_store.hpp"
 #include "tools/cli/common/exit_status.hpp"
 #include "tools/cli/dispatch.hpp"
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -22,5 +23,31 @@ struct Store {
 
 /// Returns a store of small files in `path`, a directory that all ranks share. It is created when first needed.
 GRADSYNC_API Store directory_store(const std::string& path);
+
+/// Returns a store in this process's memory, for ranks that are threads.
+GRADSYNC_API Store memory_store();
+
+/// The options of a `StoreServer`.
+struct StoreServerOptions {
+  std::string host = "127.0.0.1";  ///< The name or address to listen on. No other is listened on.
+  int port = 0;                    ///< The TCP port, or 0 for any free one.
+  int size = 1;                    ///< The world size of the job.
+  /// The secret that ranks must have in `GRADSYNC_TOKEN`. If it is empty, each rank number is admitted once.
+  std::string token{};
+};
+
+/// Serves the store of one job over TCP, on a thread of its own, for a launcher. Ranks find it through
+/// `GRADSYNC_STORE=tcp://HOST:PORT`. Copies are handles to one server, which stops with the last of them.
+class GRADSYNC_API StoreServer {
+ public:
+  /// Throws `UsageError`, with the reason, if it cannot listen.
+  explicit StoreServer(const StoreServerOptions& options);
+
+  [[nodiscard]] int port() const { return port_; }  ///< Returns the port that it listens on.
+
+ private:
+  std::shared_ptr<void> running_;
+  int port_ = 0;
+};
 
 }  // namespace gradsync

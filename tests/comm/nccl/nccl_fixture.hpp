@@ -10,7 +10,6 @@
 
 #include "tests/sim/setting.hpp"
 #include "tests/sim/sim.hpp"
-#include "tests/support/memory_store.hpp"
 
 namespace gradsync::test {
 
