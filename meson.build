@@ -14,10 +14,21 @@ fmt = dependency('fmt', version: '>=9', include_type: 'system')
 json = dependency('nlohmann_json', include_type: 'system')
 zlib = dependency('zlib')
 
-mpi = dependency('ompi-c', required: get_option('mpi'), include_type: 'system')
+# Intel's module is visible only to those who have loaded its environment, so it comes first.
+mpi_modules = get_option('mpi_module') == 'auto' ? ['impi', 'ompi-c', 'mpich'] : [get_option('mpi_module')]
+mpi = dependency(mpi_modules, method: 'pkg-config', include_type: 'system',
+  required: get_option('mpi_module') == 'auto' or get_option('mpi').disabled() ? get_option('mpi') : true)
 has_mpi = mpi.found()
+mpi_module = has_mpi ? mpi.name() : ''
+mpi_is_open_mpi = false
+mpi_is_mpich = false
+# Only MPI's C interface is used, and these leave its C++ bindings out of <mpi.h>.
+mpi_defines = ['-DOMPI_SKIP_MPICXX', '-DMPICH_SKIP_MPICXX']
 if has_mpi
-  mpi = declare_dependency(dependencies: mpi, compile_args: '-DOMPI_SKIP_MPICXX')
+  mpi = declare_dependency(dependencies: mpi, compile_args: mpi_defines)
+  mpi_is_open_mpi = cpp.get_define('OPEN_MPI', prefix: '#include <mpi.h>', dependencies: mpi) != ''
+  mpi_is_mpich = cpp.get_define('MPICH_NAME', prefix: '#include <mpi.h>', dependencies: mpi) != ''
+  summary('MPI module', mpi_module, section: 'Backends')
 endif
 
 ucx = dependency('ucx', version: '>=1.13', required: get_option('ucx'), include_type: 'system')

@@ -14,7 +14,7 @@ if has_nccl
   devices += {'-sim': declare_dependency(dependencies: [on_sim, headers])}
 endif
 
-# Lets Open MPI run on one machine as root, without ssh or a network, and with more ranks than cores.
+# Lets Open MPI and MPICH run on one machine as root, without ssh or a network, and with more ranks than cores.
 local = {
   'OMPI_ALLOW_RUN_AS_ROOT': '1',
   'OMPI_ALLOW_RUN_AS_ROOT_CONFIRM': '1',
@@ -27,6 +27,9 @@ local = {
   'OMPI_MCA_orte_execute_quiet': '1',
   'OMPI_MCA_rmaps_base_oversubscribe': '1',
   'OMPI_MCA_hwloc_base_binding_policy': 'none',
+  'HYDRA_LAUNCHER': 'fork',
+  'HYDRA_IFACE': 'lo',
+  'UCX_NET_DEVICES': 'lo',
   'PYTHONDONTWRITEBYTECODE': '1',
   'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1',
   'TSAN_OPTIONS': 'halt_on_error=1:suppressions=' + meson.current_source_dir() / 'support/tsan.supp',
@@ -70,7 +73,8 @@ if has_nccl
 endif
 
 if has_mpi
-  mpirun = find_program('mpirun')
+  # Debian gives each MPI's launcher a suffix, and the plain name to only one of them.
+  mpirun = find_program({'ompi-c': 'mpirun.openmpi', 'mpich': 'mpirun.mpich'}.get(mpi_module, 'mpirun'), 'mpirun')
   harness = static_library('harness', 'harness/main.cpp', 'harness/setups.cpp', 'harness/world.cpp',
     dependencies: headers, override_options: quick)
   suites = static_library('suites',
@@ -167,10 +171,10 @@ static_library('import_fuzz', 'tools/cli/import_fuzz.cpp', dependencies: headers
 static_library('public_headers_cpp17', 'support/public_headers.cpp', include_directories: public_include,
   dependencies: mpi, override_options: ['cpp_std=c++17'])
 if has_cuda
-  mpi_flags = has_mpi ? run_command('pkg-config', '--cflags-only-I', 'ompi-c', check: true).stdout().split() : []
+  mpi_flags = has_mpi ? run_command('pkg-config', '--cflags-only-I', mpi_module, check: true).stdout().split() : []
   custom_target('public_headers_nvcc', input: 'support/public_headers.cpp', output: 'public_headers_nvcc.o',
     depfile: 'public_headers_nvcc.d', build_by_default: true,
     command: [nvcc, '-x', 'cu', '-std=c++17', '-Werror=all-warnings', '-ccbin', cpp.cmd_array()[-1], mpi_flags,
-              '-DOMPI_SKIP_MPICXX', '-I@SOURCE_ROOT@/comm/include', '-I@SOURCE_ROOT@/reducer/include', '-Icomm/include',
+              mpi_defines, '-I@SOURCE_ROOT@/comm/include', '-I@SOURCE_ROOT@/reducer/include', '-Icomm/include',
               '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'])
 endif

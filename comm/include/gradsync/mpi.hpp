@@ -13,6 +13,7 @@
 #include <chrono>
 #include <optional>
 
+#include <gradsync/mpi_check.h>
 #include <gradsync/nccl.hpp>
 #include <gradsync/process_group.hpp>
 

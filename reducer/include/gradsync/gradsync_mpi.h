@@ -10,6 +10,8 @@
 
 #include <mpi.h>
 
+#include <gradsync/mpi_check.h>
+
 #ifdef __cplusplus
 extern "C" {
 #endif
