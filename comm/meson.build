@@ -17,8 +17,14 @@ comm_sources = files(
   'base/profiler_range.cpp',
   'device/current_stream.cpp', 'device/device_checks.cpp', 'device/host/memory.cpp', 'device/stopwatch.cpp',
   'health/failure.cpp', 'health/flight_recorder.cpp', 'health/inquiry.cpp', 'health/messages.cpp',
-  'health/monitor.cpp', 'health/side_protocol.cpp', 'health/verdict.cpp',
+  'health/monitor.cpp', 'health/monitor_thread.cpp', 'health/relay.cpp', 'health/side_protocol.cpp',
+  'health/verdict.cpp',
+  'bootstrap/launcher.cpp', 'bootstrap/link_channel.cpp', 'bootstrap/mesh_rendezvous.cpp', 'bootstrap/router.cpp',
   'bootstrap/store.cpp', 'bootstrap/store_channel.cpp', 'bootstrap/store_rendezvous.cpp',
+  'bootstrap/tcp/address.cpp', 'bootstrap/tcp/blocking_socket.cpp', 'bootstrap/tcp/event_loop.cpp',
+  'bootstrap/tcp/mesh.cpp', 'bootstrap/tcp/store_client.cpp', 'bootstrap/tcp/store_protocol.cpp',
+  'bootstrap/tcp/store_server.cpp',
+  'init/init.cpp', 'init/open_store.cpp',
   'group/backend.cpp', 'group/process_group.cpp', 'group/submit.cpp',
 )
 if has_cuda
@@ -44,9 +50,14 @@ if has_mpi or has_ucx
 endif
 if has_mpi
   comm_sources += files(
-    'bootstrap/mpi/checks.cpp', 'bootstrap/mpi/rendezvous.cpp', 'bootstrap/mpi/retire.cpp',
-    'bootstrap/mpi/side_channel.cpp',
+    'bootstrap/mpi/checks.cpp', 'bootstrap/mpi/lifetime.cpp', 'bootstrap/mpi/rendezvous.cpp',
+    'bootstrap/mpi/retire.cpp', 'bootstrap/mpi/side_channel.cpp',
     'host/mpi/mpi_group.cpp', 'host/mpi/mpi_transport.cpp',
+  )
+endif
+if has_ucx
+  comm_sources += files(
+    'host/ucx/endpoints.cpp', 'host/ucx/library.cpp', 'host/ucx/ucx_group.cpp', 'host/ucx/ucx_transport.cpp',
   )
 endif
 if has_rpc

@@ -30,6 +30,7 @@ local = {
   'HYDRA_LAUNCHER': 'fork',
   'HYDRA_IFACE': 'lo',
   'UCX_NET_DEVICES': 'lo',
+  'GRADSYNC_SOCKET_IFNAME': 'lo',
   'PYTHONDONTWRITEBYTECODE': '1',
   'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1',
   'TSAN_OPTIONS': 'halt_on_error=1:suppressions=' + meson.current_source_dir() / 'support/tsan.supp',

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
+#include <map>
 #include <random>
 #include <thread>
+
+#include "comm/base/rank_tree.hpp"
 
 namespace gradsync::detail {
 namespace {
@@ -12,10 +14,15 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::string_view kGaveUp = "gave-up";
-constexpr const char* kAllHere = " all here";
+constexpr const char* kReady = " ready ";
+constexpr const char* kAllHere = " all here ";
+/// This stands for the words of ranks that differ.
+constexpr const char* kMixedWords = "*";
+constexpr const char* kUnfinished = "not all ranks have finished the rendezvous";
 constexpr char kNonceEnd = '-';
 
 std::string hello_key(int rank) { return fmt::format("gradsync-hello-{}", rank); }
+std::string text_key(int rank) { return fmt::format("gradsync-text-{}", rank); }
 std::string id_key(int rank) { return fmt::format("gradsync-id-{}", rank); }
 
 /// One rank's part in the rendezvous. It owns what it uses, because its thread is detached if the store hangs.
@@ -25,7 +32,9 @@ class Rendezvous {
       : store_(std::move(store)),
         rank_(context.rank),
         size_(context.size),
+        tree_(context.size),
         timeout_(context.timeout),
+        has_monitor_(context.monitor != nullptr),
         failure_(context.failure),
         wait_(context.wait({"start-up"})) {}
 
@@ -38,7 +47,7 @@ class Rendezvous {
     std::string answer;
     if (!poll([&] { return (answer = store_.get(id_key(rank_)).value_or("")).starts_with(nonce); })) {
       const Finding finding = diagnose_missing_id();
-      give_up();
+      store_.set(hello_key(rank_), std::string(kGaveUp));
       wait_.time_out_with(finding);
     }
     std::string id = answer.substr(nonce.size());
@@ -46,22 +55,45 @@ class Rendezvous {
     return id;
   }
 
-  void wait_for_all_ranks(const std::string& id) const {
+  [[nodiscard]] bool wait_for_all_ranks(const std::string& id, std::string word) const {
     const std::string all_here = id + kAllHere;
     try {
-      const bool in_time = rank_ == 0 ? distribute_id(id) : poll([&] { return hello(0) == all_here; });
-      if (!in_time) time_out(id);
+      if (rank_ == 0) store_.set(hello_key(0), id);
+      if (!serve_children(id, word)) time_out(id);
+      store_.set(hello_key(rank_), (rank_ == 0 ? all_here : id + kReady) + word);
+      if (rank_ != 0 && !poll([&] { return (word = read_verdict(id)).starts_with(all_here); })) time_out(id);
     } catch (const GroupError&) {
-      give_up();
+      store_.set(hello_key(rank_), fmt::format("{} {} {}", kGaveUp, id, encode(failure_->report())));
+      // The store may end with this process, so the others get the time to read that.
+      if (rank_ == 0 && !has_monitor_) std::this_thread::sleep_for(2 * kLongestPause);
       throw;
     }
-    if (rank_ == 0) store_.set(hello_key(0), all_here);
+    return !word.ends_with(kMixedWords);
+  }
+
+  [[nodiscard]] std::optional<std::string> pass_to_children(const std::string& id, const std::string& text) const {
+    if (!tree_.children(rank_).empty()) store_.set(text_key(rank_), id + text);
+    if (rank_ == 0) return std::nullopt;
+    const int parent = tree_.ancestor(rank_);
+    std::string theirs;
+    if (!poll([&] { return (theirs = store_.get(text_key(parent)).value_or("")).starts_with(id); }))
+      wait_.time_out_with({fmt::format("still waiting for rank {}", parent), {parent}});
+    return theirs.substr(id.size());
   }
 
  private:
+  static constexpr auto kLongestPause = 200ms;
+
   [[nodiscard]] std::string hello(int rank) const { return store_.get(hello_key(rank)).value_or(""); }
 
-  void give_up() const { store_.set(hello_key(rank_), std::string(kGaveUp)); }
+  /// Returns what rank 0 says. If that is the error with which it has given up this rendezvous, throws it.
+  [[nodiscard]] std::string read_verdict(const std::string& id) const {
+    std::string verdict = hello(0);
+    if (const std::string failed = fmt::format("{} {} ", kGaveUp, id); verdict.starts_with(failed))
+      failure_->adopt(decode<Report>(verdict.substr(failed.size())));
+    failure_->check();
+    return verdict;
+  }
 
   /// Like `Wait::until`, but polls less often, because all ranks share the store.
   template <class Ready>
@@ -70,23 +102,25 @@ class Rendezvous {
     bool first = true;
     return wait_.until([&] {
       if (!std::exchange(first, false))
-        std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - began) / 4, 200us, 100ms));
+        std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - began) / 2, 1ms, kLongestPause));
       return ready();
     });
   }
 
-  [[nodiscard]] bool distribute_id(const std::string& id) const {
-    store_.set(hello_key(0), id);
-    std::vector<std::string> answered(static_cast<std::size_t>(size_));
-    std::vector<int> missing(answered.size() - 1);
-    std::iota(missing.begin(), missing.end(), 1);
+  /// Gives the children the id, waits until they are ready, and merges their words into `word`.
+  [[nodiscard]] bool serve_children(const std::string& id, std::string& word) const {
+    const std::string ready = id + kReady;
+    std::map<int, std::string> answered;
+    std::vector<int> missing = tree_.children(rank_);
     return poll([&] {
       std::erase_if(missing, [&](int rank) {
         const std::string theirs = hello(rank);
-        std::string& last = answered[static_cast<std::size_t>(rank)];
+        std::string& last = answered[rank];
         if (theirs != last && theirs.ends_with(kNonceEnd)) store_.set(id_key(rank), (last = theirs) + id);
-        return theirs == id;
+        if (theirs.starts_with(ready) && theirs != ready + word) word = kMixedWords;
+        return theirs.starts_with(ready);
       });
+      if (rank_ != 0 && !missing.empty()) std::ignore = read_verdict(id);
       return missing.empty();
     });
   }
@@ -96,16 +130,26 @@ class Rendezvous {
                         name_ranks(gave_up))};
   }
 
-  /// Decides whether rank 0 is to blame when this rank has timed out waiting for the id.
+  /// Decides who is to blame when this rank has timed out waiting for the id.
   [[nodiscard]] Finding diagnose_missing_id() const {
     const auto began = Clock::now();
-    const std::string theirs = hello(0);
-    if (theirs == kGaveUp) return gave_up_finding({0});
-    // Rank 0 makes two store calls per rank in each sweep and may have just missed this rank, so allow a few sweeps.
-    const bool may_be_busy =
-        !theirs.empty() && !theirs.ends_with(kAllHere) && (Clock::now() - began) * 8 * size_ > timeout_;
-    if (may_be_busy) return {"the store is too slow for rank 0 to have reached this rank"};
-    return {"still waiting for rank 0", {0}};
+    const std::string first = hello(0);
+    const Clock::duration call_time = Clock::now() - began;
+    if (first.starts_with(kGaveUp)) return gave_up_finding({0});
+    if (first.empty() || first.find(kAllHere) != std::string::npos) return {"still waiting for rank 0", {0}};
+    // A parent makes two store calls per child in each sweep and may have just missed this rank, so allow a few sweeps.
+    if (call_time * 8 * std::min(size_, RankTree::kFanOut) > timeout_)
+      return {"the store is too slow for rank 0 to have reached this rank"};
+    // The highest rank on the way from rank 0 that lacks the id holds up those below it.
+    int blocker = 0;
+    for (int above = tree_.ancestor(rank_); above != 0; above = tree_.ancestor(above)) {
+      if (!hello(above).starts_with(first)) blocker = above;
+    }
+    if (blocker == 0) blocker = tree_.ancestor(rank_);
+    const std::string theirs = hello(blocker);
+    if (theirs.starts_with(kGaveUp)) return gave_up_finding({blocker});
+    if (theirs.ends_with(kNonceEnd)) return {kUnfinished};
+    return {fmt::format("still waiting for rank {}", blocker), {blocker}};
   }
 
   [[noreturn]] void time_out(const std::string& id) const {
@@ -113,28 +157,37 @@ class Rendezvous {
     std::this_thread::sleep_for(100ms * static_cast<int>(std::bit_width(static_cast<unsigned>(rank_))));
     std::vector<int> missing;
     std::vector<int> gave_up;
+    std::vector<int> stalled;
     bool unanswered = false;
     for (int rank = 1; rank < size_; ++rank) {
       failure_->refresh_and_check();
+      if (rank_ != 0 && rank % RankTree::kFanOut == 1) std::ignore = read_verdict(id);
       const std::string theirs = hello(rank);
       if (theirs.ends_with(kNonceEnd)) {
-        unanswered = unanswered || !store_.get(id_key(rank)).value_or("").starts_with(theirs);
-      } else if (theirs != id) {
-        (theirs == kGaveUp ? gave_up : missing).push_back(rank);
+        const bool answered = store_.get(id_key(rank)).value_or("").starts_with(theirs);
+        unanswered = unanswered || !answered;
+        if (answered) stalled.push_back(rank);
+      } else if (!theirs.starts_with(id)) {
+        (theirs.starts_with(kGaveUp) ? gave_up : missing).push_back(rank);
+      } else if (theirs == id && tree_.children(rank).empty()) {
+        stalled.push_back(rank);
       }
     }
+    // With a monitor, an inquiry can tell a rank that has stopped from one whose store is slow.
+    if (missing.empty() && !has_monitor_) missing = stalled;
     if (!missing.empty()) wait_.time_out_with({"still waiting for " + name_ranks(missing), missing});
     if (!gave_up.empty()) wait_.time_out_with(gave_up_finding(gave_up));
     // A rank that has not been given the id cannot answer an inquiry, however healthy it is.
-    const std::string cause = "not all ranks have finished the rendezvous";
-    if (unanswered) wait_.time_out_with({cause});
-    wait_.time_out(cause);
+    if (unanswered) wait_.time_out_with({kUnfinished});
+    wait_.time_out(kUnfinished);
   }
 
   Store store_;
   int rank_;
   int size_;
+  RankTree tree_;
   Timeout timeout_;
+  bool has_monitor_;
   std::shared_ptr<Failure> failure_;
   Wait wait_;
 };
@@ -155,9 +208,19 @@ std::string receive_id(const Store& store, const Context& context) {
   return *id;
 }
 
-void wait_for_all_ranks(const Store& store, const Context& context, const std::string& id) {
+bool wait_for_all_ranks(const Store& store, const Context& context, const std::string& id, const std::string& word) {
   const Rendezvous rendezvous(store, context);
-  use_store(context, rendezvous.wait(), [=] { rendezvous.wait_for_all_ranks(id); });
+  const auto same = std::make_shared<bool>();
+  use_store(context, rendezvous.wait(), [=] { *same = rendezvous.wait_for_all_ranks(id, word); });
+  return *same;
+}
+
+std::optional<std::string> pass_to_children(const Store& store, const Context& context, const std::string& id,
+                                            const std::string& text) {
+  const Rendezvous rendezvous(store, context);
+  const auto theirs = std::make_shared<std::optional<std::string>>();
+  use_store(context, rendezvous.wait(), [=] { *theirs = rendezvous.pass_to_children(id, text); });
+  return *theirs;
 }
 
 }  // namespace gradsync::detail

@@ -27,12 +27,18 @@ void check_address([[maybe_unused]] std::string_view call, const Buffer& buffer)
 #endif
 }
 
+int count_gpus() {
+#if GRADSYNC_HAS_CUDA
+  if (int count = 0; cudaGetDeviceCount(&count) == cudaSuccess) return count;
+#endif
+  return 0;
+}
+
 Device chosen_device() {
 #if GRADSYNC_HAS_CUDA
-  int count = 0;
   int index = 0;
-  const bool usable = cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
-  if (usable && cuda::thread_has_context() && cudaGetDevice(&index) == cudaSuccess) return Device::cuda(index);
+  if (count_gpus() > 0 && cuda::thread_has_context() && cudaGetDevice(&index) == cudaSuccess)
+    return Device::cuda(index);
 #endif
   return Device::host();
 }

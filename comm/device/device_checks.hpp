@@ -10,6 +10,9 @@ namespace gradsync::detail {
 /// ordinary host memory. The buffer's device must exist.
 void check_address(std::string_view call, const Buffer& buffer);
 
+/// Returns how many GPUs this process can use, which is 0 without a driver.
+int count_gpus();
+
 /// Returns this thread's current CUDA device, or the host if the thread has no CUDA context.
 Device chosen_device();
 

@@ -49,6 +49,7 @@ void Failure::record_first(Report report, bool here) {
   {
     const std::lock_guard lock(mutex_);
     if (happened()) return;
+    ranks_may_be_lost() = true;
     report_ = std::move(report);
     if (here) report_.message += suffix_;
     for (const auto& known : notifiers_) {
@@ -194,6 +195,11 @@ std::vector<int> outvoted(const RankGroups& groups) {
   }
   std::ranges::sort(ranks);
   return ranks;
+}
+
+std::atomic<bool>& ranks_may_be_lost() {
+  static std::atomic<bool> flag = false;
+  return flag;
 }
 
 void keep_forever(std::shared_ptr<const void> owner) {

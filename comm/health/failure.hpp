@@ -195,6 +195,10 @@ RankGroups group_by_value(std::span<const std::optional<std::uint64_t>> answers)
 /// Given at least two groups, returns the ranks outside the largest, or all ranks if the two largest are tied.
 std::vector<int> outvoted(const RankGroups& groups);
 
+/// This is set whenever a group of this process fails, because a rank may then be gone. Whoever has seen all ranks
+/// since may clear it.
+std::atomic<bool>& ranks_may_be_lost();
+
 /// Keeps `owner` alive for the rest of the process, because something that cannot be stopped may still use it.
 void keep_forever(std::shared_ptr<const void> owner);
 

@@ -136,14 +136,14 @@ std::vector<CommunicatorStatus::Collective> FlightRecorder::nearby(int comm_id) 
 }
 
 // This looks far back, because buckets launched in different orders may finish, and fail only at the end of the step.
-std::vector<Launch> FlightRecorder::launches() {
+std::vector<LaunchEntry> FlightRecorder::launches() {
   constexpr std::uint64_t kBefore = 60;
   constexpr std::uint64_t kAfter = 3;
   std::vector<const Record*> own = kept();
   std::erase_if(own, [](const Record* record) { return record->position == 0; });
   const auto unfinished = std::ranges::find_if(own, [](const Record* record) { return record->state != State::done; });
   const std::uint64_t middle = unfinished == own.end() ? last_position_ : (*unfinished)->position;
-  std::vector<Launch> found;
+  std::vector<LaunchEntry> found;
   for (const Record* record : own) {
     if (record->position + kBefore < middle || record->position > middle + kAfter) continue;
     found.push_back({record->position, record->comm_id, describe(*record)});

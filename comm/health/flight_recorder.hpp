@@ -34,7 +34,7 @@ class FlightRecorder {
     Signature signature{};
     State state = State::issued;
     std::chrono::system_clock::time_point issued_at{};
-    /// The `Launch::position` of the collective, or 0 if the backend does not launch in one shared order.
+    /// The `LaunchEntry::position` of the collective, or 0 if the backend does not launch in one shared order.
     std::uint64_t position = 0;
     /// For a send or a receive, its number among those with the same peer and direction, counted from 1.
     std::uint64_t message_number = 0;
@@ -95,7 +95,7 @@ class FlightRecorder {
   std::vector<const Record*> kept();
   const Record* oldest_unfinished_locked();
   std::vector<CommunicatorStatus::Collective> nearby(int comm_id);
-  std::vector<Launch> launches();
+  std::vector<LaunchEntry> launches();
   [[nodiscard]] std::string describe(const Record& record) const;
 
   std::mutex mutex_;

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "comm/base/rank_tree.hpp"
+#include "comm/health/relay.hpp"
+
 namespace gradsync::detail {
 namespace {
 
@@ -27,34 +30,58 @@ void Inquiry::end() {
   longest_delay_ = slowest_answer_ = {};
 }
 
-std::optional<Question> Inquiry::due(Clock::time_point now) const {
-  const bool open = !std::ranges::all_of(ranks_, &Rank::answered);
-  return open && now >= repeat_at_ ? std::optional(question_) : std::nullopt;
+std::optional<Question> Inquiry::due(Clock::time_point now) {
+  if (now < repeat_at_ || std::ranges::all_of(ranks_, &Rank::answered)) return std::nullopt;
+  if (!first_sent_at_) return question_;
+  std::vector<bool> missing(ranks_.size());
+  for (std::size_t rank = 0; rank < ranks_.size(); ++rank) missing[rank] = !ranks_[rank].answered;
+  question_.set_missing(missing);
+  if (!all_direct_ && now >= progress_at_ + kRepeatPeriod + (4 * longest_delay_)) {
+    ++question_.hops;
+    progress_at_ = now;
+  }
+  return question_;
 }
 
+bool Inquiry::is_direct(int rank) const { return RankTree(size_, self_).ancestor(rank, question_.hops) == self_; }
+
 void Inquiry::note_sent(Clock::time_point began, Clock::time_point ended) {
+  if (!first_sent_at_) progress_at_ = ended;
   const Clock::time_point first = first_sent_at_.value_or(ended);
   first_sent_at_ = first;
   note_delay((ended - began) / 2);
+  all_direct_ = true;
+  for (int index = 0; index < size_; ++index) {
+    Rank& rank = ranks_[static_cast<std::size_t>(index)];
+    if (rank.answered) continue;
+    all_direct_ = all_direct_ && is_direct(index);
+    if (!rank.asked_at && is_direct(index)) rank.asked_at = ended;
+  }
   // A stall may last for minutes, so questions about it back off. A final question is repeated at a fixed rate, because
   // the other ranks hold back their own for as long as they keep receiving it.
-  repeat_at_ = ended + kRepeatPeriod + (question_.final ? Clock::duration() : ended - first);
-  for (Rank& rank : ranks_) {
-    if (!rank.answered && !rank.asked_at) rank.asked_at = ended;
+  const bool backs_off = !question_.final && all_direct_;
+  repeat_at_ = ended + kRepeatPeriod + (backs_off ? ended - first : Clock::duration());
+}
+
+void Inquiry::note_answers(const Answers& answers, Clock::time_point now) {
+  for (const Answers::Group& group : answers.groups) {
+    for (const int rank : group.ranks) note_answer(rank, answers.question, group.status, now);
   }
 }
 
-void Inquiry::note_answer(const Answer& answer, Clock::time_point now) {
-  const bool ours = answer.question.asker == self_ && answer.question.serial >= first_serial_;
-  if (!running() || (!ours && !answer.status.departed)) return;
-  Rank& rank = ranks_.at(static_cast<std::size_t>(answer.rank));
-  if (rank.answered && !answer.status.departed) return;
+void Inquiry::note_answer(int from, const Question& question, const Status& status, Clock::time_point now) {
+  const bool ours = question.asker == self_ && question.serial >= first_serial_;
+  const bool departure = status.departed && (ours || question.serial == 0);
+  if (!running() || (!ours && !departure)) return;
+  Rank& rank = ranks_.at(static_cast<std::size_t>(from));
+  if (rank.answered && !departure) return;
   // Ignore the delay of a rank that already counts as silent: it was probably suspended, and is no guide to others.
   if (ours && rank.asked_at && reply_of(rank) == PeerStatus::Reply::pending)
     slowest_answer_ = std::max(slowest_answer_, now - *rank.asked_at);
-  rank.status = answer.status;
-  rank.answered = answer.status.departed || answer.question.serial == question_.serial;
-  rank.asked_at = rank.answered || !first_sent_at_ ? std::nullopt : std::optional(now);
+  if (!rank.answered) progress_at_ = now;
+  rank.status = status;
+  rank.answered = departure || question.serial == question_.serial;
+  rank.asked_at = rank.answered || !first_sent_at_ || !is_direct(from) ? std::nullopt : std::optional(now);
 }
 
 void Inquiry::restart_silence_timers() {
@@ -63,11 +90,9 @@ void Inquiry::restart_silence_timers() {
 }
 
 std::vector<int> Inquiry::awaited() const {
-  std::vector<int> ranks;
-  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-    if (!ranks_[static_cast<std::size_t>(rank)].answered) ranks.push_back(rank);
-  }
-  return ranks;
+  if (!running()) return {};
+  return answer_sources(question_, self_, size_,
+                        [&](int rank) { return !ranks_[static_cast<std::size_t>(rank)].answered; });
 }
 
 Clock::duration Inquiry::silence_limit() const {

@@ -16,6 +16,8 @@ struct Progress {
   bool in_pass = false;
   /// A phrase that follows the rank's name in an error, such as `has not marked "w" ready`. It is empty if unknown.
   std::string text{};
+
+  bool operator==(const Progress&) const = default;
 };
 
 /// A *communicator* is one source of operations: number 0 is the group, and each Reducer is another. A collective's
@@ -26,6 +28,8 @@ struct CommunicatorStatus {
     std::uint64_t digest = 0;
     std::string text{};
     bool started = false;
+
+    bool operator==(const Collective&) const = default;
   };
 
   /// The sequence number of the last collective that the rank has issued.
@@ -35,6 +39,8 @@ struct CommunicatorStatus {
   Progress progress{};
   /// Whether the group or the Reducer has been destroyed, so that `issued` is final.
   bool closed = false;
+
+  bool operator==(const CommunicatorStatus&) const = default;
 };
 
 /// How many sends and receives a rank has issued with one peer.
@@ -44,14 +50,18 @@ struct MessageCounts {
 
   std::uint64_t sends = 0;
   std::uint64_t receives = 0;
+
+  bool operator==(const MessageCounts&) const = default;
 };
 
 /// A collective's place in the launch order, for a backend such as NCCL on which all communicators share one order.
-struct Launch {
+struct LaunchEntry {
   /// The position is counted from 1, across all communicators.
   std::uint64_t position = 0;
   int comm_id = 0;
   std::string text{};
+
+  bool operator==(const LaunchEntry&) const = default;
 };
 
 /// What a rank reports about itself when another rank asks.
@@ -64,11 +74,13 @@ struct Status {
   /// If `busy_with` is empty, an unfinished operation in a group that is related to this one by a split.
   std::string busy_elsewhere{};
   /// The launches just before and after the first unfinished one, in order.
-  std::vector<Launch> launches{};
+  std::vector<LaunchEntry> launches{};
   /// The counts of sends and receives, by the peer's rank.
   std::map<int, MessageCounts> messages{};
   /// Whether the rank has left the group, and will issue nothing more.
   bool departed = false;
+
+  bool operator==(const Status&) const = default;
 
   /// Marks the rank as departed, and drops the details that the other ranks no longer need.
   void depart() {
@@ -85,8 +97,13 @@ struct Question {
   std::uint64_t serial = 0;
   /// Whether the asker will announce a failure once it has the answers.
   bool final = false;
+  /// How many levels of the tree an answer goes up at once; see `Relay`.
+  int hops = 1;
+  /// The ranks that the asker has not heard from, as bits, six in each character. Empty means all.
+  std::string missing{};
 
-  bool operator==(const Question&) const = default;
+  [[nodiscard]] bool is_missing(int rank) const;
+  void set_missing(const std::vector<bool>& ranks);
 };
 
 /// Asks the other ranks not to time out for this long.
@@ -94,19 +111,26 @@ struct Lease {
   std::int64_t milliseconds = 0;
 };
 
-/// A rank that leaves the group also sends an `Answer`, unasked and with an empty `question`.
-struct Answer {
-  int rank = 0;
+/// The statuses of one or more ranks. A rank that leaves the group also sends its own, with an empty `question`.
+struct Answers {
+  struct Group {
+    Status status{};
+    std::vector<int> ranks{};
+  };
+
   Question question{};
-  Status status{};
+  std::vector<Group> groups{};
+
+  [[nodiscard]] bool is_departure() const { return question.serial == 0; }
 };
 
 std::string encode(Report report);
 std::string encode(const Question& question);
 std::string encode(const Lease& lease);
-std::string encode(Answer answer);
+/// Leaves out the statuses that do not fit. The asker still misses those, and asks again.
+std::string encode(Answers answers);
 
-/// `Message` is `Report`, `Question`, `Lease` or `Answer`. Throws if `text` does not encode one.
+/// `Message` is `Report`, `Question`, `Lease` or `Answers`. Throws if `text` does not encode one.
 template <class Message>
 Message decode(const std::string& text);
 

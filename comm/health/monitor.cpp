@@ -1,45 +1,43 @@
 #include "comm/health/monitor.hpp"
 
-#include <pthread.h>
-
 #include <condition_variable>
 #include <cstdlib>
 #include <system_error>
 #include <thread>
 
 #include "comm/base/per_process.hpp"
+#include "comm/health/monitor_thread.hpp"
 #include "comm/health/side_protocol.hpp"
 
 namespace gradsync::detail {
 
-class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_this<Thread> {
+class Monitor::Task final : public Diagnoser, public MonitorThread::Task, public std::enable_shared_from_this<Task> {
  public:
-  Thread(const Context& context, std::unique_ptr<SideChannel> channel)
-      : context_(context), channel_(std::move(channel)), protocol_(context, channel_.get()) {}
+  Task(const Context& context, std::unique_ptr<SideChannel> channel, const std::shared_ptr<MonitorThread>& thread)
+      : context_(context), channel_(std::move(channel)), protocol_(context, channel_.get()), thread_(thread.get()) {}
 
   void start() {
-    if (context_.size == 1) return;
+    if (context_.size == 1) return channel_ ? channel_->leave() : void();
     {
       const std::lock_guard lock(mutex_);
-      thread_ = std::thread([self = shared_from_this()] { self->run(); });
-      thread_id_ = thread_.get_id();
+      thread_->add(shared_from_this());
       running_ = true;
     }
     if (channel_) stop_at_exit();
   }
 
-  /// Tells the thread to stop, waits up to `kGrace`, and returns whether it has ended.
+  /// Asks the thread to end this task, waits up to `kGrace`, and returns whether it has.
   bool signal_and_wait() {
     std::unique_lock lock(mutex_);
     stopping_ = true;
-    changed_.notify_all();
+    wake();
     return changed_.wait_until(lock, Clock::now() + kGrace, [&] { return !running_; });
   }
 
   void stop() {
-    const bool ended = signal_and_wait();
-    if (thread_.joinable()) ended ? thread_.join() : thread_.detach();
-    if (ended) channel_.reset();
+    signal_and_wait() ? channel_.reset() : thread_->note_stuck();
+    const std::lock_guard lock(mutex_);
+    thread_ = nullptr;
   }
 
   [[nodiscard]] SideChannel* channel() const { return channel_.get(); }
@@ -49,7 +47,7 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
     const auto subject = context_.recorder->find(label).value_or(FlightRecorder::Record{});
     std::unique_lock lock(mutex_);
     verdict_wanted_ = true;
-    changed_.notify_all();
+    wake();
     changed_.wait_until(lock, Clock::now() + kLongestInquiry, [&] { return statuses_ || !running_; });
     if (!statuses_) return {.asked = true};
     const auto answered = [](const PeerStatus& peer) { return peer.reply == PeerStatus::Reply::answered; };
@@ -60,7 +58,7 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
     std::unique_lock lock(mutex_);
     failed_here_ = here;
     failed_ = true;
-    changed_.notify_all();
+    wake();
     lock.unlock();
     const std::string& folder = context_.diagnostics.flight_record_folder;
     try {
@@ -72,8 +70,7 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
     written_ = true;
     changed_.notify_all();
     // Wait until the report is sent: `abort` throws nothing that would wait, and the process may exit right after.
-    if (std::this_thread::get_id() != thread_id_)
-      changed_.wait_until(lock, Clock::now() + kGrace, [&] { return !running_; });
+    if (!MonitorThread::is_current()) changed_.wait_until(lock, Clock::now() + kGrace, [&] { return !running_; });
   }
 
   void wait_until_propagated() override {
@@ -84,11 +81,44 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
     std::this_thread::sleep_until(heard);
   }
 
+  Clock::duration poll(Clock::duration overslept) override {
+    std::unique_lock lock(mutex_);
+    if (stopping_ || failed_) {
+      end(lock);
+      return {};
+    }
+    const bool wanted = verdict_wanted_;
+    lock.unlock();
+    if (auto statuses = protocol_.poll(wanted, overslept)) {
+      lock.lock();
+      if (!statuses_) statuses_ = std::move(statuses);
+      changed_.notify_all();
+    }
+    return wanted || protocol_.is_gathering() ? protocol_.period() / 2 : protocol_.period();
+  }
+
  private:
   struct LiveMonitors {
     std::mutex mutex;
-    std::vector<std::weak_ptr<Thread>> threads;
+    std::vector<std::weak_ptr<Task>> tasks;
   };
+
+  void wake() const {
+    if (running_ && thread_ != nullptr) thread_->wake();
+  }
+
+  void end(std::unique_lock<std::mutex>& lock) {
+    const bool failed = failed_;
+    const bool failed_here = failed_here_;
+    lock.unlock();
+    if (failed_here) protocol_.announce_failure();
+    if (!failed) protocol_.announce_departure();
+    protocol_.leave();
+    lock.lock();
+    running_ = false;
+    ended_at_ = Clock::now();
+    changed_.notify_all();
+  }
 
   // A program may call `exit` or `MPI_Finalize`, or return from `main`, with a group that it never released.
   void stop_at_exit() {
@@ -99,40 +129,14 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
       const auto live = PerProcess<LiveMonitors>::get();
       if (!live) return;
       const std::lock_guard lock(live->mutex);
-      for (const auto& known : live->threads) {
+      for (const auto& known : live->tasks) {
         if (const auto alive = known.lock()) alive->signal_and_wait();
       }
     });
     live_monitors_ = PerProcess<LiveMonitors>::get_or_make();
     const std::lock_guard lock(live_monitors_->mutex);
-    std::erase_if(live_monitors_->threads, [](const auto& known) { return known.expired(); });
-    live_monitors_->threads.push_back(weak_from_this());
-  }
-
-  void run() {
-    pthread_setname_np(pthread_self(), "gradsync-side");
-    std::unique_lock lock(mutex_);
-    for (bool wanted = false;;) {
-      const auto wake_at = Clock::now() + (wanted ? protocol_.period() / 2 : protocol_.period());
-      changed_.wait_until(lock, wake_at, [&] { return stopping_ || failed_ || verdict_wanted_ != wanted; });
-      if (stopping_ || failed_) break;
-      wanted = verdict_wanted_;
-      lock.unlock();
-      auto statuses = protocol_.poll(wanted, Clock::now() - wake_at);
-      lock.lock();
-      if (!statuses || statuses_) continue;
-      statuses_ = std::move(statuses);
-      changed_.notify_all();
-    }
-    const bool failed = failed_;
-    const bool failed_here = failed_here_;
-    lock.unlock();
-    if (failed_here) protocol_.announce_failure();
-    if (!failed) protocol_.announce_departure();
-    lock.lock();
-    running_ = false;
-    ended_at_ = Clock::now();
-    changed_.notify_all();
+    std::erase_if(live_monitors_->tasks, [](const auto& known) { return known.expired(); });
+    live_monitors_->tasks.push_back(weak_from_this());
   }
 
   Context context_;
@@ -141,39 +145,40 @@ class Monitor::Thread final : public Diagnoser, public std::enable_shared_from_t
   /// Only the monitor thread uses the protocol, except for its `period`.
   SideProtocol protocol_;
   std::shared_ptr<LiveMonitors> live_monitors_;
-  std::thread thread_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
+  /// The `Monitor` owns the thread, so this is null once that has been destroyed.
+  MonitorThread* thread_;
   bool running_ = false;
   Clock::time_point ended_at_;
   bool stopping_ = false;
   bool failed_ = false;
   bool failed_here_ = false;
   bool written_ = false;
-  std::thread::id thread_id_;
   /// Set when a failing wait needs the other ranks' statuses. It is never cleared, because the group fails next.
   bool verdict_wanted_ = false;
   std::optional<PeerStatuses> statuses_;
 };
 
-Monitor::Monitor(const Context& context, std::unique_ptr<SideChannel> channel)
-    : thread_(std::make_shared<Thread>(context, std::move(channel))) {
-  context.failure->set_diagnoser(thread_);
+Monitor::Monitor(const Context& context, std::unique_ptr<SideChannel> channel, const Monitor* parent)
+    : thread_(parent != nullptr ? parent->thread_ : std::make_shared<MonitorThread>()),
+      task_(std::make_shared<Task>(context, std::move(channel), thread_)) {
+  context.failure->set_diagnoser(task_);
   try {
-    thread_->start();
+    task_->start();
   } catch (const std::system_error& error) {
     context.failure->raise(
         {fmt::format("rank {} cannot start a thread: {}", context.rank, error.what()), {context.rank}});
   }
 }
 
-Monitor::~Monitor() { thread_->stop(); }
+Monitor::~Monitor() { task_->stop(); }
 
-bool Monitor::has_channel() const { return thread_->channel() != nullptr; }
+bool Monitor::has_channel() const { return task_->channel() != nullptr; }
 
 std::unique_ptr<SideChannel> Monitor::split_channel(int color, int rank, int size, const Wait& wait) const {
-  return thread_->channel() == nullptr ? nullptr : thread_->channel()->split(color, rank, size, wait);
+  return task_->channel() == nullptr ? nullptr : task_->channel()->split(color, rank, size, wait);
 }
 
 }  // namespace gradsync::detail

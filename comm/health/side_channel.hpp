@@ -13,11 +13,12 @@
 
 namespace gradsync::detail {
 
-/// Carries control messages between a group's ranks, over MPI or a store, and works even if the collectives hang. A
-/// healthy step sends nothing on it. Only the monitor thread uses it, except for `split`.
+/// Carries control messages between a group's ranks, over MPI, TCP or a store, and works even if the collectives
+/// hang. A healthy step sends nothing on it. Only the monitor thread uses it, except for `split`.
 class SideChannel {
  public:
-  enum class Topic : std::uint8_t { failure, question, answer, lease, departure };
+  /// A `loss` comes from the channel itself. Its text is the number of a rank whose process has ended without leaving.
+  enum class Topic : std::uint8_t { failure, question, answer, lease, departure, loss };
 
   struct Message {
     Topic topic;
@@ -30,11 +31,13 @@ class SideChannel {
   virtual ~SideChannel() = default;
 
   /// Sends to all other ranks. If several messages on one topic are sent at about the same time, only the last has to
-  /// arrive. A departure has to reach only the nearest ranks, and any rank that later asks a question.
+  /// arrive. A departure has to reach only some ranks, which pass it on with their answers.
   virtual void announce(const Message& message) = 0;
-  virtual void answer(int asker, const std::string& text) = 0;
+  virtual void answer(int to, const std::string& text) = 0;
   /// Returns new messages. It may omit answers from ranks not in `awaited`, and include answers to others' questions.
   virtual std::vector<Message> receive(std::span<const int> awaited) = 0;
+  /// Says that this rank is done with the group, so that the end of its process is no loss to it.
+  virtual void leave() {}
   /// Whether what was sent would still arrive if this process ended now.
   virtual bool flushed() = 0;
   /// How often `receive` should be called.

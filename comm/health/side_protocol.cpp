@@ -7,12 +7,16 @@ namespace gradsync::detail {
 using namespace std::chrono_literals;
 using Topic = SideChannel::Topic;
 
+/// A process may end abruptly right after its last operation. The others get this long to finish that operation.
+constexpr auto kLossGrace = 100ms;
+
 SideProtocol::SideProtocol(Context context, SideChannel* channel)
     : context_(std::move(context)),
       channel_(channel),
       period_(channel_ != nullptr ? channel_->period() : 100ms),
       stall_threshold_(std::min<Timeout>(context_.timeout / 3, 30s)),
-      inquiry_(context_.rank, context_.size) {}
+      inquiry_(context_.rank, context_.size),
+      relay_(context_.rank, context_.size) {}
 
 // Rank r waits about log2(r) turns, each long enough for a lower rank's question to be written and read.
 Clock::duration SideProtocol::stagger_delay() const {
@@ -36,12 +40,17 @@ void SideProtocol::try_channel(Call call) {
 
 std::optional<PeerStatuses> SideProtocol::poll(bool verdict_wanted, Clock::duration overslept) {
   if (context_.recorder->all_communicators_closed()) {
+    gathering_ = false;
     announce_departure();
     return std::nullopt;
   }
   inquiry_.note_delay(overslept);
   channel_works_ = true;
-  try_channel([&] { receive(); });
+  try_channel([&] {
+    receive();
+    send_answers();
+  });
+  check_for_loss(verdict_wanted);
   std::optional<PeerStatuses> statuses;
   if (verdict_wanted) {
     statuses = collect_statuses();
@@ -56,8 +65,10 @@ std::optional<PeerStatuses> SideProtocol::poll(bool verdict_wanted, Clock::durat
 }
 
 void SideProtocol::receive() {
-  const std::vector<int> awaited = inquiry_.awaited();
   const auto began = Clock::now();
+  std::vector<int> awaited = relay_.awaited(began);
+  gathering_ = !awaited.empty();
+  std::ranges::copy(inquiry_.awaited(), std::back_inserter(awaited));
   const auto messages = channel_->receive(awaited);
   inquiry_.note_delay(channel_->latency());
   for (const SideChannel::Message& message : messages) {
@@ -65,7 +76,11 @@ void SideProtocol::receive() {
       case Topic::failure: return context_.failure->adopt(decode<Report>(message.text));
       case Topic::question: handle(decode<Question>(message.text)); break;
       case Topic::answer:
-      case Topic::departure: handle(decode<Answer>(message.text)); break;
+      case Topic::departure: handle(decode<Answers>(message.text)); break;
+      case Topic::loss:
+        if (lost_.empty()) first_lost_at_ = Clock::now();
+        lost_.insert(std::stoi(message.text));
+        break;
       case Topic::lease:
         lease_end_ = Clock::now() + Timeout(decode<Lease>(message.text).milliseconds);
         context_.failure->extensions()->grant(lease_end_);
@@ -86,25 +101,49 @@ void SideProtocol::handle(const Question& question) {
       inquiry_.restart_silence_timers();
     }
   }
-  if (question == last_answered_) return;
-  channel_->answer(question.asker, encode(Answer{context_.rank, question, context_.recorder->status()}));
-  last_answered_ = question;
+  relay_.hear(question, [&] { return context_.recorder->status(); }, departed_, Clock::now());
 }
 
-void SideProtocol::handle(Answer answer) {
-  inquiry_.note_answer(answer, Clock::now());
-  if (answer.status.departed) departed_[answer.rank] = std::move(answer.status);
+void SideProtocol::handle(const Answers& answers) {
+  inquiry_.note_answers(answers, Clock::now());
+  const bool for_this_rank = !answers.is_departure() && answers.question.asker == context_.rank;
+  if (!for_this_rank) relay_.merge(answers);
+  // Answers to another rank lack the counts of the messages with this one.
+  if (!for_this_rank && !answers.is_departure()) return;
+  for (const Answers::Group& group : answers.groups) {
+    if (!group.status.departed) continue;
+    for (const int rank : group.ranks) departed_.try_emplace(rank, group.status);
+  }
+}
+
+void SideProtocol::send_answers() {
+  const auto outgoing = relay_.due();
+  if (!outgoing) return;
+  channel_->answer(outgoing->to, encode(outgoing->answers));
+  relay_.note_sent();
+}
+
+void SideProtocol::check_for_loss(bool verdict_wanted) {
+  if (lost_.empty() || Clock::now() < first_lost_at_ + kLossGrace) return;
+  const auto subject = context_.recorder->oldest_unfinished();
+  std::vector<int> ranks;
+  std::ranges::copy_if(lost_, std::back_inserter(ranks), [&](int rank) {
+    return !departed_.contains(rank) && (verdict_wanted || (subject && takes_part(rank, *subject)));
+  });
+  if (ranks.empty()) return;
+  const std::string cause = describe_loss(ranks);
+  context_.failure->record({subject ? subject->label.failed(cause) : cause, ranks});
 }
 
 void SideProtocol::begin_inquiry(bool final) {
   inquiry_.begin(final);
-  for (const auto& [rank, status] : departed_) inquiry_.note_answer({.rank = rank, .status = status}, Clock::now());
+  for (const auto& [rank, status] : departed_) inquiry_.note_answers({.groups = {{status, {rank}}}}, Clock::now());
 }
 
 void SideProtocol::send_question() {
   const auto began = Clock::now();
-  const auto question = inquiry_.due(began);
-  if (!question || collected_) return;
+  const auto question = collected_ ? std::nullopt : inquiry_.due(began);
+  if (!question) return;
   channel_->announce({Topic::question, encode(*question)});
   inquiry_.note_sent(began, Clock::now());
 }
@@ -181,13 +220,19 @@ std::optional<PeerStatuses> SideProtocol::collect_statuses() {
   return inquiry_.peer_statuses(context_.recorder->status());
 }
 
-void SideProtocol::announce_and_flush(const SideChannel::Message& message) {
-  channel_->announce(message);
+void SideProtocol::flush() {
   std::ignore = poll_until(Clock::now() + 500ms, [&] { return channel_->flushed(); });
 }
 
+void SideProtocol::leave() {
+  try_channel([&] {
+    channel_->leave();
+    flush();
+  });
+}
+
 void SideProtocol::announce_failure() {
-  try_channel([&] { announce_and_flush({Topic::failure, encode(context_.failure->report())}); });
+  try_channel([&] { channel_->announce({Topic::failure, encode(context_.failure->report())}); });
 }
 
 void SideProtocol::announce_departure() {
@@ -197,7 +242,7 @@ void SideProtocol::announce_departure() {
   try_channel([&] {
     Status status = context_.recorder->status();
     status.depart();
-    announce_and_flush({Topic::departure, encode(Answer{.rank = context_.rank, .status = std::move(status)})});
+    channel_->announce({Topic::departure, encode(Answers{.groups = {{std::move(status), {context_.rank}}}})});
   });
 }
 

@@ -2,9 +2,11 @@
 
 #include <map>
 #include <optional>
+#include <set>
 
 #include "comm/health/context.hpp"
 #include "comm/health/inquiry.hpp"
+#include "comm/health/relay.hpp"
 #include "comm/health/side_channel.hpp"
 
 namespace gradsync::detail {
@@ -17,6 +19,7 @@ namespace gradsync::detail {
 ///   asking at once, each delays by a time that grows with log2(rank), and defers to a rank that is already asking. If
 ///   two begin together, the lower rank continues.
 /// - A rank that leaves sends how many operations it has issued, so that a rank waiting for a later one fails at once.
+/// - If the channel sees that a rank's process has ended without leaving, every operation that needs it fails at once.
 /// - A rank within a `TimeoutExtension` keeps sending leases, each of which postpones the others' deadlines by one
 ///   timeout. If it dies the leases stop, so nobody waits for it until the extension's end.
 class SideProtocol {
@@ -32,6 +35,10 @@ class SideProtocol {
   std::optional<PeerStatuses> poll(bool verdict_wanted, Clock::duration overslept);
   void announce_failure();
   void announce_departure();
+  /// Ends this rank's use of the channel.
+  void leave();
+  /// Whether this rank is waiting for answers to pass on, and so should be polled more often.
+  [[nodiscard]] bool is_gathering() const { return gathering_; }
 
  private:
   /// Returns how long this rank waits before it asks, so that lower ranks ask first.
@@ -40,14 +47,16 @@ class SideProtocol {
   void try_channel(Call call);
   void receive();
   void handle(const Question& question);
-  void handle(Answer answer);
+  void handle(const Answers& answers);
+  void send_answers();
+  void check_for_loss(bool verdict_wanted);
   void begin_inquiry(bool final);
   void send_question();
   void renew_lease();
   void check_for_stall(const std::optional<FlightRecorder::Record>& subject);
   void report_stall(const FlightRecorder::Record& subject);
   std::optional<PeerStatuses> collect_statuses();
-  void announce_and_flush(const SideChannel::Message& message);
+  void flush();
 
   Context context_;
   SideChannel* channel_;
@@ -58,7 +67,8 @@ class SideProtocol {
   bool channel_works_ = true;
 
   Inquiry inquiry_;
-  Question last_answered_{};
+  Relay relay_;
+  bool gathering_ = false;
   std::optional<Clock::time_point> others_asked_at_;
   std::optional<Clock::time_point> others_asked_final_at_;
   std::optional<Clock::time_point> verdict_wanted_since_;
@@ -71,6 +81,8 @@ class SideProtocol {
 
   std::map<int, Status> departed_;
   bool departure_announced_ = false;
+  std::set<int> lost_;
+  Clock::time_point first_lost_at_;
 
   std::optional<Clock::time_point> extending_since_;
   /// The end of the last lease that was sent or heard.

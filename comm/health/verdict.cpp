@@ -39,19 +39,19 @@ std::optional<Finding> find_mismatch_at(const PeerStatuses& answers, int comm_id
 
 /// Finds the first launch position, up to the subject's, at which ranks launched for different communicators.
 std::optional<Finding> find_order_mismatch(const Record& subject, int self, const PeerStatuses& answers) {
-  const auto launch_at = [&](int rank, std::uint64_t position) -> const Launch* {
+  const auto launch_at = [&](int rank, std::uint64_t position) -> const LaunchEntry* {
     const auto& answer = answers[static_cast<std::size_t>(rank)].status;
     if (!answer) return nullptr;
-    const auto found = std::ranges::find(answer->launches, position, &Launch::position);
+    const auto found = std::ranges::find(answer->launches, position, &LaunchEntry::position);
     return found == answer->launches.end() ? nullptr : &*found;
   };
   const auto& own = answers[static_cast<std::size_t>(self)].status;
   if (!own) return std::nullopt;
-  for (const Launch& launch : own->launches) {
+  for (const LaunchEntry& launch : own->launches) {
     if (launch.position > subject.position) break;
     std::vector<std::optional<std::uint64_t>> communicators(answers.size());
     for (int rank = 0; rank < std::ssize(answers); ++rank) {
-      if (const Launch* theirs = launch_at(rank, launch.position))
+      if (const LaunchEntry* theirs = launch_at(rank, launch.position))
         communicators[static_cast<std::size_t>(rank)] = theirs->comm_id;
     }
     const RankGroups groups = group_by_value(communicators);
@@ -233,6 +233,14 @@ std::optional<Finding> judge(const Record& subject, int self, const PeerStatuses
     finding = find_stragglers(subject, self, answers, trigger);
   if (finding) std::ranges::sort(finding->culprits);
   return finding;
+}
+
+bool takes_part(int rank, const Record& subject) {
+  return is_message(subject) ? rank == subject.signature.peer : subject.sequence != 0;
+}
+
+std::string describe_loss(std::span<const int> ranks) {
+  return name_ranks(ranks) + " ended without leaving the group (killed or crashed)";
 }
 
 std::optional<Finding> judge_departures(const Record& subject, int self, const std::map<int, Status>& departed) {

@@ -27,6 +27,12 @@ using PeerStatuses = std::vector<PeerStatus>;
 std::optional<Finding> judge(const FlightRecorder::Record& subject, int self, const PeerStatuses& answers,
                              Trigger trigger);
 
+/// Whether `subject` cannot finish without `rank`.
+bool takes_part(int rank, const FlightRecorder::Record& subject);
+
+/// Words the cause of a failure for ranks whose processes have ended without leaving the group.
+std::string describe_loss(std::span<const int> ranks);
+
 /// Blames the `departed` ranks that left the group without issuing their part of `subject`, if there are any.
 std::optional<Finding> judge_departures(const FlightRecorder::Record& subject, int self,
                                         const std::map<int, Status>& departed);

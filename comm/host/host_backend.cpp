@@ -76,7 +76,8 @@ class HostBackend final : public Backend {
     });
     if (!transport) return nullptr;
     Context part = context().for_split(transport->rank(), transport->size());
-    part.monitor = part.or_fail([&] { return std::make_shared<Monitor>(part, std::move(channel)); });
+    part.monitor =
+        part.or_fail([&] { return std::make_shared<Monitor>(part, std::move(channel), context().monitor.get()); });
     return start_backend(part, [&] { return std::move(transport); }, tuning_);
   }
 

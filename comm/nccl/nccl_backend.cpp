@@ -134,7 +134,7 @@ class NcclBackend final : public Backend {
     });
     if (!part) return nullptr;
     Context own = context().for_split(part->rank(), part->size());
-    own.monitor = std::make_shared<Monitor>(own, std::move(channel));
+    own.monitor = std::make_shared<Monitor>(own, std::move(channel), context().monitor.get());
     return start(own, std::move(part), queue_->tuning());
   }
 

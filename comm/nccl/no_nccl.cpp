@@ -19,6 +19,8 @@ namespace {
 
 ProcessGroup make_nccl_group(const Store&, int, int, const NcclOptions&) { reject_nccl(); }
 ProcessGroup make_nccl_group_from(ncclComm*, const NcclOptions&) { reject_nccl(); }
+#if GRADSYNC_HAS_MPI
 ProcessGroup make_nccl_group(MPI_Comm, const NcclOptions&) { reject_nccl(); }
+#endif
 
 }  // namespace gradsync

@@ -1,5 +1,5 @@
-// Starting an NCCL group from a store, or from the caller's communicator.
-#include <gradsync/nccl.hpp>
+// Starting an NCCL group from a store, from a side channel, or from the caller's communicator.
+#include "comm/nccl/start.hpp"
 
 #include <charconv>
 
@@ -38,6 +38,15 @@ ncclUniqueId make_id(const Context& context) {
 }
 
 }  // namespace
+
+ProcessGroup make_group(const Context& context, std::unique_ptr<LinkChannel> channel, const NcclOptions& options) {
+  const auto connect = [&options, ranks = channel.get()](const Context& monitored) {
+    const std::string own = monitored.rank == 0 ? to_hex(make_id(monitored)) : "";
+    return Communicator::join(from_hex(ranks->allgather(own, monitored.wait({"start-up"}))[0]), monitored, options);
+  };
+  return start_group(context, std::move(channel), connect, {});
+}
+
 }  // namespace detail::nccl
 
 ProcessGroup make_nccl_group(const Store& store, int rank, int size, const NcclOptions& options) {

@@ -1,11 +1,15 @@
 #include "tests/harness/setups.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
 #include <map>
 #include <string>
 
 #include "comm/host/mpi/mpi_group.hpp"
+#include "comm/init/init.hpp"
 #if GRADSYNC_HAS_NCCL
 #include "comm/nccl/start_from_mpi.hpp"
 #endif
@@ -29,25 +33,46 @@ std::map<std::string, ProcessGroup>& shared_groups() {
   return groups;
 }
 
-ProcessGroup make_mpi(const Setup& setup, std::chrono::milliseconds timeout, const Diagnostics& diagnostics) {
+/// A folder in the working directory, which the ranks are assumed to share. Rank 0 removes it at exit.
+const std::string& store_folder() {
+  struct Folder {
+    std::string path = std::filesystem::absolute(world::gather("gradsync-store-" + std::to_string(getpid()))[0]);
+    bool own = world::rank() == 0;
+    ~Folder() {
+      if (std::error_code ignored; own) std::filesystem::remove_all(path, ignored);
+    }
+  };
+  static const Folder folder;
+  return folder.path;
+}
+
+/// Returns the options with which `init` goes through MPI, or else through a directory.
+InitOptions init_options(const Setup& setup, std::chrono::milliseconds timeout, const Diagnostics& diagnostics) {
+  InitOptions options{setup.on_device ? Device::cuda(devices.own) : Device::host(), timeout, diagnostics};
+  if (!setup.from_store) return options;
+  options.rank = world::rank();
+  options.size = world::size();
+  options.store = directory_store(store_folder());
+  return options;
+}
+
+ProcessGroup make_host(const Setup& setup, std::chrono::milliseconds timeout, const Diagnostics& diagnostics) {
   detail::host::Tuning tuning;
   if (setup.small_rounds) tuning = {.staging_bytes = 2048, .round_bytes = 4096};
   // Ranks alternate between the hosts, so that a host's ranks are not consecutive and three ranks split unevenly.
   if (setup.hosts == Setup::Hosts::two) tuning.host_id = std::to_string(world::rank() % 2);
   if (setup.hosts == Setup::Hosts::one_each) tuning.host_id = std::to_string(world::rank());
-  const MpiOptions options{setup.on_device ? std::optional(devices.own) : std::nullopt, timeout, diagnostics};
-  return detail::host::make_group(MPI_COMM_WORLD, options, tuning);
+  if (setup.on_device) return detail::host::make_group(MPI_COMM_WORLD, {devices.own, timeout, diagnostics}, tuning);
+  return detail::init(init_options(setup, timeout, diagnostics), tuning);
 }
 
-ProcessGroup make_nccl([[maybe_unused]] const Setup& setup, std::chrono::milliseconds timeout,
-                       const Diagnostics& diagnostics) {
-  const NcclOptions options{devices.own, timeout, diagnostics};
+ProcessGroup make_nccl(const Setup& setup, std::chrono::milliseconds timeout, const Diagnostics& diagnostics) {
 #if GRADSYNC_HAS_NCCL
   if (setup.small_rounds)
-    return detail::nccl::make_group(MPI_COMM_WORLD, options,
+    return detail::nccl::make_group(MPI_COMM_WORLD, {devices.own, timeout, diagnostics},
                                     {.scratch_bytes = 32768, .unpacked_bytes = 2048, .small_scratch_bytes = 8192});
 #endif
-  return make_nccl_group(MPI_COMM_WORLD, options);
+  return init(init_options(setup, timeout, diagnostics));
 }
 
 }  // namespace
@@ -64,6 +89,11 @@ std::vector<Setup> all_setups() {
                                {.name = "mpi_small_rounds"},
                                {.name = "mpi_two_hosts", .hosts = Setup::Hosts::two},
                                {.name = "mpi_host_each", .hosts = Setup::Hosts::one_each}});
+  if (GRADSYNC_HAS_UCX != 0) {
+    setups.insert(setups.end(),
+                  {{.name = "ucx_two_hosts", .small_rounds = false, .hosts = Setup::Hosts::two, .from_store = true},
+                   {.name = "ucx_host_each", .hosts = Setup::Hosts::one_each, .from_store = true}});
+  }
   return setups;
 }
 
@@ -113,7 +143,7 @@ const ProcessGroup& OnEveryRank::group() {
 
 ProcessGroup OnEveryRank::new_group(std::chrono::milliseconds timeout, const Diagnostics& diagnostics) {
   world::barrier();
-  return GetParam().nccl ? make_nccl(GetParam(), timeout, diagnostics) : make_mpi(GetParam(), timeout, diagnostics);
+  return GetParam().nccl ? make_nccl(GetParam(), timeout, diagnostics) : make_host(GetParam(), timeout, diagnostics);
 }
 
 ProcessGroup OnEveryRank::short_timeout_group() {

@@ -29,6 +29,8 @@ struct Setup {
   bool small_rounds = true;
   /// How the ranks are divided among simulated hosts.
   Hosts hosts = Hosts::real;
+  /// Starts from a store instead of from MPI, so that host memory goes over UCX, and the side channel over TCP.
+  bool from_store = false;
 
   friend std::ostream& operator<<(std::ostream& stream, const Setup& setup) { return stream << setup.name; }
 };

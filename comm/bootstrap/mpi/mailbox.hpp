@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "comm/bootstrap/links.hpp"
 #include "comm/bootstrap/mpi/checks.hpp"
-#include "comm/health/side_channel.hpp"
 
 namespace gradsync::detail::mpi {
 
@@ -42,18 +42,16 @@ class Mailbox {
   Mailbox(const Mailbox&) = delete;
   Mailbox& operator=(const Mailbox&) = delete;
 
-  void send(int peer, SideChannel::Topic topic, const std::shared_ptr<const std::string>& text) {
-    carried_failure_ = carried_failure_ || topic == SideChannel::Topic::failure;
-    const auto size_bytes = static_cast<int>(std::min(text->size(), SideChannel::kMostBytes));
-    check(MPI_Isend(text->data(), size_bytes, MPI_CHAR, peer, static_cast<int>(topic), communicator_,
-                    &outgoing_.emplace_back(text).request),
+  void send(int peer, const std::shared_ptr<const std::string>& text) {
+    check(MPI_Isend(text->data(), static_cast<int>(text->size()), MPI_CHAR, peer, saw_failure_ ? kAfterFailure : 0,
+                    communicator_, &outgoing_.emplace_back(text).request),
           "MPI_Isend");
     ++sent_[static_cast<std::size_t>(peer)];
   }
 
-  std::vector<SideChannel::Message> receive() {
+  std::vector<Links::Packet> receive() {
     flushed();
-    std::vector<SideChannel::Message> messages;
+    std::vector<Links::Packet> messages;
     // Open MPI may need one MPI_Test to make progress on a message, and a second to report it complete.
     for (int idle_calls = 0; idle_calls < 2;) {
       // Post a new receive if the last one has completed or failed, since both leave a null request.
@@ -66,9 +64,8 @@ class Mailbox {
       ++received_;
       int size_bytes = 0;
       MPI_Get_count(&status, MPI_CHAR, &size_bytes);
-      const auto topic = static_cast<SideChannel::Topic>(status.MPI_TAG);
-      carried_failure_ = carried_failure_ || topic == SideChannel::Topic::failure;
-      messages.push_back({topic, inbox_->substr(0, static_cast<std::size_t>(size_bytes))});
+      saw_failure_ = saw_failure_ || status.MPI_TAG == kAfterFailure;
+      messages.push_back({status.MPI_SOURCE, inbox_->substr(0, static_cast<std::size_t>(size_bytes))});
     }
     return messages;
   }
@@ -82,28 +79,31 @@ class Mailbox {
   /// How many messages have been sent to each rank.
   [[nodiscard]] const std::vector<std::int64_t>& sent() const { return sent_; }
   [[nodiscard]] std::int64_t received() const { return received_; }
-  /// Whether the report of a failure has gone out or come in.
-  [[nodiscard]] bool carried_failure() const { return carried_failure_; }
+  /// Whether a group is known to have failed, here or on a rank that has sent a message since.
+  [[nodiscard]] bool saw_failure() const { return saw_failure_; }
+  void note_failure() { saw_failure_ = true; }
 
  private:
+  static constexpr int kAfterFailure = 1;
+
   struct Outgoing {
     std::shared_ptr<const std::string> text;
     MPI_Request request = MPI_REQUEST_NULL;
   };
 
   void post_receive() {
-    check(MPI_Irecv(inbox_->data(), SideChannel::kMostBytes, MPI_CHAR, MPI_ANY_SOURCE, MPI_ANY_TAG, communicator_,
-                    &incoming_),
-          "MPI_Irecv");
+    check(
+        MPI_Irecv(inbox_->data(), Links::kMostBytes, MPI_CHAR, MPI_ANY_SOURCE, MPI_ANY_TAG, communicator_, &incoming_),
+        "MPI_Irecv");
   }
 
   MPI_Comm communicator_;
-  std::shared_ptr<std::string> inbox_ = std::make_shared<std::string>(SideChannel::kMostBytes, '\0');
+  std::shared_ptr<std::string> inbox_ = std::make_shared<std::string>(Links::kMostBytes, '\0');
   MPI_Request incoming_ = MPI_REQUEST_NULL;
   std::list<Outgoing> outgoing_;
   std::vector<std::int64_t> sent_;
   std::int64_t received_ = 0;
-  bool carried_failure_ = false;
+  bool saw_failure_ = false;
 };
 
 }  // namespace gradsync::detail::mpi

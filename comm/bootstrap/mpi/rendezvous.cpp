@@ -151,6 +151,7 @@ RendezvousPayload rendezvous(MPI_Comm communicator, const Wait& wait, const Rend
     state.roll_call.listen();
     state.roll_call = RollCall(communicator);
   }
+  if (communicator == MPI_COMM_WORLD) ranks_may_be_lost() = false;
   return state.round->payload;
 }
 

@@ -16,7 +16,7 @@ class RetiredCommunicator {
       : communicator_(communicator), retirement_(std::move(retirement)) {}
 
   [[nodiscard]] bool failed() const {
-    return retirement_.failed || (retirement_.mailbox && retirement_.mailbox->carried_failure());
+    return retirement_.failed || (retirement_.mailbox && retirement_.mailbox->saw_failure());
   }
   [[nodiscard]] Clock::duration finalize_timeout() const { return failed() ? kGrace : retirement_.finalize_timeout; }
 

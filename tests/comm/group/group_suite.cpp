@@ -23,7 +23,7 @@ class Group : public OnEveryRank {
 TEST_P(Group, ReportsItsRankWorldSizeBackendAndDevice) {
   EXPECT_EQ(group().rank(), rank_);
   EXPECT_EQ(group().size(), size_);
-  EXPECT_EQ(group().backend(), GetParam().nccl ? "nccl" : "mpi");
+  EXPECT_TRUE(std::string_view(GetParam().name).starts_with(group().backend()));
   EXPECT_EQ(group().device().is_host(), !GetParam().on_device);
 }
 

@@ -24,7 +24,7 @@ class Verdict : public testing::Test {
       recorder.advance(label, &what + 1 == issued.end() ? last : State::done);
       if (answers_.empty()) subject_ = recorder.find(label).value_or(subject_);
     }
-    answers_.push_back({decode<Answer>(encode(Answer{.status = recorder.status()})).status});
+    answers_.push_back({decode<Answers>(encode(Answers{.groups = {{recorder.status(), {0}}}})).groups.at(0).status});
   }
 
   Finding finding(Trigger trigger = Trigger::timeout) {
@@ -133,7 +133,9 @@ class Inquiries : public testing::Test {
     ASSERT_NE(question_.serial, 0U);
     inquiry_.note_sent(Clock::time_point(at - sending), Clock::time_point(at));
   }
-  void answer(int rank, Clock::duration at) { inquiry_.note_answer({rank, question_}, Clock::time_point(at)); }
+  void answer(int rank, Clock::duration at) {
+    inquiry_.note_answers({question_, {{{}, {rank}}}}, Clock::time_point(at));
+  }
   Reply reply_at(Clock::duration at, std::size_t rank) {
     inquiry_.note_listened(Clock::time_point(at));
     return inquiry_.peer_statuses({})[rank].reply;
@@ -162,7 +164,7 @@ TEST_F(Inquiries, ASlowStoreOrASlowAnswerGivesTheOthersMoreTime) {
 
 TEST_F(Inquiries, AnAnswerToAnotherRankDoesNotCount) {
   ask(true);
-  inquiry_.note_answer({1, {2, question_.serial, true}}, {});
+  inquiry_.note_answers({{2, question_.serial, true}, {{{}, {1}}}}, {});
   EXPECT_EQ(inquiry_.awaited(), (std::vector{1, 2}));
 }
 
@@ -200,10 +202,12 @@ TEST(SideChannelMessages, NeverExceedTheSizeLimit) {
   EXPECT_LE(encode(report).size(), SideChannel::kMostBytes);
   EXPECT_EQ(decode<Report>(encode(Report{"权重 \"w\"\n"})).message, "权重 \"w\"\n");
 
-  Answer answer;
+  Status status;
   for (int comm_id = 0; comm_id < 100; ++comm_id)
-    answer.status.communicators[comm_id].nearby.resize(12, {.text = std::string(80, 'x')});
-  EXPECT_LE(encode(answer).size(), SideChannel::kMostBytes);
+    status.communicators[comm_id].nearby.resize(12, {.text = std::string(80, 'x')});
+  const std::string text = encode(Answers{.groups = {3, {status, std::vector<int>(20'000, 100'000)}}});
+  EXPECT_LE(text.size(), SideChannel::kMostBytes);
+  EXPECT_EQ(decode<Answers>(text).groups.size(), 1U);
 }
 
 }  // namespace

@@ -1,0 +1,85 @@
+// Rank 0 makes up a secret, which the store's rendezvous hands to all ranks. Each rank then listens, and finds its
+// parent's address in the store. Over that tree the ranks gather all addresses, and connect to their other neighbours.
+// So a rank makes the same few calls of the store however large the job is.
+#include "comm/bootstrap/mesh_rendezvous.hpp"
+
+#include <sstream>
+#include <system_error>
+
+#include "comm/base/rank_tree.hpp"
+#include "comm/bootstrap/store_rendezvous.hpp"
+#include "comm/bootstrap/tcp/mesh.hpp"
+#include "comm/bootstrap/tcp/secret.hpp"
+
+namespace gradsync::detail {
+namespace {
+
+/// What a rank tells the others about itself.
+struct Card {
+  tcp::Address address;
+  bool on_device = false;
+
+  [[nodiscard]] std::string text() const { return fmt::format("{} {} {:d}", address.host, address.port, on_device); }
+  static Card parse(const std::string& text) {
+    Card card;
+    std::istringstream(text) >> card.address.host >> card.address.port >> card.on_device;
+    return card;
+  }
+};
+
+void await_connection(tcp::Mesh& mesh, int peer, const tcp::Address& address, const Context& context) {
+  const Wait wait = context.wait({"start-up"});
+  std::optional<int> status;
+  std::ignore = wait.until([&] { return (status = mesh.connect_status(peer)).has_value(); });
+  if (status == 0) return;
+  wait.fail(
+      fmt::format("rank {} cannot connect to rank {} at {} ({}): that rank has ended, or GRADSYNC_SOCKET_IFNAME "
+                  "must name an interface on which the hosts reach each other",
+                  context.rank, peer, address.text(), std::generic_category().message(status.value_or(ETIMEDOUT))),
+      {peer});
+}
+
+}  // namespace
+
+ConnectedRanks connect_ranks(const Store& store, const std::string& known_host, const Context& context) {
+  const std::string size_suffix = fmt::format("-{}", context.size);
+  const std::string secret = context.rank == 0 ? tcp::make_secret() + size_suffix : receive_id(store, context);
+  if (!secret.ends_with(size_suffix)) {
+    context.wait({"start-up"})
+        .fail(fmt::format("the world size is {} on rank 0, but {} on rank {}", secret.substr(secret.find('-') + 1),
+                          context.size, context.rank));
+  }
+  const bool one_host = wait_for_all_ranks(store, context, secret, tcp::host_identity());
+  const tcp::Interface interface = tcp::choose_interface(one_host, known_host);
+
+  auto owned = std::make_unique<tcp::Mesh>(interface.address, context.rank, context.size, secret);
+  tcp::Mesh& mesh = *owned;
+  auto channel = std::make_unique<LinkChannel>(std::move(owned), context.rank, context.size);
+  const Card own{{interface.address, mesh.port()}, !context.device.is_host()};
+  if (const auto theirs = pass_to_children(store, context, secret, own.text())) {
+    const int parent = RankTree(context.size).ancestor(context.rank);
+    const tcp::Address address = Card::parse(*theirs).address;
+    mesh.set_address(parent, address);
+    mesh.connect(parent);
+    await_connection(mesh, parent, address, context);
+  }
+
+  const Wait wait = context.wait({"start-up"});
+  std::vector<bool> on_device;
+  for (const std::string& text : channel->allgather(own.text(), wait)) {
+    const Card card = Card::parse(text);
+    mesh.set_address(static_cast<int>(on_device.size()), card.address);
+    on_device.push_back(card.on_device);
+  }
+  if (std::ranges::count(on_device, own.on_device) != context.size) {
+    // Every rank finds this, so none is lost to the others.
+    channel->leave();
+    wait.fail(kMixedDevices);
+  }
+  for (const int peer : neighbours_of(context.rank, context.size)) {
+    if (peer < context.rank) mesh.connect(peer);
+  }
+  return {std::move(channel), interface};
+}
+
+}  // namespace gradsync::detail

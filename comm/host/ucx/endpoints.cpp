@@ -1,0 +1,165 @@
+#include "comm/host/ucx/endpoints.hpp"
+
+#include <poll.h>
+#include <pthread.h>
+
+#include <algorithm>
+
+#include "comm/base/deadline.hpp"
+
+namespace gradsync::detail::ucx {
+namespace {
+
+using namespace std::chrono_literals;
+
+Request started(ucs_status_ptr_t outcome, bool incoming) {
+  if (UCS_PTR_IS_PTR(outcome)) return {outcome, UCS_INPROGRESS, incoming};
+  return {nullptr, UCS_PTR_STATUS(outcome), incoming};
+}
+
+void poll_descriptor(int descriptor, Clock::duration limit) {
+  pollfd watched{descriptor, POLLIN, 0};
+  const timespec timeout{.tv_sec = limit / 1s, .tv_nsec = limit % 1s / 1ns};
+  ppoll(&watched, 1, &timeout, nullptr);
+}
+
+}  // namespace
+
+Endpoints::Endpoints(const tcp::Interface& interface, int ranks)
+    : context_(make_context(interface, ranks)), endpoints_(static_cast<std::size_t>(ranks)) {
+  ucp_worker_params_t params{};
+  params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+  params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+  ucp_worker_h worker = nullptr;
+  check(ucp_worker_create(context_.get(), &params, &worker), "ucp_worker_create");
+  worker_.reset(worker);
+  check(ucp_worker_get_efd(worker, &event_descriptor_), "ucp_worker_get_efd");
+
+  ucp_address_t* address = nullptr;
+  std::size_t size_bytes = 0;
+  check(ucp_worker_get_address(worker, &address, &size_bytes), "ucp_worker_get_address");
+  address_.assign(reinterpret_cast<const char*>(address), size_bytes);
+  ucp_worker_release_address(worker, address);
+}
+
+Endpoints::~Endpoints() {
+  stopping_ = true;
+  ucp_worker_signal(worker_.get());
+  if (thread_.joinable()) thread_.join();
+  close_all();
+}
+
+void Endpoints::close_all() {
+  ucp_request_param_t params{};
+  params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  params.flags = abandoned_ ? UCP_EP_CLOSE_FLAG_FORCE : 0;
+  std::vector<Request> closing;
+  for (ucp_ep_h endpoint : endpoints_) {
+    if (endpoint != nullptr) closing.push_back(started(ucp_ep_close_nbx(endpoint, &params), false));
+  }
+  std::ignore = poll_until(Clock::now() + (abandoned_ ? 0s : 1s), [&] {
+    if (!abandoned_) progress();
+    std::ranges::for_each(closing, poll_request);
+    return std::ranges::none_of(closing, &Request::handle);
+  });
+  for (const Request& request : closing) {
+    if (request.handle != nullptr) ucp_request_free(request.handle);
+  }
+}
+
+void Endpoints::connect(std::vector<std::string> addresses) {
+  addresses_ = std::move(addresses);
+  thread_ = std::thread([this] { run_in_background(); });
+}
+
+void Endpoints::progress() {
+  while (ucp_worker_progress(worker_.get()) != 0) {
+  }
+}
+
+void Endpoints::run_in_background() {
+  pthread_setname_np(pthread_self(), "gradsync-ucx");
+  while (!stopping_) {
+    if (used_.exchange(false)) {
+      std::this_thread::sleep_for(2ms);
+      continue;
+    }
+    std::unique_lock lock(mutex_);
+    const bool paused = abandoned_;
+    if (!paused) progress();
+    if (!paused && ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY) continue;
+    lock.unlock();
+    if (!stopping_) poll_descriptor(paused ? -1 : event_descriptor_, paused ? 20ms : 100ms);
+  }
+}
+
+Request Endpoints::send(const void* data, std::size_t size_bytes, int peer, std::uint64_t tag) {
+  const std::lock_guard lock(mutex_);
+  ucp_ep_h& endpoint = endpoints_[static_cast<std::size_t>(peer)];
+  if (endpoint == nullptr) {
+    ucp_ep_params_t params{};
+    params.field_mask =
+        UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
+    params.address = reinterpret_cast<const ucp_address_t*>(addresses_[static_cast<std::size_t>(peer)].data());
+    params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    // The error shows in the requests too, and without one it only means that the peer has finished.
+    params.err_handler.cb = [](void*, ucp_ep_h, ucs_status_t) {};
+    if (const ucs_status_t status = ucp_ep_create(worker_.get(), &params, &endpoint); status != UCS_OK)
+      return {nullptr, status};
+  }
+  const ucp_request_param_t params{};
+  return started(ucp_tag_send_nbx(endpoint, data, size_bytes, tag, &params), false);
+}
+
+Request Endpoints::recv(void* data, std::size_t size_bytes, std::uint64_t tag) {
+  ucp_request_param_t params{};
+  // Only a request tells the length of a message that has arrived already.
+  params.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+  const std::lock_guard lock(mutex_);
+  return started(ucp_tag_recv_nbx(worker_.get(), data, size_bytes, tag, ~std::uint64_t{0}, &params), true);
+}
+
+void Endpoints::poll_request(Request& request) {
+  if (request.handle == nullptr) return;
+  ucp_tag_recv_info_t info{};
+  request.status =
+      request.incoming ? ucp_tag_recv_request_test(request.handle, &info) : ucp_request_check_status(request.handle);
+  if (request.status == UCS_INPROGRESS) return;
+  request.received_bytes = info.length;
+  ucp_request_free(std::exchange(request.handle, nullptr));
+}
+
+bool Endpoints::test(std::span<Request> requests) {
+  const std::lock_guard lock(mutex_);
+  used_ = true;
+  progress();
+  std::ranges::for_each(requests, poll_request);
+  const auto failed = [](const Request& request) { return request.handle == nullptr && request.status != UCS_OK; };
+  if (std::ranges::any_of(requests, failed)) return true;
+  if (std::ranges::any_of(requests, &Request::handle)) return false;
+  abandoned_ = false;
+  return true;
+}
+
+void Endpoints::await_news(Clock::duration limit) {
+  std::unique_lock lock(mutex_);
+  if (ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY) return;
+  lock.unlock();
+  poll_descriptor(event_descriptor_, limit);
+}
+
+bool Endpoints::abandon(std::span<Request> requests) noexcept {
+  const std::lock_guard lock(mutex_);
+  bool all_ended = true;
+  for (Request& request : requests) {
+    if (request.handle != nullptr && request.incoming) ucp_request_cancel(worker_.get(), request.handle);
+    poll_request(request);
+    if (request.handle == nullptr) continue;
+    ucp_request_free(std::exchange(request.handle, nullptr));
+    all_ended = false;
+  }
+  abandoned_ = abandoned_ || !all_ended;
+  return all_ended;
+}
+
+}  // namespace gradsync::detail::ucx
