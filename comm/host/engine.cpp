@@ -234,7 +234,7 @@ std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait)
     }
     return host::allocate(size_bytes);
   }
-  allocations_->add(memory);
+  allocations_->add(memory, shm_->self());
   return {memory, memory->part(shm_->self())};
 }
 

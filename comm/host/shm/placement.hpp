@@ -33,7 +33,7 @@ class Placement {
     found_.clear();
     std::uint64_t placement = 0;
     for (const Buffer& buffer : buffers) {
-      const auto& allocation = found_.emplace_back(allocations_.find(buffer, shm_->self()));
+      const auto& allocation = found_.emplace_back(allocations_.find(buffer));
       if (buffer.count == 0) continue;
       if (!allocation) return 0;
       const auto offset = static_cast<std::uint64_t>(bytes_of(buffer) - allocation->part(shm_->self()));

@@ -97,22 +97,27 @@ SharedMemory::~SharedMemory() {
   if (base_ != nullptr) munmap(base_, parts_ * part_bytes_);
 }
 
-void SharedAllocations::add(const std::shared_ptr<SharedMemory>& memory) {
+void SharedAllocations::add(const std::shared_ptr<SharedMemory>& memory, std::size_t local_rank) {
+  const auto start = reinterpret_cast<std::uintptr_t>(memory->part(local_rank));
   const std::lock_guard lock(mutex_);
-  std::erase_if(allocations_, [](const auto& known) { return known.expired(); });
-  allocations_.push_back(memory);
+  // Released allocations that began within this one would hide it from `find`.
+  allocations_.erase(allocations_.lower_bound(start), allocations_.lower_bound(start + memory->part_bytes()));
+  allocations_.emplace(start, memory);
+  if (allocations_.size() < 2 * size_after_sweep_) return;
+  std::erase_if(allocations_, [](const auto& known) { return known.second.expired(); });
+  size_after_sweep_ = allocations_.size();
 }
 
-std::shared_ptr<SharedMemory> SharedAllocations::find(const Buffer& buffer, std::size_t local_rank) {
+std::shared_ptr<SharedMemory> SharedAllocations::find(const Buffer& buffer) {
+  const auto address = reinterpret_cast<std::uintptr_t>(buffer.data);
   const std::lock_guard lock(mutex_);
-  for (const auto& known : allocations_) {
-    auto memory = known.lock();
-    if (!memory) continue;
-    const auto offset =
-        reinterpret_cast<std::uintptr_t>(buffer.data) - reinterpret_cast<std::uintptr_t>(memory->part(local_rank));
-    if (offset <= memory->part_bytes() && size_bytes(buffer) <= memory->part_bytes() - offset) return memory;
-  }
-  return nullptr;
+  const auto after = allocations_.upper_bound(address);
+  if (after == allocations_.begin()) return nullptr;
+  const auto& [start, known] = *std::prev(after);
+  auto memory = known.lock();
+  const std::size_t offset = address - start;
+  if (!memory || offset > memory->part_bytes() || size_bytes(buffer) > memory->part_bytes() - offset) return nullptr;
+  return memory;
 }
 
 }  // namespace gradsync::detail::host

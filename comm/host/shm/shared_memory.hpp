@@ -2,11 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <system_error>
-#include <vector>
 
 #include "comm/base/buffer.hpp"
 #include "comm/host/shm/fork_guard.hpp"
@@ -44,13 +44,17 @@ class SharedMemory {
 /// The live allocations of a group, so that a buffer can be recognised as lying in one.
 class SharedAllocations {
  public:
-  void add(const std::shared_ptr<SharedMemory>& memory);
-  /// Returns the allocation whose part for `local_rank` contains all of `buffer`, or null.
-  std::shared_ptr<SharedMemory> find(const Buffer& buffer, std::size_t local_rank);
+  /// `local_rank` is this rank's.
+  void add(const std::shared_ptr<SharedMemory>& memory, std::size_t local_rank);
+  /// Returns the allocation in which this rank's part contains all of `buffer`, or null.
+  std::shared_ptr<SharedMemory> find(const Buffer& buffer);
 
  private:
   std::mutex mutex_;
-  std::vector<std::weak_ptr<SharedMemory>> allocations_;
+  /// By the address of this rank's part.
+  std::map<std::uintptr_t, std::weak_ptr<SharedMemory>> allocations_;
+  /// Released allocations are swept out whenever the map has doubled, which takes constant time for each `add`.
+  std::size_t size_after_sweep_ = 0;
 };
 
 }  // namespace gradsync::detail::host
