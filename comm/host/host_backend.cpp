@@ -10,18 +10,18 @@ Capabilities host_capabilities(const Engine& engine) {
   return {.name = engine.transport().names().backend,
           .always_deterministic = engine.one_host(),
           .reduces_host_memory = true,
-          .why_not_captured = "the host takes part in all that MPI does"};
+          .why_not_captured = "the host takes part in every operation of this backend"};
 }
 
 class HostBackend final : public Backend {
  public:
   HostBackend(const Context& context, std::shared_ptr<Engine> engine, std::shared_ptr<SharedAllocations> allocations,
-              Tuning tuning)
+              Tuning tuning, Worker::Lifetime lifetime)
       : Backend(context, host_capabilities(*engine), engine->local_work(context.device), std::make_shared<Order>()),
         tuning_(std::move(tuning)),
         allocations_(std::move(allocations)),
         engine_(std::move(engine)),
-        worker_(context, engine_) {}
+        worker_(context, engine_, lifetime) {}
 
   ~HostBackend() override {
     leave();
@@ -31,11 +31,12 @@ class HostBackend final : public Backend {
   }
 
   static std::shared_ptr<Backend> start(const Context& context, const MakeTransport& make_transport,
-                                        const std::shared_ptr<SharedAllocations>& allocations, const Tuning& tuning) {
+                                        const std::shared_ptr<SharedAllocations>& allocations, const Tuning& tuning,
+                                        Worker::Lifetime lifetime = Worker::Lifetime::permanent) {
     const FlightRecorder::Scope scope(*context.recorder, context.comm_id, {"start-up"});
     return context.or_fail([&] {
       auto engine = std::make_shared<Engine>(context, make_transport(), allocations, tuning);
-      return std::make_shared<HostBackend>(context, std::move(engine), allocations, tuning);
+      return std::make_shared<HostBackend>(context, std::move(engine), allocations, tuning, lifetime);
     });
   }
 
@@ -77,7 +78,8 @@ class HostBackend final : public Backend {
     if (!transport) return nullptr;
     Context part = context().for_split(transport->rank(), transport->size());
     part.monitor = part.or_fail([&] { return std::make_shared<Monitor>(part, std::move(channel)); });
-    return start_backend(part, [&] { return std::move(transport); }, tuning_);
+    const auto make_transport = [&] { return std::move(transport); };
+    return start(part, make_transport, std::make_shared<SharedAllocations>(), tuning_, Worker::Lifetime::on_demand);
   }
 
   std::shared_ptr<Backend> duplicate(Label label) override {

@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <list>
 #include <map>
+#include <system_error>
 
 namespace gradsync::detail::host {
 namespace {
@@ -13,6 +14,7 @@ namespace {
 // A caller that has run an operation inline will probably do so again, so for this long `submit` does not wake the
 // worker, which polls instead.
 constexpr std::chrono::microseconds kWorkerPollPeriod{250};
+constexpr std::chrono::seconds kWorkerIdleLimit{1};
 
 }  // namespace
 
@@ -24,6 +26,7 @@ struct Worker::Queue {
 
   Context context;
   std::shared_ptr<Engine> engine;
+  Lifetime lifetime;
 
   std::mutex mutex{};
   std::condition_variable has_work{};
@@ -37,6 +40,7 @@ struct Worker::Queue {
   Ticket succeeded = 0;
   /// When the first pending operation became the first.
   Clock::time_point since{};
+  bool has_thread = false;
   bool running = false;
   bool device_adopted = false;
   bool ran_inline = false;
@@ -45,8 +49,11 @@ struct Worker::Queue {
   bool stuck = false;
 };
 
-Worker::Worker(const Context& context, std::shared_ptr<Engine> engine)
-    : queue_(new Queue{context, std::move(engine)}), thread_([queue = queue_] { run(*queue); }) {}
+Worker::Worker(const Context& context, std::shared_ptr<Engine> engine, Lifetime lifetime)
+    : queue_(new Queue{context, std::move(engine), lifetime}) {
+  const std::lock_guard lock(queue_->mutex);
+  if (lifetime == Lifetime::permanent) start_thread();
+}
 
 Worker::~Worker() {
   const bool idle = quiesce();
@@ -55,7 +62,19 @@ Worker::~Worker() {
     queue_->stopping = true;
   }
   queue_->has_work.notify_one();
-  idle ? thread_.join() : thread_.detach();
+  if (thread_.joinable()) idle ? thread_.join() : thread_.detach();
+}
+
+void Worker::start_thread() {
+  if (queue_->has_thread) return;
+  if (thread_.joinable()) thread_.join();
+  try {
+    thread_ = std::thread([queue = queue_] { run(*queue); });
+  } catch (const std::system_error& error) {
+    throw std::system_error(error.code(), "cannot start the thread that runs the group's operations");
+  }
+  queue_->has_thread = true;
+  queue_->device_adopted = false;
 }
 
 void Worker::run(Queue& queue) {
@@ -74,10 +93,13 @@ void Worker::run(Queue& queue) {
       queue.polling = true;
       queue.has_work.wait_for(lock, kWorkerPollPeriod);
       queue.polling = false;
-    } else {
+    } else if (queue.lifetime == Lifetime::permanent) {
       queue.has_work.wait(lock);
+    } else if (queue.has_work.wait_for(lock, kWorkerIdleLimit) == std::cv_status::timeout && queue.pending.empty()) {
+      break;
     }
   }
+  queue.has_thread = false;
 }
 
 void Worker::run_first(Queue& queue, std::unique_lock<std::mutex>& lock) {
@@ -129,6 +151,7 @@ void Worker::run_inline(std::unique_lock<std::mutex>& lock, Ticket ticket) {
 Ticket Worker::submit(const Operation& operation, const Label& label, const Signature& signature) {
   Queue& queue = *queue_;
   std::unique_lock lock(queue.mutex);
+  start_thread();
   if (!operation.device.is_host()) queue.engine->bridge()->mark();
   std::list<Queue::Job>& spare = queue.spare[{label.what, label.index}];
   if (spare.empty()) spare.emplace_back();
@@ -146,7 +169,7 @@ Ticket Worker::submit(const Operation& operation, const Label& label, const Sign
   return ticket;
 }
 
-// The worker enforces the deadlines itself. The later one here catches a worker that is stuck inside MPI or CUDA.
+// The worker enforces the deadlines itself. The later one here catches a worker that is stuck in a library call.
 bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
   Queue& queue = *queue_;
   const Context& context = queue.context;
