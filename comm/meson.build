@@ -36,6 +36,7 @@ endif
 if has_mpi or has_ucx
   comm_sources += files(
     'host/allreduce.cpp', 'host/device_staging.cpp', 'host/engine.cpp', 'host/host_backend.cpp',
+    'host/recursive_exchange.cpp', 'host/shard_relay.cpp',
     'host/shard_exchange.cpp', 'host/transport.cpp', 'host/worker.cpp',
     'host/shm/fork_guard.cpp', 'host/shm/shared_file.cpp', 'host/shm/shared_memory.cpp',
     'host/shm/shm_group.cpp', 'host/shm/zero_loads.cpp',

@@ -43,6 +43,7 @@ alone = static_library('test_main', 'support/main.cpp', dependencies: headers, o
 
 units = executable('units', 'comm/health/diagnosis_test.cpp', 'comm/device/host_reduce_test.cpp',
   'reducer/buckets/bucketing_test.cpp', 'reducer/tuning/tuning_files_test.cpp', 'reducer/tuning/tuning_test.cpp', 'reducer/trace/trace_test.cpp',
+  has_mpi or has_ucx ? 'comm/host/growth_test.cpp' : [],
   'tools/cli/checker_test.cpp', link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
 test('units', units, env: local, timeout: 300)
 

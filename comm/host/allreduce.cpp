@@ -1,24 +1,20 @@
 #include "comm/host/allreduce.hpp"
 
-#include <numeric>
+#include "comm/host/two_levels.hpp"
 
 namespace gradsync::detail::host {
 namespace {
 
-std::size_t smallest_host(const Hosts& hosts) {
-  return std::ranges::min_element(hosts.ranks, {}, &std::vector<int>::size)->size();
-}
-
 std::size_t slot_bytes(const Hosts& hosts, const Tuning& tuning) {
   // A slot is a multiple of 64 f64, because slices begin at multiples of 64 elements.
   const std::size_t area_bytes = hosts.ranks.size() == 1 ? tuning.staging_bytes : tuning.round_bytes;
-  return round_up(ceil_div(area_bytes, smallest_host(hosts)), 64 * sizeof(double));
+  return round_up(ceil_div(area_bytes, hosts.fewest_ranks()), 64 * sizeof(double));
 }
 
 }  // namespace
 
 std::size_t Allreduce::staging_bytes(const Hosts& hosts, const Tuning& tuning) {
-  return smallest_host(hosts) * slot_bytes(hosts, tuning);
+  return hosts.fewest_ranks() * slot_bytes(hosts, tuning);
 }
 
 Allreduce::Allreduce(Transport& transport, ShmGroup* shm, SharedAllocations& allocations, const Tuning& tuning)
@@ -27,20 +23,16 @@ Allreduce::Allreduce(Transport& transport, ShmGroup* shm, SharedAllocations& all
       placement_(shm, allocations),
       zero_loads_(transport.hosts().ranks.size() == 1 ? shm : nullptr, staging_bytes(transport.hosts(), tuning)),
       round_bytes_(tuning.round_bytes),
-      owners_(smallest_host(transport.hosts())),
+      owners_(transport.hosts().fewest_ranks()),
       slot_bytes_(slot_bytes(transport.hosts(), tuning)),
-      all_ranks_(static_cast<std::size_t>(transport.size())) {
-  std::iota(all_ranks_.begin(), all_ranks_.end(), 0);
-  const Hosts& hosts = transport.hosts();
-  if (hosts.local_rank >= owners_) return;
-  for (const auto& ranks : hosts.ranks) cross_ranks_.push_back(ranks[hosts.local_rank]);
-}
+      all_ranks_(RecursiveExchange::of_all_ranks(transport, tuning)),
+      across_hosts_(RecursiveExchange::across_hosts(transport, tuning)) {}
 
 void Allreduce::run(std::span<const Buffer> buffers, const op::Reduction& operation, const Wait& wait,
                     std::span<const Segment> loads) {
   zero_loads_.load(loads, buffers, operation.dtype);
   const Arithmetic& arithmetic = operation.arithmetic;
-  const Reduction params = reduce_params(operation, all_ranks_.size());
+  const Reduction params = reduce_params(operation, static_cast<std::size_t>(transport_.size()));
   const Task task{buffers, total_count(buffers), params, wait, params.from != operation.dtype};
   if (transport_.size() == 1 && arithmetic.scale == 1 && task.params.weights.empty()) return;
   const bool one_host = transport_.hosts().ranks.size() == 1;
@@ -52,7 +44,7 @@ void Allreduce::run(std::span<const Buffer> buffers, const op::Reduction& operat
   } else if (shm_ != nullptr && (one_host || !arithmetic.deterministic)) {
     chunked(task);
   } else {
-    flat(task);
+    flat(task, arithmetic.deterministic);
   }
   placement_.release();
 }
@@ -119,7 +111,7 @@ void Allreduce::reduce_own_slice(const Task& task, Concatenation& data, std::siz
     }
     return sources_;
   };
-  if (cross_ranks_.size() == 1) {
+  if (transport_.hosts().ranks.size() == 1) {
     data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
       const std::array<void*, 2> destinations{piece.data, slot(self, self) + (offset * width)};
       reduce(task.params, sources_of(piece, offset), destinations, piece.count);
@@ -127,32 +119,18 @@ void Allreduce::reduce_own_slice(const Task& task, Concatenation& data, std::siz
     return;
   }
 
-  const bool widens = task.params.op <= ReduceOp::mean && !task.narrowed;
-  const DType partial_type = widens ? wide_type(task.params.from) : task.params.from;
-  // A narrow wire type could overflow on a host's sum, so the division for the mean is done before sending.
-  const double early_divisor = task.narrowed ? task.params.divisor : 1;
-  local_weights_.clear();
-  for (const int rank : transport_.hosts().local_ranks()) {
-    if (!task.params.weights.empty()) local_weights_.push_back(task.params.weights[static_cast<std::size_t>(rank)]);
-  }
+  const TwoLevels levels = TwoLevels::of(task.params, task.narrowed, transport_.hosts(), local_weights_);
+  const DType partial_type = levels.within_host.to;
   const Buffer partial{at_least(outgoing_, count * size_of(partial_type)), count, partial_type};
   data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
     const std::array<void*, 1> destination{bytes_of(partial) + (offset * size_of(partial_type))};
-    reduce({.from = task.params.from,
-            .to = partial_type,
-            .op = task.params.op,
-            .divisor = early_divisor,
-            .weights = local_weights_},
-           sources_of(piece, offset), destination, piece.count);
+    reduce(levels.within_host, sources_of(piece, offset), destination, piece.count);
   });
-  Task across_hosts = task;
-  across_hosts.params.weights = {};
-  across_hosts.params.divisor /= early_divisor;
-  by_messages(across_hosts, cross_ranks_, transport_.hosts().host, partial, slot(self, self));
+  across_hosts_.allreduce(partial, levels.across_hosts, false, slot(self, self), task.wait);
   scatter(slot(self, self), task.params.to, data, begin, count);
 }
 
-void Allreduce::flat(const Task& task) {
+void Allreduce::flat(const Task& task, bool deterministic) {
   const DType dtype = task.params.from;
   const std::size_t per_round = round_bytes_ / size_of(dtype);
   Concatenation data(task.buffers);
@@ -161,44 +139,9 @@ void Allreduce::flat(const Task& task) {
     std::byte* round = find_contiguous(data, begin, count, dtype);
     const bool packs = round == nullptr;
     if (packs) gather(data, begin, count, round = at_least(outgoing_, count * size_of(dtype)), dtype);
-    by_messages(task, all_ranks_, static_cast<std::size_t>(transport_.rank()), {round, count, dtype}, round);
+    all_ranks_.allreduce({round, count, dtype}, task.params, deterministic, round, task.wait);
     if (packs) scatter(round, dtype, data, begin, count);
   }
-}
-
-void Allreduce::by_messages(const Task& task, std::span<const int> peers, std::size_t self, const Buffer& terms,
-                            std::byte* result) {
-  const std::size_t term_width = size_of(terms.dtype);
-  const std::size_t result_width = size_of(task.params.to);
-  const Slice own = Slice::of(terms.count, peers.size(), self);
-  std::byte* incoming = at_least(incoming_, peers.size() * own.count * term_width);
-  // Each rank starts with a different peer, so that no link takes all first messages at once.
-  const auto for_each_other = [&](auto visit) {
-    for (std::size_t distance = 1; distance < peers.size(); ++distance) {
-      const std::size_t index = (self + distance) % peers.size();
-      visit(index, Slice::of(terms.count, peers.size(), index));
-    }
-    transport_.complete(task.wait);
-  };
-
-  sources_.resize(peers.size());
-  sources_[self] = bytes_of(terms) + (own.begin * term_width);
-  for_each_other([&](std::size_t index, Slice theirs) {
-    std::byte* received = incoming + (index * own.count * term_width);
-    sources_[index] = received;
-    transport_.send(bytes_of(terms) + (theirs.begin * term_width), theirs.count * term_width, peers[index]);
-    transport_.recv(received, own.count * term_width, peers[index]);
-  });
-
-  Reduction params = task.params;
-  params.from = terms.dtype;
-  const std::array<void*, 1> own_result{result + (own.begin * result_width)};
-  reduce(params, sources_, own_result, own.count);
-
-  for_each_other([&](std::size_t index, Slice theirs) {
-    transport_.send(own_result[0], own.count * result_width, peers[index]);
-    transport_.recv(result + (theirs.begin * result_width), theirs.count * result_width, peers[index]);
-  });
 }
 
 }  // namespace gradsync::detail::host

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "comm/host/pieces.hpp"
+#include "comm/host/recursive_exchange.hpp"
 #include "comm/host/shm/placement.hpp"
 #include "comm/host/shm/zero_loads.hpp"
 #include "comm/host/tuning.hpp"
@@ -16,7 +16,7 @@ namespace gradsync::detail::host {
 /// - direct: on one host, in shared allocations. The owner reads and writes the others' memory in a single pass.
 /// - chunked: in rounds, through each rank's staging area in shared memory. Across hosts, an owner sums its host's data
 ///   in the wide type, and completes the sum by messages with the same local rank of the other hosts.
-/// - flat: by messages alone. It sums in rank order whatever hosts the ranks are on.
+/// - flat: by messages alone. With `deterministic` it sums in rank order, whatever hosts the ranks are on.
 class Allreduce {
  public:
   /// `shm` is null if no host has two ranks.
@@ -42,10 +42,7 @@ class Allreduce {
   void direct(const Task& task);
   void chunked(const Task& task);
   void reduce_own_slice(const Task& task, Concatenation& data, std::size_t begin, std::size_t count);
-  void flat(const Task& task);
-  /// Allreduces `terms` into `result` over `peers`, where this rank has index `self`: all-to-all, sum and allgather.
-  void by_messages(const Task& task, std::span<const int> peers, std::size_t self, const Buffer& terms,
-                   std::byte* result);
+  void flat(const Task& task, bool deterministic);
   [[nodiscard]] std::byte* slot(std::size_t local_rank, std::size_t owner) const {
     return shm_->staging_area(local_rank) + (owner * slot_bytes_);
   }
@@ -59,9 +56,8 @@ class Allreduce {
   std::size_t owners_;
   /// A shared-memory staging area has one slot of this size for each owner.
   std::size_t slot_bytes_;
-  std::vector<int> all_ranks_;
-  /// The ranks that have the same local rank as this one, one on each host.
-  std::vector<int> cross_ranks_;
+  RecursiveExchange all_ranks_;
+  RecursiveExchange across_hosts_;
 
   // Kept between calls, so that a steady step allocates nothing.
   std::vector<const void*> sources_;
@@ -69,7 +65,6 @@ class Allreduce {
   std::vector<double> local_weights_;
   std::vector<std::byte> narrowed_;
   std::vector<std::byte> outgoing_;
-  std::vector<std::byte> incoming_;
 };
 
 }  // namespace gradsync::detail::host

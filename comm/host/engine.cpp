@@ -49,8 +49,8 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
       allocations_(std::move(allocations)),
       shm_(make_shm_group(context_, *transport_, tuning)),
       allreduce_(*transport_, shm_.get(), *allocations_, tuning),
-      shard_exchange_(*transport_, one_host() ? shm_.get() : nullptr, *allocations_,
-                      Allreduce::staging_bytes(transport_->hosts(), tuning), block_bytes_) {
+      shard_exchange_(*transport_, shm_.get(), *allocations_, Allreduce::staging_bytes(transport_->hosts(), tuning),
+                      block_bytes_, tuning) {
   if (shm_ && one_host())
     shm_collectives_.emplace(*shm_, *allocations_, Allreduce::staging_bytes(transport_->hosts(), tuning));
 #if GRADSYNC_HAS_CUDA
@@ -144,8 +144,8 @@ void Engine::run(const op::Norm& norm, const Task& task) {
   bridge()->copy(norm.result, bridge()->pinned(), 2 * sizeof(double));
 }
 
-// Rounds bound the scratch memory, and keep each message within MPI's `int` counts. The last round is always short,
-// even if that makes it empty, so that ranks with different counts get an error and not a timeout.
+// Rounds bound the scratch memory, and keep each message within a transport's `int` counts. The last round is always
+// short, even if that makes it empty, so that ranks with different counts get an error and not a timeout.
 template <class Visit>
 void Engine::for_each_round(const Round& whole, const Task& task, Visit visit) {
   const bool one_block = std::max(whole.read.number, whole.written.number) == 1;
@@ -174,8 +174,21 @@ void Engine::exchange(std::span<const Buffer> inputs, std::size_t blocks, std::s
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Round whole{Blocks::of(inputs[i], blocks), Blocks::of(outputs[i], ranks()), inputs[i].count / blocks,
                       inputs[i].dtype};
-    for_each_round(whole, task, [&](const Round& round) { run_round(round, std::nullopt, task.wait); });
+    if (blocks > 1 || !shard_exchange_.has_relays()) {
+      for_each_round(whole, task, [&](const Round& round) { run_round(round, std::nullopt, task.wait); });
+    } else if (task.staging != nullptr) {
+      for_each_round(whole, task, [&](const Round& round) { allgather_by_relays(round, task.wait); });
+    } else {
+      allgather_by_relays(whole, task.wait);
+    }
   }
+}
+
+void Engine::allgather_by_relays(const Round& round, const Wait& wait) {
+  const auto self = static_cast<std::size_t>(context_.rank);
+  convert({round.read.first, round.count, round.dtype}, round.written.at(self), round.dtype);
+  const Buffer all{round.written.first, ranks() * round.count, round.dtype};
+  shard_exchange_.allgather({&all, 1}, round.dtype, wait, Partition::blocks);
 }
 
 void Engine::send_or_recv(std::span<const Buffer> buffers, int peer, bool sends, const Task& task) {
@@ -240,7 +253,7 @@ std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait)
 
 std::unique_ptr<Transport> Engine::split(int color, int key, const Wait& wait) {
   begin_collective(Signature::of(wait.label().what));
-  // MPI would spin while it waits for a straggler, and could not name it.
+  // The transport might spin while it waits for a straggler, and could not name it.
   barrier(wait);
   return transport_->split(color, key, wait);
 }

@@ -64,6 +64,8 @@ class Engine {
   void barrier(const Wait& wait);
   /// Runs an allgather if `blocks` is 1, and an all-to-all if each input has a block for each rank.
   void exchange(std::span<const Buffer> inputs, std::size_t blocks, std::span<const Buffer> outputs, const Task& task);
+  /// The blocks that `round` writes must follow each other without gaps.
+  void allgather_by_relays(const Round& round, const Wait& wait);
   /// Runs one round of a broadcast if `root` is given, and otherwise of an allgather or all-to-all.
   void run_round(const Round& round, std::optional<int> root, const Wait& wait);
   void send_or_recv(std::span<const Buffer> buffers, int peer, bool sends, const Task& task);

@@ -5,14 +5,17 @@
 namespace gradsync::detail::host {
 
 ShardExchange::ShardExchange(Transport& transport, ShmGroup* shm, SharedAllocations& allocations,
-                             std::size_t staging_bytes, std::size_t message_bytes)
+                             std::size_t staging_bytes, std::size_t message_bytes, const Tuning& tuning)
     : transport_(transport),
-      shm_(shm),
-      placement_(shm, allocations),
+      shm_(transport.hosts().ranks.size() == 1 ? shm : nullptr),
+      placement_(shm_, allocations),
       ranks_(static_cast<std::size_t>(transport.size())),
       self_(static_cast<std::size_t>(transport.rank())),
-      slot_bytes_(shm != nullptr ? staging_bytes / ranks_ : message_bytes),
-      sources_(ranks_) {}
+      slot_bytes_(shm_ != nullptr ? staging_bytes / ranks_ : message_bytes),
+      sources_(ranks_) {
+  if (shm_ != nullptr || (shm == nullptr && ranks_ <= RecursiveExchange::kRadix)) return;
+  relay_.emplace(transport, shm, shm != nullptr ? staging_bytes / ranks_ : message_bytes, tuning);
+}
 
 std::byte* ShardExchange::send_slot(std::size_t slot) {
   return (shm_ != nullptr ? shm_->staging_area(self_) : at_least(outgoing_, ranks_ * slot_bytes_)) +
@@ -35,14 +38,16 @@ void ShardExchange::exchange(const Wait& wait, Post post) {
 void ShardExchange::reduce_scatter(std::span<const Buffer> buffers, Partition partition,
                                    std::span<const Buffer> outputs, const op::Reduction& scatter, const Wait& wait) {
   shards_.assign(buffers, partition, ranks_);
+  if (relay_ && relay_->try_reduce_scatter(shards_, outputs, scatter, wait)) return;
   const Reduction params = reduce_params(scatter, ranks_);
   const bool direct = placement_.ranks_agree(transport_.tag(), buffers, wait) && params.from == scatter.dtype;
   direct ? reduce_direct(params, outputs, wait) : reduce_chunked(params, outputs, scatter.dtype, wait);
   placement_.release();
 }
 
-void ShardExchange::allgather(std::span<const Buffer> buffers, DType dtype, const Wait& wait) {
-  shards_.assign(buffers, Partition::shards, ranks_);
+void ShardExchange::allgather(std::span<const Buffer> buffers, DType dtype, const Wait& wait, Partition partition) {
+  shards_.assign(buffers, partition, ranks_);
+  if (relay_) return relay_->allgather(shards_, dtype, wait);
   placement_.ranks_agree(transport_.tag(), buffers, wait) ? gather_direct(wait) : gather_chunked(dtype, wait);
   placement_.release();
 }

@@ -1,27 +1,32 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "comm/base/shards.hpp"
-#include "comm/host/pieces.hpp"
+#include "comm/host/shard_relay.hpp"
 #include "comm/host/shm/placement.hpp"
 
 namespace gradsync::detail::host {
 
-/// Reduce-scatter and allgather of shards, in host memory. The owner of a part always sums it in rank order. If the
-/// buffers lie in shared allocations, it reads the other ranks' memory directly. Otherwise the parts move in rounds:
-/// through the shared-memory staging areas on one host, and as messages across hosts.
+/// Reduce-scatter and allgather of shards, in host memory. Across hosts it leaves what it can to a `ShardRelay`. In the
+/// rest, each rank gives its parts straight to their owners, which sum in rank order. If the buffers lie in shared
+/// allocations, an owner reads the other ranks' memory directly. Otherwise the parts move in rounds: through the
+/// shared-memory staging areas on one host, and as an all-to-all of messages across hosts.
 class ShardExchange {
  public:
-  /// `shm` is null unless all ranks are on one host. A message carries up to `message_bytes`.
+  /// `shm` is null if no host has two ranks. A round of messages carries up to `message_bytes` of each shard.
   ShardExchange(Transport& transport, ShmGroup* shm, SharedAllocations& allocations, std::size_t staging_bytes,
-                std::size_t message_bytes);
+                std::size_t message_bytes, const Tuning& tuning);
 
   /// `outputs[i]` receives this rank's part of `buffers[i]`. Only the arithmetic of `scatter` is used.
   void reduce_scatter(std::span<const Buffer> buffers, Partition partition, std::span<const Buffer> outputs,
                       const op::Reduction& scatter, const Wait& wait);
-  void allgather(std::span<const Buffer> buffers, DType dtype, const Wait& wait);
+  void allgather(std::span<const Buffer> buffers, DType dtype, const Wait& wait,
+                 Partition partition = Partition::shards);
+  /// Whether an allgather goes through relays, which takes fewer messages or bytes than sending to every rank.
+  [[nodiscard]] bool has_relays() const { return relay_.has_value(); }
 
  private:
   /// Calls `visit(terms, output, offset)` for the pieces of up to `most` of this rank's elements from `begin` on.
@@ -45,11 +50,13 @@ class ShardExchange {
   }
 
   Transport& transport_;
+  /// Null unless all ranks are on one host.
   ShmGroup* shm_;
   Placement placement_;
   std::size_t ranks_;
   std::size_t self_;
   std::size_t slot_bytes_;
+  std::optional<ShardRelay> relay_;
 
   Shards shards_;
   std::vector<const void*> sources_;

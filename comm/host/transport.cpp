@@ -38,12 +38,13 @@ std::uint64_t Transport::agree_on_max(std::uint64_t value, const Wait& wait) {
 std::uint64_t Transport::broadcast_on_host(std::uint64_t value, const Wait& wait) {
   const std::vector<int>& here = hosts_.local_ranks();
   own_value_ = value;
-  if (hosts_.local_rank == 0) {
-    for (const int peer : std::span(here).subspan(1)) send(&own_value_, sizeof(value), peer);
-  } else {
-    recv(&own_value_, sizeof(value), here[0]);
+  // Each round doubles how many ranks have the value.
+  const std::size_t self = hosts_.local_rank;
+  for (std::size_t have = 1; have < here.size(); have *= 2) {
+    if (self < have && self + have < here.size()) send(&own_value_, sizeof(value), here[self + have]);
+    if (self >= have && self < 2 * have) recv(&own_value_, sizeof(value), here[self - have]);
+    complete(wait);
   }
-  complete(wait);
   return own_value_;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -18,6 +19,10 @@ struct Hosts {
   std::size_t local_rank = 0;
 
   [[nodiscard]] const std::vector<int>& local_ranks() const { return ranks[host]; }
+  /// Returns how many ranks the smallest host has.
+  [[nodiscard]] std::size_t fewest_ranks() const {
+    return std::ranges::min_element(ranks, {}, &std::vector<int>::size)->size();
+  }
 };
 
 /// Tagged point-to-point messages between a group's ranks, which is all that the host algorithms need of a network.
