@@ -50,6 +50,10 @@ units = executable('units', 'comm/health/diagnosis_test.cpp', 'comm/device/host_
   has_mpi or has_ucx ? 'comm/host/growth_test.cpp' : [],
   'tools/cli/checker_test.cpp', link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
 test('units', units, env: local, timeout: 300)
+start_up = executable('start-up', 'comm/bootstrap/launcher_test.cpp', 'comm/bootstrap/store_server_test.cpp',
+  'comm/health/relay_test.cpp', has_ucx ? 'comm/init/init_test.cpp' : [], link_with: alone, dependencies: devices[''],
+  override_options: quick)
+test('start-up', start_up, env: local, timeout: 300)
 
 if has_cuda
   kernel_tests = static_library('kernel_tests', 'cuda_kernels/kernels_test.cpp', 'harness/needs_gpu.cpp',
@@ -169,6 +173,7 @@ endif
 
 # The fuzz targets are only compiled here. tests/fuzz runs them.
 static_library('trace_fuzz', 'reducer/trace/trace_fuzz.cpp', dependencies: headers, override_options: quick)
+static_library('store_fuzz', 'comm/bootstrap/store_fuzz.cpp', dependencies: headers, override_options: quick)
 static_library('import_fuzz', 'tools/cli/import_fuzz.cpp', dependencies: headers, override_options: quick)
 static_library('public_headers_cpp17', 'support/public_headers.cpp', include_directories: public_include,
   dependencies: mpi, override_options: ['cpp_std=c++17'])

@@ -28,6 +28,8 @@ RANK_FAULTS = ["killed", "stopped", "slow", "asleep", "throwing", "leaving", "ex
 # All ranks must finish normally after these faults.
 HARMLESS = ["slow", "job suspended"]
 NCCL_FAULTS = ["NCCL rejection", "NCCL error", "NCCL silence"]
+# "-hosts" treats the ranks as two hosts. "nccl" keeps a store as its side channel, and the last three start with `init`.
+BACKENDS = ["mpi", "mpi-hosts", "nccl", "nccl-init", "ucx", "ucx-hosts"]
 
 Scenario = dict[str, Any]
 
@@ -44,7 +46,7 @@ def draw_scenarios(args: argparse.Namespace) -> list[Scenario]:
     kinds = [
         kind
         for kind in itertools.product(args.backends, args.faults, args.phases)
-        if kind[0] == "nccl" or kind[1] not in NCCL_FAULTS
+        if kind[0].startswith("nccl") or kind[1] not in NCCL_FAULTS
     ]
     draw = random.Random(args.seed)
     draw.shuffle(kinds)
@@ -71,11 +73,18 @@ def draw_scenarios(args: argparse.Namespace) -> list[Scenario]:
     return scenarios
 
 
+def under_mpi(scenario: Scenario) -> bool:
+    return bool(scenario["backend"].startswith("mpi"))
+
+
 def start(program: str, scenario: Scenario, folder: str) -> list[subprocess.Popen[bytes]]:
     command = [program, json.dumps(scenario | {"folder": folder})]
     env = os.environ | {"TMPDIR": folder, "GRADSYNC_SIM_SEED": str(scenario["seed"])}
-    if scenario["backend"] == "nccl":
-        commands = [[*command, str(rank)] for rank in range(scenario["ranks"])]
+    if not under_mpi(scenario):
+        # Each job has a loopback address of its own, so that jobs which run at once do not share a port.
+        address = ".".join(map(str, [127, *(random.SystemRandom().randrange(2, 255) for _ in range(3))]))
+        env |= {"WORLD_SIZE": str(scenario["ranks"]), "MASTER_ADDR": address, "MASTER_PORT": "24999"}
+        commands = [["env", f"RANK={rank}", *command, str(rank)] for rank in range(scenario["ranks"])]
     else:
         # --enable-recovery stops mpirun from killing the survivors when a rank dies.
         options = [
@@ -174,7 +183,8 @@ def judge(scenario: Scenario, reports: list[dict[str, Any]]) -> str:
         if not (named or (unknown and may_be_unknown)):
             return f"blamed {report['culprits']}: {report['error']}"
         has_departed = fault in ("leaving", "exiting") and scenario["phase"] not in ("start-up", "in a bucket")
-        if has_departed and "timed out" in report["error"] and not may_be_unknown:
+        is_seen_to_die = fault == "killed" and scenario["backend"] in BACKENDS[3:] and "start-up" not in report["error"]
+        if (has_departed or is_seen_to_die) and "timed out" in report["error"] and not may_be_unknown:
             return f"waited for the timeout: {report['error']}"
     return "named" if all(report["culprits"] for report in errors) else "unnamed"
 
@@ -194,15 +204,15 @@ def run(program: str, scenario: Scenario) -> Outcome:
                     suspend(processes, 1.5 * scenario["timeout_ms"] / 1000)
                 time.sleep(0.05)
             time.sleep(0.1)
-            # Only NCCL's ranks are our own children. mpirun waits for the victim, so its exit cannot be awaited.
-            for rank in survivors if scenario["backend"] == "nccl" else []:
+            # MPI's ranks are not our own children. mpirun waits for the victim, so its exit cannot be awaited.
+            for rank in [] if under_mpi(scenario) else survivors:
                 processes[rank].wait(max(deadline - time.monotonic(), 5))
         except subprocess.TimeoutExpired:
             return Outcome(scenario, "a survivor's process did not end")
         finally:
             end(processes)
         log = Path(folder, "log").read_text(errors="replace")
-        crashed = scenario["backend"] == "nccl" and any(processes[rank].returncode != 0 for rank in survivors)
+        crashed = not under_mpi(scenario) and any(processes[rank].returncode != 0 for rank in survivors)
         if crashed or "Process received signal" in log or "Sanitizer" in log:
             return Outcome(scenario, f"crashed:\n{log}")
         reports = [json.loads(path.read_text()) for path in paths]
@@ -220,7 +230,7 @@ def main() -> int:
     parser.add_argument("--slow-store", type=float, default=0, help="the share of NCCL's runs over a slow store")
     parser.add_argument("--most-ranks", type=int, default=4)
     for name, choices in (
-        ("backends", ["mpi", "mpi-hosts", "nccl"]),
+        ("backends", BACKENDS),
         ("faults", RANK_FAULTS + NCCL_FAULTS),
         ("phases", PHASES),
     ):

@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include <gradsync/nccl.hpp>
+#include <gradsync/init.hpp>
 #include <gradsync/reducer.hpp>
 #if GRADSYNC_HAS_MPI
 #include <gradsync/mpi.hpp>
@@ -30,7 +30,7 @@ constexpr ParameterId kParameters = 3;
 constexpr std::int64_t kCount = 20'000;
 
 struct Scenario {
-  /// "mpi", "mpi-hosts" or "nccl".
+  /// One of the backends of campaign.py.
   std::string backend;
   int ranks = 0;
   int victim = 0;
@@ -119,16 +119,19 @@ class Rank {
 
   [[nodiscard]] ProcessGroup make_group() const {
     const milliseconds timeout(scenario_.timeout_ms);
+    const int gpu = rank_ % std::max(device_count(), 1);
+    if (scenario_.backend.ends_with("-hosts")) setenv("GRADSYNC_HOST_ID", std::to_string(rank_ % 2).c_str(), 1);
 #if GRADSYNC_HAS_MPI
-    if (scenario_.backend == "mpi-hosts") setenv("GRADSYNC_HOST_ID", std::to_string(rank_ % 2).c_str(), 1);
-    if (scenario_.backend != "nccl") return make_mpi_group(MPI_COMM_WORLD, {.timeout = timeout});
+    if (scenario_.backend.starts_with("mpi")) return make_mpi_group(MPI_COMM_WORLD, {.timeout = timeout});
 #endif
+    if (scenario_.backend != "nccl")
+      return init(
+          {.device = scenario_.backend == "nccl-init" ? Device::cuda(gpu) : Device::host(), .timeout = timeout});
     const Store files = directory_store(scenario_.folder + "/store");
     const auto delay = [length = milliseconds(scenario_.store_delay_ms)] { std::this_thread::sleep_for(length); };
     const Store store{[=](const std::string& key, const std::string& value) { delay(), files.set(key, value); },
                       [=](const std::string& key) { return delay(), files.get(key); }};
-    return make_nccl_group(store, rank_, scenario_.ranks,
-                           {.device = rank_ % std::max(device_count(), 1), .timeout = timeout});
+    return make_nccl_group(store, rank_, scenario_.ranks, {.device = gpu, .timeout = timeout});
   }
 
   void train() {
@@ -220,7 +223,7 @@ int main(int argc, char** argv) try {
   const auto scenario = nlohmann::json::parse(argv[1]).get<Scenario>();
   int rank = argc > 2 ? std::stoi(argv[2]) : 0;
 #if GRADSYNC_HAS_MPI
-  if (int level = 0; scenario.backend != "nccl") {
+  if (int level = 0; scenario.backend.starts_with("mpi")) {
     MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   }

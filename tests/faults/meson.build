@@ -4,8 +4,9 @@ foreach name, device : devices
   gpu_check_programs += job
 endforeach
 
-backends = (has_mpi ? ['mpi', 'mpi-hosts'] : []) + (has_nccl ? ['nccl'] : [])
-test('faults', python, args: [files('campaign.py'), job, '--runs', '24', '--timeout', '3', '--slow-store', '0.3',
+backends = (has_mpi ? ['mpi', 'mpi-hosts'] : []) + (has_nccl ? ['nccl', 'nccl-init'] : [])
+backends += has_ucx ? ['ucx', 'ucx-hosts'] : []
+test('faults', python, args: [files('campaign.py'), job, '--runs', '30', '--timeout', '3', '--slow-store', '0.3',
   '--backends', backends],
   env: under_mpi, timeout: 900)
 test('suspended jobs', python, env: under_mpi, timeout: 900,
