@@ -10,6 +10,7 @@ add_project_arguments('-ffp-contract=off', language: 'cpp')
 add_project_arguments(cpp.get_supported_arguments('-Wno-stringop-overflow', '-Wno-restrict'), language: 'cpp')
 
 threads = dependency('threads')
+dl = cpp.find_library('dl')
 fmt = dependency('fmt', version: '>=9', include_type: 'system')
 json = dependency('nlohmann_json', include_type: 'system')
 zlib = dependency('zlib')
@@ -39,10 +40,10 @@ nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cu
 has_cuda = nvcc.found()
 has_nccl = false
 gpu_headers = []
-gpu_libraries = []
+# The runtime is static, so that what we build also loads on a machine without CUDA.
+cuda_runtime = []
+# For programs that call NCCL themselves. The library and the command find it at run time.
 nccl_library = []
-# Where an installed program finds the CUDA runtime and NCCL that it was built with.
-gpu_rpath = []
 if has_cuda
   # nvcc on PATH may be a wrapper script, so ask it where its toolkit is.
   dryrun = run_command(nvcc, '--dryrun', '-E', '-x', 'cu', '/dev/null', check: true).stderr()
@@ -60,20 +61,24 @@ if has_cuda
   gpu_headers = declare_dependency(
     compile_args: ['-isystem' + nccl_root / 'include', '-isystem' + cuda_root / 'include'])
   cuda_libdir = cuda_root / (fs.is_dir(cuda_root / 'lib64') ? 'lib64' : 'lib')
-  gpu_rpath += cuda_libdir
+  cuda_runtime = [cpp.find_library('cudart_static', dirs: cuda_libdir), threads, dl, cpp.find_library('rt')]
 
   has_nccl = cpp.has_header('nccl.h', dependencies: gpu_headers, required: get_option('nccl'))
-  if has_nccl and fs.exists(nccl_root / 'lib/libnccl.so.2')
+  if has_nccl
     # NCCL's wheel has no libnccl.so for find_library to find.
-    nccl_library = declare_dependency(link_args: [nccl_root / 'lib/libnccl.so.2', '-Wl,-rpath,' + nccl_root / 'lib'])
-    gpu_rpath = [nccl_root / 'lib'] + gpu_rpath
-  elif has_nccl
-    nccl_library = cpp.find_library('nccl', dirs: nccl_root / 'lib64')
+    nccl_path = run_command(cpp.cmd_array(), '-print-file-name=libnccl.so.2', check: true).stdout().strip()
+    foreach folder : [nccl_root / 'lib64', nccl_root / 'lib']
+      nccl_path = fs.exists(folder / 'libnccl.so.2') ? folder / 'libnccl.so.2' : nccl_path
+    endforeach
+    if not fs.is_absolute(nccl_path)
+      error('nccl.h was found, but libnccl.so.2 was not. Set -Dnccl_root, or -Dnccl=disabled.')
+    endif
+    nccl_library = declare_dependency(link_args: [nccl_path, '-Wl,-rpath,' + fs.parent(nccl_path)])
   endif
-  gpu_libraries = [cpp.find_library('cudart', dirs: cuda_libdir), nccl_library]
 elif get_option('nccl').enabled()
   error('NCCL needs the CUDA Toolkit, which is disabled or was not found.')
 endif
+gpu_libraries = [cuda_runtime, nccl_library]
 if not has_mpi and not has_ucx and not has_nccl
   error('gradsync needs MPI, UCX or NCCL, and found none of them.')
 endif
@@ -93,6 +98,10 @@ foreach to, from : {'libdir': 'bindir', 'includedir': 'libdir'}
     get_option('prefix') / get_option(to), check: true).stdout().strip()}
 endforeach
 
+# A sanitizer's build compiles in a third of the time without optimisation. Loops over elements would then make its tests
+# slow, so the targets that hold them take these options.
+per_element = get_option('b_sanitize') != 'none' and get_option('optimization') == '0' ? ['optimization=1'] : []
+
 root_include = include_directories('.')
 public_include = include_directories('comm/include', 'reducer/include')
 
@@ -100,16 +109,18 @@ subdir('cuda_kernels')
 subdir('comm')
 subdir('reducer')
 
-library_deps = [threads, fmt, json, zlib, mpi, comm_deps]
+library_deps = [threads, dl, fmt, json, zlib, mpi, comm_deps]
 # The Reducer's files come first, so that all that a hook calls is in one unity file and can be inlined.
 objects = static_library('gradsync_objects', reducer_sources, comm_sources,
   include_directories: [root_include, public_include], dependencies: [library_deps, gpu_headers],
-  link_whole: host_kernels, gnu_symbol_visibility: 'inlineshidden', pic: true)
+  link_whole: [host_kernels, nccl_loader], gnu_symbol_visibility: 'inlineshidden', pic: true)
 exports = meson.current_source_dir() / 'tools/install/exports.map'
 libgradsync = shared_library('gradsync', kernel_objects, link_whole: objects, link_language: 'cpp',
-  dependencies: [library_deps, gpu_libraries], link_args: '-Wl,--version-script=' + exports, link_depends: exports,
+  dependencies: [library_deps, cuda_runtime], link_args: '-Wl,--version-script=' + exports, link_depends: exports,
   soversion: soversion, version: '@0@.0.0'.format(soversion), build_by_default: installs_library,
-  install: installs_library, install_rpath: ':'.join(gpu_rpath))
+  install: installs_library)
+libgradsync_static = static_library('gradsync', kernel_objects, link_whole: objects,
+  build_by_default: installs_library, install: installs_library)
 gradsync_dep = declare_dependency(link_with: libgradsync, include_directories: public_include, dependencies: mpi,
   version: meson.project_version())
 meson.override_dependency('gradsync', gradsync_dep)

@@ -10,7 +10,15 @@ cpp.has_header('asio.hpp', required: true)
 host_kernels = static_library('gradsync_host_kernels', 'device/host/reduce.cpp',
   include_directories: [root_include, public_include], dependencies: [fmt, comm_deps],
   gnu_symbol_visibility: 'inlineshidden', pic: true,
-  override_options: ['unity=off'] + (meson.is_subproject() ? ['optimization=3'] : []))
+  override_options: ['unity=off'] + (meson.is_subproject() ? ['optimization=3'] : per_element))
+
+# This is a target of its own because the command links it too, for the benchmark's own NCCL calls.
+nccl_loader = []
+if has_nccl
+  nccl_loader = static_library('gradsync_nccl_loader', 'nccl/loader.cpp',
+    cpp_args: '-DGRADSYNC_NCCL_AT_BUILD="@0@"'.format(nccl_path), include_directories: [root_include, public_include],
+    dependencies: [fmt, dl, gpu_headers], gnu_symbol_visibility: 'inlineshidden', pic: true, override_options: 'unity=off')
+endif
 
 comm_sources = files(
   'base/background_call.cpp', 'base/buffer.cpp', 'base/clock.cpp', 'base/deadline.cpp', 'base/fork.cpp', 'base/log.cpp',

@@ -6,12 +6,17 @@ quick = ['optimization=0']
 headers = declare_dependency(include_directories: [root_include, public_include],
   dependencies: [gtest, library_deps, gpu_headers])
 
+yielding_mpi = []
+if mpi_is_mpich
+  yielding_mpi = declare_dependency(link_whole: static_library('yielding_mpich', 'support/yielding_mpich.cpp'))
+endif
+
 # Tests link the library's objects, so that they can call its private functions, and either the real GPU libraries or
 # the simulated device.
-devices = {'': declare_dependency(link_with: objects, sources: kernel_objects, dependencies: [headers, gpu_libraries])}
+devices = {'': declare_dependency(link_with: objects, sources: kernel_objects, dependencies: [headers, cuda_runtime, yielding_mpi])}
 if has_nccl
   subdir('sim')
-  devices += {'-sim': declare_dependency(dependencies: [on_sim, headers])}
+  devices += {'-sim': declare_dependency(dependencies: [on_sim, headers, yielding_mpi])}
 endif
 
 # Lets Open MPI and MPICH run on one machine as root, without ssh or a network, and with more ranks than cores.
@@ -34,6 +39,8 @@ local = {
   'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1',
   'TSAN_OPTIONS': 'halt_on_error=1:suppressions=' + meson.current_source_dir() / 'support/tsan.supp',
 }
+# UCX's hooks on mmap crash a sanitized program before main.
+local += get_option('b_sanitize') == 'none' ? {} : {'UCX_MEM_EVENTS': 'no'}
 # Open MPI leaks memory, so leak detection is off for tests that use it.
 under_mpi = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
 
@@ -41,7 +48,7 @@ under_mpi = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
 gpu_check_programs = []
 
 support = static_library('test_support', 'support/backward.cpp', 'support/machine.cpp', 'support/numbers.cpp',
-  'support/optimizer.cpp', dependencies: headers)
+  'support/optimizer.cpp', dependencies: headers, override_options: per_element)
 alone = static_library('test_main', 'support/main.cpp', dependencies: headers, override_options: quick)
 
 units = executable('units', 'comm/health/diagnosis_test.cpp', 'comm/device/host_reduce_test.cpp',
@@ -68,8 +75,9 @@ if has_nccl
     'reducer/step/lost_step_test.cpp', link_with: [alone, support], dependencies: devices['-sim'],
     override_options: quick)
   test('nccl-sim', nccl_tests, env: local, timeout: 300)
-  test('nccl symbols', python, args: [run_unittest, files('comm/nccl/test_nccl_symbols.py')], depends: libgradsync,
-    env: local + {'LIBRARY': libgradsync.full_path()})
+  test('nccl loading', python, args: [run_unittest, files('comm/nccl/test_nccl_loading.py')], timeout: 300,
+    depends: [libgradsync, libgradsync_static, gradsync_command, python_module],
+    env: local + {'BUILD': meson.project_build_root(), 'NCCL_LIBRARY': nccl_path})
 endif
 
 if has_mpi

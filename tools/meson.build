@@ -1,5 +1,5 @@
-# The command uses the public headers only, except that it has its own copy of the kernels, to time them. It is a
-# library plus `main`, so that the tests can link it to the simulated device.
+# The command uses the public headers only, except that it has its own copy of the kernels and of NCCL's loader,
+# for the benchmark. It is a library plus `main`, so that the tests can link it to the simulated device.
 cli_deps = [threads, fmt, json, mpi, zlib]
 cli = static_library('gradsync_cli',
   files(
@@ -44,13 +44,13 @@ cli = static_library('gradsync_cli',
   ),
   has_mpi ? 'cli/bench/vendor_mpi.cpp' : [],
   has_nccl ? ['cli/bench/kernels.cpp', 'cli/bench/vendor_nccl.cpp'] : [],
-  include_directories: [root_include, public_include],
+  include_directories: [root_include, public_include], link_with: nccl_loader,
   dependencies: [cli_deps, gpu_headers, dependency('CLI11', include_type: 'system'),
                  dependency('RapidJSON', include_type: 'system')])
 gradsync_command = executable('gradsync', 'cli/main.cpp', has_nccl ? kernel_objects : [], link_language: 'cpp',
   include_directories: root_include, link_with: cli,
-  dependencies: [gradsync_dep, cli_deps, gpu_libraries],
-  install: true, install_rpath: ':'.join(['$ORIGIN' / relative_paths['libdir']] + gpu_rpath))
+  dependencies: [gradsync_dep, cli_deps, cuda_runtime],
+  install: true, install_rpath: '$ORIGIN' / relative_paths['libdir'])
 
 if has_mpi
   subdir('examples')

@@ -1,32 +1,37 @@
-# Sourced by tools/run, tools/test and .ci/run, with `root` set to the top of the sources.
+# Sourced by tools/run, tools/test, tools/wheel and .ci/run, with `root` set to the top of the sources.
 
 # Debian's packages, each with a command that succeeds if it is already there, however it was installed.
-build_needs=(
+library_needs=(
   'g++: command -v "${CXX:-c++}"'
   'meson: command -v meson'
   'ninja-build: command -v ninja'
   'pkg-config: command -v pkg-config'
-  'openmpi-bin: command -v mpirun'
-  'libopenmpi-dev: pkg-config ompi-c'
   'libucx-dev: pkg-config ucx'
   'libasio-dev: echo "#include <asio/version.hpp>" | "${CXX:-c++}" -E -x c++ -'
   'libspdlog-dev: pkg-config spdlog'
   'libfmt-dev: pkg-config fmt'
   'libhwy-dev: pkg-config libhwy'
-  'libcli11-dev: pkg-config CLI11'
   'nlohmann-json3-dev: pkg-config nlohmann_json'
-  'rapidjson-dev: pkg-config RapidJSON'
   'zlib1g-dev: pkg-config zlib'
 )
+build_needs=(
+  "${library_needs[@]}"
+  'openmpi-bin: command -v mpirun'
+  'libopenmpi-dev: pkg-config ompi-c'
+  'libcli11-dev: pkg-config CLI11'
+  'rapidjson-dev: pkg-config RapidJSON'
+)
+python_headers_need='python3-dev: python3 -c "import os, sysconfig; os.stat(sysconfig.get_path(\"include\") + \"/Python.h\")"'
 test_needs=(
   'ccache: command -v ccache'
   'python3: command -v python3'
-  'python3-dev: python3 -c "import os, sysconfig; os.stat(sysconfig.get_path(\"include\") + \"/Python.h\")"'
+  "$python_headers_need"
   'libgtest-dev: pkg-config gtest'
   'librapidcheck-dev: echo "#include <rapidcheck.h>" | "${CXX:-c++}" -E -x c++ -'
 )
 venv_need='python3-venv: python3 -c "import ensurepip"'
 git_need='git: command -v git'
+mpich_needs=('mpich: command -v mpirun.mpich' 'libmpich-dev: pkg-config mpich')
 
 # The Meson suites that the quick tier leaves out. Every other test is in it.
 slow_suites=(command examples gpu-check install machine-code pictures python real-nccl)

@@ -16,7 +16,7 @@ constexpr const char* kNotConnected = "NCCL is still waiting to connect to other
 
 bool is_ready(ncclComm_t handle) {
   ncclResult_t state = ncclSuccess;
-  check(ncclCommGetAsyncError(handle, &state), "ncclCommGetAsyncError");
+  check(api().ncclCommGetAsyncError(handle, &state), "ncclCommGetAsyncError");
   check(state, "NCCL");
   return state == ncclSuccess;
 }
@@ -105,7 +105,7 @@ std::shared_ptr<Communicator> Communicator::join(const ncclUniqueId& id, const C
     ncclConfig_t config = made->config();
     // Within a group the call gives the handle at once and the group's end blocks, so start-up can be aborted.
     GroupScope group;
-    check(ncclCommInitRankConfig(&made->created_, size, id, rank, &config), "ncclCommInitRankConfig");
+    check(api().ncclCommInitRankConfig(&made->created_, size, id, rank, &config), "ncclCommInitRankConfig");
     made->handle_ = made->created_;
     group.end("ncclCommInitRankConfig");
     if (!made->blocking_) made->await_ready(made->created_, wait);
@@ -127,7 +127,7 @@ std::shared_ptr<Communicator> Communicator::split(int color, int key, const Cont
   start(made, context, label, [=, this](const Wait& wait) {
     ncclConfig_t config = made->config();
     call_nccl(wait, [&](ncclComm_t handle) {
-      check(ncclCommSplit(handle, color < 0 ? NCCL_SPLIT_NOCOLOR : color, key, &made->created_, &config),
+      check(api().ncclCommSplit(handle, color < 0 ? NCCL_SPLIT_NOCOLOR : color, key, &made->created_, &config),
             "ncclCommSplit");
     });
     if (color >= 0 && made->created_ == nullptr) wait.fail("ncclCommSplit gave no communicator");
@@ -137,8 +137,8 @@ std::shared_ptr<Communicator> Communicator::split(int color, int key, const Cont
 }
 
 void Communicator::query_rank_and_size() {
-  check(ncclCommUserRank(handle_, &rank_), "ncclCommUserRank");
-  check(ncclCommCount(handle_, &size_), "ncclCommCount");
+  check(api().ncclCommUserRank(handle_, &rank_), "ncclCommUserRank");
+  check(api().ncclCommCount(handle_, &size_), "ncclCommCount");
 }
 
 void Communicator::launch(std::span<const Call> calls, cudaStream_t stream, bool may_block, const Context& context,
@@ -218,8 +218,8 @@ void Communicator::abort(Device device, const std::function<void()>& kernels_may
   if (handle == nullptr) return;
   const bool in_two_steps = blocking_ && loaded_version() >= NCCL_VERSION(2, 22, 3);
   if (in_two_steps) {
-    ncclGroupStart();
-    ncclCommAbort(handle);
+    api().ncclGroupStart();
+    api().ncclCommAbort(handle);
   }
   if (kernels_may_exit) kernels_may_exit();
   {
@@ -227,14 +227,14 @@ void Communicator::abort(Device device, const std::function<void()>& kernels_may
   }
   // This must come after the abort flags are set, because any CUDA call may wait behind a blocked launch.
   cudaSetDevice(device.index());
-  in_two_steps ? ncclGroupEnd() : ncclCommAbort(handle);
+  in_two_steps ? api().ncclGroupEnd() : api().ncclCommAbort(handle);
   job_abandoned_ = false;
   job_abandoned_.notify_all();
 }
 
 void Communicator::shut_down(const Wait& wait) {
-  call_nccl(wait, [&](ncclComm_t handle) { check(ncclCommFinalize(handle), "ncclCommFinalize"); });
-  if (ncclComm_t handle = handle_.exchange(nullptr)) check(ncclCommDestroy(handle), "ncclCommDestroy");
+  call_nccl(wait, [&](ncclComm_t handle) { check(api().ncclCommFinalize(handle), "ncclCommFinalize"); });
+  if (ncclComm_t handle = handle_.exchange(nullptr)) check(api().ncclCommDestroy(handle), "ncclCommDestroy");
 }
 
 }  // namespace gradsync::detail::nccl

@@ -6,44 +6,26 @@
 
 #include "comm/base/buffer.hpp"
 #include "comm/base/hash.hpp"
-#include "comm/base/reject.hpp"
 #include "comm/health/failure.hpp"
-
-// Functions that are newer than the oldest supported release are weak symbols. The loader leaves them null in a library
-// that lacks them, where it would otherwise fail to load gradsync.
-#define GRADSYNC_NCCL_CAN_SIMULATE (NCCL_VERSION_CODE >= NCCL_VERSION(2, 22, 0))
-#define GRADSYNC_NCCL_HAS_WINDOWS (NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 0))
-#if GRADSYNC_NCCL_CAN_SIMULATE
-#pragma weak ncclGroupSimulateEnd
-#endif
-#if GRADSYNC_NCCL_HAS_WINDOWS
-#pragma weak ncclMemAlloc
-#pragma weak ncclMemFree
-#pragma weak ncclCommWindowRegister
-#pragma weak ncclCommWindowDeregister
-#endif
 
 namespace gradsync::detail::nccl {
 namespace {
-
-/// This is the first release with ncclCommSplit.
-constexpr int kOldestVersion = NCCL_VERSION(2, 18, 1);
 
 void make_call(const Call& call, ncclComm_t handle, cudaStream_t stream) {
   const auto& [function, from, to, count, type, op, peer] = call;
   switch (function) {
     case Call::Function::all_reduce:
-      return check(ncclAllReduce(from, to, count, type, op, handle, stream), "ncclAllReduce");
+      return check(api().ncclAllReduce(from, to, count, type, op, handle, stream), "ncclAllReduce");
     case Call::Function::reduce_scatter:
-      return check(ncclReduceScatter(from, to, count, type, op, handle, stream), "ncclReduceScatter");
+      return check(api().ncclReduceScatter(from, to, count, type, op, handle, stream), "ncclReduceScatter");
     case Call::Function::reduce:
-      return check(ncclReduce(from, to, count, type, op, peer, handle, stream), "ncclReduce");
+      return check(api().ncclReduce(from, to, count, type, op, peer, handle, stream), "ncclReduce");
     case Call::Function::all_gather:
-      return check(ncclAllGather(from, to, count, type, handle, stream), "ncclAllGather");
+      return check(api().ncclAllGather(from, to, count, type, handle, stream), "ncclAllGather");
     case Call::Function::broadcast:
-      return check(ncclBroadcast(from, to, count, type, peer, handle, stream), "ncclBroadcast");
-    case Call::Function::send: return check(ncclSend(from, count, type, peer, handle, stream), "ncclSend");
-    case Call::Function::recv: return check(ncclRecv(to, count, type, peer, handle, stream), "ncclRecv");
+      return check(api().ncclBroadcast(from, to, count, type, peer, handle, stream), "ncclBroadcast");
+    case Call::Function::send: return check(api().ncclSend(from, count, type, peer, handle, stream), "ncclSend");
+    case Call::Function::recv: return check(api().ncclRecv(to, count, type, peer, handle, stream), "ncclRecv");
   }
 }
 
@@ -51,9 +33,9 @@ void make_call(const Call& call, ncclComm_t handle, cudaStream_t stream) {
 
 void check(ncclResult_t status, const char* call) {
   if (status == ncclSuccess || status == ncclInProgress) return;
-  std::string message = fmt::format("{}: {}", call, ncclGetErrorString(status));
+  std::string message = fmt::format("{}: {}", call, api().ncclGetErrorString(status));
   // The status alone says little. The warning has the cause, but it is one for the whole process and may be an old one.
-  if (const std::string_view warning = ncclGetLastError(nullptr); !warning.empty())
+  if (const std::string_view warning = api().ncclGetLastError(nullptr); !warning.empty())
     message += fmt::format("; NCCL's last warning was: {}", warning);
   // NCCL reports a socket that the peer has closed as either of these errors.
   if (status == ncclRemoteError || status == ncclSystemError) throw PeerError(message);
@@ -62,15 +44,8 @@ void check(ncclResult_t status, const char* call) {
 
 int loaded_version() {
   int version = 0;
-  ncclGetVersion(&version);
+  api().ncclGetVersion(&version);
   return version;
-}
-
-void require_supported_version(std::string_view call) {
-  const int version = loaded_version();
-  if (version >= kOldestVersion) return;
-  reject("{}: gradsync needs NCCL 2.18.1 or later, but this process has loaded {}.{}.{}", call, version / 10000,
-         version / 100 % 100, version % 100);
 }
 
 ncclDataType_t nccl_type(DType dtype) {
@@ -106,12 +81,12 @@ void connect_group(std::span<const Call> calls, ncclComm_t handle, cudaStream_t 
 
 #if GRADSYNC_NCCL_CAN_SIMULATE
 
-bool can_connect_ahead() { return loaded_version() >= NCCL_VERSION(2, 22, 3) && ncclGroupSimulateEnd != nullptr; }
+bool can_connect_ahead() { return loaded_version() >= NCCL_VERSION(2, 22, 3) && api().ncclGroupSimulateEnd != nullptr; }
 
 void GroupScope::end_without_launching() {
   open_ = false;
   ncclSimInfo_t estimate = NCCL_SIM_INFO_INITIALIZER;
-  check(ncclGroupSimulateEnd(&estimate), "ncclGroupSimulateEnd");
+  check(api().ncclGroupSimulateEnd(&estimate), "ncclGroupSimulateEnd");
 }
 
 #else
@@ -123,25 +98,27 @@ void GroupScope::end_without_launching() { throw std::logic_error("built without
 #if GRADSYNC_NCCL_HAS_WINDOWS
 
 // Before 2.29.7 the kernels for symmetric windows ignore an abort, so a lost rank would hang the device for good.
-bool has_usable_windows() { return loaded_version() >= NCCL_VERSION(2, 29, 7) && ncclCommWindowRegister != nullptr; }
+bool has_usable_windows() {
+  return loaded_version() >= NCCL_VERSION(2, 29, 7) && api().ncclCommWindowRegister != nullptr;
+}
 
 void* allocate_for_window(std::size_t size_bytes) {
   void* data = nullptr;
-  check(ncclMemAlloc(&data, round_up(size_bytes, NCCL_WIN_REQUIRED_ALIGNMENT)),
+  check(api().ncclMemAlloc(&data, round_up(size_bytes, NCCL_WIN_REQUIRED_ALIGNMENT)),
         fmt::format("ncclMemAlloc of {} bytes", size_bytes).c_str());
   return data;
 }
 
-void free_for_window(void* data) { ncclMemFree(data); }
+void free_for_window(void* data) { api().ncclMemFree(data); }
 
 void register_window(ncclComm_t handle, void* data, std::size_t size_bytes, void** window) {
-  check(ncclCommWindowRegister(handle, data, round_up(size_bytes, NCCL_WIN_REQUIRED_ALIGNMENT),
-                               reinterpret_cast<ncclWindow_t*>(window), NCCL_WIN_COLL_SYMMETRIC),
+  check(api().ncclCommWindowRegister(handle, data, round_up(size_bytes, NCCL_WIN_REQUIRED_ALIGNMENT),
+                                     reinterpret_cast<ncclWindow_t*>(window), NCCL_WIN_COLL_SYMMETRIC),
         "ncclCommWindowRegister");
 }
 
 void deregister_window(ncclComm_t handle, void* window) {
-  check(ncclCommWindowDeregister(handle, static_cast<ncclWindow_t>(window)), "ncclCommWindowDeregister");
+  check(api().ncclCommWindowDeregister(handle, static_cast<ncclWindow_t>(window)), "ncclCommWindowDeregister");
 }
 
 #else

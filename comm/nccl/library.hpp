@@ -6,9 +6,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <string_view>
 
 #include <gradsync/buffer.hpp>
+
+#include "comm/nccl/loader.hpp"
 
 namespace gradsync::detail::nccl {
 
@@ -17,8 +18,6 @@ void check(ncclResult_t status, const char* call);
 
 /// Returns the version of the loaded NCCL library, as `NCCL_VERSION` encodes it.
 int loaded_version();
-/// Rejects a library that is too old. `call` begins the message.
-void require_supported_version(std::string_view call);
 
 ncclDataType_t nccl_type(DType dtype);
 
@@ -61,9 +60,9 @@ void deregister_window(ncclComm_t handle, void* window);
 /// Calls ncclGroupEnd even after an exception, since a group left open would defer the thread's later NCCL calls.
 class GroupScope {
  public:
-  GroupScope() { check(ncclGroupStart(), "ncclGroupStart"); }
+  GroupScope() { check(api().ncclGroupStart(), "ncclGroupStart"); }
   ~GroupScope() {
-    if (open_) ncclGroupEnd();
+    if (open_) api().ncclGroupEnd();
   }
   GroupScope(const GroupScope&) = delete;
   GroupScope& operator=(const GroupScope&) = delete;
@@ -71,7 +70,7 @@ class GroupScope {
   /// `call` names the group in an error.
   void end(const char* call) {
     open_ = false;
-    check(ncclGroupEnd(), call);
+    check(api().ncclGroupEnd(), call);
   }
 
   void end_without_launching();

@@ -32,7 +32,7 @@ ncclUniqueId from_hex(const std::string& hex) {
 ncclUniqueId make_id(const Context& context) {
   const auto id = std::make_shared<ncclUniqueId>();
   const Wait wait = context.wait({"start-up"});
-  if (!wait.run([id] { check(ncclGetUniqueId(id.get()), "ncclGetUniqueId"); }))
+  if (!wait.run([id] { check(api().ncclGetUniqueId(id.get()), "ncclGetUniqueId"); }))
     wait.time_out("ncclGetUniqueId has not returned on rank 0", {0});
   return *id;
 }
@@ -60,9 +60,10 @@ ProcessGroup make_nccl_group_from(ncclComm* communicator, const NcclOptions& opt
   using namespace detail::nccl;
   constexpr const char* kCall = "make_nccl_group_from";
   if (communicator == nullptr) detail::reject("{}: the communicator is null", kCall);
+  require_callers_library(kCall);
   int device = -1;
-  if (const ncclResult_t status = ncclCommCuDevice(communicator, &device); status != ncclSuccess) {
-    detail::reject("{}: the communicator is not ready ({})", kCall, ncclGetErrorString(status));
+  if (const ncclResult_t status = api().ncclCommCuDevice(communicator, &device); status != ncclSuccess) {
+    detail::reject("{}: the communicator is not ready ({})", kCall, api().ncclGetErrorString(status));
   }
   const auto borrowed = Communicator::borrow(communicator, options);
   const detail::Context context = make_context(kCall, borrowed->rank(), borrowed->size(), options);

@@ -14,7 +14,7 @@ namespace {
 /// Broadcasts NCCL's unique id. It calls MPI on this thread only, since MPI may lack MPI_THREAD_MULTIPLE.
 ncclUniqueId share_id(MPI_Comm communicator, const Context& context) {
   ncclUniqueId id{};
-  if (context.rank == 0) check(ncclGetUniqueId(&id), "ncclGetUniqueId");
+  if (context.rank == 0) check(api().ncclGetUniqueId(&id), "ncclGetUniqueId");
   return std::bit_cast<ncclUniqueId>(
       mpi::rendezvous(communicator, context.wait({"start-up"}), std::bit_cast<mpi::RendezvousPayload>(id)));
 }

@@ -9,7 +9,7 @@ GENERATED = runpy.run_path(str(ROOT / "tools/api_reference.py"))["pages"]()
 # Other tests build and run all of these.
 RUN = [
     path
-    for folder in ("tools/examples", "tests/docs", "tests/tools/install/consumer")
+    for folder in ("tools/examples", "tests/docs", "tests/tools/install/consumer", "tests/tools/install/fetching")
     for path in (ROOT / folder).rglob("*.*")
     if path.suffix != ".pyc"
 ]

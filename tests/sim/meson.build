@@ -4,26 +4,24 @@ sim_core = static_library('sim_core',
         'kernels.cpp', 'memory.cpp', 'nccl_api.cpp', 'scheduler.cpp', 'shared_file.cpp', 'state.cpp'),
   pic: true, include_directories: root_include, dependencies: [threads, gpu_headers],
   # The kernels move elements as vectors of another type, which CUDA allows.
-  cpp_args: '-fno-strict-aliasing')
+  cpp_args: '-fno-strict-aliasing', override_options: per_element)
 
 # Linked in place of the kernels' object, the CUDA runtime and NCCL.
 sim = static_library('gradsync_sim', 'nccl_model.cpp', link_whole: sim_core,
   pic: true, include_directories: root_include, dependencies: [threads, gpu_headers])
-on_sim = declare_dependency(link_with: [objects, sim], dependencies: [library_deps, gpu_headers],
-  include_directories: [root_include, public_include])
+# The library refers to NCCL only weakly, which would not bring it out of an archive.
+with_simulated_nccl = '-Wl,--undefined=ncclGetVersion'
+on_sim = declare_dependency(link_with: [objects, sim], link_args: with_simulated_nccl,
+  dependencies: [library_deps, gpu_headers], include_directories: [root_include, public_include])
 
 # The simulated device with NVIDIA's library, loaded at run time, as NCCL's host side.
-nccl_path = 'libnccl.so.2'
-foreach folder : [nccl_root / 'lib64', nccl_root / 'lib']
-  nccl_path = fs.exists(folder / 'libnccl.so.2') ? folder / 'libnccl.so.2' : nccl_path
-endforeach
 simulated_host = static_library('simulated_host',
   files('real_nccl/allocations.cpp', 'real_nccl/driver.cpp', 'real_nccl/host_side.cpp', 'real_nccl/loader.cpp',
         'real_nccl/nvml.cpp', 'real_nccl/runtime.cpp', 'real_nccl/shared_object.cpp', 'real_nccl/system.cpp'),
   link_whole: sim_core, pic: true, include_directories: root_include, dependencies: [threads, gpu_headers],
   cpp_args: '-DGRADSYNC_NCCL_LIBRARY="@0@"'.format(nccl_path))
-on_real_nccl = declare_dependency(link_with: [objects, simulated_host],
-  dependencies: [library_deps, gpu_headers, dependency('dl')], include_directories: [root_include, public_include])
+on_real_nccl = declare_dependency(link_with: [objects, simulated_host], link_args: with_simulated_nccl,
+  dependencies: [library_deps, gpu_headers], include_directories: [root_include, public_include])
 
 simulated_main = static_library('simulated_main', 'replay_main.cpp',
   include_directories: [root_include, public_include], dependencies: [gpu_headers, cli_deps])

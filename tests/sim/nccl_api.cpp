@@ -1,6 +1,6 @@
 // Implements the NCCL calls that gradsync makes, including NCCL's groups and the version in which each call appeared. A
-// group that spans several communicators or streams is not modelled, and ends the process. A new NCCL call fails to
-// link until it is added here.
+// group that spans several communicators or streams is not modelled, and ends the process. A new NCCL call is
+// reported as missing until it is added here.
 #include <nccl.h>
 
 #include <algorithm>

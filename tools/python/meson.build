@@ -22,10 +22,6 @@ binding = static_library('gradsync_binding',
 
 # The module has the library and the CUDA runtime inside it and hidden, so it cannot clash with a framework's runtime.
 module_exports = '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map'
-static_gpu_libraries = []
-if has_cuda
-  static_gpu_libraries = [cpp.find_library('cudart_static', dirs: cuda_libdir), nccl_library]
-endif
 python_module = shared_module('_core', kernel_objects, name_prefix: '', name_suffix: 'abi3.so', link_language: 'cpp',
-  link_whole: binding, link_with: objects, link_args: module_exports, dependencies: [library_deps, static_gpu_libraries],
+  link_whole: binding, link_with: objects, link_args: module_exports, dependencies: [library_deps, cuda_runtime],
   install: get_option('wheel'), install_dir: package_dir)

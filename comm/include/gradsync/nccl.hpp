@@ -36,8 +36,8 @@ struct NcclOptions {
   bool compare_collectives = true;
 };
 
-// Both functions are collective and blocking. They throw `UsageError` if the build lacks NCCL or the device does not
-// exist, and `GroupError` if the rendezvous fails.
+// Both functions are collective and blocking. They throw `UsageError` if the build or the machine lacks NCCL or the
+// device does not exist, and `GroupError` if the rendezvous fails.
 
 /// Starts this process as `rank` of world size `size`. `store` serves for the rendezvous and then as the side channel.
 GRADSYNC_API ProcessGroup make_nccl_group(const Store& store, int rank, int size, const NcclOptions& options);
@@ -45,6 +45,9 @@ GRADSYNC_API ProcessGroup make_nccl_group(const Store& store, int rank, int size
 /// Creates a group by splitting a new communicator from `communicator`, which must be idle and on `options.device`.
 /// gradsync never aborts or destroys `communicator`, and does not use it after this call. The group has no side
 /// channel, so each rank learns of a failure by its own timeout, and cannot name the culprit.
+///
+/// Only the NCCL that made `communicator` can use it. So this throws `UsageError` if the process has two copies of
+/// NCCL, or none but one that gradsync has loaded itself.
 GRADSYNC_API ProcessGroup make_nccl_group_from(ncclComm* communicator, const NcclOptions& options);
 
 }  // namespace gradsync

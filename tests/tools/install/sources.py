@@ -26,7 +26,7 @@ class InstallTest(unittest.TestCase):
         self.folder = Path(folder.name)
         self.env = {name: value for name, value in os.environ.items() if name not in ("LD_LIBRARY_PATH", "PYTHONPATH")}
         self.repository = self.folder / "repository"
-        ignored = shutil.ignore_patterns("build", "build-*", ".git", ".*_cache", "__pycache__")
+        ignored = shutil.ignore_patterns("build", "build-*", "dist", ".git", ".*_cache", "__pycache__")
         shutil.copytree(ROOT, self.repository, ignore=ignored)
         self.shell(
             "git init -qb main && git add . && git -c user.name=test -c user.email=test@localhost commit -qm all",

@@ -2,14 +2,17 @@
 
 #include <exception>
 
+#include "comm/nccl/loader.hpp"
 #include "tools/cli/bench/vendor.hpp"
 #include "tools/cli/common/cuda_check.hpp"
 
 namespace gradsync::cli {
 namespace {
 
+using detail::nccl::api;
+
 void check_nccl(ncclResult_t status, const char* call) {
-  if (status != ncclSuccess) throw std::runtime_error(std::string(call) + ": " + ncclGetErrorString(status));
+  if (status != ncclSuccess) throw std::runtime_error(std::string(call) + ": " + api().ncclGetErrorString(status));
 }
 
 ncclDataType_t nccl_type(DType dtype) {
@@ -22,19 +25,20 @@ class NcclVendor final : public Vendor {
   NcclVendor(const ProcessGroup& group, const Memory& memory)
       : memory_(memory), scratch_(memory.allocate(sizeof(ncclUniqueId))) {
     ncclUniqueId id{};
-    if (group.rank() == 0) check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
+    if (group.rank() == 0) check_nccl(api().ncclGetUniqueId(&id), "ncclGetUniqueId");
     memory.copy(scratch_.get(), &id, sizeof(id));
     group.broadcast(Buffer{scratch_.get(), sizeof(id), DType::u8, memory.device()}, 0).synchronize();
     memory.copy(&id, scratch_.get(), sizeof(id));
     memory.wait();
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    check_nccl(ncclCommInitRankConfig(&communicator_, group.size(), id, group.rank(), &config), "ncclCommInitRank");
+    check_nccl(api().ncclCommInitRankConfig(&communicator_, group.size(), id, group.rank(), &config),
+               "ncclCommInitRank");
     check(cudaStreamCreateWithFlags(&side_, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
     check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreateWithFlags");
   }
 
   ~NcclVendor() override {
-    std::uncaught_exceptions() > 0 ? ncclCommAbort(communicator_) : ncclCommDestroy(communicator_);
+    std::uncaught_exceptions() > 0 ? api().ncclCommAbort(communicator_) : api().ncclCommDestroy(communicator_);
     cudaEventDestroy(event_);
     cudaStreamDestroy(side_);
   }
@@ -56,14 +60,14 @@ class NcclVendor final : public Vendor {
 
   void start_average(std::span<const Buffer> gradients) override {
     make_stream_wait(side_, native(memory_.stream()));
-    check_nccl(ncclGroupStart(), "ncclGroupStart");
+    check_nccl(api().ncclGroupStart(), "ncclGroupStart");
     for (const Buffer& gradient : gradients) {
       if (gradient.count == 0) continue;
-      check_nccl(ncclAllReduce(gradient.data, gradient.data, gradient.count, nccl_type(gradient.dtype), ncclAvg,
-                               communicator_, side_),
+      check_nccl(api().ncclAllReduce(gradient.data, gradient.data, gradient.count, nccl_type(gradient.dtype), ncclAvg,
+                                     communicator_, side_),
                  "ncclAllReduce");
     }
-    check_nccl(ncclGroupEnd(), "ncclGroupEnd");
+    check_nccl(api().ncclGroupEnd(), "ncclGroupEnd");
   }
 
   void join() override { make_stream_wait(native(memory_.stream()), side_); }
@@ -79,14 +83,14 @@ class NcclVendor final : public Vendor {
     cudaStream_t stream = native(memory_.stream());
     switch (collective) {
       case Collective::allreduce:
-        return ncclAllReduce(output.data, output.data, output.count, type, ncclSum, communicator_, stream);
+        return api().ncclAllReduce(output.data, output.data, output.count, type, ncclSum, communicator_, stream);
       case Collective::reduce_scatter:
-        return ncclReduceScatter(input.data, output.data, output.count, type, ncclSum, communicator_, stream);
+        return api().ncclReduceScatter(input.data, output.data, output.count, type, ncclSum, communicator_, stream);
       case Collective::allgather:
-        return ncclAllGather(input.data, output.data, input.count, type, communicator_, stream);
+        return api().ncclAllGather(input.data, output.data, input.count, type, communicator_, stream);
       case Collective::broadcast:
-        return ncclBroadcast(output.data, output.data, output.count, type, 0, communicator_, stream);
-      default: return ncclAllReduce(scratch_.get(), scratch_.get(), 1, ncclInt32, ncclSum, communicator_, stream);
+        return api().ncclBroadcast(output.data, output.data, output.count, type, 0, communicator_, stream);
+      default: return api().ncclAllReduce(scratch_.get(), scratch_.get(), 1, ncclInt32, ncclSum, communicator_, stream);
     }
   }
 

@@ -7,3 +7,6 @@ target_link_libraries(train PRIVATE gradsync::gradsync)
 
 add_executable(flat_trainer flat_trainer.c)
 target_link_libraries(flat_trainer PRIVATE gradsync::gradsync)
+
+add_executable(flat_trainer_static flat_trainer.c)
+target_link_libraries(flat_trainer_static PRIVATE gradsync::static)
