@@ -35,6 +35,7 @@ local = {
   'HYDRA_LAUNCHER': 'fork',
   'HYDRA_IFACE': 'lo',
   'UCX_NET_DEVICES': 'lo',
+  'GRADSYNC_SOCKET_IFNAME': 'lo',
   'PYTHONDONTWRITEBYTECODE': '1',
   'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1',
   'TSAN_OPTIONS': 'halt_on_error=1:suppressions=' + meson.current_source_dir() / 'support/tsan.supp',
@@ -53,6 +54,7 @@ alone = static_library('test_main', 'support/main.cpp', dependencies: headers, o
 
 units = executable('units', 'comm/health/diagnosis_test.cpp', 'comm/device/host_reduce_test.cpp',
   'reducer/buckets/bucketing_test.cpp', 'reducer/tuning/tuning_files_test.cpp', 'reducer/tuning/tuning_test.cpp', 'reducer/trace/trace_test.cpp',
+  has_mpi or has_ucx ? 'comm/host/growth_test.cpp' : [],
   'tools/cli/checker_test.cpp', link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
 test('units', units, env: local, timeout: 300)
 
