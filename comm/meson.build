@@ -3,7 +3,7 @@ subdir('include/gradsync')
 # These two instruction sets would add nothing to their neighbours but time to the build.
 highway = declare_dependency(dependencies: dependency('libhwy', include_type: 'system'),
   compile_args: '-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL)')
-comm_deps = [dependency('spdlog', include_type: 'system'), highway, ucx]
+comm_deps = [dependency('spdlog', include_type: 'system'), highway, ucx.partial_dependency(compile_args: true, includes: true)]
 cpp.has_header('asio.hpp', required: true)
 # Highway includes this file once for each instruction set, so it cannot be part of a unity build. As a subproject's
 # it would take the parent's build type, and be many times slower in a debug build.
@@ -65,8 +65,11 @@ if has_mpi
   )
 endif
 if has_ucx
+  comm_deps += declare_dependency(
+    compile_args: '-DGRADSYNC_UCX_AT_BUILD="@0@"'.format(ucx.get_variable('libdir') / 'libucp.so.0'))
   comm_sources += files(
-    'host/ucx/endpoints.cpp', 'host/ucx/library.cpp', 'host/ucx/ucx_group.cpp', 'host/ucx/ucx_transport.cpp',
+    'host/ucx/endpoints.cpp', 'host/ucx/library.cpp', 'host/ucx/loader.cpp', 'host/ucx/ucx_group.cpp',
+    'host/ucx/ucx_transport.cpp',
   )
 endif
 if has_rpc

@@ -17,6 +17,7 @@
 #include "comm/nccl/start.hpp"
 #endif
 #if GRADSYNC_HAS_UCX
+#include "comm/host/ucx/loader.hpp"
 #include "comm/host/ucx/ucx_group.hpp"
 #endif
 
@@ -103,8 +104,11 @@ ProcessGroup init_on_host([[maybe_unused]] const InitOptions& options, [[maybe_u
                           [[maybe_unused]] const host::Tuning& tuning) {
 #if GRADSYNC_HAS_UCX
   const Context context = Context::make(place.rank, place.size, {}, options.timeout, options.diagnostics);
-  return host::make_ucx_group(context, place.size == 1 ? ConnectedRanks() : plan_rendezvous(options, place)(context),
-                              tuning);
+  if (place.size == 1) return host::make_ucx_group(context, {}, tuning);
+  const auto connect = plan_rendezvous(options, place);
+  // This rejects the call if UCX is not installed, before anything has been sent.
+  ucx::api();
+  return host::make_ucx_group(context, connect(context), tuning);
 #else
   reject("init: this gradsync was built without UCX, so it reduces host memory only under its own MPI's launcher");
 #endif

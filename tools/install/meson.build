@@ -6,7 +6,7 @@ pkg_config = find_program('pkg-config', 'pkgconf')
 # What a program needs beside the static library. These are flags and not modules, because pkg-config would require
 # private modules even of those who use the shared library.
 private_libs = []
-foreach module, name : {'spdlog': 'spdlog', 'fmt': 'fmt', 'libhwy': 'hwy', 'zlib': 'z'} + (has_ucx ? {'ucx': 'ucp'} : {})
+foreach module, name : {'spdlog': 'spdlog', 'fmt': 'fmt', 'libhwy': 'hwy', 'zlib': 'z'}
   flags = run_command(pkg_config, '--libs', module, check: false)
   private_libs += flags.returncode() == 0 ? flags.stdout().split() : ['-l' + name]
 endforeach

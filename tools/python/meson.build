@@ -25,3 +25,9 @@ module_exports = '-Wl,--version-script=' + meson.current_source_dir() / 'exports
 python_module = shared_module('_core', kernel_objects, name_prefix: '', name_suffix: 'abi3.so', link_language: 'cpp',
   link_whole: binding, link_with: objects, link_args: module_exports, dependencies: [library_deps, cuda_runtime],
   install: get_option('wheel'), install_dir: package_dir)
+
+# The module loads UCX through this empty library, so that auditwheel sees the dependency and bundles it.
+if get_option('wheel') and has_ucx
+  shared_module('gradsync_ucx', configure_file(output: 'empty.cpp', command: ['true'], capture: true),
+    dependencies: ucx, override_options: 'b_asneeded=false', install: true, install_dir: package_dir)
+endif

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -93,7 +94,9 @@ class GuardedMappings {
     void* copy = std::exchange(mapping.copy, nullptr);
     const std::size_t size_bytes = mapping.user_part.size();
     if (copy == nullptr) return size_bytes == 0;
-    return mremap(copy, size_bytes, size_bytes, MREMAP_MAYMOVE | MREMAP_FIXED, mapping.user_part.data()) != MAP_FAILED;
+    // An MPI may have loaded UCX, whose replacement for mremap ignores the last argument.
+    return syscall(SYS_mremap, copy, size_bytes, size_bytes, MREMAP_MAYMOVE | MREMAP_FIXED, mapping.user_part.data()) !=
+           -1;
   }
 
   void explain_faults() noexcept {
@@ -103,7 +106,7 @@ class GuardedMappings {
     sigaction(SIGSEGV, &action, &earlier_action_);
   }
 
-  // A child cannot use MPI, so its list never changes and needs no lock.
+  // A signal handler can take no lock.
   void on_fault(int number, siginfo_t* fault, void* context) noexcept {
     const auto is_hit = [address = reinterpret_cast<std::uintptr_t>(fault->si_addr)](const Mapping& mapping) {
       return address - reinterpret_cast<std::uintptr_t>(mapping.whole.data()) < mapping.whole.size();

@@ -32,20 +32,20 @@ Endpoints::Endpoints(const tcp::Interface& interface, int ranks)
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
   ucp_worker_h worker = nullptr;
-  check(ucp_worker_create(context_.get(), &params, &worker), "ucp_worker_create");
+  check(api().ucp_worker_create(context_.get(), &params, &worker), "ucp_worker_create");
   worker_.reset(worker);
-  check(ucp_worker_get_efd(worker, &event_descriptor_), "ucp_worker_get_efd");
+  check(api().ucp_worker_get_efd(worker, &event_descriptor_), "ucp_worker_get_efd");
 
   ucp_address_t* address = nullptr;
   std::size_t size_bytes = 0;
-  check(ucp_worker_get_address(worker, &address, &size_bytes), "ucp_worker_get_address");
+  check(api().ucp_worker_get_address(worker, &address, &size_bytes), "ucp_worker_get_address");
   address_.assign(reinterpret_cast<const char*>(address), size_bytes);
-  ucp_worker_release_address(worker, address);
+  api().ucp_worker_release_address(worker, address);
 }
 
 Endpoints::~Endpoints() {
   stopping_ = true;
-  ucp_worker_signal(worker_.get());
+  api().ucp_worker_signal(worker_.get());
   if (thread_.joinable()) thread_.join();
   close_all();
 }
@@ -56,7 +56,7 @@ void Endpoints::close_all() {
   params.flags = abandoned_ ? UCP_EP_CLOSE_FLAG_FORCE : 0;
   std::vector<Request> closing;
   for (ucp_ep_h endpoint : endpoints_) {
-    if (endpoint != nullptr) closing.push_back(started(ucp_ep_close_nbx(endpoint, &params), false));
+    if (endpoint != nullptr) closing.push_back(started(api().ucp_ep_close_nbx(endpoint, &params), false));
   }
   std::ignore = poll_until(Clock::now() + (abandoned_ ? 0s : 1s), [&] {
     if (!abandoned_) progress();
@@ -64,7 +64,7 @@ void Endpoints::close_all() {
     return std::ranges::none_of(closing, &Request::handle);
   });
   for (const Request& request : closing) {
-    if (request.handle != nullptr) ucp_request_free(request.handle);
+    if (request.handle != nullptr) api().ucp_request_free(request.handle);
   }
 }
 
@@ -74,7 +74,7 @@ void Endpoints::connect(std::vector<std::string> addresses) {
 }
 
 void Endpoints::progress() {
-  while (ucp_worker_progress(worker_.get()) != 0) {
+  while (api().ucp_worker_progress(worker_.get()) != 0) {
   }
 }
 
@@ -88,7 +88,7 @@ void Endpoints::run_in_background() {
     std::unique_lock lock(mutex_);
     const bool paused = abandoned_;
     if (!paused) progress();
-    if (!paused && ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY) continue;
+    if (!paused && api().ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY) continue;
     lock.unlock();
     if (!stopping_) poll_descriptor(paused ? -1 : event_descriptor_, paused ? 20ms : 100ms);
   }
@@ -105,11 +105,11 @@ Request Endpoints::send(const void* data, std::size_t size_bytes, int peer, std:
     params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
     // The error shows in the requests too, and without one it only means that the peer has finished.
     params.err_handler.cb = [](void*, ucp_ep_h, ucs_status_t) {};
-    if (const ucs_status_t status = ucp_ep_create(worker_.get(), &params, &endpoint); status != UCS_OK)
+    if (const ucs_status_t status = api().ucp_ep_create(worker_.get(), &params, &endpoint); status != UCS_OK)
       return {nullptr, status};
   }
   const ucp_request_param_t params{};
-  return started(ucp_tag_send_nbx(endpoint, data, size_bytes, tag, &params), false);
+  return started(api().ucp_tag_send_nbx(endpoint, data, size_bytes, tag, &params), false);
 }
 
 Request Endpoints::recv(void* data, std::size_t size_bytes, std::uint64_t tag) {
@@ -117,17 +117,17 @@ Request Endpoints::recv(void* data, std::size_t size_bytes, std::uint64_t tag) {
   // Only a request tells the length of a message that has arrived already.
   params.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
   const std::lock_guard lock(mutex_);
-  return started(ucp_tag_recv_nbx(worker_.get(), data, size_bytes, tag, ~std::uint64_t{0}, &params), true);
+  return started(api().ucp_tag_recv_nbx(worker_.get(), data, size_bytes, tag, ~std::uint64_t{0}, &params), true);
 }
 
 void Endpoints::poll_request(Request& request) {
   if (request.handle == nullptr) return;
   ucp_tag_recv_info_t info{};
-  request.status =
-      request.incoming ? ucp_tag_recv_request_test(request.handle, &info) : ucp_request_check_status(request.handle);
+  request.status = request.incoming ? api().ucp_tag_recv_request_test(request.handle, &info)
+                                    : api().ucp_request_check_status(request.handle);
   if (request.status == UCS_INPROGRESS) return;
   request.received_bytes = info.length;
-  ucp_request_free(std::exchange(request.handle, nullptr));
+  api().ucp_request_free(std::exchange(request.handle, nullptr));
 }
 
 bool Endpoints::test(std::span<Request> requests) {
@@ -144,7 +144,7 @@ bool Endpoints::test(std::span<Request> requests) {
 
 void Endpoints::await_news(Clock::duration limit) {
   std::unique_lock lock(mutex_);
-  if (ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY) return;
+  if (api().ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY) return;
   lock.unlock();
   poll_descriptor(event_descriptor_, limit);
 }
@@ -153,10 +153,10 @@ bool Endpoints::abandon(std::span<Request> requests) noexcept {
   const std::lock_guard lock(mutex_);
   bool all_ended = true;
   for (Request& request : requests) {
-    if (request.handle != nullptr && request.incoming) ucp_request_cancel(worker_.get(), request.handle);
+    if (request.handle != nullptr && request.incoming) api().ucp_request_cancel(worker_.get(), request.handle);
     poll_request(request);
     if (request.handle == nullptr) continue;
-    ucp_request_free(std::exchange(request.handle, nullptr));
+    api().ucp_request_free(std::exchange(request.handle, nullptr));
     all_ended = false;
   }
   abandoned_ = abandoned_ || !all_ended;

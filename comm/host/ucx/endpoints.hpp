@@ -54,7 +54,7 @@ class Endpoints {
   void close_all();
 
   OwnedContext context_;
-  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, ucp_worker_destroy};
+  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, api().ucp_worker_destroy};
   std::string address_;
   int event_descriptor_ = -1;
 

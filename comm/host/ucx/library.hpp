@@ -1,11 +1,10 @@
-// Starting UCX inside someone else's process.
+// UCX's errors and settings.
 #pragma once
-
-#include <ucp/api/ucp.h>
 
 #include <memory>
 
 #include "comm/bootstrap/tcp/address.hpp"
+#include "comm/host/ucx/loader.hpp"
 
 namespace gradsync::detail::ucx {
 

@@ -1,5 +1,6 @@
 // Tests `init` without MPI, with ranks that are threads: how it fails, and what its side channel costs.
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -62,10 +63,16 @@ TEST_F(Init, AloneItOpensNothing) {
   EXPECT_EQ(entries_in("/proc/self/fd"), descriptors);
 }
 
-TEST_F(Init, UcxHasNoSignalHandlers) {
+TEST_F(Init, UcxLeavesSignalsMemoryCallsAndTheEnvironmentAlone) {
+  if (GRADSYNC_MPI_IS_MPICH != 0) GTEST_SKIP() << "MPICH may have loaded UCX itself";
   const Store store = memory_store();
   on_threads(2, [&](int rank) { EXPECT_EQ(sum_of_ranks(join(rank, 2, 60s, store)), 1); });
-  EXPECT_EXIT(std::raise(SIGHUP), testing::KilledBySignal(SIGHUP), "");
+  for (const int number : {SIGHUP, SIGILL}) EXPECT_EQ(std::signal(number, SIG_DFL), SIG_DFL);
+  EXPECT_EQ(std::getenv("UCX_DEBUG_SIGNO"), nullptr);
+  constexpr std::size_t kBytes = 1 << 16;
+  auto* pages = static_cast<char*>(mmap(nullptr, 2 * kBytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  EXPECT_EQ(mremap(pages, kBytes, kBytes, MREMAP_MAYMOVE | MREMAP_FIXED, pages + kBytes), pages + kBytes);
+  munmap(pages + kBytes, kBytes);
 }
 
 TEST_F(Init, RankZeroServesTheStoreForOneGroupAfterAnother) {
