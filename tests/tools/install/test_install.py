@@ -16,6 +16,8 @@ class Install(InstallTest):
         shutil.unpack_archive(archive, self.folder / "archive")
         shutil.rmtree(self.repository)
         # CMake will fetch the sources to this same place, so ccache spares it from compiling them again.
+        # CMake changes the locale's variables, which ccache would otherwise count as a difference.
+        self.env["CCACHE_SLOPPINESS"] = "locale"
         fetching = self.consumer("fetching")
         sources = fetching / "build/_deps/gradsync-src"
         sources.parent.mkdir(parents=True)
