@@ -26,7 +26,7 @@ inline constexpr std::chrono::milliseconds kDefaultTimeout = std::chrono::minute
 
 enum class LogLevel : std::uint8_t { debug, info, warn, off };
 
-/// The options for logging and debugging, which both backends share.
+/// The options for logging and debugging, which all backends share.
 struct Diagnostics {
   /// Compares each of the caller's collectives across the ranks before it runs, if any rank sets this or has
   /// `GRADSYNC_CHECK_OPERATIONS=1`. MPI then reports mismatched collectives at once, and NCCL reports them even without
@@ -118,9 +118,9 @@ class GRADSYNC_API TimeoutExtension {
   std::shared_ptr<void> open_;
 };
 
-/// A set of ranks that communicate, created by a function in <gradsync/mpi.hpp> or <gradsync/nccl.hpp>. Copies are
-/// handles to one group, which shuts down with its last handle or `Work`; all ranks should release it at the same
-/// point. If an exception releases it, the group fails, so that no rank keeps waiting for this one.
+/// A set of ranks that communicate, created by `init` or by a function in <gradsync/mpi.hpp> or <gradsync/nccl.hpp>.
+/// Copies are handles to one group, which shuts down with its last handle or `Work`; all ranks should release it at the
+/// same point. If an exception releases it, the group fails, so that no rank keeps waiting for this one.
 ///
 /// Operations run in the order issued. A call returns at once, unless NCCL must connect for a new peer or algorithm, or
 /// the host is about 70 operations ahead of the device. All ranks must issue the same collectives in the same order,
@@ -143,7 +143,7 @@ class GRADSYNC_API ProcessGroup final {
   [[nodiscard]] int rank() const;                  ///< Returns this process's rank, counting from 0.
   [[nodiscard]] int size() const;                  ///< Returns the world size.
   [[nodiscard]] Device device() const;             ///< Returns the group's CUDA device, or else the host.
-  [[nodiscard]] std::string_view backend() const;  ///< Returns "mpi" or "nccl".
+  [[nodiscard]] std::string_view backend() const;  ///< Returns "mpi", "ucx" or "nccl".
   /// Returns whether reductions give the reference bits even without `deterministic`, as MPI does on one host.
   [[nodiscard]] bool always_deterministic() const;
 
