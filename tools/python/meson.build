@@ -29,5 +29,5 @@ python_module = shared_module('_core', kernel_objects, name_prefix: '', name_suf
 # The module loads UCX through this empty library, so that auditwheel sees the dependency and bundles it.
 if get_option('wheel') and has_ucx
   shared_module('gradsync_ucx', configure_file(output: 'empty.cpp', command: ['true'], capture: true),
-    dependencies: ucx, override_options: 'b_asneeded=false', install: true, install_dir: package_dir)
+    dependencies: ucx, link_args: '-Wl,--no-as-needed', install: true, install_dir: package_dir)
 endif
