@@ -18,10 +18,10 @@ LAYERS = [
     *under("comm", "include base device health bootstrap group nccl host rpc"),
     *under("reducer", "include files buckets storage reduction step observe . trace tuning autograd c_api"),
     "tools",
-    *under("tools/cli", "common tuning html bench import inspect predict replay tune ."),
+    *under("tools/cli", "common tuning html bench import inspect predict replay run tune ."),
     *under("tools", "examples gpu peers python"),
 ]
-COMMANDS = under("tools/cli", "bench import inspect predict replay tune")
+COMMANDS = under("tools/cli", "bench import inspect predict replay run tune")
 
 
 def sources():

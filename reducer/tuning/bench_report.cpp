@@ -20,8 +20,11 @@ std::vector<std::string_view> reports_in(std::string_view text) {
 
 Sweep sweep_of_report(const json::Value& report) {
   check_format(report, "gradsync-bench");
-  const bool over_mpi = json::text(report, "backend") != "nccl";
-  Sweep sweep{.origin = over_mpi ? "gradsync bench over MPI" : "gradsync bench over NCCL",
+  const std::string backend(json::text(report, "backend"));
+  // UCX carries the same algorithms as MPI.
+  const bool over_mpi = backend != "nccl";
+  const std::string host_transport = backend == "ucx" ? "UCX" : "MPI";
+  Sweep sweep{.origin = "gradsync bench over " + (over_mpi ? host_transport : "NCCL"),
               .over_mpi = over_mpi,
               .ranks = static_cast<int>(json::integer(report, "ranks", 1, limits::kRanks)),
               .hosts = static_cast<int>(json::integer(report, "hosts", 1, limits::kRanks))};

@@ -32,7 +32,7 @@ int run_rank(const JobOptions& options, const RankProgram& program, const Store&
 
 int run_as_threads(const JobOptions& options, const RankProgram& program) {
   program.check_resources(0);
-  const Store store = test::memory_store();
+  const Store store = memory_store();
   const int world_size = options.ranks.value_or(2);
   std::vector<std::future<int>> ranks(static_cast<std::size_t>(world_size));
   int rank = 0;

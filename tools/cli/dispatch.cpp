@@ -20,6 +20,7 @@
 #include "tools/cli/replay/replay.hpp"
 #include "tools/cli/replay/schedule.hpp"
 #include "tools/cli/replay/timeline_files.hpp"
+#include "tools/cli/run/flags.hpp"
 #include "tools/cli/tune/flags.hpp"
 #include "tools/cli/tune/tune.hpp"
 
@@ -27,15 +28,17 @@ namespace gradsync::cli {
 namespace {
 
 std::string version() {
-  return fmt::format("gradsync {} (MPI: {}, CUDA: {}, NCCL: {})", GRADSYNC_VERSION, GRADSYNC_HAS_MPI ? "yes" : "no",
-                     GRADSYNC_HAS_CUDA ? "yes" : "no", GRADSYNC_HAS_NCCL ? "yes" : "no");
+  return fmt::format("gradsync {} (MPI: {}, CUDA: {}, NCCL: {}, UCX: {})", GRADSYNC_VERSION,
+                     GRADSYNC_HAS_MPI ? "yes" : "no", GRADSYNC_HAS_CUDA ? "yes" : "no",
+                     GRADSYNC_HAS_NCCL ? "yes" : "no", GRADSYNC_HAS_UCX ? "yes" : "no");
 }
 
 /// A command's options, or an exit status if `--help` or `--version` has been answered already.
-using Command = std::variant<int, ReplayOptions, BenchOptions, ImportOptions, TuningOptions>;
+using Command = std::variant<int, RunOptions, ReplayOptions, BenchOptions, ImportOptions, TuningOptions>;
 
 /// Throws `BadInput` for bad usage.
 Command parse_arguments(int argc, char** argv) {
+  RunOptions job;
   ReplayOptions replay;
   BenchOptions bench;
   ImportOptions profiles;
@@ -44,6 +47,7 @@ Command parse_arguments(int argc, char** argv) {
   app.get_formatter()->column_width(38);
   app.set_version_flag("--version", version());
   app.require_subcommand(0, 1);
+  add_run(app, job);
   add_replay(app, replay);
   add_bench(app, bench);
   add_import(app, profiles);
@@ -52,7 +56,8 @@ Command parse_arguments(int argc, char** argv) {
   add_predict(app, tuning);
   for (CLI::App* command : app.get_subcommands({})) command->set_version_flag("--version", version());
   try {
-    app.parse(argc, argv);
+    app.parse(take_program(app, argc, argv, job), argv);
+    if (app.got_subcommand("run")) return complete_run_options(job, *app.get_subcommand("run"));
     if (app.got_subcommand("replay")) return replay;
     if (app.got_subcommand("bench")) return complete_bench_options(bench, *app.get_subcommand("bench"));
     if (app.got_subcommand("import")) return profiles;
@@ -97,9 +102,11 @@ using RunRanks = std::function<int(const JobOptions&, RankProgram&)>;
 
 int run_command(int status, const RunRanks& /*run_ranks*/) { return status; }
 
+int run_command(const RunOptions& options, const RunRanks& /*run_ranks*/) { return run_job(options); }
+
 int run_command(const ReplayOptions& options, const RunRanks& run_ranks) {
   auto trace = std::make_shared<const Trace>(read_trace_for_ranks(options.traces));
-  if (!is_rank()) {
+  if (!is_rank(options.ranks)) {
     const Schedule playable(*trace, options.ranks.value_or(2));
     const TimelineFiles writable(options, *trace);
   }
@@ -137,11 +144,11 @@ int run_command(const TuningOptions& options, const RunRanks& /*run_ranks*/) {
 
 int run(int argc, char** argv) {
   return run(argc, argv, [=](const JobOptions& options, RankProgram& program) {
-    if (is_rank()) return run_as_rank(options, program);
+    if (is_rank(options.ranks)) return run_as_rank(options, program);
     // Validate before launching, so that bad input is reported once and not by every rank.
     const int ranks = options.ranks.value_or(2);
     const Backend backend = choose_backend(options.backend, ranks);
-    program.check_resources(backend == Backend::mpi ? ranks : 0);
+    program.check_resources(backend == Backend::nccl ? 0 : ranks);
     program = {};  // each rank reads its own trace
     return launch_ranks(ranks, backend, {argv + 1, argv + argc});
   });

@@ -1,9 +1,13 @@
 """What the tests of the command share. GRADSYNC is the program."""
 
+import contextlib
 import json
 import os
+import random
+import socket
 import subprocess
 import tempfile
+import time
 import unittest
 from pathlib import Path
 
@@ -15,6 +19,32 @@ def gradsync(*arguments, env=None, **options):
     command = [PROGRAM, *map(str, arguments)]
     env = os.environ | (env or {})
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, check=False, **options)
+
+
+def alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        if time.monotonic() > deadline:
+            raise AssertionError("the condition did not come true in 30 s")
+        time.sleep(0.01)
+
+
+def free_port_pair():
+    """Returns a free port whose successor is free too. Both are below those that Linux hands out by itself."""
+    for port in random.sample(range(10000, 29000, 2), 100):
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", port)),
+            socket.create_server(("127.0.0.1", port + 1)),
+        ):
+            return port
+    raise AssertionError("no port is free")
 
 
 class CommandTest(unittest.TestCase):

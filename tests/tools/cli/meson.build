@@ -31,6 +31,18 @@ if has_mpi
     env: under_mpi + examples_env, timeout: 900)
 endif
 
+on_loopback = under_mpi + {'GRADSYNC': gradsync_command.full_path(), 'GRADSYNC_SOCKET_IFNAME': 'lo',
+  'UCX_NET_DEVICES': 'lo', 'NCCL_SOCKET_IFNAME': 'lo', 'GLOO_SOCKET_IFNAME': 'lo'}
+test('run', python, args: [run_unittest, files('test_run.py')], depends: gradsync_command, suite: 'command',
+  env: on_loopback, timeout: 300)
+if has_ucx
+  test('launchers', python, args: [run_unittest, files('test_launchers.py')], suite: 'command', timeout: 900,
+    depends: [gradsync_command, has_nccl ? simulated_command : []],
+    env: on_loopback + (has_nccl ? {'SIMULATED': simulated_command.full_path()} : {}))
+  test('command with torch', python, args: [run_unittest, files('test_with_torch.py')], depends: gradsync_command,
+    suite: 'python', env: on_loopback + {'TORCH_PYTHON': meson.project_build_root() / 'python/bin/python'}, timeout: 900)
+endif
+
 if has_nccl
   on_nccl = [simulated_command, cases, '--', '--backend', 'nccl', '--deterministic', '--storage']
   test('cases-sim, threads', python, args: [check_cases, on_nccl, 'staged'],

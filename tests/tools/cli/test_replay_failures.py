@@ -1,6 +1,5 @@
 """How a replay ends when something happens to its ranks or its machine."""
 
-import contextlib
 import gzip
 import json
 import os
@@ -10,7 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from command import PROGRAM, TRACES, CommandTest, gradsync
+from command import PROGRAM, TRACES, CommandTest, alive, gradsync
 
 LONG = ["--backend", "mpi", "--steps", "100000000", "--timeout", "8"]
 
@@ -18,12 +17,6 @@ LONG = ["--backend", "mpi", "--steps", "100000000", "--timeout", "8"]
 def descendants(pid):
     children = [int(word) for file in Path(f"/proc/{pid}/task").glob("*/children") for word in file.read_text().split()]
     return children + [pid for child in children for pid in descendants(child)]
-
-
-def alive(pid):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
 
 
 def shared_files():

@@ -20,11 +20,11 @@ class CollectiveCase {
 
   void measure() {
     if (block_.count == 0 && collective_ != Collective::barrier) return;
-    Vendor& vendor = *context_.vendor;
+    const std::string peer = context_.peer_name(collective_);
     const auto ours = [&] { run(); };
-    const auto theirs = [&] { vendor.run(collective_, input_, output_); };
-    const bool has_peer = vendor.supports(collective_, whole_);
-    if (has_peer) context_.require_correct_peer(count_wrong_after(theirs), vendor.name_of(collective_));
+    const auto theirs = [&] { context_.vendor->run(collective_, input_, output_); };
+    const bool has_peer = context_.vendor && context_.vendor->supports(collective_, whole_);
+    if (has_peer) context_.require_correct_peer(count_wrong_after(theirs), peer);
     const auto runs = context_.alternate({context_.timed(ours), has_peer ? context_.timed(theirs) : TimedLoop()});
     context_.table.add({.what = kCollectiveNames.at(static_cast<std::size_t>(collective_)),
                         .size_bytes = whole_.count * size_of(whole_.dtype),
@@ -33,7 +33,7 @@ class CollectiveCase {
                         .bus_factor = bus_factor(),
                         .wrong = context_.total(count_wrong_after(ours)),
                         .ours = runs[0],
-                        .peer = vendor.name_of(collective_),
+                        .peer = peer,
                         .theirs = runs[1]});
   }
 

@@ -9,13 +9,13 @@ namespace gradsync::cli {
 namespace {
 
 std::unique_ptr<Vendor> make_vendor([[maybe_unused]] const ProcessGroup& group, [[maybe_unused]] const Memory& memory) {
-#if GRADSYNC_HAS_MPI && GRADSYNC_HAS_NCCL
-  return group.backend() == "nccl" ? make_nccl_vendor(group, memory) : make_mpi_vendor();
-#elif GRADSYNC_HAS_MPI
-  return make_mpi_vendor();
-#else
-  return make_nccl_vendor(group, memory);
+#if GRADSYNC_HAS_NCCL
+  if (group.backend() == "nccl") return make_nccl_vendor(group, memory);
 #endif
+#if GRADSYNC_HAS_MPI
+  if (group.backend() == "mpi") return make_mpi_vendor();
+#endif
+  return nullptr;
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "tools/cli/bench/pattern.hpp"
@@ -36,6 +37,8 @@ class BenchContext {
 
   /// Warms up each loop, then times them in alternation so that drift affects all alike. Empty loops are skipped.
   std::vector<Runs> alternate(const std::vector<TimedLoop>& loops);
+  /// Returns the name of the peer's call for `collective`, or "" if there is no peer.
+  [[nodiscard]] std::string peer_name(Collective collective) const { return vendor ? vendor->name_of(collective) : ""; }
   /// Sums `own` over all ranks.
   std::uint64_t total(std::uint64_t own);
   /// Throws if the peer (the baseline without gradsync) gave wrong results, since its time would then mean nothing.
@@ -51,6 +54,7 @@ class BenchContext {
   Memory memory;
   StreamGuard stream;
   Pattern pattern;
+  /// This is null over UCX, which has no collectives to compare with.
   std::unique_ptr<Vendor> vendor;
   Table table;
 

@@ -49,7 +49,7 @@ void measure_hooks(BenchContext& context, const char* what, HookBench& hooks, co
                      .count = kElements,
                      .wrong = hooks.count_wrong(),
                      .ours = runs[0],
-                     .peer = context.vendor->name_of(Collective::allreduce),
+                     .peer = context.peer_name(Collective::allreduce),
                      .theirs = runs[1]});
 }
 
@@ -62,7 +62,7 @@ void bench_launch(BenchContext& context) {
   constexpr std::size_t kLaunches = 32;
   HookBench launching(context, kLaunches, 1);
   const Allocation memory = context.group.allocate(kElements * sizeof(float));
-  measure_hooks(context, "launching hook", launching, [&, buffer = memory.as(DType::f32)](std::size_t iterations) {
+  const TimedLoop bare_calls = [&, buffer = memory.as(DType::f32)](std::size_t iterations) {
     double total_us = 0;
     for (std::size_t i = 0; i < iterations; ++i) {
       const auto start = std::chrono::steady_clock::now();
@@ -72,7 +72,8 @@ void bench_launch(BenchContext& context) {
       context.watch.note_progress();
     }
     return total_us / kLaunches;
-  });
+  };
+  measure_hooks(context, "launching hook", launching, context.vendor ? bare_calls : TimedLoop());
 }
 
 }  // namespace gradsync::cli

@@ -63,7 +63,7 @@ Table::Table(const BenchOptions& options, const ProcessGroup& group, int hosts)
   if (!prints_rows_) return;
   fmt::print("# {} on {} over {}. Medians of {} of {}, on the slowest rank.\n",
              counted(static_cast<std::uint64_t>(group.size()), "rank"),
-             counted(static_cast<std::uint64_t>(hosts), "host"), group.backend() == "nccl" ? "NCCL" : "MPI",
+             counted(static_cast<std::uint64_t>(hosts), "host"), title_of_backend(group.backend()),
              counted(options.runs, "alternating run"), counted(options.iterations, "iteration"));
   flush_report();
 }

@@ -27,8 +27,8 @@ class TraceStepBench {
   void measure() {
     // The plan is final after the first step, and is in use from the second.
     for (int i = 0; i < 2; ++i) static_cast<void>(count_wrong());
-    lay_out(reducer_.plan());
-    const std::string call = context_.vendor->name_of(Collective::allreduce);
+    if (context_.vendor) lay_out(reducer_.plan());
+    const std::string call = context_.peer_name(Collective::allreduce);
     const std::array names{call + " for each layer", call + " for each of the same buckets"};
     const auto runs =
         context_.alternate({context_.timed([&] { step(); }), peer(layers_, names[0]), peer(buckets_, names[1])});
@@ -40,6 +40,7 @@ class TraceStepBench {
             .wrong = context_.total(count_wrong()),
             .ours = runs[0]};
     for (const Parameter& parameter : parameters_) row.count += element_count(parameter);
+    if (!context_.vendor) return context_.table.add(row);
     for (std::size_t i = 0; i < names.size(); ++i) {
       row.peer = names.at(i);
       row.theirs = runs[i + 1];
@@ -97,6 +98,7 @@ class TraceStepBench {
   }
 
   TimedLoop peer(const Launches& launches, std::string_view name) {
+    if (!context_.vendor) return {};
     Vendor& vendor = *context_.vendor;
     const auto possible = [&](const std::vector<Buffer>& bucket) {
       return vendor.supports(Collective::allreduce, bucket[0]);

@@ -119,8 +119,8 @@ inline void add_json(CLI::App& app, bool& json) {
 inline void add_ranks(CLI::App& app, JobOptions& options) {
   add_number(app, "--ranks", 1, 256, "Start N local ranks, when not under a launcher [2]",
              [&](int value) { options.ranks = value; });
-  add_choice(app, "--backend", options.backend, std::array{"auto", "mpi", "nccl"},
-             "auto takes NCCL if every rank has a GPU, else MPI [auto]");
+  add_choice(app, "--backend", options.backend, std::array{"auto", "mpi", "nccl", "ucx"},
+             "auto takes NCCL if every rank has a GPU, else MPI or UCX [auto]");
 }
 
 inline void add_timeout_and_json(CLI::App& app, JobOptions& options) {

@@ -35,10 +35,11 @@ int gpu_count() {
   return count;
 }
 
-std::uint64_t first_gpu_identity() {
+std::uint64_t gpu_identity(Device device) {
+  if (device.is_host()) return 0;
   std::array<char, 64> bus{};
 #if GRADSYNC_HAS_CUDA
-  if (gpu_count() > 0) check(cudaDeviceGetPCIBusId(bus.data(), bus.size(), 0), "cudaDeviceGetPCIBusId");
+  check(cudaDeviceGetPCIBusId(bus.data(), bus.size(), device.index()), "cudaDeviceGetPCIBusId");
 #endif
   return std::hash<std::string>()(bus.data());
 }

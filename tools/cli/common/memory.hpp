@@ -17,8 +17,8 @@ double host_memory_bytes();
 
 /// How many GPUs this process can use with NCCL.
 int gpu_count();
-/// A hash of the first visible GPU's PCI address. Processes on one host get the same value for the same GPU.
-std::uint64_t first_gpu_identity();
+/// A hash of a GPU's PCI address, or 0 for the host. Processes on one host get the same value for the same GPU.
+std::uint64_t gpu_identity(Device device);
 
 /// Allocates and copies memory on the host or a GPU. It stands in for a training framework's allocator and compute
 /// stream.

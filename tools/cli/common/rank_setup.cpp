@@ -2,131 +2,126 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <sstream>
 
-#include <gradsync/nccl.hpp>
-#if GRADSYNC_HAS_MPI
-#include <gradsync/mpi.hpp>
-#endif
+#include <gradsync/init.hpp>
 
-#include "comm/bootstrap/launch_environment.hpp"
 #include "tools/cli/common/call_timeout.hpp"
 #include "tools/cli/common/exit_status.hpp"
 #include "tools/cli/common/memory.hpp"
+#include "tools/cli/common/placement.hpp"
 
 namespace gradsync::cli {
 namespace {
 
-bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
-
-Diagnostics diagnostics(const JobOptions& options) { return {.flight_record_folder = options.flight_records}; }
-
-/// NCCL lets ranks share a GPU only if it sees them as different hosts. If the user has set NCCL_HOSTID and there are
-/// too few GPUs, each rank therefore gets an id of its own.
-NcclOptions nccl_options(const JobOptions& options, int host_rank, int host_ranks) {
-  if (const char* host = std::getenv("NCCL_HOSTID"); host != nullptr && gpu_count() < host_ranks) {
-    setenv("NCCL_HOSTID", fmt::format("{}-{}", host, host_rank).c_str(), 1);
-  }
-  NcclOptions nccl = options.nccl;
-  nccl.device = host_rank % std::max(gpu_count(), 1);
-  nccl.timeout = options.timeout;
-  nccl.diagnostics = diagnostics(options);
-  return nccl;
+void require_in_build(Backend backend) {
+  const auto require = [&](Backend needed, int present, const char* flag) {
+    if (backend != needed || present != 0) return;
+    throw BadInput(fmt::format("--backend {}: this gradsync was built without {}", flag, title_of_backend(flag)));
+  };
+  require(Backend::mpi, GRADSYNC_HAS_MPI, "mpi");
+  require(Backend::nccl, GRADSYNC_HAS_NCCL, "nccl");
+  require(Backend::ucx, GRADSYNC_HAS_UCX, "ucx");
 }
 
-int run_from_store(const JobOptions& options, const RankProgram& program, const char* description) {
-  int rank = -1;
-  int world_size = 0;
-  std::string directory;
-  std::istringstream fields(description);
-  std::getline(fields >> rank >> world_size >> std::ws, directory);
-  const NcclOptions nccl = nccl_options(options, rank, world_size);
-  return program.run(make_nccl_group(directory_store(directory), rank, world_size, nccl)) ? kSuccess : kFailed;
+/// NCCL lets ranks share a GPU only if it sees them as different hosts. The user asks for that by setting NCCL_HOSTID.
+bool may_share_gpus() { return std::getenv("NCCL_HOSTID") != nullptr && gpu_count() > 0; }
+
+[[noreturn]] void reject_too_few_gpus(int host_ranks) {
+  throw BadInput(
+      fmt::format("NCCL needs a GPU for each of this host's {} ranks, but {} can be used", host_ranks, gpu_count()));
 }
 
-#if GRADSYNC_HAS_MPI
-struct Placement {
-  int host_rank = 0;
-  /// The number of ranks on this host, and how many of them see the same first GPU as this rank.
-  int host_ranks = 0;
-  int ranks_sharing_gpus = 0;
-  int on_nccl = 0;
-};
+InitOptions init_options(const JobOptions& options, Device device) {
+  return {.device = device,
+          .timeout = options.timeout,
+          .diagnostics = {.flight_record_folder = options.flight_records},
+          .nccl = options.nccl};
+}
 
-Placement start_mpi(const JobOptions& options) {
-  if (detail::mpi_world_will_be_one()) detail::reject_running_alone({});
-  const auto watch = exit_on_timeout("MPI's start-up", options.timeout);
-  int provided = 0;
-  int world_size = 0;
-  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
-  MPI_Comm_size(MPI_COMM_WORLD, &world_size);
-  if (world_size == 1) detail::reject_running_alone({});
-  if (options.ranks.value_or(world_size) != world_size) {
+ProcessGroup join_on_host(const JobOptions& options, const Launch& launched) {
+  if (options.backend == Backend::mpi && launched.launcher != "mpi") {
     throw BadInput(
-        fmt::format("this asks for {} ranks, but the launcher started {}", options.ranks.value_or(0), world_size));
+        fmt::format("--backend mpi needs the launcher of the MPI that gradsync was built with, but these "
+                    "ranks are from {}; use that mpirun, or --backend ucx",
+                    launched.launcher));
   }
-  Placement placement;
-  MPI_Comm host = MPI_COMM_NULL;
-  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
-  MPI_Comm_rank(host, &placement.host_rank);
-  MPI_Comm_size(host, &placement.host_ranks);
-  // A launcher may show each rank its own GPU only.
-  const std::uint64_t own = options.backend == Backend::mpi ? 0 : first_gpu_identity();
-  std::vector<std::uint64_t> all(static_cast<std::size_t>(placement.host_ranks));
-  MPI_Allgather(&own, 1, MPI_UINT64_T, all.data(), 1, MPI_UINT64_T, host);
-  MPI_Comm_free(&host);
-  placement.ranks_sharing_gpus = static_cast<int>(std::ranges::count(all, own));
-
-  placement.on_nccl = choose_backend(options.backend, placement.ranks_sharing_gpus) == Backend::nccl ? 1 : 0;
-  MPI_Allreduce(MPI_IN_PLACE, &placement.on_nccl, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
-  return placement;
-}
-
-ProcessGroup make_group_from_mpi(const JobOptions& options, const RankProgram& program) {
-  const Placement placement = start_mpi(options);
-  program.check_resources(placement.on_nccl != 0 ? 0 : placement.host_ranks);
-  if (placement.on_nccl != 0) {
-    return make_nccl_group(MPI_COMM_WORLD, nccl_options(options, placement.host_rank, placement.ranks_sharing_gpus));
+  InitOptions chosen = init_options(options, Device());
+  if (options.backend == Backend::ucx && launched.launcher == "mpi") {
+    // Ranks that bring their own numbers meet through a store, and not through MPI.
+    chosen.rank = launched.rank;
+    chosen.size = launched.size;
   }
-  return make_mpi_group(MPI_COMM_WORLD, {.timeout = options.timeout, .diagnostics = diagnostics(options)});
+  ProcessGroup group = init(chosen);
+  if (options.backend == Backend::mpi && group.backend() != "mpi") {
+    throw BadInput("--backend mpi: GRADSYNC_STORE is set, so the ranks do not use MPI; unset it");
+  }
+  return group;
 }
 
-// An exception skips MPI_Finalize, which would wait for the other ranks. The launcher ends them instead.
-int run_from_mpi(const JobOptions& options, const RankProgram& program) {
-  const bool right = program.run(make_group_from_mpi(options, program));
-  const auto watch = exit_on_timeout("MPI_Finalize", options.timeout);
-  MPI_Finalize();
-  return right ? kSuccess : kFailed;
+ProcessGroup join_on_gpu(const JobOptions& options, const Launch& launched, const Placement& placement) {
+  if (gpu_count() == 0 || (placement.shares_gpu && !may_share_gpus())) reject_too_few_gpus(placement.host_ranks);
+  if (const char* host = std::getenv("NCCL_HOSTID"); host != nullptr && placement.shares_gpu) {
+    setenv("NCCL_HOSTID", fmt::format("{}-{}", host, launched.rank).c_str(), 1);
+  }
+  return init(init_options(options, local_device()));
 }
-#endif
+
+/// The ranks must all choose the same backend, whatever GPUs each of them sees. So they first form a group for host
+/// memory and compare their GPUs in it. Without MPI, that is skipped if NCCL is the only choice.
+ProcessGroup join_group(const JobOptions& options, const Launch& launched, const RankProgram& program) {
+  const bool gpu_wanted = options.backend == Backend::nccl;
+  const bool gpu_allowed = GRADSYNC_HAS_NCCL != 0 && (gpu_wanted || options.backend == Backend::automatic);
+  Placement placement{.host_ranks = launched.local_size.value_or(1)};
+  if (!gpu_allowed || launched.launcher == "mpi" || (!gpu_wanted && GRADSYNC_HAS_UCX != 0)) {
+    ProcessGroup group = join_on_host(options, launched);
+    placement = find_placement(group, gpu_allowed ? local_device() : Device());
+    if (!gpu_wanted && !placement.all_have_own_gpu) {
+      abort_group_on_error(group, [&] { program.check_resources(placement.host_ranks); });
+      return group;
+    }
+  } else {
+    placement.shares_gpu = may_share_gpus() && gpu_count() < placement.host_ranks;
+  }
+  program.check_resources(0);
+  return join_on_gpu(options, launched, placement);
+}
 
 }  // namespace
 
-bool is_rank() {
-  return is_set(kRankVariable) || is_set("OMPI_COMM_WORLD_RANK") || is_set("PMIX_RANK") || is_set("PMI_RANK");
+bool is_rank(std::optional<int> ranks) {
+  const Launch launched = launch();
+  const bool only_by_variables = launched.launcher == "slurm" || launched.launcher == "variables";
+  if (only_by_variables && launched.size == 1) return ranks.value_or(1) == 1;
+  return launched.launcher != "none";
 }
 
-Backend choose_backend(Backend wanted, int host_ranks) {
-  if (wanted == Backend::mpi) {
-    if (GRADSYNC_HAS_MPI == 0) throw BadInput("--backend mpi: this gradsync was built without MPI");
-    return Backend::mpi;
-  }
-  const int gpus = gpu_count();
-  if (gpus >= host_ranks) return Backend::nccl;
+Backend choose_backend(Backend wanted, int ranks) {
+  require_in_build(wanted);
+  if (wanted == Backend::mpi || wanted == Backend::ucx) return wanted;
+  if (gpu_count() >= ranks) return Backend::nccl;
   if (wanted == Backend::automatic && GRADSYNC_HAS_MPI != 0) return Backend::mpi;
-  if (GRADSYNC_HAS_NCCL == 0) throw BadInput("--backend nccl: this gradsync was built without NCCL");
-  if (gpus > 0 && is_set("NCCL_HOSTID")) return Backend::nccl;
-  throw BadInput(fmt::format("NCCL needs a GPU for each of this host's {} ranks, but {} can be used{}", host_ranks,
-                             gpus, GRADSYNC_HAS_MPI != 0 ? "" : ", and this gradsync was built without MPI"));
+  if (wanted == Backend::automatic && GRADSYNC_HAS_UCX != 0) return Backend::ucx;
+  if (!may_share_gpus()) reject_too_few_gpus(ranks);
+  return Backend::nccl;
 }
 
 int run_as_rank(const JobOptions& options, const RankProgram& program) {
-  if (const char* description = std::getenv(kRankVariable)) return run_from_store(options, program, description);
-#if GRADSYNC_HAS_MPI
-  return run_from_mpi(options, program);
-#else
-  throw BadInput("this gradsync was built without MPI, so it cannot run under an MPI launcher; use --ranks");
-#endif
+  require_in_build(options.backend);
+  const Launch launched = launch();
+  if (const int asked = options.ranks.value_or(launched.size); asked != launched.size) {
+    throw BadInput(fmt::format("this asks for {} ranks, but the launcher started {}", asked, launched.size));
+  }
+  const ProcessGroup group = join_group(options, launched, program);
+  if (!program.run(group)) {
+    // A launcher may end all ranks when the first one fails, so they wait until rank 0 has written its report.
+    group.barrier();
+    return kFailed;
+  }
+  if (launched.launcher == "mpi") {
+    // MPI is finalised while the process exits, so this watch is never destroyed.
+    [[maybe_unused]] static const auto* const watch = new auto(exit_on_timeout("MPI_Finalize", options.timeout));
+  }
+  return kSuccess;
 }
 
 }  // namespace gradsync::cli

@@ -1,4 +1,4 @@
-// Start-up of one rank: the rendezvous, and the choice of backend and device.
+// Start-up of one rank: the choice of backend and device, which `init` then follows.
 #pragma once
 
 #include "tools/cli/common/job_options.hpp"
@@ -6,14 +6,13 @@
 
 namespace gradsync::cli {
 
-/// The local launcher passes `RANK WORLD_SIZE STORE_DIRECTORY` in this variable to ranks that it starts without MPI.
-inline constexpr const char* kRankVariable = "GRADSYNC_REPLAY_RANK";
+/// Whether a launcher started this process as a rank. An interactive Slurm shell or a container may be a world of one
+/// only by its variables, so there a command that asks for more `ranks` starts its own.
+bool is_rank(std::optional<int> ranks);
 
-/// Whether a launcher started this process.
-bool is_rank();
-
-/// Resolves `wanted` for a host with `host_ranks` ranks. Throws `BadInput` if that backend cannot be used.
-Backend choose_backend(Backend wanted, int host_ranks);
+/// Resolves `wanted` for `ranks` local ranks that this process is about to start. Throws `BadInput` if that backend
+/// cannot be used.
+Backend choose_backend(Backend wanted, int ranks);
 
 /// Joins the process group, runs `program` and returns the exit status.
 int run_as_rank(const JobOptions& options, const RankProgram& program);

@@ -14,7 +14,7 @@ void print_heading(const ReplayOptions& options, const Trace& trace, const Proce
   }
   print_title(trace, options.traces);
   fmt::print("{} over {}{}, storage {}\n", counted(static_cast<std::uint64_t>(group.size()), "rank"),
-             on_nccl ? "NCCL" : "MPI", reason, name_of(options.storage));
+             title_of_backend(group.backend()), reason, name_of(options.storage));
   flush_report();
 }
 

@@ -127,7 +127,7 @@ void TimelineFiles::write_report(const MeasuredStep& step, std::string_view back
   const RankTimeline& slowest = slowest_rank(step);
   const std::string caption =
       fmt::format("Measured on {} over {}: the median step took {:.2f} ms, of which {:.2f} ms were exposed.",
-                  counted(step.ranks.size(), "rank"), backend == "nccl" ? "NCCL" : "MPI", length_us(slowest) / 1e3,
+                  counted(step.ranks.size(), "rank"), title_of_backend(backend), length_us(slowest) / 1e3,
                   slowest.statistics.exposed_us / 1e3);
   // The advice uses the trace's recorded times, even if the replay scaled them.
   tuning.time_scale = 1;

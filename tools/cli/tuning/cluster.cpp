@@ -136,7 +136,7 @@ std::vector<int> doubling_ranks() {
 }
 
 CostModel measure_this_machine(int ranks) {
-  if (is_rank())
+  if (is_rank(2))
     throw BadInput("to measure, gradsync starts ranks of its own: run it without a launcher, or give --model");
   cpu_set_t cores;
   sched_getaffinity(0, sizeof(cores), &cores);

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+#include "tools/cli/common/host_job.hpp"
+#include "tools/cli/common/supervisor.hpp"
+
+namespace gradsync::cli {
+
+struct RunOptions {
+  JobLayout layout;
+  std::chrono::milliseconds grace = SupervisorOptions().grace;
+  /// The program and its arguments.
+  std::vector<std::string> command;
+};
+
+/// `gradsync run`: runs this host's ranks of a program, and returns the job's exit status.
+int run_job(const RunOptions& options);
+
+}  // namespace gradsync::cli
