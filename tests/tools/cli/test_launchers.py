@@ -57,7 +57,8 @@ class Launchers(CommandTest):
             run = [PROGRAM, "run", "-n", 2, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port"]
             run.append(free_port_pair())
             hosts = [
-                (secret | {"GRADSYNC_HOST_ID": host}, [*run, "--node-rank", host, PROGRAM, *self.words]) for host in "10"
+                (secret | {"GRADSYNC_HOST_ID": host}, [*run, "--node-rank", host, PROGRAM, *self.words])
+                for host in "10"
             ]
             self.assertEqual(self.report_of(*hosts), ("ucx", 4))
 

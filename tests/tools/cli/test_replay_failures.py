@@ -77,13 +77,16 @@ class ReplayFailures(CommandTest):
         command = ["mpirun", "-n", "1", *words, ":", "-n", "1", "bash", "-c", "kill -STOP $$"]
         result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
         self.assertNotEqual(result.returncode, 0)
-        self.assertIn("stopped or missing", result.stderr)
+        self.assertIn("MPI_Init is still waiting for a rank", result.stderr)
 
     def test_another_launchers_processes_do_not_each_run_alone(self):
-        for env in ({"WORLD_SIZE": "2"}, {"SLURM_STEP_NUM_TASKS": "2"}, {"PMI_SIZE": "2", "PMI_RANK": "0"}):
+        for env, words in (
+            ({"WORLD_SIZE": "2"}, "RANK is not set"),
+            ({"WORLD_SIZE": "2", "RANK": "1"}, "MASTER_ADDR"),
+            ({"SLURM_STEP_NUM_TASKS": "2"}, "alone"),
+        ):
             with self.subTest(env):
-                result = gradsync("replay", self.trace(), env=env | {"OMPI_MCA_ess_singleton_isolated": "1"})
-                self.assert_rejected(result, f"{next(iter(env))} is 2", "alone")
+                self.assert_rejected(gradsync("replay", self.trace(), env=env), words)
 
     def test_a_killed_rank(self):
         job, ranks = self.start("gradsync")

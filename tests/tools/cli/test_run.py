@@ -7,6 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 from command import PROGRAM, CommandTest, alive, free_port_pair, gradsync, wait_until
 
@@ -18,37 +20,36 @@ echo $$ $child $orphan > "$1/new$RANK" && mv "$1/new$RANK" "$1/pids$RANK"
 """
 
 
-def variables_of_ranks(*flags, env=None):
-    result = gradsync("run", *flags, "sh", "-c", "env | sed -u s/^/$LOCAL_RANK=/ | grep --line-buffered .", env=env)
-    ranks = {}
-    for words in (line.split("=", 2) for line in result.stdout.splitlines()):
-        if len(words) == 3:
-            ranks.setdefault(words[0], {})[words[1]] = words[2]
-    return [ranks[rank] for rank in sorted(ranks)]
-
-
 class Starting(CommandTest):
+    def variables(self, *flags, env=None):
+        """Returns the environment of each local rank."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        result = gradsync("run", *flags, "sh", "-c", 'env -0 > "$1/$LOCAL_RANK"', "-", folder, env=env)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        ranks = [path.read_text().split("\0")[:-1] for path in sorted(folder.iterdir())]
+        return [dict(entry.split("=", 1) for entry in entries) for entries in ranks]
+
     def test_the_variables_on_one_host(self):
         outer = dict.fromkeys(
             ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID", "TORCHELASTIC_USE_AGENT_STORE"], "7"
         )
         kept = {"SLURM_JOB_ID": "12", "OMPI_MCA_pml": "ob1"}
-        first, second = variables_of_ranks("-n", 2, env=outer | kept | {"RANK": "7", "WORLD_SIZE": "8"})
+        first, second = self.variables("-n", 2, env=outer | kept | {"RANK": "7", "WORLD_SIZE": "8"})
         self.assertEqual(second, first | {"RANK": "1", "LOCAL_RANK": "1"})
         expected = {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"} | kept
         self.assertEqual({name: first[name] for name in expected}, expected)
         self.assertEqual(outer.keys() & first.keys(), set())
         self.assertRegex(first["GRADSYNC_STORE"], rf"^tcp://127\.0\.0\.1:(?!{first['MASTER_PORT']}$)\d+$")
-        (other,) = variables_of_ranks("-n1")
+        (other,) = self.variables("-n1")
         for name in ("GRADSYNC_TOKEN", "GRADSYNC_RUN_ID"):
             self.assertNotEqual(first[name], other[name])
 
     def test_the_variables_on_a_second_host(self):
         flags = ["--nproc_per_node=2", "--nnodes", 3, "--node-rank", 1, "--master-addr", "127.0.0.1"]
-        rank = variables_of_ranks(*flags)[1]
+        rank = self.variables(*flags)[1]
         names = ["RANK", "WORLD_SIZE", "MASTER_PORT", "GRADSYNC_STORE", "GRADSYNC_TOKEN"]
         self.assertEqual([rank.get(name) for name in names], ["3", "6", "29500", "tcp://127.0.0.1:29501", None])
-        self.assertEqual(variables_of_ranks(*flags, env={"GRADSYNC_TOKEN": "mine"})[0]["GRADSYNC_TOKEN"], "mine")
+        self.assertEqual(self.variables(*flags, env={"GRADSYNC_TOKEN": "mine"})[0]["GRADSYNC_TOKEN"], "mine")
 
     def test_the_master_port_is_the_programs_and_the_next_is_the_stores(self):
         port = free_port_pair()

@@ -74,8 +74,11 @@ int supervise_own_ranks(const std::vector<Process>& processes) {
 }  // namespace
 
 int launch_ranks(int ranks, Backend backend, const std::vector<std::string>& arguments, int output) {
-  // Under a launcher that `init` does not know, each of its processes would start a separate job here.
-  detail::reject_running_alone({});
+  if (const auto evidence = detail::evidence_of_other_ranks()) {
+    throw BadInput(*evidence +
+                   ", but the launcher's other variables are missing or describe a world of one, so each of its "
+                   "processes would run alone. Set RANK and WORLD_SIZE");
+  }
   Process program{.command = {std::filesystem::read_symlink("/proc/self/exe")}, .output = output};
   program.command.insert(program.command.end(), arguments.begin(), arguments.end());
   if (isatty(STDERR_FILENO) != 0) program.variables[kTerminalVariable] = "1";

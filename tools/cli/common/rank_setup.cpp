@@ -72,6 +72,8 @@ ProcessGroup join_group(const JobOptions& options, const Launch& launched, const
   const bool gpu_wanted = options.backend == Backend::nccl;
   const bool gpu_allowed = GRADSYNC_HAS_NCCL != 0 && (gpu_wanted || options.backend == Backend::automatic);
   Placement placement{.host_ranks = launched.local_size.value_or(1)};
+  // Checking now gives all ranks the same error. Only some launchers say how many ranks a host has, so it is repeated.
+  program.check_resources(gpu_allowed && gpu_count() > 0 ? 0 : placement.host_ranks);
   if (!gpu_allowed || launched.launcher == "mpi" || (!gpu_wanted && GRADSYNC_HAS_UCX != 0)) {
     ProcessGroup group = join_on_host(options, launched);
     placement = find_placement(group, gpu_allowed ? local_device() : Device());
@@ -82,7 +84,6 @@ ProcessGroup join_group(const JobOptions& options, const Launch& launched, const
   } else {
     placement.shares_gpu = may_share_gpus() && gpu_count() < placement.host_ranks;
   }
-  program.check_resources(0);
   return join_on_gpu(options, launched, placement);
 }
 
