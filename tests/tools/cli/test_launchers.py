@@ -106,7 +106,7 @@ class Launchers(CommandTest):
 
         self.assertEqual(rows("trace", self.trace()), [("step", None)])
         self.assertEqual(rows("launch"), [("quiet hook", None), ("launching hook", None)])
-        self.assertEqual(rows("-b", "1K", "-e", "4K"), [("allreduce", None)] * 2)
+        self.assertEqual(rows("-b", "1K", "-e", "1M", "-f", 1024), [("allreduce", None)] * 2)
         (self.folder / "bench.json").write_text(json.dumps(self.report))
         result = gradsync("predict", self.trace(), "--model", self.folder / "bench.json", "--ranks", 2, "--json")
         self.assertIn("gradsync bench over UCX", result.stdout, result.stderr)
