@@ -51,7 +51,7 @@ ProcessGroup join_on_host(const JobOptions& options, const Launch& launched) {
     chosen.rank = launched.rank;
     chosen.size = launched.size;
   }
-  ProcessGroup group = init(chosen);
+  const ProcessGroup group = init(chosen);
   if (options.backend == Backend::mpi && group.backend() != "mpi") {
     throw BadInput("--backend mpi: GRADSYNC_STORE is set, so the ranks do not use MPI; unset it");
   }
@@ -75,7 +75,7 @@ ProcessGroup join_group(const JobOptions& options, const Launch& launched, const
   // Checking now gives all ranks the same error. Only some launchers say how many ranks a host has, so it is repeated.
   program.check_resources(gpu_allowed && gpu_count() > 0 ? 0 : placement.host_ranks);
   if (!gpu_allowed || launched.launcher == "mpi" || (!gpu_wanted && GRADSYNC_HAS_UCX != 0)) {
-    ProcessGroup group = join_on_host(options, launched);
+    const ProcessGroup group = join_on_host(options, launched);
     placement = find_placement(group, gpu_allowed ? local_device() : Device());
     if (!gpu_wanted && !placement.all_have_own_gpu) {
       abort_group_on_error(group, [&] { program.check_resources(placement.host_ranks); });
