@@ -12,6 +12,8 @@ import time
 import unittest
 from pathlib import Path
 
+from plain_ranks import LOOPBACK, master, run_ranks
+
 EXAMPLES = Path(__file__).resolve().parents[3] / "tools/examples"
 MPIRUN = ["mpirun", "-n", "2", sys.executable]
 TORCHRUN = [
@@ -32,15 +34,19 @@ def say(*words):
 """
 
 
+def source_of(program):
+    return PREAMBLE + textwrap.dedent(program)
+
+
 def run(launcher, program, **env):
     with tempfile.TemporaryDirectory() as folder:
         if isinstance(program, str):
-            Path(folder, "program.py").write_text(PREAMBLE + textwrap.dedent(program))
+            Path(folder, "program.py").write_text(source_of(program))
             program = "program.py"
         return subprocess.run(
             [*launcher, program],
             cwd=folder,
-            env=os.environ | env,
+            env=os.environ | LOOPBACK | env,
             capture_output=True,
             text=True,
             timeout=200,
@@ -55,41 +61,102 @@ class Launching(unittest.TestCase):
 
     def test_the_examples(self):
         self.assert_prints(run(MPIRUN, EXAMPLES / "train_torch.py", CUDA_VISIBLE_DEVICES=""), "2 ranks over mpi")
+        self.assert_prints(run(TORCHRUN, EXAMPLES / "train_torch.py", CUDA_VISIBLE_DEVICES=""), "2 ranks over ucx")
         self.assert_prints(run([sys.executable], EXAMPLES / "train_numpy.py"), "y = 3.000 x -1.000")
 
-    def test_processes_that_mpi_did_not_start_do_not_train_alone(self):
+    def test_ranks_that_a_launcher_has_numbered_meet_at_the_master_address(self):
         program = """
-            try:
-                gradsync.init()
-            except gradsync.UsageError as error:
-                say(error)
+            with gradsync.init() as group:
+                group.allreduce(total := np.array([group.rank + 1]))
+                say(*gradsync.launch()[:4], gradsync.local_rank(), group.backend, total[0], "torch" in sys.modules)
         """
-        slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0", "SLURM_JOBID": "1", "SLURM_NODELIST": "localhost"}
-        for env in ({"WORLD_SIZE": "2"}, slurm, {"PMI_SIZE": "2", "PMI_RANK": "0"}):
-            with self.subTest(env):
-                self.assert_prints(run([sys.executable], program, **env), f"{next(iter(env))} is 2")
+        step = {"SLURM_STEP_ID": "0", "SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost"}
+        for launcher, size, ranks, more in [
+            ("variables", "WORLD_SIZE", ("RANK", "LOCAL_RANK"), {}),
+            ("slurm", "SLURM_STEP_NUM_TASKS", ("SLURM_PROCID", "SLURM_LOCALID"), step),
+            ("another mpi", "PMI_SIZE", ("PMI_RANK", "MPI_LOCALRANKID"), {}),
+        ]:
+            common = {size: "2", "CUDA_VISIBLE_DEVICES": ""} | more
+            variables = [common | dict.fromkeys(ranks, rank) for rank in "01"]
+            for rank, result in enumerate(run_ranks([sys.executable, "-c", source_of(program)], variables)):
+                with self.subTest(launcher, rank=rank):
+                    self.assert_prints(result, f"{launcher} {rank} 2 {rank} {rank} ucx 3 False")
 
-    def test_processes_that_torch_spawned_do_not_train_alone_with_torch_distributed_or_without(self):
+    def test_ranks_may_be_threads_that_meet_in_a_store_of_their_own(self):
         program = """
-            import torch, torch.distributed as dist
-            def with_distributed(rank):
-                dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            from concurrent.futures import ThreadPoolExecutor
+            from pathlib import Path
+            class InMemory(dict):
+                set = dict.__setitem__
+            def total(rank, store):
+                with gradsync.init(rank=rank, size=2, store=store) as group:
+                    group.allreduce(value := np.array([group.rank + 1]))
+                    return value[0]
+            for store in (InMemory(), Path("store")):
+                with ThreadPoolExecutor(2) as threads:
+                    say(*threads.map(total, (0, 1), (store, store)))
+        """
+        self.assert_prints(run([sys.executable], program), "3 3\n3 3\n")
+
+    def test_a_process_that_cannot_reach_the_other_ranks_does_not_train_alone(self):
+        program = """
+            for start in (gradsync.init, gradsync.mpi_group):
                 try:
-                    gradsync.init(torch.device("cpu"))
+                    start()
                 except gradsync.UsageError as error:
                     say(error)
-                dist.barrier()
-                dist.destroy_process_group()
-            def without(rank):
-                if rank == 1:
-                    gradsync.init()
-            for work in (with_distributed, without):
-                torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
         """
-        result = run([sys.executable], program, GLOO_SOCKET_IFNAME="lo")
-        self.assertEqual(result.stdout.count("torch.distributed has 2 ranks"), 2, result.stderr)
-        self.assertNotEqual(result.returncode, 0)
-        self.assertRegex(result.stderr, "UsageError: .*torch.multiprocessing started this as process 1")
+        result = run([sys.executable], program, WORLD_SIZE="2")
+        self.assertEqual(result.stdout.count("WORLD_SIZE is 2"), 2, result.stdout + result.stderr)
+
+    def test_processes_that_torch_spawned_train_together_or_not_at_all(self):
+        # The processes are forked, so that PyTorch is imported only once.
+        program = """
+            import torch, torch.distributed as dist
+            from gradsync.torch import DistributedDataParallel
+            def step(name, rank):
+                model = DistributedDataParallel(torch.nn.Linear(1, 1))
+                model(torch.tensor([1.0 + 2 * rank])).backward()
+                say(name, model.process_group.rank, gradsync.local_rank(), model.module.weight.grad.item())
+                if dist.is_initialized():
+                    dist.barrier()
+                    dist.destroy_process_group()
+                model.process_group.barrier()
+            def distributed_in_a_file(rank):
+                dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+                del os.environ["MASTER_ADDR"]
+                step("file", rank)
+            def distributed_first(rank):
+                os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+                dist.init_process_group("gloo")
+                step("first", rank)
+            def distributed_last(rank):
+                gradsync.init(rank=rank, size=2)
+                dist.init_process_group("gloo", rank=rank, world_size=2)
+                step("last", rank)
+            def no_ranks(rank):
+                try:
+                    step("alone", rank)
+                except gradsync.UsageError as error:
+                    say("refused" if f"started this as process {rank}" in str(error) else error, rank)
+            for work in (distributed_in_a_file, distributed_first, distributed_last, no_ranks):
+                torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+            torch.multiprocessing.start_processes(no_ranks, nprocs=1, start_method="fork")
+        """
+        with master() as address:
+            result = run([sys.executable], program, CUDA_VISIBLE_DEVICES="", **address)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        together = [f"{name} {rank} {rank} 2.0" for name in ("file", "first", "last") for rank in (0, 1)]
+        self.assertCountEqual(result.stdout.splitlines(), [*together, "refused 0", "refused 1", "alone 0 0 1.0"])
+
+    def test_a_rank_that_was_given_one_gpu_uses_that_one(self):
+        program = "say(gradsync.local_rank(), gradsync.launch().local_rank, gradsync.local_device())"
+        rank_3 = {"RANK": "3", "LOCAL_RANK": "3", "WORLD_SIZE": "4"}
+        self.assert_prints(run([sys.executable], program, CUDA_VISIBLE_DEVICES="", **rank_3), "3 3 cpu")
+        self.assert_prints(run([sys.executable], program, CUDA_VISIBLE_DEVICES="3", **rank_3), "0 3 ")
+        if "SIMULATED" in os.environ:
+            program = "say(gradsync.local_device(), gradsync.init('cuda', rank=0, size=1).device)"
+            self.assert_prints(run([sys.executable], program, PYTHONPATH=os.environ["SIMULATED"], **rank_3), "cuda:3 3")
 
     def test_a_platforms_variables_around_mpirun_do_not_split_the_job(self):
         platform = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

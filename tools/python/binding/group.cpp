@@ -1,8 +1,9 @@
+#include <gradsync/init.hpp>
 #include <gradsync/nccl.hpp>
 #if GRADSYNC_HAS_MPI
 #include <gradsync/mpi.hpp>
 
-#include "tools/python/binding/mpi_lifetime.hpp"
+#include "comm/bootstrap/mpi/lifetime.hpp"
 #endif
 
 #include "comm/bootstrap/launch_environment.hpp"
@@ -10,7 +11,7 @@
 
 namespace gradsync::python {
 
-/// An MPI group takes its timeout and diagnostics from these options too. The device is a separate argument.
+/// A group for host memory takes its timeout and diagnostics from these options too. The device is a separate argument.
 template <>
 struct Convert<NcclOptions> {
   static NcclOptions from(PyObject* object) {
@@ -38,6 +39,16 @@ struct Convert<NcclOptions> {
   }
 };
 
+/// A store is a directory's path, or an object with the methods `set` and `get`.
+template <>
+struct Convert<Store> {
+  static Store from(PyObject* object) {
+    if (PyUnicode_Check(object) != 0) return directory_store(Convert<std::string>::from(object));
+    const auto method = [&](const char* name) { return Callback(checked(PyObject_GetAttrString(object, name)).get()); };
+    return {method("set"), method("get")};
+  }
+};
+
 namespace {
 
 using Group = const Handle<ProcessGroup>&;
@@ -61,7 +72,7 @@ void start_mpi(std::optional<int> communicator, const std::optional<std::string>
   MPI_Initialized(&initialized);
   // Check before MPI_Init if possible, because MPI_Init aborts the process under some launchers.
   if (initialized == 0 && detail::mpi_world_will_be_one()) detail::reject_running_alone({}, evidence);
-  if (!communicator) MpiLifetime::get().start(std::chrono::milliseconds(limit_ms));
+  if (!communicator) detail::mpi::start(std::chrono::milliseconds(limit_ms));
 
   int finalized = 0;
   MPI_Initialized(&initialized);
@@ -80,12 +91,6 @@ std::vector<PyMethodDef> group_functions() {
 #if GRADSYNC_HAS_MPI
       define("mpi_start", [](std::optional<int> communicator, const std::optional<std::string>& framework_evidence,
                              std::int64_t limit_ms) { start_mpi(communicator, framework_evidence, limit_ms); }),
-      define("mpi_finalize_at_exit",
-             [](bool finalize, std::int64_t warn_after_ms, std::optional<std::int64_t> limit_ms) {
-               using std::chrono::milliseconds;
-               MpiLifetime::get().finalize_at_exit({finalize, milliseconds(warn_after_ms),
-                                                    limit_ms ? std::optional(milliseconds(*limit_ms)) : std::nullopt});
-             }),
       define("mpi_group",
              [](std::optional<int> communicator, std::optional<int> device, const NcclOptions& options) {
                return make_mpi_group(communicator_of(communicator), {device, options.timeout, options.diagnostics});
@@ -95,14 +100,26 @@ std::vector<PyMethodDef> group_functions() {
                return make_nccl_group(communicator_of(communicator), on_device(options, device));
              }),
 #endif
-      define("evidence_of_other_ranks", [] { return detail::evidence_of_other_ranks(); }),
-      define("nccl_group_from_store",
-             [](const Callback& set, const Callback& get, int rank, int size, int device, const NcclOptions& options) {
-               return make_nccl_group({set, get}, rank, size, on_device(options, device));
+      define("launch",
+             [] {
+               const Launch found = launch();
+               return std::tuple(found.launcher, found.rank, found.size, found.local_rank, found.local_size);
              }),
-      define("nccl_group_from_directory",
-             [](const std::string& path, int rank, int size, int device, const NcclOptions& options) {
-               return make_nccl_group(directory_store(path), rank, size, on_device(options, device));
+      define("local_device", [] { return local_device(); }),
+      define("init",
+             [](std::optional<int> device, const NcclOptions& options, std::optional<int> rank, std::optional<int> size,
+                const std::optional<Store>& store) {
+               return init({.device = device ? Device::cuda(*device) : Device::host(),
+                            .timeout = options.timeout,
+                            .diagnostics = options.diagnostics,
+                            .rank = rank,
+                            .size = size,
+                            .store = store.value_or(Store{}),
+                            .nccl = options});
+             }),
+      define("nccl_group_from_store",
+             [](const Store& store, int rank, int size, int device, const NcclOptions& options) {
+               return make_nccl_group(store, rank, size, on_device(options, device));
              }),
       define("group_info",
              [](Group group) {

@@ -29,11 +29,12 @@ PyObject* close_handle(PyObject* /*module*/, PyObject* handle) {
 }
 
 PyModuleDef& module_definition() {
-  static std::vector<PyMethodDef> functions{
-      {"close", close_handle, METH_O, nullptr},
-      define("stop_callbacks", [] { Callback::stop_all(); }),
-      define("build",
-             [] { return std::tuple(std::string(GRADSYNC_VERSION), GRADSYNC_HAS_MPI != 0, GRADSYNC_HAS_NCCL != 0); })};
+  static std::vector<PyMethodDef> functions{{"close", close_handle, METH_O, nullptr},
+                                            define("stop_callbacks", [] { Callback::stop_all(); }),
+                                            define("build", [] {
+                                              return std::tuple(std::string(GRADSYNC_VERSION), GRADSYNC_HAS_MPI != 0,
+                                                                GRADSYNC_HAS_NCCL != 0, GRADSYNC_HAS_UCX != 0);
+                                            })};
   static PyModuleDef definition = [] {
     for (const auto& part : {dlpack_functions(), group_functions(), reducer_functions()}) {
       functions.insert(functions.end(), part.begin(), part.end());

@@ -11,14 +11,16 @@ from . import _core
 from ._arrays import Array, DType, Tensor
 from ._errors import Error, FileError, GroupError, GroupTimeoutError, UsageError
 from ._group import Divergence, Group, Work
+from ._launch import Launch, launch, local_device, local_rank
 from ._reducer import UNKNOWN_HOOKS, BucketTiming, GradientNorm, Parameter, Reducer, Step, StepStatistics
-from ._start import GroupOptions, Store, init, local_rank, mpi_group, nccl_group, nccl_group_from_store
+from ._start import GroupOptions, Store, init, mpi_group, nccl_group, nccl_group_from_store
 
-__version__, HAS_MPI, HAS_NCCL = _core.build()
+__version__, HAS_MPI, HAS_NCCL, HAS_UCX = _core.build()
 
 __all__ = [
     "HAS_MPI",
     "HAS_NCCL",
+    "HAS_UCX",
     "UNKNOWN_HOOKS",
     "Array",
     "BucketTiming",
@@ -31,6 +33,7 @@ __all__ = [
     "GroupError",
     "GroupOptions",
     "GroupTimeoutError",
+    "Launch",
     "Parameter",
     "Reducer",
     "Step",
@@ -40,6 +43,8 @@ __all__ = [
     "UsageError",
     "Work",
     "init",
+    "launch",
+    "local_device",
     "local_rank",
     "mpi_group",
     "nccl_group",

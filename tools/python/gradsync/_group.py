@@ -163,7 +163,7 @@ class Group(_lifetime.Resource):
         try:
             self.check()
         except GroupError:
-            _lifetime.note_failure()
+            pass
         except Error:
             return  # It is closed already, or it belongs to the parent of this forked child.
         super().close()

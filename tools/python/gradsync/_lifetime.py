@@ -1,25 +1,16 @@
-"""Closes open resources at exit, in the same order on all ranks, and then finalises MPI if gradsync initialised it."""
+"""Closes open resources at exit, in the same order on all ranks."""
 
 import atexit
-import contextlib
 import os
 import sys
 import weakref
-from collections.abc import Iterator
 from typing import TypeVar
 
 from . import _core
-from ._errors import GroupError
 
 Self = TypeVar("Self", bound="Resource")
 
 _open: "weakref.WeakKeyDictionary[Resource, None]" = weakref.WeakKeyDictionary()
-# The shortest timeout for the other ranks to start or to exit, since Python alone can take seconds to do either.
-MIN_TIMEOUT_MS = 10_000
-
-_failed = False
-_start_failed = False
-_longest_timeout_ms = 0
 
 
 class Resource:
@@ -56,24 +47,6 @@ def still_open(kind: type[Self]) -> list[Self]:
     return [resource for resource in list(_open) if isinstance(resource, kind)]
 
 
-@contextlib.contextmanager
-def starting(timeout_ms: int) -> Iterator[None]:
-    """Wraps a group's creation. Its timeout and whether it failed decide how long MPI_Finalize may wait at exit."""
-    global _longest_timeout_ms, _start_failed
-    _longest_timeout_ms = max(_longest_timeout_ms, timeout_ms)
-    try:
-        yield
-    except GroupError:
-        _start_failed = True
-        raise
-    _start_failed = False
-
-
-def note_failure() -> None:
-    global _failed
-    _failed = True
-
-
 @atexit.register
 def _close_all() -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
@@ -84,10 +57,6 @@ def _close_all() -> None:
     for resource in resources:
         resource.close()
     _core.stop_callbacks()
-    if _core.build()[1]:
-        warn_after_ms = min(max(_longest_timeout_ms // 3, 1000), 30_000)
-        limit_ms = max(_longest_timeout_ms, MIN_TIMEOUT_MS) if _failed or _start_failed else None
-        _core.mpi_finalize_at_exit(uncaught is None, warn_after_ms, limit_ms)
 
 
 def _forget_inherited() -> None:

@@ -3,22 +3,20 @@
 import operator
 import os
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any, Literal, Protocol, get_args
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
-from . import _core, _lifetime
+from . import _core, _torch_start
 from ._arrays import enum_value
-from ._errors import GroupError, GroupTimeoutError, UsageError
+from ._errors import UsageError
 from ._group import Group
+from ._launch import launch, local_device
 
 LogLevel = Literal["debug", "info", "warn", "off"]
 
 _MPI_RANKS = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK")
-_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,12 +37,8 @@ class GroupOptions:
     compare_collectives: bool = True
 
 
-# The options that `init` was last given for each device. The PyTorch wrapper's default group uses them.
-options_of_init: dict[int | None, GroupOptions] = {}
-
-
 class Store(Protocol):
-    """A key-value store that all ranks share. The library's threads call it for as long as the group lives."""
+    """A key-value store that all ranks share. The library's threads may call it for as long as the group lives."""
 
     def set(self, key: str, value: str, /) -> object: ...
     def get(self, key: str, /) -> str | None:
@@ -61,15 +55,17 @@ class _NamedDevice(Protocol):
 Device = int | str | _NamedDevice | None
 
 
-class _TorchStore:
-    def __init__(self, store: Any) -> None:
-        self._store = store
+class _Rendezvous(NamedTuple):
+    """The arguments of `init` that say who the ranks are and where they meet. None leaves one to the launcher."""
 
-    def set(self, key: str, value: str, /) -> None:
-        self._store.set(key, value)
+    rank: int | None = None
+    size: int | None = None
+    store: Store | str | os.PathLike[str] | None = None
 
-    def get(self, key: str, /) -> str | None:
-        return self._store.get(key).decode() if self._store.check([key]) else None
+
+# What `init` was last given, for the PyTorch wrapper's default group. The options are kept for each device.
+options_of_init: dict[int | None, GroupOptions] = {}
+_last_rendezvous = _Rendezvous()
 
 
 def _core_options(options: GroupOptions | None) -> SimpleNamespace:
@@ -95,7 +91,10 @@ def _cuda_index(device: Device) -> int | None:
     if index:
         return int(index)
     torch = sys.modules.get("torch")
-    return torch.cuda.current_device() if torch is not None and torch.cuda.is_available() else local_rank()
+    if torch is not None and torch.cuda.is_available():
+        return torch.cuda.current_device()
+    # Without a GPU, the library's error about device 0 gives the reason.
+    return _cuda_index(local_device()) or 0
 
 
 def _required_cuda_index(device: Device) -> int:
@@ -104,71 +103,26 @@ def _required_cuda_index(device: Device) -> int:
     return index
 
 
-def _evidence_from_torch() -> str | None:
-    """If PyTorch knows of several ranks, says how, for an error message. `mp.spawn` sets no environment variable."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        size = distributed.get_world_size()
-        return f"torch.distributed has {size} ranks" if size > 1 else None
-    if "torch.multiprocessing.spawn" not in sys.modules:
-        return None
-    from .torch._internals import spawn_index
-
-    index = spawn_index()
-    return f"torch.multiprocessing started this as process {index}" if index else None
-
-
 def _start_mpi(communicator: Any, timeout_ms: int) -> int | None:
     if not _core.build()[1]:
         raise UsageError("this gradsync was built without MPI")
     handle = None if communicator is None else communicator.py2f()
     if handle is None and not any(name in os.environ for name in _MPI_RANKS):
         os.environ.setdefault("OMPI_MCA_ess_singleton_isolated", "1")
-    _core.mpi_start(handle, _evidence_from_torch(), max(timeout_ms, _lifetime.MIN_TIMEOUT_MS))
+    _core.mpi_start(handle, _torch_start.evidence_of_other_ranks(), timeout_ms)
     return handle
-
-
-def _torch_variables_describe_the_job() -> bool:
-    """A cluster platform may set RANK and WORLD_SIZE to count its containers, and run another launcher in them."""
-    size = os.environ.get("WORLD_SIZE", "")
-    if "MASTER_ADDR" not in os.environ or "RANK" not in os.environ or not size.isdecimal():
-        return False
-    if int(size) == 1:
-        return not (_core.evidence_of_other_ranks() or _evidence_from_torch())
-    return int(size) >= int(os.environ.get("OMPI_COMM_WORLD_SIZE", "1"))
-
-
-def _torch_rendezvous(timeout_ms: int) -> tuple[Store, int, int]:
-    import torch.distributed
-
-    limit = timedelta(milliseconds=max(timeout_ms, _lifetime.MIN_TIMEOUT_MS))
-    began = time.monotonic()
-    try:
-        store, rank, size = next(torch.distributed.rendezvous("env://", timeout=limit))
-    except RuntimeError as error:
-        if time.monotonic() - began < limit.total_seconds():
-            raise GroupError(f"start-up failed in PyTorch's store: {error}") from error
-        raise GroupTimeoutError(f"start-up timed out in PyTorch's store: {error}") from error
-    return _TorchStore(store), rank, size
-
-
-def local_rank() -> int:
-    """This process's rank within its host, as set by the launcher. It is usually the index of its GPU."""
-    return next((int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ), 0)
 
 
 def mpi_group(device: Device = None, options: GroupOptions | None = None, *, communicator: Any = None) -> Group:
     """A group over shared memory and MPI. `communicator` is mpi4py's; the default initialises MPI and is its world."""
     index, fields = _cuda_index(device), _core_options(options)
-    with _lifetime.starting(fields.timeout_ms):
-        return Group(_core.mpi_group(_start_mpi(communicator, fields.timeout_ms), index, fields))
+    return Group(_core.mpi_group(_start_mpi(communicator, fields.timeout_ms), index, fields))
 
 
 def nccl_group(device: Device, options: GroupOptions | None = None, *, communicator: Any = None) -> Group:
     """An NCCL group whose rendezvous goes through MPI. `communicator` is as for `mpi_group`."""
     index, fields = _required_cuda_index(device), _core_options(options)
-    with _lifetime.starting(fields.timeout_ms):
-        return Group(_core.nccl_group_from_mpi(_start_mpi(communicator, fields.timeout_ms), index, fields))
+    return Group(_core.nccl_group_from_mpi(_start_mpi(communicator, fields.timeout_ms), index, fields))
 
 
 def nccl_group_from_store(
@@ -176,24 +130,81 @@ def nccl_group_from_store(
 ) -> Group:
     """An NCCL group whose rendezvous goes through `store`, which may be a directory that all ranks share."""
     index, fields = _required_cuda_index(device), _core_options(options)
-    with _lifetime.starting(fields.timeout_ms):
-        if isinstance(store, str | os.PathLike):
-            return Group(_core.nccl_group_from_directory(os.fspath(store), rank, size, index, fields))
-        return Group(_core.nccl_group_from_store(store.set, store.get, rank, size, index, fields))
+    return Group(_core.nccl_group_from_store(_core_store(store), rank, size, index, fields))
 
 
-def init(device: Device = None, options: GroupOptions | None = None) -> Group:
-    """A group of all ranks that mpirun or torchrun started: over NCCL with a CUDA `device`, and else over MPI.
+def _core_store(store: Store | str | os.PathLike[str]) -> Store | str:
+    if isinstance(store, str | os.PathLike):
+        return os.fspath(store)
+    return _torch_start.TorchStore(store) if _torch_start.is_torch_store(store) else store
+
+
+def _with_pytorch(given: _Rendezvous, timeout_s: float) -> _Rendezvous:
+    """Adds what only PyTorch knows. The library works out the rest from the launcher's variables."""
+    rank, size, store = given
+    if "torch" not in sys.modules or (store is not None and size is not None):
+        return given
+    launched = launch()
+    needs_store = store is None and _torch_start.rank_0_would_serve(launched)
+    if rank is None and size is None:
+        # Of torch.distributed and the launcher, the one that knows of more ranks describes the job.
+        known_to_torch = _torch_start.distributed_size()
+        if known_to_torch > launched.size or (known_to_torch == launched.size > 1 and needs_store):
+            rank, size, its_store = _torch_start.rendezvous_of_distributed()
+            return _Rendezvous(rank, size, its_store if store is None else store)
+        if launched.size == 1 and (evidence := _torch_start.evidence_of_other_ranks()):
+            raise UsageError(
+                f"init: {evidence}, but nothing gives the ranks, so each process would run alone. "
+                "Pass `rank` and `size` to gradsync.init, or initialise torch.distributed first"
+            )
+        rank, size = launched.rank, launched.size
+    if needs_store and rank is not None and size is not None and 0 <= rank < size and size > 1:
+        return given._replace(store=_torch_start.store_at_master(rank, size, timeout_s))
+    return given
+
+
+def _init(index: int | None, options: GroupOptions | None, given: _Rendezvous) -> Group:
+    fields = _core_options(options)
+    rank, size, store = _with_pytorch(given, fields.timeout_ms / 1e3)
+    return Group(_core.init(index, fields, rank, size, None if store is None else _core_store(store)))
+
+
+def init(
+    device: Device = None,
+    options: GroupOptions | None = None,
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    store: Store | str | os.PathLike[str] | None = None,
+) -> Group:
+    """A group of all ranks that the launcher started: over NCCL with a CUDA `device`, and else for host memory.
 
     `device` is a CUDA device's index, a `torch.device` or its name. A process that no launcher started is a group of
-    one. If a launcher or torch.distributed knows of other ranks that cannot be reached, this raises `UsageError`.
+    one. If anything shows other ranks that cannot be reached, this raises `UsageError`.
+
+    Under `mp.spawn` the ranks are those of `torch.distributed`, if that is initialised. Otherwise give both `rank` and
+    `size`. `store` replaces the store that the launcher's variables name, and may be a directory that all ranks share
+    or a store of `torch.distributed`.
     """
-    index = _cuda_index(device)
+    global _last_rendezvous
+    index, given = _cuda_index(device), _Rendezvous(rank, size, store)
     if options is not None:
         options_of_init[index] = options
-    if index is None:
-        return mpi_group(None, options)
-    if not _torch_variables_describe_the_job():
-        return nccl_group(index, options)
-    store, rank, size = _torch_rendezvous(_core_options(options).timeout_ms)
-    return nccl_group_from_store(store, rank, size, index, options)
+    group = _init(index, options, given)
+    # A group of some of the ranks must not become the wrapper's default.
+    if size is None or size >= max(_launched_size(), _torch_start.distributed_size()):
+        _last_rendezvous = given
+    return group
+
+
+def _launched_size() -> int:
+    """Variables that are incomplete describe no job, and do not matter to a program that numbers its own ranks."""
+    try:
+        return launch().size
+    except UsageError:
+        return 0
+
+
+def init_again(index: int | None) -> Group:
+    """Another group of all ranks, with the arguments that `init` was last given."""
+    return _init(index, options_of_init.get(index), _last_rendezvous)

@@ -10,7 +10,7 @@ import torch
 
 from .._errors import UsageError
 from .._group import Group
-from .._start import init, options_of_init
+from .._start import init_again, options_of_init
 from . import _optimizers, _tensors
 from ._backward import Synchroniser
 from ._forward_log import ForwardLog
@@ -26,7 +26,7 @@ _default_groups: dict[tuple[int | None, float | None], Group] = {}
 def default_group(device: torch.device | str | int = "cpu") -> Group:
     """The group of all ranks, for tensors on `device`. The first call for a device is collective.
 
-    The group has the options that `gradsync.init` was last given for that device.
+    The group has the options that `gradsync.init` was last given for that device, and its `rank`, `size` and `store`.
     """
     device = torch.device(device)
     index = None
@@ -36,7 +36,7 @@ def default_group(device: torch.device | str | int = "cpu") -> Group:
     # Only the timeout calls for a new group, since options such as `log_sink` may differ between ranks.
     key = index, None if options is None else options.timeout
     if key not in _default_groups:
-        _default_groups[key] = init(index, options)
+        _default_groups[key] = init_again(index)
     return _default_groups[key]
 
 

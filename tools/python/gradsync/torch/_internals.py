@@ -120,14 +120,26 @@ def in_functional_call() -> bool:
     return frame is not None
 
 
-def spawn_index() -> int | None:
-    """The index that `torch.multiprocessing.spawn` has given this process. It is stored only on the call stack."""
+def spawn_arguments() -> tuple[int, int | None] | None:
+    """The index that `torch.multiprocessing.spawn` has given this process, and the number of processes.
+
+    Both are stored only on the call stack. The number is in the parent's frames, which only a forked process has.
+    """
+    index = None
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None:
-        if frame.f_code.co_name == "_wrap" and frame.f_globals.get("__name__") == "torch.multiprocessing.spawn":
-            return frame.f_locals.get("i")
+        if frame.f_globals.get("__name__") == "torch.multiprocessing.spawn":
+            if index is None and frame.f_code.co_name == "_wrap":
+                index = frame.f_locals.get("i")
+            elif index is not None and frame.f_code.co_name == "start_processes":
+                return index, frame.f_locals.get("nprocs")
         frame = frame.f_back
-    return None
+    return None if index is None else (index, None)
+
+
+def default_store() -> object:
+    """The store with which `torch.distributed` was initialised."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def supports_found_inf(optimizer: torch.optim.Optimizer) -> bool:
