@@ -1,4 +1,5 @@
 // The C API of `ProcessGroup`: creating a group, its collectives, and their work handles.
+#include <gradsync/init.hpp>
 #include <gradsync/nccl.hpp>
 
 #include "reducer/c_api/boundary.hpp"
@@ -15,7 +16,7 @@ struct gradsync_allocation {  // NOLINT(readability-identifier-naming): C's name
 namespace gradsync::detail::c_api {
 namespace {
 
-/// Converts the options of any group. An MPI group uses only the timeout and the diagnostics.
+/// Converts the options of any group. A group for host memory uses only the timeout and the diagnostics.
 NcclOptions group_options_from(const gradsync_group_options* from_caller, int device) {
   const auto options = read_sized(from_caller, "options");
   Diagnostics diagnostics{options.check_operations, text_or_empty(options.flight_record_folder)};
@@ -55,6 +56,22 @@ Store store_from(const gradsync_store* from_caller) {
   return {set, get};
 }
 
+InitOptions init_options_from(const gradsync_init_options* from_caller, int device) {
+  const auto options = read_sized(from_caller, "options");
+  const NcclOptions all = group_options_from(options.group_options, device);
+  if (options.world_size == 0 && options.rank != 0) reject("`rank` is {}, but `world_size` is not set", options.rank);
+  const bool numbered = options.world_size != 0;
+  return {.device = device == GRADSYNC_HOST ? Device::host() : Device::cuda(device),
+          .timeout = all.timeout,
+          .diagnostics = all.diagnostics,
+          .rank = numbered ? std::optional(options.rank) : std::nullopt,
+          .size = numbered ? std::optional(options.world_size) : std::nullopt,
+          .store = options.store == nullptr ? Store{} : store_from(options.store),
+          .nccl = all};
+}
+
+int device_to_c(Device device) { return device.is_host() ? GRADSYNC_HOST : device.index(); }
+
 template <class Make>
 gradsync_status start_group(int device, const gradsync_group_options* options, gradsync_group** group, Make make) {
   return guarded([&] {
@@ -86,6 +103,27 @@ using namespace gradsync::detail::c_api;
 using gradsync::NcclOptions;
 using gradsync::ProcessGroup;
 using gradsync::Stream;
+
+gradsync_status gradsync_launch(gradsync_launch_info* info) {
+  return guarded([&] {
+    const gradsync::Launch found = gradsync::launch();
+    gradsync_launch_info ours{
+        0, {}, found.rank, found.size, found.local_rank.value_or(-1), found.local_size.value_or(-1)};
+    found.launcher.copy(ours.launcher, sizeof(ours.launcher) - 1);
+    write_sized(ours, info, "info");
+  });
+}
+
+gradsync_status gradsync_local_device(int* device) {
+  return guarded([&] { non_null(device, "device") = device_to_c(gradsync::local_device()); });
+}
+
+gradsync_status gradsync_init(int device, const gradsync_init_options* options, gradsync_group** group) {
+  return guarded([&] {
+    gradsync_group*& handle = non_null(group, "group");
+    handle = new gradsync_group{gradsync::init(init_options_from(options, device))};
+  });
+}
 
 #if GRADSYNC_HAS_MPI
 gradsync_status gradsync_mpi_group(MPI_Comm communicator, int device, const gradsync_group_options* options,
@@ -136,11 +174,13 @@ int gradsync_group_rank(const gradsync_group* group) { return group == nullptr ?
 int gradsync_group_size(const gradsync_group* group) { return group == nullptr ? -1 : group->group.size(); }
 
 int gradsync_group_device(const gradsync_group* group) {
-  return group == nullptr || group->group.device().is_host() ? GRADSYNC_HOST : group->group.device().index();
+  return group == nullptr ? GRADSYNC_HOST : device_to_c(group->group.device());
 }
 
 const char* gradsync_group_backend(const gradsync_group* group) {
   if (group == nullptr) return "";
+  // The C++ name is a view, which need not end in a terminator.
+  if (group->group.backend() == "ucx") return "ucx";
   return group->group.backend() == "mpi" ? "mpi" : "nccl";
 }
 

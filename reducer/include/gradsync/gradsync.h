@@ -1,4 +1,4 @@
-// gradsync for C11: groups and Reducers. To start a group from MPI, see <gradsync/gradsync_mpi.h>.
+// gradsync for C11: groups and Reducers. To start a group from an MPI communicator, see <gradsync/gradsync_mpi.h>.
 //
 // Each call and option behaves like its namesake in the C++ headers, so only the differences are described here.
 //
@@ -96,6 +96,30 @@ typedef struct gradsync_store {
   int (*get)(void* context, const char* key, char* value, size_t capacity);
 } gradsync_store;
 
+typedef struct gradsync_launch_info {
+  size_t size;
+  char launcher[32];
+  int32_t rank;
+  int32_t world_size;
+  int32_t local_rank;  ///< -1 if the launcher does not say.
+  int32_t local_size;  ///< -1 if the launcher does not say.
+} gradsync_launch_info;
+
+typedef struct gradsync_init_options {
+  size_t size;
+  const gradsync_group_options* group_options;  ///< The timeout, the diagnostics and NCCL's settings, or NULL.
+  const gradsync_store* store;                  ///< NULL stands for the store that the launcher's variables name.
+  int32_t rank;
+  int32_t world_size;  ///< 0 leaves the rank and the world size to the launcher.
+} gradsync_init_options;
+
+/// Reads the launcher's variables into `info`, whose `size` must be set.
+GRADSYNC_API gradsync_status gradsync_launch(gradsync_launch_info* info);
+/// Sets `device` to this rank's GPU, or to GRADSYNC_HOST if the process sees none.
+GRADSYNC_API gradsync_status gradsync_local_device(int* device);
+/// Creates a group of all ranks that the launcher started: for host memory with GRADSYNC_HOST, and else over NCCL.
+GRADSYNC_API gradsync_status gradsync_init(int device, const gradsync_init_options* options, gradsync_group** group);
+
 GRADSYNC_API gradsync_status gradsync_nccl_group_from_store(const gradsync_store* store, int rank, int size, int device,
                                                             const gradsync_group_options* options,
                                                             gradsync_group** group);
@@ -114,7 +138,7 @@ GRADSYNC_API void gradsync_group_destroy(gradsync_group* group);
 GRADSYNC_API int gradsync_group_rank(const gradsync_group* group);
 GRADSYNC_API int gradsync_group_size(const gradsync_group* group);
 GRADSYNC_API int gradsync_group_device(const gradsync_group* group);
-/// Returns "mpi" or "nccl", or "" if `group` is NULL.
+/// Returns "mpi", "nccl" or "ucx", or "" if `group` is NULL.
 GRADSYNC_API const char* gradsync_group_backend(const gradsync_group* group);
 
 GRADSYNC_API gradsync_status gradsync_group_abort(gradsync_group* group, const char* reason);

@@ -4,6 +4,8 @@
 #include <atomic>
 #include <thread>
 
+#include <gradsync/init.hpp>
+
 #include "tests/harness/setups.hpp"
 
 #define EXPECT_OK(call) EXPECT_EQ(call, GRADSYNC_OK) << gradsync_error_message()
@@ -123,6 +125,18 @@ TEST_P(FromC, OperationsMoveAndReduce) {
   }
   EXPECT_EQ(read(other)[0], rank_ < 2 ? 1 : rank_ + 1);
   EXPECT_OK(gradsync_barrier(group_, stream_));
+}
+
+TEST_P(FromC, InitStartsTheLaunchersRanks) {
+  const int device = GetParam().nccl ? group().device().index() : GRADSYNC_HOST;
+  gradsync_group* made = nullptr;
+  EXPECT_OK(gradsync_init(device, nullptr, &made));
+  EXPECT_EQ(gradsync_group_rank(made), rank_);
+  EXPECT_EQ(gradsync_group_size(made), size_);
+  EXPECT_EQ(gradsync_group_device(made), device);
+  EXPECT_STREQ(gradsync_group_backend(made), GetParam().nccl ? "nccl" : "mpi");
+  EXPECT_OK(gradsync_barrier(made, GetParam().nccl ? stream_ : nullptr));
+  gradsync_group_destroy(made);
 }
 
 TEST_P(FromC, SplitsAllocatesAndLogs) {
@@ -280,6 +294,82 @@ TEST_P(FromC, ErrorsHaveAStatusAMessageAndCulprits) {
   ASSERT_EQ(gradsync_error_culprits(&ranks), 1U);
   EXPECT_EQ(*ranks, size_ - 1);
 }
+
+TEST(StartFromC, TheLaunchAndTheLocalDeviceAreThoseOfCpp) {
+  auto info = sized<gradsync_launch_info>();
+  EXPECT_OK(gradsync_launch(&info));
+  EXPECT_EQ(info.launcher, launch().launcher);
+  EXPECT_EQ(info.rank, world::rank());
+  EXPECT_EQ(info.world_size, world::size());
+  EXPECT_EQ(info.local_rank, launch().local_rank.value_or(-1));
+  EXPECT_EQ(info.local_size, launch().local_size.value_or(-1));
+
+  info.size = offsetof(gradsync_launch_info, local_rank);
+  info.local_rank = 99;
+  EXPECT_OK(gradsync_launch(&info));
+  EXPECT_EQ(info.local_rank, 99);
+
+  int device = 99;
+  EXPECT_OK(gradsync_local_device(&device));
+  EXPECT_EQ(device, local_device().is_host() ? GRADSYNC_HOST : local_device().index());
+}
+
+TEST(StartFromC, InitRejectsInvalidOptions) {
+  gradsync_group* made = nullptr;
+  auto options = sized<gradsync_init_options>();
+  const auto start = [&] { return gradsync_init(GRADSYNC_HOST, &options, &made); };
+  options.rank = 1;
+  EXPECT_TRUE(is_error(start(), GRADSYNC_USAGE_ERROR, "`world_size` is not set"));
+  options.world_size = 1;
+  EXPECT_TRUE(is_error(start(), GRADSYNC_USAGE_ERROR, "rank"));
+  const auto no_functions = sized<gradsync_store>();
+  options = {sizeof(options), nullptr, &no_functions, 0, 1};
+  EXPECT_TRUE(is_error(start(), GRADSYNC_USAGE_ERROR, "both `set` and `get`"));
+  auto group_options = sized<gradsync_group_options>();
+  group_options.log_level = 99;
+  options = {sizeof(options), &group_options, nullptr, 0, 1};
+  EXPECT_TRUE(is_error(start(), GRADSYNC_USAGE_ERROR, "`log_level`"));
+  options.size = 0;
+  EXPECT_TRUE(is_error(start(), GRADSYNC_USAGE_ERROR, "sizeof"));
+  EXPECT_TRUE(is_error(gradsync_init(GRADSYNC_HOST, nullptr, nullptr), GRADSYNC_USAGE_ERROR, "`group` is NULL"));
+  EXPECT_EQ(made, nullptr);
+}
+
+#if GRADSYNC_HAS_UCX
+/// Returns a C store whose functions call those of `store`.
+gradsync_store c_store_over(Store& store) {
+  const auto set = [](void* context, const char* key, const char* value) {
+    static_cast<Store*>(context)->set(key, value);
+    return 0;
+  };
+  const auto get = [](void* context, const char* key, char* value, std::size_t capacity) {
+    const auto found = static_cast<Store*>(context)->get(key);
+    if (found) value[found->copy(value, capacity - 1)] = '\0';
+    return found ? 1 : 0;
+  };
+  return {sizeof(gradsync_store), &store, set, get};
+}
+
+TEST(StartFromC, InitTakesRanksAndAStore) {
+  if (world::size() != 1) GTEST_SKIP() << "its ranks are threads, so it runs in one process only";
+  Store shared = memory_store();
+  const gradsync_store store = c_store_over(shared);
+  const auto run_rank = [&](int rank) {
+    const gradsync_init_options options{sizeof(options), nullptr, &store, rank, 2};
+    gradsync_group* made = nullptr;
+    EXPECT_OK(gradsync_init(GRADSYNC_HOST, &options, &made));
+    EXPECT_EQ(gradsync_group_rank(made), rank);
+    EXPECT_STREQ(gradsync_group_backend(made), "ucx");
+    std::int32_t value = rank + 1;
+    const gradsync_buffer one{&value, 1, GRADSYNC_I32, 0};
+    EXPECT_OK(gradsync_allreduce(made, &one, 1, nullptr, nullptr, nullptr));
+    EXPECT_EQ(value, 3);
+    gradsync_group_destroy(made);
+  };
+  const std::jthread other(run_rank, 1);
+  run_rank(0);
+}
+#endif
 
 std::vector<Setup> plain_setups() {
   std::vector<Setup> setups = device_setups();
