@@ -52,8 +52,8 @@ gradsync_command = executable('gradsync', 'cli/main.cpp', has_nccl ? kernel_obje
   dependencies: [gradsync_dep, cli_deps, gpu_libraries],
   install: true, install_rpath: ':'.join(['$ORIGIN' / relative_paths['libdir']] + gpu_rpath))
 
+subdir('examples')
 if has_mpi
-  subdir('examples')
   # For tools/benchmark.
   if has_rpc
     executable('call_peer', 'peers/call_peer.cpp', dependencies: gradsync_dep, build_by_default: false)

@@ -1,9 +1,9 @@
 // The shape of an llm.c-style trainer: one flat buffer of weights and one of gradients, both its own; ranges of them
-// marked layer by layer; and its own stream. Built with -DWITH_CUDA it uses NCCL if each rank has a GPU, and else MPI.
+// marked layer by layer; and its own stream. Built with -DWITH_CUDA it uses NCCL if each rank has a GPU.
 //
 // The "model" pulls each weight towards rank + 1, so together the ranks must converge to the mean of those. Where a
 // real trainer launches kernels, this one computes on the host and copies.
-#include <gradsync/gradsync_mpi.h>
+#include <gradsync/gradsync.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -44,23 +44,26 @@ static void copy(float* to, const float* from, size_t count) {
   }
 }
 
-static void start(void) {
-  int rank = 0;
-  int ranks = 0;
+// Two ranks cannot share a GPU. A launcher that shows each rank only its own does so with CUDA_VISIBLE_DEVICES.
+static bool each_rank_has_a_gpu(void) {
+  gradsync_launch_info launch = {.size = sizeof launch};
+  check(gradsync_launch(&launch));
   int gpus = 0;
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
 #ifdef WITH_CUDA
   if (cudaGetDeviceCount(&gpus) != cudaSuccess) gpus = 0;
 #endif
-  on_gpu = gpus >= ranks;
+  return gpus > 0 && (gpus >= launch.local_size || (gpus == 1 && getenv("CUDA_VISIBLE_DEVICES") != NULL));
+}
+
+static void start(void) {
+  int device = GRADSYNC_HOST;
+  on_gpu = each_rank_has_a_gpu();
   if (on_gpu) {
-    CUDA(cudaSetDevice(rank));
+    check(gradsync_local_device(&device));
+    CUDA(cudaSetDevice(device));
     CUDA(cudaStreamCreateWithFlags((cudaStream_t*)&stream, cudaStreamNonBlocking));
-    check(gradsync_nccl_group_from_mpi(MPI_COMM_WORLD, rank, NULL, &group));
-  } else {
-    check(gradsync_mpi_group(MPI_COMM_WORLD, GRADSYNC_HOST, NULL, &group));
   }
+  check(gradsync_init(device, NULL, &group));
 }
 
 static gradsync_reducer* make_reducer(float* gradients) {
@@ -112,9 +115,7 @@ static double train_step(gradsync_reducer* reducer, float* gradients) {
   return norm;
 }
 
-int main(int argc, char** argv) {
-  int provided = 0;
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
+int main(void) {
   start();
   float* gradients = allocate(MODEL_SIZE);
   gradsync_reducer* reducer = make_reducer(gradients);
@@ -132,6 +133,5 @@ int main(int argc, char** argv) {
   } else {
     free(gradients);
   }
-  MPI_Finalize();
   return miss * miss < 1e-8 && norm < 0.1 ? 0 : 1;
 }

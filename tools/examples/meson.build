@@ -5,7 +5,7 @@ example_headers = declare_dependency(include_directories: public_include, depend
 
 example = executable('train', 'train.cpp', dependencies: gradsync_dep)
 fashion_mnist = executable('fashion_mnist', 'fashion_mnist/dataset.cpp', 'fashion_mnist/main.cpp',
-  'fashion_mnist/network.cpp', dependencies: [gradsync_dep, zlib])
+  'fashion_mnist/network.cpp', dependencies: [gradsync_dep, threads, zlib])
 if has_rpc
   pipeline = executable('pipeline', 'pipeline/main.cpp', dependencies: gradsync_dep)
 endif
@@ -14,7 +14,7 @@ gpu_examples = {
   'flat_trainer': static_library('flat_trainer', 'flat_trainer.c', dependencies: example_headers,
     c_args: has_nccl ? '-DWITH_CUDA' : [], override_options: 'c_std=c11'),
 }
-if has_nccl
+if has_mpi and has_nccl
   gpu_examples += {'from_nccl': static_library('from_nccl', 'from_nccl.cpp', dependencies: example_headers)}
 endif
 gpu_example_programs = {}

@@ -1,8 +1,8 @@
-// The README's example in full: ranks fit y = 3x - 1 together, each on its own data. Run it with `mpirun -n 2`.
+// The README's example in full: ranks fit y = 3x - 1 together, each on its own data. Run it under any launcher.
 #include <cmath>
 #include <cstdio>
 
-#include <gradsync/mpi.hpp>
+#include <gradsync/init.hpp>
 #include <gradsync/reducer.hpp>
 
 namespace {
@@ -30,7 +30,7 @@ struct Model {
 };
 
 void train(Model& model) {
-  auto group = gradsync::make_mpi_group(MPI_COMM_WORLD);  // or make_nccl_group(MPI_COMM_WORLD, {.device = gpu})
+  auto group = gradsync::init();  // on GPUs, init({.device = gradsync::local_device()})
   gradsync::Reducer reducer(group, {{"weight", {1, 1}}, {"bias", {1}}});
 
   for (int step = 0; step < 200; ++step) {
@@ -46,9 +46,7 @@ void train(Model& model) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  int provided = 0;
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
+int main() {
   Model model;
   try {
     train(model);
@@ -56,7 +54,6 @@ int main(int argc, char** argv) {
     std::fprintf(stderr, "%s\n", error.what());
     return 1;
   }
-  MPI_Finalize();
   std::printf("y = %.3f x %+.3f\n", model.weight, model.bias);
   return std::fabs(model.weight - 3) + std::fabs(model.bias + 1) < 1e-3F ? 0 : 1;
 }

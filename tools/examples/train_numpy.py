@@ -1,4 +1,4 @@
-"""The Reducer from Python, with no framework: ranks fit y = 3x - 1 together. Run it with `mpirun -n 2`."""
+"""The Reducer from Python, with no framework: ranks fit y = 3x - 1 together. Run it under any launcher."""
 
 import gradsync
 import numpy as np

@@ -1,4 +1,4 @@
-"""The manual's PyTorch example in full. Run it with `mpirun -n 2 python train_torch.py`, or on GPUs with torchrun."""
+"""The manual's PyTorch example in full. Run it with `torchrun --nproc-per-node 2`, or under any other launcher."""
 
 import gradsync
 import torch

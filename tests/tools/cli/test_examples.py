@@ -3,14 +3,20 @@
 import gzip
 import os
 import re
+import shutil
+import struct
 import subprocess
+import tempfile
 import unittest
 from pathlib import Path
 
-from command import TRACES, CommandTest, gradsync
+from command import PROGRAM, TRACES, CommandTest, gradsync
+from plain_ranks import LOOPBACK, master, run_ranks
 
 EXAMPLES = Path(os.environ["EXAMPLES"])
 DATA = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+# `tools/test --all` installs PyTorch in the build's folder.
+TORCHRUN = shutil.which("torchrun", path=EXAMPLES.parents[1] / "python/bin") or shutil.which("torchrun")
 
 
 def mpirun(ranks, program, *arguments, **env):
@@ -109,3 +115,63 @@ class Examples(CommandTest):
         self.assertIn("nvtx domain gradsync", output)
         self.assertIn("nvtx push bucket 0", output)
         self.assertIn("nvtx push finish 199", output)
+
+
+class Launchers(unittest.TestCase):
+    """One binary ends with the weights that it has under mpirun, however its four ranks are started."""
+
+    @classmethod
+    def setUpClass(cls):
+        folder = tempfile.TemporaryDirectory()
+        cls.addClassCleanup(folder.cleanup)
+        # The first 600 examples of each file make five steps.
+        for file in DATA.glob("*-ubyte.gz"):
+            shape_bytes, example_bytes = (8, 28 * 28) if "images" in file.name else (0, 1)
+            with gzip.open(file) as whole:
+                kind, rest = whole.read(8)[:4], whole.read(shape_bytes + 600 * example_bytes)
+            Path(folder.name, file.stem).write_bytes(kind + struct.pack(">I", 600) + rest)
+        cls.program = [EXAMPLES / "fashion_mnist", "--data", folder.name, "--epochs", "1", "--deterministic"]
+        cls.under_mpirun = mpirun(4, *cls.program)
+
+    def start(self, *command, **env):
+        env = os.environ | LOOPBACK | env
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300, check=False)
+
+    def assert_same_weights(self, *results):
+        for result in (self.under_mpirun, *results):
+            self.assertEqual(result.returncode, 0, result.stderr)
+        self.assertRegex(self.under_mpirun.stdout, r"all 4 ranks hold the same weights, with the hash \w{16}\n$")
+        self.assertEqual("".join(result.stdout for result in results), self.under_mpirun.stdout)
+
+    def test_threads(self):
+        self.assert_same_weights(self.start(*self.program, "--threads", "4"))
+
+    def test_plain_variables(self):
+        self.assert_same_weights(*run_ranks(self.program, [{"RANK": rank, "WORLD_SIZE": "4"} for rank in "0123"]))
+
+    def test_gradsync_run(self):
+        self.assert_same_weights(self.start(PROGRAM, "run", "-n", "4", *self.program))
+
+    @unittest.skipUnless(shutil.which("mpiexec.mpich"), "needs MPICH's launcher")
+    def test_another_mpi(self):
+        launcher = ["mpiexec.mpich", "-launcher", "fork", "-iface", "lo", "-n", "4"]
+        with master() as address:
+            self.assert_same_weights(self.start(*launcher, *self.program, **address))
+
+    @unittest.skipUnless(TORCHRUN, "needs PyTorch")
+    def test_torchrun(self):
+        local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        self.assert_same_weights(self.start(TORCHRUN, *local, "--nproc-per-node=4", "--no-python", *self.program))
+
+    def test_two_hosts_without_mpi(self):
+        # mpirun only places the processes in their network namespaces. They see none of its variables.
+        as_plain_rank = """
+            exec env -i RANK="$OMPI_COMM_WORLD_RANK" WORLD_SIZE=4 MASTER_ADDR=10.0.0.1 \\
+                GRADSYNC_SOCKET_IFNAME=wire UCX_NET_DEVICES=wire LD_LIBRARY_PATH="$LD_LIBRARY_PATH" "$@"
+        """
+        result = self.start(
+            TRACES.parent / "peers/two_hosts", "none", "2", "sh", "-c", as_plain_rank, "sh", *self.program
+        )
+        if result.returncode == 77:
+            self.skipTest("needs the right to make network namespaces")
+        self.assert_same_weights(result)

@@ -4,11 +4,12 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <future>
 #include <numeric>
 #include <random>
 #include <string_view>
 
-#include <gradsync/mpi.hpp>
+#include <gradsync/init.hpp>
 #include <gradsync/reducer.hpp>
 
 #include "network.hpp"
@@ -22,12 +23,15 @@ constexpr double kLargestNorm = 2;
 struct Settings {
   std::string data = "/usr/share/datasets/fashion-mnist";
   int epochs = 3;
+  /// If it is set, the ranks are this many threads of one process.
+  std::optional<int> threads;
   gradsync::ReducerOptions reducer{.op = gradsync::ReduceOp::sum, .first_bucket_bytes = 4096, .compute_norm = true};
 };
 
 Settings parse(int argc, char** argv) {
-  const std::array<option, 7> options{{{"data", required_argument, nullptr, 'd'},
+  const std::array<option, 8> options{{{"data", required_argument, nullptr, 'd'},
                                        {"epochs", required_argument, nullptr, 'e'},
+                                       {"threads", required_argument, nullptr, 't'},
                                        {"record", required_argument, nullptr, 'r'},
                                        {"sharded", no_argument, nullptr, 's'},
                                        {"deterministic", no_argument, nullptr, 'x'},
@@ -38,6 +42,7 @@ Settings parse(int argc, char** argv) {
     switch (found) {
       case 'd': settings.data = optarg; break;
       case 'e': settings.epochs = std::atoi(optarg); break;
+      case 't': settings.threads = std::atoi(optarg); break;
       case 'r': settings.reducer.trace_folder = optarg; break;
       case 's': settings.reducer.sharded = true; break;
       case 'x': settings.reducer.deterministic = true; break;
@@ -45,9 +50,9 @@ Settings parse(int argc, char** argv) {
       default: understood = false;
     }
   }
-  if (understood && optind == argc && settings.epochs > 0) return settings;
+  if (understood && optind == argc && settings.epochs > 0 && settings.threads.value_or(1) > 0) return settings;
   throw std::runtime_error(
-      "usage: mpirun -n N fashion_mnist [--data FOLDER] [--epochs N] [--sharded] [--deterministic] [--bf16-wire] "
+      "usage: fashion_mnist [--data FOLDER] [--epochs N] [--threads N] [--sharded] [--deterministic] [--bf16-wire] "
       "[--record FOLDER]");
 }
 
@@ -134,10 +139,8 @@ class Trainer {
   std::vector<std::vector<float>> momenta_;
 };
 
-void train(const Settings& settings) {
-  const auto group = gradsync::make_mpi_group(MPI_COMM_WORLD);
-  const Dataset training = Dataset::read(settings.data, "train");
-  const Dataset test = Dataset::read(settings.data, "t10k");
+void train(const gradsync::ProcessGroup& group, const Settings& settings, const Dataset& training,
+           const Dataset& test) {
   Trainer trainer(group, settings.reducer);
 
   std::vector<std::size_t> order(training.labels.size());
@@ -157,18 +160,32 @@ void train(const Settings& settings) {
     std::printf("all %d ranks hold the same weights, with the hash %016zx\n", group.size(), fingerprint);
 }
 
+void run(const Settings& settings) {
+  const Dataset training = Dataset::read(settings.data, "train");
+  const Dataset test = Dataset::read(settings.data, "t10k");
+  if (!settings.threads) return train(gradsync::init(), settings, training, test);
+
+  if (gradsync::launch().size > 1) throw std::runtime_error("--threads makes its own ranks, so it needs no launcher");
+  const int size = *settings.threads;
+  const gradsync::Store store = gradsync::memory_store();
+  std::vector<std::future<void>> ranks;
+  ranks.reserve(static_cast<std::size_t>(size));
+  for (int rank = 0; rank < size; ++rank) {
+    ranks.push_back(std::async(std::launch::async, [&, rank] {
+      train(gradsync::init({.rank = rank, .size = size, .store = store}), settings, training, test);
+    }));
+  }
+  for (std::future<void>& rank : ranks) rank.get();
+}
+
 }  // namespace
 }  // namespace fashion
 
 int main(int argc, char** argv) {
   try {
-    const fashion::Settings settings = fashion::parse(argc, argv);
-    int provided = 0;
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
-    fashion::train(settings);
+    fashion::run(fashion::parse(argc, argv));
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
-    return 1;  // Without MPI_Finalize, which would wait for the other ranks. The launcher ends them.
+    return 1;
   }
-  MPI_Finalize();
 }
