@@ -1,6 +1,6 @@
 """Whole programs: how they start under each launcher, and how they end.
 
-SIMULATED is the package on the simulated device. Some programs lower MIN_TIMEOUT_MS, so as not to wait its 10 s.
+SIMULATED is the package on the simulated device.
 """
 
 import os
@@ -10,6 +10,7 @@ import tempfile
 import textwrap
 import time
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from plain_ranks import LOOPBACK, master, run_ranks
@@ -125,6 +126,7 @@ class Launching(unittest.TestCase):
             def distributed_in_a_file(rank):
                 dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
                 del os.environ["MASTER_ADDR"]
+                os.environ["WORLD_SIZE"] = "2"
                 step("file", rank)
             def distributed_first(rank):
                 os.environ.update(RANK=str(rank), WORLD_SIZE="2")
@@ -165,38 +167,9 @@ class Launching(unittest.TestCase):
             program = "say('size', gradsync.init(f'cuda:{gradsync.local_rank()}').size)"
             self.assert_prints(run(MPIRUN, program, PYTHONPATH=os.environ["SIMULATED"], **platform), "size 2")
 
-    def test_init_does_not_wait_for_a_rank_that_never_starts(self):
-        program = """
-            if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
-                time.sleep(150)
-                say("still here")
-            gradsync._lifetime.MIN_TIMEOUT_MS = 1000
-            gradsync.init(options=gradsync.GroupOptions(timeout=1))
-        """
-        result = run(MPIRUN, program)
-        self.assertEqual((result.returncode, result.stdout), (1, ""), result.stderr)
-        self.assertRegex(result.stderr, "GroupTimeoutError: start-up timed out .* not known")
-
-    def test_init_can_be_retried_once_the_straggler_has_started(self):
-        program = """
-            gradsync._lifetime.MIN_TIMEOUT_MS = 1000
-            if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
-                try:
-                    gradsync.init(options=gradsync.GroupOptions(timeout=1))
-                except gradsync.GroupTimeoutError as error:
-                    say("blamed", error.culprits)
-                finally:
-                    open("timed out", "w").close()
-            while not os.path.exists("timed out"):
-                time.sleep(0.05)
-            say("size", gradsync.init().size)
-        """
-        self.assert_prints(run(MPIRUN, program), "blamed []\nsize 2\nsize 2")
-
     def test_a_rank_that_exits_first_says_that_it_waits_and_lets_the_other_finish(self):
         program = """
-            gradsync.init().barrier()
-            gradsync._lifetime._longest_timeout_ms = gradsync._lifetime.MIN_TIMEOUT_MS = 1000
+            gradsync.init(options=gradsync.GroupOptions(timeout=3)).barrier()
             if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
                 while "rank 1 has ended, and has waited 2 s" not in open("errors").read():
                     time.sleep(0.05)
@@ -239,20 +212,6 @@ class Launching(unittest.TestCase):
         result = run(MPIRUN, program)
         self.assertEqual((result.returncode, result.stdout), (3, ""))
 
-    def test_a_timeout_has_its_own_class_and_the_straggler_does_not_hold_up_the_exit(self):
-        program = """
-            group = gradsync.init(options=gradsync.GroupOptions(timeout=3))
-            gradsync._lifetime.MIN_TIMEOUT_MS = 1000
-            try:
-                time.sleep(150) if group.rank == 0 else group.barrier()
-            except gradsync.GroupTimeoutError as error:
-                say("timed out on", error.culprits)
-        """
-        result = run(MPIRUN, program)
-        self.assertIn("timed out on [0]", result.stdout)
-        self.assertIn("MPI_Finalize has not returned", result.stderr)
-        self.assertEqual(result.returncode, 1)
-
     def test_a_failure_that_all_ranks_have_handled_is_a_clean_exit_however_slowly_python_ends(self):
         program = """
             class Slow:
@@ -260,7 +219,6 @@ class Launching(unittest.TestCase):
                     sleep(3)
                     write(1, b"collected")
             group = gradsync.init()
-            gradsync._lifetime.MIN_TIMEOUT_MS = 1000
             slow = Slow() if group.rank == 0 else None
             part = group.split(0)
             group.barrier()
@@ -362,3 +320,59 @@ class Launching(unittest.TestCase):
             say(group.backend, group.size, reducer.gradient(0).__dlpack_device__(), norm.value)
         """
         self.assert_prints(run(TORCHRUN, program, PYTHONPATH=os.environ["SIMULATED"]), "nccl 2 (2, 1) 3.0")
+
+
+class Stragglers(unittest.TestCase):
+    """MPI gets at least 10 s to start or end. These programs sleep through that, so they run at the same time."""
+
+    NEVER_STARTS = """
+        if gradsync.launch().rank == 1:
+            time.sleep(150)
+            say("still here")
+        gradsync.init(options=gradsync.GroupOptions(timeout=1))
+    """
+    STARTS_LATE = """
+        if gradsync.launch().rank == 0:
+            try:
+                gradsync.init(options=gradsync.GroupOptions(timeout=1))
+            except gradsync.GroupTimeoutError as error:
+                say("blamed", error.culprits)
+            finally:
+                open("timed out", "w").close()
+        while not os.path.exists("timed out"):
+            time.sleep(0.05)
+        say("size", gradsync.init().size)
+    """
+    NEVER_ENDS = """
+        group = gradsync.init(options=gradsync.GroupOptions(timeout=3))
+        try:
+            time.sleep(150) if group.rank == 0 else group.barrier()
+        except gradsync.GroupTimeoutError as error:
+            say("timed out on", error.culprits)
+    """
+
+    @classmethod
+    def setUpClass(cls):
+        def run_apart(program):
+            # Jobs that start together would race to create Open MPI's one session folder.
+            with tempfile.TemporaryDirectory() as session:
+                return run(MPIRUN, program, TMPDIR=session)
+
+        with ThreadPoolExecutor(3) as threads:
+            results = threads.map(run_apart, (cls.NEVER_STARTS, cls.STARTS_LATE, cls.NEVER_ENDS))
+            cls.never_starts, cls.starts_late, cls.never_ends = results
+
+    def test_init_does_not_wait_for_a_rank_that_never_starts(self):
+        result = self.never_starts
+        self.assertEqual((result.returncode, result.stdout), (1, ""), result.stderr)
+        self.assertRegex(result.stderr, "GroupTimeoutError: start-up timed out .* not known")
+
+    def test_init_can_be_retried_once_the_straggler_has_started(self):
+        result = self.starts_late
+        self.assertEqual((result.returncode, result.stdout), (0, "blamed []\nsize 2\nsize 2\n"), result.stderr)
+
+    def test_a_timeout_has_its_own_class_and_the_straggler_does_not_hold_up_the_exit(self):
+        result = self.never_ends
+        self.assertIn("timed out on [0]", result.stdout)
+        self.assertIn("MPI_Finalize has not returned", result.stderr)
+        self.assertEqual(result.returncode, 1)

@@ -6,6 +6,7 @@ import sys
 from typing import NamedTuple
 
 from . import _core
+from ._errors import UsageError
 
 # It is read on import, because a program may set the variable itself later, from its local rank.
 _GIVEN_ONE_GPU = re.fullmatch(r"\d+|(GPU|MIG)-[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")) is not None
@@ -27,6 +28,14 @@ def launch() -> Launch:
     return Launch(*_core.launch())
 
 
+def launch_if_complete() -> Launch:
+    """Like `launch`, but incomplete variables describe no launcher. Scripts for `mp.spawn` often set only WORLD_SIZE."""
+    try:
+        return launch()
+    except UsageError:
+        return Launch("none", 0, 1, None, None)
+
+
 def spawned_as() -> tuple[int, int | None] | None:
     """The index that `torch.multiprocessing` has given this process and, if it is known, the number of processes."""
     if "torch.multiprocessing.spawn" not in sys.modules:
@@ -34,10 +43,6 @@ def spawned_as() -> tuple[int, int | None] | None:
     from .torch._internals import spawn_arguments
 
     return spawn_arguments()
-
-
-def _spawn_index() -> int:
-    return (spawned_as() or (0, None))[0]
 
 
 def local_rank() -> int:
@@ -48,17 +53,17 @@ def local_rank() -> int:
     """
     if _GIVEN_ONE_GPU:
         return 0
-    if index := _spawn_index():
-        return index
-    said = launch().local_rank
+    if (spawned := spawned_as()) and spawned[0] > 0:
+        return spawned[0]
+    said = launch_if_complete().local_rank
     return int(os.environ.get("LOCAL_RANK", "0")) if said is None else said
 
 
 def local_device() -> str:
     """The name of this rank's GPU, such as "cuda:1", or "cpu" if it sees none. `init` and `torch.device` accept it."""
-    index = _core.local_device()
-    if index is None:
-        return "cpu"
-    if spawn_index := _spawn_index():
-        index = spawn_index % max(sys.modules["torch"].cuda.device_count(), 1)
-    return f"cuda:{index}"
+    if spawned_as():
+        gpus = sys.modules["torch"].cuda.device_count()
+        index = local_rank() % gpus if gpus else None
+    else:
+        index = _core.local_device()
+    return "cpu" if index is None else f"cuda:{index}"

@@ -12,7 +12,7 @@ from . import _core, _torch_start
 from ._arrays import enum_value
 from ._errors import UsageError
 from ._group import Group
-from ._launch import launch, local_device
+from ._launch import launch_if_complete, local_device
 
 LogLevel = Literal["debug", "info", "warn", "off"]
 
@@ -139,33 +139,9 @@ def _core_store(store: Store | str | os.PathLike[str]) -> Store | str:
     return _torch_start.TorchStore(store) if _torch_start.is_torch_store(store) else store
 
 
-def _with_pytorch(given: _Rendezvous, timeout_s: float) -> _Rendezvous:
-    """Adds what only PyTorch knows. The library works out the rest from the launcher's variables."""
-    rank, size, store = given
-    if "torch" not in sys.modules or (store is not None and size is not None):
-        return given
-    launched = launch()
-    needs_store = store is None and _torch_start.rank_0_would_serve(launched)
-    if rank is None and size is None:
-        # Of torch.distributed and the launcher, the one that knows of more ranks describes the job.
-        known_to_torch = _torch_start.distributed_size()
-        if known_to_torch > launched.size or (known_to_torch == launched.size > 1 and needs_store):
-            rank, size, its_store = _torch_start.rendezvous_of_distributed()
-            return _Rendezvous(rank, size, its_store if store is None else store)
-        if launched.size == 1 and (evidence := _torch_start.evidence_of_other_ranks()):
-            raise UsageError(
-                f"init: {evidence}, but nothing gives the ranks, so each process would run alone. "
-                "Pass `rank` and `size` to gradsync.init, or initialise torch.distributed first"
-            )
-        rank, size = launched.rank, launched.size
-    if needs_store and rank is not None and size is not None and 0 <= rank < size and size > 1:
-        return given._replace(store=_torch_start.store_at_master(rank, size, timeout_s))
-    return given
-
-
 def _init(index: int | None, options: GroupOptions | None, given: _Rendezvous) -> Group:
     fields = _core_options(options)
-    rank, size, store = _with_pytorch(given, fields.timeout_ms / 1e3)
+    rank, size, store = _torch_start.complete(*given, fields.timeout_ms / 1e3)
     return Group(_core.init(index, fields, rank, size, None if store is None else _core_store(store)))
 
 
@@ -192,17 +168,9 @@ def init(
         options_of_init[index] = options
     group = _init(index, options, given)
     # A group of some of the ranks must not become the wrapper's default.
-    if size is None or size >= max(_launched_size(), _torch_start.distributed_size()):
+    if size is None or size >= max(launch_if_complete().size, _torch_start.distributed_size()):
         _last_rendezvous = given
     return group
-
-
-def _launched_size() -> int:
-    """Variables that are incomplete describe no job, and do not matter to a program that numbers its own ranks."""
-    try:
-        return launch().size
-    except UsageError:
-        return 0
 
 
 def init_again(index: int | None) -> Group:

@@ -9,8 +9,8 @@ import time
 from datetime import timedelta
 from typing import Any
 
-from ._errors import GroupError, GroupTimeoutError
-from ._launch import Launch, spawned_as
+from ._errors import GroupError, GroupTimeoutError, UsageError
+from ._launch import Launch, launch_if_complete, spawned_as
 
 # The shortest timeout for the other ranks to reach PyTorch's store, since importing PyTorch alone can take seconds.
 MIN_TIMEOUT_S = 10
@@ -56,23 +56,55 @@ def evidence_of_other_ranks() -> str | None:
     return f"torch.multiprocessing started this as process {index}" if index or (count or 1) > 1 else None
 
 
-def rank_0_would_serve(launched: Launch) -> bool:
-    """Whether the ranks have neither MPI nor a launcher's store to meet through."""
-    if "GRADSYNC_STORE" in os.environ or launched.launcher == "mpi":
-        return False
-    return launched.launcher != "torchrun" or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+def complete(rank: int | None, size: int | None, store: Any, timeout_s: float) -> tuple[int | None, int | None, Any]:
+    """Adds what only PyTorch knows to the arguments of `init`. The library works out the rest from the variables."""
+    if "torch" not in sys.modules:
+        return rank, size, store
+    needs_store = store is None and not os.environ.get("GRADSYNC_STORE", "").strip()
+    if rank is not None or size is not None:
+        if needs_store and rank is not None and size is not None and 0 <= rank < size:
+            store = _store_for(rank, size, timeout_s)
+        return rank, size, store
+
+    launched = launch_if_complete()
+    # Under a launcher that sets only PMIx's variables, the world size is not known until MPI has started.
+    if launched.launcher == "mpi" and launched.local_size is None and not spawned_as():
+        return rank, size, store
+    if (size_in_torch := distributed_size()) > launched.size:
+        return _distributed().get_rank(), size_in_torch, _store_of_distributed() if store is None else store
+    if launched.size == 1 and (evidence := evidence_of_other_ranks()):
+        raise UsageError(
+            f"init: {evidence}, but nothing gives the ranks, so each process would run alone. "
+            "Pass `rank` and `size` to gradsync.init, or initialise torch.distributed first"
+        )
+    if needs_store and not _has_rendezvous(launched):
+        store = _store_for(launched.rank, launched.size, timeout_s)
+    return rank, size, store
 
 
-def rendezvous_of_distributed() -> tuple[int, int, TorchStore | None]:
-    """The rank, the world size and the store of `torch.distributed`, which has no store if it runs on MPI."""
+def _has_rendezvous(launched: Launch) -> bool:
+    """Whether the ranks can meet through MPI or the store of torchrun's agent."""
+    if launched.launcher == "torchrun":
+        return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return launched.launcher == "mpi"
+
+
+def _store_for(rank: int, size: int, timeout_s: float) -> TorchStore | None:
+    """The store that replaces the one that rank 0 would serve, if there is one."""
+    if size == 1:
+        return None
+    existing = _store_of_distributed() if distributed_size() == size else None
+    return existing or _store_at_master(rank, size, timeout_s)
+
+
+def _store_of_distributed() -> TorchStore | None:
+    """`torch.distributed` has no store if it runs on MPI."""
     from .torch._internals import default_store
 
-    distributed = _distributed()
-    store = None if distributed.get_backend() == "mpi" else TorchStore(default_store())
-    return distributed.get_rank(), distributed.get_world_size(), store
+    return None if _distributed().get_backend() == "mpi" else TorchStore(default_store())
 
 
-def store_at_master(rank: int, size: int, timeout_s: float) -> TorchStore | None:
+def _store_at_master(rank: int, size: int, timeout_s: float) -> TorchStore | None:
     """PyTorch's store at MASTER_ADDR, which can share its port with `init_process_group`, as gradsync's cannot.
 
     Returns None if the program has not imported PyTorch, or the variables name no address and port.
