@@ -29,7 +29,7 @@ def launch() -> Launch:
 
 
 def launch_if_complete() -> Launch:
-    """Like `launch`, but incomplete variables describe no launcher. Scripts for `mp.spawn` often set only WORLD_SIZE."""
+    """Like `launch`, but incomplete variables mean no launcher. A script for `mp.spawn` may set only WORLD_SIZE."""
     try:
         return launch()
     except UsageError:
