@@ -3,14 +3,22 @@ subdir('include/gradsync')
 # These two instruction sets would add nothing to their neighbours but time to the build.
 highway = declare_dependency(dependencies: dependency('libhwy', include_type: 'system'),
   compile_args: '-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL)')
-comm_deps = [dependency('spdlog', include_type: 'system'), highway, ucx]
+comm_deps = [dependency('spdlog', include_type: 'system'), highway, ucx.partial_dependency(compile_args: true, includes: true)]
 cpp.has_header('asio.hpp', required: true)
 # Highway includes this file once for each instruction set, so it cannot be part of a unity build. As a subproject's
 # it would take the parent's build type, and be many times slower in a debug build.
 host_kernels = static_library('gradsync_host_kernels', 'device/host/reduce.cpp',
   include_directories: [root_include, public_include], dependencies: [fmt, comm_deps],
   gnu_symbol_visibility: 'inlineshidden', pic: true,
-  override_options: ['unity=off'] + (meson.is_subproject() ? ['optimization=3'] : []))
+  override_options: ['unity=off'] + (meson.is_subproject() ? ['optimization=3'] : per_element))
+
+# This is a target of its own because the command links it too, for the benchmark's own NCCL calls.
+nccl_loader = []
+if has_nccl
+  nccl_loader = static_library('gradsync_nccl_loader', 'nccl/loader.cpp',
+    cpp_args: '-DGRADSYNC_NCCL_AT_BUILD="@0@"'.format(nccl_path), include_directories: [root_include, public_include],
+    dependencies: [fmt, dl, gpu_headers], gnu_symbol_visibility: 'inlineshidden', pic: true, override_options: 'unity=off')
+endif
 
 comm_sources = files(
   'base/background_call.cpp', 'base/buffer.cpp', 'base/clock.cpp', 'base/deadline.cpp', 'base/fork.cpp', 'base/log.cpp',
@@ -57,8 +65,11 @@ if has_mpi
   )
 endif
 if has_ucx
+  comm_deps += declare_dependency(
+    compile_args: '-DGRADSYNC_UCX_AT_BUILD="@0@"'.format(ucx.get_variable('libdir') / 'libucp.so.0'))
   comm_sources += files(
-    'host/ucx/endpoints.cpp', 'host/ucx/library.cpp', 'host/ucx/ucx_group.cpp', 'host/ucx/ucx_transport.cpp',
+    'host/ucx/endpoints.cpp', 'host/ucx/library.cpp', 'host/ucx/loader.cpp', 'host/ucx/ucx_group.cpp',
+    'host/ucx/ucx_transport.cpp',
   )
 endif
 if has_rpc

@@ -6,12 +6,17 @@ quick = ['optimization=0']
 headers = declare_dependency(include_directories: [root_include, public_include],
   dependencies: [gtest, library_deps, gpu_headers])
 
+yielding_mpi = []
+if mpi_is_mpich
+  yielding_mpi = declare_dependency(link_whole: static_library('yielding_mpich', 'support/yielding_mpich.cpp'))
+endif
+
 # Tests link the library's objects, so that they can call its private functions, and either the real GPU libraries or
 # the simulated device.
-devices = {'': declare_dependency(link_with: objects, sources: kernel_objects, dependencies: [headers, gpu_libraries])}
+devices = {'': declare_dependency(link_with: objects, sources: kernel_objects, dependencies: [headers, cuda_runtime, yielding_mpi])}
 if has_nccl
   subdir('sim')
-  devices += {'-sim': declare_dependency(dependencies: [on_sim, headers])}
+  devices += {'-sim': declare_dependency(dependencies: [on_sim, headers, yielding_mpi])}
 endif
 
 # Lets Open MPI and MPICH run on one machine as root, without ssh or a network, and with more ranks than cores.
@@ -35,6 +40,8 @@ local = {
   'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1',
   'TSAN_OPTIONS': 'halt_on_error=1:suppressions=' + meson.current_source_dir() / 'support/tsan.supp',
 }
+# UCX's hooks on mmap crash a sanitized program before main.
+local += get_option('b_sanitize') == 'none' ? {} : {'UCX_MEM_EVENTS': 'no'}
 # Open MPI leaks memory, so leak detection is off for tests that use it.
 under_mpi = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
 
@@ -42,7 +49,7 @@ under_mpi = local + {'ASAN_OPTIONS': 'detect_leaks=0'}
 gpu_check_programs = []
 
 support = static_library('test_support', 'support/backward.cpp', 'support/machine.cpp', 'support/numbers.cpp',
-  'support/optimizer.cpp', dependencies: headers)
+  'support/optimizer.cpp', dependencies: headers, override_options: per_element)
 alone = static_library('test_main', 'support/main.cpp', dependencies: headers, override_options: quick)
 
 units = executable('units', 'comm/health/diagnosis_test.cpp', 'comm/device/host_reduce_test.cpp',
@@ -50,6 +57,10 @@ units = executable('units', 'comm/health/diagnosis_test.cpp', 'comm/device/host_
   has_mpi or has_ucx ? 'comm/host/growth_test.cpp' : [],
   'tools/cli/checker_test.cpp', link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
 test('units', units, env: local, timeout: 300)
+start_up = executable('start-up', 'comm/bootstrap/launcher_test.cpp', 'comm/bootstrap/store_server_test.cpp',
+  'comm/health/relay_test.cpp', has_ucx ? 'comm/init/init_test.cpp' : [], link_with: alone, dependencies: devices[''],
+  override_options: quick)
+test('start-up', start_up, env: local, timeout: 300)
 
 if has_cuda
   kernel_tests = static_library('kernel_tests', 'cuda_kernels/kernels_test.cpp', 'harness/needs_gpu.cpp',
@@ -70,8 +81,9 @@ if has_nccl
     'reducer/step/lost_step_test.cpp', link_with: [alone, support], dependencies: devices['-sim'],
     override_options: quick)
   test('nccl-sim', nccl_tests, env: local, timeout: 300)
-  test('nccl symbols', python, args: [run_unittest, files('comm/nccl/test_nccl_symbols.py')], depends: libgradsync,
-    env: local + {'LIBRARY': libgradsync.full_path()})
+  test('nccl loading', python, args: [run_unittest, files('comm/nccl/test_nccl_loading.py')], timeout: 300,
+    depends: [libgradsync, libgradsync_static, gradsync_command, python_module],
+    env: local + {'BUILD': meson.project_build_root(), 'NCCL_LIBRARY': nccl_path})
 endif
 
 if has_mpi
@@ -169,6 +181,7 @@ endif
 
 # The fuzz targets are only compiled here. tests/fuzz runs them.
 static_library('trace_fuzz', 'reducer/trace/trace_fuzz.cpp', dependencies: headers, override_options: quick)
+static_library('store_fuzz', 'comm/bootstrap/store_fuzz.cpp', dependencies: headers, override_options: quick)
 static_library('import_fuzz', 'tools/cli/import_fuzz.cpp', dependencies: headers, override_options: quick)
 static_library('public_headers_cpp17', 'support/public_headers.cpp', include_directories: public_include,
   dependencies: mpi, override_options: ['cpp_std=c++17'])
