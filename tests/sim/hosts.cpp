@@ -17,7 +17,7 @@ std::optional<int> leading_number(const char* variable) {
 }  // namespace
 
 std::optional<int> launched_rank() {
-  for (const char* variable : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "RANK"}) {
+  for (const char* variable : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "RANK", "SLURM_PROCID"}) {
     if (const std::optional<int> rank = leading_number(variable)) return rank;
   }
   return std::nullopt;

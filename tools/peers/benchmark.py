@@ -17,7 +17,7 @@ PARTS = {
     part.__name__: part
     for part in (
         *(host.shared, host.inplace, host.allreduce, gpu.kernels, gpu.nccl, gpu.launch, host.hook, host.ranks),
-        *(host.mpi, host.network, host.overlap, host.idle, host.memory, host.ddp, host.adapter, host.calls),
+        *(host.mpi, host.network, host.ucx, host.overlap, host.idle, host.memory, host.ddp, host.adapter, host.calls),
         *(tuning.predict, tuning.tune, tuning.profiles),
     )
 }

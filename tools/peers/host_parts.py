@@ -75,6 +75,26 @@ def network(h: Harness) -> None:
             h.show(f"{rate} 2x{per_host} {wire}", figure)
 
 
+def ucx(h: Harness) -> None:
+    """a step with no computing over UCX, against the same over MPI, on one host and between network namespaces"""
+
+    def step(launcher: Command, address: str, trace: Path, steps: int, backend: str) -> float:
+        replay = h.replay(trace, "--compute", "none", "--steps", str(steps))
+        replay[replay.index("mpi")] = backend
+        return float(run([*launcher, "env", f"MASTER_ADDR={address}", *replay])["step_ms"])
+
+    densenet, resnet = TRACES / "densenet121.jsonl", TRACES / "resnet50.jsonl"
+    for place, launcher, address, steps in (
+        ("one host", mpirun(2, "--bind-to", "none"), "127.0.0.1", 25),
+        ("1gbit", [PEERS / "two_hosts", "1gbit", 1], "10.0.0.1", 5),
+        ("no limit", [PEERS / "two_hosts", "none", 1], "10.0.0.1", 15),
+    ):
+        for trace in (densenet, resnet):
+            over = partial(step, launcher, address, trace, steps)
+            ratio, times = h.ratio(partial(over, "ucx"), partial(over, "mpi"))
+            h.show(f"{place} {trace.stem}", f"{ratio:5.2f}x the time over MPI: {times}", "at most 1.05x", ratio <= 1.05)
+
+
 def ddp(h: Harness) -> None:
     """a step with no computing, against PyTorch DDP's best mode"""
 

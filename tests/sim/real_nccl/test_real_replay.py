@@ -4,12 +4,14 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import tempfile
 import unittest
 from pathlib import Path
 
 TRACE = Path(__file__).resolve().parents[3] / "tools/traces/densenet121.jsonl"
+CASE = Path(__file__).resolve().parents[2] / "cases/core-mixed-dtypes.jsonl"
 MIB = 1 << 20
 
 
@@ -59,6 +61,33 @@ class RealReplay(unittest.TestCase):
         log = self.check_replay(ranks_per_host=2)
         self.assertIn("nNodes 2", log)
         self.assertIn("via NET/Socket", log)
+
+    def test_each_launcher_gives_an_nccl_group(self) -> None:
+        program = os.environ["GRADSYNC"]
+        replay = [program, "replay", str(CASE), "--json", "--timeout", "100"]
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        mpich = ["mpiexec.mpich", "-launcher", "fork", "-hosts", "127.0.0.1", "-n", "2"]
+        torchrun = [str(Path(program).parents[2] / "python/bin/torchrun"), "--no-python", "--nproc-per-node", "2"]
+        slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_ID": "1"}
+        jobs = {
+            "mpirun": [({}, ["mpirun", "-n", "2"])],
+            "mpiexec": [({}, mpich)],
+            "torchrun": [({}, [*torchrun, "--master-addr", "127.0.0.1", "--master-port", master["MASTER_PORT"]])],
+            "gradsync run": [({}, [program, "run", "-n", "2"])],
+            "srun": [(slurm | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}, ["env"]) for rank in "01"],
+            "variables": [({"RANK": rank, "WORLD_SIZE": "2"}, ["env"]) for rank in "01"],
+        }
+        for name, starts in jobs.items():
+            with self.subTest(name):
+                if not shutil.which(starts[0][1][0]):
+                    self.skipTest(f"{name} is not installed")
+                processes = [
+                    subprocess.Popen([*launcher, *replay], env=os.environ | master | variables, stdout=subprocess.PIPE)
+                    for variables, launcher in starts
+                ]
+                report = json.loads(b"".join(process.communicate(timeout=250)[0] for process in processes))
+                self.assertEqual((report["backend"], report["ranks"], report["wrong"]), ("nccl", 2, 0))
 
     def test_a_stripped_library_is_a_skip(self) -> None:
         library = os.environ.get("GRADSYNC_SIM_NCCL", os.environ["NCCL_LIBRARY"])

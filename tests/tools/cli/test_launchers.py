@@ -46,7 +46,7 @@ class Launchers(CommandTest):
         platform = master() | {"RANK": "0", "WORLD_SIZE": "1"}
         expected = "mpi" if "MPI: yes" in BUILD else "ucx"
         self.assertEqual(self.report_of((platform, [PROGRAM, *self.words, "--ranks", 3])), (expected, 3))
-        self.assertEqual(self.report_of((platform, [PROGRAM, *self.words]))[1], 1)
+        self.assertEqual(self.report_of((platform, [PROGRAM, *self.words]))[1], 2)
 
     def test_gradsync_run_inside_another_launcher(self):
         outer = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "4", "SLURM_STEP_NUM_TASKS": "4"}

@@ -92,7 +92,8 @@ ProcessGroup join_group(const JobOptions& options, const Launch& launched, const
 bool is_rank(std::optional<int> ranks) {
   const Launch launched = launch();
   const bool only_by_variables = launched.launcher == "slurm" || launched.launcher == "variables";
-  if (only_by_variables && launched.size == 1) return ranks.value_or(1) == 1;
+  // A platform or a one-task srun has started this as it would start any command.
+  if (only_by_variables && launched.size == 1) return ranks == 1;
   return launched.launcher != "none";
 }
 
