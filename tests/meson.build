@@ -119,7 +119,9 @@ if has_mpi
     # suite-sim skips the host setups, which `suite` covers. A sanitizer build runs only suite-sim, so it skips nothing.
     filter = name == '' or get_option('b_sanitize') != 'none' ? [] : '--gtest_filter=*/nccl*:*/mpi_device'
     foreach ranks : ['1', '2', '3', '4']
-      test('suite@0@, @1@ ranks'.format(name, ranks), mpirun, args: ['-n', ranks, suite, filter],
+      # UCX differs from MPI only below the algorithms, so two world sizes cover it.
+      own_filter = name == '' and ranks in ['2', '4'] ? '--gtest_filter=-*/ucx*' : filter
+      test('suite@0@, @1@ ranks'.format(name, ranks), mpirun, args: ['-n', ranks, suite, own_filter],
         env: under_mpi + {'GRADSYNC_SIM_SEED': ranks}, timeout: 900, priority: ranks == '1' ? 0 : 1)
     endforeach
   endforeach

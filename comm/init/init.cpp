@@ -41,7 +41,9 @@ Launch find_place(const InitOptions& options) {
       reject("init: there is no rank {} in a group of {}", *options.rank, *options.size);
     // The launcher's store is for the launcher's ranks.
     const Launch given{"variables", *options.rank, *options.size};
-    const Launch launched = options.store.set ? given : launch();
+    // A script that spawns its ranks may set only WORLD_SIZE.
+    const bool incomplete = read_variable("WORLD_SIZE") && !read_variable("RANK");
+    const Launch launched = options.store.set || incomplete ? given : launch();
     return launched.size == given.size && launched.rank == given.rank && launched.launcher != kOwnMpi ? launched
                                                                                                       : given;
   }

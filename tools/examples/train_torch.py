@@ -4,7 +4,7 @@ import gradsync
 import torch
 from gradsync.torch import DistributedDataParallel
 
-device = torch.device("cuda", gradsync.local_rank()) if torch.cuda.is_available() else torch.device("cpu")
+device = torch.device(gradsync.local_device())  # this rank's GPU, or else the CPU
 model = DistributedDataParallel(torch.nn.Linear(4, 1).to(device))
 group = model.process_group
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=device.type == "cuda")  # fused: no wait on the host

@@ -109,8 +109,8 @@ class UcxTransport final : public Transport {
                              {low, high});
     }
     if (request.status == UCS_OK || request.status == UCS_INPROGRESS) return;
-    throw PeerError(fmt::format("UCX's connection with rank {} fail ({})", message.peer,
-                                ucx::api().ucs_status_string(request.status)));
+    throw PeerError(fmt::format("an error in UCX's connection to rank {}: {} (UCX_LOG_LEVEL=info says more)",
+                                message.peer, ucx::api().ucs_status_string(request.status)));
   }
 
   [[nodiscard]] std::vector<int> unfinished_peers() const {

@@ -155,7 +155,8 @@ class Launching(unittest.TestCase):
         program = "say(gradsync.local_rank(), gradsync.launch().local_rank, gradsync.local_device())"
         rank_3 = {"RANK": "3", "LOCAL_RANK": "3", "WORLD_SIZE": "4"}
         self.assert_prints(run([sys.executable], program, CUDA_VISIBLE_DEVICES="", **rank_3), "3 3 cpu")
-        self.assert_prints(run([sys.executable], program, CUDA_VISIBLE_DEVICES="3", **rank_3), "0 3 ")
+        one_gpu = "import torch; torch.cuda.device_count = lambda: 1; " + program
+        self.assert_prints(run([sys.executable], one_gpu, **rank_3), "3 3 cuda:0")
         if "SIMULATED" in os.environ:
             program = "say(gradsync.local_device(), gradsync.init('cuda', rank=0, size=1).device)"
             self.assert_prints(run([sys.executable], program, PYTHONPATH=os.environ["SIMULATED"], **rank_3), "cuda:3 3")

@@ -1,15 +1,11 @@
 """What the launcher says about this process, and which GPU is its own."""
 
 import os
-import re
 import sys
 from typing import NamedTuple
 
 from . import _core
 from ._errors import UsageError
-
-# It is read on import, because a program may set the variable itself later, from its local rank.
-_GIVEN_ONE_GPU = re.fullmatch(r"\d+|(GPU|MIG)-[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")) is not None
 
 
 class Launch(NamedTuple):
@@ -46,13 +42,7 @@ def spawned_as() -> tuple[int, int | None] | None:
 
 
 def local_rank() -> int:
-    """This process's rank among those of its host that see the same GPUs, which makes it the index of its own.
-
-    That is the local rank from the launcher or `mp.spawn`, or 0 if the process was started with only one GPU in
-    `CUDA_VISIBLE_DEVICES`. To pick one process on each host, use `launch().local_rank`.
-    """
-    if _GIVEN_ONE_GPU:
-        return 0
+    """This process's rank within its host, from the launcher or `mp.spawn`. To choose a GPU, use `local_device`."""
     if (spawned := spawned_as()) and spawned[0] > 0:
         return spawned[0]
     said = launch_if_complete().local_rank
@@ -61,9 +51,11 @@ def local_rank() -> int:
 
 def local_device() -> str:
     """The name of this rank's GPU, such as "cuda:1", or "cpu" if it sees none. `init` and `torch.device` accept it."""
-    if spawned_as():
-        gpus = sys.modules["torch"].cuda.device_count()
-        index = local_rank() % gpus if gpus else None
+    if (torch := sys.modules.get("torch")) is not None:
+        # PyTorch may have CUDA where this build has none, or the reverse.
+        gpus, launched = torch.cuda.device_count(), launch_if_complete()
+        place = launched.rank if launched.local_rank is None and not spawned_as() else local_rank()
+        index = place % gpus if gpus else None
     else:
         index = _core.local_device()
     return "cpu" if index is None else f"cuda:{index}"
