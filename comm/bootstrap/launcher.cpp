@@ -5,6 +5,7 @@
 
 #include <charconv>
 #include <cstdlib>
+#include <fstream>
 #include <initializer_list>
 #include <limits>
 
@@ -39,11 +40,19 @@ std::optional<int> number_from(std::initializer_list<const char*> names, int lea
   return std::nullopt;
 }
 
+/// The shell of `srun --pty` has a task's variables, but what runs in it is no rank. The tasks of an srun that is
+/// started from that shell inherit SLURM_PTY_PORT, but not its terminal.
+bool in_slurm_shell() { return has_variable("SLURM_PTY_PORT") && std::ifstream("/dev/tty").is_open(); }
+
+std::optional<int> size_from_mpi() {
+  return number_from({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}, 1);
+}
+
 std::optional<Launch> from_slurm() {
   const auto rank = number_from({"SLURM_PROCID"});
-  // A batch script has a rank but no step. An interactive shell has both, although it is no rank of a program.
+  // A batch script has a rank but no step.
   const auto size = number_from({"SLURM_STEP_NUM_TASKS"}, 1);
-  if (!rank || !size || has_variable("SLURM_PTY_PORT")) return std::nullopt;
+  if (!rank || !size || in_slurm_shell()) return std::nullopt;
   const bool one_host = number_from({"SLURM_STEP_NUM_NODES"}) == 1;
   return Launch{"slurm", *rank, *size, number_from({"SLURM_LOCALID"}), one_host ? size : std::nullopt};
 }
@@ -64,9 +73,9 @@ bool can_start_own_mpi() {
 
 std::optional<Launch> from_mpi() {
   const auto rank = number_from({"OMPI_COMM_WORLD_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK", "PMIX_RANK", "PMI_ID"});
-  if (!rank || (!under_mpirun() && has_variable("SLURM_PTY_PORT"))) return std::nullopt;
+  if (!rank || (!under_mpirun() && in_slurm_shell())) return std::nullopt;
   const bool own = can_start_own_mpi();
-  const auto size = number_from({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}, 1);
+  const auto size = size_from_mpi();
   if (!own && (!size || !under_mpirun())) return std::nullopt;
   return Launch{
       own ? kOwnMpi : "another mpi", *rank, size.value_or(*rank + 1),
@@ -117,6 +126,8 @@ std::optional<std::string> read_variable(const char* name) {
   text.erase(text.find_last_not_of(kSpace) + 1).erase(0, text.find_first_not_of(kSpace));
   return text.empty() ? std::nullopt : std::optional(text);
 }
+
+bool size_is_a_guess(const Launch& launch) { return launch.launcher == kOwnMpi && !size_from_mpi(); }
 
 std::string first_slurm_host(const std::string& list) {
   std::string host;

@@ -24,6 +24,9 @@ struct StoreLocation {
 /// Throws `UsageError` if the variables name no store, or are malformed.
 StoreLocation find_store(const Launch& launch);
 
+/// Some of MPI's launchers tell the world size only to MPI.
+bool size_is_a_guess(const Launch& launch);
+
 /// Returns a variable's value without surrounding white space, or nothing if it is unset or empty.
 std::optional<std::string> read_variable(const char* name);
 

@@ -7,6 +7,7 @@
 
 #include "comm/base/hash.hpp"
 #include "comm/base/rank_tree.hpp"
+#include "comm/health/messages.hpp"
 #include "comm/health/verdict.hpp"
 
 namespace gradsync::detail {
@@ -39,12 +40,19 @@ std::string LinkChannel::await_data(int from, const Wait& wait) {
   std::vector<int> lost;
   const bool in_time = wait.until([&] {
     data = router_->take_data(id_, from);
-    if (!data) lost = router_->lost(id_);
-    return data || !lost.empty();
+    if (data) return true;
+    // At start-up there is no monitor yet to do this.
+    if (const auto report = router_->peek_failure(id_)) wait.failure().adopt(decode<Report>(*report));
+    wait.failure().check();
+    lost = router_->lost(id_);
+    return !lost.empty();
   });
   if (data) return *data;
   if (in_time) wait.fail(describe_loss(lost), lost);
-  wait.time_out(fmt::format("rank {} has not heard from rank {}", rank_, from));
+  // A rank that has children may only be waiting for them.
+  const bool is_leaf = RankTree(size_).children(from).empty();
+  wait.time_out(fmt::format("rank {} has not heard from rank {}", rank_, from),
+                is_leaf ? std::vector{from} : std::vector<int>());
 }
 
 // Each text travels as "<rank> <length> <text>".
@@ -57,8 +65,6 @@ std::vector<std::string> LinkChannel::allgather(const std::string& text, const W
     table = await_data(tree.ancestor(rank_), wait);
   }
   for (const int child : tree.children(rank_)) router_->send_data(id_, child, table);
-  // MPI moves a large message only inside its calls.
-  if (!wait.until([&] { return router_->flushed(); })) wait.time_out("a rank is not receiving");
 
   std::vector<std::string> texts(static_cast<std::size_t>(size_));
   std::istringstream entries(table);

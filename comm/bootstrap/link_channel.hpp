@@ -24,7 +24,7 @@ class LinkChannel final : public SideChannel {
   void announce(const Message& message) override;
   void answer(int to, const std::string& text) override { router_->send(id_, to, {Topic::answer, text}); }
   std::vector<Message> receive(std::span<const int> awaited) override;
-  void leave() override { router_->leave(id_); }
+  bool leave() override { return router_->leave(id_); }
   bool flushed() override { return router_->flushed(); }
   [[nodiscard]] Clock::duration period() const override { return std::chrono::milliseconds(20); }
   void before_closing(std::function<void()> action) override { router_->before_closing(id_, std::move(action)); }

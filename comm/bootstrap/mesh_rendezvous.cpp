@@ -10,6 +10,7 @@
 #include "comm/bootstrap/store_rendezvous.hpp"
 #include "comm/bootstrap/tcp/mesh.hpp"
 #include "comm/bootstrap/tcp/secret.hpp"
+#include "comm/health/messages.hpp"
 
 namespace gradsync::detail {
 namespace {
@@ -27,7 +28,12 @@ struct Card {
   }
 };
 
-void await_connection(tcp::Mesh& mesh, int peer, const tcp::Address& address, const Context& context) {
+void connect_to_parent(tcp::Mesh& mesh, const std::optional<std::string>& parents_card, const Context& context) {
+  if (!parents_card) return;
+  const int peer = RankTree(context.size).ancestor(context.rank);
+  const tcp::Address address = Card::parse(*parents_card).address;
+  mesh.set_address(peer, address);
+  mesh.connect(peer);
   const Wait wait = context.wait({"start-up"});
   std::optional<int> status;
   std::ignore = wait.until([&] { return (status = mesh.connect_status(peer)).has_value(); });
@@ -37,6 +43,17 @@ void await_connection(tcp::Mesh& mesh, int peer, const tcp::Address& address, co
                   "must name an interface on which the hosts reach each other",
                   context.rank, peer, address.text(), std::generic_category().message(status.value_or(ETIMEDOUT))),
       {peer});
+}
+
+void connect_to_neighbours(tcp::Mesh& mesh, const std::vector<std::string>& cards, const Context& context) {
+  for (int rank = 0; rank < context.size; ++rank) {
+    Card card = Card::parse(cards[static_cast<std::size_t>(rank)]);
+    if (card.on_device == context.device.is_host()) context.wait({"start-up"}).fail(kMixedDevices);
+    mesh.set_address(rank, std::move(card.address));
+  }
+  for (const int peer : neighbours_of(context.rank, context.size)) {
+    if (peer < context.rank) mesh.connect(peer);
+  }
 }
 
 }  // namespace
@@ -55,29 +72,17 @@ ConnectedRanks connect_ranks(const Store& store, const std::string& known_host, 
   auto owned = std::make_unique<tcp::Mesh>(interface.address, context.rank, context.size, secret);
   tcp::Mesh& mesh = *owned;
   auto channel = std::make_unique<LinkChannel>(std::move(owned), context.rank, context.size);
-  const Card own{{interface.address, mesh.port()}, !context.device.is_host()};
-  if (const auto theirs = pass_to_children(store, context, secret, own.text())) {
-    const int parent = RankTree(context.size).ancestor(context.rank);
-    const tcp::Address address = Card::parse(*theirs).address;
-    mesh.set_address(parent, address);
-    mesh.connect(parent);
-    await_connection(mesh, parent, address, context);
-  }
-
-  const Wait wait = context.wait({"start-up"});
-  std::vector<bool> on_device;
-  for (const std::string& text : channel->allgather(own.text(), wait)) {
-    const Card card = Card::parse(text);
-    mesh.set_address(static_cast<int>(on_device.size()), card.address);
-    on_device.push_back(card.on_device);
-  }
-  if (std::ranges::count(on_device, own.on_device) != context.size) {
-    // Every rank finds this, so none is lost to the others.
+  try {
+    const Card own{{interface.address, mesh.port()}, !context.device.is_host()};
+    context.or_fail([&] {
+      connect_to_parent(mesh, pass_to_children(store, context, secret, own.text()), context);
+      connect_to_neighbours(mesh, channel->allgather(own.text(), context.wait({"start-up"})), context);
+    });
+  } catch (const GroupError&) {
+    // No monitor exists yet. Without the goodbye, the ranks that are connected would report this one as dead.
+    channel->announce({SideChannel::Topic::failure, encode(context.failure->report())});
     channel->leave();
-    wait.fail(kMixedDevices);
-  }
-  for (const int peer : neighbours_of(context.rank, context.size)) {
-    if (peer < context.rank) mesh.connect(peer);
+    throw;
   }
   return {std::move(channel), interface};
 }

@@ -48,10 +48,12 @@ void Router::set_members(GroupId id, std::vector<int> members, std::optional<Gro
   group.members = std::move(members);
 }
 
-void Router::leave(GroupId id) {
+bool Router::leave(GroupId id) {
   const std::lock_guard lock(mutex_);
   groups_.at(id).left = true;
-  if (std::ranges::all_of(groups_, [](const auto& entry) { return entry.second.left; })) links_->say_goodbye();
+  const bool last = std::ranges::all_of(groups_, [](const auto& entry) { return entry.second.left; });
+  if (last) links_->say_goodbye();
+  return last;
 }
 
 void Router::close(GroupId id) {
@@ -126,6 +128,13 @@ std::optional<std::string> Router::take_data(GroupId id, int from) {
   std::string data = std::move(waiting.front());
   waiting.pop_front();
   return data;
+}
+
+std::optional<std::string> Router::peek_failure(GroupId id) {
+  const std::lock_guard lock(mutex_);
+  const std::vector<Message>& inbox = groups_.at(id).inbox;
+  const auto found = std::ranges::find(inbox, SideChannel::Topic::failure, &Message::topic);
+  return found == inbox.end() ? std::nullopt : std::optional(found->text);
 }
 
 std::vector<int> Router::lost(GroupId id) {

@@ -29,8 +29,8 @@ class Router {
   void open(GroupId id);
   /// `members` are ranks of the group `parent`, or of the links if there is none.
   void set_members(GroupId id, std::vector<int> members, std::optional<GroupId> parent);
-  /// Once this rank has left all its groups, the links say goodbye.
-  void leave(GroupId id);
+  /// Once this rank has left all its groups, the links say goodbye, and this returns true.
+  bool leave(GroupId id);
   void close(GroupId id);
   void before_closing(GroupId id, std::function<void()> action);
 
@@ -43,6 +43,8 @@ class Router {
   /// These two carry data of any size, which waits for `take_data` and never shows in `receive`.
   void send_data(GroupId id, int to, std::string_view data);
   std::optional<std::string> take_data(GroupId id, int from);
+  /// Returns the text of a failure that is waiting for `receive`.
+  std::optional<std::string> peek_failure(GroupId id);
   /// Returns the members that have been lost.
   std::vector<int> lost(GroupId id);
 

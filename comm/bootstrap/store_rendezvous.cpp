@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 constexpr std::string_view kGaveUp = "gave-up";
 constexpr const char* kReady = " ready ";
 constexpr const char* kAllHere = " all here ";
-/// This stands for the words of ranks that differ.
+/// Each rank passes up a word, such as its host's identity. A parent whose subtree has several passes up this one.
 constexpr const char* kMixedWords = "*";
 constexpr const char* kUnfinished = "not all ranks have finished the rendezvous";
 constexpr char kNonceEnd = '-';

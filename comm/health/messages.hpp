@@ -121,6 +121,12 @@ struct Answers {
   Question question{};
   std::vector<Group> groups{};
 
+  static Answers departure(int rank, Status status) {
+    Answers answers;
+    answers.groups.emplace_back().status = std::move(status);
+    answers.groups[0].ranks.push_back(rank);
+    return answers;
+  }
   [[nodiscard]] bool is_departure() const { return question.serial == 0; }
 };
 

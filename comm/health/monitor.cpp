@@ -17,7 +17,10 @@ class Monitor::Task final : public Diagnoser, public MonitorThread::Task, public
       : context_(context), channel_(std::move(channel)), protocol_(context, channel_.get()), thread_(thread.get()) {}
 
   void start() {
-    if (context_.size == 1) return channel_ ? channel_->leave() : void();
+    if (context_.size == 1) {
+      if (channel_) channel_->leave();
+      return;
+    }
     {
       const std::lock_guard lock(mutex_);
       thread_->add(shared_from_this());

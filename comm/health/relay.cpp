@@ -80,8 +80,10 @@ std::vector<int> Relay::awaited(Clock::time_point now) const {
 
 std::optional<Relay::Outgoing> Relay::due() const {
   if (!changed_ || groups_.empty()) return std::nullopt;
-  return Outgoing{RankTree(size_, question_.asker).ancestor(self_, question_.hops),
-                  {{question_.asker, question_.serial, question_.final}, groups_}};
+  Outgoing outgoing{.to = RankTree(size_, question_.asker).ancestor(self_, question_.hops)};
+  outgoing.answers.question = {question_.asker, question_.serial, question_.final};
+  outgoing.answers.groups = groups_;
+  return outgoing;
 }
 
 }  // namespace gradsync::detail

@@ -36,8 +36,9 @@ class SideChannel {
   virtual void answer(int to, const std::string& text) = 0;
   /// Returns new messages. It may omit answers from ranks not in `awaited`, and include answers to others' questions.
   virtual std::vector<Message> receive(std::span<const int> awaited) = 0;
-  /// Says that this rank is done with the group, so that the end of its process is no loss to it.
-  virtual void leave() {}
+  /// Says that this rank is done with the group, so that the end of its process is no loss to it. Returns false if
+  /// a related group goes on, and so will deliver what has been sent.
+  virtual bool leave() { return true; }
   /// Whether what was sent would still arrive if this process ended now.
   virtual bool flushed() = 0;
   /// How often `receive` should be called.

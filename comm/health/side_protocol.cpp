@@ -137,7 +137,7 @@ void SideProtocol::check_for_loss(bool verdict_wanted) {
 
 void SideProtocol::begin_inquiry(bool final) {
   inquiry_.begin(final);
-  for (const auto& [rank, status] : departed_) inquiry_.note_answers({.groups = {{status, {rank}}}}, Clock::now());
+  for (const auto& [rank, status] : departed_) inquiry_.note_answers(Answers::departure(rank, status), Clock::now());
 }
 
 void SideProtocol::send_question() {
@@ -226,13 +226,15 @@ void SideProtocol::flush() {
 
 void SideProtocol::leave() {
   try_channel([&] {
-    channel_->leave();
-    flush();
+    if (channel_->leave()) flush();
   });
 }
 
 void SideProtocol::announce_failure() {
-  try_channel([&] { channel_->announce({Topic::failure, encode(context_.failure->report())}); });
+  try_channel([&] {
+    channel_->announce({Topic::failure, encode(context_.failure->report())});
+    flush();
+  });
 }
 
 void SideProtocol::announce_departure() {
@@ -242,7 +244,7 @@ void SideProtocol::announce_departure() {
   try_channel([&] {
     Status status = context_.recorder->status();
     status.depart();
-    channel_->announce({Topic::departure, encode(Answers{.groups = {{std::move(status), {context_.rank}}}})});
+    channel_->announce({Topic::departure, encode(Answers::departure(context_.rank, std::move(status)))});
   });
 }
 

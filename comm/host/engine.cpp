@@ -53,6 +53,8 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
                       block_bytes_, tuning) {
   if (shm_ && one_host())
     shm_collectives_.emplace(*shm_, *allocations_, Allreduce::staging_bytes(transport_->hosts(), tuning));
+  // After a failure this object may be leaked on purpose, and it must not keep the monitor and its sockets alive.
+  context_.monitor = nullptr;
 #if GRADSYNC_HAS_CUDA
   if (!context_.device.is_host())
     staging_ = std::make_unique<DeviceStaging>(context_, make_device_bridge(context_, 2 * round_bytes_), block_bytes_);

@@ -75,6 +75,7 @@ bool ShardRelay::try_reduce_scatter(Shards& shards, std::span<const Buffer> outp
     return small;
   }
   // A rank that is alone on one of two hosts would send twice as much, because a host's sums go out in the wide type.
+  // The caller then falls back to the all-to-all.
   const bool widens = TwoLevels::sum_type(params, narrowed) != params.from;
   if (widens && relays_ == 1 && transport_.hosts().ranks.size() == 2) return false;
   for_each_chunk(shards, params.from, wait, [&](const Chunk& chunk) { reduce_chunk(chunk, params, narrowed, output); });

@@ -39,11 +39,11 @@ Launch find_place(const InitOptions& options) {
   if (options.rank && options.size) {
     if (*options.rank < 0 || *options.rank >= *options.size)
       reject("init: there is no rank {} in a group of {}", *options.rank, *options.size);
-    // The launcher's store is for the launcher's ranks.
     const Launch given{"variables", *options.rank, *options.size};
     // A script that spawns its ranks may set only WORLD_SIZE.
     const bool incomplete = read_variable("WORLD_SIZE") && !read_variable("RANK");
     const Launch launched = options.store.set || incomplete ? given : launch();
+    // If the launcher agrees, keep its name, by which torchrun's store and Slurm's address are found.
     return launched.size == given.size && launched.rank == given.rank && launched.launcher != kOwnMpi ? launched
                                                                                                       : given;
   }
@@ -125,6 +125,8 @@ ProcessGroup init(const InitOptions& options, const host::Tuning& tuning) {
 #if GRADSYNC_HAS_MPI
   if (starts_from_mpi(options, place)) return init_from_mpi(options, tuning);
 #endif
+  if (size_is_a_guess(place))
+    reject("init: this launcher tells the world size only to MPI, so a store needs `rank` and `size` too");
   if (const auto evidence = evidence_of_other_ranks(); evidence && place.size == 1 && !options.size) {
     reject(
         "init: {}, but the launcher's other variables are missing or describe a world of one, so each process would "

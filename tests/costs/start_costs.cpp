@@ -47,9 +47,10 @@ int main(int argc, char** argv) try {
   gradsync::init().barrier();
   static std::atomic<int> calls = 0;
   const gradsync::Store files = gradsync::directory_store(argv[1]);
-  const gradsync::ProcessGroup group =
-      gradsync::init({.store = {[=](const auto& key, const auto& value) { ++calls, files.set(key, value); },
-                                [=](const auto& key) { return ++calls, files.get(key); }}});
+  gradsync::InitOptions options;
+  options.store.set = [=](const auto& key, const auto& value) { ++calls, files.set(key, value); };
+  options.store.get = [=](const auto& key) { return ++calls, files.get(key); };
+  const gradsync::ProcessGroup group = gradsync::init(options);
   const int calls_at_start = calls;
   report(group, "store calls in init", calls_at_start);
   report(group, "TCP connections after an allreduce", count_connections());

@@ -80,7 +80,7 @@ void Mesh::greeted(EventLoop::Id id, std::string_view greeting) {
   Peer& other = peers_[static_cast<std::size_t>(peer)];
   other.sending = other.sending.value_or(id);
   other.connect_status = 0;
-  // The goodbye comes first, so that the peer never holds a welcome without it.
+  // The goodbye comes first, because a peer that had only the welcome when this process ends would report it as dead.
   if (leaving_) loop_.send(id, kGoodbye);
   loop_.send(id, kWelcome);
 }

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "comm/base/per_process.hpp"
+#include "comm/base/rank_tree.hpp"
 #include "comm/bootstrap/tcp/blocking_socket.hpp"
 
 namespace gradsync::detail::tcp {
@@ -142,7 +143,8 @@ class StoreClient {
   StoreClient(Address address, ServedBy server, Job job, Context context)
       : address_(std::move(address)), server_(server), job_(std::move(job)), context_(std::move(context)) {}
 
-  void connect(const Wait& wait) {
+  void connect() {
+    const Wait& wait = start_up_;
     // The job before this one may still be ending, so even a refusal is not final at first.
     constexpr auto kPatience = 5s;
     const auto began = Clock::now();
@@ -158,25 +160,46 @@ class StoreClient {
     }
   }
 
-  template <class Call>
-  auto use(Call call) {
+  void set(const std::string& key, const std::string& value) {
     const std::lock_guard lock(mutex_);
-    const Wait wait = context_.wait({"start-up"});
-    try {
-      return call(*connection_, wait.deadline());
-    } catch (const std::runtime_error& error) {
-      wait.fail(fmt::format("rank {} lost {} ({})", context_.rank, describe(), error.what()), server_rank());
-    }
+    use([&](auto deadline) { connection_->set(key, value, deadline); });
+    if (++writes_ == 1) first_write_ = {key, value};
+  }
+
+  std::optional<std::string> get(const std::string& key) {
+    const std::lock_guard lock(mutex_);
+    return use([&](auto deadline) { return connection_->get(key, deadline); });
   }
 
  private:
+  // A rank writes once to say that it is here, and again when it has been answered. Until then the server may be that
+  // of the previous program, whose rank 0 has not ended yet. So a rank that loses it connects again, and says so again.
+  template <class Call>
+  std::invoke_result_t<Call, Clock::time_point> use(Call call) {
+    for (bool reconnected = false;; reconnected = true) {
+      context_.failure->check();
+      const Wait wait = context_.wait({"start-up"});
+      try {
+        if (reconnected && writes_ == 1) connection_->set(first_write_.first, first_write_.second, wait.deadline());
+        return call(wait.deadline());
+      } catch (const std::runtime_error& error) {
+        if (reconnected || writes_ > 1 || server_ != ServedBy::rank_0 || context_.rank == 0)
+          wait.fail(fmt::format("rank {} lost {} ({})", context_.rank, describe(), error.what()), server_rank());
+      }
+      was_lost_ = true;
+      connect();
+    }
+  }
+
   [[nodiscard]] std::string describe() const {
     static constexpr std::array kOwners{"the store that rank 0 serves", "the launcher's store", "torchrun's store"};
     return fmt::format("{} at {}", kOwners.at(static_cast<std::size_t>(server_)), address_.text());
   }
 
+  /// Rank 0 may have timed out on this rank's parent, and ended before this rank could read that.
   [[nodiscard]] std::vector<int> server_rank() const {
-    return server_ == ServedBy::rank_0 ? std::vector{0} : std::vector<int>();
+    const bool may_have_given_up = was_lost_ && RankTree(context_.size).ancestor(context_.rank) != 0;
+    return server_ == ServedBy::rank_0 && !may_have_given_up ? std::vector{0} : std::vector<int>();
   }
 
   std::optional<Finding> try_to_connect(Clock::time_point deadline) {
@@ -207,8 +230,12 @@ class StoreClient {
   ServedBy server_;
   Job job_;
   Context context_;
+  Wait start_up_ = context_.wait({"start-up"});
   std::mutex mutex_;
   std::unique_ptr<StoreConnection> connection_;
+  int writes_ = 0;
+  std::pair<std::string, std::string> first_write_;
+  bool was_lost_ = false;
 };
 
 }  // namespace
@@ -216,17 +243,11 @@ class StoreClient {
 Store connect_to_store(const Address& address, ServedBy server, const Job& job, const Context& context) {
   const auto client = std::make_shared<StoreClient>(address, server, job, context);
   const Wait wait = context.wait({"start-up"});
-  // Only resolving a name can outlast the deadline.
-  if (!run_until(wait.deadline() + kGrace, [client, wait] { client->connect(wait); }))
+  // Resolving a name can block past the deadline, so this runs on a thread that can be abandoned.
+  if (!run_until(wait.deadline() + kGrace, [client] { client->connect(); }))
     wait.time_out_with({fmt::format("the name \"{}\" has not resolved", address.host)});
-  return {.set =
-              [client](const std::string& key, const std::string& value) {
-                client->use([&](StoreConnection& store, auto deadline) { store.set(key, value, deadline); });
-              },
-          .get =
-              [client](const std::string& key) {
-                return client->use([&](StoreConnection& store, auto deadline) { return store.get(key, deadline); });
-              }};
+  return {.set = [client](const std::string& key, const std::string& value) { client->set(key, value); },
+          .get = [client](const std::string& key) { return client->get(key); }};
 }
 
 bool answers_as_store(const Address& address) try {

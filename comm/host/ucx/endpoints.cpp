@@ -4,14 +4,21 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
 #include "comm/base/deadline.hpp"
+#include "comm/base/per_process.hpp"
 
 namespace gradsync::detail::ucx {
 namespace {
 
 using namespace std::chrono_literals;
+
+struct LiveEndpoints {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<Endpoints>> all;
+};
 
 Request started(ucs_status_ptr_t outcome, bool incoming) {
   if (UCS_PTR_IS_PTR(outcome)) return {outcome, UCS_INPROGRESS, incoming};
@@ -44,10 +51,44 @@ Endpoints::Endpoints(const tcp::Interface& interface, int ranks)
 }
 
 Endpoints::~Endpoints() {
+  stop_thread();
+  close_all();
+}
+
+void Endpoints::stop_thread() {
+  std::unique_lock lock(mutex_);
   stopping_ = true;
+  lock.unlock();
+  resumed_.notify_one();
   api().ucp_worker_signal(worker_.get());
   if (thread_.joinable()) thread_.join();
-  close_all();
+}
+
+// A program may call `exit` with a group that it never released, while a slower rank still needs its last message.
+void Endpoints::flush_at_exit() {
+  [[maybe_unused]] static const int registered = std::atexit([] {
+    const auto live = PerProcess<LiveEndpoints>::get();
+    if (!live) return;
+    const std::lock_guard lock(live->mutex);
+    for (const auto& known : live->all) {
+      if (const auto alive = known.lock()) alive->flush();
+    }
+  });
+  const auto live = PerProcess<LiveEndpoints>::get_or_make();
+  const std::lock_guard lock(live->mutex);
+  std::erase_if(live->all, [](const auto& known) { return known.expired(); });
+  live->all.push_back(weak_from_this());
+  live_endpoints_ = live;
+}
+
+void Endpoints::flush() {
+  stop_thread();
+  std::unique_lock lock(mutex_);
+  if (abandoned_) return;
+  const ucp_request_param_t params{};
+  Request flushing = started(api().ucp_worker_flush_nbx(worker_.get(), &params), false);
+  lock.unlock();
+  if (!poll_until(Clock::now() + 1s, [&] { return test({&flushing, 1}); })) abandon({&flushing, 1});
 }
 
 void Endpoints::close_all() {
@@ -71,6 +112,7 @@ void Endpoints::close_all() {
 void Endpoints::connect(std::vector<std::string> addresses) {
   addresses_ = std::move(addresses);
   thread_ = std::thread([this] { run_in_background(); });
+  flush_at_exit();
 }
 
 void Endpoints::progress() {
@@ -86,11 +128,12 @@ void Endpoints::run_in_background() {
       continue;
     }
     std::unique_lock lock(mutex_);
-    const bool paused = abandoned_;
-    if (!paused) progress();
-    if (!paused && api().ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY) continue;
+    resumed_.wait(lock, [&] { return !abandoned_ || stopping_; });
+    if (stopping_) return;
+    progress();
+    if (api().ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY) continue;
     lock.unlock();
-    if (!stopping_) poll_descriptor(paused ? -1 : event_descriptor_, paused ? 20ms : 100ms);
+    poll_descriptor(event_descriptor_, 100ms);
   }
 }
 
@@ -103,7 +146,7 @@ Request Endpoints::send(const void* data, std::size_t size_bytes, int peer, std:
         UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
     params.address = reinterpret_cast<const ucp_address_t*>(addresses_[static_cast<std::size_t>(peer)].data());
     params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
-    // The error shows in the requests too, and without one it only means that the peer has finished.
+    // Pending sends report the error themselves. If there are none, it only means that the peer has finished.
     params.err_handler.cb = [](void*, ucp_ep_h, ucs_status_t) {};
     if (const ucs_status_t status = api().ucp_ep_create(worker_.get(), &params, &endpoint); status != UCS_OK)
       return {nullptr, status};
@@ -138,7 +181,7 @@ bool Endpoints::test(std::span<Request> requests) {
   const auto failed = [](const Request& request) { return request.handle == nullptr && request.status != UCS_OK; };
   if (std::ranges::any_of(requests, failed)) return true;
   if (std::ranges::any_of(requests, &Request::handle)) return false;
-  abandoned_ = false;
+  if (std::exchange(abandoned_, false)) resumed_.notify_one();
   return true;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <mutex>
 #include <span>
 #include <string>
@@ -26,7 +27,7 @@ struct Request {
 ///
 /// UCX makes progress only inside its calls, and may still owe a peer an acknowledgement, or the end of a message, when
 /// all of this rank's requests are complete. So a thread makes those calls whenever no one else has for a moment.
-class Endpoints {
+class Endpoints : public std::enable_shared_from_this<Endpoints> {
  public:
   Endpoints(const tcp::Interface& interface, int ranks);
   /// Delivers what has been sent, for a bounded time, and closes the connections.
@@ -35,7 +36,7 @@ class Endpoints {
   Endpoints& operator=(const Endpoints&) = delete;
 
   [[nodiscard]] const std::string& address() const { return address_; }
-  /// Takes every rank's `address`, and starts the thread.
+  /// Takes every rank's `address`, and starts the thread. What has been sent is delivered even if the process exits.
   void connect(std::vector<std::string> addresses);
 
   Request send(const void* data, std::size_t size_bytes, int peer, std::uint64_t tag);
@@ -51,6 +52,9 @@ class Endpoints {
   static void poll_request(Request& request);
   void progress();
   void run_in_background();
+  void stop_thread();
+  void flush_at_exit();
+  void flush();
   void close_all();
 
   OwnedContext context_;
@@ -63,6 +67,8 @@ class Endpoints {
   std::vector<ucp_ep_h> endpoints_;
   /// Whether messages were abandoned since the last that succeeded. Progress could then touch memory that is gone.
   bool abandoned_ = false;
+  std::condition_variable resumed_;
+  std::shared_ptr<void> live_endpoints_;
   std::atomic<bool> used_ = false;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;

@@ -18,7 +18,7 @@ struct Launch {
   /// "slurm", "another mpi", "variables" and, if no launcher started this process, "none".
   std::string launcher = "none";
   int rank = 0;                     ///< This process's rank.
-  int size = 1;                     ///< The world size.
+  int size = 1;                     ///< The world size, or `rank` + 1 if the launcher tells it only to MPI.
   std::optional<int> local_rank{};  ///< This process's rank within its host, if the launcher says.
   std::optional<int> local_size{};  ///< The number of ranks on this host, if the launcher says.
 };
@@ -35,7 +35,7 @@ struct InitOptions {
   /// Where this rank's gradients lie. A CUDA device, such as `local_device()`, gives an NCCL group, and the host gives
   /// a group for host memory. All ranks must choose the same kind.
   Device device{};
-  /// The limit of each wait: the rendezvous, each operation from when it is next in line, and shutdown.
+  /// The limit of each wait: the rendezvous, each operation from when it is next in line, and the group's shutdown.
   std::chrono::milliseconds timeout = kDefaultTimeout;
   Diagnostics diagnostics{};  ///< Controls logging, extra checks and flight records.
 

@@ -1,6 +1,8 @@
 #include "comm/bootstrap/launcher.hpp"
 
+#include <fcntl.h>
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include "tests/support/throws.hpp"
 #include "tests/support/variables.hpp"
@@ -50,7 +52,19 @@ TEST(Launchers, TheInnerOfTwoWins) {
   EXPECT_EQ(launch_under(srun + "PMIX_RANK=2 PMI_RANK=2 PMI_SIZE=3 " + torchrun), "torchrun 1/2 1");
   EXPECT_EQ(launch_under(srun + other_mpi), "another mpi 3/4 1");
   EXPECT_EQ(launch_under(srun + "RANK=9 WORLD_SIZE=12"), "variables 9/12 -1");
-  EXPECT_EQ(launch_under(srun + "SLURM_PTY_PORT=1 RANK=1 WORLD_SIZE=2"), "variables 1/2 -1");
+}
+
+TEST(Launchers, AnInteractiveShellIsNoRankButTheTasksThatItStartsAre) {
+  const auto exit_with_size = [](bool has_terminal) {
+    setsid();
+    // The first terminal that the leader of a session opens becomes its own.
+    const int master = posix_openpt(O_RDWR | O_NOCTTY);
+    if (has_terminal && (unlockpt(master) != 0 || open(ptsname(master), O_RDWR) < 0)) _exit(0);
+    _exit(launch().size);
+  };
+  const Variables variables(srun + "SLURM_PTY_PORT=1");
+  EXPECT_EXIT(exit_with_size(true), testing::ExitedWithCode(1), "");
+  EXPECT_EXIT(exit_with_size(false), testing::ExitedWithCode(3), "");
 }
 
 #if GRADSYNC_HAS_MPI
@@ -61,6 +75,11 @@ TEST(Launchers, TheBuildsOwnMpiWinsUnlessItHasStartedALauncher) {
   EXPECT_EQ(launch_under("RANK=worker WORLD_SIZE=many " + own_mpi), "mpi 3/4 1");
   EXPECT_EQ(launch_under(srun + own_mpi), "mpi 3/4 1");
   EXPECT_EQ(launch_under(own_mpi + torchrun + "WORLD_SIZE=32"), "torchrun 1/32 1");
+}
+
+TEST(Launchers, RankZeroOfAnUnknownWorldSizeDoesNotRunAlone) {
+  const Variables variables("PMIX_RANK=0 PMI_ID=0 GRADSYNC_STORE=/nowhere");
+  EXPECT_TRUE(throws<UsageError>([] { init(); }, {"only to MPI"}));
 }
 #endif
 

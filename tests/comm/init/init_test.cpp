@@ -65,6 +65,8 @@ TEST_F(Init, AloneItOpensNothing) {
 
 TEST_F(Init, UcxLeavesSignalsMemoryCallsAndTheEnvironmentAlone) {
   if (GRADSYNC_MPI_IS_MPICH != 0) GTEST_SKIP() << "MPICH may have loaded UCX itself";
+  // Under nohup it is ignored.
+  std::ignore = std::signal(SIGHUP, SIG_DFL);
   const Store store = memory_store();
   on_threads(2, [&](int rank) { EXPECT_EQ(sum_of_ranks(join(rank, 2, 60s, store)), 1); });
   for (const int number : {SIGHUP, SIGILL}) EXPECT_EQ(std::signal(number, SIG_DFL), SIG_DFL);
@@ -97,6 +99,31 @@ TEST_F(Init, ASecondJobOnThePortIsToldSo) {
   const Variables variables(meeting_at(first_job.port()));
   EXPECT_TRUE(throws<GroupError>([] { join(0, 2); }, {"in use by another job", "MASTER_PORT"}));
   EXPECT_TRUE(throws<GroupError>([] { join(1, 2, 1s); }, {"another job is using that port"}));
+}
+
+TEST_F(Init, ARankThatMeetsThePreviousProgramsStoreWaitsForTheNext) {
+  std::optional<StoreServer> previous(StoreServerOptions{.host = own_address(), .size = 2, .token = "token"});
+  const Variables variables(meeting_at(previous->port()) + " GRADSYNC_TOKEN=token");
+  on_threads(2, [&](int rank) {
+    if (rank == 0) {
+      std::this_thread::sleep_for(200ms);
+      previous.reset();
+    }
+    EXPECT_EQ(sum_of_ranks(join(rank, 2)), 1);
+  });
+}
+
+TEST_F(Init, ARankThatFailsAfterTheRendezvousDoesNotMakeRankZeroLookDead) {
+  const Store store = memory_store();
+  const auto without_addresses = [store](const std::string& key) {
+    return key.starts_with("gradsync-text") ? throw std::runtime_error("broken") : store.get(key);
+  };
+  on_threads(3, [&](int rank) {
+    const auto start = [&] {
+      join(rank, 3, rank == 0 ? 2s : 60s, rank == 2 ? Store{store.set, without_addresses} : store);
+    };
+    EXPECT_TRUE(blames({2}, start));
+  });
 }
 
 TEST_F(Init, AnotherProgramOnThePortIsNotMistakenForTheStore) {

@@ -167,13 +167,15 @@ void run(const Settings& settings) {
 
   if (gradsync::launch().size > 1) throw std::runtime_error("--threads makes its own ranks, so it needs no launcher");
   const int size = *settings.threads;
-  const gradsync::Store store = gradsync::memory_store();
+  gradsync::InitOptions options;
+  options.size = size;
+  options.store = gradsync::memory_store();
   std::vector<std::future<void>> ranks;
   ranks.reserve(static_cast<std::size_t>(size));
   for (int rank = 0; rank < size; ++rank) {
-    ranks.push_back(std::async(std::launch::async, [&, rank] {
-      train(gradsync::init({.rank = rank, .size = size, .store = store}), settings, training, test);
-    }));
+    options.rank = rank;
+    ranks.push_back(
+        std::async(std::launch::async, [&, options] { train(gradsync::init(options), settings, training, test); }));
   }
   for (std::future<void>& rank : ranks) rank.get();
 }
