@@ -177,12 +177,12 @@ class StoreClient {
   template <class Call>
   std::invoke_result_t<Call, Clock::time_point> use(Call call) {
     for (bool reconnected = false;; reconnected = true) {
-      context_.failure->check();
       const Wait wait = context_.wait({"start-up"});
       try {
         if (reconnected && writes_ == 1) connection_->set(first_write_.first, first_write_.second, wait.deadline());
         return call(wait.deadline());
       } catch (const std::runtime_error& error) {
+        context_.failure->check();
         if (reconnected || writes_ > 1 || server_ != ServedBy::rank_0 || context_.rank == 0)
           wait.fail(fmt::format("rank {} lost {} ({})", context_.rank, describe(), error.what()), server_rank());
       }

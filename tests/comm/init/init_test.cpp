@@ -90,7 +90,7 @@ TEST_F(Init, RankZeroServesTheStoreForOneGroupAfterAnother) {
 TEST_F(Init, AMissingRankIsNamedAndARetryWorks) {
   const Variables variables(meeting_at(free_port()));
   EXPECT_TRUE(blames<TimeoutError>({0}, [] { join(1, 3, 100ms); }, {"nothing listens there"}));
-  on_threads(2, [](int rank) { EXPECT_TRUE(blames<TimeoutError>({2}, [&] { join(rank, 3, rank == 0 ? 2s : 60s); })); });
+  on_threads(2, [](int rank) { EXPECT_TRUE(blames<TimeoutError>({2}, [&] { join(rank, 3, rank == 0 ? 2s : 1h); })); });
   on_threads(3, [](int rank) { EXPECT_EQ(sum_of_ranks(join(rank, 3)), 3); });
 }
 
@@ -120,7 +120,7 @@ TEST_F(Init, ARankThatFailsAfterTheRendezvousDoesNotMakeRankZeroLookDead) {
   };
   on_threads(3, [&](int rank) {
     const auto start = [&] {
-      join(rank, 3, rank == 0 ? 2s : 60s, rank == 2 ? Store{store.set, without_addresses} : store);
+      join(rank, 3, rank == 0 ? 2s : 1h, rank == 2 ? Store{store.set, without_addresses} : store);
     };
     EXPECT_TRUE(blames({2}, start));
   });
