@@ -73,7 +73,9 @@ void MonitorThread::run(State& state) {
       if (wanted > Clock::duration::zero()) pause = std::min(pause, wanted);
       return wanted == Clock::duration::zero();
     });
-    wake_at = Clock::now() + pause;
+    // Hundreds of groups are polled less often, so that they take about as much of a core as a hundred do.
+    const Clock::duration for_all = std::ssize(tasks) * std::chrono::microseconds(200);
+    wake_at = Clock::now() + std::max(pause, std::min<Clock::duration>(for_all, std::chrono::milliseconds(250)));
   }
 }
 
