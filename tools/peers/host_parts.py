@@ -86,7 +86,7 @@ def ucx(h: Harness) -> None:
 
     densenet, resnet = TRACES / "densenet121.jsonl", TRACES / "resnet50.jsonl"
     for place, launcher, address, steps in (
-        ("one host", mpirun(2, "--bind-to", "none"), "127.0.0.1", 201),
+        ("one host", mpirun(2, "--bind-to", "none"), "127.0.0.1", 25),
         ("1gbit", [PEERS / "two_hosts", "1gbit", 1], "10.0.0.1", 5),
         ("no limit", [PEERS / "two_hosts", "none", 1], "10.0.0.1", 15),
     ):
