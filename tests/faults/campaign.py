@@ -28,7 +28,7 @@ RANK_FAULTS = ["killed", "stopped", "slow", "asleep", "throwing", "leaving", "ex
 # All ranks must finish normally after these faults.
 HARMLESS = ["slow", "job suspended"]
 NCCL_FAULTS = ["NCCL rejection", "NCCL error", "NCCL silence"]
-# "-hosts" treats the ranks as two hosts. "nccl" keeps a store as its side channel, and the last three start with `init`.
+# "-hosts" treats the ranks as two hosts. "nccl" has a store as its side channel. The last three start with `init`.
 BACKENDS = ["mpi", "mpi-hosts", "nccl", "nccl-init", "ucx", "ucx-hosts"]
 
 Scenario = dict[str, Any]

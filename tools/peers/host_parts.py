@@ -85,11 +85,12 @@ def ucx(h: Harness) -> None:
         return float(run([*launcher, "env", f"MASTER_ADDR={address}", *replay])["step_ms"])
 
     densenet, resnet = TRACES / "densenet121.jsonl", TRACES / "resnet50.jsonl"
-    for place, launcher, address, steps in (
+    places: list[tuple[str, Command, str, int]] = [
         ("one host", mpirun(2, "--bind-to", "none"), "127.0.0.1", 25),
         ("1gbit", [PEERS / "two_hosts", "1gbit", 1], "10.0.0.1", 5),
         ("no limit", [PEERS / "two_hosts", "none", 1], "10.0.0.1", 15),
-    ):
+    ]
+    for place, launcher, address, steps in places:
         for trace in (densenet, resnet):
             over = partial(step, launcher, address, trace, steps)
             ratio, times = h.ratio(partial(over, "ucx"), partial(over, "mpi"))
