@@ -3,7 +3,10 @@
 // Python package can check before they start MPI.
 #pragma once
 
+#include <unistd.h>
+
 #include <cstdlib>
+#include <fstream>
 #include <initializer_list>
 #include <optional>
 #include <string>
@@ -19,6 +22,13 @@ inline long number_in_environment(const char* name) {
   return value == nullptr ? 0 : std::strtol(value, nullptr, 10);
 }
 
+/// Whether this is a command in the interactive shell of `srun --pty`, which has a task's variables but is no rank.
+/// Such a shell gives each command a process group. The tasks of an srun in it inherit SLURM_PTY_PORT, but not the
+/// terminal.
+inline bool in_slurm_shell() {
+  return std::getenv("SLURM_PTY_PORT") != nullptr && getpgrp() != getsid(0) && std::ifstream("/dev/tty").is_open();
+}
+
 /// Returns text such as "WORLD_SIZE is 2" if a launcher has started this process as one of several.
 inline std::optional<std::string> evidence_of_other_ranks() {
   const auto first_above = [](long most, std::initializer_list<const char*> names) -> std::optional<std::string> {
@@ -27,6 +37,8 @@ inline std::optional<std::string> evidence_of_other_ranks() {
     }
     return std::nullopt;
   };
+  if (in_slurm_shell())
+    return first_above(1, {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"});
   // SLURM_NTASKS is ignored because a batch script has it too, and RANK because other programs use that name.
   const auto size = first_above(1, {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE",
                                     "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"});

@@ -3,9 +3,9 @@
 // and `launch` decides which of them started this process.
 #include "comm/bootstrap/launcher.hpp"
 
+#include <algorithm>
 #include <charconv>
 #include <cstdlib>
-#include <fstream>
 #include <initializer_list>
 #include <limits>
 
@@ -39,10 +39,6 @@ std::optional<int> number_from(std::initializer_list<const char*> names, int lea
   }
   return std::nullopt;
 }
-
-/// The shell of `srun --pty` has a task's variables, but what runs in it is no rank. The tasks of an srun that is
-/// started from that shell inherit SLURM_PTY_PORT, but not its terminal.
-bool in_slurm_shell() { return has_variable("SLURM_PTY_PORT") && std::ifstream("/dev/tty").is_open(); }
 
 std::optional<int> size_from_mpi() {
   return number_from({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}, 1);
@@ -109,12 +105,22 @@ bool variables_win_over(const Launch& outer) {
   return from_launcher || (size > outer.size && has_variable("RANK"));
 }
 
+std::string without_brackets(const std::string& host) {
+  return host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
+}
+
+std::string master_host() {
+  const std::string host = read_variable("MASTER_ADDR").value_or("");
+  if (std::ranges::count(host, ':') == 1)
+    reject("MASTER_ADDR is \"{}\", but must be a host alone; the port belongs in MASTER_PORT", host);
+  return without_brackets(host);
+}
+
 tcp::Address parse_address(const std::string& text) {
   const std::size_t colon = text.rfind(':');
   if (colon == std::string::npos || colon == 0) reject("GRADSYNC_STORE is \"tcp://{}\", but needs HOST:PORT", text);
-  std::string host = text.substr(0, colon);
-  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-  return {host, parse_number("the port in GRADSYNC_STORE", text.substr(colon + 1), 1, 65535)};
+  return {without_brackets(text.substr(0, colon)),
+          parse_number("the port in GRADSYNC_STORE", text.substr(colon + 1), 1, 65535)};
 }
 
 }  // namespace
@@ -158,7 +164,11 @@ StoreLocation find_store(const Launch& launch) {
     return found;
   }
 
-  found.address = {read_variable("MASTER_ADDR").value_or(""), kDefaultPort};
+  if (!agent && read_variable("TORCHELASTIC_USE_AGENT_STORE") == "True" && launch.launcher != "variables") {
+    reject("init: torchrun has started a job of its own inside each of {} tasks; give it --nnodes, or leave it out",
+           launch.size);
+  }
+  found.address = {master_host(), kDefaultPort};
   if (agent) found.server = tcp::ServedBy::torchrun;
   if (launch.launcher == "slurm") {
     found.job.name = read_variable("SLURM_JOB_ID").value_or("") + "." + read_variable("SLURM_STEP_ID").value_or("");

@@ -65,10 +65,11 @@ class SideProtocol {
   Clock::duration stall_threshold_;
   bool warned_ = false;
   bool channel_works_ = true;
+  bool gathering_ = false;
+  bool departure_announced_ = false;
 
   Inquiry inquiry_;
   Relay relay_;
-  bool gathering_ = false;
   std::optional<Clock::time_point> others_asked_at_;
   std::optional<Clock::time_point> others_asked_final_at_;
   std::optional<Clock::time_point> verdict_wanted_since_;
@@ -80,7 +81,6 @@ class SideProtocol {
   enum class Stall : std::uint8_t { none, asking, handled } stall_ = Stall::none;
 
   std::map<int, Status> departed_;
-  bool departure_announced_ = false;
   std::set<int> lost_;
   Clock::time_point first_lost_at_;
 

@@ -2,8 +2,10 @@
 
 #include <fcntl.h>
 #include <gtest/gtest.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
+#include "comm/bootstrap/launch_environment.hpp"
 #include "tests/support/throws.hpp"
 #include "tests/support/variables.hpp"
 
@@ -55,16 +57,19 @@ TEST(Launchers, TheInnerOfTwoWins) {
 }
 
 TEST(Launchers, AnInteractiveShellIsNoRankButTheTasksThatItStartsAre) {
-  const auto exit_with_size = [](bool has_terminal) {
+  const auto exit_with_size = [](bool has_terminal, bool is_command) {
     setsid();
     // The first terminal that the leader of a session opens becomes its own.
     const int master = posix_openpt(O_RDWR | O_NOCTTY);
     if (has_terminal && (unlockpt(master) != 0 || open(ptsname(master), O_RDWR) < 0)) _exit(0);
-    _exit(launch().size);
+    if (int status = 0; is_command && fork() != 0) _exit(wait(&status) > 0 ? WEXITSTATUS(status) : 0);
+    setpgid(0, 0);
+    _exit(detail::evidence_of_other_ranks() ? launch().size : 1);
   };
   const Variables variables(srun + "SLURM_PTY_PORT=1");
-  EXPECT_EXIT(exit_with_size(true), testing::ExitedWithCode(1), "");
-  EXPECT_EXIT(exit_with_size(false), testing::ExitedWithCode(3), "");
+  EXPECT_EXIT(exit_with_size(true, true), testing::ExitedWithCode(1), "");
+  EXPECT_EXIT(exit_with_size(true, false), testing::ExitedWithCode(3), "") << "srun --pty ./train";
+  EXPECT_EXIT(exit_with_size(false, true), testing::ExitedWithCode(3), "");
 }
 
 #if GRADSYNC_HAS_MPI
@@ -92,6 +97,9 @@ TEST(Launchers, BadVariablesAreNamed) {
   EXPECT_TRUE(throws<UsageError>([] { store_under(torchrun + "MASTER_PORT=70000"); }, {"MASTER_PORT", "65535"}));
   EXPECT_TRUE(throws<UsageError>([] { store_under(srun + "GRADSYNC_STORE=tcp://head"); }, {"HOST:PORT"}));
   EXPECT_TRUE(throws<UsageError>([] { store_under(srun + "GRADSYNC_STORE=redis://a:1"); }, {"or a directory"}));
+  EXPECT_TRUE(throws<UsageError>([] { store_under(srun + "MASTER_ADDR=head:80"); }, {"belongs in MASTER_PORT"}));
+  const std::string nested = srun + torchrun + "RANK=0 WORLD_SIZE=1 TORCHELASTIC_USE_AGENT_STORE=True";
+  EXPECT_TRUE(throws<UsageError>([&] { store_under(nested); }, {"give it --nnodes"}));
   const Variables alone("SLURM_PROCID=1");
   EXPECT_TRUE(throws<UsageError>([] { init(); }, {"SLURM_PROCID is 1", "alone"}));
 }
@@ -110,6 +118,7 @@ TEST(Launchers, TheStoreIsFound) {
   EXPECT_EQ(store_under(torchrun + "TORCHELASTIC_USE_AGENT_STORE=True").server, ServedBy::torchrun);
   EXPECT_EQ(store_under(srun + "GRADSYNC_STORE=/shared/job").directory, "/shared/job");
   EXPECT_EQ(store_under(srun + "GRADSYNC_STORE=tcp://[::1]:99").address.host, "::1");
+  EXPECT_EQ(store_under(srun + "MASTER_ADDR=[::1]").address.host, "::1");
   EXPECT_EQ(store_under(srun).address.host, "gpu07");
   EXPECT_EQ(store_under(srun + "SLURM_STEP_NUM_NODES=1").address.host, "127.0.0.1");
   EXPECT_NE(store_under(srun + "SLURM_STEP_ID=0").address.port, store_under(srun + "SLURM_STEP_ID=1").address.port);

@@ -29,6 +29,11 @@ class Starting(CommandTest):
         ranks = [path.read_text().split("\0")[:-1] for path in sorted(folder.iterdir())]
         return [dict(entry.split("=", 1) for entry in entries) for entries in ranks]
 
+    def test_a_job_of_its_own_inside_another_launchers_gets_a_warning(self):
+        result = gradsync("run", "--standalone", "-n", 1, "true", env={"SLURM_STEP_NUM_TASKS": "2"})
+        self.assertEqual(result.returncode, 0)
+        self.assertIn("without --nnodes", result.stderr)
+
     def test_the_variables_on_one_host(self):
         outer = dict.fromkeys(
             ["OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID", "TORCHELASTIC_USE_AGENT_STORE"], "7"

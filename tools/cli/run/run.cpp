@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "comm/bootstrap/launch_environment.hpp"
 #include "tools/cli/common/exit_status.hpp"
 
 namespace gradsync::cli {
@@ -15,6 +16,9 @@ int run_job(const RunOptions& options) {
     print_diagnostic(fmt::format("rank {} {}, so the job ends", rank, how));
     return failure.signal == 0 ? failure.status : 128 + failure.signal;
   };
+  if (const auto outer = detail::evidence_of_other_ranks(); outer && options.layout.hosts == 1) {
+    print_diagnostic(fmt::format("warning: {}, but without --nnodes these ranks form a job of their own", *outer));
+  }
   const HostJob job(options.layout);
   return Supervisor::run(job.ranks({.command = options.command}), {.on_failure = report, .grace = options.grace});
 }
