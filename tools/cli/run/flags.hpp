@@ -23,7 +23,7 @@ inline void add_run(CLI::App& app, RunOptions& options) {
   add_number(run, "--master-port,--master_port", 1, 65534,
              "MASTER_PORT; the store is on the next [free ports, or 29500 with several hosts]",
              [&](int value) { layout.master_port = value; });
-  run.add_flag("--standalone", "Has no effect, because one host is the default");
+  run.add_flag("--standalone")->description("Has no effect, because one host is the default");
   add_number(run, "--grace", 0.0, 1e6, "The time that ranks get to end before SIGKILL [5]", [&](double value) {
     options.grace = std::chrono::milliseconds(std::llround(value * 1e3));
   })->type_name("SECONDS");
