@@ -177,8 +177,8 @@ TEST_P(InGraphs, MpiRejectsCapture) {
   Backward backward(group(), machine(), parameters_of({4}));
   warm_up(backward);
   const CapturedGraph graph(stream(), [&] {
-    EXPECT_TRUE(throws<UsageError>([&] { backward->begin(); }, {"CUDA graph", "MPI"}));
-    EXPECT_TRUE(throws<UsageError>([&] { group().allreduce(backward.gradient(0)); }, {"CUDA graph", "MPI"}));
+    EXPECT_TRUE(throws<UsageError>([&] { backward->begin(); }, {"CUDA graph", "host"}));
+    EXPECT_TRUE(throws<UsageError>([&] { group().allreduce(backward.gradient(0)); }, {"CUDA graph", "host"}));
   });
   EXPECT_TRUE(backward.holds(backward.pass(2), 0, 2));
 }
