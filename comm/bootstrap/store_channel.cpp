@@ -109,7 +109,7 @@ class StoreChannel final : public SideChannel {
 
 std::unique_ptr<SideChannel> make_store_channel(Store store, std::string prefix, int rank, int size) {
   // A larger group polls less often, to limit the load on the store.
-  auto news = std::make_shared<News>(News{prefix + "-news", std::min<Clock::duration>(110ms + (size * 100us), 250ms)});
+  auto news = std::make_shared<News>(News{prefix + "-news", std::min<Clock::duration>(130ms + (size * 100us), 250ms)});
   return std::make_unique<StoreChannel>(std::move(store), std::move(prefix), std::move(news), rank);
 }
 

@@ -82,7 +82,7 @@ class Rendezvous {
   }
 
  private:
-  static constexpr auto kLongestPause = 200ms;
+  static constexpr auto kLongestPause = 300ms;
 
   [[nodiscard]] std::string hello(int rank) const { return store_.get(hello_key(rank)).value_or(""); }
 
@@ -102,7 +102,7 @@ class Rendezvous {
     bool first = true;
     return wait_.until([&] {
       if (!std::exchange(first, false))
-        std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - began) / 2, 1ms, kLongestPause));
+        std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - began) / 2, 2ms, kLongestPause));
       return ready();
     });
   }
