@@ -116,8 +116,10 @@ if has_mpi
     suite = executable('suite' + name, name == '' ? [] : 'reducer/step/quiet_device_suite.cpp',
       link_whole: suites, link_with: [harness, support], dependencies: [device, rapidcheck], override_options: quick)
     gpu_check_programs += suite
-    # suite-sim skips the host setups, which `suite` covers. A sanitizer build runs only suite-sim, so it skips nothing.
-    filter = name == '' or get_option('b_sanitize') != 'none' ? [] : '--gtest_filter=*/nccl*:*/mpi_device'
+    # suite-sim skips the host setups, which `suite` covers. A sanitizer build runs only suite-sim, so it skips only
+    # one of UCX's two.
+    filter = name == '' ? [] : '--gtest_filter=*/nccl*:*/mpi_device'
+    filter = get_option('b_sanitize') != 'none' ? '--gtest_filter=-*/ucx_two_hosts' : filter
     foreach ranks : ['1', '2', '3', '4']
       # UCX differs from MPI only below the algorithms, so two world sizes cover it.
       own_filter = name == '' and ranks in ['2', '4'] ? '--gtest_filter=-*/ucx*' : filter
