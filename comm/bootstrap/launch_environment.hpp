@@ -3,10 +3,10 @@
 // Python package can check before they start MPI.
 #pragma once
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cstdlib>
-#include <fstream>
 #include <initializer_list>
 #include <optional>
 #include <string>
@@ -24,9 +24,15 @@ inline long number_in_environment(const char* name) {
 
 /// Whether this is a command in the interactive shell of `srun --pty`, which has a task's variables but is no rank.
 /// Such a shell gives each command a process group. The tasks of an srun in it inherit SLURM_PTY_PORT, but not the
-/// terminal.
+/// terminal. `timeout` in a task's script makes a process group too, but does not put it in the foreground, so where
+/// there are other tasks only the foreground counts.
 inline bool in_slurm_shell() {
-  return std::getenv("SLURM_PTY_PORT") != nullptr && getpgrp() != getsid(0) && std::ifstream("/dev/tty").is_open();
+  if (std::getenv("SLURM_PTY_PORT") == nullptr || getpgrp() == getsid(0)) return false;
+  const int terminal = open("/dev/tty", O_RDONLY | O_CLOEXEC);
+  if (terminal < 0) return false;
+  const bool in_foreground = tcgetpgrp(terminal) == getpgrp();
+  close(terminal);
+  return in_foreground || number_in_environment("SLURM_STEP_NUM_TASKS") <= 1;
 }
 
 /// Returns text such as "WORLD_SIZE is 2" if a launcher has started this process as one of several.

@@ -5,6 +5,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
+
 #include "comm/bootstrap/launch_environment.hpp"
 #include "tests/support/throws.hpp"
 #include "tests/support/variables.hpp"
@@ -57,18 +59,22 @@ TEST(Launchers, TheInnerOfTwoWins) {
 }
 
 TEST(Launchers, AnInteractiveShellIsNoRankButTheTasksThatItStartsAre) {
-  const auto exit_with_size = [](bool has_terminal, bool is_command) {
+  const auto exit_with_size = [](bool has_terminal, bool is_command, bool in_foreground = true) {
     setsid();
     // The first terminal that the leader of a session opens becomes its own.
     const int master = posix_openpt(O_RDWR | O_NOCTTY);
-    if (has_terminal && (unlockpt(master) != 0 || open(ptsname(master), O_RDWR) < 0)) _exit(0);
+    const int terminal = has_terminal && unlockpt(master) == 0 ? open(ptsname(master), O_RDWR) : -1;
+    if (has_terminal && terminal < 0) _exit(0);
     if (int status = 0; is_command && fork() != 0) _exit(wait(&status) > 0 ? WEXITSTATUS(status) : 0);
     setpgid(0, 0);
+    std::ignore = std::signal(SIGTTOU, SIG_IGN);
+    if (in_foreground) tcsetpgrp(terminal, getpgrp());
     _exit(detail::evidence_of_other_ranks() ? launch().size : 1);
   };
   const Variables variables(srun + "SLURM_PTY_PORT=1");
   EXPECT_EXIT(exit_with_size(true, true), testing::ExitedWithCode(1), "");
   EXPECT_EXIT(exit_with_size(true, false), testing::ExitedWithCode(3), "") << "srun --pty ./train";
+  EXPECT_EXIT(exit_with_size(true, true, false), testing::ExitedWithCode(3), "") << "timeout 1h ./train in a script";
   EXPECT_EXIT(exit_with_size(false, true), testing::ExitedWithCode(3), "");
 }
 
