@@ -75,6 +75,14 @@ std::vector<std::string> LinkChannel::allgather(const std::string& text, const W
   return texts;
 }
 
+void LinkChannel::give_up(const std::string& report) {
+  const RankTree tree(size_);
+  std::vector<int> linked = tree.children(rank_);
+  if (rank_ != 0) linked.push_back(tree.ancestor(rank_));
+  router_->flood(id_, {Topic::failure, report}, linked);
+  leave();
+}
+
 std::unique_ptr<SideChannel> LinkChannel::split(int color, int rank, int size, const Wait& wait) {
   const Router::GroupId id = mix(id_, ++splits_, color);
   // Open the new group first, because the ranks that finish the allgather earlier may use it at once.

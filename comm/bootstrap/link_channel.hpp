@@ -20,6 +20,8 @@ class LinkChannel final : public SideChannel {
   /// Collective, and not for the monitor thread. Returns every rank's `text`, by rank. The texts go up a `RankTree` and
   /// all of them come down again, so a rank needs a link only to its parent and its children.
   std::vector<std::string> allgather(const std::string& text, const Wait& wait);
+  /// Announces a failure and leaves. This is for start-up, when only the links of that tree may exist.
+  void give_up(const std::string& report);
 
   void announce(const Message& message) override;
   void answer(int to, const std::string& text) override { router_->send(id_, to, {Topic::answer, text}); }

@@ -6,7 +6,9 @@
 #include <sstream>
 #include <system_error>
 
+#include "comm/base/hash.hpp"
 #include "comm/base/rank_tree.hpp"
+#include "comm/bootstrap/launcher.hpp"
 #include "comm/bootstrap/store_rendezvous.hpp"
 #include "comm/bootstrap/tcp/mesh.hpp"
 #include "comm/bootstrap/tcp/secret.hpp"
@@ -28,6 +30,11 @@ struct Card {
   }
 };
 
+/// Returns what a connection must begin with. It depends on the job's token, because many stores admit anybody.
+std::string key_of_mesh(const std::string& secret) {
+  return fmt::format("{}{:016x}", secret, hash_text(secret + read_variable("GRADSYNC_TOKEN").value_or("")));
+}
+
 void connect_to_parent(tcp::Mesh& mesh, const std::optional<std::string>& parents_card, const Context& context) {
   if (!parents_card) return;
   const int peer = RankTree(context.size).ancestor(context.rank);
@@ -38,11 +45,11 @@ void connect_to_parent(tcp::Mesh& mesh, const std::optional<std::string>& parent
   std::optional<int> status;
   std::ignore = wait.until([&] { return (status = mesh.connect_status(peer)).has_value(); });
   if (status == 0) return;
-  wait.fail(
-      fmt::format("rank {} cannot connect to rank {} at {} ({}): that rank has ended, or GRADSYNC_SOCKET_IFNAME "
-                  "must name an interface on which the hosts reach each other",
-                  context.rank, peer, address.text(), std::generic_category().message(status.value_or(ETIMEDOUT))),
-      {peer});
+  wait.fail(fmt::format(
+                "rank {} cannot connect to rank {} at {} ({}): that rank has ended or has another "
+                "GRADSYNC_TOKEN, or GRADSYNC_SOCKET_IFNAME must name an interface on which the hosts reach each other",
+                context.rank, peer, address.text(), std::generic_category().message(status.value_or(ETIMEDOUT))),
+            {peer});
 }
 
 void connect_to_neighbours(tcp::Mesh& mesh, const std::vector<std::string>& cards, const Context& context) {
@@ -69,7 +76,7 @@ ConnectedRanks connect_ranks(const Store& store, const std::string& known_host, 
   const bool one_host = wait_for_all_ranks(store, context, secret, tcp::host_identity());
   const tcp::Interface interface = tcp::choose_interface(one_host, known_host);
 
-  auto owned = std::make_unique<tcp::Mesh>(interface.address, context.rank, context.size, secret);
+  auto owned = std::make_unique<tcp::Mesh>(interface.address, context.rank, context.size, key_of_mesh(secret));
   tcp::Mesh& mesh = *owned;
   auto channel = std::make_unique<LinkChannel>(std::move(owned), context.rank, context.size);
   try {
@@ -80,8 +87,7 @@ ConnectedRanks connect_ranks(const Store& store, const std::string& known_host, 
     });
   } catch (const GroupError&) {
     // No monitor exists yet. Without the goodbye, the ranks that are connected would report this one as dead.
-    channel->announce({SideChannel::Topic::failure, encode(context.failure->report())});
-    channel->leave();
+    channel->give_up(encode(context.failure->report()));
     throw;
   }
   return {std::move(channel), interface};

@@ -148,13 +148,17 @@ class StoreClient {
     // The job before this one may still be ending, so even a refusal is not final at first.
     constexpr auto kPatience = 5s;
     const auto began = Clock::now();
+    std::optional<std::string> refusal;
     for (bool warned = false;;
          std::this_thread::sleep_for(std::min<Clock::duration>((Clock::now() - began) / 4, 500ms))) {
       const auto problem = try_to_connect(std::min(wait.deadline(), Clock::now() + kPatience + (Clock::now() - began)));
       if (!problem) return;
       const bool overdue = Clock::now() >= wait.deadline();
       const bool waited = Clock::now() >= began + kPatience;
-      if (problem->unrecoverable && (overdue || waited)) wait.fail(problem->cause);
+      // An attempt that the deadline has cut short says less than the refusal before it.
+      if (problem->unrecoverable || !overdue)
+        refusal = problem->unrecoverable ? std::optional(problem->cause) : std::nullopt;
+      if (refusal && (overdue || waited)) wait.fail(*refusal);
       if (overdue) wait.time_out_with(*problem);
       if (waited && !std::exchange(warned, true)) context_.log.warn("start-up is still trying: {}", problem->cause);
     }
@@ -173,7 +177,8 @@ class StoreClient {
 
  private:
   // A rank writes once to say that it is here, and again when it has been answered. Until then the server may be that
-  // of the previous program, whose rank 0 has not ended yet. So a rank that loses it connects again, and says so again.
+  // of the previous program, whose rank 0 or launcher has not ended yet. So a rank that loses it connects again, and
+  // says so again.
   template <class Call>
   std::invoke_result_t<Call, Clock::time_point> use(Call call) {
     for (bool reconnected = false;; reconnected = true) {
@@ -183,7 +188,7 @@ class StoreClient {
         return call(wait.deadline());
       } catch (const std::runtime_error& error) {
         context_.failure->check();
-        if (reconnected || writes_ > 1 || server_ != ServedBy::rank_0 || context_.rank == 0)
+        if (reconnected || writes_ > 1 || server_ == ServedBy::torchrun || context_.rank == 0)
           wait.fail(fmt::format("rank {} lost {} ({})", context_.rank, describe(), error.what()), server_rank());
       }
       was_lost_ = true;

@@ -90,7 +90,7 @@ TEST_F(Init, RankZeroServesTheStoreForOneGroupAfterAnother) {
 TEST_F(Init, AMissingRankIsNamedAndARetryWorks) {
   const Variables variables(meeting_at(free_port()));
   EXPECT_TRUE(blames<TimeoutError>({0}, [] { join(1, 3, 100ms); }, {"nothing listens there"}));
-  on_threads(2, [](int rank) { EXPECT_TRUE(blames<TimeoutError>({2}, [&] { join(rank, 3, rank == 0 ? 2s : 1h); })); });
+  on_threads(2, [](int rank) { EXPECT_TRUE(blames<TimeoutError>({2}, [&] { join(rank, 3, rank == 0 ? 3s : 60s); })); });
   on_threads(3, [](int rank) { EXPECT_EQ(sum_of_ranks(join(rank, 3)), 3); });
 }
 
@@ -113,14 +113,43 @@ TEST_F(Init, ARankThatMeetsThePreviousProgramsStoreWaitsForTheNext) {
   });
 }
 
-TEST_F(Init, ARankThatFailsAfterTheRendezvousDoesNotMakeRankZeroLookDead) {
+TEST_F(Init, ARankThatMeetsThePreviousLaunchersStoreWaitsForTheNext) {
+  StoreServerOptions options{.host = own_address(), .size = 2, .token = "token"};
+  std::optional<StoreServer> launcher(options);
+  options.port = launcher->port();
+  const Variables variables(fmt::format("GRADSYNC_STORE=tcp://{}:{} GRADSYNC_TOKEN=token", options.host, options.port));
+  on_threads(2, [&](int rank) {
+    if (rank == 0) {
+      std::this_thread::sleep_for(200ms);
+      launcher.emplace(options);
+    }
+    EXPECT_EQ(sum_of_ranks(join(rank, 2)), 1);
+  });
+}
+
+TEST_F(Init, ARankWithoutTheTokenIsKeptOutWhateverTheStore) {
+  const auto folder = std::filesystem::temp_directory_path() / ("gradsync-token-" + std::to_string(getpid()));
+  const Store store = directory_store(folder);
+  const pid_t stranger = fork();
+  if (stranger == 0) _exit(throws<GroupError>([&] { join(1, 2, 60s, store); }, {"GRADSYNC_TOKEN"}) ? 0 : 1);
+  const Variables variables("GRADSYNC_TOKEN=token");
+  EXPECT_TRUE(blames<TimeoutError>({1}, [&] { join(0, 2, 3s, store); }));
+  int status = 1;
+  waitpid(stranger, &status, 0);
+  EXPECT_EQ(status, 0);
+  std::filesystem::remove_all(folder);
+}
+
+// With this many ranks, most of rank 0's children in the tree are not its neighbours.
+TEST_F(Init, ARankThatFailsAfterTheRendezvousIsNamedByAll) {
+  constexpr int kSize = 20;
   const Store store = memory_store();
   const auto without_addresses = [store](const std::string& key) {
     return key.starts_with("gradsync-text") ? throw std::runtime_error("broken") : store.get(key);
   };
-  on_threads(3, [&](int rank) {
+  on_threads(kSize, [&](int rank) {
     const auto start = [&] {
-      join(rank, 3, rank == 0 ? 2s : 1h, rank == 2 ? Store{store.set, without_addresses} : store);
+      join(rank, kSize, rank == 0 ? 4s : 60s, rank == 2 ? Store{store.set, without_addresses} : store);
     };
     EXPECT_TRUE(blames({2}, start));
   });
@@ -135,7 +164,7 @@ TEST_F(Init, AnotherProgramOnThePortIsNotMistakenForTheStore) {
 TEST_F(Init, RanksThatDisagreeOnTheWorldSizeAreTold) {
   const Store store = memory_store();
   on_threads(2, [&](int rank) {
-    EXPECT_TRUE(throws<GroupError>([&] { join(rank, 2 + rank, rank == 0 ? 1s : 60s, store); },
+    EXPECT_TRUE(throws<GroupError>([&] { join(rank, 2 + rank, rank == 0 ? 3s : 60s, store); },
                                    {rank == 0 ? "rank 1" : "world size is 2 on rank 0, but 3"}));
   });
 }
