@@ -113,7 +113,7 @@ class Launching(unittest.TestCase):
     def test_processes_that_torch_spawned_train_together_or_not_at_all(self):
         # The processes are forked, so that PyTorch is imported only once.
         program = """
-            import torch, torch.distributed as dist
+            import errno, socket, torch, torch.distributed as dist
             from gradsync.torch import DistributedDataParallel
             def step(name, rank):
                 model = DistributedDataParallel(torch.nn.Linear(1, 1))
@@ -133,23 +133,39 @@ class Launching(unittest.TestCase):
                 dist.init_process_group("gloo")
                 step("first", rank)
             def distributed_last(rank):
+                os.environ["MASTER_ADDR"] = "localhost"
                 gradsync.init(rank=rank, size=2)
                 dist.init_process_group("gloo", rank=rank, world_size=2)
+                with socket.socket() as probe:
+                    assert probe.connect_ex(("127.0.0.2", int(os.environ["MASTER_PORT"]))) == errno.ECONNREFUSED
                 step("last", rank)
+            def smaller_group_later(rank):
+                gradsync.init(rank=rank, size=2)
+                gradsync.init(rank=0, size=1)
+                step("smaller", rank)
+            def torchrun_in_each_task(rank):
+                os.environ.update(SLURM_PROCID=str(rank), SLURM_STEP_NUM_TASKS="2", RANK="0", WORLD_SIZE="1")
+                os.environ.update(TORCHELASTIC_RUN_ID="1", TORCHELASTIC_USE_AGENT_STORE="True")
+                try:
+                    gradsync.init(options=gradsync.GroupOptions(timeout=1))
+                except gradsync.UsageError as error:
+                    say("nested" if "--nnodes" in str(error) else error, rank)
             def no_ranks(rank):
                 try:
                     step("alone", rank)
                 except gradsync.UsageError as error:
                     say("refused" if f"started this as process {rank}" in str(error) else error, rank)
-            for work in (distributed_in_a_file, distributed_first, distributed_last, no_ranks):
+            together = distributed_in_a_file, distributed_first, distributed_last, smaller_group_later
+            for work in (*together, torchrun_in_each_task, no_ranks):
                 torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
             torch.multiprocessing.start_processes(no_ranks, nprocs=1, start_method="fork")
         """
         with master() as address:
             result = run([sys.executable], program, CUDA_VISIBLE_DEVICES="", **address)
         self.assertEqual(result.returncode, 0, result.stderr)
-        together = [f"{name} {rank} {rank} 2.0" for name in ("file", "first", "last") for rank in (0, 1)]
-        self.assertCountEqual(result.stdout.splitlines(), [*together, "refused 0", "refused 1", "alone 0 0 1.0"])
+        together = [f"{name} {rank} {rank} 2.0" for name in ("file", "first", "last", "smaller") for rank in (0, 1)]
+        refused = ["nested 0", "nested 1", "refused 0", "refused 1"]
+        self.assertCountEqual(result.stdout.splitlines(), [*together, *refused, "alone 0 0 1.0"])
 
     def test_a_rank_that_was_given_one_gpu_uses_that_one(self):
         program = "say(gradsync.local_rank(), gradsync.launch().local_rank, gradsync.local_device())"

@@ -168,7 +168,9 @@ def init(
         options_of_init[index] = options
     group = _init(index, options, given)
     # A group of some of the ranks must not become the wrapper's default.
-    if size is None or size >= max(launch_if_complete().size, _torch_start.distributed_size()):
+    if size is None or size >= max(
+        launch_if_complete().size, _torch_start.distributed_size(), _last_rendezvous.size or 0
+    ):
         _last_rendezvous = given
     return group
 

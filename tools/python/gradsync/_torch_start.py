@@ -3,9 +3,13 @@
 Nothing here imports PyTorch unless the program has.
 """
 
+import contextlib
+import errno
 import os
+import socket
 import sys
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -84,9 +88,9 @@ def complete(rank: int | None, size: int | None, store: Any, timeout_s: float) -
 
 def _has_rendezvous(launched: Launch) -> bool:
     """Whether the ranks can meet through MPI or the store of torchrun's agent."""
-    if launched.launcher == "torchrun":
-        return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return launched.launcher == "mpi"
+    # The library rejects an agent that is not the launcher, such as one inside each task of srun.
+    has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and launched.launcher != "variables"
+    return has_agent or launched.launcher == "mpi"
 
 
 def _store_for(rank: int, size: int, timeout_s: float) -> TorchStore | None:
@@ -114,8 +118,30 @@ def _store_at_master(rank: int, size: int, timeout_s: float) -> TorchStore | Non
         return None
     key = address, port, rank, size
     if key not in _stores_at_master:
-        _stores_at_master[key] = TorchStore(_connect(rank, size, max(timeout_s, MIN_TIMEOUT_S)))
+        # torchrun chooses MASTER_ADDR itself, and counts on a store that listens on all interfaces.
+        serves = rank == 0 and "TORCHELASTIC_RUN_ID" not in os.environ
+        with _server_at(address, int(port)) if serves else contextlib.nullcontext():
+            _stores_at_master[key] = TorchStore(_connect(rank, size, max(timeout_s, MIN_TIMEOUT_S)))
     return _stores_at_master[key]
+
+
+@contextlib.contextmanager
+def _server_at(address: str, port: int) -> Iterator[object]:
+    """Makes PyTorch's stores on `port` listen on `address` alone. They share this server, and keep it alive."""
+    try:
+        # IPv4 sorts first.
+        family, *_, endpoint = min(socket.getaddrinfo(address, port, type=socket.SOCK_STREAM), key=lambda one: one[0])
+        listener = socket.create_server(endpoint, family=family).detach()
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise GroupError(f"rank 0 cannot serve the store at {address}: {error}; check MASTER_ADDR") from error
+        # The program may have such a server already. If it has not, PyTorch says that the port is in use.
+        yield None
+        return
+    server = _distributed().TCPStore(
+        address, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener
+    )
+    yield server
 
 
 def _connect(rank: int, size: int, timeout_s: float) -> Any:
@@ -125,4 +151,6 @@ def _connect(rank: int, size: int, timeout_s: float) -> Any:
     except RuntimeError as error:
         if time.monotonic() - began < timeout_s:
             raise GroupError(f"start-up failed in PyTorch's store: {error}") from error
-        raise GroupTimeoutError(f"start-up timed out in PyTorch's store: {error}") from error
+        raise GroupTimeoutError(
+            f"start-up timed out in PyTorch's store: {error} (rank 0 listens on MASTER_ADDR as its host resolves it)"
+        ) from error
