@@ -113,7 +113,7 @@ class Launching(unittest.TestCase):
     def test_processes_that_torch_spawned_train_together_or_not_at_all(self):
         # The processes are forked, so that PyTorch is imported only once.
         program = """
-            import errno, socket, torch, torch.distributed as dist
+            import errno, socket, warnings, torch, torch.distributed as dist
             from gradsync.torch import DistributedDataParallel
             def step(name, rank):
                 model = DistributedDataParallel(torch.nn.Linear(1, 1))
@@ -139,6 +139,21 @@ class Launching(unittest.TestCase):
                 with socket.socket() as probe:
                     assert probe.connect_ex(("127.0.0.2", int(os.environ["MASTER_PORT"]))) == errno.ECONNREFUSED
                 step("last", rank)
+            def name_published_late(rank):
+                resolve, answers = socket.getaddrinfo, iter([False, False, True])
+                def slowly(*arguments):
+                    if not next(answers):
+                        raise socket.gaierror(socket.EAI_NONAME, "not known yet")
+                    return resolve(*arguments)
+                socket.getaddrinfo = slowly
+                gradsync.init(rank=rank, size=2)
+                step("late", rank)
+            def name_of_loopback(rank):
+                os.environ["MASTER_ADDR"] = "LOCALHOST"
+                with warnings.catch_warnings(record=True) as caught:
+                    gradsync.init(rank=rank, size=2)
+                assert any("is the loopback address" in str(one.message) for one in caught) == (rank == 0)
+                step("loopback", rank)
             def smaller_group_later(rank):
                 gradsync.init(rank=rank, size=2)
                 gradsync.init(rank=0, size=1)
@@ -156,14 +171,15 @@ class Launching(unittest.TestCase):
                 except gradsync.UsageError as error:
                     say("refused" if f"started this as process {rank}" in str(error) else error, rank)
             together = distributed_in_a_file, distributed_first, distributed_last, smaller_group_later
-            for work in (*together, torchrun_in_each_task, no_ranks):
+            for work in (*together, name_published_late, name_of_loopback, torchrun_in_each_task, no_ranks):
                 torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
             torch.multiprocessing.start_processes(no_ranks, nprocs=1, start_method="fork")
         """
         with master() as address:
             result = run([sys.executable], program, CUDA_VISIBLE_DEVICES="", **address)
         self.assertEqual(result.returncode, 0, result.stderr)
-        together = [f"{name} {rank} {rank} 2.0" for name in ("file", "first", "last", "smaller") for rank in (0, 1)]
+        names = "file", "first", "last", "smaller", "late", "loopback"
+        together = [f"{name} {rank} {rank} 2.0" for name in names for rank in (0, 1)]
         refused = ["nested 0", "nested 1", "refused 0", "refused 1"]
         self.assertCountEqual(result.stdout.splitlines(), [*together, *refused, "alone 0 0 1.0"])
 

@@ -9,8 +9,10 @@ import os
 import socket
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any
 
 from ._errors import GroupError, GroupTimeoutError, UsageError
@@ -120,28 +122,60 @@ def _store_at_master(rank: int, size: int, timeout_s: float) -> TorchStore | Non
     if key not in _stores_at_master:
         # torchrun chooses MASTER_ADDR itself, and counts on a store that listens on all interfaces.
         serves = rank == 0 and "TORCHELASTIC_RUN_ID" not in os.environ
-        with _server_at(address, int(port)) if serves else contextlib.nullcontext():
+        with _server_at(address, int(port), size) if serves else contextlib.nullcontext():
             _stores_at_master[key] = TorchStore(_connect(rank, size, max(timeout_s, MIN_TIMEOUT_S)))
     return _stores_at_master[key]
 
 
 @contextlib.contextmanager
-def _server_at(address: str, port: int) -> Iterator[object]:
-    """Makes PyTorch's stores on `port` listen on `address` alone. They share this server, and keep it alive."""
+def _server_at(host: str, port: int, size: int) -> Iterator[object]:
+    """Makes PyTorch's stores on `port` listen on `host` alone. They share this server, and keep it alive."""
     try:
-        # IPv4 sorts first.
-        family, *_, endpoint = min(socket.getaddrinfo(address, port, type=socket.SOCK_STREAM), key=lambda one: one[0])
-        listener = socket.create_server(endpoint, family=family).detach()
+        family, address = _resolve_own_name(host)
+        listener = socket.create_server((address, port), family=family).detach()
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
-            raise GroupError(f"rank 0 cannot serve the store at {address}: {error}; check MASTER_ADDR") from error
+            raise GroupError(f"rank 0 cannot serve the store at {host}: {error}; check MASTER_ADDR") from error
         # The program may have such a server already. If it has not, PyTorch says that the port is in use.
         yield None
         return
+    # Debian gives a host's own name the address 127.0.1.1.
+    if (
+        ip_address(address).is_loopback
+        and host not in (address, "localhost")
+        and launch_if_complete().local_size != size
+    ):
+        warnings.warn(
+            f'"{host}" is the loopback address {address} here, so ranks on other hosts cannot reach the store. '
+            "If there are any, set MASTER_ADDR to this host's IP address",
+            stacklevel=1,
+        )
+    # PyTorch's libuv server accepts a listening socket only from 2.8 on.
+    use_libuv = sys.modules["torch"].__version__ >= "2.8" and os.environ.get("USE_LIBUV", "1") == "1"
     server = _distributed().TCPStore(
-        address, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener
+        address,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener,
+        use_libuv=use_libuv,
     )
     yield server
+
+
+def _resolve_own_name(host: str) -> tuple[socket.AddressFamily, str]:
+    """A platform may publish a new host's name a little after the host has started, so this waits for it."""
+    give_up_at = time.monotonic() + MIN_TIMEOUT_S
+    while True:
+        try:
+            # IPv4 sorts first.
+            family, *_, endpoint = min(socket.getaddrinfo(host, None), key=lambda one: one[0])
+            return family, str(endpoint[0])
+        except socket.gaierror:
+            if time.monotonic() >= give_up_at:
+                raise
+        time.sleep(0.25)
 
 
 def _connect(rank: int, size: int, timeout_s: float) -> Any:

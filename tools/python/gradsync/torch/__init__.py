@@ -27,6 +27,8 @@ def default_group(device: torch.device | str | int = "cpu") -> Group:
     """The group of all ranks, for tensors on `device`. The first call for a device is collective.
 
     The group has the options that `gradsync.init` was last given for that device, and its `rank`, `size` and `store`.
+    A call of `init` for fewer ranks than before, or than the launcher started, does not count: pass such a group to
+    the wrapper as `process_group`.
     """
     device = torch.device(device)
     index = None
