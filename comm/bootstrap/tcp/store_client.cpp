@@ -160,6 +160,9 @@ class StoreClient {
         refusal = problem->unrecoverable ? std::optional(problem->cause) : std::nullopt;
       if (refusal && (overdue || waited)) wait.fail(*refusal);
       if (overdue) wait.time_out_with(*problem);
+      // A launcher that no other has followed by now has died, and its job with it.
+      if (was_lost_ && server_ == ServedBy::launcher && Clock::now() >= began + 2 * kPatience)
+        wait.fail(fmt::format("rank {} lost {}, and no other launcher has taken its place", context_.rank, describe()));
       if (waited && !std::exchange(warned, true)) context_.log.warn("start-up is still trying: {}", problem->cause);
     }
   }

@@ -127,6 +127,18 @@ TEST_F(Init, ARankThatMeetsThePreviousLaunchersStoreWaitsForTheNext) {
   });
 }
 
+TEST_F(Init, ARankWhoseLauncherDiesDoesNotWaitForItsTimeout) {
+  StoreServerOptions options{.host = own_address(), .size = 2, .token = "token"};
+  std::optional<StoreServer> launcher(options);
+  const std::string store = fmt::format("tcp://{}:{}", options.host, launcher->port());
+  const Variables variables(fmt::format("GRADSYNC_STORE={} GRADSYNC_TOKEN=token", store));
+  const std::jthread death([&] {
+    std::this_thread::sleep_for(2s);
+    launcher.reset();
+  });
+  EXPECT_TRUE(throws<GroupError>([] { join(1, 2, 60s); }, {"rank 1 lost the launcher's store"}));
+}
+
 TEST_F(Init, ARankWithoutTheTokenIsKeptOutWhateverTheStore) {
   const auto folder = std::filesystem::temp_directory_path() / ("gradsync-token-" + std::to_string(getpid()));
   const Store store = directory_store(folder);
