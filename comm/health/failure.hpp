@@ -53,6 +53,8 @@ struct Finding {
   std::vector<int> culprits{};
   /// True if waiting longer cannot help, because collectives are mismatched or a rank has left.
   bool unrecoverable = false;
+  /// True if ranks that have yet to issue a mismatched collective could change which ranks are outvoted.
+  bool provisional = false;
 };
 
 /// The result of asking the other ranks for their status.

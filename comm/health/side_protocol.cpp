@@ -9,6 +9,8 @@ using Topic = SideChannel::Topic;
 
 /// A process may end abruptly right after its last operation. The others get this long to finish that operation.
 constexpr auto kLossGrace = 100ms;
+/// The pause between final questions while late ranks could change who is blamed for a mismatch.
+constexpr auto kRecountPeriod = 100ms;
 
 SideProtocol::SideProtocol(Context context, SideChannel* channel)
     : context_(std::move(context)),
@@ -169,6 +171,7 @@ void SideProtocol::check_for_stall(const std::optional<FlightRecorder::Record>& 
   const std::uint64_t number = subject ? subject->label.record : 0;
   if (std::exchange(watched_, number) != number || !subject) {
     watched_since_ = now;
+    stalls_at_ = now + stall_threshold_;
     stall_ = Stall::none;
     inquiry_.end();
   }
@@ -176,7 +179,7 @@ void SideProtocol::check_for_stall(const std::optional<FlightRecorder::Record>& 
   if (const auto finding = judge_departures(*subject, context_.rank, departed_))
     return context_.failure->record({subject->label.failed(finding->cause), finding->culprits});
 
-  if (stall_ == Stall::none && now >= watched_since_ + stall_threshold_ + stagger_delay()) {
+  if (stall_ == Stall::none && now >= stalls_at_ + stagger_delay()) {
     const auto recently = [&](const auto& when) { return when && now < *when + inquiry_.silence_limit(); };
     const bool defer =
         (others_asked_at_ > watched_since_ && recently(others_asked_at_)) || recently(others_asked_final_at_);
@@ -192,12 +195,28 @@ void SideProtocol::report_stall(const FlightRecorder::Record& subject) {
   stall_ = Stall::handled;
   const auto finding =
       judge(subject, context_.rank, inquiry_.peer_statuses(context_.recorder->status()), Trigger::stall);
-  if (finding && finding->unrecoverable)
+  const std::chrono::duration<double> waited = stalls_at_ - watched_since_;
+  if (finding && finding->provisional) {
+    stall_ = Stall::none;
+    stalls_at_ += stall_threshold_;
+  } else if (finding && finding->unrecoverable) {
     return context_.failure->record({subject.label.failed(finding->cause), finding->culprits});
+  }
   if (Clock::now() < context_.failure->extensions()->not_before()) return;
-  context_.log.warn("{} has waited {:.3g} s of {:g}{}", subject.label.text_with_step(),
-                    std::chrono::duration<double>(stall_threshold_).count(), seconds(context_.timeout),
-                    finding ? ": " + finding->cause : "");
+  context_.log.warn("{} has waited {:.3g} s of {:g}{}", subject.label.text_with_step(), waited.count(),
+                    seconds(context_.timeout), finding ? ": " + finding->cause : "");
+}
+
+// Ranks of one host see a mismatch at once, perhaps before most other ranks have reached the collective. The wait for
+// those ends with the operation's timeout, and well before the ranks that defer to this one give up.
+bool SideProtocol::awaits_late_ranks(Clock::time_point wanted_since, Clock::time_point now) const {
+  const auto subject = context_.recorder->oldest_unfinished();
+  if (!subject) return false;
+  const auto began = subject->label.record == watched_ ? watched_since_ : wanted_since;
+  if (now - began >= context_.timeout || now - wanted_since >= kLongestInquiry / 2) return false;
+  const auto finding =
+      judge(*subject, context_.rank, inquiry_.peer_statuses(context_.recorder->status()), Trigger::error);
+  return finding && finding->provisional;
 }
 
 std::optional<PeerStatuses> SideProtocol::collect_statuses() {
@@ -215,6 +234,13 @@ std::optional<PeerStatuses> SideProtocol::collect_statuses() {
 
   const bool gives_up = waited >= (channel_works_ ? kLongestInquiry - 1s : kGrace);
   if (!gives_up && !(inquiry_.is_final() && inquiry_.is_complete())) return std::nullopt;
+  if (!gives_up && awaits_late_ranks(*verdict_wanted_since_, now)) {
+    if (now >= recount_at_) {
+      begin_inquiry(true);
+      recount_at_ = now + kRecountPeriod;
+    }
+    return std::nullopt;
+  }
   collected_ = true;
   if (!inquiry_.is_final()) begin_inquiry(true);
   return inquiry_.peer_statuses(context_.recorder->status());

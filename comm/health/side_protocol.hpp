@@ -55,6 +55,7 @@ class SideProtocol {
   void renew_lease();
   void check_for_stall(const std::optional<FlightRecorder::Record>& subject);
   void report_stall(const FlightRecorder::Record& subject);
+  [[nodiscard]] bool awaits_late_ranks(Clock::time_point wanted_since, Clock::time_point now) const;
   std::optional<PeerStatuses> collect_statuses();
   void flush();
 
@@ -73,11 +74,14 @@ class SideProtocol {
   std::optional<Clock::time_point> others_asked_at_;
   std::optional<Clock::time_point> others_asked_final_at_;
   std::optional<Clock::time_point> verdict_wanted_since_;
+  Clock::time_point recount_at_;
   bool collected_ = false;
 
   /// The number of the oldest unfinished flight record, or 0.
   std::uint64_t watched_ = 0;
   Clock::time_point watched_since_;
+  /// When to ask about that record. It is put off again for as long as late ranks could change who is blamed.
+  Clock::time_point stalls_at_;
   enum class Stall : std::uint8_t { none, asking, handled } stall_ = Stall::none;
 
   std::map<int, Status> departed_;

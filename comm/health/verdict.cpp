@@ -21,6 +21,16 @@ const CommunicatorStatus::Collective* find_collective(const PeerStatus& answer, 
   return found == own->nearby.end() ? nullptr : &*found;
 }
 
+/// Blames the ranks outside the largest of `groups`. Those of the `size` ranks that are in no group may still join one.
+Finding blame_minority(std::string cause, const RankGroups& groups, std::size_t size) {
+  std::size_t undecided = size;
+  for (const auto& group : groups) undecided -= group.size();
+  return {.cause = std::move(cause),
+          .culprits = outvoted(groups),
+          .unrecoverable = true,
+          .provisional = undecided > 0 && groups[1].size() + undecided >= groups[0].size()};
+}
+
 std::optional<Finding> find_mismatch_at(const PeerStatuses& answers, int comm_id, std::uint64_t sequence) {
   std::vector<std::optional<std::uint64_t>> digests(answers.size());
   for (std::size_t rank = 0; rank < answers.size(); ++rank) {
@@ -31,10 +41,10 @@ std::optional<Finding> find_mismatch_at(const PeerStatuses& answers, int comm_id
   const auto text_of = [&](std::size_t group) {
     return find_collective(answers[static_cast<std::size_t>(groups[group][0])], comm_id, sequence)->text;
   };
-  return Finding{
+  return blame_minority(
       fmt::format("{} issued {} as collective {}, but {} issued {}{}", name_ranks(groups[0]), text_of(0), sequence,
                   name_ranks(groups[1]), text_of(1), text_of(0) == text_of(1) ? ", of other sizes or types" : ""),
-      outvoted(groups), true};
+      groups, answers.size());
 }
 
 /// Finds the first launch position, up to the subject's, at which ranks launched for different communicators.
@@ -56,10 +66,10 @@ std::optional<Finding> find_order_mismatch(const Record& subject, int self, cons
     }
     const RankGroups groups = group_by_value(communicators);
     if (groups.size() < 2) continue;
-    return Finding{fmt::format("{} launched {} where {} launched {}, so {}", name_ranks(groups[0]),
-                               launch_at(groups[0][0], launch.position)->text, name_ranks(groups[1]),
-                               launch_at(groups[1][0], launch.position)->text, kOrderRule),
-                   outvoted(groups), true};
+    return blame_minority(fmt::format("{} launched {} where {} launched {}, so {}", name_ranks(groups[0]),
+                                      launch_at(groups[0][0], launch.position)->text, name_ranks(groups[1]),
+                                      launch_at(groups[1][0], launch.position)->text, kOrderRule),
+                          groups, answers.size());
   }
   return std::nullopt;
 }

@@ -113,6 +113,19 @@ TEST_F(Verdict, FindsAnEarlierMismatchOnlyOnceTheWaitHasFailed) {
   EXPECT_EQ(finding(Trigger::stall).cause, "none");
 }
 
+TEST_F(Verdict, AMismatchIsProvisionalWhileLateRanksCouldChangeTheMajority) {
+  add({"a", "usual"});
+  add({"a", "odd"});
+  EXPECT_FALSE(finding(Trigger::stall).provisional);
+  add({"a"});
+  EXPECT_TRUE(finding(Trigger::stall).provisional);
+  add({"a", "usual"});
+  EXPECT_TRUE(finding(Trigger::stall).provisional);
+  add({"a", "usual"});
+  EXPECT_FALSE(finding(Trigger::stall).provisional);
+  EXPECT_EQ(finding(Trigger::stall).culprits, std::vector{1});
+}
+
 TEST_F(Verdict, StaysShortForThousandsOfRanks) {
   add({"a"});
   answers_.resize(5000, {.reply = Reply::silent});

@@ -183,6 +183,17 @@ TEST_P(Failures, MismatchedCollectivesAreNamedByDefault) {
   expect_mismatches_named(short_timeout_group);
 }
 
+// When the wait first stalls, ranks 0 and 2 disagree and rank 1 has yet to side with either.
+TEST_P(Failures, AMismatchIsNotBlamedBeforeALateRankHasBrokenTheTie) {
+  if (size_ != 3 || GetParam().nccl) GTEST_SKIP() << "needs 3 ranks, and host memory";
+  const Buffer data = machine().buffer(Values(100));
+  const ProcessGroup own = new_group(3s);
+  own.barrier();
+  if (rank_ == 1) std::this_thread::sleep_for(1300ms);
+  expect_mismatch(
+      own, [&] { return own.allreduce(data); }, [&] { return own.allreduce(part(data, 0, 99)); }, {"99 f32"});
+}
+
 TEST_P(Failures, AReduceScatterOfAShorterListFailsOnThatRankToo) {
   if (size_ != 2) GTEST_SKIP() << "needs 2 ranks";
   for (const std::size_t shorter : {0U, 1U}) {
