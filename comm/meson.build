@@ -5,9 +5,9 @@ highway = declare_dependency(dependencies: dependency('libhwy', include_type: 's
   compile_args: '-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL)')
 comm_deps = [dependency('spdlog', include_type: 'system'), highway, ucx.partial_dependency(compile_args: true, includes: true)]
 cpp.has_header('asio.hpp', required: true)
-# Highway includes this file once for each instruction set, so it cannot be part of a unity build. As a subproject's
-# it would take the parent's build type, and be many times slower in a debug build.
-host_kernels = static_library('gradsync_host_kernels', 'device/host/reduce.cpp',
+# Highway includes these files once for each instruction set, so they cannot be part of a unity build. As a subproject's
+# they would take the parent's build type, and be many times slower in a debug build.
+host_kernels = static_library('gradsync_host_kernels', 'device/host/recode.cpp', 'device/host/reduce.cpp',
   include_directories: [root_include, public_include], dependencies: [fmt, comm_deps],
   gnu_symbol_visibility: 'inlineshidden', pic: true,
   override_options: ['unity=off'] + (meson.is_subproject() ? ['optimization=3'] : per_element))
@@ -33,7 +33,7 @@ comm_sources = files(
   'bootstrap/tcp/mesh.cpp', 'bootstrap/tcp/store_client.cpp', 'bootstrap/tcp/store_protocol.cpp',
   'bootstrap/tcp/store_server.cpp',
   'init/init.cpp', 'init/open_store.cpp',
-  'group/backend.cpp', 'group/process_group.cpp', 'group/submit.cpp',
+  'group/backend.cpp', 'group/exchanges.cpp', 'group/process_group.cpp', 'group/submit.cpp',
 )
 if has_cuda
   comm_sources += files('device/cuda/kernel_calls.cpp', 'device/cuda/runtime.cpp')
@@ -49,7 +49,7 @@ else
 endif
 if has_mpi or has_ucx
   comm_sources += files(
-    'host/allreduce.cpp', 'host/device_staging.cpp', 'host/engine.cpp', 'host/host_backend.cpp',
+    'host/allreduce.cpp', 'host/device_staging.cpp', 'host/engine.cpp', 'host/message_exchange.cpp', 'host/host_backend.cpp',
     'host/recursive_exchange.cpp', 'host/shard_relay.cpp',
     'host/shard_exchange.cpp', 'host/transport.cpp', 'host/worker.cpp',
     'host/shm/fork_guard.cpp', 'host/shm/shared_file.cpp', 'host/shm/shared_memory.cpp',

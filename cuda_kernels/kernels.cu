@@ -5,6 +5,7 @@
 #include "cuda_kernels/checks.cuh"
 #include "cuda_kernels/copy.cuh"
 #include "cuda_kernels/fold.cuh"
+#include "cuda_kernels/recode.cuh"
 #include "cuda_kernels/sum.cuh"
 
 namespace gradsync::kernels {
@@ -33,36 +34,39 @@ cudaError_t load() {
   return cudaSuccess;
 }
 
-template <class Body>
-Entry add_entry(Body& body, const Segment& segment) {
-  const Entry entry{segment, body.tiles.count};
+template <class Body, class Part>
+EntryOf<Part> add_entry(Body& body, const Part& segment) {
+  const EntryOf<Part> entry{segment, body.tiles.count};
   body.tiles.count += Body::tiles_of(segment);
   ++body.tiles.entry_count;
   return entry;
 }
 
 /// Puts the table in the device's cache. `tiles.resident` stays null if it fits in the arguments or the cache is full.
-template <class Body>
-cudaError_t place_table(Body& body, std::span<const Segment> segments, const Queue& queue) {
-  std::vector<Entry>& draft = queue.tables->draft();
-  draft.clear();
-  for (const Segment& segment : segments) {
-    if (segment.count > 0) draft.push_back(add_entry(body, segment));
+template <class Body, class Part>
+cudaError_t place_table(Body& body, std::span<const Part> segments, const Queue& queue) {
+  queue.tables->start_draft();
+  for (const Part& segment : segments) {
+    if (segment.count > 0) queue.tables->add_to_draft(add_entry(body, segment));
   }
-  return draft.size() > kInlineEntries ? queue.tables->place_draft(queue.stream, body.tiles.resident) : cudaSuccess;
+  if (body.tiles.entry_count <= kInlineEntriesOf<Part>) return cudaSuccess;
+  const void* resident = nullptr;
+  const cudaError_t status = queue.tables->place_draft(queue.stream, resident);
+  body.tiles.resident = static_cast<const EntryOf<Part>*>(resident);
+  return status;
 }
 
-/// Launches once if the table fits in the kernel's arguments or in the cache, and else once per `kInlineEntries`.
-template <class Body>
-cudaError_t launch_tiled(Body body, std::span<const Segment> segments, const Queue& queue) {
-  Tiles& tiles = body.tiles;
-  if (segments.size() > kInlineEntries && queue.tables != nullptr) {
+/// Launches once if the table fits in the kernel's arguments or in the cache, and else once per `kInlineEntriesOf`.
+template <class Body, class Part>
+cudaError_t launch_tiled(Body body, std::span<const Part> segments, const Queue& queue) {
+  TilesOf<Part>& tiles = body.tiles;
+  if (segments.size() > kInlineEntriesOf<Part> && queue.tables != nullptr) {
     if (const cudaError_t status = place_table(body, segments, queue); status != cudaSuccess) return status;
     if (tiles.resident != nullptr) return launch(body, tiles.count, queue);
   }
   for (auto next = segments.begin(); next != segments.end();) {
     tiles.count = tiles.entry_count = 0;
-    for (std::size_t at = 0; next != segments.end() && at < kInlineEntries; ++next) {
+    for (std::size_t at = 0; next != segments.end() && at < kInlineEntriesOf<Part>; ++next) {
       if (next->count > 0) tiles.carried[at++] = add_entry(body, *next);
     }
     if (tiles.count == 0) break;
@@ -117,6 +121,17 @@ cudaError_t sum_in_order(const OrderedSum& sum, Type type, const Queue& queue) {
   });
 }
 
+cudaError_t recode(std::span<const CodedSpan> spans, const Recoding& recoding, Type type, const Queue& queue) {
+  if (type == Type::f64 || type == Type::byte) return cudaErrorInvalidValue;
+  return launch_tiled(RecodeKernel{recoding, type, {}}, spans, queue);
+}
+
+cudaError_t sum_rows(const RowSum& sum, Type type, const Queue& queue) {
+  const std::size_t blocks = ((sum.result_count * sum.width) + kBlockThreads - 1) / kBlockThreads;
+  if (blocks == 0) return cudaSuccess;
+  return with_float(type, [&](auto zero) { return launch(RowKernel<decltype(zero)>{sum}, blocks, queue); });
+}
+
 // NOLINTNEXTLINE(readability-non-const-parameter): the kernel writes there
 cudaError_t add_squares(std::span<const Segment> segments, Type type, double* partials, cudaStream_t stream) {
   // A fixed grid and no table cache make the order of additions depend only on the segments' counts.
@@ -167,7 +182,8 @@ cudaError_t load_kernels() {
               CopyKernel<std::byte, std::byte>, SumKernel<double>, SumKernel<float>, SumKernel<F16>, SumKernel<BF16>,
               SquaresKernel<double>, SquaresKernel<float>, SquaresKernel<F16>, SquaresKernel<BF16>, SubtotalKernel,
               RootKernel, DigestKernel<std::uint8_t>, DigestKernel<std::uint16_t>, DigestKernel<std::uint32_t>,
-              DigestKernel<std::uint64_t>, TickKernel, WriteKernel, CompareKernel, MakeTokenKernel, CheckTokenKernel>();
+              DigestKernel<std::uint64_t>, RecodeKernel, RowKernel<double>, RowKernel<float>, RowKernel<F16>,
+              RowKernel<BF16>, TickKernel, WriteKernel, CompareKernel, MakeTokenKernel, CheckTokenKernel>();
 }
 
 }  // namespace gradsync::kernels

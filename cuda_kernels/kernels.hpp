@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <span>
 
+#include "cuda_kernels/quantization.hpp"
+#include "cuda_kernels/row_sum.hpp"
 #include "cuda_kernels/signals.hpp"
 #include "cuda_kernels/table.hpp"
 
@@ -59,6 +61,11 @@ struct OrderedSum {
 };
 
 cudaError_t sum_in_order(const OrderedSum& sum, Type type, const Queue& queue);
+
+/// Encodes, sums or decodes spans of f32, f16 or bf16 for the 8-bit wire.
+cudaError_t recode(std::span<const CodedSpan> spans, const Recoding& recoding, Type type, const Queue& queue);
+
+cudaError_t sum_rows(const RowSum& sum, Type type, const Queue& queue);
 
 // The next three functions compute an L2 norm in f64. The order of additions depends only on the segments' counts.
 

@@ -59,6 +59,20 @@ GRADSYNC_ANYWHERE T narrow(Wide<T> value) {
   }
 }
 
+/// Multiplies with a rounding of its own. nvcc would otherwise fuse it into an FMA, and differ from the host's bits.
+template <class T>
+GRADSYNC_ANYWHERE T unfused_product(T a, T b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<T, double>) {
+    return __dmul_rn(a, b);
+  } else {
+    return __fmul_rn(a, b);
+  }
+#else
+  return a * b;
+#endif
+}
+
 GRADSYNC_ANYWHERE std::size_t misalignment(const void* pointer) {
   return reinterpret_cast<std::uintptr_t>(pointer) % kVectorBytes;
 }

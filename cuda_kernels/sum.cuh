@@ -6,6 +6,11 @@
 namespace gradsync::kernels {
 
 template <class T>
+GRADSYNC_ANYWHERE Wide<T> weighted(T term, double weight) {
+  return static_cast<Wide<T>>(unfused_product<double>(widen(term), weight));
+}
+
+template <class T>
 struct SumKernel {
   static constexpr std::size_t kLanes = kVectorBytes / sizeof(T);
 
@@ -21,15 +26,6 @@ struct SumKernel {
   }
 
  private:
-  /// Multiplies with its own rounding. nvcc would otherwise fuse it into an FMA, and differ from the host's bits.
-  static GRADSYNC_ANYWHERE Wide<T> product(double term, double weight) {
-#ifdef __CUDA_ARCH__
-    return static_cast<Wide<T>>(__dmul_rn(term, weight));
-#else
-    return static_cast<Wide<T>>(term * weight);
-#endif
-  }
-
   template <std::size_t Lanes>
   GRADSYNC_ANYWHERE void add_up(std::size_t at) const {
     // Start from -0, because it is the identity of addition: starting from +0 would turn a sum of -0 into +0.
@@ -43,7 +39,7 @@ struct SumKernel {
       const auto lanes = load_lanes<Lanes>(from + at);
       GRADSYNC_UNROLL
       for (std::size_t i = 0; i < Lanes; ++i) {
-        total[i] += sum.weights == nullptr ? widen(lanes[i]) : product(widen(lanes[i]), sum.weights[term]);
+        total[i] += sum.weights == nullptr ? widen(lanes[i]) : weighted(lanes[i], sum.weights[term]);
       }
     }
     std::array<T, Lanes> result{};
@@ -54,6 +50,25 @@ struct SumKernel {
       result[i] = narrow<T>(quotient * static_cast<Wide<T>>(sum.scale));
     }
     store_lanes(result, static_cast<T*>(sum.result) + at);
+  }
+};
+
+/// A thread takes one element of a result at a time, so a warp reads adjacent elements of a row.
+template <class T>
+struct RowKernel {
+  RowSum sum;
+
+  GRADSYNC_ANYWHERE void operator()(Thread thread) const {
+    const std::size_t first = (thread.block * kBlockThreads) + thread.index;
+    for (std::size_t at = first; at < sum.result_count * sum.width; at += thread.blocks * kBlockThreads) {
+      const std::size_t result = at / sum.width;
+      const T* column = static_cast<const T*>(sum.rows) + (at % sum.width);
+      Wide<T> total = -0.0F;
+      for (std::uint64_t term = sum.starts[result]; term < sum.starts[result + 1]; ++term) {
+        total += weighted(column[sum.terms[term].row * sum.width], sum.terms[term].weight);
+      }
+      static_cast<T*>(sum.results)[at] = narrow<T>(static_cast<Wide<T>>(total / sum.divisor));
+    }
   }
 };
 

@@ -36,12 +36,15 @@ constexpr std::size_t tiles_for(std::size_t runs) {
   return std::max<std::size_t>(1, (runs + kRunsPerTile - 1) / kRunsPerTile);
 }
 
-struct Tiles {
+template <class Part>
+struct TilesOf {
+  using Entry = EntryOf<Part>;
+
   std::size_t count = 0;
   std::size_t entry_count = 0;
   /// The table in device memory. If this is null, the table is in `carried`, which is part of the kernel's arguments.
   const Entry* resident = nullptr;
-  std::array<Entry, kInlineEntries> carried;
+  std::array<Entry, kInlineEntriesOf<Part>> carried;
 
   /// Calls `visit(segment, tile)` for each tile of the thread's block, where `tile` counts within the segment.
   template <class Visit>
@@ -62,5 +65,6 @@ struct Tiles {
     return entries[low];
   }
 };
+using Tiles = TilesOf<Segment>;
 
 }  // namespace gradsync::kernels

@@ -1,13 +1,16 @@
 public_headers += files('include/gradsync/autograd.hpp', 'include/gradsync/gradsync.h', 'include/gradsync/gradsync_mpi.h',
   'include/gradsync/parameter.hpp', 'include/gradsync/planning.hpp',
-  'include/gradsync/reducer.hpp', 'include/gradsync/trace.hpp')
+  'include/gradsync/reducer.hpp', 'include/gradsync/sharding.hpp', 'include/gradsync/trace.hpp')
 
 # What a hook calls comes first, so that it is in one unity file and can be inlined.
 reducer_sources = files(
   'reducer.cpp', 'reducer_core.cpp', 'step.cpp',
   'step/step_runner.cpp',
   'buckets/bucketing.cpp', 'buckets/parameter_table.cpp', 'buckets/plan_file.cpp', 'buckets/setup_check.cpp',
+  'buckets/shard_map.cpp',
   'storage/gradient_store.cpp',
+  'reduction/hook_reduction.cpp', 'reduction/quantized_reduction.cpp', 'reduction/sparse_reduction.cpp',
+  'reduction/sparse_table.cpp',
   'observe/trace_recorder.cpp',
   'c_api/boundary.cpp', 'c_api/group.cpp', 'c_api/reducer.cpp',
   'files/document.cpp', 'files/json.cpp',

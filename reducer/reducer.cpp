@@ -4,7 +4,7 @@
 #include "comm/base/reject.hpp"
 #include "comm/device/current_stream.hpp"
 #include "reducer/reducer_core.hpp"
-#include "reducer/reduction/allgather_shards.hpp"
+#include "reducer/reduction/shard_gather.hpp"
 
 namespace gradsync {
 namespace {
@@ -15,6 +15,15 @@ namespace {
     detail::reject("this Reducer has been moved from");
   core->runner.require_own("Reducer");
   return *core;
+}
+
+/// The caller must hold the runner's lock.
+detail::ShardGather shard_gather(const char* call, const detail::ReducerCore& parts, BufferList parameters,
+                                 const StreamOptions& options) {
+  // During a pass, the allgather's position among the buckets would depend on when each rank's hooks fire.
+  if (parts.runner.in_pass()) detail::reject("{}: a pass is running; call `finish` first", call);
+  return {call,       parts.backend, parts.table, parts.options.sharded ? &parts.store.shards() : nullptr,
+          parameters, options.stream};
 }
 
 }  // namespace
@@ -33,6 +42,9 @@ void Reducer::begin(const PassOptions& options) { core().runner.begin(options); 
   usable(core_).runner.mark_ready(id, options);
 }
 void Reducer::mark_unused(ParameterId id) { core().runner.mark_unused(id); }
+std::optional<ReducedBucket> Reducer::next_bucket(const StreamOptions& options) {
+  return core().runner.next_bucket(options);
+}
 Step Reducer::finish(const StreamOptions& options) { return {core_, core().runner.finish(options)}; }
 Step Reducer::abandon(const StreamOptions& options) { return {core_, core().runner.abandon(options)}; }
 void Reducer::cancel() { core().runner.cancel(); }
@@ -55,23 +67,25 @@ void Reducer::zero_gradients(const StreamOptions& options) {
   const Stream stream = detail::stream_or_current(options.stream, context.device);
   context.or_fail([&] {
     for (const auto& [dtype, segments] : parts.store.zeroing())
-      parts.backend->local_work().zero(segments, dtype, stream);
+      parts.backend->local_work().copy_on(stream, segments, dtype);
   });
 }
 
 Work Reducer::allgather_shards(BufferList parameters, const StreamOptions& options) {
-  detail::ReducerCore& parts = core();
-  const auto lock = parts.runner.lock_or_throw();
-  // During a pass, the allgather's position among the buckets would depend on when each rank's hooks fire.
-  if (parts.runner.in_pass()) detail::reject("allgather_shards: a pass is running; call `finish` first");
-  return detail::allgather_shards(parts.backend, parts.table, parts.options.sharded, parameters, options.stream);
+  const auto lock = core().runner.lock_or_throw();
+  return shard_gather("allgather_shards", core(), parameters, options).all_at_once();
+}
+
+std::vector<Work> Reducer::allgather_in_forward_order(BufferList parameters, const StreamOptions& options) {
+  const auto lock = core().runner.lock_or_throw();
+  return shard_gather("allgather_in_forward_order", core(), parameters, options).in_parts();
 }
 
 // The remaining functions return values that never change, so they take no lock.
 
 Gradient Reducer::gradient(ParameterId id) const {
   const detail::ReducerCore& parts = core();
-  parts.table.check_id("gradient", id);
+  parts.table.check_dense("gradient", id);
   if (parts.options.storage == Storage::staged) {
     detail::reject(
         "gradient: with Storage::staged the caller holds the gradients; `Step::gradient` says where a result is");
@@ -85,6 +99,11 @@ Allocation Reducer::arena() const {
   return core().store.arena();
 }
 
+Allocation Reducer::sparse_arena(ParameterId id) const {
+  core().table.check_sparse("sparse_arena", id);
+  return core().collectives.sparse->table(id).arena();
+}
+
 Shard Reducer::shard(ParameterId id, std::optional<int> rank) const {
   const detail::ReducerCore& parts = core();
   const detail::Context& context = parts.backend->context();
@@ -92,7 +111,8 @@ Shard Reducer::shard(ParameterId id, std::optional<int> rank) const {
   const int owner = rank.value_or(context.rank);
   if (owner < 0 || owner >= context.size)
     detail::reject("shard: there is no rank {} in a group of {}", owner, context.size);
-  return detail::shard_of(parts.table.count(id), parts.options, context.size, owner);
+  return parts.table.is_sparse(id) ? Shard{0, element_count(parts.table[id])}
+                                   : parts.store.shards().received(id, owner);
 }
 
 Allocation Reducer::norm_buffer() const {

@@ -3,7 +3,8 @@
 #include "comm/base/reject.hpp"
 #include "comm/group/submit.hpp"
 #include "reducer/buckets/bucketing.hpp"
-#include "reducer/reduction/dense_reduction.hpp"
+#include "reducer/reduction/hook_reduction.hpp"
+#include "reducer/reduction/quantized_reduction.hpp"
 
 namespace gradsync::detail {
 namespace {
@@ -17,9 +18,17 @@ ReducerOptions checked(ReducerOptions options, const ParameterTable& table, cons
   if (options.send_unused_contents && options.storage == Storage::staged) {
     reject("Reducer: with Storage::staged an unused gradient has no contents, so send_unused_contents cannot be set");
   }
-  if (const DType wire = options.wire_dtype.value_or(DType::f32); wire == DType::f64 || !is_floating(wire)) {
-    reject("Reducer: wire_dtype is {}, and not bf16, f16 or f32", name_of(wire));
+  if (const DType wire = options.wire_dtype.value_or(DType::f32);
+      wire != DType::i8 && (wire == DType::f64 || !is_floating(wire))) {
+    reject("Reducer: wire_dtype is {}, and not bf16, f16, f32 or i8", name_of(wire));
   }
+  if (options.shard_rule > ShardRule::whole_parameters)
+    reject("Reducer: {} is not a ShardRule", static_cast<int>(options.shard_rule));
+  if (const CommHook& hook = options.comm_hook; hook.name.empty() != (hook.reduce == nullptr)) {
+    reject("Reducer: comm_hook needs both a function and a name, by which the ranks compare it");
+  }
+  if (options.comm_hook.reduce && options.wire_dtype)
+    reject("Reducer: comm_hook decides what is sent, so wire_dtype cannot be set too");
   load_plan(options, table);
   GradientStore::check(table, options.storage, context.device);
   options.trace_folder = TraceRecorder::prepare_folder(options.trace_folder);
@@ -30,6 +39,15 @@ ReducerOptions checked(ReducerOptions options, const ParameterTable& table, cons
   return options;
 }
 
+bool reduces_densely(const ReducerOptions& options) { return !options.comm_hook.reduce && !quantizes(options); }
+
+std::unique_ptr<BucketReduction> choose_reduction(Backend& backend, const ParameterTable& table,
+                                                  const GradientStore& store, const ReducerOptions& options) {
+  if (reduces_densely(options)) return std::make_unique<DenseReduction>(backend, store, options);
+  if (quantizes(options)) return std::make_unique<QuantizedReduction>(backend, table, store, options);
+  return std::make_unique<HookReduction>(backend, store, options);
+}
+
 }  // namespace
 
 ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, ReducerOptions given,
@@ -38,11 +56,10 @@ ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, Red
       options(checked(std::move(given), table, parent)),
       backend(parent.duplicate({"making a Reducer"})),
       setup_check(*backend, table, options),
-      store(*backend, table, options, !make_reduction),
+      store(*backend, table, options, !make_reduction && reduces_densely(options)),
       rebuilder(*backend, table, options),
       collectives(*backend, table, store, options),
-      reduction(make_reduction ? make_reduction(*backend, store, options)
-                               : std::make_unique<DenseReduction>(*backend, store, options)),
+      reduction((make_reduction ? make_reduction : choose_reduction)(*backend, table, store, options)),
       timer(options.record_timings ? std::make_unique<StepTimer>(backend->context(), table, *reduction) : nullptr),
       recorder(options.trace_folder.empty()
                    ? nullptr

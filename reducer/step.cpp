@@ -45,7 +45,9 @@ class StepQuery {
   StepStatistics statistics(const char* call) {
     if (!core_->timer) detail::reject("{}: it needs ReducerOptions::record_timings", call);
     synchronize();
-    return core_->runner.without_lock(lock_, [&] { return core_->timer->statistics(call); });
+    StepStatistics all = core_->runner.without_lock(lock_, [&] { return core_->timer->statistics(call); });
+    if (core_->collectives.sparse && result().sync) all.sparse_bytes = core_->collectives.sparse->sent_bytes();
+    return all;
   }
 
  private:
@@ -91,8 +93,15 @@ bool Step::used(ParameterId id) const {
 
 Gradient Step::gradient(ParameterId id) const {
   const StepQuery step(core_, pass_, "gradient");
-  step->table.check_id("Step::gradient", id);
+  step->table.check_dense("Step::gradient", id);
   return step->store.result(id, step.window().local(id), step.result().sync);
+}
+
+SparseRows Step::rows(ParameterId id) const {
+  const StepQuery step(core_, pass_, "rows");
+  step->table.check_sparse("Step::rows", id);
+  if (!step.result().sync) detail::reject("Step::rows: this pass reduced nothing");
+  return step->collectives.sparse->table(id).result();
 }
 
 GradientNorm Step::norm() const {

@@ -53,9 +53,11 @@ support = static_library('test_support', 'support/backward.cpp', 'support/machin
 alone = static_library('test_main', 'support/main.cpp', dependencies: headers, override_options: quick)
 
 units = executable('units', 'comm/health/diagnosis_test.cpp', 'comm/device/host_reduce_test.cpp',
-  'reducer/buckets/bucketing_test.cpp', 'reducer/tuning/tuning_files_test.cpp', 'reducer/tuning/tuning_test.cpp', 'reducer/trace/trace_test.cpp',
+  'reducer/buckets/bucketing_test.cpp', 'reducer/buckets/shard_rules_test.cpp', 'reducer/tuning/tuning_files_test.cpp',
+  'reducer/tuning/tuning_test.cpp', 'reducer/trace/trace_test.cpp',
   has_mpi or has_ucx ? 'comm/host/growth_test.cpp' : [],
-  'tools/cli/checker_test.cpp', link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
+  'tools/cli/checker_test.cpp', cpp_args: '-DGRADSYNC_TRACES_FOLDER="@0@"'.format(meson.project_source_root() / 'tools/traces'),
+  link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
 test('units', units, env: local, timeout: 300)
 start_up = executable('start-up', 'comm/bootstrap/launcher_test.cpp', 'comm/bootstrap/store_server_test.cpp',
   'comm/health/relay_test.cpp', has_ucx ? 'comm/init/init_test.cpp' : [], link_with: alone, dependencies: devices[''],
@@ -93,6 +95,7 @@ if has_mpi
     dependencies: headers, override_options: quick)
   suites = static_library('suites',
     'comm/health/failure_suite.cpp',
+    'comm/group/exchanges_suite.cpp',
     'comm/group/group_suite.cpp',
     'comm/group/reductions_suite.cpp',
     'comm/group/replicas_suite.cpp',
@@ -104,8 +107,12 @@ if has_mpi
     'reducer/step/hook_orders_suite.cpp',
     'reducer/observe/observing_suite.cpp',
     'comm/nccl/packing_suite.cpp',
+    'reducer/reduction/combinations_suite.cpp',
+    'reducer/reduction/comm_hooks_suite.cpp',
+    'reducer/reduction/eight_bits_suite.cpp',
     'reducer/reduction/new_reduction_suite.cpp',
     'reducer/reduction/results_suite.cpp',
+    'reducer/reduction/sparse_suite.cpp',
     'reducer/step/shared_order_suite.cpp',
     'reducer/step/steps_suite.cpp',
     'reducer/step/streams_suite.cpp',
@@ -171,6 +178,7 @@ if has_mpi and has_nccl
     dependencies: [on_real_nccl, headers, rapidcheck])
   # The other tests create many communicators, which is slow on the real NCCL.
   part = ['Group.*/nccl', 'Reductions.*/nccl', 'Results.*/nccl', 'Packing.*', 'SharedOrder.*', 'NcclGraphs.AWholeStep*',
+          'Exchanges.*/nccl', 'Combinations.*/nccl', 'EightBits.*/nccl', 'Sparse.Only*/nccl', 'CommHooks.Compute*/nccl',
           'Failures.Mismatched*/nccl', 'Failures.AMessage*/nccl', 'Failures.AbortFrom*/nccl']
   foreach hosts, ranks_per_host : {'one host': '8', 'two hosts': '2'}
     test('suite on NCCL, ' + hosts, unless_stripped, suite: 'real-nccl', timeout: 900,

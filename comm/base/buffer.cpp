@@ -13,8 +13,8 @@ struct Traits {
 };
 
 const Traits& traits_of(DType dtype) {
-  static constexpr std::array<Traits, 7> kTraits{
-      {{"f64", 8}, {"f32", 4}, {"f16", 2}, {"bf16", 2}, {"i64", 8}, {"i32", 4}, {"u8", 1}}};
+  static constexpr std::array<Traits, 8> kTraits{
+      {{"f64", 8}, {"f32", 4}, {"f16", 2}, {"bf16", 2}, {"i64", 8}, {"i32", 4}, {"u8", 1}, {"i8", 1}}};
   const auto index = static_cast<std::size_t>(dtype);
   if (index >= kTraits.size()) detail::reject("{} is not a DType", index);
   return kTraits[index];

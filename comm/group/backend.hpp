@@ -87,7 +87,7 @@ class Backend : public Inheritable, public std::enable_shared_from_this<Backend>
 
   [[nodiscard]] const Context& context() const { return context_; }
   [[nodiscard]] const Capabilities& capabilities() const { return capabilities_; }
-  /// Only `LocalWork::zero` may be called outside an `op::Compute`.
+  /// Only `LocalWork::copy_on` may be called outside an `op::Compute`.
   [[nodiscard]] const LocalWork& local_work() const { return local_work_; }
   /// These count the collectives submitted by this backend, and by the others that share its `Order`.
   [[nodiscard]] std::uint64_t collectives() const { return collectives_; }

@@ -44,12 +44,13 @@ struct Reduction {
 /// Reduces `buffers` in place.
 struct Allreduce : Reduction {};
 
-/// Each rank receives the reduction of its own part of `buffers[i]` in `outputs[i]`. With `Partition::shards` the
-/// outputs must be those parts, and the rest of the buffers is overwritten. With `Partition::blocks` the buffers are
-/// only read, may have any types whatever `dtype` is, and have no `copies`.
+/// Each rank receives the reduction of its own part of `buffers[i]` in `outputs[i]`.
 struct ReduceScatter : Reduction {
-  Partition partition = Partition::blocks;
+  Partition partition{};
   std::vector<Buffer> outputs{};
+  /// If true, the outputs must be this rank's parts of the buffers, and the rest of the buffers is overwritten. If
+  /// false, the buffers are only read, may have any types whatever `dtype` is, and have no `copies`.
+  bool consumes_buffers = false;
 
   /// Calls `visit` with a reduce-scatter of the buffers of each type in turn.
   template <class Visit>
@@ -60,6 +61,8 @@ struct ReduceScatter : Reduction {
       ReduceScatter& part = parts[buffers[i].dtype];
       part.dtype = buffers[i].dtype;
       part.arithmetic = arithmetic;
+      part.partition.rule = partition.rule;
+      part.partition.select(partition, i);
       part.buffers.push_back(buffers[i]);
       part.outputs.push_back(outputs[i]);
     }
@@ -67,10 +70,11 @@ struct ReduceScatter : Reduction {
   }
 };
 
-/// Gives all ranks each other's shards of `buffers`, in place.
+/// Gives all ranks each other's parts of `buffers`, in place.
 struct AllgatherShards {
   DType dtype = DType::f32;
   std::vector<Buffer> buffers{};
+  Partition partition = Partition::shards();
 };
 
 struct Allgather {
@@ -96,6 +100,16 @@ struct Send {
 struct Recv {
   std::vector<Buffer> buffers{};
   int peer = 0;
+};
+
+/// Sends and receives that all progress together. Buffers for the same peer match in order. It is either the caller's
+/// `send_recv`, or one of the collectives of unequal counts in comm/group/exchanges.hpp.
+struct Exchange {
+  Signature signature{};
+  std::vector<PeerBuffer> sends{};
+  std::vector<PeerBuffer> recvs{};
+  /// What a collective passes from this rank to itself. The count is in bytes.
+  Segment own{};
 };
 
 /// Ranks compare the operation's label, so barriers for different purposes do not match.
@@ -128,6 +142,9 @@ struct Compute {
   DType dtype = DType::u8;
   Copies copies{};
   std::function<void(LocalWork&)> run{};
+  /// This is set if `run` is the user's code, which may never return. Any thread may call it. The operation's deadline
+  /// starts afresh whenever the number that it returns has changed.
+  std::function<std::uint64_t()> progress{};
 };
 
 }  // namespace op
@@ -138,7 +155,7 @@ struct Operation {
   /// All buffers of an operation are on this one device.
   Device device{};
   std::variant<op::Compute, op::Allreduce, op::ReduceScatter, op::AllgatherShards, op::Allgather, op::Alltoall,
-               op::Broadcast, op::Send, op::Recv, op::Barrier, op::Norm, op::StepToken>
+               op::Broadcast, op::Send, op::Recv, op::Exchange, op::Barrier, op::Norm, op::StepToken>
       body{};
   /// If not null, the backend records here when the operation started and ended.
   std::shared_ptr<Timing> timing{};
@@ -149,6 +166,8 @@ struct Operation {
   bool until_token = false;
   /// Whether the user chose its buffers in a call of the API, so that nothing has compared them across ranks yet.
   bool from_user = false;
+  /// Whether an earlier operation has recorded the start in `timing`, which then covers several operations.
+  bool continues_timing = false;
 
   template <class Body>
   [[nodiscard]] bool is() const {
@@ -183,15 +202,24 @@ inline Signature Operation::signature() const {
       Overloaded{
           [](const op::Allreduce& op) { return Signature::of("allreduce", collective, op.buffers, -1, op.arithmetic); },
           [](const op::ReduceScatter& op) {
-            const char* what = op.partition == Partition::shards ? "reduce_scatter of shards" : "reduce_scatter";
-            return Signature::of(what, collective, op.buffers, -1, op.arithmetic);
+            const std::vector<int>& owners = op.partition.owners;
+            if (op.consumes_buffers || owners.empty()) {
+              const char* what = op.consumes_buffers ? "reduce_scatter of shards" : "reduce_scatter";
+              return Signature::of(what, collective, op.buffers, -1, op.arithmetic);
+            }
+            return Signature::of("reduce", collective, op.buffers, owners[0], op.arithmetic);
           },
-          [](const op::AllgatherShards& op) { return Signature::of("allgather of shards", overwriting, op.buffers); },
+          [](const op::AllgatherShards& op) {
+            Signature signature = Signature::of("allgather of shards", overwriting, op.buffers);
+            for (const int owner : op.partition.owners) signature.digest = mix(signature.digest, owner);
+            return signature;
+          },
           [](const op::Allgather& op) { return Signature::of("allgather", overwriting, op.inputs); },
           [](const op::Alltoall& op) { return Signature::of("alltoall", collective, op.inputs); },
           [](const op::Broadcast& op) { return Signature::of("broadcast", overwriting, op.buffers, op.root); },
           [](const op::Send& op) { return Signature::of("send", send, op.buffers, op.peer); },
           [](const op::Recv& op) { return Signature::of("recv", recv, op.buffers, op.peer); },
+          [](const op::Exchange& op) { return op.signature; },
           [&](const op::Barrier&) { return Signature::of(label.what); },
           // These have different buffers on each rank, so their signatures leave the buffers out.
           [](const op::Norm&) { return Signature::of("norm"); },

@@ -7,6 +7,7 @@
 
 #include "comm/base/reject.hpp"
 #include "comm/device/current_stream.hpp"
+#include "comm/group/exchanges.hpp"
 #include "comm/group/replica_check.hpp"
 #include "comm/group/submit.hpp"
 
@@ -32,6 +33,12 @@ void check_peer(const char* call, int peer, const Context& context) {
   if (peer == context.rank) reject("{}: rank {} is this rank", call, peer);
 }
 
+bool overlap(const Buffer& a, const Buffer& b) {
+  const auto start = [](const Buffer& buffer) { return reinterpret_cast<std::uintptr_t>(buffer.data); };
+  return a.count > 0 && b.count > 0 && start(a) < start(b) + detail::size_bytes(b) &&
+         start(b) < start(a) + detail::size_bytes(a);
+}
+
 /// Which side of an operation has a block for every rank.
 enum class Blocks : std::uint8_t { in_inputs, in_outputs, in_both };
 
@@ -53,13 +60,44 @@ void check_pairs(const char* call, Buffers inputs, Buffers outputs, Blocks block
       reject("{}: input {} has {} elements and its output {}, which does not fit {} ranks", call, i, input.count,
              output.count, ranks);
     }
-    const auto start = reinterpret_cast<std::uintptr_t>(whole.data);
-    const auto other_start = reinterpret_cast<std::uintptr_t>(other.data);
-    const std::size_t other_bytes = detail::size_bytes(other);
-    const bool overlap = other_start < start + detail::size_bytes(whole) && start < other_start + other_bytes;
-    const bool own_block = !exchanges && other_start == start + (static_cast<std::size_t>(context.rank) * other_bytes);
-    if (overlap && !own_block) reject("{}: input {} overlaps its output", call, i);
+    const bool own_block =
+        !exchanges &&
+        other.data == detail::part_of(whole, static_cast<std::size_t>(context.rank) * other.count, 0).data;
+    if (overlap(whole, other) && !own_block) reject("{}: input {} overlaps its output", call, i);
   }
+}
+
+/// Rejects a list unless it has a buffer for each rank, of the type of `own`, and this rank's is as long as `own`.
+void check_one_for_each_rank(const char* call, const char* name, Buffers list, const Buffer& own,
+                             const Context& context) {
+  if (std::ssize(list) != context.size)
+    reject("{}: there are {} {} for {} ranks", call, list.size(), name, context.size);
+  for (const Buffer& buffer : list) {
+    if (buffer.dtype != own.dtype)
+      reject("{}: it takes one type, not {} and {}", call, name_of(own.dtype), name_of(buffer.dtype));
+  }
+  if (const std::size_t count = list[static_cast<std::size_t>(context.rank)].count; count != own.count) {
+    reject("{}: what rank {} passes to itself has {} elements at one end and {} at the other", call, context.rank,
+           count, own.count);
+  }
+}
+
+/// Checks the buffers of `exchange`, which are `read` and `written`, and submits it.
+Work submit_exchange(const std::shared_ptr<detail::Backend>& backend, const op::Exchange& exchange, Buffers read,
+                     Buffers written, const StreamOptions& options) {
+  const char* call = exchange.signature.what;
+  Operation operation = checked_operation(*backend, call, read, written);
+  const auto reject_if_overlaps = [&](const Buffer& input, const Buffer& output) {
+    if (overlap(input, output)) reject("{}: an input overlaps an output", call);
+  };
+  const auto& [from, to, own_bytes] = exchange.own;
+  const Buffer own_output{to, own_bytes, DType::u8};
+  for (const Buffer& input : read) {
+    reject_if_overlaps(input, own_output);
+    for (const PeerBuffer& message : exchange.recvs) reject_if_overlaps(input, message.buffer);
+  }
+  operation.body = exchange;
+  return submit_after(backend, operation, options.stream);
 }
 
 detail::Arithmetic checked_arithmetic(const char* call, BufferList buffers, const ReduceOptions& options) {
@@ -150,6 +188,57 @@ Work ProcessGroup::alltoall(BufferList inputs, BufferList outputs, const StreamO
   check_pairs("alltoall", inputs, outputs, Blocks::in_both, backend_->context());
   operation.body = op::Alltoall{to_vector(inputs), to_vector(outputs)};
   return submit_after(backend_, operation, options.stream);
+}
+
+Work ProcessGroup::reduce(BufferList buffers, int root, const ReduceOptions& options) const {
+  check_rank("reduce", root, backend_->context());
+  Operation operation = checked_operation(*backend_, "reduce", {}, buffers);
+  auto& scatter = operation.body.emplace<op::ReduceScatter>();
+  scatter.buffers = to_vector(buffers);
+  scatter.partition = detail::Partition::whole(std::vector(scatter.buffers.size(), root));
+  for (const Buffer& buffer : buffers)
+    scatter.outputs.push_back(detail::part_of(buffer, 0, root == rank() ? buffer.count : 0));
+  scatter.arithmetic = checked_arithmetic("reduce", buffers, options);
+  return submit_after(backend_, operation, options.stream);
+}
+
+Work ProcessGroup::allgatherv(const Buffer& input, BufferList outputs, const StreamOptions& options) const {
+  check_one_for_each_rank("allgatherv", "outputs", outputs, input, backend_->context());
+  return submit_exchange(backend_, op::allgatherv(input, outputs, rank()), {&input, 1}, outputs, options);
+}
+
+Work ProcessGroup::alltoallv(BufferList inputs, BufferList outputs, const StreamOptions& options) const {
+  const Buffer own = rank() < std::ssize(Buffers(inputs)) ? inputs.begin()[rank()] : Buffer();
+  check_one_for_each_rank("alltoallv", "inputs", inputs, own, backend_->context());
+  check_one_for_each_rank("alltoallv", "outputs", outputs, own, backend_->context());
+  return submit_exchange(backend_, op::alltoallv(inputs, outputs, rank()), inputs, outputs, options);
+}
+
+Work ProcessGroup::gather(const Buffer& input, BufferList outputs, int root, const StreamOptions& options) const {
+  check_rank("gather", root, backend_->context());
+  const Buffers used = root == rank() ? Buffers(outputs) : Buffers();
+  if (root == rank()) check_one_for_each_rank("gather", "outputs", used, input, backend_->context());
+  return submit_exchange(backend_, op::gather(input, used, root, rank()), {&input, 1}, used, options);
+}
+
+Work ProcessGroup::scatter(BufferList inputs, const Buffer& output, int root, const StreamOptions& options) const {
+  check_rank("scatter", root, backend_->context());
+  const Buffers used = root == rank() ? Buffers(inputs) : Buffers();
+  if (root == rank()) check_one_for_each_rank("scatter", "inputs", used, output, backend_->context());
+  return submit_exchange(backend_, op::scatter(used, output, root, rank()), used, {&output, 1}, options);
+}
+
+Work ProcessGroup::send_recv(const std::vector<PeerBuffer>& sends, const std::vector<PeerBuffer>& recvs,
+                             const StreamOptions& options) const {
+  const auto buffers_of = [&](const std::vector<PeerBuffer>& messages) {
+    std::vector<Buffer> buffers;
+    for (const PeerBuffer& message : messages) {
+      check_peer("send_recv", message.peer, backend_->context());
+      buffers.push_back(message.buffer);
+    }
+    return buffers;
+  };
+  return submit_exchange(backend_, op::send_recv(sends, recvs), buffers_of(sends), buffers_of(recvs), options);
 }
 
 Work ProcessGroup::send(BufferList buffers, int peer, const StreamOptions& options) const {

@@ -84,8 +84,13 @@ Label FlightRecorder::note(int comm_id, Label label, const Signature& signature,
   slot = {label,     comm_id,       collective ? ++communicators_[comm_id] : 0,
           signature, State::issued, std::chrono::system_clock::now()};
   if (collective && shared_order) slot.position = ++last_position_;
-  if (signature.kind == Kind::send) slot.message_number = ++messages_[signature.peer].sends;
-  if (signature.kind == Kind::recv) slot.message_number = ++messages_[signature.peer].receives;
+  const auto number = [&](Route route) {
+    MessageCounts& counts = messages_[route.peer];
+    slot.messages.push_back({route, ++(route.sends ? counts.sends : counts.receives)});
+  };
+  if (signature.kind == Kind::send || signature.kind == Kind::recv)
+    number({signature.peer, signature.kind == Kind::send});
+  std::ranges::for_each(signature.routes, number);
   return label;
 }
 

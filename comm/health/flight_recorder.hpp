@@ -25,6 +25,12 @@ class FlightRecorder {
 
   enum class State : std::uint8_t { issued, started, done };
 
+  struct NumberedMessage {
+    Route route{};
+    /// Its number among the messages of that route, counted from 1.
+    std::uint64_t number = 0;
+  };
+
   struct Record {
     /// `label.record` is this record's number, counted from 1.
     Label label{};
@@ -36,8 +42,8 @@ class FlightRecorder {
     std::chrono::system_clock::time_point issued_at{};
     /// The `LaunchEntry::position` of the collective, or 0 if the backend does not launch in one shared order.
     std::uint64_t position = 0;
-    /// For a send or a receive, its number among those with the same peer and direction, counted from 1.
-    std::uint64_t message_number = 0;
+    /// This is empty unless the operation consists of sends or receives.
+    std::vector<NumberedMessage> messages{};
   };
 
   /// Records a blocking call for as long as it lasts.

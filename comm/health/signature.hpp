@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "comm/base/arithmetic.hpp"
 #include "comm/base/hash.hpp"
@@ -27,10 +28,20 @@ enum class Kind : std::uint8_t {
   collective,
   send,
   recv,
+  /// Several sends and receives at once.
+  send_recv,
   local,
 };
 
 constexpr bool is_collective(Kind kind) { return kind <= Kind::collective; }
+
+/// One direction between this rank and another.
+struct Route {
+  int peer = 0;
+  bool sends = false;
+
+  auto operator<=>(const Route&) const = default;
+};
 
 /// What must be equal about an operation on all ranks that take part in it.
 struct Signature {
@@ -51,9 +62,23 @@ struct Signature {
     return {what, kind, dtype, total_count(buffers), buffers.size(), peer, arithmetic, std::nullopt, digest};
   }
 
+  /// Makes the signature of a collective in which each rank knows only the counts that it sends and receives itself.
+  static Signature of_unequal(const char* what, Kind kind, DType dtype, int root = -1) {
+    return {.what = what,
+            .kind = kind,
+            .dtype = dtype,
+            .peer = root,
+            .digest = mix(hash_text(what), dtype, root),
+            .counts_unknown = true};
+  }
+
   /// Returns, for example, "allreduce (mean) of 1000 f32 elements".
   [[nodiscard]] std::string text() const {
     std::string text = what;
+    for (const Route& route : routes) {
+      text += fmt::format("{} {} rank {}", &route == routes.data() ? "" : ",", route.sends ? "to" : "from", route.peer);
+    }
+    if (counts_unknown) return fmt::format("{} of {} elements{}", text, name_of(dtype), peer_text());
     if (!buffers) return text;
     if (arithmetic) {
       text += fmt::format(" ({}{}{})", arithmetic->deterministic ? "deterministic " : "", name_of(arithmetic->op),
@@ -64,8 +89,12 @@ struct Signature {
     if (wire != dtype) text += fmt::format(" sent as {}", name_of(wire));
     if (*buffers > 1) text += fmt::format(" in {} buffers", *buffers);
     if (arena_offset) text += fmt::format(" at byte {} of a Reducer's arena", *arena_offset);
-    if (peer >= 0) text += fmt::format(" {} rank {}", kind == Kind::send ? "to" : "from", peer);
-    return text;
+    return text + peer_text();
+  }
+
+  [[nodiscard]] std::string peer_text() const {
+    const bool gives = kind == Kind::send || kind == Kind::collective;
+    return peer < 0 ? "" : fmt::format(" {} rank {}", gives ? "to" : "from", peer);
   }
 
   const char* what = "";
@@ -75,13 +104,17 @@ struct Signature {
   std::size_t count = 0;
   /// How many buffers there are, if they are compared.
   std::optional<std::size_t> buffers{};
-  /// The root of a broadcast or the other end of a message, and else -1.
+  /// The root of a collective or the other end of a message, and else -1.
   int peer = -1;
   std::optional<Arithmetic> arithmetic{};
   /// The offset of the first buffer that lies in an NCCL symmetric window.
   std::optional<std::size_t> arena_offset{};
   /// A hash of all the above, and of each buffer's own type and count.
   std::uint64_t digest = 0;
+  /// See `of_unequal`. The digest then leaves the counts out, so each pair of ranks must compare them.
+  bool counts_unknown = false;
+  /// The routes that a `Kind::send_recv` uses, each once.
+  std::vector<Route> routes{};
 };
 
 }  // namespace gradsync::detail

@@ -104,8 +104,14 @@ std::string describe(const Progress& progress, const Record& subject) {
   return other_step ? fmt::format("{} in step {}", progress.text, progress.step) : progress.text;
 }
 
-bool is_message(const Record& subject) {
-  return subject.signature.kind == Kind::send || subject.signature.kind == Kind::recv;
+bool is_message(const Record& subject) { return !subject.messages.empty(); }
+
+/// Returns `subject` with only its messages to and from `rank`. It is empty if `subject` has messages, but none of
+/// those.
+std::optional<Record> as_seen_by(int rank, Record subject) {
+  if (!is_message(subject)) return subject;
+  std::erase_if(subject.messages, [&](const auto& message) { return message.route.peer != rank; });
+  return is_message(subject) ? std::optional(std::move(subject)) : std::nullopt;
 }
 
 /// Returns whether the rank has issued its part of `subject`, or nothing if its status does not show that.
@@ -114,7 +120,9 @@ std::optional<bool> has_issued(const Status& status, const Record& subject, int 
     if (status.messages.contains(MessageCounts::kNotKnown)) return std::nullopt;
     const auto found = status.messages.find(self);
     const MessageCounts counts = found == status.messages.end() ? MessageCounts{} : found->second;
-    return (subject.signature.kind == Kind::send ? counts.receives : counts.sends) >= subject.message_number;
+    return std::ranges::all_of(subject.messages, [&](const auto& message) {
+      return (message.route.sends ? counts.receives : counts.sends) >= message.number;
+    });
   }
   if (subject.sequence == 0) return std::nullopt;
   if (const CommunicatorStatus* communicator = find_communicator(status, subject.comm_id))
@@ -194,9 +202,10 @@ std::optional<Finding> find_stragglers(const Record& subject, int self, const Pe
   std::vector<int> unanswered;
   bool any_pending = false;
   for (int rank = 0; rank < std::ssize(answers); ++rank) {
-    if (is_message(subject) && rank != subject.signature.peer) continue;
+    const auto own_part = as_seen_by(rank, subject);
+    if (!own_part) continue;
     const PeerStatus& answer = answers[static_cast<std::size_t>(rank)];
-    const Evidence evidence = evidence_against(answer, subject, self, trigger);
+    const Evidence evidence = evidence_against(answer, *own_part, self, trigger);
     by_blame[evidence.blame][evidence.text].push_back(rank);
     if (answer.reply != PeerStatus::Reply::answered && evidence.blame > Blame::absent) unanswered.push_back(rank);
     any_pending = any_pending || answer.reply == PeerStatus::Reply::pending;
@@ -215,9 +224,13 @@ std::optional<Finding> find_stragglers(const Record& subject, int self, const Pe
 
 /// If the peer of a send or receive is blocked in another operation, blames the silent ranks instead of that peer.
 std::optional<Finding> find_root_cause(const Record& subject, int self, const PeerStatuses& answers, Trigger trigger) {
-  if (!is_message(subject)) return std::nullopt;
-  const PeerStatus& peer = answers.at(static_cast<std::size_t>(subject.signature.peer));
-  if (evidence_against(peer, subject, self, trigger).blame != Blame::elsewhere) return std::nullopt;
+  const auto is_blocked = [&](const FlightRecorder::NumberedMessage& message) {
+    const int peer = message.route.peer;
+    const Record own_part = as_seen_by(peer, subject).value_or(subject);
+    return evidence_against(answers.at(static_cast<std::size_t>(peer)), own_part, self, trigger).blame ==
+           Blame::elsewhere;
+  };
+  if (std::ranges::none_of(subject.messages, is_blocked)) return std::nullopt;
   std::vector<int> silent;
   for (int rank = 0; rank < std::ssize(answers); ++rank) {
     if (answers[static_cast<std::size_t>(rank)].reply == PeerStatus::Reply::silent) silent.push_back(rank);
@@ -246,7 +259,7 @@ std::optional<Finding> judge(const Record& subject, int self, const PeerStatuses
 }
 
 bool takes_part(int rank, const Record& subject) {
-  return is_message(subject) ? rank == subject.signature.peer : subject.sequence != 0;
+  return is_message(subject) ? as_seen_by(rank, subject).has_value() : subject.sequence != 0;
 }
 
 std::string describe_loss(std::span<const int> ranks) {
@@ -256,8 +269,9 @@ std::string describe_loss(std::span<const int> ranks) {
 std::optional<Finding> judge_departures(const Record& subject, int self, const std::map<int, Status>& departed) {
   std::map<std::string, std::vector<int>> ranks_by_text;
   for (const auto& [rank, status] : departed) {
-    if (is_message(subject) && rank != subject.signature.peer) continue;
-    const Evidence evidence = departure_evidence(status, subject, self);
+    const auto own_part = as_seen_by(rank, subject);
+    if (!own_part) continue;
+    const Evidence evidence = departure_evidence(status, *own_part, self);
     if (evidence.blame == Blame::left) ranks_by_text[evidence.text].push_back(rank);
   }
   return ranks_by_text.empty() ? std::nullopt : std::optional(make_finding(ranks_by_text, Blame::left, subject, self));

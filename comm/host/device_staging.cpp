@@ -37,7 +37,11 @@ void DeviceStaging::for_each_round_of_shards(DType dtype, Visit visit) {
   std::size_t begin = 0;
   // Even an empty operation has one round, in which ranks that have issued something else are noticed.
   do {
-    visit(Buffer{bridge_->pinned(), ranks_ * Slice::stride(shards_.count(0, begin, most), 1), dtype}, begin, most);
+    round_.clear();
+    for (std::size_t owner = 0; owner < ranks_; ++owner) {
+      round_.push_back({bridge_->pinned() + (owner * 2 * block_bytes_), shards_.count(owner, begin, most), dtype});
+    }
+    visit(begin);
     begin += most;
   } while (begin < shards_.longest());
 }
@@ -45,26 +49,26 @@ void DeviceStaging::for_each_round_of_shards(DType dtype, Visit visit) {
 void DeviceStaging::run(const op::ReduceScatter& scatter, ShardExchange& algorithm, const Wait& wait) {
   shards_.assign(scatter.buffers, scatter.partition, ranks_);
   Concatenation outputs(scatter.outputs);
-  for_each_round_of_shards(scatter.dtype, [&](const Buffer& round, std::size_t begin, std::size_t most) {
+  for_each_round_of_shards(scatter.dtype, [&](std::size_t begin) {
+    round_outputs_.clear();
     for (std::size_t owner = 0; owner < ranks_; ++owner) {
-      download(shards_.of(owner), begin, shards_.count(owner, begin, most), bytes_of(Slice::of(round, ranks_, owner)));
+      download(shards_.of(owner), begin, round_[owner].count, bytes_of(round_[owner]));
+      round_outputs_.push_back(one_each_.part(owner, round_[owner], ranks_, self_));
     }
     bridge_->flush(wait);
-    const Buffer own = Slice::of(round, ranks_, self_);
-    algorithm.reduce_scatter({&round, 1}, Partition::shards, {&own, 1}, scatter, wait);
-    upload(bytes_of(own), outputs, begin, shards_.count(self_, begin, most));
+    algorithm.reduce_scatter(round_, one_each_, round_outputs_, scatter, wait);
+    upload(bytes_of(round_[self_]), outputs, begin, round_[self_].count);
   });
 }
 
 void DeviceStaging::run(const op::AllgatherShards& gather, ShardExchange& algorithm, const Wait& wait) {
-  shards_.assign(gather.buffers, Partition::shards, ranks_);
-  for_each_round_of_shards(gather.dtype, [&](const Buffer& round, std::size_t begin, std::size_t most) {
-    const auto slice = [&](std::size_t owner) { return bytes_of(Slice::of(round, ranks_, owner)); };
-    download(shards_.of(self_), begin, shards_.count(self_, begin, most), slice(self_));
+  shards_.assign(gather.buffers, gather.partition, ranks_);
+  for_each_round_of_shards(gather.dtype, [&](std::size_t begin) {
+    download(shards_.of(self_), begin, round_[self_].count, bytes_of(round_[self_]));
     bridge_->flush(wait);
-    algorithm.allgather({&round, 1}, gather.dtype, wait);
+    algorithm.allgather(round_, one_each_, gather.dtype, wait);
     for (std::size_t owner = 0; owner < ranks_; ++owner) {
-      if (owner != self_) upload(slice(owner), shards_.of(owner), begin, shards_.count(owner, begin, most));
+      if (owner != self_) upload(bytes_of(round_[owner]), shards_.of(owner), begin, round_[owner].count);
     }
   });
 }

@@ -16,7 +16,9 @@ class DeviceStaging {
       : bridge_(std::move(bridge)),
         ranks_(static_cast<std::size_t>(context.size)),
         self_(static_cast<std::size_t>(context.rank)),
-        block_bytes_(block_bytes) {}
+        block_bytes_(block_bytes) {
+    for (int rank = 0; rank < context.size; ++rank) one_each_.owners.push_back(rank);
+  }
 
   [[nodiscard]] DeviceBridge& bridge() const { return *bridge_; }
 
@@ -36,8 +38,8 @@ class DeviceStaging {
 
  private:
   [[nodiscard]] std::size_t half_bytes() const { return ranks_ * block_bytes_; }
-  /// Calls `visit(round, begin, most)` for each round of `shards_`. A round is one pinned buffer, whose slices hold the
-  /// next elements of each owner. The padding in the slices is never read.
+  /// Calls `visit(begin)` for each round of `shards_`, after it has set `round_` to a pinned buffer for each owner's
+  /// elements from `begin` on.
   template <class Visit>
   void for_each_round_of_shards(DType dtype, Visit visit);
 
@@ -46,6 +48,9 @@ class DeviceStaging {
   std::size_t self_;
   std::size_t block_bytes_;
   Shards shards_;
+  std::vector<Buffer> round_;
+  std::vector<Buffer> round_outputs_;
+  Partition one_each_ = Partition::whole();
 };
 
 }  // namespace gradsync::detail::host

@@ -50,7 +50,8 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
       shm_(make_shm_group(context_, *transport_, tuning)),
       allreduce_(*transport_, shm_.get(), *allocations_, tuning),
       shard_exchange_(*transport_, shm_.get(), *allocations_, Allreduce::staging_bytes(transport_->hosts(), tuning),
-                      block_bytes_, tuning) {
+                      block_bytes_, tuning),
+      message_exchange_(*transport_, round_bytes_) {
   if (shm_ && one_host())
     shm_collectives_.emplace(*shm_, *allocations_, Allreduce::staging_bytes(transport_->hosts(), tuning));
   // After a failure this object may be leaked on purpose, and it must not keep the monitor and its sockets alive.
@@ -66,6 +67,8 @@ Engine::Engine(Context context, std::unique_ptr<Transport> transport, std::share
 }
 
 bool Engine::can_run_inline(const Operation& operation, const Signature& signature) const {
+  const auto* compute = std::get_if<op::Compute>(&operation.body);
+  if (operation.is<op::Exchange>() || (compute != nullptr && compute->progress)) return false;
   return operation.device.is_host() && !context_.diagnostics.check_operations &&
          (signature.kind == Kind::local || (one_host() && is_collective(signature.kind)));
 }
@@ -88,10 +91,9 @@ void Engine::execute(const Operation& operation, const Signature& signature, con
   context_.recorder->advance(wait.label(), FlightRecorder::State::started);
   const bool collective = is_collective(signature.kind);
   if (collective && context_.diagnostics.check_operations) compare(signature, wait);
-  // A send and its recv are tagged with the type alone. A difference in count shows in the message's length.
-  collective ? begin_collective(signature) : transport_->set_tag(1 + static_cast<std::uint64_t>(signature.dtype));
+  collective ? begin_collective(signature) : transport_->set_tag(point_to_point_tag(signature.dtype));
 
-  if (operation.timing) operation.timing->started = Clock::now();
+  if (operation.timing && !operation.continues_timing) operation.timing->started = Clock::now();
   std::visit([&](const auto& body) { run(body, task); }, operation.body);
   if (task.staging != nullptr) bridge()->flush(wait);
   if (operation.timing) operation.timing->done = Clock::now();
@@ -125,7 +127,7 @@ void Engine::run(const op::ReduceScatter& scatter, const Task& task) {
 
 void Engine::run(const op::AllgatherShards& gather, const Task& task) {
   if (task.staging != nullptr) return task.staging->run(gather, shard_exchange_, task.wait);
-  shard_exchange_.allgather(gather.buffers, gather.dtype, task.wait);
+  shard_exchange_.allgather(gather.buffers, gather.partition, gather.dtype, task.wait);
 }
 
 void Engine::barrier(const Wait& wait) {
@@ -190,7 +192,7 @@ void Engine::allgather_by_relays(const Round& round, const Wait& wait) {
   const auto self = static_cast<std::size_t>(context_.rank);
   convert({round.read.first, round.count, round.dtype}, round.written.at(self), round.dtype);
   const Buffer all{round.written.first, ranks() * round.count, round.dtype};
-  shard_exchange_.allgather({&all, 1}, round.dtype, wait, Partition::blocks);
+  shard_exchange_.allgather({&all, 1}, Partition::blocks(), round.dtype, wait);
 }
 
 void Engine::send_or_recv(std::span<const Buffer> buffers, int peer, bool sends, const Task& task) {

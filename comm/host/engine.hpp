@@ -4,6 +4,7 @@
 
 #include "comm/device/host/memory.hpp"
 #include "comm/host/device_staging.hpp"
+#include "comm/host/message_exchange.hpp"
 #include "comm/host/shm/shm_collectives.hpp"
 
 namespace gradsync::detail::host {
@@ -29,7 +30,8 @@ class Engine {
 
   [[nodiscard]] const Transport& transport() const { return *transport_; }
   [[nodiscard]] bool one_host() const { return transport_->hosts().ranks.size() == 1; }
-  /// Whether the operation calls neither the transport nor CUDA, and so cannot get stuck past its deadline.
+  /// Whether the operation calls neither the transport, nor CUDA, nor the user, and so cannot get stuck past its
+  /// deadline.
   [[nodiscard]] bool can_run_inline(const Operation& operation, const Signature& signature) const;
   /// Null if the group works on host memory only.
   [[nodiscard]] DeviceBridge* bridge() const { return staging_ ? &staging_->bridge() : nullptr; }
@@ -52,6 +54,9 @@ class Engine {
   void run(const op::Broadcast& broadcast, const Task& task);
   void run(const op::Send& send, const Task& task) { send_or_recv(send.buffers, send.peer, true, task); }
   void run(const op::Recv& recv, const Task& task) { send_or_recv(recv.buffers, recv.peer, false, task); }
+  void run(const op::Exchange& exchange, const Task& task) {
+    message_exchange_.run(exchange, task.staging != nullptr ? bridge() : nullptr, task.wait);
+  }
   void run(const op::Barrier& /*barrier*/, const Task& task) { barrier(task.wait); }
   void run(const op::Norm& norm, const Task& task);
   /// An operation on the host reports its own failure, so there is nothing for a token to find out.
@@ -86,6 +91,7 @@ class Engine {
   std::unique_ptr<DeviceStaging> staging_;
   Allreduce allreduce_;
   ShardExchange shard_exchange_;
+  MessageExchange message_exchange_;
   /// Present if all ranks are on one host.
   std::optional<ShmCollectives> shm_collectives_;
   std::vector<Buffer> buffers_;

@@ -35,7 +35,7 @@ void ShardExchange::exchange(const Wait& wait, Post post) {
   transport_.complete(wait);
 }
 
-void ShardExchange::reduce_scatter(std::span<const Buffer> buffers, Partition partition,
+void ShardExchange::reduce_scatter(std::span<const Buffer> buffers, const Partition& partition,
                                    std::span<const Buffer> outputs, const op::Reduction& scatter, const Wait& wait) {
   shards_.assign(buffers, partition, ranks_);
   if (relay_ && relay_->try_reduce_scatter(shards_, outputs, scatter, wait)) return;
@@ -45,7 +45,8 @@ void ShardExchange::reduce_scatter(std::span<const Buffer> buffers, Partition pa
   placement_.release();
 }
 
-void ShardExchange::allgather(std::span<const Buffer> buffers, DType dtype, const Wait& wait, Partition partition) {
+void ShardExchange::allgather(std::span<const Buffer> buffers, const Partition& partition, DType dtype,
+                              const Wait& wait) {
   shards_.assign(buffers, partition, ranks_);
   if (relay_) return relay_->allgather(shards_, dtype, wait);
   placement_.ranks_agree(transport_.tag(), buffers, wait) ? gather_direct(wait) : gather_chunked(dtype, wait);

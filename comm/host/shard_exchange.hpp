@@ -21,10 +21,9 @@ class ShardExchange {
                 std::size_t message_bytes, const Tuning& tuning);
 
   /// `outputs[i]` receives this rank's part of `buffers[i]`. Only the arithmetic of `scatter` is used.
-  void reduce_scatter(std::span<const Buffer> buffers, Partition partition, std::span<const Buffer> outputs,
+  void reduce_scatter(std::span<const Buffer> buffers, const Partition& partition, std::span<const Buffer> outputs,
                       const op::Reduction& scatter, const Wait& wait);
-  void allgather(std::span<const Buffer> buffers, DType dtype, const Wait& wait,
-                 Partition partition = Partition::shards);
+  void allgather(std::span<const Buffer> buffers, const Partition& partition, DType dtype, const Wait& wait);
   /// Whether an allgather goes through relays, which takes fewer messages or bytes than sending to every rank.
   [[nodiscard]] bool has_relays() const { return relay_.has_value(); }
 

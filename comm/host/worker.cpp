@@ -40,6 +40,8 @@ struct Worker::Queue {
   Ticket succeeded = 0;
   /// When the first pending operation became the first.
   Clock::time_point since{};
+  /// What `op::Compute::progress` last returned.
+  std::uint64_t progress = 0;
   bool has_thread = false;
   bool running = false;
   bool device_adopted = false;
@@ -176,6 +178,12 @@ bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
   if (queue.ended < ticket && queue.polling) queue.has_work.notify_one();
   const auto entered = queue.ended < ticket ? Clock::now() : Clock::time_point();
   while (queue.ended < ticket && !queue.stuck) {
+    const Operation& operation = queue.pending.front().operation;
+    const auto* compute = std::get_if<op::Compute>(&operation.body);
+    const bool runs_user_code = compute != nullptr && compute->progress;
+    if (const auto seen = runs_user_code ? compute->progress() : queue.progress;
+        std::exchange(queue.progress, seen) != seen)
+      queue.since = Clock::now();
     // The deadline moves with each operation, and both ways with a `TimeoutExtension`.
     const auto deadline = Wait(*context.failure, context.timeout, {}, queue.since).deadline();
     const auto limit = std::max(deadline, entered) + kLongestInquiry + kGrace;
@@ -185,9 +193,10 @@ bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
     }
     queue.stuck = true;
     context.failure->mark_memory_at_risk();
+    const std::string place =
+        runs_user_code ? "its own code" : fmt::format("{} or CUDA", queue.engine->transport().names().library);
     context.failure->record(
-        {fmt::format("{} timed out: rank {} is stuck inside {} or CUDA", queue.pending.front().operation.label.text(),
-                     context.rank, queue.engine->transport().names().library),
+        {fmt::format("{} timed out: rank {} is stuck inside {}", operation.label.text(), context.rank, place),
          {context.rank},
          true});
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 
 #include "comm/base/hash.hpp"
@@ -8,6 +9,9 @@
 #include "comm/nccl/comm_stream.hpp"
 
 namespace gradsync::detail::nccl {
+
+/// This bit tells the description of a message from the words that compare signatures.
+inline constexpr std::uint64_t kDescribesMessage = std::uint64_t{1} << 63;
 
 /// Checks on the GPU, without blocking the host, that all ranks issued the same operation and completed it. NCCL
 /// detects neither: it compares nothing between ranks, and an aborted kernel passes stale data on and ends normally.
@@ -19,7 +23,8 @@ class Checks {
   Checks(CommStream& stream, std::shared_ptr<void> signals)
       : stream_(stream),
         signals_(std::move(signals)),
-        memory_(cuda::allocate_zeroed(sizeof(Memory), stream.context())) {}
+        memory_(
+            cuda::allocate_zeroed(sizeof(Memory) + (2 * stream.ranks() * sizeof(kernels::Words)), stream.context())) {}
 
   // If one of these two fails, its kernel blocks the stream, so that the mismatched operation never runs. Each is an
   // NCCL launch of its own, because NCCL reorders the calls within a group.
@@ -35,26 +40,26 @@ class Checks {
                 "the comparison kernel");
   }
 
-  /// Checks that a send and its recv have the same types and counts.
-  void compare_message(Call::Function function, std::span<const Buffer> buffers, int peer, const Label& label) {
-    const bool sends = function == Call::Function::send;
-    // Word 0 is a hash of the buffers' types and counts. Word 1, for the error message, is total count << 8 | first
-    // type.
-    kernels::Words own{};
-    for (const Buffer& buffer : buffers) {
-      if (buffer.count == 0) continue;
-      own = {mix(own[0], buffer.dtype, buffer.count),
-             (own[1] == 0 ? static_cast<std::uint64_t>(buffer.dtype) : own[1]) + (buffer.count << 8)};
+  /// Checks that the buffers for each peer have the same types and counts at both ends.
+  void compare_messages(std::span<const PeerBuffer> sends, std::span<const PeerBuffer> recvs, const Label& label) {
+    const std::map<int, kernels::Words> sent = describe(sends, stream_.context().rank);
+    const std::map<int, kernels::Words> expected = describe(recvs, std::nullopt);
+    auto* outgoing = reinterpret_cast<kernels::Words*>(&memory() + 1);
+    kernels::Words* incoming = outgoing + stream_.ranks();
+    for (const auto& [peer, words] : sent) {
+      cuda::check(kernels::write_words(outgoing + peer, words, signals(), native()), "the comparison kernel");
+      stream_.add({Call::Function::send, outgoing + peer, nullptr, words.size(), ncclUint64, ncclSum, peer});
     }
-    if (own[1] == 0) return;
-    kernels::Words* words = &memory().words;
-    if (sends) cuda::check(kernels::write_words(words, own, signals(), native()), "the comparison kernel");
-    stream_.add({function, words, words, own.size(), ncclUint64, ncclSum, peer});
+    for (const auto& [peer, words] : expected) {
+      stream_.add({Call::Function::recv, nullptr, incoming + peer, words.size(), ncclUint64, ncclSum, peer});
+    }
     stream_.launch();
-    if (sends) return;
-    cuda::check(kernels::hold_unless_equal({.seen = words, .expected = own, .id = label.record, .signals = signals()},
-                                           native()),
-                "the comparison kernel");
+    for (const auto& [peer, words] : expected) {
+      cuda::check(kernels::hold_unless_equal(
+                      {.seen = incoming + peer, .expected = words, .id = label.record, .signals = signals()}, native()),
+                  "the comparison kernel");
+    }
+    stream_.count_kernels(sent.size() + expected.size());
   }
 
   /// Collective. Ends a step by summing a token from each rank; see `op::StepToken`. A rank's token is a hash of
@@ -69,13 +74,30 @@ class Checks {
   void confirm(const Label& label) { sum_tokens(0, &memory().skip, nullptr, label); }
 
  private:
-  /// The layout of `memory_`, which is on the device. The host only takes the addresses of its members.
+  /// The layout of `memory_`, which is on the device. The host only takes the addresses of its members. The
+  /// words of the messages to each rank follow it, and then those from each rank.
   struct Memory {
     kernels::Words words;
     kernels::StepToken token;
     /// The skip flag for `confirm`, which no optimiser reads.
     float skip;
   };
+
+  /// Describes the buffers for each peer. Word 0 has a hash of their types and counts in `kComparedBits`, and their
+  /// sender, which is the peer unless one is given. Word 1, for the error message, is total count << 8 | first type.
+  static std::map<int, kernels::Words> describe(std::span<const PeerBuffer> messages, std::optional<int> sender) {
+    std::map<int, kernels::Words> by_peer;
+    for (const auto& [buffer, peer] : messages) {
+      auto& [hash, summary] = by_peer[peer];
+      if (buffer.count == 0) continue;
+      hash = mix(hash, buffer.dtype, buffer.count);
+      summary = (summary == 0 ? static_cast<std::uint64_t>(buffer.dtype) : summary) + (buffer.count << 8);
+    }
+    for (auto& [peer, words] : by_peer) {
+      words[0] = kDescribesMessage | (words[0] & kComparedBits) | static_cast<std::uint64_t>(sender.value_or(peer));
+    }
+    return by_peer;
+  }
 
   void sum_tokens(std::uint64_t history, float* skip, double* norm, const Label& label) {
     kernels::StepToken* token = &memory().token;
@@ -102,13 +124,25 @@ inline Finding explain_mismatch(const Signature& signature, const kernels::Words
   if (signature.kind == Kind::token) {
     return {fmt::format("rank {} has skipped it, because another rank has failed or {}", rank, kOrderRule)};
   }
-  if (signature.kind != Kind::recv) return explain_comparison(signature, seen, rank, size);
+  if (is_collective(signature.kind) && (seen[0] & kDescribesMessage) == 0)
+    return explain_comparison(signature, seen, rank, size);
+  const std::uint64_t sender = signature.kind == Kind::recv ? static_cast<std::uint64_t>(signature.peer)
+                                                            : seen[0] & ~(kDescribesMessage | kComparedBits);
+  if (std::cmp_greater_equal(sender, size))
+    return {
+        fmt::format("rank {} issued {}, but another rank has failed or issued something else", rank, signature.text())};
+  const auto peer = static_cast<int>(sender);
   const std::uint64_t count = seen[1] >> 8;
   const auto dtype = static_cast<DType>(seen[1]);
-  std::string sent = dtype <= DType::u8 ? fmt::format("{} {} elements", count, name_of(dtype)) : "something else";
-  if (count == signature.count && dtype == signature.dtype) sent += " in other buffers";
-  return {fmt::format("rank {} issued {}, but rank {} sent {}", rank, signature.text(), signature.peer, sent),
-          {std::min(rank, signature.peer), std::max(rank, signature.peer)}};
+  std::string sent = dtype <= DType::i8 ? fmt::format("{} {} elements", count, name_of(dtype)) : "something else";
+  if (count == 0) {
+    sent = "no elements";
+  } else if (count == signature.count && dtype == signature.dtype) {
+    sent += " in other buffers";
+  }
+  const char* remark = signature.kind == Kind::recv ? "" : ", which is not what it receives from there";
+  return {fmt::format("rank {} issued {}, but rank {} sent {}{}", rank, signature.text(), peer, sent, remark),
+          {std::min(rank, peer), std::max(rank, peer)}};
 }
 
 }  // namespace gradsync::detail::nccl

@@ -51,6 +51,9 @@ class CommStream {
   /// Roughly how many entries of CUDA's launch queue and of NCCL's own the operation has taken so far.
   [[nodiscard]] std::size_t queue_entries() const { return queue_entries_; }
 
+  /// Adds kernels beyond those that `launch` allows for.
+  void count_kernels(std::size_t launches) { queue_entries_ += launches; }
+
   /// Adds a call to the next NCCL group, unless it has no elements.
   void add(const Call& call) {
     if (call.count > 0) calls_.push_back(call);

@@ -56,7 +56,7 @@ Ticket LaunchQueue::launch_now(const Operation& operation, Kind kind, const Laun
   const Stream stream = launcher_->stream();
   const Ticket ticket = watchdog_.begin_operation(label, kind);
   cuda::write_when_reached(stream, &signals().started, static_cast<std::uint32_t>(ticket));
-  if (operation.timing) timer_.mark_start(*operation.timing, stream);
+  if (operation.timing && !operation.continues_timing) timer_.mark_start(*operation.timing, stream);
   watchdog_.end_operation(launcher_->launch(operation, options, context_.wait(label)));
   if (operation.timing) EventTimer::mark_end(*operation.timing, stream);
   cuda::write_when_reached(stream, &signals().ended, static_cast<std::uint32_t>(ticket));

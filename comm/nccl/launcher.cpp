@@ -39,7 +39,10 @@ void Launcher::dispatch(const Operation& operation, const Options& options, cons
   options_ = options;
   label_ = label;
   // Draining may launch allgathers, so only a collective, which all ranks issue at this point, may drain the pipeline.
-  const bool collective = !operation.is<op::Compute>() && !operation.is<op::Send>() && !operation.is<op::Recv>();
+  const auto* exchange = std::get_if<op::Exchange>(&operation.body);
+  const bool collective = exchange != nullptr
+                              ? is_collective(exchange->signature.kind)
+                              : !operation.is<op::Compute>() && !operation.is<op::Send>() && !operation.is<op::Recv>();
   const bool drains = collective && !operation.until_token;
   if (drains) pipeline_.drain();
   if (collective && options.compared != nullptr) checks_.compare(*options.compared, label);
@@ -58,19 +61,27 @@ void Launcher::run(const op::Compute& compute) {
 }
 
 void Launcher::run(const op::AllgatherShards& gather) {
+  const bool whole = gather.partition.rule == Partition::Rule::whole;
   packed_.clear();
-  for (const Buffer& buffer : gather.buffers) {
-    if (has_equal_shards(buffer, stream_.ranks()) && size_bytes(buffer) >= unpacked_bytes_) {
-      const Buffer own = Slice::of(buffer, stream_.ranks(), stream_.self());
-      stream_.add({Call::Function::all_gather, own.data, buffer.data, own.count, nccl_type(buffer.dtype)});
-    } else {
+  packed_partition_.start_selection(gather.partition);
+  for (std::size_t i = 0; i < gather.buffers.size(); ++i) {
+    const Buffer& buffer = gather.buffers[i];
+    const ncclDataType_t type = nccl_type(buffer.dtype);
+    if (size_bytes(buffer) < unpacked_bytes_ || !(whole || has_equal_shards(buffer, stream_.ranks()))) {
       packed_.push_back(buffer);
+      packed_partition_.select(gather.partition, i);
+    } else if (whole) {
+      stream_.add({Call::Function::broadcast, buffer.data, buffer.data, buffer.count, type, ncclSum,
+                   gather.partition.owners[i]});
+    } else {
+      const Buffer own = Slice::of(buffer, stream_.ranks(), stream_.self());
+      stream_.add({Call::Function::all_gather, own.data, buffer.data, own.count, type});
     }
   }
   if (total_count(packed_) == 0) return stream_.launch();
   pipeline_.begin_operation({}, gather.dtype);
-  shards_.assign(packed_, Partition::shards, stream_.ranks());
-  packer_.all_gather(shards_, gather.dtype);
+  shards_.assign(packed_, packed_partition_, stream_.ranks());
+  packer_.all_gather(shards_, gather.dtype, whole ? Packer::Sending::by_owner : Packer::Sending::padded);
 }
 
 void Launcher::run(const op::Allgather& gather) {
@@ -83,7 +94,7 @@ void Launcher::run(const op::Allgather& gather) {
 
 void Launcher::run(const op::Alltoall& exchange) {
   for (std::size_t i = 0; i < exchange.inputs.size(); ++i) {
-    const Buffer block = part_owned(exchange.inputs[i], Partition::blocks, stream_.ranks(), 0);
+    const Buffer block = Partition::blocks().part(i, exchange.inputs[i], stream_.ranks(), 0);
     stream_.add_all_to_all(block, block.count, exchange.outputs[i].data);
   }
   stream_.launch();
@@ -107,14 +118,34 @@ void Launcher::run(const op::Broadcast& broadcast) {
   packer_.broadcast(packed_, broadcast.root);
 }
 
-// The comparison after the message confirms that it is complete, because a peer that has aborted does not send it.
-void Launcher::run_message(Call::Function function, std::span<const Buffer> buffers, int peer) {
-  if (options_.compared != nullptr) checks_.compare_message(function, buffers, peer, label_);
-  for (const Buffer& buffer : buffers) {
-    stream_.add({function, buffer.data, buffer.data, buffer.count, nccl_type(buffer.dtype), ncclSum, peer});
+std::span<const PeerBuffer> Launcher::with_peer(std::span<const Buffer> buffers, int peer) {
+  messages_.clear();
+  for (const Buffer& buffer : buffers) messages_.push_back({buffer, peer});
+  return messages_;
+}
+
+void Launcher::launch_messages(std::span<const PeerBuffer> sends, std::span<const PeerBuffer> recvs) {
+  for (const auto& [function, messages] : {std::pair{Call::Function::send, sends}, {Call::Function::recv, recvs}}) {
+    for (const auto& [buffer, peer] : messages) {
+      stream_.add({function, buffer.data, buffer.data, buffer.count, nccl_type(buffer.dtype), ncclSum, peer});
+    }
   }
   stream_.launch();
-  if (options_.confirmed) checks_.compare_message(function, buffers, peer, label_);
+}
+
+// The comparison after the messages confirms that they are complete, because a peer that has aborted does not send it.
+void Launcher::run_messages(std::span<const PeerBuffer> sends, std::span<const PeerBuffer> recvs) {
+  if (options_.compared != nullptr) checks_.compare_messages(sends, recvs, label_);
+  launch_messages(sends, recvs);
+  if (options_.confirmed) checks_.compare_messages(sends, recvs, label_);
+}
+
+void Launcher::run(const op::Exchange& exchange) {
+  if (!is_collective(exchange.signature.kind)) return run_messages(exchange.sends, exchange.recvs);
+  if (options_.compared != nullptr && exchange.signature.counts_unknown)
+    checks_.compare_messages(exchange.sends, exchange.recvs, label_);
+  if (exchange.own.count > 0) stream_.copy({&exchange.own, 1}, DType::u8);
+  launch_messages(exchange.sends, exchange.recvs);
 }
 
 void Launcher::run(const op::Norm& norm) {

@@ -55,13 +55,16 @@ class Launcher {
   void run(const op::Allgather& gather);
   void run(const op::Alltoall& exchange);
   void run(const op::Broadcast& broadcast);
-  void run(const op::Send& send) { run_message(Call::Function::send, send.buffers, send.peer); }
-  void run(const op::Recv& recv) { run_message(Call::Function::recv, recv.buffers, recv.peer); }
+  void run(const op::Send& send) { run_messages(with_peer(send.buffers, send.peer), {}); }
+  void run(const op::Recv& recv) { run_messages({}, with_peer(recv.buffers, recv.peer)); }
+  void run(const op::Exchange& exchange);
   /// The comparison of signatures, which comes first, is all that a barrier takes.
   void run(const op::Barrier& /*barrier*/) {}
   void run(const op::Norm& norm);
   void run(const op::StepToken& token) { checks_.check_step(token, options_.history, label_); }
-  void run_message(Call::Function function, std::span<const Buffer> buffers, int peer);
+  std::span<const PeerBuffer> with_peer(std::span<const Buffer> buffers, int peer);
+  void run_messages(std::span<const PeerBuffer> sends, std::span<const PeerBuffer> recvs);
+  void launch_messages(std::span<const PeerBuffer> sends, std::span<const PeerBuffer> recvs);
 
   CommStream stream_;
   Pipeline pipeline_;
@@ -75,6 +78,8 @@ class Launcher {
   Label label_;
   // These are kept between calls, so that a steady step allocates nothing.
   std::vector<Buffer> packed_;
+  Partition packed_partition_;
+  std::vector<PeerBuffer> messages_;
   Shards shards_;
   op::Allreduce subtotals_{{.dtype = DType::f64}};
 };

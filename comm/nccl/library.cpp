@@ -50,7 +50,7 @@ int loaded_version() {
 
 ncclDataType_t nccl_type(DType dtype) {
   static constexpr std::array kTypes{ncclFloat64, ncclFloat32, ncclFloat16, ncclBfloat16,
-                                     ncclInt64,   ncclInt32,   ncclUint8};
+                                     ncclInt64,   ncclInt32,   ncclUint8,   ncclInt8};
   return kTypes.at(static_cast<std::size_t>(dtype));
 }
 

@@ -33,17 +33,17 @@ std::int64_t host_hash() {
 /// The inputs and outputs of a collective on the caller's buffers. What works in place has only outputs.
 auto buffers_of_collective(const Operation& operation) {
   using Lists = std::array<std::span<const Buffer>, 2>;
-  return std::visit(
-      Overloaded{[](const op::Allreduce& op) { return Lists{{{}, op.buffers}}; },
-                 [](const op::ReduceScatter& op) { return Lists{op.buffers, op.outputs}; },
-                 [](const op::AllgatherShards& op) { return Lists{{{}, op.buffers}}; },
-                 [](const op::Allgather& op) { return Lists{op.inputs, op.outputs}; },
-                 [](const op::Alltoall& op) { return Lists{op.inputs, op.outputs}; },
-                 [](const op::Broadcast& op) { return Lists{{{}, op.buffers}}; },
-                 [](const op::Send&) { return Lists(); }, [](const op::Recv&) { return Lists(); },
-                 [](const op::Barrier&) { return Lists(); }, [](const op::Norm&) { return Lists(); },
-                 [](const op::StepToken&) { return Lists(); }, [](const op::Compute&) { return Lists(); }},
-      operation.body);
+  return std::visit(Overloaded{[](const op::Allreduce& op) { return Lists{{{}, op.buffers}}; },
+                               [](const op::ReduceScatter& op) { return Lists{op.buffers, op.outputs}; },
+                               [](const op::AllgatherShards& op) { return Lists{{{}, op.buffers}}; },
+                               [](const op::Allgather& op) { return Lists{op.inputs, op.outputs}; },
+                               [](const op::Alltoall& op) { return Lists{op.inputs, op.outputs}; },
+                               [](const op::Broadcast& op) { return Lists{{{}, op.buffers}}; },
+                               [](const op::Send&) { return Lists(); }, [](const op::Recv&) { return Lists(); },
+                               [](const op::Exchange&) { return Lists(); }, [](const op::Barrier&) { return Lists(); },
+                               [](const op::Norm&) { return Lists(); }, [](const op::StepToken&) { return Lists(); },
+                               [](const op::Compute&) { return Lists(); }},
+                    operation.body);
 }
 
 Capabilities nccl_capabilities(int ranks) {
@@ -153,10 +153,11 @@ class NcclBackend final : public Backend {
   void warm_up(const std::function<std::vector<const Operation*>()>& list, Label label) override {
     if (context().size == 1) return;
     const std::vector<const Operation*> operations = list();
-    const auto sums_in_order = [](const Operation* operation) {
-      return operation->reduction() != nullptr && operation->reduction()->arithmetic.deterministic;
+    const auto sends_to_peers = [](const Operation* operation) {
+      const op::Reduction* reduction = operation->reduction();
+      return operation->is<op::Exchange>() || (reduction != nullptr && reduction->arithmetic.deterministic);
     };
-    if (!peer_probe_ && std::ranges::any_of(operations, sums_in_order)) connect_to_peers(label);
+    if (!peer_probe_ && std::ranges::any_of(operations, sends_to_peers)) connect_to_peers(label);
     const std::lock_guard lock(order()->mutex);
     const FlightRecorder::Scope scope(*context().recorder, context().comm_id, label);
     on_device(

@@ -48,29 +48,53 @@ void Packer::add_all_gather(const Buffer& slices) {
 // NCCL's own order of addition depends on where an element lies in the message. So for the reference bits each rank
 // receives all terms of one slice, and sums them itself.
 void Packer::reduce_slices(const Buffer& slices, const Reduction& reduction) {
-  const std::size_t ranks = stream_.ranks();
-  const Buffer own = Slice::of(slices, ranks, stream_.self());
+  const Buffer own = Slice::of(slices, stream_.ranks(), stream_.self());
   if (reduction.in_rank_order == nullptr) {
     stream_.add({Function::reduce_scatter, slices.data, own.data, own.count, nccl_type(own.dtype), reduction.op});
     return stream_.launch();
   }
-  void* const received = part_of(round_->memory, slices.count, 0).data;
-  stream_.add_all_to_all(part_of(slices, 0, own.count), own.count, received);
+  stream_.add_all_to_all(part_of(slices, 0, own.count), own.count, part_of(round_->memory, slices.count, 0).data);
   stream_.launch();
+  sum_in_order(own, own.count, *reduction.in_rank_order);
+}
+
+template <class CountOf>
+void Packer::reduce_by_owner(const Buffer& slices, CountOf count_of, const Reduction& reduction) {
+  const std::size_t stride = slices.count / stream_.ranks();
+  const std::size_t own_count = count_of(stream_.self());
+  const ncclDataType_t type = nccl_type(slices.dtype);
+  for (std::size_t owner = 0; owner < stream_.ranks(); ++owner) {
+    const Buffer slice = part_of(slices, owner * stride, count_of(owner));
+    const auto peer = static_cast<int>(owner);
+    if (reduction.in_rank_order == nullptr) {
+      stream_.add({Function::reduce, slice.data, slice.data, slice.count, type, reduction.op, peer});
+    } else {
+      void* received = part_of(round_->memory, slices.count + (owner * stride), 0).data;
+      stream_.add({Function::send, slice.data, nullptr, slice.count, type, ncclSum, peer});
+      stream_.add({Function::recv, nullptr, received, own_count, type, ncclSum, peer});
+    }
+  }
+  stream_.launch();
+  if (reduction.in_rank_order == nullptr) return;
+  sum_in_order(part_of(slices, stream_.self() * stride, own_count), stride, *reduction.in_rank_order);
+}
+
+void Packer::sum_in_order(const Buffer& result, std::size_t stride, const op::Reduction& reduction) {
   if (stream_.dry_run()) return;
-  const Arithmetic& arithmetic = reduction.in_rank_order->arithmetic;
-  const double* weights = reduction.in_rank_order->weights;
+  const std::size_t ranks = stream_.ranks();
+  const Arithmetic& arithmetic = reduction.arithmetic;
+  const double* weights = reduction.weights;
   const kernels::OrderedSum sum{
-      .terms = received,
+      .terms = part_of(round_->memory, ranks * stride, 0).data,
       .term_count = ranks,
-      .stride = own.count,
-      .result = own.data,
-      .count = own.count,
+      .stride = stride,
+      .result = result.data,
+      .count = result.count,
       .divisor = arithmetic.divisor(stream_.context().size),
       .scale = arithmetic.scale,
       .weights = weights,
       .total = weights != nullptr && arithmetic.op == ReduceOp::mean ? weights + ranks : nullptr};
-  cuda::check(kernels::sum_in_order(sum, cuda::kernel_type(own.dtype), stream_.kernels().queue()), "the sum kernel");
+  cuda::check(kernels::sum_in_order(sum, cuda::kernel_type(result.dtype), stream_.kernels().queue()), "the sum kernel");
 }
 
 // The padding at the end of a round's slices may be reduced too, but is never unpacked.
@@ -151,7 +175,8 @@ void Packer::send_widened_round(Pipeline::Scratch scratch, std::size_t count, co
   pipeline_.end_round();
 }
 
-void Packer::reduce_scatter(Shards& sources, std::span<const Buffer> targets, const Reduction& reduction) {
+void Packer::reduce_scatter(Shards& sources, std::span<const Buffer> targets, const Reduction& reduction,
+                            Sending sending) {
   const std::size_t ranks = stream_.ranks();
   const std::size_t self = stream_.self();
   const std::size_t copies = reduction.in_rank_order != nullptr ? 2 : 1;
@@ -159,31 +184,38 @@ void Packer::reduce_scatter(Shards& sources, std::span<const Buffer> targets, co
   const std::size_t most = round_count / ranks;
   Concatenation to(targets);
   for (std::size_t begin = 0; begin < sources.longest(); begin += most) {
-    const Buffer slices = begin_sliced_round(scratch, Slice::stride(sources.count(0, begin, most), 1), reduction);
+    const Buffer slices =
+        begin_sliced_round(scratch, Slice::stride(std::min(most, sources.longest() - begin), 1), reduction);
     for (std::size_t owner = 0; owner < ranks; ++owner) {
       add_packing(sources.of(owner), begin, sources.count(owner, begin, most), Slice::of(slices, ranks, owner));
     }
     add_unpacking(Slice::of(slices, ranks, self), to, begin, sources.count(self, begin, most));
     pack(reduction, begin == 0);
-    reduce_slices(slices, reduction);
+    const auto count_of = [&](std::size_t owner) { return sources.count(owner, begin, most); };
+    sending == Sending::padded ? reduce_slices(slices, reduction) : reduce_by_owner(slices, count_of, reduction);
     pipeline_.end_round();
   }
 }
 
-void Packer::all_gather(Shards& shards, DType dtype) {
+void Packer::all_gather(Shards& shards, DType dtype, Sending sending) {
   const std::size_t ranks = stream_.ranks();
   const auto [scratch, round_count] = chunking(ranks * shards.longest(), size_of(dtype), false);
   const std::size_t most = round_count / ranks;
   for (std::size_t begin = 0; begin < shards.longest(); begin += most) {
-    const Buffer slices = begin_sliced_round(scratch, Slice::stride(shards.count(0, begin, most), 1), {dtype, dtype});
+    const Buffer slices =
+        begin_sliced_round(scratch, Slice::stride(std::min(most, shards.longest() - begin), 1), {dtype, dtype});
     for (std::size_t owner = 0; owner < ranks; ++owner) {
       const Buffer slice = Slice::of(slices, ranks, owner);
       const std::size_t count = shards.count(owner, begin, most);
+      if (sending == Sending::by_owner) {
+        stream_.add(
+            {Function::broadcast, slice.data, slice.data, count, nccl_type(dtype), ncclSum, static_cast<int>(owner)});
+      }
       owner == stream_.self() ? add_packing(shards.of(owner), begin, count, slice)
                               : add_unpacking(slice, shards.of(owner), begin, count);
     }
     pipeline_.pack();
-    add_all_gather(slices);
+    if (sending == Sending::padded) add_all_gather(slices);
     stream_.launch();
     pipeline_.end_round();
   }

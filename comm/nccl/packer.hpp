@@ -12,6 +12,14 @@ namespace gradsync::detail::nccl {
 /// launched with the first round.
 class Packer {
  public:
+  /// How the owners' slices of a round travel.
+  enum class Sending : std::uint8_t {
+    /// In one collective, with each slice padded to the longest. That suits shards, which are about equally long.
+    padded,
+    /// In a call for each owner, with no padding.
+    by_owner,
+  };
+
   struct Reduction {
     DType dtype = DType::f32;
     /// The type that NCCL sees.
@@ -35,9 +43,9 @@ class Packer {
   /// `targets` have the counts of `sources`.
   void allreduce(std::span<const Buffer> sources, std::span<const Buffer> targets, const Reduction& reduction);
   /// Rank r receives the reduction of `sources.of(r)` in its `targets`.
-  void reduce_scatter(Shards& sources, std::span<const Buffer> targets, const Reduction& reduction);
+  void reduce_scatter(Shards& sources, std::span<const Buffer> targets, const Reduction& reduction, Sending sending);
   /// Gathers each owner's shards in place.
-  void all_gather(Shards& shards, DType dtype);
+  void all_gather(Shards& shards, DType dtype, Sending sending);
   void broadcast(std::span<const Buffer> bytes, int root);
 
  private:
@@ -63,6 +71,11 @@ class Packer {
   void pack(const Reduction& reduction, bool first_round);
   /// Leaves the reduction of this rank's slice in place.
   void reduce_slices(const Buffer& slices, const Reduction& reduction);
+  /// Does the same for just the first `count_of(owner)` elements of each owner's slice.
+  template <class CountOf>
+  void reduce_by_owner(const Buffer& slices, CountOf count_of, const Reduction& reduction);
+  /// Sums the ranks' terms, which lie `stride` elements apart in the second half of the round, into `result`.
+  void sum_in_order(const Buffer& result, std::size_t stride, const op::Reduction& reduction);
   void add_all_gather(const Buffer& slices);
   /// These add to the round the copies of [begin, begin + count) of `data` to and from the start of `packed`.
   void add_packing(Concatenation& data, std::size_t begin, std::size_t count, const Buffer& packed);

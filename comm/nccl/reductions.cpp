@@ -79,7 +79,7 @@ void Reductions::begin_packing(const op::Reduction& reduction, TargetOf target_o
   targets_.clear();
   for (std::size_t i = 0; i < loads.size(); ++i) {
     sources_.push_back({const_cast<void*>(loads[i].from), loads[i].count, reduction.dtype});
-    Buffer& target = targets_.emplace_back(target_of(Buffer{loads[i].to, loads[i].count, reduction.dtype}));
+    Buffer& target = targets_.emplace_back(target_of(i, Buffer{loads[i].to, loads[i].count, reduction.dtype}));
     if (stores[i].count > 0) target.data = stores[i].to;
   }
 }
@@ -105,53 +105,62 @@ void Reductions::launch(const op::Allreduce& allreduce, bool avoid_avg) {
   targets_ = sources_;
   params.scaled_in_place = scaled_;
   params.small_scratch = !pack_all;
-  begin_packing(allreduce, std::identity());
+  begin_packing(allreduce, [](std::size_t /*index*/, const Buffer& buffer) { return buffer; });
   packer_.allreduce(sources_, targets_, params);
 }
 
 bool Reductions::scatters_directly(const op::ReduceScatter& scatter, const Buffer& buffer) const {
-  if (scatter.partition == Partition::blocks) return true;
-  return !scatter.copies.loads_everything && size_bytes(buffer) >= unpacked_bytes_ &&
-         (stream_.ranks() <= kMostDirectOwners || has_equal_shards(buffer, stream_.ranks()));
+  if (!scatter.consumes_buffers) return true;
+  const bool few_calls = scatter.partition.rule == Partition::Rule::whole || stream_.ranks() <= kMostDirectOwners ||
+                         has_equal_shards(buffer, stream_.ranks());
+  return !scatter.copies.loads_everything && size_bytes(buffer) >= unpacked_bytes_ && few_calls;
+}
+
+void Reductions::add_direct_scatter(const op::ReduceScatter& scatter, std::size_t index, ncclRedOp_t op) {
+  const std::size_t ranks = stream_.ranks();
+  const Buffer& buffer = scatter.buffers[index];
+  const Buffer& output = scatter.outputs[index];
+  const ncclDataType_t type = nccl_type(buffer.dtype);
+  const Partition::Rule rule = scatter.partition.rule;
+  if (rule == Partition::Rule::blocks || (rule == Partition::Rule::shards && has_equal_shards(buffer, ranks))) {
+    return stream_.add({Call::Function::reduce_scatter, buffer.data, output.data, output.count, type, op});
+  }
+  for (std::size_t owner = 0; owner < ranks; ++owner) {
+    const Buffer part = scatter.partition.part(index, buffer, ranks, owner);
+    stream_.add({Call::Function::reduce, part.data, part.data, part.count, type, op, static_cast<int>(owner)});
+  }
 }
 
 void Reductions::launch(const op::ReduceScatter& scatter, bool avoid_avg) {
   Packer::Reduction params = params_for(scatter, avoid_avg);
-  const std::size_t ranks = stream_.ranks();
-  const bool blocks = scatter.partition == Partition::blocks;
   clear_lists();
+  packed_partition_.start_selection(scatter.partition);
   for (std::size_t i = 0; i < scatter.buffers.size(); ++i) {
     const Buffer& buffer = scatter.buffers[i];
-    const Buffer& output = scatter.outputs[i];
     if (must_pack(params) || !scatters_directly(scatter, buffer)) {
       sources_.push_back(buffer);
-      targets_.push_back(output);
+      targets_.push_back(scatter.outputs[i]);
+      packed_partition_.select(scatter.partition, i);
       continue;
     }
-    const ncclDataType_t type = nccl_type(buffer.dtype);
-    if (blocks || has_equal_shards(buffer, ranks)) {
-      stream_.add({Call::Function::reduce_scatter, buffer.data, output.data, output.count, type, params.op});
-    } else {
-      for (std::size_t owner = 0; owner < ranks; ++owner) {
-        const Buffer shard = Slice::of(buffer, ranks, owner);
-        stream_.add(
-            {Call::Function::reduce, shard.data, shard.data, shard.count, type, params.op, static_cast<int>(owner)});
-      }
-    }
-    // The inputs of a user's reduce-scatter are read-only, so the output is scaled afterwards instead.
-    const Buffer& scaled = blocks ? output : buffer;
+    add_direct_scatter(scatter, i, params.op);
+    // A user's inputs are read-only, so the output is scaled afterwards instead.
+    const Buffer& scaled = scatter.consumes_buffers ? buffer : scatter.outputs[i];
     if (scales(params.transform) && scaled.count > 0) scaled_.push_back({scaled.data, scaled.data, scaled.count});
   }
   if (total_count(sources_) > 0) {
     params.scaled_in_place = scaled_;
-    begin_packing(scatter, [&](const Buffer& buffer) { return Slice::of(buffer, ranks, stream_.self()); });
-    shards_.assign(sources_, scatter.partition, ranks);
-    packer_.reduce_scatter(shards_, targets_, params);
-  } else if (blocks) {
+    begin_packing(scatter, [&](std::size_t index, const Buffer& buffer) {
+      return scatter.partition.part(index, buffer, stream_.ranks(), stream_.self());
+    });
+    shards_.assign(sources_, packed_partition_, stream_.ranks());
+    const bool whole = scatter.partition.rule == Partition::Rule::whole;
+    packer_.reduce_scatter(shards_, targets_, params, whole ? Packer::Sending::by_owner : Packer::Sending::padded);
+  } else if (scatter.consumes_buffers) {
+    launch_direct(scatter, params.transform);
+  } else {
     stream_.launch();
     stream_.copy(scaled_, scatter.dtype, params.transform);
-  } else {
-    launch_direct(scatter, params.transform);
   }
 }
 

@@ -23,11 +23,12 @@ class Reductions {
  private:
   [[nodiscard]] Packer::Reduction params_for(const op::Reduction& reduction, bool avoid_avg) const;
   [[nodiscard]] bool scatters_directly(const op::ReduceScatter& scatter, const Buffer& buffer) const;
+  void add_direct_scatter(const op::ReduceScatter& scatter, std::size_t index, ncclRedOp_t op);
   void clear_lists();
   /// Launches the direct calls, when nothing is packed.
   void launch_direct(const op::Reduction& reduction, const kernels::Transform& transform);
-  /// With `loads_everything`, packs straight from the loads and unpacks straight to the stores. `target_of(buffer)`
-  /// returns the part of a buffer that receives a result.
+  /// With `loads_everything`, packs straight from the loads and unpacks straight to the stores. `target_of(index,
+  /// buffer)` returns the part of a buffer that receives a result.
   template <class TargetOf>
   void begin_packing(const op::Reduction& reduction, TargetOf target_of);
 
@@ -41,6 +42,7 @@ class Reductions {
   /// The buffers to pack, and the buffers to unpack their results into.
   std::vector<Buffer> sources_;
   std::vector<Buffer> targets_;
+  Partition packed_partition_;
   Shards shards_;
 };
 

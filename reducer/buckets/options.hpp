@@ -20,15 +20,18 @@ void for_each_option(const ReducerOptions& options, Visit visit) {
   std::istringstream names(#__VA_ARGS__)
   GRADSYNC_BIND(storage, find_unused_parameters, send_unused_contents, op, deterministic, overlap, copy_back,
                 first_bucket_bytes, bucket_bytes, plan, record_timings, step_agreement, sharded, wire_dtype,
-                compute_norm, trace_folder, plan_file);
+                compute_norm, trace_folder, plan_file, shard_rule, bucket_results, comm_hook);
 #undef GRADSYNC_BIND
   std::string name;
   std::apply([&](const auto&... value) { ((std::getline(names >> std::ws, name, ','), visit(name, value)), ...); },
              values);
 }
 
+inline bool quantizes(const ReducerOptions& options) { return options.wire_dtype == DType::i8; }
+
+/// Returns the arithmetic of the buckets that a backend reduces itself, which the 8-bit wire leaves as they are.
 inline Arithmetic arithmetic_of(const ReducerOptions& options) {
-  return {options.op, 1, options.deterministic, options.wire_dtype};
+  return {options.op, 1, options.deterministic, quantizes(options) ? std::nullopt : options.wire_dtype};
 }
 
 }  // namespace gradsync::detail

@@ -46,13 +46,34 @@ ParameterTable::ParameterTable(std::vector<Parameter> parameters) : parameters_(
     if (parameter.hooks < 1 && parameter.hooks != kUnknownHooks) {
       reject("Reducer: {} has {} hooks; it needs at least 1, or kUnknownHooks", quoted(id), parameter.hooks);
     }
-    total += counts_.emplace_back(element_count(parameter));
+    const std::size_t count = element_count(parameter);
+    if (is_sparse(id)) {
+      if (parameter.shape.empty() || count == 0)
+        reject("Reducer: {} is sparse, but its shape has no rows of elements", quoted(id));
+      if (parameter.sparse_rows > kMostElements / (count / static_cast<std::size_t>(parameter.shape[0]))) {
+        reject("Reducer: the {} `sparse_rows` of {} have more than 2^44 elements", parameter.sparse_rows, quoted(id));
+      }
+      any_sparse_ = true;
+    }
+    counts_.push_back(is_sparse(id) ? 0 : count);
+    total += count;
     if (total > kMostElements) reject("Reducer: the parameters have more than 2^44 elements together");
   }
 }
 
 std::string ParameterTable::quoted(ParameterId id) const {
   return parameters_[id].name.empty() ? fmt::format("parameter {}", id) : fmt::format("{:?}", parameters_[id].name);
+}
+
+void ParameterTable::check_dense(const char* call, ParameterId id) const {
+  check_id(call, id);
+  if (is_sparse(id))
+    reject("{}: {} is sparse, so it has no dense gradient; `Step::rows` gives its result", call, quoted(id));
+}
+
+void ParameterTable::check_sparse(const char* call, ParameterId id) const {
+  check_id(call, id);
+  if (!is_sparse(id)) reject("{}: {} is not sparse; see Parameter::sparse_rows", call, quoted(id));
 }
 
 void ParameterTable::reject_id(const char* call, ParameterId id) const {

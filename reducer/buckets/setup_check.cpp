@@ -26,9 +26,12 @@ std::vector<Setting> settings_of(const ParameterTable& table, const ReducerOptio
     settings.push_back({std::move(name), fmt::to_string(value)});
   };
   add("the version of gradsync", GRADSYNC_VERSION);
-  const Overloaded text_of{[](Storage storage) { return name_of(storage); }, [](ReduceOp op) { return name_of(op); },
+  const Overloaded text_of{[](Storage storage) { return name_of(storage); },
+                           [](ReduceOp op) { return name_of(op); },
                            [](std::optional<DType> dtype) { return dtype ? name_of(*dtype) : "none"; },
                            [](const std::optional<Plan>& plan) { return plan ? "one given" : "none given"; },
+                           [](ShardRule rule) { return rule == ShardRule::elements ? "elements" : "whole_parameters"; },
+                           [](const CommHook& hook) { return hook.reduce ? fmt::format("{:?}", hook.name) : "none"; },
                            [](const auto& value) { return value; }};
   for_each_option(options, [&](const std::string& name, const auto& value) {
     // These may differ from rank to rank. A plan file has been read into `plan`, whose buckets are compared below.
@@ -38,8 +41,9 @@ std::vector<Setting> settings_of(const ParameterTable& table, const ReducerOptio
   for (ParameterId id = 0; id < table.size(); ++id) {
     const Parameter& parameter = table[id];
     add(fmt::format("parameter {}", id),
-        fmt::format("{:?} {} [{}]{}", parameter.name, name_of(parameter.dtype), fmt::join(parameter.shape, ", "),
-                    parameter.hooks == 1 ? "" : fmt::format(" with hooks = {}", parameter.hooks)));
+        fmt::format("{:?} {} [{}]{}{}", parameter.name, name_of(parameter.dtype), fmt::join(parameter.shape, ", "),
+                    parameter.hooks == 1 ? "" : fmt::format(" with hooks = {}", parameter.hooks),
+                    table.is_sparse(id) ? fmt::format(" with sparse_rows = {}", parameter.sparse_rows) : ""));
   }
   add(fmt::format("parameter {}", table.size()), "none");
 

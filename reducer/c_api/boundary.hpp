@@ -93,7 +93,7 @@ Enum enum_from(std::int32_t value, std::int32_t first, Enum last, const char* na
 }
 
 inline DType dtype_from(std::int32_t value, const char* name = "dtype") {
-  return enum_from(value, GRADSYNC_F64, DType::u8, name);
+  return enum_from(value, GRADSYNC_F64, DType::i8, name);
 }
 inline ReduceOp op_from(std::int32_t value, ReduceOp fallback) {
   return value == 0 ? fallback : enum_from(value, GRADSYNC_SUM, ReduceOp::max, "op");

@@ -96,6 +96,10 @@ gradsync_status enqueue(gradsync_group* handle, std::size_t count, void* stream,
   });
 }
 
+std::vector<Buffer> one_for_each_rank(const gradsync_buffer* buffers, const ProcessGroup& group, bool used = true) {
+  return buffers_from(buffers, used ? static_cast<std::size_t>(group.size()) : 0, group.device());
+}
+
 }  // namespace
 }  // namespace gradsync::detail::c_api
 
@@ -233,6 +237,13 @@ gradsync_status gradsync_reduce_scatter(gradsync_group* group, const gradsync_bu
   });
 }
 
+gradsync_status gradsync_reduce(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int root,
+                                const gradsync_reduce_options* options, void* stream, gradsync_work** work) {
+  return enqueue(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+    return ranks.reduce(convert(buffers), root, reduce_options_from(options, stream));
+  });
+}
+
 gradsync_status gradsync_broadcast(gradsync_group* group, const gradsync_buffer* buffers, size_t count, int root,
                                    void* stream, gradsync_work** work) {
   return enqueue(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
@@ -265,6 +276,50 @@ gradsync_status gradsync_recv(gradsync_group* group, const gradsync_buffer* buff
                               void* stream, gradsync_work** work) {
   return enqueue(group, count, stream, work, [&](const ProcessGroup& ranks, auto convert) {
     return ranks.recv(convert(buffers), peer, {Stream(stream)});
+  });
+}
+
+gradsync_status gradsync_send_recv(gradsync_group* group, const gradsync_peer_buffer* sends, size_t send_count,
+                                   const gradsync_peer_buffer* recvs, size_t recv_count, void* stream,
+                                   gradsync_work** work) {
+  return enqueue(group, 0, stream, work, [&](const ProcessGroup& ranks, auto /*convert*/) {
+    const auto convert = [&](std::span<const gradsync_peer_buffer> given) {
+      std::vector<gradsync::PeerBuffer> messages;
+      for (const auto& [buffer, peer] : given) messages.push_back({buffer_from(buffer, ranks.device()), peer});
+      return messages;
+    };
+    return ranks.send_recv(convert(non_null(sends, send_count, "sends")), convert(non_null(recvs, recv_count, "recvs")),
+                           {Stream(stream)});
+  });
+}
+
+gradsync_status gradsync_allgatherv(gradsync_group* group, const gradsync_buffer* input, const gradsync_buffer* outputs,
+                                    void* stream, gradsync_work** work) {
+  return enqueue(group, 1, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+    return ranks.allgatherv(convert(input)[0], one_for_each_rank(outputs, ranks), {Stream(stream)});
+  });
+}
+
+gradsync_status gradsync_alltoallv(gradsync_group* group, const gradsync_buffer* inputs, const gradsync_buffer* outputs,
+                                   void* stream, gradsync_work** work) {
+  return enqueue(group, 0, stream, work, [&](const ProcessGroup& ranks, auto /*convert*/) {
+    return ranks.alltoallv(one_for_each_rank(inputs, ranks), one_for_each_rank(outputs, ranks), {Stream(stream)});
+  });
+}
+
+gradsync_status gradsync_gather(gradsync_group* group, const gradsync_buffer* input, const gradsync_buffer* outputs,
+                                int root, void* stream, gradsync_work** work) {
+  return enqueue(group, 1, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+    return ranks.gather(convert(input)[0], one_for_each_rank(outputs, ranks, root == ranks.rank()), root,
+                        {Stream(stream)});
+  });
+}
+
+gradsync_status gradsync_scatter(gradsync_group* group, const gradsync_buffer* inputs, const gradsync_buffer* output,
+                                 int root, void* stream, gradsync_work** work) {
+  return enqueue(group, 1, stream, work, [&](const ProcessGroup& ranks, auto convert) {
+    return ranks.scatter(one_for_each_rank(inputs, ranks, root == ranks.rank()), convert(output)[0], root,
+                         {Stream(stream)});
   });
 }
 

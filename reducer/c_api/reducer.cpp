@@ -44,6 +44,39 @@ gradsync_buffer to_c(const Elements& elements) {
           GRADSYNC_GROUP_MEMORY};
 }
 
+std::vector<gradsync_buffer> to_c(const std::vector<Buffer>& buffers) {
+  std::vector<gradsync_buffer> converted(buffers.size());
+  std::ranges::transform(buffers, converted.begin(), to_c<Buffer>);
+  return converted;
+}
+
+std::optional<SparseRows> rows_from(const gradsync_sparse_rows* from_caller, Device device) {
+  if (from_caller == nullptr) return std::nullopt;
+  if (from_caller->indices.count == 0 && from_caller->values.count == 0) return SparseRows();
+  return SparseRows{buffer_from(from_caller->indices, device), buffer_from(from_caller->values, device)};
+}
+
+CommHook comm_hook_from(const gradsync_reducer_options& options) {
+  CommHook hook{text_or_empty(options.comm_hook_name)};
+  if (options.comm_hook == nullptr) return hook;
+  hook.reduce = [call = options.comm_hook, context = options.comm_hook_context](const GradBucket& bucket,
+                                                                                const ProcessGroup& group) {
+    const std::vector<gradsync_buffer> gradients = to_c(bucket.gradients);
+    const std::vector<gradsync_buffer> buffers = to_c(bucket.buffers);
+    const gradsync_grad_bucket given{sizeof(given),    bucket.index,          bucket.parameters.data(),
+                                     gradients.data(), gradients.size(),      buffers.data(),
+                                     buffers.size(),   bucket.stream.handle()};
+    gradsync_group handle{group};
+    const std::string earlier_error = gradsync_error_message();
+    if (const gradsync_status status = call(context, &given, &handle); status != GRADSYNC_OK) {
+      const std::string error = gradsync_error_message();
+      throw Error(fmt::format("it returned the status {}{}", static_cast<int>(status),
+                              error == earlier_error ? "" : " after this error: " + error));
+    }
+  };
+  return hook;
+}
+
 // The caller's structs may come from another release's header, so the first one's `size` gives the array's stride.
 std::vector<Parameter> parameters_from(const gradsync_parameter* first, std::size_t count, Device device) {
   std::vector<Parameter> parameters;
@@ -59,7 +92,8 @@ std::vector<Parameter> parameters_from(const gradsync_parameter* first, std::siz
                             {shape.begin(), shape.end()},
                             dtype_from(from_caller.dtype),
                             from_caller.hooks == 0 ? 1 : from_caller.hooks,
-                            gradient_from(from_caller.gradient, device)});
+                            gradient_from(from_caller.gradient, device),
+                            from_caller.sparse_rows});
     } catch (const UsageError& error) {
       reject("parameters[{}]: {}", id, error.what());
     }
@@ -80,19 +114,23 @@ Plan plan_from(const gradsync_reducer_options& options, std::size_t parameter_co
 
 ReducerOptions reducer_options_from(const gradsync_reducer_options* from_caller, std::size_t parameter_count) {
   const auto c = read_sized(from_caller, "options");
-  ReducerOptions options{.storage = enum_from(c.storage, GRADSYNC_VIEWS, Storage::staged, "storage"),
-                         .find_unused_parameters = c.find_unused_parameters,
-                         .send_unused_contents = c.send_unused_contents,
-                         .op = op_from(c.op, ReduceOp::mean),
-                         .deterministic = c.deterministic,
-                         .overlap = !c.no_overlap,
-                         .copy_back = !c.no_copy_back,
-                         .record_timings = c.record_timings,
-                         .step_agreement = c.step_agreement,
-                         .sharded = c.sharded,
-                         .compute_norm = c.compute_norm,
-                         .trace_folder = text_or_empty(c.trace_folder),
-                         .plan_file = text_or_empty(c.plan_file)};
+  ReducerOptions options{
+      .storage = enum_from(c.storage, GRADSYNC_VIEWS, Storage::staged, "storage"),
+      .find_unused_parameters = c.find_unused_parameters,
+      .send_unused_contents = c.send_unused_contents,
+      .op = op_from(c.op, ReduceOp::mean),
+      .deterministic = c.deterministic,
+      .overlap = !c.no_overlap,
+      .copy_back = !c.no_copy_back,
+      .record_timings = c.record_timings,
+      .step_agreement = c.step_agreement,
+      .sharded = c.sharded,
+      .compute_norm = c.compute_norm,
+      .trace_folder = text_or_empty(c.trace_folder),
+      .plan_file = text_or_empty(c.plan_file),
+      .shard_rule = enum_from(c.shard_rule, GRADSYNC_ELEMENTS, ShardRule::whole_parameters, "shard_rule"),
+      .bucket_results = c.bucket_results,
+      .comm_hook = comm_hook_from(c)};
   if (c.first_bucket_bytes != 0) options.first_bucket_bytes = c.first_bucket_bytes;
   if (c.bucket_bytes != 0) options.bucket_bytes = c.bucket_bytes;
   if (c.wire_dtype != 0) options.wire_dtype = dtype_from(c.wire_dtype, "wire_dtype");
@@ -110,6 +148,21 @@ gradsync_status with_reducer(gradsync_reducer* reducer, Call call) {
 
 using namespace gradsync::detail::c_api;
 using gradsync::Stream;
+
+gradsync_status gradsync_element_shard(size_t elements, int world_size, int rank, size_t* begin, size_t* count) {
+  return guarded([&] {
+    const gradsync::Shard shard = gradsync::element_shard(elements, world_size, rank);
+    std::tie(non_null(begin, "begin"), non_null(count, "count")) = std::pair(shard.begin, shard.count);
+  });
+}
+
+gradsync_status gradsync_parameter_owners(const gradsync_parameter* parameters, size_t count, int world_size,
+                                          int* owners) {
+  return guarded([&] {
+    std::ranges::copy(gradsync::parameter_owners(parameters_from(parameters, count, {}), world_size),
+                      non_null(owners, count, "owners").begin());
+  });
+}
 
 gradsync_status gradsync_reducer_create(gradsync_group* group, const gradsync_parameter* parameters, size_t count,
                                         const gradsync_reducer_options* options, gradsync_reducer** reducer) {
@@ -179,12 +232,25 @@ gradsync_status gradsync_mark_ready(gradsync_reducer* reducer, size_t id, const 
   return with_reducer(reducer, [&](auto& self) {
     if (options == nullptr) return self.reducer.mark_ready(id);
     const auto hook = read_sized(options, "options");
-    self.reducer.mark_ready(id, {gradient_from(hook.gradient, self.device), self.stream_for(hook.stream).stream});
+    self.reducer.mark_ready(id, {gradient_from(hook.gradient, self.device), self.stream_for(hook.stream).stream,
+                                 rows_from(hook.rows, self.device)});
   });
 }
 
 gradsync_status gradsync_mark_unused(gradsync_reducer* reducer, size_t id) {
   return with_reducer(reducer, [&](auto& self) { self.reducer.mark_unused(id); });
+}
+
+gradsync_status gradsync_next_bucket(gradsync_reducer* reducer, void* stream, size_t* ids, gradsync_buffer* gradients,
+                                     size_t* count) {
+  return with_reducer(reducer, [&](auto& self) {
+    size_t* first_id = &non_null(ids, "ids");
+    size_t& taken = non_null(count, "count");
+    const auto bucket = self.reducer.next_bucket(self.stream_for(stream)).value_or(gradsync::ReducedBucket());
+    taken = bucket.parameters.size();
+    std::ranges::copy(bucket.parameters, first_id);
+    if (gradients != nullptr) std::ranges::transform(bucket.gradients, gradients, to_c<gradsync::Gradient>);
+  });
 }
 
 gradsync_status gradsync_finish(gradsync_reducer* reducer, void* stream) {
@@ -217,6 +283,16 @@ gradsync_status gradsync_allgather_shards(gradsync_reducer* reducer, const grads
   });
 }
 
+gradsync_status gradsync_allgather_in_forward_order(gradsync_reducer* reducer, const gradsync_buffer* parameters,
+                                                    size_t count, void* stream, gradsync_work** works) {
+  return with_reducer(reducer, [&](auto& self) {
+    const auto handles = non_null(works, count, "works");
+    const auto issued =
+        self.reducer.allgather_in_forward_order(buffers_from(parameters, count, self.device), {Stream(stream)});
+    std::ranges::transform(issued, handles.begin(), [](const gradsync::Work& work) { return new gradsync_work{work}; });
+  });
+}
+
 gradsync_status gradsync_step_outcome(gradsync_reducer* reducer, gradsync_outcome* outcome) {
   return with_reducer(reducer, [&](auto& self) {
     const gradsync::Step step = self.step();
@@ -231,6 +307,13 @@ gradsync_status gradsync_step_used(gradsync_reducer* reducer, size_t id, bool* u
 
 gradsync_status gradsync_step_gradient(gradsync_reducer* reducer, size_t id, gradsync_buffer* gradient) {
   return with_reducer(reducer, [&](auto& self) { non_null(gradient, "gradient") = to_c(self.step().gradient(id)); });
+}
+
+gradsync_status gradsync_step_rows(gradsync_reducer* reducer, size_t id, gradsync_sparse_rows* rows) {
+  return with_reducer(reducer, [&](auto& self) {
+    const gradsync::SparseRows result = self.step().rows(id);
+    non_null(rows, "rows") = {to_c(result.indices), to_c(result.values)};
+  });
 }
 
 gradsync_status gradsync_step_norm(gradsync_reducer* reducer, double* norm, bool* finite) {
@@ -248,7 +331,7 @@ gradsync_status gradsync_step_statistics(gradsync_reducer* reducer, gradsync_sta
   return with_reducer(reducer, [&](auto& self) {
     const gradsync::StepStatistics all = self.step().statistics();
     write_sized<gradsync_statistics>({0, all.backward_us, all.exposed_us, all.communication_us, all.gradient_bytes,
-                                      all.wire_bytes, all.buckets.size()},
+                                      all.wire_bytes, all.buckets.size(), all.sparse_bytes},
                                      statistics, "statistics");
   });
 }

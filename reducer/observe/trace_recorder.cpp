@@ -30,9 +30,10 @@ std::string header_line(const ParameterTable& table, const ReducerOptions& optio
     // A trace has no `kUnknownHooks`. A count that is never reached does the same: the bucket waits for `finish`.
     const int hooks = parameter.hooks == kUnknownHooks ? std::numeric_limits<int>::max() : parameter.hooks;
     if (hooks != 1) parameters.back()["hooks"] = hooks;
+    if (table.is_sparse(id)) parameters.back()["sparse_rows"] = parameter.sparse_rows;
   }
   return text_of({{"format", "gradsync-trace"},
-                  {"version", 1},
+                  {"version", table.any_sparse() ? 2 : 1},
                   {"source", "recorded by gradsync " GRADSYNC_VERSION},
                   {"numbering", "by-rank"},
                   {"find_unused_parameters", options.find_unused_parameters},
@@ -124,7 +125,8 @@ void TraceRecorder::apply(const Entry& entry, double at_us) {
       return;
     case Entry::What::hook:
       if (window_.back() != '[') window_ += ',';
-      fmt::format_to(out, "[{},{:.1f}]", entry.id, interval_us(began_us_, at_us));
+      fmt::format_to(out, "[{},{:.1f}{}]", entry.id, interval_us(began_us_, at_us),
+                     entry.rows ? fmt::format(",null,{}", entry.rows.value_or(0)) : "");
       return;
     case Entry::What::end_backward:
       fmt::format_to(out, "],\"backward_us\":{:.1f}{}}}\n", interval_us(began_us_, at_us),

@@ -24,7 +24,9 @@ class TraceRecorder final : public StepObserver {
   ~TraceRecorder() override;
 
   void begin(const Pass& pass, Stream stream) override;
-  void hook(ParameterId id, Stream stream) override { add({Entry::What::hook, false, id}, stream); }
+  void hook(ParameterId id, Stream stream, std::optional<std::size_t> rows) override {
+    add({.what = Entry::What::hook, .id = id, .rows = rows}, stream);
+  }
   void end_backward(Stream stream, bool abandoned) override { add({Entry::What::end_backward, abandoned}, stream); }
   void end_pass(Stream stream) override;
   /// Drops the window, and ignores all calls until the next `begin`.
@@ -39,6 +41,8 @@ class TraceRecorder final : public StepObserver {
     bool flag = false;
     ParameterId id = 0;
     double weight = 1;
+    /// Only the number of rows is recorded, because the rows of an embedding would reveal the training data.
+    std::optional<std::size_t> rows{};
   };
 
   void add(const Entry& entry, Stream stream);

@@ -17,10 +17,18 @@ struct BucketLaunch {
   /// See `op::Reduction::weights`. Null without step agreement.
   const double* weights = nullptr;
   double own_weight = 1;
-  // Copy these three into the operations that are submitted for the bucket.
   Label label{};
   bool captured = false;
   std::shared_ptr<Timing> timing{};
+
+  /// Makes `operation` one of the bucket's. The bucket's time runs from the start of the `first` to the end of the
+  /// last.
+  void stamp(Operation& operation, bool first = true) const {
+    operation.label = label;
+    operation.captured = captured;
+    operation.timing = timing;
+    operation.continues_timing = !first;
+  }
 };
 
 /// The strategy for reducing a bucket. `StepRunner` decides when a bucket is launched, and this decides how: it submits
@@ -36,12 +44,14 @@ class BucketReduction {
   virtual Ticket launch(const BucketLaunch& bucket) = 0;
   /// Returns operations like those of `launch`, for `Backend::warm_up`. They must stay valid until the next launch.
   virtual std::vector<const Operation*> sample(const BucketLaunch& /*bucket*/) { return {}; }
+  /// How many of the backend's collectives so far were the user's own.
+  [[nodiscard]] virtual std::uint64_t user_collectives() const { return 0; }
   /// How many bytes the bucket has on the wire.
   [[nodiscard]] virtual std::size_t wire_bytes(std::size_t index) const = 0;
 };
 
-/// The three arguments outlive the result.
-using MakeReduction =
-    std::function<std::unique_ptr<BucketReduction>(Backend&, const GradientStore&, const ReducerOptions&)>;
+/// The arguments outlive the result.
+using MakeReduction = std::function<std::unique_ptr<BucketReduction>(Backend&, const ParameterTable&,
+                                                                     const GradientStore&, const ReducerOptions&)>;
 
 }  // namespace gradsync::detail

@@ -45,10 +45,10 @@ class DenseReduction final : public BucketReduction {
                             .wire_bytes = total_count(reduction.buffers) * size_of(wire)};
     if (options_.sharded) {
       // Each gradient is sharded separately, so the bucket plan never changes which rank owns an element.
-      op::ReduceScatter scatter{reduction, Partition::shards};
-      for (const Buffer& buffer : reduction.buffers) {
+      op::ReduceScatter scatter{reduction, store_.shards().partition_of(members), {}, true};
+      for (const ParameterId id : members) {
         scatter.outputs.push_back(
-            Slice::of(buffer, static_cast<std::size_t>(context.size), static_cast<std::size_t>(context.rank)));
+            part_of(as_buffer(store_.buffer_of(id)), store_.shards().in_charge(id, context.rank)));
       }
       bucket.collective.body = std::move(scatter);
     } else {
@@ -67,9 +67,7 @@ class DenseReduction final : public BucketReduction {
         backend_.context().size == 1 && launch.own_weight == 1 ? bucket.copies_only : bucket.collective;
     *operation.copies() = launch.copies;
     if (op::Reduction* reduction = operation.reduction()) reduction->weights = launch.weights;
-    operation.label = launch.label;
-    operation.captured = launch.captured;
-    operation.timing = launch.timing;
+    launch.stamp(operation);
     return operation;
   }
 

@@ -73,9 +73,13 @@ class StepAgreement {
   /// Waits for `send_weight`, and returns whether every rank has called `join`.
   bool all_out_of_data() { return weights_.values<double>()[ranks_ + 1] == 0; }
 
+  /// Waits for `send_weight`, and returns each rank's weight followed by their total.
+  std::span<const double> weights_on_host() { return weights_.values<double>().first(ranks_ + 1); }
+
   /// Waits for `send_outcome`. Fails the group if the step numbers differ.
-  Outcome outcome() {
-    const bool abandoned = abandoned_.values<std::uint8_t>()[0] != 0;
+  Outcome outcome() { return outcome_if(abandoned_.values<std::uint8_t>()[0] != 0); }
+  /// Like `outcome`, but waits only for `send_weight`, so the caller must know whether a rank has abandoned the step.
+  Outcome outcome_if(bool abandoned) {
     const auto values = weights_.values<double>();
     const auto steps = values.last(ranks_);
     const double largest = std::ranges::max(steps);

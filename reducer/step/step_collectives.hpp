@@ -5,14 +5,15 @@
 #include <vector>
 
 #include "comm/group/host_exchange.hpp"
+#include "reducer/reduction/sparse_reduction.hpp"
 #include "reducer/step/step_agreement.hpp"
 #include "reducer/step/window.hpp"
 #include "reducer/storage/gradient_store.hpp"
 
 namespace gradsync::detail {
 
-/// Computes the global norm of the reduced gradients. Each rank sums the squares of the slices that it would own if
-/// they were sharded, so the ranks share the work, and the bits depend neither on `sharded` nor on the plan.
+/// Computes the global norm of the reduced gradients. Each rank sums the squares of the elements that it is in charge
+/// of, so the ranks share the work, and the bits do not depend on the plan.
 class NormReduction {
  public:
   /// Collective.
@@ -26,16 +27,12 @@ class NormReduction {
                             .result = static_cast<double*>(on_device_.get()),
                             .host_result = static_cast<double*>(on_host_.get())}} {}
 
-  /// Call this after the step's buckets. `result_of(id)` returns the buffer that holds a reduced gradient.
-  template <class ResultOf>
-  Ticket submit(std::size_t parameter_count, ResultOf result_of, std::int64_t step, bool captured) {
-    const Context& context = backend_.context();
+  /// Call this after the step's buckets. `part_of(id)` returns this rank's part of a reduced gradient.
+  template <class PartOf>
+  Ticket submit(std::size_t parameter_count, PartOf part_of, std::int64_t step, bool captured) {
     std::vector<Buffer>& inputs = std::get<op::Norm>(operation_.body).inputs;
     inputs.clear();
-    for (ParameterId id = 0; id < parameter_count; ++id) {
-      inputs.push_back(
-          Slice::of(result_of(id), static_cast<std::size_t>(context.size), static_cast<std::size_t>(context.rank)));
-    }
+    for (ParameterId id = 0; id < parameter_count; ++id) inputs.push_back(part_of(id));
     operation_.label.step = step;
     operation_.captured = captured;
     return backend_.submit(operation_);
@@ -72,6 +69,7 @@ class StepGuard {
         token.gradients.push_back({nullptr, segment.to, segment.count * size_of(dtype)});
     }
     operation_.body = std::move(token);
+    bucket_token_ = operation_;
   }
 
   [[nodiscard]] const Allocation& skip_flag() const { return skip_flag_; }
@@ -82,10 +80,18 @@ class StepGuard {
   void set_results(std::size_t parameter_count, ResultOf result_of) {
     std::vector<Segment>& gradients = std::get<op::StepToken>(operation_.body).gradients;
     gradients.clear();
-    for (ParameterId id = 0; id < parameter_count; ++id) {
-      const Buffer result = result_of(id);
-      gradients.push_back({nullptr, result.data, size_bytes(result)});
-    }
+    for (ParameterId id = 0; id < parameter_count; ++id) gradients.push_back(zeroing_of(result_of(id)));
+  }
+  /// Lets a bucket's results be used before the step ends. A failure zeroes the `result_of` its `members`.
+  template <class ResultOf>
+  Ticket submit_for_bucket(std::span<const ParameterId> members, ResultOf result_of, const Label& label,
+                           bool captured) {
+    std::vector<Segment>& gradients = std::get<op::StepToken>(bucket_token_.body).gradients;
+    gradients.clear();
+    for (const ParameterId id : members) gradients.push_back(zeroing_of(result_of(id)));
+    bucket_token_.label = {"the token of bucket", label.index, label.step};
+    bucket_token_.captured = captured;
+    return backend_.submit(bucket_token_);
   }
   /// Call this after all other collectives of the step.
   Ticket submit(std::int64_t step, bool captured) {
@@ -95,9 +101,12 @@ class StepGuard {
   }
 
  private:
+  static Segment zeroing_of(const Buffer& result) { return {nullptr, result.data, size_bytes(result)}; }
+
   Backend& backend_;
   Allocation skip_flag_;
   Operation operation_;
+  Operation bucket_token_;
 };
 
 /// Finds which parameters any rank used in a window, like DDP's local used map. It needs `find_unused_parameters`.
@@ -128,8 +137,9 @@ class UsedMap {
   std::size_t current_ = 0;
 };
 
-/// The small collectives that go with a step's buckets. Each exists only if the options ask for it. They are launched
-/// in this order: the agreement's weights, the buckets, the norm, the used map, the agreement's outcome, and the token.
+/// The collectives that go with a step's buckets. Each exists only if the options ask for it. They are launched
+/// in this order: the agreement's weights, the buckets, the sparse rows, the norm, the used map, the agreement's
+/// outcome, and the token.
 struct StepCollectives {
   /// Collective.
   StepCollectives(Backend& backend, const ParameterTable& table, const GradientStore& store,
@@ -139,12 +149,14 @@ struct StepCollectives {
         used_map(options.find_unused_parameters && backend.context().size > 1
                      ? std::make_unique<UsedMap>(backend, table.size())
                      : nullptr),
-        agreement(options.step_agreement ? std::make_unique<StepAgreement>(backend, options.deterministic) : nullptr) {}
+        agreement(options.step_agreement ? std::make_unique<StepAgreement>(backend, options.deterministic) : nullptr),
+        sparse(table.any_sparse() ? std::make_unique<SparseReduction>(backend, table, options) : nullptr) {}
 
   std::unique_ptr<NormReduction> norm;
   StepGuard guard;
   std::unique_ptr<UsedMap> used_map;
   std::unique_ptr<StepAgreement> agreement;
+  std::unique_ptr<SparseReduction> sparse;
 };
 
 }  // namespace gradsync::detail

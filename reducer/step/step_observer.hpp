@@ -19,12 +19,13 @@ class StepObserver {
   virtual ~StepObserver() = default;
 
   virtual void begin(const Pass& pass, Stream stream) = 0;
-  virtual void hook(ParameterId /*id*/, Stream /*stream*/) {}
+  /// `rows` says how many were given, if the parameter is sparse.
+  virtual void hook(ParameterId /*id*/, Stream /*stream*/, std::optional<std::size_t> /*rows*/) {}
   /// The last gradient of the bucket is ready.
   virtual void bucket_ready(std::size_t /*index*/) {}
   /// The bucket is about to be launched. An observer may set its `timing`.
   virtual void bucket_launching(BucketLaunch& /*bucket*/) {}
-  /// `finish` or `abandon` has been called.
+  /// `finish`, `abandon` or the first `next_bucket` has been called.
   virtual void end_backward(Stream stream, bool abandoned) = 0;
   /// The pass's results are safe to use on `stream`.
   virtual void end_pass(Stream stream) = 0;

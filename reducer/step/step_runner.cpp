@@ -5,6 +5,7 @@
 #include "comm/base/reject.hpp"
 #include "comm/device/current_stream.hpp"
 #include "comm/group/submit.hpp"
+#include "reducer/buckets/options.hpp"
 
 namespace gradsync::detail {
 namespace {
@@ -13,11 +14,15 @@ namespace {
 
 /// Returns whether a pass that begins on `stream` is captured, and rejects one that cannot be. `needs_warm_up` says
 /// that the pass is synchronised, and that no step has run with the final plan yet.
-bool check_capture(const Backend& backend, const ReducerOptions& options, Stream stream, bool needs_warm_up) {
-  if (!captures(backend, "begin", stream)) return false;
+bool check_capture(const StepRunner::Parts& parts, Stream stream, bool needs_warm_up) {
+  const ReducerOptions& options = parts.options;
+  if (!captures(parts.backend, "begin", stream)) return false;
   for (const auto& [set, option] : {std::pair{options.find_unused_parameters, "find_unused_parameters"},
                                     {options.step_agreement, "step_agreement"},
-                                    {options.record_timings, "record_timings"}}) {
+                                    {options.record_timings, "record_timings"},
+                                    {quantizes(options), "the 8-bit wire"},
+                                    {options.comm_hook.reduce != nullptr, "comm_hook"},
+                                    {parts.table.any_sparse(), "a sparse parameter"}}) {
     if (set)
       reject("begin: a pass cannot be captured in a CUDA graph with {}, which needs the host in every step", option);
   }
@@ -41,12 +46,14 @@ void require_same_capture(const Backend& backend, const char* call, Stream strea
 
 StepRunner::StepRunner(Parts parts)
     : on_device_(!parts.backend.context().device.is_host()),
-      staged_(parts.options.storage == Storage::staged),
+      checks_hooks_(parts.options.storage == Storage::staged || parts.table.any_sparse()),
+      has_comm_hook_(parts.options.comm_hook.reduce != nullptr),
       failure_(*parts.backend.context().failure),
       parts_(std::move(parts)),
       window_(parts_.table),
       queue_({}, 0) {
   std::erase(parts_.observers, nullptr);
+  if (parts_.options.bucket_results) failure_.add_notifier(partial_step_);
   copies_.loads.reserve(parts_.table.size());
   set_plan(parts_.rebuilder.first_plan());
   warm_up({"making a Reducer"});
@@ -84,6 +91,11 @@ void StepRunner::fail(std::string_view cause) const {
 
 void StepRunner::require_pass(const char* call) const {
   if (!in_pass()) reject("{}: no pass is running; call `begin` first", call);
+}
+
+void StepRunner::require_backward(const char* call) const {
+  require_pass(call);
+  if (phase_ != Phase::in_backward) reject("{}: `next_bucket` has ended this pass's backward; call `finish`", call);
 }
 
 void StepRunner::require_agreement(const char* call) const {
@@ -176,26 +188,27 @@ void StepRunner::begin(const PassOptions& options) {
 
 void StepRunner::start_pass(Lock& lock, bool sync, std::optional<Stream> named, const StepAgreement::RankInput& input) {
   const Stream stream = stream_or_current(named, context().device);
-  const bool captured = on_device_ && check_capture(parts_.backend, parts_.options, stream, sync && !ran_final_plan_);
+  const bool captured = on_device_ && check_capture(parts_, stream, sync && !ran_final_plan_);
   if (sync) update_plan(lock);
   step_ = input.step.value_or(step_);
   if (sync && !warmed_up_) without_lock(lock, [&] { warm_up({.what = "connecting for the new plan", .step = step_}); });
 
   phase_ == Phase::between_windows ? window_.reset() : window_.begin_pass();
+  if (phase_ == Phase::between_windows && parts_.collectives.sparse) parts_.collectives.sparse->clear();
   queue_.reset();
   pass_ = {.stream = stream,
            .captured = captured,
            .overlap = parts_.options.overlap && !(overlap_is_at_risk() && interleaved_.value_or(true)),
            .has_final_plan = parts_.rebuilder.is_final(),
            .input = input,
-           .collectives = parts_.backend.collectives(),
+           .own_collectives = own_collectives(),
            .others_collectives = parts_.backend.others_collectives()};
   result_ = {.sync = sync,
              .buckets = std::move(result_.buckets),
              .outcome = {step_, sync ? static_cast<double>(context().size) : 0}};
   result_.buckets.assign(sync ? queue_.plan().buckets.size() : 0, 0);
   ++pass_number_;
-  phase_ = Phase::in_pass;
+  phase_ = Phase::in_backward;
   or_fail(lock, [&] {
     for (StepObserver* observer : parts_.observers)
       observer->begin({sync, captured, input.weight, queue_.plan()}, stream);
@@ -218,8 +231,14 @@ void StepRunner::start_pass(Lock& lock, bool sync, std::optional<Stream> named, 
 [[gnu::noinline]] void StepRunner::check_hook(ParameterId id, const HookOptions& options) const {
   const ParameterTable& table = parts_.table;
   table.check_id("mark_ready", id);
-  require_pass("mark_ready");
-  if (options.gradient.has_value() != staged_) {
+  require_backward("mark_ready");
+  if (options.rows.has_value() != table.is_sparse(id) || (options.rows && options.gradient)) {
+    reject("mark_ready: {} is {}", table.quoted(id),
+           table.is_sparse(id) ? "sparse, so every hook takes `rows`, and no `gradient`"
+                               : "not sparse, so it takes no `rows`; see Parameter::sparse_rows");
+  }
+  if (options.rows) return parts_.collectives.sparse->table(id).check(*options.rows);
+  if (options.gradient.has_value() != (parts_.options.storage == Storage::staged)) {
     reject("mark_ready: {} was given {} `gradient`, but Storage::staged, and only it, takes one with every hook",
            table.quoted(id), options.gradient ? "a" : "no");
   }
@@ -230,7 +249,8 @@ void StepRunner::start_pass(Lock& lock, bool sync, std::optional<Stream> named, 
 // functions marked hot are laid out together to reduce them.
 [[gnu::hot]] void StepRunner::mark_ready(ParameterId id, const HookOptions& options) {
   Lock held = lock_or_throw();
-  if (id >= window_.size() || !in_pass() || staged_ || options.gradient) [[unlikely]]
+  if (id >= window_.size() || phase_ != Phase::in_backward || checks_hooks_ || options.gradient || options.rows)
+      [[unlikely]]
     check_hook(id, options);
 
   // Each launch waits for the stream of the pass. Any other stream must be waited for now, while it is known.
@@ -242,15 +262,18 @@ void StepRunner::start_pass(Lock& lock, bool sync, std::optional<Stream> named, 
   using enum Window::HookResult;
   const Window::HookResult hook = window_.fire(id, options.gradient ? options.gradient->data : nullptr);
   if (hook == one_too_many || hook == declared_unused) fail_hook(held, id, hook);
+  if (options.rows) [[unlikely]]
+    or_fail(held, [&] { parts_.collectives.sparse->table(id).add(*options.rows, stream); });
   if (other_stream) parts_.backend.wait_stream(stream, pass_.captured);
-  for (StepObserver* observer : parts_.observers) observer->hook(id, stream);
+  for (StepObserver* observer : parts_.observers)
+    observer->hook(id, stream, options.rows ? std::optional(options.rows->indices.count) : std::nullopt);
   if (hook == last) add_to_bucket(held, id);
 }
 
 void StepRunner::mark_unused(ParameterId id) {
   Lock held = lock_or_throw();
   parts_.table.check_id("mark_unused", id);
-  require_pass("mark_unused");
+  require_backward("mark_unused");
   if (!parts_.options.find_unused_parameters) reject("mark_unused: it needs find_unused_parameters");
   if (window_.fired_in_pass(id)) reject("mark_unused: {} has been marked ready in this pass", parts_.table.quoted(id));
   if (window_.declare_unused(id)) add_to_bucket(held, id);
@@ -285,8 +308,20 @@ void StepRunner::launch_full_buckets() {
     for (StepObserver* observer : parts_.observers) observer->bucket_launching(bucket);
     result_.buckets[*index] = parts_.reduction.launch(bucket);
     result_.last = std::max(result_.last, result_.buckets[*index]);
+    if (parts_.options.bucket_results) seal_bucket(bucket);
     context().log.debug("step {}: bucket {} is launched", step_, *index);
   }
+}
+
+void StepRunner::seal_bucket(const BucketLaunch& bucket) {
+  if (parts_.backend.capabilities().needs_step_token) {
+    const auto dense_result = [&](ParameterId id) { return parts_.table.is_sparse(id) ? Buffer() : result_of(id); };
+    result_.last = parts_.collectives.guard.submit_for_bucket(queue_.plan().buckets[bucket.index].parameters,
+                                                              dense_result, bucket.label, pass_.captured);
+  } else if (on_device_ && result_.buckets[bucket.index] == 0) {
+    submit_empty_operation();
+  }
+  result_.buckets[bucket.index] = result_.last;
 }
 
 // The weight is sent only just before the first launch, so that until then `cancel` affects no other rank.
@@ -313,23 +348,78 @@ void StepRunner::submit_empty_operation() {
   result_.last = parts_.backend.submit({.device = context().device, .captured = pass_.captured});
 }
 
+Buffer StepRunner::result_of(ParameterId id) const {
+  if (parts_.table.is_sparse(id)) return parts_.collectives.sparse->table(id).result().values;
+  return as_buffer(parts_.store.result(id, pass_.abandoned ? LocalGradient() : window_.local(id), true));
+}
+
+void StepRunner::reduce_sparse_rows(Lock& lock) {
+  SparseReduction& sparse = *parts_.collectives.sparse;
+  StepAgreement* agreement = parts_.collectives.agreement.get();
+  if (!contribution().counts()) sparse.clear();
+  result_.last = without_lock(lock, [&] {
+    return sparse.reduce(agreement != nullptr ? agreement->weights_on_host() : std::span<const double>(), step_);
+  });
+}
+
 void StepRunner::submit_after_buckets() {
-  auto& [norm, guard, used_map, agreement] = parts_.collectives;
+  auto& [norm, guard, used_map, agreement, sparse] = parts_.collectives;
   const std::size_t count = parts_.table.size();
-  const auto result_of = [&](ParameterId id) {
-    return as_buffer(parts_.store.result(id, pass_.abandoned ? LocalGradient() : window_.local(id), true));
+  const auto own_part = [&](ParameterId id) {
+    const Buffer result = result_of(id);
+    return part_of(result, parts_.table.is_sparse(id) ? element_shard(result.count, context().size, context().rank)
+                                                      : parts_.store.shards().in_charge(id, context().rank));
   };
   if (on_device_ && (result_.buckets.empty() || result_.buckets.back() == 0)) submit_empty_operation();
-  if (norm) result_.last = norm->submit(count, result_of, step_, pass_.captured);
+  if (norm) result_.last = norm->submit(count, own_part, step_, pass_.captured);
   if (used_map) result_.last = used_map->send(window_, step_);
   if (agreement) result_.last = agreement->send_outcome(pass_.abandoned, step_);
-  result_.collectives = parts_.backend.collectives() - pass_.collectives;
+  result_.collectives = own_collectives() - pass_.own_collectives;
   result_.last =
       std::max(result_.last, parts_.rebuilder.broadcast_order(window_.order(), contribution().counts(), step_));
   if (!parts_.backend.capabilities().needs_step_token) return;
-  if (staged_) guard.set_results(count, result_of);
+  if (parts_.options.storage == Storage::staged || sparse)
+    guard.set_results(count, [&](ParameterId id) { return result_of(id); });
   result_.last = guard.submit(step_, pass_.captured);
   if (!pass_.captured) last_token_ = result_.last;
+}
+
+std::optional<ReducedBucket> StepRunner::next_bucket(const StreamOptions& options) {
+  failure_.refresh();
+  Lock held = lock_or_throw();
+  require_pass("next_bucket");
+  if (!parts_.options.bucket_results) reject("next_bucket: it needs ReducerOptions::bucket_results");
+  if (!result_.sync) reject("next_bucket: this pass only accumulates");
+  const Stream stream = stream_or_current(options.stream, context().device);
+  check_stream("next_bucket", stream);
+  check_stream("next_bucket", pass_.stream);
+
+  ReducedBucket bucket;
+  or_fail(held, [&] {
+    if (phase_ == Phase::in_backward) {
+      end_backward(held);
+      if (without_lock(held, [&] { return all_weights_are_zero(); })) pass_.buckets_taken = result_.buckets.size();
+    }
+    while (bucket.parameters.empty() && pass_.buckets_taken < result_.buckets.size()) {
+      const std::size_t index = pass_.buckets_taken++;
+      without_lock(held, [&] { parts_.backend.make_stream_wait(result_.buckets[index], stream); });
+      for (const ParameterId id : queue_.plan().buckets[index].parameters) {
+        if (parts_.table.is_sparse(id)) continue;
+        bucket.parameters.push_back(id);
+        bucket.gradients.push_back(parts_.store.result(id, window_.local(id), true));
+      }
+    }
+  });
+  if (bucket.parameters.empty()) return std::nullopt;
+  partial_step_->arm();
+  return bucket;
+}
+
+// This also fails the group if the step numbers differ, before a mean of different steps is handed out.
+bool StepRunner::all_weights_are_zero() const {
+  if (!parts_.collectives.agreement || result_.buckets.empty()) return false;
+  parts_.backend.synchronize(result_.buckets[0]);
+  return parts_.collectives.agreement->outcome_if(false).skipped;
 }
 
 std::uint64_t StepRunner::finish(const StreamOptions& options) {
@@ -362,17 +452,23 @@ void StepRunner::end_accumulation(Stream stream) {
   phase_ = Phase::between_passes;
 }
 
+void StepRunner::end_backward(Lock& lock) {
+  for (StepObserver* observer : parts_.observers) observer->end_backward(pass_.stream, pass_.abandoned);
+  note_interleaving();
+  if (!parts_.options.find_unused_parameters && contribution().counts()) check_nothing_missing(lock);
+  send_weight_once();
+  for (ParameterId id = 0; id < parts_.table.size(); ++id) {
+    if (!window_.complete(id)) add_to_bucket(lock, id);
+  }
+  launch_full_buckets();
+  phase_ = Phase::after_backward;
+}
+
 void StepRunner::end_step(Lock& lock, Stream stream) {
   const ProfilerRange range({"finish", step_});
   or_fail(lock, [&] {
-    for (StepObserver* observer : parts_.observers) observer->end_backward(pass_.stream, pass_.abandoned);
-    note_interleaving();
-    if (!parts_.options.find_unused_parameters && contribution().counts()) check_nothing_missing(lock);
-    send_weight_once();
-    for (ParameterId id = 0; id < parts_.table.size(); ++id) {
-      if (!window_.complete(id)) add_to_bucket(lock, id);
-    }
-    launch_full_buckets();
+    if (phase_ == Phase::in_backward) end_backward(lock);
+    if (parts_.collectives.sparse) reduce_sparse_rows(lock);
     if (const auto& used_map = parts_.collectives.used_map) without_lock(lock, [&] { used_map->await_free_map(); });
     submit_after_buckets();
     without_lock(lock, [&] { parts_.backend.make_stream_wait(result_.last, stream); });
@@ -390,6 +486,8 @@ std::uint64_t StepRunner::abandon(const StreamOptions& options) {
   failure_.refresh();
   Lock held = lock_or_throw();
   require_agreement("abandon");
+  if (parts_.options.bucket_results)
+    reject("abandon: with bucket_results, other ranks may have applied a part of the step already");
   const Stream stream = stream_or_current(options.stream, context().device);
   if (!in_pass() || !result_.sync) {
     // The step must not overtake what an accumulating pass has put on its stream.
@@ -439,6 +537,7 @@ Progress StepRunner::progress() {
 
   if (phase_ == Phase::between_windows) return {step_, false, fmt::format("has not begun step {}", step_)};
   if (phase_ == Phase::between_passes || !result_.sync) return {step_, true, "is still accumulating gradients"};
+  if (phase_ == Phase::after_backward) return {step_, true, "has not called `finish` after `next_bucket`"};
   const auto unmarked = [&](ParameterId id) {
     return !window_.complete(id) && parts_.table[id].hooks != kUnknownHooks;
   };

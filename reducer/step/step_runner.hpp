@@ -6,6 +6,8 @@
 
 #include "reducer/buckets/bucket_queue.hpp"
 #include "reducer/buckets/bucket_rebuilder.hpp"
+#include "reducer/reduction/hook_reduction.hpp"
+#include "reducer/step/partial_step_notice.hpp"
 #include "reducer/step/step_collectives.hpp"
 #include "reducer/step/step_observer.hpp"
 
@@ -15,8 +17,8 @@ namespace gradsync::detail {
 struct StepResult {
   /// False if the pass only accumulated.
   bool sync = false;
-  /// For each bucket of the plan: the last operation of its reduction, or 0 if there was none. On a backend that
-  /// `needs_step_token`, a bucket's result can be used only after `last`.
+  /// For each bucket of the plan: the last operation of its reduction, or 0 if there was none. Without
+  /// `bucket_results`, on a backend that `needs_step_token`, a bucket's result can be used only after `last`.
   std::vector<Ticket> buckets{};
   /// The pass's last operation, or 0.
   Ticket last = 0;
@@ -58,6 +60,7 @@ class StepRunner : public Inheritable {
   void begin(const PassOptions& options);
   void mark_ready(ParameterId id, const HookOptions& options);
   void mark_unused(ParameterId id);
+  std::optional<ReducedBucket> next_bucket(const StreamOptions& options);
   std::uint64_t finish(const StreamOptions& options);
   std::uint64_t abandon(const StreamOptions& options);
   std::optional<std::uint64_t> join(const StreamOptions& options);
@@ -65,6 +68,8 @@ class StepRunner : public Inheritable {
   Plan plan();
 
   [[nodiscard]] Lock lock() {
+    if (has_comm_hook_) [[unlikely]]
+      HookReduction::reject_inside_hook();
     Lock lock(mutex_);
     while (waiting_) [[unlikely]]
       done_waiting_.wait(lock);
@@ -93,7 +98,7 @@ class StepRunner : public Inheritable {
     const std::unique_ptr<Lock, decltype(resume)> at_exit(&lock, resume);
     return wait();
   }
-  [[nodiscard]] bool in_pass() const { return phase_ == Phase::in_pass; }
+  [[nodiscard]] bool in_pass() const { return phase_ >= Phase::in_backward; }
   [[nodiscard]] const Window& window() const { return window_; }
   /// Changes whenever the last result stops being valid.
   [[nodiscard]] std::uint64_t pass_number() const { return pass_number_; }
@@ -103,7 +108,7 @@ class StepRunner : public Inheritable {
   void read_outcome(Lock& lock);
 
  private:
-  enum class Phase : std::uint8_t { between_windows, between_passes, in_pass };
+  enum class Phase : std::uint8_t { between_windows, between_passes, in_backward, after_backward };
 
   struct Pass {
     Stream stream{};
@@ -114,9 +119,11 @@ class StepRunner : public Inheritable {
     bool has_final_plan = false;
     bool abandoned = false;
     StepAgreement::RankInput input{};
-    /// The values of the `Backend` methods of these names at `begin`.
-    std::uint64_t collectives = 0;
+    /// What the methods of these names returned at `begin`.
+    std::uint64_t own_collectives = 0;
     std::uint64_t others_collectives = 0;
+    /// How many buckets `next_bucket` has handed out.
+    std::size_t buckets_taken = 0;
   };
 
   [[nodiscard]] const Context& context() const { return parts_.backend.context(); }
@@ -128,6 +135,7 @@ class StepRunner : public Inheritable {
   /// Records a failure for which this rank is to blame.
   void fail(std::string_view cause) const;
   void require_pass(const char* call) const;
+  void require_backward(const char* call) const;
   void require_agreement(const char* call) const;
   void check_stream(const char* call, Stream stream) const;
 
@@ -147,10 +155,21 @@ class StepRunner : public Inheritable {
   void bucket_is_full(Lock& lock, std::size_t index);
   BucketLaunch describe_bucket(std::size_t index, const Contribution& contribution);
   void launch_full_buckets();
+  /// Makes the bucket that has just been launched one that can be waited for by itself.
+  void seal_bucket(const BucketLaunch& bucket);
   void send_weight_once();
   void check_nothing_missing(Lock& lock);
   void submit_empty_operation();
+  /// Returns where the result of a dense parameter is, or the values of a sparse one's.
+  [[nodiscard]] Buffer result_of(ParameterId id) const;
+  [[nodiscard]] std::uint64_t own_collectives() const {
+    return parts_.backend.collectives() - parts_.reduction.user_collectives();
+  }
+  void reduce_sparse_rows(Lock& lock);
   void submit_after_buckets();
+  void end_backward(Lock& lock);
+  /// Waits for the first bucket if there is step agreement.
+  [[nodiscard]] bool all_weights_are_zero() const;
   void end_pass(Lock& lock, Stream stream);
   void end_accumulation(Stream stream);
   void end_step(Lock& lock, Stream stream);
@@ -162,7 +181,9 @@ class StepRunner : public Inheritable {
   bool waiting_ = false;
   Phase phase_ = Phase::between_windows;
   bool on_device_;
-  bool staged_;
+  /// Whether hooks carry a gradient or rows, so that each must be checked.
+  bool checks_hooks_;
+  bool has_comm_hook_;
   Failure& failure_;
   Parts parts_;
   Window window_;
@@ -171,6 +192,7 @@ class StepRunner : public Inheritable {
   StepResult result_;
 
   std::condition_variable done_waiting_;
+  std::shared_ptr<PartialStepNotice> partial_step_ = std::make_shared<PartialStepNotice>();
   /// The copies of the bucket that is being launched.
   Copies copies_;
   /// Whether `Backend::warm_up` has seen the present plan, and whether a step has run with the final one.

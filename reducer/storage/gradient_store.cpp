@@ -61,6 +61,11 @@ void GradientStore::check(const ParameterTable& table, Storage storage, Device d
   std::vector<Gradient> given;
   for (ParameterId id = 0; id < table.size(); ++id) {
     const auto& gradient = table[id].gradient;
+    if (table.is_sparse(id)) {
+      if (gradient) reject("Reducer: {} is sparse, so it takes no `gradient`", table.quoted(id));
+      given.emplace_back();
+      continue;
+    }
     if (gradient.has_value() != (storage == Storage::inplace)) {
       reject("Reducer: {} has {} `gradient`, but Storage::inplace, and only it, takes one for every parameter",
              table.quoted(id), gradient ? "a" : "no");
@@ -77,11 +82,16 @@ void GradientStore::check(const ParameterTable& table, Storage storage, Device d
 }
 
 GradientStore::GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options, bool dense)
-    : options_(options), rank_(backend.context().rank), world_size_(backend.context().size), entries_(table.size()) {
+    : options_(options),
+      rank_(backend.context().rank),
+      world_size_(backend.context().size),
+      shards_(table, options, world_size_),
+      entries_(table.size()) {
   const Storage storage = options.storage;
   if (storage == Storage::inplace) {
     for (ParameterId id = 0; id < table.size(); ++id) {
-      entries_[id] = {table[id].gradient.value_or(Gradient{}), table.count(id)};
+      entries_[id] = {table[id].gradient.value_or(Gradient{nullptr, 0, table[id].dtype, backend.context().device}),
+                      table.count(id)};
     }
   } else {
     lay_out_arena(backend, table, dense ? memory_for_arena(table, options) : Memory::group);
@@ -183,7 +193,7 @@ void GradientStore::add_copies(ParameterId id, const LocalGradient& local, const
   }
   if (options_.storage != Storage::staged) return;
   copies.loads_everything = true;
-  const Shard shard = staged && options_.copy_back ? shard_of(own.count, options_, world_size_, rank_) : Shard();
+  const Shard shard = staged && options_.copy_back ? shards_.received(id, rank_) : Shard();
   const Buffer given{local.user_data, own.count, own.dtype};
   copies.stores.push_back({part_of(own, shard.begin, 0).data, part_of(given, shard.begin, 0).data, shard.count});
 }

@@ -7,19 +7,12 @@
 
 #include "comm/group/backend.hpp"
 #include "comm/group/host_exchange.hpp"
-#include "reducer/buckets/parameter_table.hpp"
+#include "reducer/buckets/shard_map.hpp"
 
 namespace gradsync::detail {
 
 inline Buffer as_buffer(const Gradient& gradient) {
   return {gradient.data, gradient.count, gradient.dtype, gradient.device};
-}
-
-/// Returns the part of a gradient of `count` elements whose result `rank` receives: all of it unless `sharded`.
-inline Shard shard_of(std::size_t count, const ReducerOptions& options, int ranks, int rank) {
-  if (!options.sharded) return {0, count};
-  const Slice slice = Slice::of(count, static_cast<std::size_t>(ranks), static_cast<std::size_t>(rank));
-  return {slice.begin, slice.count};
 }
 
 /// What this rank has for a parameter when its bucket is launched.
@@ -49,11 +42,13 @@ class GradientStore {
   static void check(const char* call, const ParameterTable& table, ParameterId id, const Gradient& gradient,
                     Device device);
 
-  /// Collective. The options must outlive it. `dense` says that a `DenseReduction` will reduce the buckets.
+  /// Collective. The table and the options must outlive it. `dense` says that a `DenseReduction` will reduce the
+  /// buckets.
   GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options, bool dense);
 
   [[nodiscard]] const Gradient& buffer_of(ParameterId id) const { return entries_[id].gradient; }
 
+  [[nodiscard]] const ShardMap& shards() const { return shards_; }
   [[nodiscard]] const Allocation& arena() const { return arena_; }
 
   /// Returns the buffers of `members`, merged where they are adjacent on every rank, so all ranks get the same counts.
@@ -82,6 +77,7 @@ class GradientStore {
   const ReducerOptions& options_;
   int rank_;
   int world_size_;
+  ShardMap shards_;
   Allocation arena_;
   /// Kept until destruction, because freeing device memory synchronises the device.
   std::unique_ptr<HostExchange> links_;

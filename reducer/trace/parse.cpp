@@ -10,7 +10,7 @@
 namespace gradsync::detail {
 namespace {
 
-constexpr std::int64_t kVersion = 1;
+constexpr std::int64_t kVersion = 2;
 
 json::Value parse_object(std::string_view line) {
   if (line.starts_with("\xFF\xFE") || line.starts_with("\xFE\xFF")) reject("the file is UTF-16; save it as UTF-8");
@@ -26,7 +26,7 @@ double microseconds(const json::Value& value, std::string_view what) {
   return value.get<double>();
 }
 
-Parameter parse_parameter(const json::Value& entry) {
+Parameter parse_parameter(const json::Value& entry, std::int64_t version) {
   Parameter parameter{.name = json::text(entry, "name")};
   for (const json::Value& extent : json::list(entry, "shape")) {
     parameter.shape.push_back(json::as_integer(extent, "a dimension in \"shape\"", 0, json::kLargestInteger));
@@ -34,6 +34,12 @@ Parameter parse_parameter(const json::Value& entry) {
   element_count(parameter);
   if (json::find(entry, "hooks") != nullptr) {
     parameter.hooks = static_cast<int>(json::integer(entry, "hooks", 1, std::numeric_limits<int>::max()));
+  }
+  if (version >= 2 && json::find(entry, "sparse_rows") != nullptr) {
+    parameter.sparse_rows =
+        static_cast<std::size_t>(json::integer(entry, "sparse_rows", 1, std::numeric_limits<int>::max()));
+    if (parameter.shape.empty() || element_count(parameter) == 0)
+      reject("{:?} is sparse, but its shape has no rows of elements", parameter.name);
   }
   const json::Value& dtype = json::require(entry, "dtype");
   for (const DType known : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
@@ -51,14 +57,30 @@ double parse_value(const json::Value& value) {
   json::reject_value("a value", R"(a number, "inf", "-inf" or "nan")", value);
 }
 
-TraceFiring parse_firing(const json::Value& entry, std::size_t parameter_count) {
-  if (!entry.is_array() || entry.size() < 2 || entry.size() > 3) {
+void parse_rows(const json::Value& entry, const Parameter& parameter, TraceFiring& firing) {
+  if ((entry.size() == 4) != (parameter.sparse_rows > 0)) {
+    reject("{:?} is {}", parameter.name,
+           parameter.sparse_rows > 0 ? "sparse, so it needs [parameter, microseconds, values, rows]"
+                                     : R"(given rows, which need "sparse_rows" and "version": 2)");
+  }
+  if (parameter.sparse_rows == 0) return;
+  const json::Value& rows = entry[3];
+  const auto most = static_cast<std::int64_t>(parameter.sparse_rows);
+  firing.row_count = static_cast<std::size_t>(
+      json::as_integer(rows.is_array() ? json::Value(rows.size()) : rows, "the number of rows", 0, most));
+  if (!rows.is_array()) return;
+  for (const json::Value& row : rows) firing.rows.push_back(json::as_integer(row, "a row", 0, parameter.shape[0] - 1));
+}
+
+TraceFiring parse_firing(const json::Value& entry, const std::vector<Parameter>& parameters) {
+  if (!entry.is_array() || entry.size() < 2 || entry.size() > 4) {
     json::reject_value("it", "[parameter, microseconds] or [parameter, microseconds, values]", entry);
   }
-  if (parameter_count == 0) reject("the header has no parameters");
-  const auto last = static_cast<std::int64_t>(parameter_count) - 1;
+  if (parameters.empty()) reject("the header has no parameters");
+  const auto last = std::ssize(parameters) - 1;
   TraceFiring firing{static_cast<ParameterId>(json::as_integer(entry[0], "the parameter index", 0, last)),
                      microseconds(entry[1], "the time")};
+  parse_rows(entry, parameters[firing.parameter], firing);
   if (entry.size() == 2 || entry[2].is_null()) return firing;
   if (!entry[2].is_array()) {
     firing.values.push_back(parse_value(entry[2]));
@@ -76,7 +98,8 @@ Header parse_header(std::string_view line) {
   if (const json::Value* format = json::find(header, "format"); format == nullptr || *format != "gradsync-trace") {
     reject(R"(not a gradsync trace: the first line must have "format": "gradsync-trace")");
   }
-  if (const auto version = json::integer(header, "version", 1, json::kLargestInteger); version > kVersion) {
+  const auto version = json::integer(header, "version", 1, json::kLargestInteger);
+  if (version > kVersion) {
     reject("the trace has version {}, but this gradsync reads up to version {}", version, kVersion);
   }
   if (json::list(header, "parameters").size() > limits::kParameters) {
@@ -84,7 +107,8 @@ Header parse_header(std::string_view line) {
   }
   Trace trace{.name = json::optional_text(header, "name"),
               .source = json::optional_text(header, "source"),
-              .parameters = json::read_entries(header, "parameters", parse_parameter),
+              .parameters = json::read_entries(
+                  header, "parameters", [&](const json::Value& entry) { return parse_parameter(entry, version); }),
               .find_unused_parameters = json::flag(header, "find_unused_parameters", false),
               .step_agreement = json::flag(header, "step_agreement", false)};
   std::unordered_set<std::string_view> names;
@@ -96,15 +120,15 @@ Header parse_header(std::string_view line) {
   return {std::move(trace), numbering != nullptr};
 }
 
-TracePass parse_pass(std::string_view line, std::size_t parameter_count) {
+TracePass parse_pass(std::string_view line, const std::vector<Parameter>& parameters) {
   const json::Value object = parse_object(line);
   if (object.contains("format") && !object.contains("step")) {
     reject("this is a second header; give the files of a recording separately instead of joining them");
   }
   TracePass pass{.step = json::integer(object, "step", 0, json::kLargestInteger),
                  .sync = json::flag(object, "sync", true),
-                 .ready = json::read_entries(
-                     object, "ready", [&](const json::Value& entry) { return parse_firing(entry, parameter_count); }),
+                 .ready = json::read_entries(object, "ready",
+                                             [&](const json::Value& entry) { return parse_firing(entry, parameters); }),
                  .abandon = json::flag(object, "abandon", false)};
   if (json::find(object, "rank") != nullptr) {
     pass.rank = static_cast<int>(json::integer(object, "rank", 0, limits::kRanks - 1));

@@ -14,6 +14,6 @@ struct Header {
 };
 
 Header parse_header(std::string_view line);
-TracePass parse_pass(std::string_view line, std::size_t parameter_count);
+TracePass parse_pass(std::string_view line, const std::vector<Parameter>& parameters);
 
 }  // namespace gradsync::detail

@@ -20,7 +20,7 @@ namespace detail {
 namespace {
 
 void check_same_header(const Trace& first, const Trace& other, const std::string& first_path) {
-  const auto fields = [](const Parameter& p) { return std::tie(p.name, p.shape, p.dtype, p.hooks); };
+  const auto fields = [](const Parameter& p) { return std::tie(p.name, p.shape, p.dtype, p.hooks, p.sparse_rows); };
   const auto [mine, theirs] = std::ranges::mismatch(other.parameters, first.parameters, {}, fields, fields);
   if (mine != other.parameters.end() || theirs != first.parameters.end()) {
     reject("the header differs from that of {} at parameter {:?}", first_path,
@@ -37,7 +37,7 @@ void read_passes(LineReader& reader, Trace& trace) {
       reject("there are more passes than the limit of {}", limits::kPasses);
     }
     try {
-      trace.passes.push_back(parse_pass(reader.line(), trace.parameters.size()));
+      trace.passes.push_back(parse_pass(reader.line(), trace.parameters));
     } catch (const json::CutShort&) {
       if (!reader.unterminated()) throw;
       trace.warnings.push_back(reader.place() + ": the last line is cut short, and was left out");

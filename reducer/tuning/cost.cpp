@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "comm/base/reject.hpp"
+#include "cuda_kernels/quantization.hpp"
 #include "reducer/buckets/options.hpp"
 #include "reducer/files/limits.hpp"
 
@@ -67,6 +68,22 @@ Curve slower_of(const Curve& a, const Curve& b) {
   return Curve(std::move(slower));
 }
 
+bool is_over_mpi(const CostModel& costs, const Scenario& scenario) {
+  const std::optional<Link>& link = scenario.ranks > scenario.ranks_per_host ? costs.between_hosts : costs.within_host;
+  return link && link->over_mpi;
+}
+
+/// Returns how many bytes the 8-bit wire puts on the slowest link for each code, where an allreduce would put one. Its
+/// ranks do not sum within a host first, so all of a host's ranks send whole gradients over the network.
+double eight_bit_traffic(const CostModel& costs, const Scenario& scenario) {
+  constexpr double kWithScales = 1 + (4.0 / kernels::kBlockElements);
+  if (scenario.ranks <= scenario.ranks_per_host) return kWithScales;
+  const double ranks = scenario.ranks;
+  const double local = scenario.ranks_per_host;
+  // A ring sends (n - 1) / n of the data over the network. Two levels send (h - 1) / h of it, as each rank does here.
+  return kWithScales * local * (is_over_mpi(costs, scenario) ? 1 : (ranks - local) / (ranks - 1));
+}
+
 }  // namespace
 
 double Curve::slope(std::size_t index) const {
@@ -118,17 +135,20 @@ Curve allreduce_curve(const CostModel& costs, const Scenario& scenario) {
 }
 
 DType wire_type(const CostModel& costs, const Scenario& scenario, DType dtype) {
-  const std::optional<Link>& link = scenario.ranks > scenario.ranks_per_host ? costs.between_hosts : costs.within_host;
-  const bool at_owner = scenario.ranks == 1 || (link && link->over_mpi);
+  if (quantizes(scenario.options) && dtype != DType::f64 && scenario.ranks > 1) return DType::i8;
+  const bool at_owner = scenario.ranks == 1 || is_over_mpi(costs, scenario);
   return arithmetic_of(scenario.options).wire_type(dtype, at_owner ? Summation::at_owner : Summation::in_transit);
 }
 
 Curve bucket_curve(const CostModel& costs, const Scenario& scenario, DType dtype) {
   const ReducerOptions& options = scenario.options;
-  double traffic =
-      static_cast<double>(size_of(wire_type(costs, scenario, dtype))) / static_cast<double>(size_of(dtype));
+  const DType wire = wire_type(costs, scenario, dtype);
+  double traffic = static_cast<double>(size_of(wire)) / static_cast<double>(size_of(dtype));
   // Only the reduce-scatter is widened. The allgather that follows it has the gradients' own type.
   if (traffic > 1 && !options.sharded) traffic = (traffic + 1) / 2;
+  if (wire == DType::i8) traffic *= eight_bit_traffic(costs, scenario);
+  // In shared memory a narrower type saves nothing, because converting reads and writes every gradient as summing does.
+  if (scenario.ranks <= scenario.ranks_per_host && is_over_mpi(costs, scenario)) traffic = 1;
   std::vector<AllreduceTime> knots = allreduce_curve(costs, scenario).knots();
   for (AllreduceTime& knot : knots) {
     knot.size_bytes /= traffic;

@@ -32,6 +32,19 @@ StepStatistics bucket_costs(const Plan& plan, const ParameterTable& parameters, 
   return all;
 }
 
+/// Returns the time of the sparse rows at their most, with none in common. Gathering them sends half as much as an
+/// allreduce of all would.
+double sparse_rows_us(const ParameterTable& parameters, const Curve& allreduce, int ranks) {
+  double total_us = 0;
+  for (const Parameter& parameter : parameters.parameters()) {
+    if (parameter.sparse_rows == 0) continue;
+    const auto table_rows = static_cast<double>(parameter.shape[0]);
+    const double rows = std::min(table_rows, static_cast<double>(parameter.sparse_rows) * ranks / 2);
+    total_us += allreduce(rows / table_rows * static_cast<double>(element_count(parameter) * size_of(parameter.dtype)));
+  }
+  return total_us;
+}
+
 RankTimeline launch_buckets(const PlayedPass& pass, BucketQueue& queue, const StepStatistics& costs, bool overlap) {
   RankTimeline timeline{pass.rank, pass.begin_us, costs};
   std::vector<BucketTiming>& buckets = timeline.statistics.buckets;
@@ -47,7 +60,7 @@ RankTimeline launch_buckets(const PlayedPass& pass, BucketQueue& queue, const St
 }
 
 Prediction predict_step(const PlayedStep& step, BucketQueue& queue, const StepStatistics& costs, bool overlap,
-                        double gather_us) {
+                        double sparse_us, double gather_us) {
   Prediction prediction;
   for (const PlayedPass& pass : step) prediction.ranks.push_back(launch_buckets(pass, queue, costs, overlap));
   double done_us = 0;
@@ -61,6 +74,8 @@ Prediction predict_step(const PlayedStep& step, BucketQueue& queue, const StepSt
     done_us = start_us + costs.buckets[index].done_us;
     for (RankTimeline& rank : prediction.ranks) rank.statistics.buckets[index].done_us = done_us - rank.begin_us;
   }
+
+  if (sparse_us > 0) done_us = std::max(done_us, std::ranges::max(step, {}, &PlayedPass::end_us).end_us) + sparse_us;
 
   double computing_us = 0;
   double iteration_us = 0;
@@ -100,11 +115,14 @@ Prediction predict(const Trace& trace, const CostModel& cost_model, const Scenar
                     parameters.size());
   const StepStatistics costs = bucket_costs(queue.plan(), parameters, cost_model, scenario);
   const double gather_us = options.sharded ? allreduce(static_cast<double>(costs.gradient_bytes)) / 2 : 0;
+  const double sparse_us = sparse_rows_us(parameters, allreduce, scenario.ranks);
 
   std::vector<Prediction> steps;
   steps.reserve(played.size());
-  for (const PlayedStep& step : played) steps.push_back(predict_step(step, queue, costs, options.overlap, gather_us));
-  Prediction result{.plan = queue.plan(), .communication_us = costs.communication_us, .gather_us = gather_us};
+  for (const PlayedStep& step : played)
+    steps.push_back(predict_step(step, queue, costs, options.overlap, sparse_us, gather_us));
+  Prediction result{
+      .plan = queue.plan(), .communication_us = costs.communication_us + sparse_us, .gather_us = gather_us};
   result.exposed_us = median_of(steps, &Prediction::exposed_us);
   result.efficiency = median_of(steps, &Prediction::efficiency);
   result.step_us = median_of(steps, &Prediction::step_us);

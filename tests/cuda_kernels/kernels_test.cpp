@@ -7,6 +7,7 @@
 #include "comm/device/cuda/kernel_calls.hpp"
 #include "comm/device/host/memory.hpp"
 #include "tests/support/machine.hpp"
+#include "tests/support/recoding.hpp"
 
 namespace gradsync::test {
 namespace {
@@ -59,6 +60,24 @@ class Kernels : public testing::Test {
 
   std::unique_ptr<Machine> machine_;
 };
+
+TEST_F(Kernels, TheEightBitWireHasTheBitsOfTheScalarVersion) {
+  const auto kernels = make_kernels();
+  check_recoding([&](const Values& values, DType dtype) { return machine_->buffer(values, dtype); },
+                 [&](const Buffer& buffer) { return machine_->read(buffer); },
+                 [&](const kernels::CodedSpan& span, DType dtype, const kernels::Recoding& recoding) { kernels.recode({&span, 1}, dtype, recoding); });
+}
+
+TEST_F(Kernels, RowsAreSummedWithTheirWeights) {
+  const std::array<kernels::RowTerm, 3> terms{{{2, 1}, {0, 3}, {1, 1}}};
+  const Buffer uploaded = machine_->buffer(decode(std::as_bytes(std::span(terms)), DType::f64), DType::f64);
+  const auto* starts = static_cast<const std::uint64_t*>(machine_->buffer({0, 2, 3}, DType::i64).data);
+  for (const DType dtype : kFloats) {
+    const Buffer results = machine_->buffer(Values(5, 99), dtype);
+    make_kernels().sum_rows({machine_->buffer({1, 2, 3, 4, 5, 6}, dtype).data, results.data, 2, 2, starts, static_cast<const kernels::RowTerm*>(uploaded.data), 2}, dtype);
+    EXPECT_EQ(machine_->read(results), (Values{4, 6, 1.5, 2, 99}));
+  }
+}
 
 TEST_F(Kernels, CopyScaleAndCastAtEveryAlignment) {
   for (const auto& [from, to] : {std::pair{DType::f64, DType::f64},

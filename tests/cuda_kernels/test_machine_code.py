@@ -44,8 +44,8 @@ class MachineCode(unittest.TestCase):
 
     def test_data_moves_in_128_bit_accesses(self):
         functions = [text.split(maxsplit=1) for text in dump("-sass").split("Function : ")[1:]]
-        for kind, writes in {"Copy": True, "Sum": True, "Squares": False, "Digest": False}.items():
+        for kind, writes in {"Copy": True, "Sum": True, "Recode": True, "Squares": False, "Digest": False}.items():
             kernels = [(name, code) for name, code in functions if f"{kind}Kernel" in name]
-            self.assertGreaterEqual(len(kernels), 4)
+            self.assertGreaterEqual(len(kernels), 4 if kind != "Recode" else 1)
             self.assertEqual([name for name, code in kernels if "LDG.E.128" not in code], [])
             self.assertEqual([name for name, code in kernels if writes and "STG.E.128" not in code], [])

@@ -11,6 +11,7 @@
 #include "cuda_kernels/checks.cuh"
 #include "cuda_kernels/copy.cuh"
 #include "cuda_kernels/fold.cuh"
+#include "cuda_kernels/recode.cuh"
 #include "cuda_kernels/sum.cuh"
 #include "tests/sim/capture.hpp"
 #include "tests/sim/memory.hpp"
@@ -97,6 +98,35 @@ void check_pointers(const kernels::SumKernel<T>& body) {
   if (sum.last_term != nullptr) require_registered(sum.last_term, sum.count * sizeof(T));
   require_registered(sum.terms, (((strided - 1) * sum.stride) + sum.count) * sizeof(T));
   require_registered(sum.result, sum.count * sizeof(T));
+}
+
+void check_pointers(const kernels::RecodeKernel& body) {
+  const auto& [count, entry_count, resident, carried] = body.tiles;
+  const kernels::Recoding& recoding = body.recoding;
+  const std::size_t width = body.type == kernels::Type::f32 ? 4 : 2;
+  if (resident != nullptr) require_registered(resident, entry_count * sizeof(*resident));
+  for (const auto& [span, first] : std::span(resident != nullptr ? resident : carried.data(), entry_count)) {
+    for (const void* plain : {span.from, static_cast<const void*>(span.to)}) {
+      if (plain != nullptr) require_registered(plain, span.count * width);
+    }
+    const auto check_message = [&](const std::byte* message) {
+      require_registered(message + span.offset_bytes, kernels::coded_bytes(span.count));
+    };
+    if (recoding.coded_sum != nullptr) check_message(recoding.coded_sum);
+    for (std::size_t term = 0; term < recoding.term_count; ++term) {
+      if (term != recoding.plain_term) check_message(recoding.messages + (term * recoding.stride_bytes));
+    }
+  }
+}
+
+template <class T>
+void check_pointers(const kernels::RowKernel<T>& body) {
+  const kernels::RowSum& sum = body.sum;
+  require_registered(sum.results, sum.result_count * sum.width * sizeof(T));
+  require_registered(sum.starts, (sum.result_count + 1) * sizeof(*sum.starts));
+  const std::span terms(sum.terms, sum.starts[sum.result_count]);
+  require_registered(terms.data(), terms.size_bytes());
+  require_registered(sum.rows, (std::ranges::max(terms, {}, &kernels::RowTerm::row).row + 1) * sum.width * sizeof(T));
 }
 
 template <class Body>

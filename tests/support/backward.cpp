@@ -7,8 +7,10 @@ namespace {
 
 std::vector<Buffer> allocate(Machine& machine, std::vector<Parameter>& parameters, Storage storage) {
   std::vector<Buffer> gradients(parameters.size());
-  for (ParameterId id = 0; id < parameters.size() && storage != Storage::views; ++id) {
+  for (ParameterId id = 0; id < parameters.size(); ++id) {
     Parameter& parameter = parameters[id];
+    gradients[id].dtype = parameter.dtype;
+    if (storage == Storage::views || parameter.sparse_rows > 0) continue;
     gradients[id] = parameter.gradient ? as_buffer(*parameter.gradient)
                                        : machine.buffer(Values(element_count(parameter)), parameter.dtype);
     if (storage == Storage::inplace) parameter.gradient = as_gradient(gradients[id]);
@@ -38,7 +40,7 @@ Backward::Backward(const ProcessGroup& group, Machine& machine, std::vector<Para
       gradients_(allocate(machine, parameters, storage_)),
       reducer_(group, parameters, options) {
   for (ParameterId id = 0; id < gradients_.size() && storage_ == Storage::views; ++id) {
-    gradients_[id] = as_buffer(reducer_.gradient(id));
+    if (parameters[id].sparse_rows == 0) gradients_[id] = as_buffer(reducer_.gradient(id));
   }
 }
 
@@ -50,6 +52,10 @@ void Backward::mark(ParameterId id, std::optional<Stream> stream) {
 void Backward::produce(ParameterId id, const Values& values) {
   machine_.write(gradients_[id], values);
   mark(id);
+}
+
+void Backward::produce_rows(ParameterId id, const Values& indices, const Values& values) {
+  reducer_.mark_ready(id, {.rows = SparseRows{machine_.buffer(indices, DType::i64), machine_.buffer(values, gradients_[id].dtype)}});
 }
 
 Step Backward::pass(double value) {

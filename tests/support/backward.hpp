@@ -36,6 +36,8 @@ class Backward {
   /// Writes the gradient, then calls `mark_ready`.
   void produce(ParameterId id, const Values& values);
   void produce(ParameterId id, double value) { produce(id, Values(gradients_[id].count, value)); }
+  /// Calls `mark_ready` with these rows of a sparse parameter.
+  void produce_rows(ParameterId id, const Values& indices, const Values& values);
   /// Runs a synchronised pass in reverse registration order, with every gradient element set to `value`.
   Step pass(double value);
 

@@ -54,6 +54,7 @@ void with_storage_type(DType dtype, Visit visit) {
     case DType::i64: return visit(std::int64_t{});
     case DType::i32: return visit(std::int32_t{});
     case DType::u8: return visit(std::uint8_t{});
+    case DType::i8: return visit(std::int8_t{});
     default: return visit(std::uint16_t{});
   }
 }

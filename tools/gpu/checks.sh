@@ -3,8 +3,8 @@
 
 # Each entry is NAME:LIMIT, with the limit in seconds. The function check_NAME runs the check.
 checks=(
-  kernels:40 replay:45 collectives:40 suite_2:100 lost_peer:75 memcheck:60 replay_bf16:60 flat_trainer:25 from_nccl:25
-  adapter:75 suite_1:40 suite_3:75 autograd:45 failures:75 racecheck:60 cases:90
+  kernels:40 replay:45 collectives:40 suite_2:100 lost_peer:75 memcheck:60 replay_bf16:60 replay_int8:45 flat_trainer:25
+  from_nccl:25 adapter:75 suite_1:40 suite_3:75 autograd:45 failures:75 racecheck:60 cases:90
 )
 speed_parts=(speed_kernels:60 speed_launch:40 speed_nccl:90 speed_allreduce:40 speed_shared:60 speed_inplace:60)
 
@@ -43,6 +43,7 @@ check_memcheck() { sanitize memcheck; }
 check_racecheck() { sanitize racecheck; }
 check_replay() { replay 2 resnet50; }
 check_replay_bf16() { replay 3 llama-135m-bf16 --storage staged --deterministic; }
+check_replay_int8() { replay 2 densenet121 --wire-dtype int8 --sharded --shard-rule whole-parameters --overlap-forward; }
 
 check_collectives() {
   share_gpus_among 2
@@ -51,11 +52,11 @@ check_collectives() {
 
 # NCCL takes a second or more to create a communicator. Most tests share one, but each test that fails a group creates
 # its own, so the suite checks exclude those tests. check_failures runs them later.
-failing_group_tests='Failures.*:Errors.*'
+failing_group_tests='Failures.*:Errors.*:CommHooks.One*'
 check_suite_1() { on_ranks 1 suite "--gtest_filter=*/nccl-$failing_group_tests"; }
 check_suite_2() { on_ranks 2 suite "--gtest_filter=*/nccl:*/mpi_device-$failing_group_tests"; }
-check_suite_3() { on_ranks 3 suite '--gtest_filter=Reductions.*/nccl_small_rounds:Results.*/nccl_small_rounds:*Streams.*/nccl'; }
-check_failures() { on_ranks 2 suite '--gtest_filter=Failures.*/nccl:Errors.*/nccl'; }
+check_suite_3() { on_ranks 3 suite '--gtest_filter=Reductions.*/nccl_small_rounds:Results.*/nccl_small_rounds:Combinations.*/nccl:*Streams.*/nccl'; }
+check_failures() { on_ranks 2 suite '--gtest_filter=Failures.*/nccl:Errors.*/nccl:CommHooks.One*/nccl'; }
 check_autograd() { on_ranks 3 autograd '--gtest_filter=*/device'; }
 
 # The examples need a GPU for each rank. With too few, flat_trainer would train on the CPU.

@@ -1,8 +1,8 @@
 python = import('python').find_installation(get_option('wheel') ? '' : 'python3', pure: false)
 package_dir = python.get_install_dir(subdir: 'gradsync')
 package_sources = {
-  '': ['__init__.py', '_arrays.py', '_core.pyi', '_errors.py', '_group.py', '_launch.py', '_lifetime.py', '_nvidia.py',
-       '_reducer.py', '_start.py', '_torch_start.py', 'py.typed'],
+  '': ['__init__.py', '_arrays.py', '_comm_hook.py', '_core.pyi', '_errors.py', '_group.py', '_launch.py', '_lifetime.py',
+       '_nvidia.py', '_parameters.py', '_reducer.py', '_start.py', '_torch_start.py', 'py.typed'],
   'torch': ['__init__.py', '_backward.py', '_drift.py', '_forward_log.py', '_in_flight.py', '_internals.py',
             '_optimizers.py', '_replica.py', '_slot.py', '_tensors.py', '_used_parameters.py'],
 }

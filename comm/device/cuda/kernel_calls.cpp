@@ -41,9 +41,8 @@ Kernels::Kernels(Device device, Timeout timeout, Stream stream, int most_blocks,
     : device_(device),
       device_tables_(allocate_device(kTableBytes, device, timeout)),
       pinned_tables_(allocate_pinned(kTableBytes, device, timeout)),
-      tables_(std::make_unique<kernels::TableCache>(static_cast<kernels::Entry*>(device_tables_.get()),
-                                                    static_cast<kernels::Entry*>(pinned_tables_.get()), kCachedEntries,
-                                                    !captured)),
+      tables_(
+          std::make_unique<kernels::TableCache>(device_tables_.get(), pinned_tables_.get(), kCachedEntries, !captured)),
       workspace_(copies_only ? nullptr : allocate_device(sizeof(Workspace), device, timeout)) {
   check(kernels::load_kernels(), "loading the kernels");
   int processors = 0;
@@ -56,9 +55,17 @@ void Kernels::copy(std::span<const Segment> segments, DType from, DType to, kern
   if (!segments.empty()) launch_copy(segments, from, to, transform, queue_);
 }
 
-void Kernels::zero(std::span<const Segment> segments, DType dtype, Stream stream) const {
+void Kernels::copy_on(Stream stream, std::span<const Segment> segments, DType dtype) const {
   const DeviceScope scope(device_);
   launch_copy(segments, dtype, dtype, {}, {native(stream), queue_.most_blocks});
+}
+
+void Kernels::recode(std::span<const kernels::CodedSpan> spans, DType dtype, const kernels::Recoding& recoding) const {
+  check(kernels::recode(spans, recoding, kernel_type(dtype), queue_), "the kernel of the 8-bit wire");
+}
+
+void Kernels::sum_rows(const kernels::RowSum& sum, DType dtype) {
+  check(kernels::sum_rows(sum, kernel_type(dtype), queue_), "the kernel that sums rows");
 }
 
 Kernels::Workspace& Kernels::workspace() const { return *static_cast<Workspace*>(workspace_.get()); }

@@ -28,7 +28,13 @@ class Kernels final : public LocalWork {
   /// Copies with a cast or a scale, which only floating-point types allow. It ignores the types in `transform`.
   void copy(std::span<const Segment> segments, DType from, DType to, kernels::Transform transform = {}) const;
   void copy(std::span<const Segment> segments, DType dtype) const override { copy(segments, dtype, dtype); }
-  void zero(std::span<const Segment> segments, DType dtype, Stream stream) const override;
+  void copy_on(Stream stream, std::span<const Segment> segments, DType dtype) const override;
+  void weigh(std::span<const Segment> segments, DType dtype, double scale, const double* weight,
+             const double* total) const override {
+    copy(segments, dtype, dtype, {.scale = scale, .weight = weight, .total = total});
+  }
+  void recode(std::span<const kernels::CodedSpan> spans, DType dtype, const kernels::Recoding& recoding) const override;
+  void sum_rows(const kernels::RowSum& sum, DType dtype) override;
   Buffer sum_squares(std::span<const Buffer> buffers) override;
   void digest(std::span<const Buffer> buffers, std::uint64_t* digests) override;
   /// Empties the cache of segment tables. The stream must be idle, and no graph may hold any of its launches.

@@ -55,6 +55,30 @@ std::uint64_t digest(const Buffer& buffer) {
   }
 }
 
+void HostWork::weigh(std::span<const Segment> segments, DType dtype, double scale, const double* weight,
+                     const double* total) const {
+  const double factor = scale * (total != nullptr && *total != 0 ? *weight / *total : *weight);
+  for (const auto& [from, to, count] : segments) {
+    reduce(
+        {.sources = {&from, 1}, .from = dtype, .destinations = {&to, 1}, .to = dtype, .count = count, .scale = factor});
+  }
+}
+
+void HostWork::sum_rows(const kernels::RowSum& sum, DType dtype) {
+  const std::size_t row_bytes = sum.width * size_of(dtype);
+  for (std::size_t result = 0; result < sum.result_count; ++result) {
+    rows_.clear();
+    weights_.clear();
+    for (const auto& [row, weight] : std::span(sum.terms + sum.starts[result], sum.terms + sum.starts[result + 1])) {
+      rows_.push_back(static_cast<const std::byte*>(sum.rows) + (row * row_bytes));
+      weights_.push_back(weight);
+    }
+    if (std::ranges::all_of(weights_, [](double weight) { return weight == 1; })) weights_.clear();
+    void* to = static_cast<std::byte*>(sum.results) + (result * row_bytes);
+    reduce({rows_, dtype, {&to, 1}, dtype, sum.width, ReduceOp::sum, sum.divisor, 1, weights_});
+  }
+}
+
 Buffer HostWork::sum_squares(std::span<const Buffer> buffers) {
   sum_ = 0;
   for (const Buffer& buffer : buffers) sum_ += host::sum_squares(buffer);

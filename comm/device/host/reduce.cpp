@@ -299,6 +299,7 @@ void reduce(const Reduction& reduction) {
     case DType::i64: return reduce_by_element<std::int64_t>(reduction);
     case DType::i32: return reduce_by_element<std::int32_t>(reduction);
     case DType::u8: return reduce_by_element<std::uint8_t>(reduction);
+    case DType::i8: return reduce_by_element<std::int8_t>(reduction);
   }
 }
 

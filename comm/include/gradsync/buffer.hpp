@@ -10,8 +10,9 @@
 
 namespace gradsync {
 
-/// The type of a buffer's elements. Gradients are floating-point; only a group's own operations accept the integers.
-enum class DType : std::uint8_t { f64, f32, f16, bf16, i64, i32, u8 };
+/// The type of a buffer's elements. Gradients are floating-point. The integers are for a group's own operations, and
+/// `i8` is also a Reducer's 8-bit wire type.
+enum class DType : std::uint8_t { f64, f32, f16, bf16, i64, i32, u8, i8 };
 
 GRADSYNC_API std::size_t size_of(DType dtype);       ///< Returns the size of one element in bytes.
 GRADSYNC_API std::string_view name_of(DType dtype);  ///< Returns a name such as "f32".
@@ -43,6 +44,12 @@ struct Buffer {
   std::size_t count = 0;
   DType dtype = DType::f32;
   Device device{};
+};
+
+/// A buffer that `ProcessGroup::send_recv` sends to `peer`, or receives from it.
+struct PeerBuffer {
+  Buffer buffer{};
+  int peer = 0;
 };
 
 /// The buffers of an operation: one buffer, a braced list or a vector. It refers to the `Buffer` structs without

@@ -163,10 +163,31 @@ class GRADSYNC_API ProcessGroup final {
   /// have `size()` equal blocks, and must not overlap.
   Work alltoall(BufferList inputs, BufferList outputs, const StreamOptions& options = {}) const;
 
+  /// Reduces each buffer in place on rank `root`. The other ranks' buffers keep their contents.
+  Work reduce(BufferList buffers, int root, const ReduceOptions& options = {}) const;
+
+  // In the next four calls, counts may differ from rank to rank and may be 0. A list has one buffer for each rank, and
+  // all buffers have one type. Where the two ends of a transfer disagree on its count, the group fails.
+
+  /// Gives `outputs[r]` the `input` of rank r, on all ranks. `input` may be this rank's own output.
+  Work allgatherv(const Buffer& input, BufferList outputs, const StreamOptions& options = {}) const;
+  /// Sends `inputs[r]` to rank r, and receives `outputs[r]` from rank r.
+  Work alltoallv(BufferList inputs, BufferList outputs, const StreamOptions& options = {}) const;
+  /// Gives `outputs[r]` on rank `root` the `input` of rank r. The other ranks' `outputs` are ignored, and may be `{}`.
+  Work gather(const Buffer& input, BufferList outputs, int root, const StreamOptions& options = {}) const;
+  /// Gives `output` on rank r the `inputs[r]` of rank `root`. The other ranks' `inputs` are ignored, and may be `{}`.
+  Work scatter(BufferList inputs, const Buffer& output, int root, const StreamOptions& options = {}) const;
+
   /// These move data between two ranks, whose lists must have the same counts and types. A send may delay this rank's
   /// later operations until `peer` reaches its `recv`, so of two ranks that exchange data, one must receive first.
   Work send(BufferList buffers, int peer, const StreamOptions& options = {}) const;
   Work recv(BufferList buffers, int peer, const StreamOptions& options = {}) const;
+  /// Starts all these sends and receives together, so their order cannot cause a deadlock, as in a ring or between the
+  /// stages of a pipeline. The buffers for one peer and direction act as one `send` or `recv` of that list. On NCCL
+  /// none of them ends until all have been matched, so no peer may wait for one of them to end before it matches
+  /// another.
+  Work send_recv(const std::vector<PeerBuffer>& sends, const std::vector<PeerBuffer>& recvs,
+                 const StreamOptions& options = {}) const;
 
   /// Blocks until all ranks have entered, and the group's earlier operations and the current stream's earlier work
   /// are done. Other streams may still be running.

@@ -50,7 +50,16 @@ GRADSYNC_API size_t gradsync_error_culprits(const int** ranks);
 // Buffers
 
 /// The values of `dtype`, which has no default.
-enum { GRADSYNC_F64 = 1, GRADSYNC_F32, GRADSYNC_F16, GRADSYNC_BF16, GRADSYNC_I64, GRADSYNC_I32, GRADSYNC_U8 };
+enum {
+  GRADSYNC_F64 = 1,
+  GRADSYNC_F32,
+  GRADSYNC_F16,
+  GRADSYNC_BF16,
+  GRADSYNC_I64,
+  GRADSYNC_I32,
+  GRADSYNC_U8,
+  GRADSYNC_I8
+};
 /// The values of `memory`. Group memory is on the group's GPU, if it has one. An MPI group can always use the host's.
 enum { GRADSYNC_GROUP_MEMORY = 0, GRADSYNC_HOST_MEMORY };
 /// The value of `device` that means the host instead of a CUDA device.
@@ -63,6 +72,16 @@ typedef struct gradsync_buffer {
   int32_t dtype;
   int32_t memory;
 } gradsync_buffer;
+
+typedef struct gradsync_peer_buffer {
+  gradsync_buffer buffer;
+  int peer;
+} gradsync_peer_buffer;
+
+typedef struct gradsync_sparse_rows {
+  gradsync_buffer indices;
+  gradsync_buffer values;
+} gradsync_sparse_rows;
 
 // Groups
 
@@ -178,6 +197,9 @@ GRADSYNC_API gradsync_status gradsync_reduce_scatter(gradsync_group* group, cons
                                                      const gradsync_buffer* outputs, size_t count,
                                                      const gradsync_reduce_options* options, void* stream,
                                                      gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_reduce(gradsync_group* group, const gradsync_buffer* buffers, size_t count,
+                                             int root, const gradsync_reduce_options* options, void* stream,
+                                             gradsync_work** work);
 GRADSYNC_API gradsync_status gradsync_broadcast(gradsync_group* group, const gradsync_buffer* buffers, size_t count,
                                                 int root, void* stream, gradsync_work** work);
 GRADSYNC_API gradsync_status gradsync_allgather(gradsync_group* group, const gradsync_buffer* inputs,
@@ -190,6 +212,23 @@ GRADSYNC_API gradsync_status gradsync_send(gradsync_group* group, const gradsync
                                            int peer, void* stream, gradsync_work** work);
 GRADSYNC_API gradsync_status gradsync_recv(gradsync_group* group, const gradsync_buffer* buffers, size_t count,
                                            int peer, void* stream, gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_send_recv(gradsync_group* group, const gradsync_peer_buffer* sends,
+                                                size_t send_count, const gradsync_peer_buffer* recvs, size_t recv_count,
+                                                void* stream, gradsync_work** work);
+
+/// In these four, `input` and `output` point to one buffer, and `inputs` and `outputs` to one for each rank. The lists
+/// that only `root` uses may be NULL elsewhere.
+GRADSYNC_API gradsync_status gradsync_allgatherv(gradsync_group* group, const gradsync_buffer* input,
+                                                 const gradsync_buffer* outputs, void* stream, gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_alltoallv(gradsync_group* group, const gradsync_buffer* inputs,
+                                                const gradsync_buffer* outputs, void* stream, gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_gather(gradsync_group* group, const gradsync_buffer* input,
+                                             const gradsync_buffer* outputs, int root, void* stream,
+                                             gradsync_work** work);
+GRADSYNC_API gradsync_status gradsync_scatter(gradsync_group* group, const gradsync_buffer* inputs,
+                                              const gradsync_buffer* output, int root, void* stream,
+                                              gradsync_work** work);
+
 GRADSYNC_API gradsync_status gradsync_barrier(gradsync_group* group, void* stream);
 /// Sets `first_different` to a position in the list, or to `count` if the replicas hold the same bits. `outvoted` is
 /// NULL, or has an element for each rank, which is set to whether that rank differs from the majority.
@@ -208,6 +247,8 @@ GRADSYNC_API void gradsync_work_destroy(gradsync_work* work);
 enum { GRADSYNC_UNKNOWN_HOOKS = -1 };
 /// The values of `storage`.
 enum { GRADSYNC_VIEWS = 0, GRADSYNC_INPLACE, GRADSYNC_STAGED };
+/// The values of `shard_rule`.
+enum { GRADSYNC_ELEMENTS = 0, GRADSYNC_WHOLE_PARAMETERS };
 
 typedef struct gradsync_parameter {
   size_t size;
@@ -217,7 +258,28 @@ typedef struct gradsync_parameter {
   int32_t dtype;
   int32_t hooks;             ///< 0 stands for 1.
   gradsync_buffer gradient;  ///< Set this with GRADSYNC_INPLACE, and only then.
+  size_t sparse_rows;
 } gradsync_parameter;
+
+GRADSYNC_API gradsync_status gradsync_element_shard(size_t elements, int world_size, int rank, size_t* begin,
+                                                    size_t* count);
+/// `owners` needs room for `count` ranks.
+GRADSYNC_API gradsync_status gradsync_parameter_owners(const gradsync_parameter* parameters, size_t count,
+                                                       int world_size, int* owners);
+
+/// What a communication hook is given. It is valid, as is the hook's `group`, until the hook returns.
+typedef struct gradsync_grad_bucket {
+  size_t size;
+  size_t index;
+  /// These two have `count` elements.
+  const size_t* parameters;
+  const gradsync_buffer* gradients;
+  size_t count;
+  const gradsync_buffer* buffers;
+  size_t buffer_count;
+  /// On a GPU, pass this to the hook's operations and kernels.
+  void* stream;
+} gradsync_grad_bucket;
 
 typedef struct gradsync_reducer_options {
   size_t size;
@@ -241,7 +303,13 @@ typedef struct gradsync_reducer_options {
   bool step_agreement;
   bool sharded;
   bool compute_norm;
-  bool reserved[3];
+  bool bucket_results;
+  int16_t shard_rule;
+  const char* comm_hook_name;
+  /// Any status but GRADSYNC_OK fails the group. Do not destroy `group`. The context must last until the Reducer is
+  /// destroyed, or until the process ends if the group has failed.
+  gradsync_status (*comm_hook)(void* context, const gradsync_grad_bucket* bucket, gradsync_group* group);
+  void* comm_hook_context;
 } gradsync_reducer_options;
 
 typedef struct gradsync_pass_options {
@@ -262,6 +330,8 @@ typedef struct gradsync_hook_options {
   void* stream;
   /// Set this with GRADSYNC_STAGED, and only then.
   gradsync_buffer gradient;
+  /// Set this for a sparse parameter, and only then. Zeroed buffers stand for no rows.
+  const gradsync_sparse_rows* rows;
 } gradsync_hook_options;
 
 /// Creates a Reducer, which may outlive `group`. A parameter's id is its position in `parameters`.
@@ -288,7 +358,10 @@ GRADSYNC_API gradsync_status gradsync_mark_ready(gradsync_reducer* reducer, size
                                                  const gradsync_hook_options* options);
 GRADSYNC_API gradsync_status gradsync_mark_unused(gradsync_reducer* reducer, size_t id);
 
-/// In these two, a `stream` of NULL means the stream of the last `gradsync_begin`.
+/// In these three, a `stream` of NULL means the stream of the last `gradsync_begin`. The first sets `count` to 0 after
+/// the last bucket. `ids`, and `gradients` unless it is NULL, need room for as many elements as there are parameters.
+GRADSYNC_API gradsync_status gradsync_next_bucket(gradsync_reducer* reducer, void* stream, size_t* ids,
+                                                  gradsync_buffer* gradients, size_t* count);
 GRADSYNC_API gradsync_status gradsync_finish(gradsync_reducer* reducer, void* stream);
 GRADSYNC_API gradsync_status gradsync_abandon(gradsync_reducer* reducer, void* stream);
 
@@ -298,6 +371,10 @@ GRADSYNC_API gradsync_status gradsync_join(gradsync_reducer* reducer, void* stre
 
 GRADSYNC_API gradsync_status gradsync_allgather_shards(gradsync_reducer* reducer, const gradsync_buffer* parameters,
                                                        size_t count, void* stream, gradsync_work** work);
+/// Sets `count` elements of `works`, each of which the caller must destroy.
+GRADSYNC_API gradsync_status gradsync_allgather_in_forward_order(gradsync_reducer* reducer,
+                                                                 const gradsync_buffer* parameters, size_t count,
+                                                                 void* stream, gradsync_work** works);
 
 // Steps
 
@@ -321,6 +398,7 @@ typedef struct gradsync_statistics {
   size_t gradient_bytes;
   size_t wire_bytes;
   size_t bucket_count;
+  size_t sparse_bytes;
 } gradsync_statistics;
 
 typedef struct gradsync_bucket_timing {
@@ -336,6 +414,7 @@ typedef struct gradsync_bucket_timing {
 GRADSYNC_API gradsync_status gradsync_step_outcome(gradsync_reducer* reducer, gradsync_outcome* outcome);
 GRADSYNC_API gradsync_status gradsync_step_used(gradsync_reducer* reducer, size_t id, bool* used);
 GRADSYNC_API gradsync_status gradsync_step_gradient(gradsync_reducer* reducer, size_t id, gradsync_buffer* gradient);
+GRADSYNC_API gradsync_status gradsync_step_rows(gradsync_reducer* reducer, size_t id, gradsync_sparse_rows* rows);
 GRADSYNC_API gradsync_status gradsync_step_norm(gradsync_reducer* reducer, double* norm, bool* finite);
 GRADSYNC_API gradsync_status gradsync_step_synchronize(gradsync_reducer* reducer);
 GRADSYNC_API gradsync_status gradsync_step_statistics(gradsync_reducer* reducer, gradsync_statistics* statistics);

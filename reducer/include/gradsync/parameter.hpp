@@ -22,6 +22,12 @@ struct Gradient {
   Device device{};
 };
 
+/// A view of some rows of a sparse gradient. A row is all the elements that have the same first index.
+struct SparseRows {
+  Buffer indices{nullptr, 0, DType::i64};  ///< The rows' numbers, as `i64`.
+  Buffer values{};                         ///< The rows, one after another, in the parameter's type.
+};
+
 /// The value of `Parameter::hooks` for a number that is not known in advance. The gradient is then ready at `finish`.
 inline constexpr int kUnknownHooks = -1;
 
@@ -34,6 +40,10 @@ struct Parameter {
   int hooks = 1;
   /// The caller's memory for the gradient, which must outlive the Reducer. Set it with `Storage::inplace` only.
   std::optional<Gradient> gradient{};
+  /// If not 0, the gradient is sparse, as an embedding table's is, and this is the most rows that a rank gives between
+  /// two reductions, duplicates included. See `HookOptions::rows` and `Step::rows`. No memory is taken for a dense
+  /// gradient, and `storage`, `sharded`, `wire_dtype` and `comm_hook` do not apply to it.
+  std::size_t sparse_rows = 0;
 };
 
 /// Returns the product of the shape. Throws `UsageError` for a negative dimension, or for more than 2^44 elements.

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +11,7 @@
 #include <gradsync/config.hpp>
 #include <gradsync/parameter.hpp>
 #include <gradsync/process_group.hpp>
+#include <gradsync/sharding.hpp>
 
 namespace gradsync {
 
@@ -30,6 +32,32 @@ enum class Storage : std::uint8_t {
 
 /// Returns "views", "inplace" or "staged".
 GRADSYNC_API std::string_view name_of(Storage storage);
+
+/// The bucket that a `CommHook` is to reduce. Its parameters change when the buckets are rebuilt, so a hook should keep
+/// its state by parameter.
+struct GradBucket {
+  std::size_t index = 0;  ///< Its position in the plan.
+  std::vector<ParameterId>
+      parameters{};                 ///< Empty and sparse ones are left out, and so is a bucket that has no others.
+  std::vector<Buffer> gradients{};  ///< The gradient of each of those. They all have one type.
+  /// The same memory in as few buffers as possible, with the same counts on all ranks. They may include zeros between
+  /// the gradients, which must stay zeros.
+  std::vector<Buffer> buffers{};
+  Stream stream{};  ///< On a GPU, the stream for the hook's kernels. It is the current stream while the hook runs.
+};
+
+/// The caller's own way to reduce a bucket, like a communication hook of DDP.
+struct CommHook {
+  /// The ranks compare this, so put any settings into it that they must agree on.
+  std::string name{};
+  /// Replaces this rank's gradients in `bucket` by the result, using the operations of `group`. It is called for each
+  /// bucket in plan order, never for two at once, and must not call the Reducer. Operations that it has not waited for
+  /// end before the result is used.
+  ///
+  /// With MPI and UCX it runs on a thread of the Reducer, where waiting for an operation delays no hook of backward. On
+  /// NCCL it runs in the call that launches the bucket, and only enqueues work. If it throws, the group fails.
+  std::function<void(const GradBucket& bucket, const ProcessGroup& group)> reduce{};
+};
 
 /// The options of a Reducer. All except `record_timings` and `trace_folder` must be the same on all ranks.
 struct ReducerOptions {
@@ -60,7 +88,8 @@ struct ReducerOptions {
   /// Gives each rank only its `Reducer::shard` of each result, as in ZeRO. The rest of a gradient is undefined.
   bool sharded = false;
   /// With `bf16` or `f16`, f32 gradients are sent as that type. With `f32`, bf16 gradients are summed in f32, as f16
-  /// gradients always are. It has no effect on other gradients, or at world size 1.
+  /// gradients always are. With `i8`, all but f64 gradients are sent in 8 bits, rounded at random so that they are
+  /// right on average. It has no effect on other gradients, or at world size 1.
   std::optional<DType> wire_dtype{};
   /// Enables `Step::norm` and `Reducer::norm_buffer`. Each rank reads its share of the results once more, and one small
   /// collective adds up the squares.
@@ -69,6 +98,12 @@ struct ReducerOptions {
   std::string trace_folder{};
   /// A file from `gradsync tune` to use instead of `plan`. Every rank reads it. See `read_plan`.
   std::string plan_file{};
+  ShardRule shard_rule = ShardRule::elements;  ///< How `sharded` divides the parameters among the ranks.
+  /// Enables `Reducer::next_bucket`, and rules out `abandon`. On NCCL it costs a small collective for each bucket.
+  bool bucket_results = false;
+  /// Reduces the buckets in place of `op`, `deterministic` and `wire_dtype`, at any world size. With `step_agreement`,
+  /// gradients are first scaled so that their plain `op` is the weighted one.
+  CommHook comm_hook{};
 };
 
 struct PassOptions {
@@ -90,6 +125,9 @@ struct HookOptions {
   std::optional<Gradient> gradient{};
   /// The stream that writes the gradient, if it is not the stream of the pass.
   std::optional<Stream> stream{};
+  /// The rows to add to a sparse gradient, which are given with every hook of such a parameter and no other. They are
+  /// on the group's device, in any order, and may repeat or be none. They are copied, on a device by the hook's stream.
+  std::optional<SparseRows> rows{};
 };
 
 /// The timeline of one bucket, in microseconds since `begin`.
@@ -99,7 +137,8 @@ struct BucketTiming {
   double launched_us = 0;      ///< When it was handed to the backend, which happens in plan order.
   double started_us = 0;       ///< When the backend began it. It may still have waited for other ranks after that.
   double done_us = 0;          ///< When it had been reduced.
-  std::size_t wire_bytes = 0;  ///< Its size in the wire type.
+  std::size_t wire_bytes =
+      0;  ///< Its size in the wire type. What a `comm_hook` sends is not known, so that counts as `size_bytes`.
 };
 
 /// The times and sizes of a pass on this rank. On a GPU, `backward_us` and `exposed_us` are the device's times.
@@ -113,6 +152,7 @@ struct StepStatistics {
   std::size_t gradient_bytes = 0;  ///< The sum of the buckets' `size_bytes`.
   std::size_t wire_bytes = 0;      ///< The sum of their `wire_bytes`.
   std::vector<BucketTiming> buckets{};
+  std::size_t sparse_bytes = 0;  ///< What this rank sent for sparse gradients, which comes on top of the buckets.
 };
 
 /// The norm of all reduced gradients together. It has the same bits on all ranks.
@@ -123,10 +163,10 @@ struct GradientNorm {
   bool finite = true;
 };
 
-/// A range of a flattened parameter: `count` elements, starting at index `begin`.
-struct Shard {
-  std::size_t begin = 0;
-  std::size_t count = 0;
+/// A bucket whose results are safe to read, from `Reducer::next_bucket`.
+struct ReducedBucket {
+  std::vector<ParameterId> parameters{};
+  std::vector<Gradient> gradients{};  ///< Where each of those has its result, as `Step::gradient` will say.
 };
 
 /// The outcome of a pass. It is valid until its Reducer's next `begin` or `cancel`, and throws `UsageError` after that.
@@ -145,12 +185,15 @@ class GRADSYNC_API Step {
   [[nodiscard]] bool used(ParameterId id) const;
   /// Returns where the result is. With `staged` that is the Reducer's copy, unless it was copied back.
   [[nodiscard]] Gradient gradient(ParameterId id) const;
+  /// Returns the result of a sparse parameter after a synchronised pass: each row that any rank gave, once and in
+  /// ascending order.
+  [[nodiscard]] SparseRows rows(ParameterId id) const;
 
   /// Blocks the host until the gradients are reduced, and throws `GroupError` if they never will be. Only NCCL needs
   /// this: without it, a failure after `finish` has returned is reported by the next call.
   void synchronize() const;
 
-  /// Returns how many collectives the pass took, apart from the step's token and the rebuilding of the buckets.
+  /// Returns how many collectives the pass took, apart from tokens, a `comm_hook`'s and the rebuilding of the buckets.
   [[nodiscard]] std::size_t collectives() const;
   /// Returns the buckets' timelines in launch order. It needs `record_timings`, and calls `synchronize`.
   [[nodiscard]] std::vector<BucketTiming> timings() const;
@@ -196,6 +239,8 @@ class GRADSYNC_API Reducer final {
   /// Returns the memory that holds all gradients, with zeros between them. A copy keeps it alive after the Reducer is
   /// gone. With `staged` it is the Reducer's copy of the gradients. It cannot be used with `inplace`.
   [[nodiscard]] Allocation arena() const;
+  /// Returns the memory within which `Step::rows` of a sparse parameter lies. A copy keeps it alive in the same way.
+  [[nodiscard]] Allocation sparse_arena(ParameterId id) const;
   /// Zeroes all gradients, on the current stream for device memory. It cannot be used with `staged`, or between the
   /// first `mark_ready` of a pass and its `finish`.
   void zero_gradients(const StreamOptions& options = {});
@@ -207,8 +252,13 @@ class GRADSYNC_API Reducer final {
   /// Says that `mark_ready` will not be called for `id` in this pass, so that its bucket need not wait for `finish`. It
   /// needs `find_unused_parameters`.
   void mark_unused(ParameterId id);
+  /// Ends backward, and makes the results of the next bucket in plan order safe to read, as `finish` does for all. An
+  /// optimiser can so work on one bucket while the others travel. It returns nothing after the last bucket, or if the
+  /// step is skipped, and `finish` must then follow. Sparse parameters are left out. It needs `bucket_results` and a
+  /// synchronised pass.
+  std::optional<ReducedBucket> next_bucket(const StreamOptions& options = {});
   /// Launches the remaining buckets, and makes the results safe to use: on the host for host memory, and on the current
-  /// stream for device memory. On NCCL it does not block the host.
+  /// stream for device memory. On NCCL it does not block the host, unless a parameter is sparse.
   Step finish(const StreamOptions& options = {});
   /// Drops the window, and leaves the gradients' contents to the caller. Once a bucket has been launched, other ranks
   /// depend on this step, so the group fails instead. It does not throw for that, and is safe in an exception handler.
@@ -223,12 +273,15 @@ class GRADSYNC_API Reducer final {
   std::optional<Step> join(const StreamOptions& options = {});
 
   /// Returns the elements of a parameter whose result goes to `rank`, or to this rank. They never change. A shard may
-  /// be empty, and without `sharded` it is the whole parameter.
+  /// be empty, and it is the whole parameter without `sharded` or if that is sparse.
   [[nodiscard]] Shard shard(ParameterId id, std::optional<int> rank = {}) const;
   /// Gives all ranks each other's shards of `parameters`, in place. It is collective, and is called between passes.
   /// Pass one buffer on the group's device for each parameter, with the same count and any type, or with a count of 0
   /// to leave that parameter out. Without `sharded` nothing is sent.
   Work allgather_shards(BufferList parameters, const StreamOptions& options = {});
+  /// Like `allgather_shards`, but gathers a few parameters at a time in registration order, and returns a `Work` for
+  /// each parameter. Forward can then start at once, and wait for each just before it uses it.
+  std::vector<Work> allgather_in_forward_order(BufferList parameters, const StreamOptions& options = {});
 
   /// Returns two f64 on the group's device, at a fixed address. The first is the norm. The second is 1 if the norm is
   /// not finite or `skip_flag` is set, and 0 otherwise. `finish` makes them safe to use, so kernels can clip or skip

@@ -17,6 +17,8 @@ struct TraceFiring {
   ParameterId parameter = 0;
   double at_us = 0;              ///< The time since backward began.
   std::vector<double> values{};  ///< What was added to the gradient, repeated to fill it, if that was recorded.
+  std::size_t row_count = 0;     ///< How many rows were added to a sparse gradient. The `values` then fill those rows.
+  std::vector<std::int64_t> rows{};  ///< Their numbers, if those were recorded.
 };
 
 /// One backward pass on one rank.

@@ -5,10 +5,12 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <list>
 #include <numeric>
 
+#include "comm/device/host/recode.hpp"
 #include "comm/device/host/reduce.hpp"
-#include "tests/support/numbers.hpp"
+#include "tests/support/recoding.hpp"
 
 namespace gradsync::test {
 namespace {
@@ -123,6 +125,13 @@ TEST_P(HostReduce, RoundsEveryTieToEvenAndOverflowsToInf) {
     wide = rounded(wide, DType::f32);
     EXPECT_TRUE(same(reduce({wide}, {.from = DType::f32, .to = dtype}, 1)[0], rounded(wide, dtype)));
   }
+}
+
+TEST_P(HostReduce, TheEightBitWireHasTheBitsOfTheScalarVersion) {
+  std::list<std::vector<std::byte>> owned;
+  const auto memory = [&](const Values& values, DType dtype) { return Buffer{owned.emplace_back(encode(values, dtype)).data(), values.size(), dtype}; };
+  const auto read = [](const Buffer& buffer) { return decode({static_cast<const std::byte*>(buffer.data), buffer.count * size_of(buffer.dtype)}, buffer.dtype); };
+  check_recoding(memory, read, detail::host::recode);
 }
 
 INSTANTIATE_TEST_SUITE_P(, HostReduce, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),

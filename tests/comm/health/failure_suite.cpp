@@ -74,6 +74,33 @@ TEST_P(Failures, AMessageThatNeverComesNamesItsSender) {
   own.abort("the test is over");
 }
 
+TEST_P(Failures, AMessageOfAlltoallvWithTheWrongCountNamesBothEnds) {
+  if (size_ == 1) GTEST_SKIP() << "needs another rank";
+  const ProcessGroup own = new_group();
+  std::vector<Buffer> inputs;
+  std::vector<Buffer> outputs;
+  for (int rank = 0; rank < size_; ++rank) {
+    inputs.push_back(machine().buffer(Values(rank_ == 0 && rank == 1 ? 0 : 5)));
+    outputs.push_back(machine().buffer(Values(5)));
+  }
+  EXPECT_TRUE(blames({0, 1}, [&] { own.alltoallv(inputs, outputs).synchronize(), own.barrier(); }));
+}
+
+TEST_P(Failures, SendRecvNamesOnlyThePeerThatIsAbsent) {
+  if (size_ != 3) GTEST_SKIP() << "needs 3 ranks";
+  const ProcessGroup own = new_group(10min);
+  const std::array data{machine().buffer(Values(10)), machine().buffer(Values(10))};
+  const auto receive_both = [&] { own.send_recv({}, {{data[0], 1}, {data[1], 2}}).synchronize(); };
+  // The first round connects the ranks, because NCCL's first send or recv blocks until the peer makes its call.
+  rank_ == 0 ? receive_both() : own.send(data[0], 0).synchronize();
+  own.barrier();
+  if (rank_ == 0) {
+    EXPECT_TRUE(blames({2}, receive_both, {"send_recv from rank 1, from rank 2", "has left the group"}));
+  } else if (rank_ == 1) {
+    EXPECT_TRUE(throws<GroupError>([&] { own.send(data[0], 0), own.barrier(); }));
+  }
+}
+
 // The timeout is 10 minutes and ranks are first queried after a third of it, so neither can be what reports the error.
 TEST_P(Failures, ARankThatHasLeftIsNamedWithoutATimeout) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";

@@ -28,7 +28,7 @@ void run_on_backend(const ProcessGroup& group, decltype(detail::Operation::body)
 
 /// Reduce-scatters the shards of the buffers as a sharded Reducer does, and then gathers them.
 void reduce_by_shards(const ProcessGroup& group, const detail::op::Reduction& reduction) {
-  detail::op::ReduceScatter scatter{reduction, detail::Partition::shards};
+  detail::op::ReduceScatter scatter{reduction, detail::Partition::shards(), {}, true};
   for (const Buffer& buffer : reduction.buffers) {
     scatter.outputs.push_back(
         Slice::of(buffer, static_cast<std::size_t>(group.size()), static_cast<std::size_t>(group.rank())));
@@ -147,7 +147,7 @@ std::vector<Traffic> traffic_of(ThreadRanks& ranks, Measured what, std::size_t c
   return ranks.run([&](const ProcessGroup& group, std::size_t rank) {
     std::vector<std::byte> data(count * size_of(dtype));
     const Buffer all{data.data(), count, dtype};
-    const Buffer own = detail::part_owned(all, detail::Partition::blocks, ranks.size(), rank);
+    const Buffer own = detail::Partition::blocks().part(0, all, ranks.size(), rank);
     const ReduceOptions options{.deterministic =
                                     what == Measured::deterministic || what == Measured::deterministic_scatter};
     if (what == Measured::allgather) return group.allgather(own, all).wait();
@@ -200,7 +200,8 @@ TEST(HostGrowth, NoRankSucceedsIfOneHasAnotherCount) {
   ThreadRanks ranks(hosts_of(6));
   ranks.run([&](const ProcessGroup& group, std::size_t rank) {
     float term = 0;
-    detail::op::ReduceScatter scatter{{.buffers = {{&term, rank == 3 ? 1U : 0U}}}, detail::Partition::shards};
+    detail::op::ReduceScatter scatter{
+        {.buffers = {{&term, rank == 3 ? 1U : 0U}}}, detail::Partition::shards(), {}, true};
     scatter.outputs = {Slice::of(scatter.buffers[0], ranks.size(), rank)};
     detail::Backend& backend = detail::Access::backend(group);
     const detail::Ticket ticket = backend.submit({.label = {"test"}, .body = scatter});

@@ -60,8 +60,8 @@ class FromC : public OnEveryRank {
   gradsync_status make_reducer(const gradsync_reducer_options& options) {
     static constexpr std::array<std::int64_t, 2> kShape{2, 128};
     const std::array<gradsync_parameter, 2> parameters{
-        {{sizeof(gradsync_parameter), "w", kShape.data(), 2, GRADSYNC_F32, 0, {}},
-         {sizeof(gradsync_parameter), "b", nullptr, 0, GRADSYNC_F32, 0, {}}}};
+        {{sizeof(gradsync_parameter), "w", kShape.data(), 2, GRADSYNC_F32, 0, {}, 0},
+         {sizeof(gradsync_parameter), "b", nullptr, 0, GRADSYNC_F32, 0, {}, 0}}};
     return gradsync_reducer_create(group_, parameters.data(), parameters.size(), &options, &reducer_);
   }
 
@@ -375,6 +375,77 @@ std::vector<Setup> plain_setups() {
   std::vector<Setup> setups = device_setups();
   setups.push_back({.name = "mpi", .small_rounds = false});
   return setups;
+}
+
+TEST_P(FromC, CollectivesOfUnequalCounts) {
+  std::vector<gradsync_buffer> gathered;
+  std::vector<gradsync_buffer> exchanged;
+  for (std::size_t rank = 0; rank < ranks_; ++rank) {
+    gathered.push_back(buffer(Values(rank + 1)));
+    exchanged.push_back(buffer(Values(self_ + 1)));
+  }
+  const gradsync_buffer own = buffer(Values(self_ + 1, rank_));
+  EXPECT_OK(gradsync_allgatherv(group_, &own, gathered.data(), stream_, nullptr));
+  EXPECT_OK(gradsync_alltoallv(group_, gathered.data(), exchanged.data(), stream_, nullptr));
+  EXPECT_EQ(read(exchanged[0]), read(own));
+  EXPECT_OK(gradsync_reduce(group_, &gathered.back(), 1, 0, nullptr, stream_, nullptr));
+  EXPECT_OK(gradsync_scatter(group_, rank_ == 0 ? gathered.data() : nullptr, &own, 0, stream_, nullptr));
+  EXPECT_EQ(read(own)[0], rank_ == size_ - 1 ? rank_ * size_ : rank_);
+  EXPECT_OK(gradsync_gather(group_, &own, rank_ == size_ - 1 ? gathered.data() : nullptr, size_ - 1, stream_, nullptr));
+  EXPECT_TRUE(rank_ != size_ - 1 || read(gathered.back()) == read(own));
+  if (size_ == 1) return;
+  const gradsync_peer_buffer sent{buffer({rank_ + 0.5}), (rank_ + 1) % size_};
+  const gradsync_peer_buffer received{buffer({0}), (rank_ + size_ - 1) % size_};
+  EXPECT_OK(gradsync_send_recv(group_, &sent, 1, &received, 1, stream_, nullptr));
+  EXPECT_EQ(read(received.buffer), Values{received.peer + 0.5});
+}
+
+TEST_P(FromC, AHookSparseRowsAndOwnersBucketByBucket) {
+  static constexpr std::array<std::int64_t, 2> kShape{4, 2};
+  const std::array<gradsync_parameter, 2> parameters{{{sizeof(gradsync_parameter), "table", kShape.data(), 2, GRADSYNC_F32, 0, {}, 1},
+                                                      {sizeof(gradsync_parameter), "w", kShape.data(), 1, GRADSYNC_F32, 0, {}, 0}}};
+  std::array<int, 2> owners{};
+  EXPECT_OK(gradsync_parameter_owners(parameters.data(), 2, size_, owners.data()));
+  EXPECT_EQ(owners, (std::array{-1, 0}));
+  std::array<std::size_t, 2> ids{};
+  std::size_t count = 0;
+  EXPECT_OK(gradsync_element_shard(130, 4, 2, ids.data(), &count));
+  EXPECT_EQ(std::pair(ids[0], count), std::pair(128UL, 2UL));
+
+  auto options = sized<gradsync_reducer_options>();
+  options.sharded = options.bucket_results = true;
+  options.shard_rule = GRADSYNC_WHOLE_PARAMETERS;
+  options.comm_hook_name = "sum";
+  options.comm_hook_context = &count;
+  options.comm_hook = [](void* context, const gradsync_grad_bucket* bucket, gradsync_group* ranks) {
+    EXPECT_NE(context, nullptr);
+    return gradsync_allreduce(ranks, bucket->gradients, bucket->count, nullptr, bucket->stream, nullptr);
+  };
+  ASSERT_EQ(gradsync_reducer_create(group_, parameters.data(), 2, &options, &reducer_), GRADSYNC_OK);
+  auto pass = sized<gradsync_pass_options>();
+  pass.stream = stream_;
+  EXPECT_OK(gradsync_begin(reducer_, &pass));
+  std::array<gradsync_buffer, 2> gradients{};
+  EXPECT_OK(gradsync_reducer_gradient(reducer_, 1, gradients.data()));
+  machine().write(from_c(gradients[0]), Values(4, 1));
+  EXPECT_OK(gradsync_mark_ready(reducer_, 1, nullptr));
+  gradsync_sparse_rows rows{{machine().buffer({3}, DType::i64).data, 1, GRADSYNC_I64, 0}, buffer({5, 6})};
+  auto hook = sized<gradsync_hook_options>();
+  hook.rows = &rows;
+  EXPECT_OK(gradsync_mark_ready(reducer_, 0, &hook));
+  EXPECT_OK(gradsync_next_bucket(reducer_, nullptr, ids.data(), &gradients[1], &count));
+  EXPECT_EQ(std::pair(ids[0], count), std::pair(1UL, 1UL));
+  EXPECT_EQ(read(gradients[1]), Values(4, size_));
+  EXPECT_OK(gradsync_finish(reducer_, nullptr));
+  EXPECT_OK(gradsync_step_rows(reducer_, 0, &rows));
+  EXPECT_EQ(read(rows.values), (Values{5, 6}));
+
+  const std::array weights{buffer({}), buffer(Values(4, rank_))};
+  std::array<gradsync_work*, 2> works{};
+  EXPECT_OK(gradsync_allgather_in_forward_order(reducer_, weights.data(), 2, stream_, works.data()));
+  EXPECT_OK(gradsync_work_wait(works[1], stream_));
+  EXPECT_EQ(read(weights[1]), Values(4, 0));
+  std::ranges::for_each(works, gradsync_work_destroy);
 }
 
 GRADSYNC_RUN_ON(FromC, plain_setups());

@@ -20,13 +20,16 @@ class TwoPhaseReduction final : public detail::BucketReduction {
     const detail::Context& context = backend_.context();
     const std::vector<Buffer> buffers = buffers_of(bucket.index);
     const DType dtype = buffers[0].dtype;
-    op::ReduceScatter scatter{{dtype, buffers, arithmetic_, bucket.weights}, detail::Partition::shards};
+    op::ReduceScatter scatter{{dtype, buffers, arithmetic_, bucket.weights}, detail::Partition::shards(), {}, true};
     for (const Buffer& buffer : buffers) {
       scatter.outputs.push_back(
           detail::Slice::of(buffer, static_cast<std::size_t>(context.size), static_cast<std::size_t>(context.rank)));
     }
+    bool first = true;
     const auto submit = [&](auto body) {
-      return backend_.submit({bucket.label, context.device, std::move(body), bucket.timing, bucket.captured});
+      detail::Operation operation{.device = context.device, .body = std::move(body)};
+      bucket.stamp(operation, std::exchange(first, false));
+      return backend_.submit(operation);
     };
     submit(op::Compute{dtype, {.loads = bucket.copies.loads}});
     submit(scatter);
@@ -59,7 +62,7 @@ class NewReduction : public OnEveryRank {
  protected:
   Reducer make_reducer(const ReducerOptions& options) {
     return detail::ReducerAccess::make(
-        group(), parameters_of(counts_), options, [&](auto& backend, auto& store, auto& checked) {
+        group(), parameters_of(counts_), options, [&](auto& backend, auto& /*table*/, auto& store, auto& checked) {
           return std::make_unique<TwoPhaseReduction>(backend, store, checked, hook_calls_);
         });
   }

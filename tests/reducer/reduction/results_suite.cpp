@@ -94,6 +94,35 @@ TEST_P(Results, ShardsAreGatheredInAnyTypeAndMemory) {
   EXPECT_TRUE(throws<UsageError>([&] { reducer.allgather_shards(weights); }, {"a pass is running"}));
 }
 
+// The first parameter is large enough to be a part by itself, and to be sent where it lies.
+TEST_P(Results, WholeParametersAreReducedToTheirOwnersAndGatheredInParts) {
+  if (GetParam().small_rounds) GTEST_SKIP() << "it would take thousands of rounds";
+  const auto parameters = parameters_of({270'000, 5, 300});
+  Backward backward(group(), machine(), parameters, {.sharded = true, .shard_rule = ShardRule::whole_parameters});
+  const Step step = backward.pass(rank_);
+  const std::vector<int> owners = parameter_owners(parameters, size_);
+  for (ParameterId id = 0; id < 3; ++id) EXPECT_EQ(backward->shard(id).count, owners[id] == rank_ ? element_count(parameters[id]) : 0);
+  const auto works = backward->allgather_in_forward_order({backward.gradient(0), backward.gradient(1), backward.gradient(2)});
+  for (ParameterId id = 0; id < 3; ++id) {
+    works.at(id).wait();
+    const Buffer tail = part(backward.gradient(id), element_count(parameters[id]) - 5, 5);
+    for (const double value : machine().read(tail)) EXPECT_NEAR(value, (size_ - 1) / 2.0, 1e-6);
+  }
+}
+
+TEST_P(Results, TakingBucketsEndsBackwardAndRulesOutAbandon) {
+  Backward backward(group(), machine(), parameters_of({3, 3}), {.find_unused_parameters = true, .step_agreement = true, .bucket_results = true});
+  backward->begin();
+  EXPECT_TRUE(throws<UsageError>([&] { backward->abandon(); }, {"bucket_results"}));
+  EXPECT_TRUE(backward->next_bucket());
+  EXPECT_TRUE(throws<UsageError>([&] { backward.mark(0); }, {"has ended this pass's backward"}));
+  EXPECT_TRUE(throws<UsageError>([&] { backward->begin(); }, {"a pass is running"}));
+  EXPECT_FALSE(backward->next_bucket());
+  EXPECT_TRUE(backward->finish().reduced());
+  backward->begin({.sync = false});
+  EXPECT_TRUE(throws<UsageError>([&] { backward->next_bucket(); }, {"only accumulates"}));
+}
+
 TEST_P(Results, ShardsTakeWeightsAndUnusedGradients) {
   const auto parameters = parameters_of({700, 300, 200});
   for (const Storage storage : {Storage::views, Storage::staged}) {

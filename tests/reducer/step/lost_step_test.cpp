@@ -23,14 +23,16 @@ class Trainer {
         source_(machine_.buffer(Values(kCount, std::array{30, -30, 3}.at(static_cast<std::size_t>(group.rank()))))),
         backward_(group, machine_, parameters_of({kCount}), options),
         optimizer_(as_gradient(backward_.gradient(0)), backward_->skip_flag()),
-        with_norm_(options.compute_norm) {}
+        with_norm_(options.compute_norm),
+        by_bucket_(options.bucket_results) {}
 
   void step() {
     backward_->begin();
     machine_.copy(backward_.gradient(0), source_);
     backward_.mark(0);
+    while (by_bucket_ && backward_->next_bucket()) optimizer_.step();
     backward_->finish();
-    optimizer_.step();
+    if (!by_bucket_) optimizer_.step();
   }
 
   void expect_steps(std::size_t complete, bool skipped) {
@@ -48,6 +50,7 @@ class Trainer {
   Backward backward_;
   Optimizer optimizer_;
   bool with_norm_;
+  bool by_bucket_;
 };
 
 using LostStep = NcclFixture;
@@ -56,7 +59,8 @@ TEST_F(LostStep, ALostRankLeavesTheWeightsOfTheLastCompleteStep) {
   for (const ReducerOptions& options :
        {ReducerOptions{.op = ReduceOp::sum},
         {.storage = Storage::staged, .op = ReduceOp::sum, .compute_norm = true},
-        {.storage = Storage::inplace, .op = ReduceOp::sum, .wire_dtype = DType::bf16}}) {
+        {.storage = Storage::inplace, .op = ReduceOp::sum, .wire_dtype = DType::bf16},
+ {.op = ReduceOp::sum, .bucket_results = true}}) {
     store_ = memory_store();
     std::latch all_done(kRanks);
     on_each_rank([&](int rank) {
@@ -69,7 +73,7 @@ TEST_F(LostStep, ALostRankLeavesTheWeightsOfTheLastCompleteStep) {
         trainer.step();
         trainer.step();
         trainer.expect_steps(kCompleteSteps, true);
-        EXPECT_TRUE(blames<TimeoutError>({2}, [&] { trainer.step(); }));
+        EXPECT_TRUE(blames<TimeoutError>({2}, [&] { trainer.step(); }, {options.bucket_results ? "may be partly applied" : ""}));
       }
       all_done.arrive_and_wait();
     });

@@ -8,6 +8,10 @@ namespace gradsync::cli {
 namespace {
 
 void check_bench_resources(const BenchOptions& options, const Trace& trace, int host_ranks) {
+  if (options.wire_dtype == DType::i8 || std::ranges::any_of(trace.parameters, &Parameter::sparse_rows)) {
+    throw BadInput(
+        "bench has no peer for the 8-bit wire or sparse rows; time those with `gradsync replay --compute none`");
+  }
   if (!options.traces.empty() && gradient_bytes(trace.parameters) == 0) {
     throw BadInput(options.traces[0] + ":1: the gradients have no elements, so there is nothing to time");
   }

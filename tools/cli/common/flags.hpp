@@ -100,10 +100,13 @@ inline void add_buckets(CLI::App& app, std::optional<std::size_t>& bucket_bytes,
 
 inline void add_wire_dtype(CLI::App& app, std::optional<DType>& wire_dtype) {
   const auto set = [&](const std::string& name) {
-    wire_dtype = static_cast<DType>(1 + position_of(name, std::array{"f32", "f16", "bf16"}, "--wire-dtype"));
+    // The library's own name for the 8-bit type is accepted too.
+    const std::size_t position =
+        position_of(name == "i8" ? "int8" : name, std::array{"f32", "f16", "bf16", "int8"}, "--wire-dtype");
+    wire_dtype = std::array{DType::f32, DType::f16, DType::bf16, DType::i8}.at(position);
   };
   app.add_option_function<std::string>("--wire-dtype", set, "What the gradients travel as [their own type]")
-      ->type_name("f32|f16|bf16");
+      ->type_name("f32|f16|bf16|int8");
 }
 
 inline void add_report(CLI::App& app, std::string& path) {

@@ -6,6 +6,7 @@
 #include <gradsync/reducer.hpp>
 
 #include "tools/cli/common/memory.hpp"
+#include "tools/cli/common/row_set.hpp"
 
 namespace gradsync::cli {
 
@@ -40,6 +41,8 @@ class GradientSet {
     bool written = false;
     /// The number of hooks until the withheld bytes are written, or 0 if none are withheld.
     std::size_t firings_left = 0;
+    /// This is set if the gradient is sparse, in which case `gradient` is empty.
+    std::optional<RowSet> sparse{};
   };
 
   [[nodiscard]] std::byte* withheld(ParameterId id) const { return withheld_.get() + (id * kWithheldBytes); }

@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include <gradsync/parameter.hpp>
+#include <gradsync/sharding.hpp>
 #include <gradsync/stream.hpp>
 
 #include "tools/cli/common/serial_reference.hpp"
@@ -39,15 +41,29 @@ class Memory {
   /// On a GPU the copy is asynchronous on `stream()`, and is complete after `wait`.
   void copy(void* to, const void* from, std::size_t size_bytes) const;
   void wait() const;
+  /// Returns a copy of the buffer in host memory.
+  template <class T>
+  [[nodiscard]] std::vector<T> read(const Buffer& buffer) const {
+    std::vector<T> values(buffer.count * size_of(buffer.dtype) / sizeof(T));
+    if (!values.empty()) copy(values.data(), buffer.data, values.size() * sizeof(T));
+    wait();
+    return values;
+  }
 
-  /// Calls `visit` for each chunk of a gradient, in host memory. GPU memory is staged a chunk at a time.
+  /// Calls `visit` for each chunk of a gradient, or of its `part`, in host memory. GPU memory is staged a chunk at a
+  /// time.
   template <class Visit>
   void for_each_chunk(const Gradient& gradient, Access access, Visit visit) const {
+    for_each_chunk(gradient, {0, gradient.count}, access, visit);
+  }
+  template <class Visit>
+  void for_each_chunk(const Gradient& gradient, Shard part, Access access, Visit visit) const {
     const std::size_t width = size_of(gradient.dtype);
-    for (std::size_t begin = 0; begin < gradient.count; begin += kChunkBytes / width) {
+    const std::size_t end = part.begin + part.count;
+    for (std::size_t begin = part.begin; begin < end; begin += kChunkBytes / width) {
       std::byte* address = static_cast<std::byte*>(gradient.data) + (begin * width);
-      const HostChunk chunk{staging_ ? staging_.get() : address, begin,
-                            std::min(kChunkBytes / width, gradient.count - begin), gradient.dtype};
+      const HostChunk chunk{staging_ ? staging_.get() : address, begin, std::min(kChunkBytes / width, end - begin),
+                            gradient.dtype};
       if (staging_ && access != Access::write) copy(chunk.data, address, chunk.count * width);
       wait();
       visit(chunk);

@@ -24,7 +24,7 @@ inline Json buckets_json(const Plan& plan, const std::vector<Parameter>& paramet
     std::size_t elements = 0;
     std::vector<std::string_view> names;
     for (const ParameterId id : bucket.parameters) {
-      elements += element_count(parameters[id]);
+      elements += parameters[id].sparse_rows > 0 ? 0 : element_count(parameters[id]);
       names.emplace_back(parameters[id].name);
     }
     buckets.push_back({{"elements", elements}, {"parameters", names}});

@@ -14,7 +14,14 @@ double median(std::vector<double> values) {
   return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
 }
 
-std::size_t gradient_bytes(const Parameter& parameter) { return element_count(parameter) * size_of(parameter.dtype); }
+std::size_t row_width(const Parameter& sparse) {
+  return element_count(sparse) / static_cast<std::size_t>(sparse.shape[0]);
+}
+
+std::size_t gradient_bytes(const Parameter& parameter) {
+  const bool sparse = parameter.sparse_rows > 0;
+  return (sparse ? parameter.sparse_rows * row_width(parameter) : element_count(parameter)) * size_of(parameter.dtype);
+}
 
 std::size_t gradient_bytes(const std::vector<Parameter>& parameters) {
   std::size_t size_bytes = 0;

@@ -13,6 +13,9 @@ namespace gradsync::cli {
 /// `values` must not be empty.
 double median(std::vector<double> values);
 
+/// Returns how many elements a row of a sparse parameter has.
+std::size_t row_width(const Parameter& sparse);
+/// A sparse gradient counts with the most rows that it can have.
 std::size_t gradient_bytes(const Parameter& parameter);
 std::size_t gradient_bytes(const std::vector<Parameter>& parameters);
 

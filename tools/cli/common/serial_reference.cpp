@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <map>
 #include <numeric>
 
 namespace gradsync::cli {
@@ -54,6 +55,8 @@ auto with_format(DType dtype, Call call) {
 
 /// Elements are processed in blocks of this many, so that the working set stays in the L1 cache.
 constexpr std::size_t kBlock = 1024;
+/// So many elements share a scale on the 8-bit wire.
+constexpr std::size_t kWireBlock = 256;
 
 template <class Format>
 using Block = std::array<typename Format::Wide, kBlock>;
@@ -99,6 +102,13 @@ void accumulate_as(const HostChunk& chunk, std::span<const Addend> addends, bool
   }
 }
 
+template <class Number>
+double largest_magnitude(std::span<Number> values) {
+  double largest = 0;
+  for (const double value : values) largest = std::max(largest, std::isnan(value) ? HUGE_VAL : std::abs(value));
+  return largest;
+}
+
 /// The expected result for one block, and the terms of its error bound.
 template <class Format>
 struct Reference {
@@ -106,8 +116,11 @@ struct Reference {
   std::array<double, kBlock> mean_magnitude;
   /// The mean without the reference's f32 sum, which can overflow where the mean does not.
   std::array<double, kBlock> wide_mean;
+  /// For each block of the 8-bit wire, the mean of the ranks' largest magnitudes. It is Inf if a term is not finite.
+  std::array<double, kBlock / kWireBlock> mean_largest;
   double ranks = 0;
   std::span<const double> weights;
+  std::optional<DType> wire;
 
   void compute(std::span<const std::span<const Addend>> by_rank, std::size_t begin, std::size_t count, bool exact) {
     using Wide = typename Format::Wide;
@@ -117,6 +130,7 @@ struct Reference {
     Block<Format> own;
     std::fill_n(total.begin(), count, -Wide());
     if (!exact) mean_magnitude = wide_mean = {};
+    mean_largest = {};
     for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
       const double weight = weights.empty() ? 1 : weights[rank];
       std::fill_n(own.begin(), count, 0);
@@ -126,6 +140,10 @@ struct Reference {
         wide_mean[i] += own[i] * (weight / divisor);
         mean_magnitude[i] += std::abs(own[i]) * (weight / divisor);
       }
+      for (std::size_t at = 0; at < count && wire && weight > 0; at += kWireBlock) {
+        mean_largest[at / kWireBlock] +=
+            largest_magnitude(std::span(own).subspan(at, std::min(kWireBlock, count - at))) * (weight / divisor);
+      }
       for (std::size_t i = 0; i < count; ++i) total[i] += weight == 1 ? own[i] : static_cast<Wide>(own[i] * weight);
     }
     for (std::size_t i = 0; i < count; ++i) {
@@ -134,11 +152,24 @@ struct Reference {
     }
   }
 
+  [[nodiscard]] double tolerance_at(std::size_t i) const {
+    const auto rounding = [&]<class Narrowest>(Narrowest) {
+      return ranks * ((Narrowest::kEpsilon * mean_magnitude[i]) + Narrowest::kSmallest);
+    };
+    if (wire != DType::i8) return wire ? with_format(*wire, rounding) : rounding(Format());
+    const double largest = mean_largest[i / kWireBlock] + 0x1p-100;
+    return (largest / 63) + (ranks * ((Format::kEpsilon * largest) + Format::kSmallest));
+  }
+
   [[nodiscard]] bool accepts(std::size_t i, double got, bool exact) const {
     const double expected = Format::decode(bits[i]);
+    // On the 8-bit wire one Inf or NaN takes its whole block with it. On a 16-bit one a term may overflow.
+    const double largest = mean_largest[i / kWireBlock];
+    if (wire == DType::i8 && std::isinf(largest)) return !std::isfinite(got);
+    if (wire == DType::f16 && !std::isfinite(got) && mean_magnitude[i] * ranks > 65504) return true;
     if (std::isnan(got)) return std::isnan(expected);
     if (exact) return got == expected && std::signbit(got) == std::signbit(expected);
-    const double tolerance = ranks * ((Format::kEpsilon * mean_magnitude[i]) + Format::kSmallest);
+    const double tolerance = tolerance_at(i);
     const auto near = [&](double target) { return std::isfinite(target) && std::abs(got - target) <= tolerance; };
     // A weighted reference has two more roundings of its own, so the mean in double precision is accepted too.
     return got == expected || near(expected) || ((!std::isfinite(expected) || !weights.empty()) && near(wide_mean[i]));
@@ -147,11 +178,12 @@ struct Reference {
 
 template <class Format>
 Mismatches compare_as(const HostChunk& result, std::span<const std::span<const Addend>> by_rank, bool exact,
-                      std::span<const double> weights) {
+                      std::span<const double> weights, std::optional<DType> wire) {
   const auto* data = reinterpret_cast<const typename Format::Stored*>(result.data);
   Mismatches mismatches;
   Reference<Format> reference;
   reference.weights = weights;
+  reference.wire = wire;
   for (std::size_t at = 0; at < result.count; at += kBlock) {
     const std::size_t count = std::min(kBlock, result.count - at);
     reference.compute(by_rank, result.begin + at, count, exact);
@@ -165,13 +197,67 @@ Mismatches compare_as(const HostChunk& result, std::span<const std::span<const A
   return mismatches;
 }
 
+/// Returns a rank's rows by their numbers, with duplicates summed in order in the wide type.
+template <class Format>
+auto coalesce(const Parameter& parameter, std::span<const Addend> addends) {
+  const std::size_t width = element_count(parameter) / static_cast<std::size_t>(parameter.shape[0]);
+  std::map<std::int64_t, std::vector<double>> sums;
+  std::vector<typename Format::Stored> values(width);
+  for (const Addend& addend : addends) {
+    for (std::size_t begin = 0; const std::int64_t row : rows_of(addend, parameter.shape[0])) {
+      accumulate_as<Format>({reinterpret_cast<std::byte*>(values.data()), std::exchange(begin, begin + width), width},
+                            {&addend, 1}, true);
+      std::vector<double>& sum = sums.try_emplace(row, width).first->second;
+      for (std::size_t i = 0; i < width; ++i)
+        sum[i] = static_cast<typename Format::Wide>(sum[i]) + Format::decode(values[i]);
+    }
+  }
+  return sums;
+}
+
+template <class Format>
+Mismatches compare_rows_as(const Parameter& parameter, std::span<const std::int64_t> indices, std::byte* values,
+                           std::span<const std::span<const Addend>> by_rank, std::span<const double> weights) {
+  const std::size_t width = element_count(parameter) / static_cast<std::size_t>(parameter.shape[0]);
+  std::vector<std::map<std::int64_t, std::vector<double>>> coalesced(by_rank.size());
+  std::map<std::int64_t, std::vector<std::size_t>> givers;
+  for (std::size_t rank = 0; rank < by_rank.size(); ++rank) {
+    if (weights.empty() || weights[rank] > 0) coalesced[rank] = coalesce<Format>(parameter, by_rank[rank]);
+    for (const auto& [row, sum] : coalesced[rank]) givers[row].push_back(rank);
+  }
+  const auto [extra, missing] =
+      std::ranges::mismatch(indices, givers, {}, {}, [](const auto& entry) { return entry.first; });
+  if (missing != givers.end()) return {width, static_cast<std::size_t>(missing->first) * width, std::nan(""), 0};
+  if (extra != indices.end()) return {width, static_cast<std::size_t>(*extra) * width, 0, std::nan("")};
+
+  Mismatches all;
+  std::vector<Addend> terms(by_rank.size());
+  for (const auto& [row, ranks] : givers) {
+    std::vector<std::span<const Addend>> of_row(by_rank.size());
+    for (const std::size_t rank : ranks) of_row[rank] = {&(terms[rank] = {coalesced[rank][row]}), 1};
+    Mismatches found = compare_as<Format>({values, 0, width}, of_row, true, weights, {});
+    values += width * sizeof(typename Format::Stored);
+    found.index += static_cast<std::size_t>(row) * width;
+    all = all.wrong == 0 ? found : Mismatches{all.wrong + found.wrong, all.index, all.got, all.expected};
+  }
+  return all;
+}
+
 }  // namespace
+
+std::vector<std::int64_t> rows_of(const Addend& addend, std::int64_t table_rows) {
+  std::vector<std::int64_t> rows = addend.firing->rows;
+  while (rows.size() < addend.firing->row_count) {
+    rows.push_back(static_cast<std::int64_t>(mix(~addend.seed, rows.size()) % static_cast<std::uint64_t>(table_rows)));
+  }
+  return rows;
+}
 
 void collect_addends(const TracePass& pass, std::uint64_t step, int rank, Addends& addends) {
   const std::uint64_t seed = mix(mix(0, step), static_cast<std::uint64_t>(rank));
   for (std::size_t index = 0; index < pass.ready.size(); ++index) {
     const TraceFiring& firing = pass.ready[index];
-    addends[firing.parameter].push_back({firing.values, mix(mix(seed, firing.parameter), index)});
+    addends[firing.parameter].push_back({firing.values, mix(mix(seed, firing.parameter), index), &firing});
   }
 }
 
@@ -180,9 +266,17 @@ void accumulate(const HostChunk& chunk, std::span<const Addend> addends, bool fr
 }
 
 Mismatches compare(const HostChunk& result, std::span<const std::span<const Addend>> by_rank, bool exact,
-                   std::span<const double> weights) {
-  return with_format(result.dtype,
-                     [&]<class Format>(Format) { return compare_as<Format>(result, by_rank, exact, weights); });
+                   std::span<const double> weights, std::optional<DType> wire) {
+  return with_format(result.dtype, [&]<class Format>(Format) {
+    return compare_as<Format>(result, by_rank, exact && !wire, weights, wire);
+  });
+}
+
+Mismatches compare_rows(const Parameter& parameter, std::span<const std::int64_t> indices, std::byte* values,
+                        std::span<const std::span<const Addend>> by_rank, std::span<const double> weights) {
+  return with_format(parameter.dtype, [&]<class Format>(Format) {
+    return compare_rows_as<Format>(parameter, indices, values, by_rank, weights);
+  });
 }
 
 }  // namespace gradsync::cli

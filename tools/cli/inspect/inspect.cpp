@@ -6,6 +6,7 @@
 #include "tools/cli/common/report_json.hpp"
 #include "tools/cli/html/page.hpp"
 #include "tools/cli/tuning/advice.hpp"
+#include "tools/cli/tuning/wire_verdict.hpp"
 
 namespace gradsync::cli {
 namespace {
@@ -18,7 +19,7 @@ std::vector<std::string> names_of(const Trace& trace, const std::vector<Paramete
 }
 
 void print_findings_json(const Trace& trace, const Findings& findings, const Prediction& prediction,
-                         const std::vector<std::string>& advice) {
+                         const std::vector<WireVerdict>& wires, const std::vector<std::string>& advice) {
   Json dtypes = Json::object();
   for (const auto& [dtype, share] : findings.by_dtype) {
     dtypes[std::string(name_of(dtype))] = {{"parameters", share.parameters}, {"bytes", share.size_bytes}};
@@ -49,6 +50,7 @@ void print_findings_json(const Trace& trace, const Findings& findings, const Pre
                 {"never_used", names_of(trace, findings.never_used)},
                 {"sometimes_unused", names_of(trace, findings.sometimes_unused)},
                 {"late_rank", straggler},
+                {"wire_types", wires_json(wires)},
                 {"advice", advice}});
 }
 
@@ -83,6 +85,16 @@ void print_findings(const Findings& findings) {
   }
 }
 
+void print_wires(const std::vector<WireVerdict>& wires, const Forecast& shown) {
+  const std::string job =
+      fmt::format("{} ranks on {}", shown.ranks, counted(static_cast<std::uint64_t>(shown.hosts), "host"));
+  for (const auto& [wire, saving, objection] : wires) {
+    fmt::print("{:<12}{}\n", wire + " wire",
+               objection.empty() ? fmt::format("would save {:.0f}% of the step with {}", 100 * saving, job)
+                                 : fmt::format("would not pay with {}: {}", job, objection));
+  }
+}
+
 }  // namespace
 
 void run_inspect(const TuningOptions& options, const Trace& trace) {
@@ -93,10 +105,11 @@ void run_inspect(const TuningOptions& options, const Trace& trace) {
       cluster.forecast(cluster.rank_counts({std::max(2, static_cast<int>(findings.recorded_ranks))})[0]);
   const Prediction& prediction = shown.prediction;
   const std::vector<std::string> advice = advise(trace, findings, prediction.plan, prediction.ranks[0]);
+  const std::vector<WireVerdict> wires = judge_wires(trace, cluster, shown.ranks);
   findings.forward_us *= options.time_scale;
   findings.backward_us *= options.time_scale;
   if (report.wanted()) report.write(predicted_page(title_of(trace, options.traces), trace, cluster, shown, advice));
-  if (options.json) return print_findings_json(trace, findings, prediction, advice);
+  if (options.json) return print_findings_json(trace, findings, prediction, wires, advice);
 
   print_title(trace, options.traces);
   for (const auto& [dtype, share] : findings.by_dtype) {
@@ -111,6 +124,7 @@ void run_inspect(const TuningOptions& options, const Trace& trace) {
              findings.forward_us / 1e3, findings.backward_us / 1e3);
   print_plan(trace, prediction.plan, prediction.ranks[0]);
   print_findings(findings);
+  print_wires(wires, shown);
   fmt::print("\n{}\n", advice.empty() ? "Nothing here needs changing." : "Advice:");
   for (const std::string& line : advice) fmt::print("- {}\n", line);
   flush_report();

@@ -2,13 +2,33 @@
 
 #include <fmt/format.h>
 
+#include <map>
+
 #include "tools/cli/common/exit_status.hpp"
 #include "tools/cli/common/output_file.hpp"
 #include "tools/cli/common/report_json.hpp"
 #include "tools/cli/html/page.hpp"
 #include "tools/cli/tuning/advice.hpp"
+#include "tools/cli/tuning/wire_verdict.hpp"
 
 namespace gradsync::cli {
+namespace {
+
+/// Prints a line for each wire type and objection, with the numbers of ranks at which that holds.
+void print_objections_to_wires(const Trace& trace, const Cluster& cluster, const std::vector<int>& rank_counts) {
+  std::map<std::pair<std::string, std::string>, std::vector<int>> ranks_by_objection;
+  for (const int ranks : rank_counts) {
+    for (const auto& [wire, saving, objection] : judge_wires(trace, cluster, ranks)) {
+      if (!objection.empty()) ranks_by_objection[{wire, objection}].push_back(ranks);
+    }
+  }
+  for (const auto& [verdict, ranks] : ranks_by_objection) {
+    fmt::print("The wire type {} would not pay at {} ranks: {}.\n", verdict.first, fmt::join(ranks, ", "),
+               verdict.second);
+  }
+}
+
+}  // namespace
 
 void run_predict(const TuningOptions& options, const Trace& trace) {
   std::vector<std::string> files = options.inputs();
@@ -44,7 +64,8 @@ void run_predict(const TuningOptions& options, const Trace& trace) {
                       {"exposed_ms", prediction.exposed_us / 1e3},
                       {"communication_ms", prediction.communication_us / 1e3},
                       {"gather_ms", prediction.gather_us / 1e3},
-                      {"efficiency", prediction.efficiency}});
+                      {"efficiency", prediction.efficiency},
+                      {"wire_types", wires_json(judge_wires(trace, cluster, ranks))}});
     }
     return print_report({{"prediction", true},
                          {"basis", cluster.basis(rank_counts)},
@@ -64,6 +85,7 @@ void run_predict(const TuningOptions& options, const Trace& trace) {
                gather(fmt::format("{:.2f}", prediction.gather_us / 1e3)), 100 * prediction.efficiency);
   }
   fmt::print("\nA step is backward and the communication that it leaves exposed. Efficiency counts forward too.\n");
+  print_objections_to_wires(trace, cluster, rank_counts);
   flush_report();
 }
 

@@ -1,6 +1,6 @@
 #include "tools/cli/replay/dump.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <bit>
 #include <cctype>
@@ -9,24 +9,50 @@
 #include <system_error>
 
 namespace gradsync::cli {
+namespace {
+
+struct Tensor {
+  std::string name;
+  std::vector<std::int64_t> shape;
+  Gradient elements;
+};
+
+/// A sparse result becomes two tensors, named like the attributes of PyTorch's.
+std::vector<Tensor> tensors_of(const std::vector<Parameter>& parameters, const Step& step) {
+  std::vector<Tensor> tensors;
+  for (ParameterId id = 0; id < parameters.size(); ++id) {
+    const Parameter& parameter = parameters[id];
+    if (!step.used(id)) continue;
+    if (parameter.sparse_rows == 0) {
+      tensors.push_back({parameter.name, parameter.shape, step.gradient(id)});
+      continue;
+    }
+    const auto [indices, values] = step.rows(id);
+    std::vector<std::int64_t> shape = parameter.shape;
+    shape[0] = static_cast<std::int64_t>(indices.count);
+    tensors.push_back({parameter.name + ".indices", {shape[0]}, {indices.data, indices.count, indices.dtype}});
+    tensors.push_back({parameter.name + ".values", shape, {values.data, values.count, values.dtype}});
+  }
+  return tensors;
+}
+
+}  // namespace
 
 void dump(const std::filesystem::path& path, const std::vector<Parameter>& parameters, const Step& step,
           const Memory& memory) {
-  std::vector<ParameterId> ids;
-  for (ParameterId id = 0; id < parameters.size(); ++id) {
-    if (step.used(id)) ids.push_back(id);
-  }
+  std::vector<Tensor> tensors = tensors_of(parameters, step);
   // The format allows no padding between tensors. Wider types first keeps each one aligned for readers that map it.
-  std::ranges::stable_sort(ids, std::greater(), [&](ParameterId id) { return size_of(parameters[id].dtype); });
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [](const Tensor& tensor) { return size_of(tensor.elements.dtype); });
 
   auto index = nlohmann::json::object();
   std::size_t offset = 0;
-  for (const ParameterId id : ids) {
-    const Parameter& parameter = parameters[id];
-    std::string dtype(name_of(parameter.dtype));
+  for (const auto& [name, shape, elements] : tensors) {
+    if (index.contains(name)) throw std::runtime_error(fmt::format("--dump: two tensors would be named {:?}", name));
+    std::string dtype(name_of(elements.dtype));
     for (char& letter : dtype) letter = static_cast<char>(std::toupper(letter));
-    const std::size_t end = offset + (element_count(parameter) * size_of(parameter.dtype));
-    index[parameter.name] = {{"dtype", dtype}, {"shape", parameter.shape}, {"data_offsets", {offset, end}}};
+    const std::size_t end = offset + (elements.count * size_of(elements.dtype));
+    index[name] = {{"dtype", dtype}, {"shape", shape}, {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string header = index.dump();
@@ -37,8 +63,8 @@ void dump(const std::filesystem::path& path, const std::vector<Parameter>& param
   static_assert(std::endian::native == std::endian::little);
   const std::uint64_t header_bytes = header.size();
   file.write(reinterpret_cast<const char*>(&header_bytes), sizeof(header_bytes)) << header;
-  for (const ParameterId id : ids) {
-    memory.for_each_chunk(step.gradient(id), Memory::Access::read, [&](const HostChunk& chunk) {
+  for (const Tensor& tensor : tensors) {
+    memory.for_each_chunk(tensor.elements, Memory::Access::read, [&](const HostChunk& chunk) {
       file.write(reinterpret_cast<const char*>(chunk.data),
                  static_cast<std::streamsize>(chunk.count * size_of(chunk.dtype)));
     });

@@ -23,7 +23,19 @@ inline void add_replay(CLI::App& app, ReplayOptions& options) {
       ->needs(steps);
   add_buckets(replay, options.bucket_bytes, options.plan);
   replay.add_flag("--deterministic", options.deterministic, "Sum in rank order on every backend");
-  replay.add_option("--dump", options.dump, "Write each result to DIR/step-S.rank-R.safetensors")->type_name("DIR");
+  add_wire_dtype(replay, options.wire_dtype);
+  auto* sharded =
+      replay.add_flag("--sharded", options.sharded, "Reduce-scatter the gradients, and allgather the parameters");
+  add_choice(replay, "--shard-rule", options.shard_rule, std::array{"elements", "whole-parameters"},
+             "What a rank owns [elements]")
+      ->needs(sharded);
+  replay.add_flag("--overlap-forward", options.overlap_forward, "Run that allgather during forward, and not before it")
+      ->needs(sharded);
+  replay.add_flag("--comm-hook", options.comm_hook, "Average in a communication hook, to show what one costs")
+      ->excludes("--wire-dtype");
+  replay.add_option("--dump", options.dump, "Write each result to DIR/step-S.rank-R.safetensors")
+      ->type_name("DIR")
+      ->excludes(sharded);
   replay
       .add_option("--flight-records", options.flight_records,
                   "Write each rank's last operations to DIR, at the end or on failure")

@@ -21,6 +21,11 @@ struct ReplayOptions : JobOptions {
   std::size_t warmup = 2;
   std::optional<std::size_t> bucket_bytes;
   bool deterministic = false;
+  std::optional<DType> wire_dtype;
+  bool sharded = false;
+  ShardRule shard_rule = ShardRule::elements;
+  bool overlap_forward = false;
+  bool comm_hook = false;
   std::string plan;
   std::string dump;
   std::string timeline;

@@ -13,17 +13,32 @@
 #include "tools/cli/replay/player.hpp"
 #include "tools/cli/replay/summary.hpp"
 #include "tools/cli/replay/timeline_files.hpp"
+#include "tools/cli/replay/weight_set.hpp"
 
 namespace gradsync::cli {
 namespace {
+
+bool records_timings(const ReplayOptions& options, const Trace& trace) {
+  return !options.json || options.wants_timeline() || std::ranges::any_of(trace.parameters, &Parameter::sparse_rows);
+}
+
+CommHook averaging_hook(bool deterministic) {
+  return {"mean", [deterministic](const GradBucket& bucket, const ProcessGroup& group) {
+            group.allreduce(bucket.buffers, {.op = ReduceOp::mean, .deterministic = deterministic}).wait();
+          }};
+}
 
 ReducerOptions reducer_options(const ReplayOptions& options, const Trace& trace) {
   ReducerOptions chosen{.storage = options.storage,
                         .find_unused_parameters = trace.find_unused_parameters,
                         .deterministic = options.deterministic,
-                        .record_timings = !options.json || options.wants_timeline(),
+                        .record_timings = records_timings(options, trace),
                         .step_agreement = trace.step_agreement,
-                        .plan_file = options.plan};
+                        .sharded = options.sharded,
+                        .wire_dtype = options.wire_dtype,
+                        .plan_file = options.plan,
+                        .shard_rule = options.shard_rule};
+  if (options.comm_hook) chosen.comm_hook = averaging_hook(options.deterministic);
   chosen.bucket_bytes = options.bucket_bytes.value_or(chosen.bucket_bytes);
   chosen.first_bucket_bytes = std::min(chosen.first_bucket_bytes, chosen.bucket_bytes);
   return chosen;
@@ -38,16 +53,20 @@ class Replay {
         schedule_(trace, group.size()),
         summary_{.backend = group.backend(),
                  .ranks = group.size(),
-                 .exact = options.deterministic || group.always_deterministic(),
+                 .exact = (options.deterministic || group.always_deterministic()) &&
+                          !(options.comm_hook && trace.step_agreement),
                  .warmup_steps = options.steps ? options.warmup : 0,
                  .timed_steps = options.steps.value_or(schedule_.reductions_per_cycle())},
         memory_(group.device()),
         stream_(group.device(), memory_.stream()),
         gather_buffer_(group.allocate(static_cast<std::size_t>(group.size()) * sizeof(Measured))),
-        checker_(trace, schedule_, memory_, group.rank(), summary_.exact),
+        checker_(trace, schedule_, memory_, options, group.rank(), summary_.exact),
         gradients_(memory_, trace.parameters, options.storage),
         reducer_(group, gradients_.declare(trace.parameters), reducer_options(options, trace)) {
     gradients_.attach(reducer_);
+    if (options.sharded) weights_.emplace(memory_, trace.parameters);
+    for (ParameterId id = 0; id < trace.parameters.size(); ++id)
+      summary_.narrowed |= checker_.narrower_wire(id).has_value();
   }
 
   Summary run() {
@@ -67,6 +86,7 @@ class Replay {
 
     summary_.step_ms = median(step_ms_);
     summary_.exposed_ms = median(exposed_ms_);
+    summary_.iteration_ms = median(iteration_ms_);
     summary_.plan = reducer_.plan();
     return summary_;
   }
@@ -78,6 +98,7 @@ class Replay {
   struct Measured {
     double step_ms = 0;
     double exposed_ms = 0;
+    double iteration_ms = 0;
     Checker::Outcome outcome{};
   };
 
@@ -87,13 +108,28 @@ class Replay {
     gradients_.write(addends, options_.compute != Compute::none);
     // Writing and checking values takes each rank a different time, which must not count towards the step.
     if (scheduled.pass->sync) group_.barrier();
-    return play(scheduled, trace_.step_agreement, reducer_, gradients_, options_);
+    // Ranks may accumulate over different numbers of passes, so the weights are gathered in the one that all have.
+    const PlayedPass played = play(scheduled, trace_.step_agreement, reducer_, gradients_,
+                                   scheduled.pass->sync ? weights() : nullptr, options_);
+    window_ms_ += played.forward_ms + played.step_ms;
+    return played;
+  }
+
+  [[nodiscard]] const std::vector<Buffer>* weights() const { return weights_ ? &weights_->buffers() : nullptr; }
+
+  Checker::Outcome check(const Step& step, std::size_t reduction) {
+    Checker::Outcome outcome = checker_.check(reducer_, step, reduction);
+    if (const std::uint64_t wrong = weights_ ? weights_->count_wrong() : 0; wrong > 0) {
+      print_diagnostic(fmt::format("rank {}: {} wrong after the allgather", group_.rank(), counted(wrong, "weight")));
+      outcome.wrong += wrong;
+    }
+    return outcome;
   }
 
   PlayedPass play_or_join(const std::vector<ScheduledPass>& window) {
     if (window.empty()) {
       group_.barrier();
-      return join(reducer_);
+      return join(reducer_, weights(), options_);
     }
     for (const ScheduledPass& scheduled : std::span(window).first(window.size() - 1)) play_pass(scheduled);
     return play_pass(window.back());
@@ -102,16 +138,22 @@ class Replay {
   void play_window(std::size_t reduction) {
     const std::vector<ScheduledPass> window = schedule_.window(reduction, group_.rank());
     Plan plan = options_.wants_timeline() ? reducer_.plan() : Plan();
-    const auto [step, step_ms, exposed_ms, began] = play_or_join(window);
+    if (weights_) weights_->update(reducer_);
+    window_ms_ = 0;
+    const auto [step, step_ms, exposed_ms, began, forward_ms] = play_or_join(window);
     // A rank that has finished must not start checking, which would slow down ranks that are still being timed.
     group_.barrier();
 
     gradients_.end_window();
     const auto step_number = window.empty() ? static_cast<std::uint64_t>(step.number()) : window.back().step_number;
-    tally(gather({step_ms, exposed_ms, checker_.check(step, reduction)}), reduction, step_number);
+    tally(gather({step_ms, exposed_ms, window_ms_, check(step, reduction)}), reduction, step_number);
     summary_.skipped_steps += step.reduced() ? 0 : 1;
     summary_.collectives = step.collectives();
-    if (!options_.json) summary_.timings = step.timings();
+    if (records_timings(options_, trace_)) {
+      StepStatistics statistics = step.statistics();
+      summary_.timings = std::move(statistics.buckets);
+      summary_.sparse_bytes = statistics.sparse_bytes;
+    }
     if (options_.wants_timeline()) log_.record(step_number, std::move(plan), began, step.statistics());
     if (options_.dump.empty() || window.empty() || !step.reduced()) return;
     dump(std::filesystem::path(options_.dump) / fmt::format("step-{}.rank-{}.safetensors", step_number, group_.rank()),
@@ -131,6 +173,7 @@ class Replay {
 
   void tally(const std::vector<Measured>& all, std::size_t reduction, std::uint64_t step_number) {
     for (std::size_t rank = 0; rank < all.size(); ++rank) {
+      summary_.checked += all[rank].outcome.checked;
       summary_.wrong += all[rank].outcome.wrong;
       if (all[rank].outcome.checksum == all[0].outcome.checksum) continue;
       // The checksum does not say how many elements differ, so count one.
@@ -143,6 +186,7 @@ class Replay {
     const Measured& slowest = *std::ranges::max_element(all, {}, &Measured::step_ms);
     step_ms_.push_back(slowest.step_ms);
     exposed_ms_.push_back(slowest.exposed_ms);
+    iteration_ms_.push_back(std::ranges::max(all, {}, &Measured::iteration_ms).iteration_ms);
   }
 
   const ReplayOptions& options_;
@@ -155,23 +199,28 @@ class Replay {
   Allocation gather_buffer_;
   Checker checker_;
   GradientSet gradients_;
+  std::optional<WeightSet> weights_;
   Reducer reducer_;
   StepLog log_;
   std::vector<double> step_ms_;
   std::vector<double> exposed_ms_;
+  std::vector<double> iteration_ms_;
+  /// The time of the window's passes so far, without the untimed work between them.
+  double window_ms_ = 0;
 };
 
 void check_replay_resources(const ReplayOptions& options, const Trace& trace, int host_ranks) {
   if (!options.plan.empty()) read_plan(options.plan, trace.parameters);
   double needed = 0;
   for (const Parameter& parameter : trace.parameters) {
-    needed += static_cast<double>(gradient_bytes(parameter));
+    // A rank keeps a sparse gradient as given and coalesced, and room for at least two ranks' rows twice.
+    needed += static_cast<double>(gradient_bytes(parameter)) * (parameter.sparse_rows > 0 ? 7 : 1);
     if (!options.dump.empty() && parameter.name == "__metadata__") {
       throw BadInput(options.traces[0] +
                      ":1: safetensors reserves the name \"__metadata__\", so --dump cannot be used");
     }
   }
-  needed *= options.storage == Storage::staged ? 2 : 1;
+  needed *= (options.storage == Storage::staged ? 2 : 1) + (options.sharded ? 1 : 0);
   for (const TracePass& pass : trace.passes)
     needed += static_cast<double>(sizeof(pass) + (pass.ready.size() * sizeof(TraceFiring)));
   for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
@@ -206,7 +255,7 @@ bool replay(const ReplayOptions& options, const Trace& trace, const ProcessGroup
     std::optional<TimelineFiles> timeline_files;
     if (group.rank() == 0) timeline_files.emplace(options, trace);
     const Summary summary = replay.emplace(options, trace, group).run();
-    if (group.rank() == 0) options.json ? print_json(summary, trace) : print_table(summary, trace);
+    if (group.rank() == 0) options.json ? print_json(summary, trace) : print_table(summary);
     const std::vector<MeasuredStep> steps =
         options.wants_timeline() ? replay->measured_steps() : std::vector<MeasuredStep>();
     if (timeline_files) timeline_files->write(steps, group.backend());

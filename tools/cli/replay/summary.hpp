@@ -26,14 +26,20 @@ struct Summary {
   std::uint64_t wrong = 0;
   double step_ms = 0;
   double exposed_ms = 0;
+  double iteration_ms = 0;
+  /// How many elements were checked, summed like `wrong`.
+  std::uint64_t checked = 0;
+  /// Whether any gradient was sent in a narrower type than its own.
+  bool narrowed = false;
   Plan plan{};
-  // These two describe the last step.
+  // These describe the last step.
   std::size_t collectives = 0;
+  std::size_t sparse_bytes = 0;
   std::vector<BucketTiming> timings{};
 };
 
 void print_heading(const ReplayOptions& options, const Trace& trace, const ProcessGroup& group);
-void print_table(const Summary& summary, const Trace& trace);
+void print_table(const Summary& summary);
 void print_json(const Summary& summary, const Trace& trace);
 
 }  // namespace gradsync::cli

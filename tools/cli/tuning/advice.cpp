@@ -52,7 +52,9 @@ void advise_on_the_tail(const Trace& trace, const Plan& plan, const StepStatisti
     tail.insert(tail.end(), plan.buckets[index].parameters.begin(), plan.buckets[index].parameters.end());
     tail_bytes += pass.buckets[index].size_bytes;
   }
-  const auto size_of_one = [&](ParameterId id) { return gradient_bytes(trace.parameters[id]); };
+  const auto size_of_one = [&](ParameterId id) {
+    return trace.parameters[id].sparse_rows > 0 ? 0 : gradient_bytes(trace.parameters[id]);
+  };
   const auto describe = [&](std::size_t size_bytes) {
     return fmt::format("{}, {:.0f}% of all bytes", format_bytes(static_cast<double>(size_bytes)),
                        100.0 * static_cast<double>(size_bytes) / static_cast<double>(pass.gradient_bytes));
@@ -72,7 +74,7 @@ void advise_on_the_tail(const Trace& trace, const Plan& plan, const StepStatisti
     const Parameter& parameter = trace.parameters[*large];
     advice.push_back(
         fmt::format("{:?} ({}) holds the last bucket back: it is ready only as backward ends, {}. No plan can hide it; "
-                    "a 16-bit wire type halves an f32 one.",
+                    "between hosts, a narrower wire type shortens it.",
                     parameter.name, describe(size_of_one(*large)),
                     parameter.hooks > 1 ? "because it is tied and must wait for its last use"
                                         : "as an input embedding is, tied to the output or not"));

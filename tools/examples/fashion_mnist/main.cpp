@@ -13,6 +13,7 @@
 #include <gradsync/reducer.hpp>
 
 #include "network.hpp"
+#include "power_sgd.hpp"
 
 namespace fashion {
 namespace {
@@ -23,19 +24,25 @@ constexpr double kLargestNorm = 2;
 struct Settings {
   std::string data = "/usr/share/datasets/fashion-mnist";
   int epochs = 3;
+  unsigned seed = 0;
+  /// If it is positive, a communication hook sends each matrix as two factors of this rank.
+  int power_sgd_rank = 0;
   /// If it is set, the ranks are this many threads of one process.
   std::optional<int> threads;
   gradsync::ReducerOptions reducer{.op = gradsync::ReduceOp::sum, .first_bucket_bytes = 4096, .compute_norm = true};
 };
 
 Settings parse(int argc, char** argv) {
-  const std::array<option, 8> options{{{"data", required_argument, nullptr, 'd'},
-                                       {"epochs", required_argument, nullptr, 'e'},
-                                       {"threads", required_argument, nullptr, 't'},
-                                       {"record", required_argument, nullptr, 'r'},
-                                       {"sharded", no_argument, nullptr, 's'},
-                                       {"deterministic", no_argument, nullptr, 'x'},
-                                       {"bf16-wire", no_argument, nullptr, 'w'}}};
+  const std::array<option, 11> options{{{"data", required_argument, nullptr, 'd'},
+                                        {"epochs", required_argument, nullptr, 'e'},
+                                        {"threads", required_argument, nullptr, 't'},
+                                        {"record", required_argument, nullptr, 'r'},
+                                        {"sharded", no_argument, nullptr, 's'},
+                                        {"deterministic", no_argument, nullptr, 'x'},
+                                        {"bf16-wire", no_argument, nullptr, 'w'},
+                                        {"int8-wire", no_argument, nullptr, 'i'},
+                                        {"power-sgd", required_argument, nullptr, 'p'},
+                                        {"seed", required_argument, nullptr, 'z'}}};
   Settings settings;
   bool understood = true;
   for (int found = 0; (found = getopt_long(argc, argv, "", options.data(), nullptr)) != -1;) {
@@ -47,20 +54,25 @@ Settings parse(int argc, char** argv) {
       case 's': settings.reducer.sharded = true; break;
       case 'x': settings.reducer.deterministic = true; break;
       case 'w': settings.reducer.wire_dtype = gradsync::DType::bf16; break;
+      case 'i': settings.reducer.wire_dtype = gradsync::DType::i8; break;
+      case 'p': settings.power_sgd_rank = std::atoi(optarg); break;
+      case 'z': settings.seed = static_cast<unsigned>(std::atoi(optarg)); break;
       default: understood = false;
     }
   }
   if (understood && optind == argc && settings.epochs > 0 && settings.threads.value_or(1) > 0) return settings;
   throw std::runtime_error(
-      "usage: fashion_mnist [--data FOLDER] [--epochs N] [--threads N] [--sharded] [--deterministic] [--bf16-wire] "
-      "[--record FOLDER]");
+      "usage: fashion_mnist [--data FOLDER] [--epochs N] [--threads N] [--seed N] [--sharded] [--deterministic] "
+      "[--bf16-wire | --int8-wire | --power-sgd RANK] [--record FOLDER]");
 }
 
 class Trainer {
  public:
   // Each rank starts from different weights, to show that the broadcast makes them equal.
-  Trainer(const gradsync::ProcessGroup& group, const gradsync::ReducerOptions& options)
-      : group_(group), network_(static_cast<unsigned>(group.rank())), reducer_(group, declare(network_), options) {
+  Trainer(const gradsync::ProcessGroup& group, const Settings& settings)
+      : group_(group),
+        network_((1000 * settings.seed) + static_cast<unsigned>(group.rank())),
+        reducer_(make_reducer(group, network_, settings)) {
     for (Network::Tensor& tensor : network_.parameters()) {
       momenta_.emplace_back(reducer_.shard(weights_.size()).count);
       weights_.push_back({tensor.values.data(), tensor.values.size()});
@@ -101,10 +113,15 @@ class Trainer {
   }
 
  private:
-  static std::vector<gradsync::Parameter> declare(Network& network) {
+  static gradsync::Reducer make_reducer(const gradsync::ProcessGroup& group, Network& network,
+                                        const Settings& settings) {
     std::vector<gradsync::Parameter> parameters;
     for (const Network::Tensor& tensor : network.parameters()) parameters.push_back({tensor.name, tensor.shape});
-    return parameters;
+    gradsync::ReducerOptions options = settings.reducer;
+    if (settings.power_sgd_rank > 0) {
+      options.comm_hook = PowerSgd::hook(parameters, options.op, static_cast<std::size_t>(settings.power_sgd_rank));
+    }
+    return {group, parameters, options};
   }
 
   [[nodiscard]] std::span<const std::size_t> own_part(std::span<const std::size_t> all) const {
@@ -141,12 +158,12 @@ class Trainer {
 
 void train(const gradsync::ProcessGroup& group, const Settings& settings, const Dataset& training,
            const Dataset& test) {
-  Trainer trainer(group, settings.reducer);
+  Trainer trainer(group, settings);
 
   std::vector<std::size_t> order(training.labels.size());
   std::iota(order.begin(), order.end(), 0);
   for (int epoch = 0; epoch < settings.epochs; ++epoch) {
-    std::ranges::shuffle(order, std::mt19937(static_cast<unsigned>(epoch)));
+    std::ranges::shuffle(order, std::mt19937((1000 * settings.seed) + static_cast<unsigned>(epoch)));
     for (std::size_t at = 0; at < order.size(); at += kGlobalBatch) {
       const double done = (epoch + (static_cast<double>(at) / static_cast<double>(order.size()))) / settings.epochs;
       trainer.train_on(training, std::span(order).subspan(at, std::min(kGlobalBatch, order.size() - at)),

@@ -51,7 +51,7 @@ constexpr std::int32_t kDLCUDA = 2;
 constexpr std::int32_t kDLCUDAHost = 3;
 constexpr std::int32_t kDLCUDAManaged = 13;
 /// Indexed by `DType`.
-constexpr std::array<DLDataType, 7> kDataTypes{{{2, 64}, {2, 32}, {2, 16}, {4, 16}, {0, 64}, {0, 32}, {1, 8}}};
+constexpr std::array<DLDataType, 8> kDataTypes{{{2, 64}, {2, 32}, {2, 16}, {4, 16}, {0, 64}, {0, 32}, {1, 8}, {0, 8}}};
 
 Device device_of(const DLTensor& tensor) {
   if (tensor.device_type == kDLCPU || tensor.device_type == kDLCUDAHost) return Device::host();
@@ -80,7 +80,7 @@ Buffer read_capsule(PyObject* capsule, bool any_dtype) {
     static constexpr std::array kCodeNames{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
     throw UsageError(std::string("the tensor is ") +
                      (tensor.dtype.code < kCodeNames.size() ? kCodeNames.at(tensor.dtype.code) : "float") +
-                     std::to_string(tensor.dtype.bits) + ", and not f64, f32, f16, bf16, i64, i32 or u8");
+                     std::to_string(tensor.dtype.bits) + ", and not f64, f32, f16, bf16, i64, i32, u8 or i8");
   }
   return buffer;
 }

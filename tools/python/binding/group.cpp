@@ -60,6 +60,13 @@ NcclOptions on_device(NcclOptions options, int device) {
   return options;
 }
 
+std::vector<PeerBuffer> with_peers(const RawBuffers& raw, const std::vector<int>& peers) {
+  std::vector<PeerBuffer> messages;
+  messages.reserve(peers.size());
+  for (std::size_t i = 0; i < peers.size(); ++i) messages.push_back({raw.buffers.at(i), peers[i]});
+  return messages;
+}
+
 #if GRADSYNC_HAS_MPI
 /// `handle` is a communicator's Fortran handle, as mpi4py's `py2f` returns it.
 MPI_Comm communicator_of(std::optional<int> handle) { return handle ? MPI_Comm_f2c(*handle) : MPI_COMM_WORLD; }
@@ -133,6 +140,30 @@ std::vector<PyMethodDef> group_functions() {
              [](Group group, Buffers inputs, Buffers outputs, ReduceOp op, double scale, bool deterministic,
                 MaybeStream stream) {
                return group->reduce_scatter(inputs, outputs, {op, scale, deterministic, stream});
+             }),
+      define("reduce",
+             [](Group group, Buffers buffers, int root, ReduceOp op, double scale, bool deterministic,
+                MaybeStream stream) { return group->reduce(buffers, root, {op, scale, deterministic, stream}); }),
+      define("allgatherv",
+             [](Group group, const RawBuffers& input, const RawBuffers& outputs, MaybeStream stream) {
+               return group->allgatherv(input.buffers.at(0), outputs.buffers, {stream});
+             }),
+      define("alltoallv",
+             [](Group group, const RawBuffers& inputs, const RawBuffers& outputs, MaybeStream stream) {
+               return group->alltoallv(inputs.buffers, outputs.buffers, {stream});
+             }),
+      define("gather",
+             [](Group group, const RawBuffers& input, const RawBuffers& outputs, int root, MaybeStream stream) {
+               return group->gather(input.buffers.at(0), outputs.buffers, root, {stream});
+             }),
+      define("scatter",
+             [](Group group, const RawBuffers& inputs, const RawBuffers& output, int root, MaybeStream stream) {
+               return group->scatter(inputs.buffers, output.buffers.at(0), root, {stream});
+             }),
+      define("send_recv",
+             [](Group group, const RawBuffers& sent, const std::vector<int>& to, const RawBuffers& received,
+                const std::vector<int>& from, MaybeStream stream) {
+               return group->send_recv(with_peers(sent, to), with_peers(received, from), {stream});
              }),
       define("broadcast", [](Group group, const RawBuffers& raw, int root,
                              MaybeStream stream) { return group->broadcast(raw.buffers, root, {stream}); }),

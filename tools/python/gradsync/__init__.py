@@ -9,10 +9,12 @@ from . import _nvidia  # noqa: F401  (it must load NCCL before _core does)
 # isort: split
 from . import _core
 from ._arrays import Array, DType, Tensor
+from ._comm_hook import CommHook, GradBucket
 from ._errors import Error, FileError, GroupError, GroupTimeoutError, UsageError
 from ._group import Divergence, Group, Work
 from ._launch import Launch, launch, local_device, local_rank
-from ._reducer import UNKNOWN_HOOKS, BucketTiming, GradientNorm, Parameter, Reducer, Step, StepStatistics
+from ._parameters import UNKNOWN_HOOKS, Parameter, element_shard, parameter_owners
+from ._reducer import BucketTiming, GradientNorm, ReducedBucket, Reducer, SparseRows, Step, StepStatistics
 from ._start import GroupOptions, Store, init, mpi_group, nccl_group, nccl_group_from_store
 
 __version__, HAS_MPI, HAS_NCCL, HAS_UCX = _core.build()
@@ -24,10 +26,12 @@ __all__ = [
     "UNKNOWN_HOOKS",
     "Array",
     "BucketTiming",
+    "CommHook",
     "DType",
     "Divergence",
     "Error",
     "FileError",
+    "GradBucket",
     "GradientNorm",
     "Group",
     "GroupError",
@@ -35,13 +39,16 @@ __all__ = [
     "GroupTimeoutError",
     "Launch",
     "Parameter",
+    "ReducedBucket",
     "Reducer",
+    "SparseRows",
     "Step",
     "StepStatistics",
     "Store",
     "Tensor",
     "UsageError",
     "Work",
+    "element_shard",
     "init",
     "launch",
     "local_device",
@@ -49,4 +56,5 @@ __all__ = [
     "mpi_group",
     "nccl_group",
     "nccl_group_from_store",
+    "parameter_owners",
 ]

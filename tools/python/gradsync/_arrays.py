@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, get_args
 from . import _core
 from ._errors import UsageError
 
-DType = Literal["f64", "f32", "f16", "bf16", "i64", "i32", "u8"]
+DType = Literal["f64", "f32", "f16", "bf16", "i64", "i32", "u8", "i8"]
 ReduceOp = Literal["sum", "mean", "min", "max"]
 
 _HOST, _CUDA = 1, 2  # DLPack's device types
@@ -32,7 +32,7 @@ def enum_value(name: str, choices: Any) -> int:
 
 
 def size_bytes(shape: Sequence[int], dtype: DType) -> int:
-    return math.prod(shape) * (8, 4, 2, 2, 8, 4, 1)[enum_value(dtype, DType)]
+    return math.prod(shape) * (8, 4, 2, 2, 8, 4, 1, 1)[enum_value(dtype, DType)]
 
 
 def capsule_of(tensor: Tensor, stream: int | None) -> object:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from . import _core, _lifetime
-from ._arrays import Array, DType, ReduceOp, Tensors, capsules_of, enum_value, size_bytes
+from ._arrays import Array, DType, ReduceOp, Tensor, Tensors, capsules_of, enum_value, size_bytes
 from ._errors import Error, GroupError
 
 
@@ -89,6 +89,22 @@ class Group(_lifetime.Resource):
         )
         return Work(handle, read + written, stream, wait)
 
+    def reduce(
+        self,
+        tensors: Tensors,
+        root: int = 0,
+        op: ReduceOp = "sum",
+        *,
+        scale: float = 1,
+        deterministic: bool = False,
+        stream: int | None = None,
+        wait: bool = True,
+    ) -> Work:
+        """Reduces in place on `root`. The other ranks' tensors keep their contents."""
+        capsules = capsules_of(tensors, stream)
+        handle = _core.reduce(self._handle, capsules, root, enum_value(op, ReduceOp), scale, deterministic, stream)
+        return Work(handle, capsules, stream, wait)
+
     def broadcast(self, tensors: Tensors, root: int = 0, *, stream: int | None = None, wait: bool = True) -> Work:
         """Broadcasts in place. The tensors may have any dtypes, and small ones are coalesced."""
         capsules = capsules_of(tensors, stream)
@@ -104,6 +120,46 @@ class Group(_lifetime.Resource):
         read, written = capsules_of(inputs, stream), capsules_of(outputs, stream)
         return Work(_core.alltoall(self._handle, read, written, stream), read + written, stream, wait)
 
+    def allgatherv(
+        self, input: Tensor, outputs: Sequence[Tensor], *, stream: int | None = None, wait: bool = True
+    ) -> Work:
+        """`outputs[r]` receives rank r's input. Sizes may differ from rank to rank."""
+        read, written = capsules_of([input], stream), capsules_of(outputs, stream)
+        return Work(_core.allgatherv(self._handle, read, written, stream), read + written, stream, wait)
+
+    def alltoallv(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *, stream: int | None = None, wait: bool = True
+    ) -> Work:
+        """`inputs[r]` goes to rank r, and `outputs[r]` comes from there. Sizes may differ from pair to pair."""
+        read, written = capsules_of(inputs, stream), capsules_of(outputs, stream)
+        return Work(_core.alltoallv(self._handle, read, written, stream), read + written, stream, wait)
+
+    def gather(
+        self,
+        input: Tensor,
+        outputs: Sequence[Tensor] | None = None,
+        root: int = 0,
+        *,
+        stream: int | None = None,
+        wait: bool = True,
+    ) -> Work:
+        """`outputs[r]` on `root` receives rank r's input. The other ranks need no outputs, and sizes may differ."""
+        read, written = capsules_of([input], stream), capsules_of([] if outputs is None else outputs, stream)
+        return Work(_core.gather(self._handle, read, written, root, stream), read + written, stream, wait)
+
+    def scatter(
+        self,
+        inputs: Sequence[Tensor] | None,
+        output: Tensor,
+        root: int = 0,
+        *,
+        stream: int | None = None,
+        wait: bool = True,
+    ) -> Work:
+        """Rank r receives `inputs[r]` of `root`. The other ranks need no inputs, and sizes may differ."""
+        read, written = capsules_of([] if inputs is None else inputs, stream), capsules_of([output], stream)
+        return Work(_core.scatter(self._handle, read, written, root, stream), read + written, stream, wait)
+
     def send(self, tensors: Tensors, peer: int, *, stream: int | None = None, wait: bool = True) -> Work:
         capsules = capsules_of(tensors, stream)
         return Work(_core.send(self._handle, capsules, peer, stream), capsules, stream, wait)
@@ -111,6 +167,19 @@ class Group(_lifetime.Resource):
     def recv(self, tensors: Tensors, peer: int, *, stream: int | None = None, wait: bool = True) -> Work:
         capsules = capsules_of(tensors, stream)
         return Work(_core.recv(self._handle, capsules, peer, stream), capsules, stream, wait)
+
+    def send_recv(
+        self,
+        sends: Sequence[tuple[Tensor, int]],
+        recvs: Sequence[tuple[Tensor, int]],
+        *,
+        stream: int | None = None,
+        wait: bool = True,
+    ) -> Work:
+        """Starts all these together, like `batch_isend_irecv`. Each is a tensor and a peer."""
+        read, written = (capsules_of([tensor for tensor, _ in pairs], stream) for pairs in (sends, recvs))
+        to, sources = ([peer for _, peer in pairs] for pairs in (sends, recvs))
+        return Work(_core.send_recv(self._handle, read, to, written, sources, stream), read + written, stream, wait)
 
     def barrier(self, *, stream: int | None = None, timeout: float | None = None) -> None:
         """`timeout`, in seconds, replaces the group's timeout for this barrier if it is longer."""

@@ -44,13 +44,14 @@ class Resource:
 
 
 def still_open(kind: type[Self]) -> list[Self]:
-    return [resource for resource in list(_open) if isinstance(resource, kind)]
+    """Other threads, such as a communication hook's, may open resources meanwhile, so this takes an atomic copy."""
+    return [resource for reference in _open.keyrefs() if isinstance(resource := reference(), kind)]
 
 
 @atexit.register
 def _close_all() -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    resources = list(_open)[::-1]
+    resources = still_open(Resource)[::-1]
     if uncaught is not None:
         for resource in resources:
             resource._abort_with(uncaught)

@@ -1,27 +1,30 @@
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Literal, NamedTuple
 
 from . import _core, _lifetime
-from ._arrays import Array, DType, ReduceOp, Tensor, capsule_of, enum_value, size_bytes
+from ._arrays import Array, DType, ReduceOp, Tensor, capsule_of, capsules_of, enum_value, size_bytes
+from ._comm_hook import CommHook, HookCaller
+from ._errors import UsageError
 from ._group import Group, Work
+from ._parameters import Parameter, declare
 
 Storage = Literal["views", "inplace", "staged"]
+ShardRule = Literal["elements", "whole_parameters"]
 
-UNKNOWN_HOOKS = -1
+
+class SparseRows(NamedTuple):
+    indices: Tensor
+    """The rows' numbers, as i64."""
+    values: Tensor
+    """The rows, one for each number."""
 
 
-@dataclass(frozen=True)
-class Parameter:
-    name: str
-    shape: Sequence[int]
-    dtype: DType = "f32"
-    hooks: int = 1
-    """How often `mark_ready` is called in a pass, or UNKNOWN_HOOKS."""
-    gradient: Tensor | None = None
-    """Required with the storage "inplace", and rejected with any other."""
+class ReducedBucket(NamedTuple):
+    parameters: list[int]
+    gradients: list[Tensor]
 
 
 class GradientNorm(NamedTuple):
@@ -47,6 +50,7 @@ class StepStatistics:
     gradient_bytes: int
     wire_bytes: int
     buckets: list[BucketTiming]
+    sparse_bytes: int = 0
 
 
 class Step:
@@ -81,6 +85,13 @@ class Step:
         """The reduced gradient: the caller's own tensor, or an `Array`."""
         return self._reducer._tensor_at(id, _core.step_gradient(self._handle, id))
 
+    def rows(self, id: int) -> SparseRows:
+        """The result of a sparse parameter: each row that any rank gave, once and in ascending order."""
+        indices, values, count = _core.step_rows(self._handle, id)
+        arena, parameter = _core.sparse_arena(self._reducer._handle, id), self._reducer._parameters[id]
+        shape = (count, *parameter.shape[1:])
+        return SparseRows(Array(arena, (count,), "i64", indices), Array(arena, shape, parameter.dtype, values))
+
     def norm(self) -> GradientNorm:
         """Needs `compute_norm`. On a GPU it waits for the device, which `Reducer.norm_buffer` avoids."""
         return GradientNorm(*_core.step_norm(self._handle))
@@ -88,7 +99,7 @@ class Step:
     def statistics(self) -> StepStatistics:
         """Needs `record_timings`, and synchronises."""
         fields = _core.step_statistics(self._handle)
-        return StepStatistics(*fields[:5], [BucketTiming(*bucket) for bucket in fields[5]])
+        return StepStatistics(*fields[:5], [BucketTiming(*bucket) for bucket in fields[5]], fields[6])
 
     def synchronize(self) -> None:
         _core.step_synchronize(self._handle)
@@ -119,6 +130,9 @@ class Reducer(_lifetime.Resource):
         compute_norm: bool = False,
         trace_folder: str | os.PathLike[str] = "",
         plan_file: str | os.PathLike[str] = "",
+        shard_rule: ShardRule = "elements",
+        bucket_results: bool = False,
+        comm_hook: CommHook | None = None,
     ) -> None:
         self._group = group
         self._parameters = list(parameters)
@@ -130,15 +144,11 @@ class Reducer(_lifetime.Resource):
             if p.gradient is not None
         }
         declared = [
-            SimpleNamespace(
-                name=p.name,
-                shape=p.shape,
-                dtype=enum_value(p.dtype, DType),
-                hooks=p.hooks,
-                gradient=self._caller_gradients.get(id, (None, None))[1],
-            )
-            for id, p in enumerate(self._parameters)
+            declare(p, self._caller_gradients.get(id, (None, None))[1]) for id, p in enumerate(self._parameters)
         ]
+        # The rows of this pass, which a GPU may not have copied yet.
+        self._given_rows: list[object] = []
+        hook_caller = None if comm_hook is None else HookCaller(CommHook(*comm_hook), self._parameters)
         options = SimpleNamespace(
             storage=enum_value(storage, Storage),
             find_unused_parameters=find_unused_parameters,
@@ -157,9 +167,15 @@ class Reducer(_lifetime.Resource):
             compute_norm=compute_norm,
             trace_folder=os.fspath(trace_folder),
             plan_file=os.fspath(plan_file),
+            shard_rule=enum_value(shard_rule, ShardRule),
+            bucket_results=bucket_results,
+            comm_hook_name="" if comm_hook is None else comm_hook[0],
+            comm_hook=hook_caller,
         )
         super().__init__(_core.reducer(group._handle, declared, options))
         self._arena = None if storage == "inplace" else _core.arena(self._handle)
+        if hook_caller is not None:
+            hook_caller.arena = self._arena
 
     def _tensor_at(self, id: int, address: int) -> Tensor:
         if self._arena is not None:
@@ -182,9 +198,27 @@ class Reducer(_lifetime.Resource):
         """Starts a backward pass. `stream` is the default for its calls of `mark_ready` and `finish`."""
         _core.begin(self._handle, sync, stream, step, weight)
         self._pass_stream = stream
+        self._given_rows.clear()
 
-    def mark_ready(self, id: int, gradient: Tensor | None = None, *, stream: int | None = None) -> None:
-        """Call it from the autograd hook. `gradient` is required with "staged", and rejected with other storage."""
+    def mark_ready(
+        self,
+        id: int,
+        gradient: Tensor | None = None,
+        *,
+        stream: int | None = None,
+        rows: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        """Call it from the autograd hook. `gradient` is required with "staged", and rejected with other storage.
+
+        A sparse parameter takes `rows` instead: the indices and the values of the rows to add, which are copied.
+        """
+        if rows is not None:
+            if gradient is not None:
+                raise UsageError("mark_ready: give `gradient` or `rows`, and not both")
+            indices, values = capsules_of(rows, self._stream_or_default(stream))
+            _core.mark_rows_ready(self._handle, id, indices, values, stream)
+            self._given_rows += [indices, values]
+            return
         if gradient is None:
             _core.mark_ready(self._handle, id, None, stream)
             return
@@ -194,6 +228,11 @@ class Reducer(_lifetime.Resource):
 
     def mark_unused(self, id: int) -> None:
         _core.mark_unused(self._handle, id)
+
+    def buckets(self, *, stream: int | None = None) -> Iterator[ReducedBucket]:
+        """Ends backward, and yields the buckets as they arrive. Needs `bucket_results`, and `finish` must follow."""
+        while (bucket := _core.next_bucket(self._handle, self._stream_or_default(stream)))[0]:
+            yield ReducedBucket(bucket[0], list(map(self._tensor_at, *bucket)))
 
     def finish(self, *, stream: int | None = None) -> Step:
         return Step(self, _core.finish(self._handle, self._stream_or_default(stream)))
@@ -222,6 +261,14 @@ class Reducer(_lifetime.Resource):
         """Allgathers the shards in place. Pass a tensor for each parameter, or None to skip that parameter."""
         capsules = [None if tensor is None else capsule_of(tensor, stream) for tensor in parameters]
         return Work(_core.allgather_shards(self._handle, capsules, self._group.device, stream), capsules, stream, wait)
+
+    def allgather_in_forward_order(
+        self, parameters: Sequence[Tensor | None], *, stream: int | None = None
+    ) -> list[Work]:
+        """Like `allgather_shards`, but returns a `Work` for each parameter, to wait for just before forward uses it."""
+        capsules = [None if tensor is None else capsule_of(tensor, stream) for tensor in parameters]
+        handles = _core.allgather_in_forward_order(self._handle, capsules, self._group.device, stream)
+        return [Work(handle, [capsule], stream, wait=False) for handle, capsule in zip(handles, capsules, strict=True)]
 
     def norm_buffer(self) -> Array:
         """With `compute_norm`, holds the norm and a flag that is 1 if it is not finite. Read it after `finish`."""

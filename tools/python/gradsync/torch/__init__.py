@@ -89,8 +89,8 @@ class DistributedDataParallel(torch.nn.Module):
         device = self._replica.check() or (named[0] if named else torch.device("cpu"))
         if any(other.type != device.type or other.index not in (None, device.index) for other in named):
             raise UsageError(f"the module is on {device}, so device_ids and output_device can name only that")
-        if wire_dtype is not None and wire_dtype not in _tensors.DTYPES:
-            raise UsageError(f"wire_dtype is {wire_dtype!r}, and not torch.bfloat16, torch.float16 or torch.float32")
+        if wire_dtype is not None and wire_dtype not in _tensors.WIRE_DTYPES:
+            raise UsageError(f"wire_dtype is {wire_dtype!r}, and not torch.bfloat16, float16, float32 or int8")
         if process_group is not None and not isinstance(process_group, Group):
             raise UsageError("process_group must be a gradsync.Group, such as one from gradsync.init or Group.split")
 
@@ -117,7 +117,7 @@ class DistributedDataParallel(torch.nn.Module):
             "find_unused_parameters": bool(find_unused_parameters or static_graph),
             "deterministic": bool(deterministic),
             "overlap": _or_true(overlap),
-            "wire_dtype": None if wire_dtype is None else _tensors.DTYPES[wire_dtype],
+            "wire_dtype": None if wire_dtype is None else _tensors.WIRE_DTYPES[wire_dtype],
             "trace_folder": trace_folder or "",
             "plan_file": plan_file or "",
         }

@@ -9,7 +9,7 @@ from .. import _core
 from .._arrays import DType
 from .._errors import UsageError
 from .._group import Divergence, Group
-from .._reducer import Parameter
+from .._parameters import Parameter
 
 DTYPES: dict[torch.dtype, DType] = {
     torch.float64: "f64",
@@ -17,6 +17,7 @@ DTYPES: dict[torch.dtype, DType] = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
 }
+WIRE_DTYPES: dict[torch.dtype, DType] = {**DTYPES, torch.int8: "i8"}
 _EXPORTABLE_DTYPES = frozenset({*DTYPES, torch.int64, torch.int32, torch.uint8})
 
 

@@ -1,0 +1,72 @@
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from . import _core
+from ._arrays import Array, Tensor
+from ._group import Group
+from ._parameters import Parameter
+
+# The address and the count of each buffer.
+_Places = list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class GradBucket:
+    """The bucket that a communication hook is to reduce. Buckets are rebuilt, so keep state by parameter."""
+
+    index: int
+    parameters: list[int]
+    gradients: list[Tensor]
+    """The gradient of each parameter, in its shape."""
+    buffers: list[Tensor]
+    """The same memory in as few tensors as possible. Any zeros between the gradients must stay zeros."""
+    stream: int | None
+    """On a GPU, the stream on which the hook must compute. Its operations use this by default."""
+
+
+class CommHook(NamedTuple):
+    """The caller's own reduction of a bucket. On the host it runs on a thread of the Reducer."""
+
+    name: str
+    """The ranks compare this."""
+    reduce: Callable[[GradBucket, Group], object]
+    """Replaces the bucket's gradients by the result, in place. The group is valid until it returns."""
+
+
+class HookCaller:
+    """What the library calls for each bucket. It must not refer to the Reducer, which could then never be collected."""
+
+    def __init__(self, hook: CommHook, parameters: Sequence[Parameter]) -> None:
+        self._reduce = hook.reduce
+        self._parameters = parameters
+        self._buckets: dict[int, GradBucket] = {}
+        self.arena: _core.Handle | None = None
+
+    def __call__(
+        self, index: int, ids: list[int], places: _Places, ranges: _Places, stream: int, handle: "_core.Handle"
+    ) -> str | None:
+        """Returns a description of the exception, if the hook raises one."""
+        group = Group(handle)
+        try:
+            if index not in self._buckets or self._buckets[index].parameters != ids:
+                self._buckets[index] = self._describe(index, ids, places, ranges, stream or None)
+            self._reduce(self._buckets[index], group)
+        except BaseException as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            return f"{error!r} at {place.filename}:{place.lineno}"
+        finally:
+            group.close()
+        return None
+
+    def _describe(self, index: int, ids: list[int], places: _Places, ranges: _Places, stream: int | None) -> GradBucket:
+        members = [self._parameters[id] for id in ids]
+        if self.arena is None:
+            own = [p.gradient for p in members if p.gradient is not None]
+            return GradBucket(index, ids, own, own, stream)
+        gradients: list[Tensor] = [
+            Array(self.arena, p.shape, p.dtype, address) for p, (address, _) in zip(members, places, strict=True)
+        ]
+        buffers: list[Tensor] = [Array(self.arena, (count,), members[0].dtype, address) for address, count in ranges]
+        return GradBucket(index, ids, gradients, buffers, stream)
