@@ -9,6 +9,14 @@ namespace {
 using kernels::coded_bytes;
 using kernels::kBlockElements;
 
+/// On a GPU each round costs five launches, so one holds a bucket of the default size. On the host, small rounds stay
+/// in cache from stage to stage, and the network is never left without data for long.
+std::size_t round_bytes_for(const Context& context) {
+  constexpr std::size_t kMostBytes = std::size_t{8} << 20;
+  if (!context.device.is_host()) return kMostBytes;
+  return std::clamp(static_cast<std::size_t>(context.size) << 17, std::size_t{1} << 20, kMostBytes);
+}
+
 /// Returns a size for messages that holds at least one block, and no more than a small model needs.
 std::size_t message_bytes_for(const ParameterTable& table, const ShardMap& shards, int ranks, std::size_t round_bytes) {
   std::size_t needed_bytes = 0;
@@ -32,13 +40,14 @@ std::size_t count_that_fits(std::size_t count, std::size_t room_bytes) {
 }  // namespace
 
 QuantizedReduction::QuantizedReduction(Backend& backend, const ParameterTable& table, const GradientStore& store,
-                                       const ReducerOptions& options, std::size_t round_bytes)
+                                       const ReducerOptions& options, std::optional<std::size_t> round_bytes)
     : backend_(backend),
       store_(store),
       options_(options),
       ranks_(static_cast<std::size_t>(backend.context().size)),
       self_(static_cast<std::size_t>(backend.context().rank)),
-      message_bytes_(message_bytes_for(table, store.shards(), backend.context().size, round_bytes)),
+      message_bytes_(message_bytes_for(table, store.shards(), backend.context().size,
+                                       round_bytes.value_or(round_bytes_for(backend.context())))),
       scratch_(backend.allocate(2 * ranks_ * message_bytes_, Memory::group)),
       dense_(backend, store, options) {}
 

@@ -18,9 +18,9 @@ namespace gradsync::detail {
 class QuantizedReduction final : public BucketReduction {
  public:
   /// Collective. The first four arguments must outlive it. `round_bytes` limits all messages of a round together, and
-  /// holds a bucket of the default size.
+  /// by default suits the device.
   QuantizedReduction(Backend& backend, const ParameterTable& table, const GradientStore& store,
-                     const ReducerOptions& options, std::size_t round_bytes = std::size_t{8} << 20);
+                     const ReducerOptions& options, std::optional<std::size_t> round_bytes = {});
 
   void set_plan(const Plan& plan) override;
   Ticket launch(const BucketLaunch& bucket) override;

@@ -65,7 +65,9 @@ TEST_F(Kernels, TheEightBitWireHasTheBitsOfTheScalarVersion) {
   const auto kernels = make_kernels();
   check_recoding([&](const Values& values, DType dtype) { return machine_->buffer(values, dtype); },
                  [&](const Buffer& buffer) { return machine_->read(buffer); },
-                 [&](const kernels::CodedSpan& span, DType dtype, const kernels::Recoding& recoding) { kernels.recode({&span, 1}, dtype, recoding); });
+                 [&](const kernels::CodedSpan& span, DType dtype, const kernels::Recoding& recoding) {
+                   kernels.recode({&span, 1}, dtype, recoding);
+                 });
 }
 
 TEST_F(Kernels, RowsAreSummedWithTheirWeights) {
@@ -74,7 +76,9 @@ TEST_F(Kernels, RowsAreSummedWithTheirWeights) {
   const auto* starts = static_cast<const std::uint64_t*>(machine_->buffer({0, 2, 3}, DType::i64).data);
   for (const DType dtype : kFloats) {
     const Buffer results = machine_->buffer(Values(5, 99), dtype);
-    make_kernels().sum_rows({machine_->buffer({1, 2, 3, 4, 5, 6}, dtype).data, results.data, 2, 2, starts, static_cast<const kernels::RowTerm*>(uploaded.data), 2}, dtype);
+    make_kernels().sum_rows({machine_->buffer({1, 2, 3, 4, 5, 6}, dtype).data, results.data, 2, 2, starts,
+                             static_cast<const kernels::RowTerm*>(uploaded.data), 2},
+                            dtype);
     EXPECT_EQ(machine_->read(results), (Values{4, 6, 1.5, 2, 99}));
   }
 }

@@ -55,7 +55,8 @@ void Backward::produce(ParameterId id, const Values& values) {
 }
 
 void Backward::produce_rows(ParameterId id, const Values& indices, const Values& values) {
-  reducer_.mark_ready(id, {.rows = SparseRows{machine_.buffer(indices, DType::i64), machine_.buffer(values, gradients_[id].dtype)}});
+  reducer_.mark_ready(
+      id, {.rows = SparseRows{machine_.buffer(indices, DType::i64), machine_.buffer(values, gradients_[id].dtype)}});
 }
 
 Step Backward::pass(double value) {

@@ -13,7 +13,8 @@ inline Values coded(Values values, std::uint64_t seed, std::uint64_t key) {
   for (std::size_t begin = 0; begin < values.size(); begin += 256) {
     const auto block = std::span(values).subspan(begin, std::min<std::size_t>(256, values.size() - begin));
     float largest = 0x1p-100F;
-    for (const double value : block) largest = std::max(largest, std::isnan(value) ? HUGE_VALF : std::abs(static_cast<float>(value)));
+    for (const double value : block)
+      largest = std::max(largest, std::isnan(value) ? HUGE_VALF : std::abs(static_cast<float>(value)));
     auto counter = static_cast<std::uint32_t>(kernels::digest_term(seed, key + begin));
     for (double& value : block) {
       const double fixed = std::nearbyint(static_cast<float>(value) * (127 * 65536.0F / largest));
@@ -24,8 +25,9 @@ inline Values coded(Values values, std::uint64_t seed, std::uint64_t key) {
   return values;
 }
 
-/// Codes a term, adds it to a plain one, codes the sum and decodes that, for each type and for spans that end anywhere in a block.
-/// `memory(values, dtype)` returns a buffer, `read` its values, and `recode(span, dtype, recoding)` is the code under test.
+/// Codes a term, adds it to a plain one, codes the sum and decodes that, for each type and for spans that end anywhere
+/// in a block. `memory(values, dtype)` returns a buffer, `read` its values, and `recode(span, dtype, recoding)` is the
+/// code under test.
 template <class Memory, class Read, class Recode>
 void check_recoding(Memory memory, Read read, Recode recode) {
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
@@ -34,7 +36,8 @@ void check_recoding(Memory memory, Read read, Recode recode) {
       if (count > 1000) first[700] = HUGE_VAL;
       const Values second = random_values(count + 1, count, dtype);
       Values expected = coded(first, 5, 9);
-      for (std::size_t i = 0; i < count; ++i) expected[i] = (static_cast<float>(expected[i]) * 0.5F) + (static_cast<float>(second[i]) * 0.5F);
+      for (std::size_t i = 0; i < count; ++i)
+        expected[i] = (static_cast<float>(expected[i]) * 0.5F) + (static_cast<float>(second[i]) * 0.5F);
       expected = rounded(coded(expected, 6, 9), dtype);
       expected.push_back(99);
 
@@ -44,9 +47,11 @@ void check_recoding(Memory memory, Read read, Recode recode) {
       const Buffer kept = memory(Values(count + 1, 99), dtype);
       const Buffer decoded = memory(Values(count + 1, 99), dtype);
       recode({memory(first, dtype).data, nullptr, count, 0, 9}, dtype, {.plain_term = 0, .coded_sum = term, .seed = 5});
-      recode({memory(second, dtype).data, kept.data, count, 0, 9}, dtype, {.term_count = 2, .messages = term, .plain_term = 1, .coded_sum = sum, .factor = 0.5F, .seed = 6});
+      recode({memory(second, dtype).data, kept.data, count, 0, 9}, dtype,
+             {.term_count = 2, .messages = term, .plain_term = 1, .coded_sum = sum, .factor = 0.5F, .seed = 6});
       recode({nullptr, decoded.data, count}, dtype, {.messages = sum});
-      for (const Buffer& result : {kept, decoded}) EXPECT_TRUE(same(read(result), expected)) << name_of(dtype) << ' ' << count;
+      for (const Buffer& result : {kept, decoded})
+        EXPECT_TRUE(same(read(result), expected)) << name_of(dtype) << ' ' << count;
     }
   }
 }

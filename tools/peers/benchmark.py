@@ -10,6 +10,7 @@ from pathlib import Path
 
 import gpu_parts as gpu
 import host_parts as host
+import link_parts as link
 import tuning_parts as tuning
 from harness import PEERS, TRACES, Harness, Unavailable
 
@@ -18,10 +19,12 @@ PARTS = {
     for part in (
         *(host.shared, host.inplace, host.allreduce, gpu.kernels, gpu.nccl, gpu.launch, host.hook, host.ranks),
         *(host.mpi, host.network, host.ucx, host.overlap, host.idle, host.memory, host.ddp, host.adapter, host.calls),
+        *(link.int8, link.accuracy, link.forward, link.sparse, link.comm_hook),
         *(tuning.predict, tuning.tune, tuning.profiles),
     )
 }
-IMPORTS = {"ddp": "torch", "calls": "torch", "adapter": "gradsync, torchvision, transformers"}
+IMPORTS = dict.fromkeys(("ddp", "calls", "int8", "sparse"), "torch")
+IMPORTS |= {"adapter": "gradsync, torchvision, transformers", "accuracy": "gradsync, transformers"}
 
 
 def main() -> int:
@@ -34,7 +37,7 @@ def main() -> int:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), metavar="PART")
     parser.add_argument("--traces", nargs="+", type=Path, default=sorted(TRACES.glob("*.jsonl")), metavar="FILE")
     parser.add_argument("--pairs", type=int, default=5, choices=range(1, 100), metavar="N", help="default 5")
-    parser.add_argument("--python", default=sys.executable, help="a Python for the parts ddp, adapter and calls")
+    parser.add_argument("--python", default=sys.executable, help=f"a Python for the parts {', '.join(IMPORTS)}")
     parser.add_argument("--programs", type=Path, default=PEERS.parent.parent / "build/tools", metavar="FOLDER")
     args = parser.parse_args()
     for modules in (IMPORTS[name] for name in args.parts if name in IMPORTS):

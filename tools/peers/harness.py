@@ -28,14 +28,18 @@ class Unavailable(Exception):
     """This machine lacks what a measurement needs."""
 
 
-def run(command: Command) -> Report:
+def output_of(command: Command) -> str:
     words = list(map(str, command))
     result = subprocess.run(words, env=LOCAL_MPI | dict(os.environ), capture_output=True, text=True, check=False)
     if result.returncode == 77 or (result.returncode == 2 and ("GPU" in result.stderr or "NCCL" in result.stderr)):
         raise Unavailable(result.stderr.strip().removeprefix("gradsync: "))
     if result.returncode != 0:
         sys.exit(f"{' '.join(words)} failed:\n{result.stderr}")
-    return json.loads(result.stdout.splitlines()[-1])
+    return result.stdout
+
+
+def run(command: Command) -> Report:
+    return json.loads(output_of(command).splitlines()[-1])
 
 
 def mpirun(ranks: int, *command: str | int | Path) -> Command:

@@ -129,8 +129,12 @@ TEST_P(HostReduce, RoundsEveryTieToEvenAndOverflowsToInf) {
 
 TEST_P(HostReduce, TheEightBitWireHasTheBitsOfTheScalarVersion) {
   std::list<std::vector<std::byte>> owned;
-  const auto memory = [&](const Values& values, DType dtype) { return Buffer{owned.emplace_back(encode(values, dtype)).data(), values.size(), dtype}; };
-  const auto read = [](const Buffer& buffer) { return decode({static_cast<const std::byte*>(buffer.data), buffer.count * size_of(buffer.dtype)}, buffer.dtype); };
+  const auto memory = [&](const Values& values, DType dtype) {
+    return Buffer{owned.emplace_back(encode(values, dtype)).data(), values.size(), dtype};
+  };
+  const auto read = [](const Buffer& buffer) {
+    return decode({static_cast<const std::byte*>(buffer.data), buffer.count * size_of(buffer.dtype)}, buffer.dtype);
+  };
   check_recoding(memory, read, detail::host::recode);
 }
 

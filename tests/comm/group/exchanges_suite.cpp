@@ -17,7 +17,8 @@ class Exchanges : public OnEveryRank {
   std::vector<Buffer> for_each_rank(ValuesOf values_of, bool blank) {
     std::vector<Buffer> buffers;
     buffers.reserve(ranks_);
-    for (int rank = 0; rank < size_; ++rank) buffers.push_back(machine().buffer(blank ? Values(values_of(rank).size()) : values_of(rank)));
+    for (int rank = 0; rank < size_; ++rank)
+      buffers.push_back(machine().buffer(blank ? Values(values_of(rank).size()) : values_of(rank)));
     return buffers;
   }
 
@@ -55,14 +56,17 @@ TEST_P(Exchanges, GatherAndScatterNeedTheirListsOnlyOnTheRoot) {
 }
 
 TEST_P(Exchanges, ReduceChangesOnlyTheRoot) {
-  for (const ReduceOptions& options : {ReduceOptions{.op = ReduceOp::mean, .scale = 3}, {.deterministic = true}, {.op = ReduceOp::max}}) {
+  for (const ReduceOptions& options :
+       {ReduceOptions{.op = ReduceOp::mean, .scale = 3}, {.deterministic = true}, {.op = ReduceOp::max}}) {
     std::vector<Buffer> buffers;
-    for (const DType dtype : {DType::f32, DType::f16}) buffers.push_back(machine().buffer(terms(1, 3001, dtype)[self_], dtype));
+    for (const DType dtype : {DType::f32, DType::f16})
+      buffers.push_back(machine().buffer(terms(1, 3001, dtype)[self_], dtype));
     group().reduce(buffers, last_, options).wait();
     for (const Buffer& buffer : buffers) {
       const auto all = terms(1, 3001, buffer.dtype);
       const Values got = machine().read(buffer);
-      EXPECT_TRUE(rank_ == last_ ? is_reduction(got, all, buffer.dtype, options, exact() || options.deterministic) : same(got, all[self_]));
+      EXPECT_TRUE(rank_ == last_ ? is_reduction(got, all, buffer.dtype, options, exact() || options.deterministic)
+                                 : same(got, all[self_]));
     }
   }
 }
@@ -72,7 +76,9 @@ TEST_P(Exchanges, SendRecvGoesRoundARingAndMatchesPlainCalls) {
   if (size_ == 1) GTEST_SKIP() << "needs another rank";
   const int next = (rank_ + 1) % size_;
   const int previous = (rank_ + last_) % size_;
-  const auto own = [&](int count, DType dtype) { return machine().buffer(Values(static_cast<std::size_t>(count), rank_), dtype); };
+  const auto own = [&](int count, DType dtype) {
+    return machine().buffer(Values(static_cast<std::size_t>(count), rank_), dtype);
+  };
   const std::vector<Buffer> sent{own(20'000, DType::f32), own(5, DType::i8)};
   const std::vector<Buffer> received{own(20'000, DType::f32), own(5, DType::i8)};
   group().send_recv({{sent[0], next}, {sent[1], next}}, {{received[0], previous}, {received[1], previous}}).wait();
@@ -88,7 +94,8 @@ TEST_P(Exchanges, BadListsAreRejected) {
   const std::vector<Buffer> list = for_each_rank([](int) { return Values(4); }, true);
   EXPECT_TRUE(throws<UsageError>([&] { group().allgatherv(list[0], {}); }, {"0 outputs for"}));
   EXPECT_TRUE(throws<UsageError>([&] { group().allgatherv(machine().buffer({1}), list); }, {"passes to itself"}));
-  EXPECT_TRUE(throws<UsageError>([&] { group().allgatherv(machine().buffer(Values(4), DType::f16), list); }, {"one type"}));
+  EXPECT_TRUE(
+      throws<UsageError>([&] { group().allgatherv(machine().buffer(Values(4), DType::f16), list); }, {"one type"}));
   EXPECT_TRUE(throws<UsageError>([&] { group().gather(list[0], list, size_); }, {"no rank"}));
   EXPECT_TRUE(throws<UsageError>([&] { group().send_recv({{list[0], rank_}}, {}); }, {"is this rank"}));
   EXPECT_TRUE(size_ == 1 || throws<UsageError>([&] { group().alltoallv(list, list); }, {"overlaps"}));

@@ -14,7 +14,8 @@ namespace {
 TEST(ShardRules, AreAsTheManualSays) {
   EXPECT_EQ(element_shard(1000, 4, 3).begin, 768U);
   EXPECT_EQ(element_shard(1000, 4, 3).count, 232U);
-  const std::vector<Parameter> parameters{{"a", {10}}, {"b", {30}, DType::bf16}, {"c", {10}}, {"d", {100}}, {.shape = {999}, .sparse_rows = 1}, {"e", {1}}};
+  const std::vector<Parameter> parameters{{"a", {10}},  {"b", {30}, DType::bf16},           {"c", {10}},
+                                          {"d", {100}}, {.shape = {999}, .sparse_rows = 1}, {"e", {1}}};
   EXPECT_EQ(parameter_owners(parameters, 3), (std::vector{2, 1, 2, 0, -1, 1}));
   EXPECT_TRUE(throws<UsageError>([] { element_shard(1, 2, 2); }, {"no rank 2"}));
   EXPECT_TRUE(throws<UsageError>([] { parameter_owners({}, 0); }, {"world size"}));
@@ -36,7 +37,8 @@ TEST(ShardRules, NoRankOwnsMoreThanItsShareAndOneParameterOfARealModel) {
       total_bytes += size_bytes;
       ++id;
     }
-    for (std::size_t rank = 0; rank < 8; ++rank) EXPECT_LE(owned_bytes.at(rank), (total_bytes / 8) + smallest_bytes.at(rank)) << file;
+    for (std::size_t rank = 0; rank < 8; ++rank)
+      EXPECT_LE(owned_bytes.at(rank), (total_bytes / 8) + smallest_bytes.at(rank)) << file;
     ++models;
   }
   EXPECT_EQ(models, 6);

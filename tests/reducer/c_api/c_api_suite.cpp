@@ -402,8 +402,9 @@ TEST_P(FromC, CollectivesOfUnequalCounts) {
 
 TEST_P(FromC, AHookSparseRowsAndOwnersBucketByBucket) {
   static constexpr std::array<std::int64_t, 2> kShape{4, 2};
-  const std::array<gradsync_parameter, 2> parameters{{{sizeof(gradsync_parameter), "table", kShape.data(), 2, GRADSYNC_F32, 0, {}, 1},
-                                                      {sizeof(gradsync_parameter), "w", kShape.data(), 1, GRADSYNC_F32, 0, {}, 0}}};
+  const std::array<gradsync_parameter, 2> parameters{
+      {{sizeof(gradsync_parameter), "table", kShape.data(), 2, GRADSYNC_F32, 0, {}, 1},
+       {sizeof(gradsync_parameter), "w", kShape.data(), 1, GRADSYNC_F32, 0, {}, 0}}};
   std::array<int, 2> owners{};
   EXPECT_OK(gradsync_parameter_owners(parameters.data(), 2, size_, owners.data()));
   EXPECT_EQ(owners, (std::array{-1, 0}));

@@ -1,4 +1,5 @@
-// A seeded property test: Reducers with random models and random combinations of all options, against a serial reference.
+// A seeded property test: Reducers with random models and random combinations of all options, against a serial
+// reference.
 #include <cmath>
 #include <map>
 #include <numeric>
@@ -20,7 +21,9 @@ class Dice {
   std::size_t below(std::size_t limit) { return random_() % limit; }
   bool one_in(std::size_t n) { return below(n) == 0; }
   template <class T>
-  T pick(std::initializer_list<T> choices) { return choices.begin()[below(choices.size())]; }
+  T pick(std::initializer_list<T> choices) {
+    return choices.begin()[below(choices.size())];
+  }
   /// Returns values from -1 to 1.
   Values values(std::size_t count, DType dtype) {
     Values drawn(count);
@@ -56,16 +59,18 @@ ReducerOptions draw_options(Dice& dice) {
                          .record_timings = dice.one_in(4),
                          .step_agreement = dice.one_in(2),
                          .sharded = dice.one_in(2),
-                         .wire_dtype = dice.pick<std::optional<DType>>({{}, {}, {}, DType::bf16, DType::f16, DType::f32, DType::i8, DType::i8}),
+                         .wire_dtype = dice.pick<std::optional<DType>>(
+                             {{}, {}, {}, DType::bf16, DType::f16, DType::f32, DType::i8, DType::i8}),
                          .compute_norm = dice.one_in(2),
                          .shard_rule = dice.pick({ShardRule::elements, ShardRule::whole_parameters}),
                          .bucket_results = dice.one_in(2)};
   options.send_unused_contents = options.storage != Storage::staged && dice.one_in(4);
   if (options.wire_dtype || dice.one_in(2)) return options;
   const ReduceOptions arithmetic{.op = options.op, .deterministic = options.deterministic};
-  options.comm_hook = {"plain", [arithmetic, merged = dice.one_in(2)](const GradBucket& bucket, const ProcessGroup& group) {
-    group.allreduce(merged ? bucket.buffers : bucket.gradients, arithmetic);
-  }};
+  options.comm_hook = {"plain",
+                       [arithmetic, merged = dice.one_in(2)](const GradBucket& bucket, const ProcessGroup& group) {
+                         group.allreduce(merged ? bucket.buffers : bucket.gradients, arithmetic);
+                       }};
   return options;
 }
 
@@ -89,7 +94,8 @@ Given draw_given(Dice& dice, const Parameter& parameter, bool may_be_unused) {
   }
   const auto width = static_cast<std::size_t>(parameter.shape[1]);
   for (std::size_t pass = 0; pass < 2; ++pass) {
-    for (std::size_t left = given.fires.at(pass) ? dice.pick<std::size_t>({0, 3, kMostRows / 2}) : 0; left > 0; --left) {
+    for (std::size_t left = given.fires.at(pass) ? dice.pick<std::size_t>({0, 3, kMostRows / 2}) : 0; left > 0;
+         --left) {
       const std::size_t row = dice.below(static_cast<std::size_t>(parameter.shape[0]));
       given.indices.at(pass).push_back(static_cast<double>(row));
       for (std::size_t at = row * width; const double value : dice.values(width, parameter.dtype)) {
@@ -107,8 +113,13 @@ Given draw_given(Dice& dice, const Parameter& parameter, bool may_be_unused) {
 class Trial {
  public:
   Trial(const ProcessGroup& group, Machine& machine, std::uint64_t seed)
-      : dice_(seed), machine_(machine), ranks_(static_cast<std::size_t>(group.size())), self_(static_cast<std::size_t>(group.rank())),
-        parameters_(draw_parameters(dice_)), options_(draw_options(dice_)), backward_(group, machine, parameters_, options_),
+      : dice_(seed),
+        machine_(machine),
+        ranks_(static_cast<std::size_t>(group.size())),
+        self_(static_cast<std::size_t>(group.rank())),
+        parameters_(draw_parameters(dice_)),
+        options_(draw_options(dice_)),
+        backward_(group, machine, parameters_, options_),
         always_exact_(group.always_deterministic()) {}
 
   /// Runs a window and checks it. Returns all results, which must be the same on every rank.
@@ -118,11 +129,13 @@ class Trial {
     run_backward(0);
     backward_->finish();
     run_backward(1);
-    const std::map<ParameterId, Values> early = options_.bucket_results ? take_buckets() : std::map<ParameterId, Values>();
+    const std::map<ParameterId, Values> early =
+        options_.bucket_results ? take_buckets() : std::map<ParameterId, Values>();
     const Step step = abandons_ == self_ ? backward_->abandon() : backward_->finish();
     const bool due = !abandons_ && std::ranges::max(weights_) > 0;
     EXPECT_EQ(step.reduced(), due);
-    EXPECT_EQ(early.size(), options_.bucket_results && due ? std::ranges::count(parameters_, 0U, &Parameter::sparse_rows) : 0);
+    EXPECT_EQ(early.size(),
+              options_.bucket_results && due ? std::ranges::count(parameters_, 0U, &Parameter::sparse_rows) : 0);
     for (const auto& [id, values] : early) EXPECT_TRUE(same(values, own_shard(id, step.gradient(id)))) << id;
     return due ? check_results(step) : Values();
   }
@@ -135,7 +148,8 @@ class Trial {
     if (options_.step_agreement && !options_.bucket_results && dice_.one_in(6)) abandons_ = dice_.below(ranks_);
     given_.assign(parameters_.size(), {});
     for (ParameterId id = 0; id < parameters_.size(); ++id) {
-      while (given_[id].size() < ranks_) given_[id].push_back(draw_given(dice_, parameters_[id], options_.find_unused_parameters));
+      while (given_[id].size() < ranks_)
+        given_[id].push_back(draw_given(dice_, parameters_[id], options_.find_unused_parameters));
     }
   }
 
@@ -162,7 +176,8 @@ class Trial {
   std::map<ParameterId, Values> take_buckets() {
     std::map<ParameterId, Values> results;
     while (const auto bucket = backward_->next_bucket()) {
-      for (std::size_t i = 0; const ParameterId id : bucket->parameters) results[id] = own_shard(id, bucket->gradients[i++]);
+      for (std::size_t i = 0; const ParameterId id : bucket->parameters)
+        results[id] = own_shard(id, bucket->gradients[i++]);
     }
     return results;
   }
@@ -172,18 +187,24 @@ class Trial {
     std::vector<Buffer> dense;
     dense.reserve(parameters_.size());
     for (ParameterId id = 0; id < parameters_.size(); ++id) {
-      dense.push_back(parameters_[id].sparse_rows > 0 ? part(step.rows(id).values, 0, 0) : as_buffer(step.gradient(id)));
+      dense.push_back(parameters_[id].sparse_rows > 0 ? part(step.rows(id).values, 0, 0)
+                                                      : as_buffer(step.gradient(id)));
     }
     const double norm = options_.compute_norm ? step.norm().value : 0;
-    for (const Work& work : dice_.one_in(2) ? backward_->allgather_in_forward_order(dense) : std::vector{backward_->allgather_shards(dense)}) work.wait();
+    for (const Work& work : dice_.one_in(2) ? backward_->allgather_in_forward_order(dense)
+                                            : std::vector{backward_->allgather_shards(dense)})
+      work.wait();
     Values all;
     for (ParameterId id = 0; id < parameters_.size(); ++id) {
       const Values got = parameters_[id].sparse_rows > 0 ? densified(id, step.rows(id)) : machine_.read(dense[id]);
       check_values(id, got);
-      EXPECT_EQ(step.used(id), std::ranges::any_of(given_[id], [](const Given& given) { return given.fires[0] || given.fires[1]; }));
+      EXPECT_EQ(step.used(id),
+                std::ranges::any_of(given_[id], [](const Given& given) { return given.fires[0] || given.fires[1]; }));
       all.insert(all.end(), got.begin(), got.end());
     }
-    EXPECT_NEAR(norm, options_.compute_norm ? std::sqrt(std::inner_product(all.begin(), all.end(), all.begin(), 0.0)) : 0, 1e-10);
+    EXPECT_NEAR(norm,
+                options_.compute_norm ? std::sqrt(std::inner_product(all.begin(), all.end(), all.begin(), 0.0)) : 0,
+                1e-10);
     for (const BucketTiming& bucket : options_.record_timings ? step.timings() : std::vector<BucketTiming>()) {
       EXPECT_LE(bucket.started_us, bucket.done_us);
     }
@@ -194,7 +215,8 @@ class Trial {
   Values densified(ParameterId id, const SparseRows& rows) {
     std::set<double> expected;
     for (std::size_t rank = 0; rank < ranks_; ++rank) {
-      for (const Values& indices : given_[id][rank].indices) expected.insert(indices.begin(), weights_[rank] > 0 ? indices.end() : indices.begin());
+      for (const Values& indices : given_[id][rank].indices)
+        expected.insert(indices.begin(), weights_[rank] > 0 ? indices.end() : indices.begin());
     }
     const Values indices = machine_.read(rows.indices);
     EXPECT_EQ(indices, Values(expected.begin(), expected.end()));
@@ -215,16 +237,22 @@ class Trial {
     std::vector<Values> terms;
     for (const Given& given : given_[id]) terms.push_back(given.total);
     const bool weighted = options_.step_agreement;
-    const bool in_order = sparse || ((options_.deterministic || always_exact_) && !(weighted && options_.comm_hook.reduce));
+    const bool in_order =
+        sparse || ((options_.deterministic || always_exact_) && !(weighted && options_.comm_hook.reduce));
     if (in_order && wire == dtype && !(weighted && options_.op == ReduceOp::sum)) {
-      EXPECT_TRUE(same(got, weighted ? weighted_reference(terms, weights_, dtype) : reference(terms, dtype, {.op = options_.op}))) << id;
+      EXPECT_TRUE(same(
+          got, weighted ? weighted_reference(terms, weights_, dtype) : reference(terms, dtype, {.op = options_.op})))
+          << id;
       return;
     }
     const double total = std::accumulate(weights_.begin(), weights_.end(), 0.0);
     const double divisor = options_.op == ReduceOp::mean ? total : 1;
-    const auto epsilon = [](DType type) { return type == DType::i8 ? 0 : std::array{0x1p-52, 0x1p-23, 0x1p-10, 0x1p-7}.at(static_cast<std::size_t>(type)); };
+    const auto epsilon = [](DType type) {
+      return type == DType::i8 ? 0 : std::array{0x1p-52, 0x1p-23, 0x1p-10, 0x1p-7}.at(static_cast<std::size_t>(type));
+    };
     const double largest = (sparse ? static_cast<double>(kMostRows) : 1) * total / divisor;
-    const double tolerance = largest * ((wire == DType::i8 ? 1.0 / 63 : 0) + (static_cast<double>(ranks_ + 1) * std::max(epsilon(dtype), epsilon(wire))));
+    const double tolerance = largest * ((wire == DType::i8 ? 1.0 / 63 : 0) +
+                                        (static_cast<double>(ranks_ + 1) * std::max(epsilon(dtype), epsilon(wire))));
     for (std::size_t i = 0; i < got.size(); ++i) {
       double expected = 0;
       for (std::size_t rank = 0; rank < ranks_; ++rank) expected += weights_[rank] * terms[rank][i] / divisor;

@@ -11,9 +11,9 @@ class CommHooks : public OnEveryRank {
   /// Returns a hook that averages, and before that calls `first` with the bucket's index.
   static CommHook averaging_after(const std::function<void(std::size_t)>& first) {
     return {"test", [first](const GradBucket& bucket, const ProcessGroup& ranks) {
-      first(bucket.index);
-      ranks.allreduce(bucket.buffers, {.op = ReduceOp::mean}).wait();
-    }};
+              first(bucket.index);
+              ranks.allreduce(bucket.buffers, {.op = ReduceOp::mean}).wait();
+            }};
   }
 
   const int last_ = size_ - 1;
@@ -22,12 +22,13 @@ class CommHooks : public OnEveryRank {
 TEST_P(CommHooks, ComputeAndCollectivesRunInOrder) {
   const Buffer largest = machine().buffer(Values(300));
   const CommHook hook{"the sum of the maxima", [&](const GradBucket& bucket, const ProcessGroup& ranks) {
-    machine().copy(largest, bucket.gradients[0], bucket.stream);
-    ranks.allreduce(largest, {.op = ReduceOp::max}).wait();
-    machine().copy(bucket.gradients[0], largest);
-    ranks.allreduce(bucket.gradients);
-  }};
-  Backward backward(group(), machine(), parameters_of({300, 300}), {.storage = Storage::staged, .first_bucket_bytes = 1, .comm_hook = hook});
+                        machine().copy(largest, bucket.gradients[0], bucket.stream);
+                        ranks.allreduce(largest, {.op = ReduceOp::max}).wait();
+                        machine().copy(bucket.gradients[0], largest);
+                        ranks.allreduce(bucket.gradients);
+                      }};
+  Backward backward(group(), machine(), parameters_of({300, 300}),
+                    {.storage = Storage::staged, .first_bucket_bytes = 1, .comm_hook = hook});
   const Step step = backward.pass(rank_ + 1);
   for (const ParameterId id : {0U, 1U}) EXPECT_TRUE(backward.holds(step, id, size_ * size_));
 }
@@ -39,7 +40,8 @@ TEST_P(CommHooks, AHookThatWaitsDelaysNeitherBackwardNorEarlierResults) {
   const auto hook = averaging_after([gate = taken.get_future().share()](std::size_t index) {
     if (index == 1) gate.wait();
   });
-  Backward backward(group(), machine(), parameters_of({5, 5}), {.first_bucket_bytes = 1, .bucket_results = true, .comm_hook = hook});
+  Backward backward(group(), machine(), parameters_of({5, 5}),
+                    {.first_bucket_bytes = 1, .bucket_results = true, .comm_hook = hook});
   backward->begin();
   for (const ParameterId id : {1U, 0U}) backward.produce(id, 2);
   EXPECT_EQ(backward->next_bucket().value_or(ReducedBucket()).parameters, std::vector<ParameterId>{1});
@@ -56,7 +58,8 @@ TEST_P(CommHooks, OneThatThrowsFailsTheGroup) {
   Backward backward(own, machine(), parameters_of({5}), {.comm_hook = hook});
   reducer = backward.operator->();
   world::barrier();
-  EXPECT_TRUE(blames({last_}, [&] { backward.pass(1).synchronize(); }, {"step 0 failed in the hook of bucket 0", "\"test\" threw", "must not call its Reducer"}));
+  EXPECT_TRUE(blames({last_}, [&] { backward.pass(1).synchronize(); },
+                     {"step 0 failed in the hook of bucket 0", "\"test\" threw", "must not call its Reducer"}));
 }
 
 TEST_P(CommHooks, OneThatHangsIsNamedByTheOtherRanks) {
@@ -67,9 +70,8 @@ TEST_P(CommHooks, OneThatHangsIsNamedByTheOtherRanks) {
     if (rank_ == 1) gate.wait();
   });
   Backward backward(own, machine(), parameters_of({5}), {.comm_hook = hook});
-  auto stepping = std::async(std::launch::async, [&] {
-    return blames<TimeoutError>({1}, [&] { backward.pass(1).synchronize(); });
-  });
+  auto stepping = std::async(std::launch::async,
+                             [&] { return blames<TimeoutError>({1}, [&] { backward.pass(1).synchronize(); }); });
   if (rank_ == 0) stepping.wait();
   world::barrier();
   release.set_value();
@@ -79,15 +81,18 @@ TEST_P(CommHooks, OneThatHangsIsNamedByTheOtherRanks) {
 TEST_P(CommHooks, TheRanksCompareItsName) {
   CommHook hook = averaging_after([](std::size_t /*index*/) {});
   EXPECT_TRUE(throws<UsageError>([&] { Reducer(group(), {}, {.comm_hook = {"", hook.reduce}}); }, {"a name"}));
-  EXPECT_TRUE(throws<UsageError>([&] { Reducer(group(), {}, {.wire_dtype = DType::i8, .comm_hook = hook}); }, {"wire_dtype"}));
+  EXPECT_TRUE(
+      throws<UsageError>([&] { Reducer(group(), {}, {.wire_dtype = DType::i8, .comm_hook = hook}); }, {"wire_dtype"}));
   if (size_ == 1) return;
   if (rank_ == last_) hook.name = "other";
-  EXPECT_TRUE(throws<GroupError>([&] { Reducer(new_group(), {}, {.comm_hook = hook}); }, {"comm_hook", "\"test\"", "\"other\""}));
+  EXPECT_TRUE(throws<GroupError>([&] { Reducer(new_group(), {}, {.comm_hook = hook}); },
+                                 {"comm_hook", "\"test\"", "\"other\""}));
 }
 
 std::vector<Setup> one_setup_of_each_backend() {
   std::vector<Setup> setups = all_setups();
-  std::erase_if(setups, [](const Setup& setup) { return setup.small_rounds && setup.name != std::string_view("mpi_device"); });
+  std::erase_if(setups,
+                [](const Setup& setup) { return setup.small_rounds && setup.name != std::string_view("mpi_device"); });
   return setups;
 }
 

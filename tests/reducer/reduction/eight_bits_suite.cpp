@@ -25,7 +25,8 @@ class EightBits : public OnEveryRank {
     }
     const Step step = reducer.finish();
     Values all;
-    for (ParameterId id = 0; id < values.size(); ++id) std::ranges::copy(machine().read(as_buffer(step.gradient(id))), std::back_inserter(all));
+    for (ParameterId id = 0; id < values.size(); ++id)
+      std::ranges::copy(machine().read(as_buffer(step.gradient(id))), std::back_inserter(all));
     return all;
   }
 };
@@ -64,9 +65,11 @@ TEST_P(EightBits, SmallElementsAreRightOnAverage) {
 TEST_P(EightBits, InfAndNanStayWithinTheirBlocksAndExtremesSurvive) {
   Reducer reducer(group(), parameters_of({3, 3, 2, 2, 2}), {.wire_dtype = DType::i8});
   const bool odd = rank_ == size_ - 1;
-  const Values got = reduce(reducer, {{1, odd ? HUGE_VAL : 1, 0}, {odd ? std::nan("") : 1, 1, 0}, {0, 0}, {3e38, -3e38}, {1e-25, 0}});
+  const Values got =
+      reduce(reducer, {{1, odd ? HUGE_VAL : 1, 0}, {odd ? std::nan("") : 1, 1, 0}, {0, 0}, {3e38, -3e38}, {1e-25, 0}});
   EXPECT_TRUE(std::ranges::none_of(std::span(got).first(6), [](double value) { return std::isfinite(value); }));
-  for (std::size_t i = 6; const double expected : {0.0, 0.0, 3e38, -3e38, 1e-25, 0.0}) EXPECT_NEAR(got[i++], expected, std::abs(expected) / 63);
+  for (std::size_t i = 6; const double expected : {0.0, 0.0, 3e38, -3e38, 1e-25, 0.0})
+    EXPECT_NEAR(got[i++], expected, std::abs(expected) / 63);
 }
 
 TEST_P(EightBits, AQuarterOfTheBytesIsSent) {

@@ -101,8 +101,10 @@ TEST_P(Results, WholeParametersAreReducedToTheirOwnersAndGatheredInParts) {
   Backward backward(group(), machine(), parameters, {.sharded = true, .shard_rule = ShardRule::whole_parameters});
   const Step step = backward.pass(rank_);
   const std::vector<int> owners = parameter_owners(parameters, size_);
-  for (ParameterId id = 0; id < 3; ++id) EXPECT_EQ(backward->shard(id).count, owners[id] == rank_ ? element_count(parameters[id]) : 0);
-  const auto works = backward->allgather_in_forward_order({backward.gradient(0), backward.gradient(1), backward.gradient(2)});
+  for (ParameterId id = 0; id < 3; ++id)
+    EXPECT_EQ(backward->shard(id).count, owners[id] == rank_ ? element_count(parameters[id]) : 0);
+  const auto works =
+      backward->allgather_in_forward_order({backward.gradient(0), backward.gradient(1), backward.gradient(2)});
   for (ParameterId id = 0; id < 3; ++id) {
     works.at(id).wait();
     const Buffer tail = part(backward.gradient(id), element_count(parameters[id]) - 5, 5);
@@ -111,7 +113,8 @@ TEST_P(Results, WholeParametersAreReducedToTheirOwnersAndGatheredInParts) {
 }
 
 TEST_P(Results, TakingBucketsEndsBackwardAndRulesOutAbandon) {
-  Backward backward(group(), machine(), parameters_of({3, 3}), {.find_unused_parameters = true, .step_agreement = true, .bucket_results = true});
+  Backward backward(group(), machine(), parameters_of({3, 3}),
+                    {.find_unused_parameters = true, .step_agreement = true, .bucket_results = true});
   backward->begin();
   EXPECT_TRUE(throws<UsageError>([&] { backward->abandon(); }, {"bucket_results"}));
   EXPECT_TRUE(backward->next_bucket());

@@ -14,7 +14,8 @@ TEST_P(Sparse, OnlyTheRowsAreSentAndNeverMoreThanADenseAllreduceWould) {
   // A dense gradient of the second table would take 64 TiB.
   for (const std::int64_t table_rows : {std::int64_t{kRows}, std::int64_t{1} << 40}) {
     const bool full = table_rows == kRows;
-    Backward backward(group(), machine(), {{.shape = {table_rows, 16}, .sparse_rows = kRows}}, {.record_timings = true});
+    Backward backward(group(), machine(), {{.shape = {table_rows, 16}, .sparse_rows = kRows}},
+                      {.record_timings = true});
     Values indices(kRows);
     std::iota(indices.begin(), indices.end(), full ? 0 : 1e11 * rank_);
     backward->begin();
@@ -34,7 +35,8 @@ TEST_P(Sparse, BadRowsAreRejectedAndLoseNothing) {
   EXPECT_TRUE(throws<UsageError>([&] { backward.produce_rows(0, {1}, Values(3)); }, {"values of 1 rows", "2 f32"}));
   EXPECT_TRUE(throws<UsageError>([&] { backward->mark_ready(0); }, {"\"table\" is sparse"}));
   EXPECT_TRUE(throws<UsageError>([&] { backward.produce_rows(1, {}, {}); }, {"not sparse"}));
-  EXPECT_TRUE(GetParam().on_device || throws<UsageError>([&] { backward.produce_rows(0, {-1}, Values(2)); }, {"no row -1"}));
+  EXPECT_TRUE(GetParam().on_device ||
+              throws<UsageError>([&] { backward.produce_rows(0, {-1}, Values(2)); }, {"no row -1"}));
   backward.produce(1, 1);
   const Step step = backward->finish();
   EXPECT_EQ(machine().read(step.rows(0).indices), Values{7});

@@ -56,11 +56,10 @@ class Trainer {
 using LostStep = NcclFixture;
 
 TEST_F(LostStep, ALostRankLeavesTheWeightsOfTheLastCompleteStep) {
-  for (const ReducerOptions& options :
-       {ReducerOptions{.op = ReduceOp::sum},
-        {.storage = Storage::staged, .op = ReduceOp::sum, .compute_norm = true},
-        {.storage = Storage::inplace, .op = ReduceOp::sum, .wire_dtype = DType::bf16},
- {.op = ReduceOp::sum, .bucket_results = true}}) {
+  for (const ReducerOptions& options : {ReducerOptions{.op = ReduceOp::sum},
+                                        {.storage = Storage::staged, .op = ReduceOp::sum, .compute_norm = true},
+                                        {.storage = Storage::inplace, .op = ReduceOp::sum, .wire_dtype = DType::bf16},
+                                        {.op = ReduceOp::sum, .bucket_results = true}}) {
     store_ = memory_store();
     std::latch all_done(kRanks);
     on_each_rank([&](int rank) {
@@ -73,7 +72,8 @@ TEST_F(LostStep, ALostRankLeavesTheWeightsOfTheLastCompleteStep) {
         trainer.step();
         trainer.step();
         trainer.expect_steps(kCompleteSteps, true);
-        EXPECT_TRUE(blames<TimeoutError>({2}, [&] { trainer.step(); }, {options.bucket_results ? "may be partly applied" : ""}));
+        EXPECT_TRUE(blames<TimeoutError>({2}, [&] { trainer.step(); },
+                                         {options.bucket_results ? "may be partly applied" : ""}));
       }
       all_done.arrive_and_wait();
     });
