@@ -17,7 +17,18 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = ROOT / "tools/python/gradsync"
 COLUMNS = 120
 # Headers that are not named here come last.
-FIRST_HEADERS = ("reducer", "parameter", "process_group", "mpi", "nccl", "store", "buffer", "stream", "error")
+FIRST_HEADERS = (
+    "reducer",
+    "parameter",
+    "sharding",
+    "process_group",
+    "mpi",
+    "nccl",
+    "store",
+    "buffer",
+    "stream",
+    "error",
+)
 NOT_DOCUMENTED = re.compile(
     r"""(?mx)
       ^\#(.*\\\n)*.*\n | ^extern\ "C"\ \{$ | ^\}$            # the preprocessor, and C linkage

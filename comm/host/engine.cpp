@@ -91,7 +91,7 @@ void Engine::execute(const Operation& operation, const Signature& signature, con
   context_.recorder->advance(wait.label(), FlightRecorder::State::started);
   const bool collective = is_collective(signature.kind);
   if (collective && context_.diagnostics.check_operations) compare(signature, wait);
-  collective ? begin_collective(signature) : transport_->set_tag(point_to_point_tag(signature.dtype));
+  if (collective) begin_collective(signature);
 
   if (operation.timing && !operation.continues_timing) operation.timing->started = Clock::now();
   std::visit([&](const auto& body) { run(body, task); }, operation.body);
@@ -197,6 +197,7 @@ void Engine::allgather_by_relays(const Round& round, const Wait& wait) {
 
 void Engine::send_or_recv(std::span<const Buffer> buffers, int peer, bool sends, const Task& task) {
   for (const Buffer& buffer : buffers) {
+    transport_->set_tag(point_to_point_tag(buffer.dtype));
     for_each_round(one_way(buffer, sends), task, [&](const Round& round) {
       sends ? transport_->send(round.read.first, round.block_bytes(), peer)
             : transport_->recv(round.written.first, round.block_bytes(), peer);

@@ -40,6 +40,48 @@ TEST(Samples, StepAgreement) {
   EXPECT_EQ(optimizer.numbers, (std::vector<std::int64_t>{5, 7}));
 }
 
+TEST(Samples, AHookAndResultsBucketByBucket) {
+  const ProcessGroup group = make_mpi_group(MPI_COMM_WORLD);
+  std::vector<float> seen;
+  const auto update = [&](ParameterId /*id*/, const Gradient& gradient) {
+    seen.push_back(*static_cast<float*>(gradient.data));
+  };
+  ReducerOptions options{.first_bucket_bytes = 1, .bucket_results = true};
+
+  options.comm_hook = {"mean", [](const gradsync::GradBucket& bucket, const gradsync::ProcessGroup& ranks) {
+                         ranks.allreduce(bucket.buffers, {.op = gradsync::ReduceOp::mean}).wait();
+                       }};
+
+  Reducer reducer(group, parameters_of({1, 1}), options);
+  reducer.begin();
+  for (const ParameterId id : {0U, 1U}) {
+    *static_cast<float*>(reducer.gradient(id).data) = static_cast<float>(id) * static_cast<float>(group.rank() * 2);
+    reducer.mark_ready(id);
+  }
+
+  while (const auto bucket = reducer.next_bucket()) {  // while the later buckets still travel
+    for (std::size_t i = 0; i < bucket->parameters.size(); ++i) update(bucket->parameters[i], bucket->gradients[i]);
+  }
+  reducer.finish();
+
+  EXPECT_EQ(seen, (std::vector<float>{static_cast<float>(group.size() - 1), 0}));
+}
+
+TEST(Samples, SparseRows) {
+  const ProcessGroup group = make_mpi_group(MPI_COMM_WORLD);
+  std::vector<std::int64_t> tokens{70, 3, 70};
+  std::vector<float> rows(tokens.size() * 64, 1);
+
+  gradsync::Reducer reducer(group, {{.name = "embedding", .shape = {1'000'000, 64}, .sparse_rows = 4096}});
+  reducer.begin();
+  const gradsync::SparseRows own{{tokens.data(), tokens.size(), gradsync::DType::i64}, {rows.data(), rows.size()}};
+  reducer.mark_ready(0, {.rows = own});
+  const auto [indices, values] = reducer.finish().rows(0);  // every row that any rank has, once
+
+  ASSERT_EQ(std::pair(indices.count, values.count), std::pair(2UL, 128UL));
+  EXPECT_EQ(static_cast<const float*>(values.data)[64], 2);
+}
+
 TEST(Samples, TimeoutExtension) {
   using namespace std::chrono_literals;
   const ProcessGroup group = make_mpi_group(MPI_COMM_WORLD);

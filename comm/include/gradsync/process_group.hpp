@@ -184,8 +184,7 @@ class GRADSYNC_API ProcessGroup final {
   Work recv(BufferList buffers, int peer, const StreamOptions& options = {}) const;
   /// Starts all these sends and receives together, so their order cannot cause a deadlock, as in a ring or between the
   /// stages of a pipeline. The buffers for one peer and direction act as one `send` or `recv` of that list. On NCCL
-  /// none of them ends until all have been matched, so no peer may wait for one of them to end before it matches
-  /// another.
+  /// none of them ends until all are matched, so the peers must not need one to end before they match another.
   Work send_recv(const std::vector<PeerBuffer>& sends, const std::vector<PeerBuffer>& recvs,
                  const StreamOptions& options = {}) const;
 

@@ -37,8 +37,8 @@ GRADSYNC_API std::string_view name_of(Storage storage);
 /// its state by parameter.
 struct GradBucket {
   std::size_t index = 0;  ///< Its position in the plan.
-  std::vector<ParameterId>
-      parameters{};                 ///< Empty and sparse ones are left out, and so is a bucket that has no others.
+  /// Empty and sparse parameters are left out, and so is a bucket that has no others.
+  std::vector<ParameterId> parameters{};
   std::vector<Buffer> gradients{};  ///< The gradient of each of those. They all have one type.
   /// The same memory in as few buffers as possible, with the same counts on all ranks. They may include zeros between
   /// the gradients, which must stay zeros.
@@ -137,8 +137,7 @@ struct BucketTiming {
   double launched_us = 0;      ///< When it was handed to the backend, which happens in plan order.
   double started_us = 0;       ///< When the backend began it. It may still have waited for other ranks after that.
   double done_us = 0;          ///< When it had been reduced.
-  std::size_t wire_bytes =
-      0;  ///< Its size in the wire type. What a `comm_hook` sends is not known, so that counts as `size_bytes`.
+  std::size_t wire_bytes = 0;  ///< Its size in the wire type, or `size_bytes` with a `comm_hook`.
 };
 
 /// The times and sizes of a pass on this rank. On a GPU, `backward_us` and `exposed_us` are the device's times.
@@ -253,8 +252,8 @@ class GRADSYNC_API Reducer final {
   /// needs `find_unused_parameters`.
   void mark_unused(ParameterId id);
   /// Ends backward, and makes the results of the next bucket in plan order safe to read, as `finish` does for all. An
-  /// optimiser can so work on one bucket while the others travel. It returns nothing after the last bucket, or if the
-  /// step is skipped, and `finish` must then follow. Sparse parameters are left out. It needs `bucket_results` and a
+  /// optimiser can then work on one bucket while the others travel. It returns nothing after the last bucket, or if the
+  /// step is skipped. `finish` must follow. Sparse parameters are left out. It needs `bucket_results` and a
   /// synchronised pass.
   std::optional<ReducedBucket> next_bucket(const StreamOptions& options = {});
   /// Launches the remaining buckets, and makes the results safe to use: on the host for host memory, and on the current

@@ -231,7 +231,7 @@ TEST_P(FromC, StagedStepsAreWeightedAbandonedAndJoined) {
   pass.has_weight = true;
   EXPECT_OK(gradsync_begin(reducer_, &pass));
   for (const std::size_t id : {1U, 0U}) {
-    const gradsync_hook_options hook{sizeof(hook), nullptr, buffer(Values(id == 0 ? 256 : 1, 3))};
+    const gradsync_hook_options hook{sizeof(hook), nullptr, buffer(Values(id == 0 ? 256 : 1, 3)), nullptr};
     EXPECT_OK(gradsync_mark_ready(reducer_, id, &hook));
   }
   EXPECT_OK(gradsync_finish(reducer_, nullptr));

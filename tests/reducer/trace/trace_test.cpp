@@ -90,7 +90,7 @@ TEST_F(Traces, AreRejectedWithFileLineAndCause) {
   EXPECT_TRUE(rejected("", {"file0:1", "empty"}));
   EXPECT_TRUE(rejected(first_line, {":1", "not a gradsync trace"}));
   EXPECT_TRUE(rejected("\xFF\xFE{", {":1", "UTF-16"}));
-  EXPECT_TRUE(rejected(header_with("\"version\": 1", "\"version\": 2"), {":1", "version 2"}));
+  EXPECT_TRUE(rejected(header_with("\"version\": 1", "\"version\": 3"), {":1", "version 3"}));
   EXPECT_TRUE(rejected(header_with("bf16", "fp8"), {":1", "parameters[0]", "fp8"}));
   EXPECT_TRUE(rejected(header_with("[2, 3]", "[2, -3]"), {":1", "dimension", "-3"}));
   EXPECT_TRUE(rejected(header_with("[2, 3]", "[4294967296, 4294967296]"), {":1", "2^44"}));
@@ -106,6 +106,23 @@ TEST_F(Traces, AreRejectedWithFileLineAndCause) {
   EXPECT_TRUE(throws<FileError>([] { read_trace({"/nonexistent/trace"}); }, {"/nonexistent/trace", "No such file"}));
   EXPECT_TRUE(throws<FileError>([&] { read_trace({file(header), file(header_with("[2, 3]", "[3, 2]"))}); },
                                 {"differs", "\"w\""}));
+}
+
+TEST_F(Traces, OfVersionTwoSayWhichRowsASparseGradientHas) {
+  const auto trace = [](int version, const std::string& ready) {
+    return R"({"format": "gradsync-trace", "version": )" + std::to_string(version) +
+           R"(, "parameters": [{"name": "t", "shape": [9, 2], "dtype": "f32", "sparse_rows": 3}]})" + "\n" +
+           R"({"step": 0, "ready": [)" + ready + "]}";
+  };
+  const std::vector<TraceFiring> ready =
+      read_trace({file(trace(2, "[0, 1, 5, [8, 8]], [0, 2, null, 1]"))}).passes[0].ready;
+  EXPECT_EQ(ready[0].rows, (std::vector<std::int64_t>{8, 8}));
+  EXPECT_EQ(std::pair(ready[0].row_count, ready[1].row_count), std::pair(2UL, 1UL));
+  EXPECT_EQ(read_trace({file(trace(1, "[0, 1]"))}).parameters[0].sparse_rows, 0U);
+  EXPECT_TRUE(rejected(trace(1, "[0, 1, null, 1]"), {":2", "\"version\": 2"}));
+  EXPECT_TRUE(rejected(trace(2, "[0, 1]"), {":2", "is sparse"}));
+  EXPECT_TRUE(rejected(trace(2, "[0, 1, null, [9]]"), {":2", "a row", "from 0 to 8"}));
+  EXPECT_TRUE(rejected(trace(2, "[0, 1, null, 4]"), {":2", "number of rows", "from 0 to 3"}));
 }
 
 TEST_F(Traces, PastALimitAreRejected) {

@@ -29,6 +29,30 @@ TEST(ReplayChecker, FindsEachWrongElement) {
   }
 }
 
+TEST(ReplayChecker, HoldsANarrowWireAndSparseRowsToTheirBounds) {
+  const Values given{63, 0};
+  const TraceFiring firing{.row_count = 2, .rows = {4, 4}};
+  const cli::Addend addend{given, 0, &firing};
+  const std::array<std::span<const cli::Addend>, 2> by_rank{std::span(&addend, 1), std::span(&addend, 1)};
+  const auto wrong = [&](const Values& result, DType wire) {
+    auto bytes = encode(result, DType::f32);
+    return cli::compare({bytes.data(), 0, result.size()}, by_rank, true, {}, wire).wrong;
+  };
+  EXPECT_EQ(wrong({62.1, 0.9}, DType::i8), 0U);
+  EXPECT_EQ(wrong({61.9, std::nan("")}, DType::i8), 2U);
+  EXPECT_EQ(wrong({62.1, 0.9}, DType::bf16), 1U);
+
+  const auto wrong_rows = [&](const std::vector<std::int64_t>& indices, const Values& values) {
+    return cli::compare_rows({.shape = {9, 2}, .sparse_rows = 2}, indices, encode(values, DType::f32).data(), by_rank,
+                             {})
+        .wrong;
+  };
+  EXPECT_EQ(wrong_rows({4}, {126, 0}), 0U);
+  EXPECT_EQ(wrong_rows({4}, {63, 0}), 1U);
+  EXPECT_EQ(wrong_rows({3}, {126, 0}), 2U);
+  EXPECT_EQ(wrong_rows({4, 5}, {126, 0, 0, 0}), 2U);
+}
+
 TEST(ReplayChecker, MadeUpValuesDifferByStepRankParameterAndElement) {
   const TracePass pass{.ready = {{0}, {1}}};
   std::set<Values> seen;

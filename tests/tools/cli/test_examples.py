@@ -35,7 +35,7 @@ class Examples(CommandTest):
         return float(found[1]), found[2]
 
     def test_fashion_mnist_is_learnt_at_every_number_of_ranks(self):
-        for ranks, *arguments in [(1,), (2,), (4,), (2, "--bf16-wire")]:
+        for ranks, *arguments in [(1,), (4,), (2, "--int8-wire"), (2, "--power-sgd", "2")]:
             with self.subTest(ranks=ranks, arguments=arguments):
                 self.assertGreaterEqual(self.train(ranks, *arguments)[0], 85)
 

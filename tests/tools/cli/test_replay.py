@@ -38,6 +38,41 @@ class RealTraces(CommandTest):
         self.assertRegex(result.stderr, r"rank 3.*4 ranks on 2 hosts")
 
 
+class BeyondTheAllreduce(CommandTest):
+    def test_shards_wires_and_hooks_are_checked_with_accumulation_and_uneven_data(self):
+        passes = [
+            {"step": 0, "sync": False, "forward_us": 20_000, "ready": [[1, 10]]},
+            {"step": 1, "forward_us": 20_000, "weight": 3, "ready": [[1, 10, [1, "inf"] + [0] * 600], [0, 20]]},
+            {"step": 2, "rank": 1, "ready": [[0, 20]]},
+        ]
+        trace = self.trace(passes, step_agreement=True, find_unused_parameters=True)
+        for options in (
+            "--wire-dtype int8",
+            "--wire-dtype f16 --sharded",
+            "--wire-dtype int8 --sharded --shard-rule whole-parameters --overlap-forward --storage staged",
+            "--comm-hook",
+        ):
+            with self.subTest(options=options):
+                report = self.replay(trace, "--ranks", 3, "--steps", 1, "--warmup", 2, *options.split())
+                self.assertGreaterEqual(report["iteration_ms"], 40 + report["step_ms"])
+        self.assert_rejected(gradsync("replay", trace, "--overlap-forward"), "--sharded")
+
+    def test_sparse_rows_are_replayed_dumped_and_recorded(self):
+        table = {"name": "table", "shape": [10**9, 4], "dtype": "bf16", "sparse_rows": 100}
+        passes = [
+            {"step": 0, "sync": False, "ready": [[0, 1, None, 60]]},
+            {"step": 1, "ready": [[0, 1, [1, 2], [5, 5, 7]]]},
+            {"step": 1, "rank": 1, "ready": [[0, 1, None, []]]},
+        ]
+        recorded = self.folder / "recorded"
+        trace = self.trace(passes, version=2, parameters=[table])
+        report = self.replay(trace, "--dump", self.folder, env={"GRADSYNC_TRACES": str(recorded)})
+        self.assertEqual(report["sparse_bytes"], 62 * (8 + 4 * 2))
+        self.assertIn(b'"shape":[122,4]', (self.folder / "step-1.rank-0.safetensors").read_bytes())
+        self.assertEqual(self.replay(*recorded.iterdir())["sparse_bytes"], 63 * (8 + 4 * 2))
+        self.assertIn("backward", gradsync("inspect", trace).stdout)
+
+
 class Output(CommandTest):
     def test_help_and_version(self):
         self.assertIn("replay", gradsync("--help").stdout)

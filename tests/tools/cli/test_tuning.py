@@ -64,6 +64,19 @@ class Tuning(CommandTest):
         self.assertLess(communication("--ranks", 64, "--hosts", 1), whole / 5)
         self.assertGreater(communication("--ranks", 2, "--bucket-mb", 1), communication("--ranks", 2))
 
+    def test_a_narrower_wire_pays_only_where_sending_holds_the_step_up(self):
+        def pays(*options):
+            wires = self.ask("predict", RESNET, *options)["rows"][0]["wire_types"]
+            return [wire for wire, verdict in wires.items() if verdict["pays"]]
+
+        slow = ["--net-bandwidth", 0.1, "--ranks", 16]
+        self.assertEqual(pays(*slow, "--hosts", 16), ["bf16", "int8"])
+        self.assertEqual(pays(*slow, "--hosts", 2), ["bf16"])
+        self.assertEqual(pays("--ranks", 16, "--hosts", 16), [])
+        for command in ("inspect", "predict"):
+            output = gradsync(command, RESNET, "--ranks", 2, "--wire-dtype", "int8").stdout
+            self.assertRegex(output, "int8 .*would not pay .*within a host")
+
     def test_a_tuned_plan_is_what_replay_and_predict_then_use(self):
         plan = self.folder / "plan.json"
         tuned = self.ask("tune", RESNET, *LINK, "--time-scale", 0.05, "-o", plan)

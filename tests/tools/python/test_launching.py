@@ -4,6 +4,9 @@ SIMULATED is the package on the simulated device.
 """
 
 import os
+import re
+import shutil
+import subprocess
 import sys
 import tempfile
 import unittest
@@ -21,6 +24,22 @@ class Launching(ProgramTest):
         self.assert_prints(run(MPIRUN, EXAMPLES / "train_torch.py", CUDA_VISIBLE_DEVICES=""), "2 ranks over mpi")
         self.assert_prints(run(TORCHRUN, EXAMPLES / "train_torch.py", CUDA_VISIBLE_DEVICES=""), "2 ranks over ucx")
         self.assert_prints(run([sys.executable], EXAMPLES / "train_numpy.py"), "y = 3.000 x -1.000")
+
+    def test_muon_with_owners_changes_no_bit_and_resumes_on_other_ranks(self):
+        def train(ranks, *options):
+            command = ["mpirun", "-n", str(ranks), sys.executable, EXAMPLES / "train_muon.py", *map(str, options)]
+            output = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=200, check=True).stdout
+            return re.search(r"loss ([\d.]+), weights (\w+)", output).groups()
+
+        for rule in ("whole_parameters", "elements"):
+            with tempfile.TemporaryDirectory() as folder:
+                options = ["--rule", rule, "--steps"]
+                whole = train(3, *options, 12, "--unsharded")
+                train(3, *options, 10, "--checkpoint", folder)
+                shutil.copytree(folder, f"{folder}/copy")
+                self.assertEqual(train(3, *options, 12, "--checkpoint", folder), whole)
+                resumed = train(2, *options, 12, "--checkpoint", f"{folder}/copy")
+                self.assertAlmostEqual(float(resumed[0]), float(whole[0]), delta=1e-4)
 
     def test_ranks_that_a_launcher_has_numbered_meet_at_the_master_address(self):
         program = """

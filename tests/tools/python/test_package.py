@@ -139,6 +139,61 @@ class Package(unittest.TestCase):
             self.assertFalse(reducer.abandon().reduced)
             self.assertIsNone(reducer.join())
 
+    def test_collectives_of_unequal_counts(self):
+        group, ranks = self.group, range(self.size)
+        own, parts = np.full(self.rank, self.rank), [np.zeros(rank, np.int64) for rank in ranks]
+        group.allgatherv(own, parts)
+        self.assertEqual([part.tolist() for part in parts], [[rank] * rank for rank in ranks])
+        copies = [np.zeros_like(own) for _ in ranks]
+        group.alltoallv(parts, copies)
+        self.assert_all(np.stack(copies), self.rank)
+        group.reduce(parts, root=1)
+        group.scatter(parts if self.rank == 1 else None, own, root=1)
+        group.gather(own, parts if self.rank == 0 else None)
+        self.assert_all(parts[-1], (self.size - 1) * (self.size if self.rank < 2 else 1))
+        received = np.zeros(1, np.int8)
+        before, after = (self.rank - 1) % self.size, (self.rank + 1) % self.size
+        group.send_recv([(np.array([-self.rank], np.int8), after)], [(received, before)])
+        self.assert_all(received, -before)
+
+    def test_sparse_rows_and_the_eight_bit_wire(self):
+        parameters = [Parameter("table", (1000, 2), sparse_rows=4), Parameter("w", (300,))]
+        with Reducer(self.group, parameters, wire_dtype="i8", op="sum", record_timings=True) as reducer:
+            reducer.begin()
+            reducer.mark_ready(0, rows=(np.full(2 * self.rank, 7), np.ones((2 * self.rank, 2), np.float32)))
+            np.from_dlpack(reducer.gradient(1))[:] = 127
+            reducer.mark_ready(1)
+            step = reducer.finish()
+            indices, values = map(np.from_dlpack, step.rows(0))
+            self.assert_all(step.gradient(1), 127 * self.size)
+            self.assertLess(step.statistics().wire_bytes, 400)
+        del reducer, step
+        gc.collect()
+        self.assertEqual((indices.tolist(), values.tolist()), ([7], [[self.size * (self.size - 1)] * 2]))
+
+    def test_a_communication_hook_and_its_exception(self):
+        def largest(bucket, group):
+            shapes.append(np.from_dlpack(bucket.gradients[0]).shape)
+            group.allreduce(bucket.buffers, "max")
+            return 1 / (self.rank + 2 - len(shapes))
+
+        for storage in ("views", "inplace"):
+            shapes, mine = [], np.zeros((2, 5), np.float32)
+            parameters = [Parameter("w", (2, 5), gradient=mine if storage == "inplace" else None)]
+            with gradsync.init(options=OPTIONS) as group:
+                reducer = Reducer(group, parameters, storage=storage, comm_hook=gradsync.CommHook("max", largest))
+                reducer.begin()
+                np.from_dlpack(reducer.gradient(0))[:] = self.own
+                reducer.mark_ready(0)
+                self.assert_all(reducer.finish().gradient(0), self.size)
+                self.assertEqual(shapes, [(2, 5)])
+                with self.assertRaisesRegex(gradsync.GroupError, r"rank 0.*ZeroDivisionError.*test_package.py:\d+"):
+                    reducer.begin()
+                    reducer.mark_ready(0)
+                    reducer.finish()
+                    group.barrier()
+                reducer.close()
+
     def test_a_split_an_allocation_a_log_and_a_flight_record(self):
         lines = []
         options = GroupOptions(timeout=30, log_level="info", log_sink=lambda *line: lines.append(line))
