@@ -130,7 +130,12 @@ void QuantizedReduction::find_places(const CodedBucket& bucket, const Copies& co
     if (next == copies.loads.size() || copies.loads[next].to != own.data || copies.loads[next].count != own.count)
       continue;
     place.source.data = const_cast<void*>(copies.loads[next].from);
-    if (copies.loads_everything && copies.stores[next].count > 0) place.target = place.source;
+    if (copies.loads_everything && copies.stores[next].count > 0) {
+      // With `sharded`, the store covers only this rank's shard.
+      const Segment& store = copies.stores[next];
+      place.target.data =
+          static_cast<std::byte*>(store.to) - (static_cast<const std::byte*>(store.from) - bytes_of(own));
+    }
     ++next;
   }
 }

@@ -97,7 +97,7 @@ TEST_P(Failures, SendRecvNamesOnlyThePeerThatIsAbsent) {
   if (rank_ == 0) {
     EXPECT_TRUE(blames({2}, receive_both, {"send_recv from rank 1, from rank 2", "has left the group"}));
   } else if (rank_ == 1) {
-    EXPECT_TRUE(throws<GroupError>([&] { own.send(data[0], 0), own.barrier(); }));
+    EXPECT_TRUE(throws<GroupError>([&] { own.send(data[0], 0), own.recv(data[1], 0).synchronize(); }));
   }
 }
 
