@@ -63,6 +63,7 @@ void Reducer::zero_gradients(const StreamOptions& options) {
   if (parts.runner.in_pass() && (parts.runner.window().any_fired_in_pass() || parts.runner.result().last != 0)) {
     detail::reject("zero_gradients: this pass has begun to mark gradients; call `finish` or `cancel` first");
   }
+  if (parts.collectives.sparse) parts.collectives.sparse->clear();
   const detail::Context& context = parts.backend->context();
   const Stream stream = detail::stream_or_current(options.stream, context.device);
   context.or_fail([&] {

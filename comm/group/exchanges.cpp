@@ -1,6 +1,6 @@
 #include "comm/group/exchanges.hpp"
 
-#include <set>
+#include <map>
 
 namespace gradsync::detail::op {
 namespace {
@@ -12,6 +12,11 @@ std::vector<PeerBuffer> with_other_ranks(std::span<const Buffer> buffers, int se
     const std::size_t peer = (static_cast<std::size_t>(self) + distance) % buffers.size();
     messages.push_back({buffers[peer], static_cast<int>(peer)});
   }
+  return messages;
+}
+
+std::vector<PeerBuffer> emptied(std::vector<PeerBuffer> messages) {
+  for (PeerBuffer& message : messages) message.buffer.count = 0;
   return messages;
 }
 
@@ -36,24 +41,32 @@ Exchange alltoallv(std::span<const Buffer> inputs, std::span<const Buffer> outpu
           with_other_ranks(outputs, self), own_part(inputs[own], outputs[own])};
 }
 
+// The direction that carries no data has empty messages. Otherwise ranks that disagree on the root might all only send,
+// and succeed.
+
 Exchange gather(const Buffer& input, std::span<const Buffer> outputs, int root, int self) {
   const Signature signature = Signature::of_unequal("gather", Kind::collective, input.dtype, root);
-  if (self != root) return {.signature = signature, .sends = {{input, root}}};
-  return {signature, {}, with_other_ranks(outputs, self), own_part(input, outputs[static_cast<std::size_t>(self)])};
+  if (self != root) return {signature, {{input, root}}, emptied({{input, root}})};
+  return {signature, emptied(with_other_ranks(outputs, self)), with_other_ranks(outputs, self),
+          own_part(input, outputs[static_cast<std::size_t>(self)])};
 }
 
 Exchange scatter(std::span<const Buffer> inputs, const Buffer& output, int root, int self) {
   const Signature signature = Signature::of_unequal("scatter", Kind::overwriting, output.dtype, root);
-  if (self != root) return {.signature = signature, .recvs = {{output, root}}};
-  return {signature, with_other_ranks(inputs, self), {}, own_part(inputs[static_cast<std::size_t>(self)], output)};
+  if (self != root) return {signature, emptied({{output, root}}), {{output, root}}};
+  return {signature, with_other_ranks(inputs, self), emptied(with_other_ranks(inputs, self)),
+          own_part(inputs[static_cast<std::size_t>(self)], output)};
 }
 
 Exchange send_recv(std::vector<PeerBuffer> sends, std::vector<PeerBuffer> recvs) {
-  std::set<Route> routes;
-  for (const PeerBuffer& message : sends) routes.insert({message.peer, true});
-  for (const PeerBuffer& message : recvs) routes.insert({message.peer, false});
+  std::map<std::pair<int, bool>, Route> routes;
+  for (const auto* messages : {&sends, &recvs}) {
+    const bool outgoing = messages == &sends;
+    for (const auto& [buffer, peer] : *messages)
+      routes.try_emplace({peer, outgoing}, peer, outgoing, buffer.dtype).first->second.count += buffer.count;
+  }
   Signature signature = Signature::of("send_recv", Kind::send_recv);
-  signature.routes.assign(routes.begin(), routes.end());
+  for (const auto& [key, route] : routes) signature.routes.push_back(route);
   return {std::move(signature), std::move(sends), std::move(recvs)};
 }
 

@@ -10,10 +10,10 @@ namespace gradsync::detail {
 /// A small host array that any backend can allreduce, through the device if need be. The backend must outlive it.
 class HostExchange {
  public:
-  /// Collective.
-  HostExchange(Backend& backend, std::size_t count, DType dtype)
+  /// Collective. With `Memory::mapped`, kernels can read the `result` on every backend.
+  HostExchange(Backend& backend, std::size_t count, DType dtype, Memory memory = Memory::control)
       : backend_(&backend),
-        host_(backend.allocate(count * size_of(dtype), Memory::control)),
+        host_(backend.allocate(count * size_of(dtype), memory)),
         count_(count),
         operation_{.body = op::Allreduce{{dtype, {{host_.get(), count, dtype}}}}} {
     if (backend.capabilities().reduces_host_memory) return;

@@ -75,6 +75,8 @@ struct AllgatherShards {
   DType dtype = DType::f32;
   std::vector<Buffer> buffers{};
   Partition partition = Partition::shards();
+  /// A hash of what the buffers are, so that ranks which gather different ones of equal sizes do not match.
+  std::uint64_t contents = 0;
 };
 
 struct Allgather {
@@ -211,7 +213,7 @@ inline Signature Operation::signature() const {
           },
           [](const op::AllgatherShards& op) {
             Signature signature = Signature::of("allgather of shards", overwriting, op.buffers);
-            for (const int owner : op.partition.owners) signature.digest = mix(signature.digest, owner);
+            signature.digest = mix(signature.digest, op.contents);
             return signature;
           },
           [](const op::Allgather& op) { return Signature::of("allgather", overwriting, op.inputs); },

@@ -81,8 +81,12 @@ Label FlightRecorder::note(int comm_id, Label label, const Signature& signature,
   label.record = next_++;
   Record& slot = ring_[label.record % kCapacity];
   if (slot.label.record != 0 && slot.state != State::done) evicted_.emplace(slot.label.record, slot);
+  // The slot keeps its list's memory, so that a steady stream of messages allocates nothing.
+  std::vector<NumberedMessage> messages = std::move(slot.messages);
+  messages.clear();
   slot = {label,     comm_id,       collective ? ++communicators_[comm_id] : 0,
           signature, State::issued, std::chrono::system_clock::now()};
+  slot.messages = std::move(messages);
   if (collective && shared_order) slot.position = ++last_position_;
   const auto number = [&](Route route) {
     MessageCounts& counts = messages_[route.peer];

@@ -39,8 +39,9 @@ constexpr bool is_collective(Kind kind) { return kind <= Kind::collective; }
 struct Route {
   int peer = 0;
   bool sends = false;
-
-  auto operator<=>(const Route&) const = default;
+  /// For error messages, the type of its first buffer and the count of all.
+  DType dtype = DType::u8;
+  std::size_t count = 0;
 };
 
 /// What must be equal about an operation on all ranks that take part in it.
@@ -76,7 +77,8 @@ struct Signature {
   [[nodiscard]] std::string text() const {
     std::string text = what;
     for (const Route& route : routes) {
-      text += fmt::format("{} {} rank {}", &route == routes.data() ? "" : ",", route.sends ? "to" : "from", route.peer);
+      text += fmt::format("{} {} {} {} rank {}", &route == routes.data() ? " of" : " and", route.count,
+                          name_of(route.dtype), route.sends ? "to" : "from", route.peer);
     }
     if (counts_unknown) return fmt::format("{} of {} elements{}", text, name_of(dtype), peer_text());
     if (!buffers) return text;

@@ -43,7 +43,8 @@ std::optional<Finding> find_mismatch_at(const PeerStatuses& answers, int comm_id
   };
   return blame_minority(
       fmt::format("{} issued {} as collective {}, but {} issued {}{}", name_ranks(groups[0]), text_of(0), sequence,
-                  name_ranks(groups[1]), text_of(1), text_of(0) == text_of(1) ? ", of other sizes or types" : ""),
+                  name_ranks(groups[1]), text_of(1),
+                  text_of(0) == text_of(1) ? ", of other sizes or types, or for other parameters" : ""),
       groups, answers.size());
 }
 
@@ -166,7 +167,9 @@ Evidence status_evidence(const PeerStatus& answer, const Record& subject, int se
   if (issued == false || (is_message(subject) && !status.busy_with.empty())) return straggler_evidence(status, subject);
   const auto* collective = find_collective(answer, subject.comm_id, subject.sequence);
   if (collective == nullptr || collective->started) return {};
-  return {Blame::behind, "has issued it, but not finished the work that comes first on its stream"};
+  const bool names_other_work = !status.busy_with.empty() && !status.busy_with.starts_with(subject.label.text());
+  return {Blame::behind, "has issued it, but not finished the work that comes first on its stream" +
+                             (names_other_work ? ", which is " + status.busy_with : "")};
 }
 
 Evidence evidence_against(const PeerStatus& answer, const Record& subject, int self, Trigger trigger) {

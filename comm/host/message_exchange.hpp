@@ -10,25 +10,34 @@ namespace gradsync::detail::host {
 /// Returns the tag of a send or a receive, which is its type alone. A difference in count shows in a message's length.
 inline std::uint64_t point_to_point_tag(DType dtype) { return 1 + static_cast<std::uint64_t>(dtype); }
 
-/// Runs an `op::Exchange`. It starts all messages before it waits for any, so none depends on another.
+/// Runs an `op::Exchange`. A buffer is cut into *rounds*: messages of `round_bytes` and a last, shorter one, just as a
+/// plain send's is.
+///
+/// All messages start before any is waited for, so none depends on another. Only a collective on a device goes round by
+/// round, which bounds its pinned memory. That is safe because all ranks take part in each round.
 class MessageExchange {
  public:
-  /// A buffer is cut into messages of `round_bytes` and a last, shorter one, just as a plain send's is.
   MessageExchange(Transport& transport, std::size_t round_bytes) : transport_(transport), round_bytes_(round_bytes) {}
 
   /// `bridge` is null unless the buffers are on a device.
   void run(const op::Exchange& exchange, DeviceBridge* bridge, const Wait& wait);
 
  private:
-  void run_on_device(const op::Exchange& exchange, DeviceBridge& bridge, const Wait& wait);
-  void run_on_host(const op::Exchange& exchange, const Wait& wait);
+  /// Lists the messages of the rounds [first, first + count), and returns whether there are any.
+  bool list_rounds(const op::Exchange& exchange, std::size_t first, std::size_t count);
+  /// These two move the listed messages.
+  void transfer(bool collective, const Wait& wait);
+  void transfer_through(DeviceBridge& bridge, bool collective, const Wait& wait);
 
   Transport& transport_;
   std::size_t round_bytes_;
-  /// All of a device's buffers pass through this pinned memory at once. It only grows.
+  /// It only grows.
   std::shared_ptr<void> pinned_;
   std::size_t pinned_bytes_ = 0;
-  op::Exchange staged_;
+  // These are kept between calls, so that a steady step allocates nothing.
+  std::vector<PeerBuffer> sends_;
+  std::vector<PeerBuffer> recvs_;
+  std::vector<PeerBuffer> device_recvs_;
 };
 
 }  // namespace gradsync::detail::host

@@ -15,6 +15,7 @@ namespace {
 // worker, which polls instead.
 constexpr std::chrono::microseconds kWorkerPollPeriod{250};
 constexpr std::chrono::seconds kWorkerIdleLimit{1};
+constexpr Clock::duration kUserCodeGrace = std::chrono::seconds(1);
 
 }  // namespace
 
@@ -177,6 +178,7 @@ bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
   const Context& context = queue.context;
   if (queue.ended < ticket && queue.polling) queue.has_work.notify_one();
   const auto entered = queue.ended < ticket ? Clock::now() : Clock::time_point();
+  auto patience_ends = Clock::time_point::max();
   while (queue.ended < ticket && !queue.stuck) {
     const Operation& operation = queue.pending.front().operation;
     const auto* compute = std::get_if<op::Compute>(&operation.body);
@@ -186,9 +188,15 @@ bool Worker::await_end(std::unique_lock<std::mutex>& lock, Ticket ticket) {
       queue.since = Clock::now();
     // The deadline moves with each operation, and both ways with a `TimeoutExtension`.
     const auto deadline = Wait(*context.failure, context.timeout, {}, queue.since).deadline();
-    const auto limit = std::max(deadline, entered) + kLongestInquiry + kGrace;
-    if (const auto now = Clock::now(); now < limit) {
-      queue.has_ended.wait_until(lock, std::min(limit, now + kGrace));
+    const auto now = Clock::now();
+    // The user's code does not watch for a failure, so it gets only a moment to return after one.
+    if (runs_user_code && context.failure->happened()) patience_ends = std::min(patience_ends, now + kUserCodeGrace);
+    const auto limit = std::min(std::max(deadline, entered) + kLongestInquiry + kGrace,
+                                runs_user_code ? patience_ends : Clock::time_point::max());
+    if (now < limit) {
+      queue.has_ended.wait_until(
+          lock,
+          std::min<Clock::time_point>(limit, now + (runs_user_code ? kUserCodeGrace / 10 : Clock::duration(kGrace))));
       continue;
     }
     queue.stuck = true;

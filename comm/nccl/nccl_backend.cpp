@@ -34,7 +34,11 @@ std::int64_t host_hash() {
 auto buffers_of_collective(const Operation& operation) {
   using Lists = std::array<std::span<const Buffer>, 2>;
   return std::visit(Overloaded{[](const op::Allreduce& op) { return Lists{{{}, op.buffers}}; },
-                               [](const op::ReduceScatter& op) { return Lists{op.buffers, op.outputs}; },
+                               [](const op::ReduceScatter& op) {
+                                 // A `reduce` works in place, and only its root has outputs.
+                                 return op.partition.rule == Partition::Rule::whole ? Lists{{{}, op.buffers}}
+                                                                                    : Lists{op.buffers, op.outputs};
+                               },
                                [](const op::AllgatherShards& op) { return Lists{{{}, op.buffers}}; },
                                [](const op::Allgather& op) { return Lists{op.inputs, op.outputs}; },
                                [](const op::Alltoall& op) { return Lists{op.inputs, op.outputs}; },

@@ -68,7 +68,10 @@ class ShardGather {
     for (const auto& [dtype, members] : by_type) {
       auto& gather =
           operation_.body.emplace<op::AllgatherShards>(dtype, std::vector<Buffer>(), shards_->partition_of(members));
-      for (const ParameterId id : members) gather.buffers.push_back(parameters_[id]);
+      for (const ParameterId id : members) {
+        gather.buffers.push_back(parameters_[id]);
+        gather.contents = mix(gather.contents, id);
+      }
       work = submit_after(backend_, operation_, stream_);
     }
     return work;

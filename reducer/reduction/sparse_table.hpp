@@ -41,6 +41,8 @@ class SparseTable {
   Ticket sum(std::span<const double> weights, double divisor, const Label& label);
 
   [[nodiscard]] SparseRows result() const;
+  /// Returns the memory of the longest result's values.
+  [[nodiscard]] const Buffer& result_memory() const { return result_values_; }
   [[nodiscard]] const Allocation& arena() const { return device_memory_; }
   /// How many bytes this rank has sent since `coalesce`.
   [[nodiscard]] std::size_t sent_bytes() const { return sent_bytes_; }

@@ -48,7 +48,7 @@ class StepAgreement {
       : backend_(backend),
         ranks_(static_cast<std::size_t>(backend.context().size)),
         deterministic_(deterministic),
-        weights_(backend, (2 * ranks_) + 2, DType::f64),
+        weights_(backend, (2 * ranks_) + 2, DType::f64, Memory::mapped),
         abandoned_(backend, 1, DType::u8) {}
 
   /// In these two, `step` only labels the operation in error messages.

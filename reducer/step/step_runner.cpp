@@ -378,8 +378,14 @@ void StepRunner::submit_after_buckets() {
   result_.last =
       std::max(result_.last, parts_.rebuilder.broadcast_order(window_.order(), contribution().counts(), step_));
   if (!parts_.backend.capabilities().needs_step_token) return;
-  if (parts_.options.storage == Storage::staged || sparse)
-    guard.set_results(count, [&](ParameterId id) { return result_of(id); });
+  // The kernel's table of what to zero is uploaded once only if it never changes. Buckets that have had tokens of their
+  // own are left alone, since an optimiser may be reading them.
+  const auto to_zero = [&](ParameterId id) {
+    if (parts_.table.is_sparse(id)) return sparse->table(id).result_memory();
+    return parts_.options.bucket_results ? Buffer() : result_of(id);
+  };
+  if (parts_.options.storage == Storage::staged || sparse || parts_.options.bucket_results)
+    guard.set_results(count, to_zero);
   result_.last = guard.submit(step_, pass_.captured);
   if (!pass_.captured) last_token_ = result_.last;
 }

@@ -183,8 +183,9 @@ Gradient GradientStore::result(ParameterId id, const LocalGradient& local, bool 
 void GradientStore::add_copies(ParameterId id, const LocalGradient& local, const Contribution& contribution,
                                Copies& copies) const {
   const Buffer own = as_buffer(buffer_of(id));
-  // A single rank's unweighted gradient is its own result, and can stay where the caller has it.
-  const bool stays = world_size_ == 1 && contribution.weight == 1 && options_.copy_back;
+  // A single rank's unweighted gradient is its own result, unless a hook changes it, and can stay where the caller has
+  // it.
+  const bool stays = world_size_ == 1 && contribution.weight == 1 && options_.copy_back && !options_.comm_hook.reduce;
   const bool staged = options_.storage == Storage::staged && local.used && !contribution.abandoned && !stays;
   if (!contribution.counts() || !(local.used || options_.send_unused_contents)) {
     copies.loads.push_back({nullptr, own.data, own.count});

@@ -41,9 +41,17 @@ void check_pointers(const kernels::Tiles& tiles, std::size_t from_bytes, std::si
   }
 }
 
+template <class T>
+void check_optional(const T* pointer, std::size_t count = 1) {
+  if (pointer != nullptr) require_registered(pointer, count * sizeof(T));
+}
+
 template <class From, class To>
 void check_pointers(const kernels::CopyKernel<From, To>& body) {
   check_pointers(body.tiles, sizeof(From), sizeof(To), true);
+  check_optional(body.weight);
+  check_optional(body.total);
+  check_optional(body.only_if);
 }
 
 template <class T>
@@ -98,13 +106,17 @@ void check_pointers(const kernels::SumKernel<T>& body) {
   if (sum.last_term != nullptr) require_registered(sum.last_term, sum.count * sizeof(T));
   require_registered(sum.terms, (((strided - 1) * sum.stride) + sum.count) * sizeof(T));
   require_registered(sum.result, sum.count * sizeof(T));
+  check_optional(sum.weights, sum.term_count);
+  check_optional(sum.total);
 }
 
 void check_pointers(const kernels::RecodeKernel& body) {
   const auto& [count, entry_count, resident, carried] = body.tiles;
   const kernels::Recoding& recoding = body.recoding;
   const std::size_t width = body.type == kernels::Type::f32 ? 4 : 2;
-  if (resident != nullptr) require_registered(resident, entry_count * sizeof(*resident));
+  check_optional(resident, entry_count);
+  check_optional(recoding.weights, recoding.term_count);
+  check_optional(recoding.total);
   for (const auto& [span, first] : std::span(resident != nullptr ? resident : carried.data(), entry_count)) {
     for (const void* plain : {span.from, static_cast<const void*>(span.to)}) {
       if (plain != nullptr) require_registered(plain, span.count * width);

@@ -240,8 +240,8 @@ class GRADSYNC_API Reducer final {
   [[nodiscard]] Allocation arena() const;
   /// Returns the memory within which `Step::rows` of a sparse parameter lies. A copy keeps it alive in the same way.
   [[nodiscard]] Allocation sparse_arena(ParameterId id) const;
-  /// Zeroes all gradients, on the current stream for device memory. It cannot be used with `staged`, or between the
-  /// first `mark_ready` of a pass and its `finish`.
+  /// Zeroes all gradients, on the current stream for device memory, and drops the sparse rows given so far. It cannot
+  /// be used with `staged`, or between the first `mark_ready` of a pass and its `finish`.
   void zero_gradients(const StreamOptions& options = {});
 
   void begin(const PassOptions& options = {});  ///< Starts a pass. Call it before each backward.

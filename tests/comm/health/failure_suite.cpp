@@ -3,6 +3,8 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include <gradsync/reducer.hpp>
+
 #include "tests/harness/setups.hpp"
 
 namespace gradsync::test {
@@ -86,6 +88,17 @@ TEST_P(Failures, AMessageOfAlltoallvWithTheWrongCountNamesBothEnds) {
   EXPECT_TRUE(blames({0, 1}, [&] { own.alltoallv(inputs, outputs).synchronize(), own.barrier(); }));
 }
 
+TEST_P(Failures, MismatchedRootsOfAScatterAndParametersOfAnAllgatherAreFound) {
+  if (size_ != 2 || (GetParam().small_rounds && !GetParam().on_device)) GTEST_SKIP() << "each takes a timeout";
+  const std::vector data{machine().buffer(Values(100)), machine().buffer(Values(100))};
+  const Buffer output = machine().buffer(Values(100));
+  EXPECT_TRUE(throws<GroupError>([&] { short_timeout_group().scatter(data, output, rank_).synchronize(); }));
+  Reducer reducer(short_timeout_group(), {{"a", {100}}, {"b", {100}}}, {.sharded = true});
+  std::vector<Buffer> one = data;
+  one[self_].count = 0;
+  EXPECT_TRUE(throws<GroupError>([&] { reducer.allgather_shards(one).synchronize(); }));
+}
+
 TEST_P(Failures, SendRecvNamesOnlyThePeerThatIsAbsent) {
   if (size_ != 3) GTEST_SKIP() << "needs 3 ranks";
   const ProcessGroup own = new_group(10min);
@@ -95,7 +108,8 @@ TEST_P(Failures, SendRecvNamesOnlyThePeerThatIsAbsent) {
   rank_ == 0 ? receive_both() : own.send(data[0], 0).synchronize();
   own.barrier();
   if (rank_ == 0) {
-    EXPECT_TRUE(blames({2}, receive_both, {"send_recv from rank 1, from rank 2", "has left the group"}));
+    EXPECT_TRUE(
+        blames({2}, receive_both, {"send_recv of 10 f32 from rank 1 and 10 f32 from rank 2", "has left the group"}));
   } else if (rank_ == 1) {
     EXPECT_TRUE(throws<GroupError>([&] { own.send(data[0], 0), own.recv(data[1], 0).synchronize(); }));
   }

@@ -245,6 +245,8 @@ TEST_F(Nccl, ACollectiveOnAWindowMustUseTheSamePartOfItOnAllRanks) {
       machine.write(arena, Values(64, rank));
       group.allgather(part(arena, static_cast<std::size_t>(rank), 1), part(arena, 0, kRanks)).wait();
       EXPECT_EQ(machine.read(part(arena, 0, kRanks)), (Values{0, 1, 2}));
+      group.reduce(part(arena, 2, 1), 0).wait();
+      EXPECT_EQ(machine.read(part(arena, 2, 1)), Values{rank == 0 ? 6.0 : 2.0});
       const Buffer mismatched = outside ? machine.buffer(Values(8)) : part(arena, 8, 8);
       EXPECT_TRUE(blames({2}, [&] { group.allreduce(rank == 2 ? mismatched : part(arena, 0, 8)).synchronize(); },
                          {"at byte 0 of a Reducer's arena"}));

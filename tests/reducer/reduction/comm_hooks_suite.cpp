@@ -21,16 +21,16 @@ class CommHooks : public OnEveryRank {
 
 TEST_P(CommHooks, ComputeAndCollectivesRunInOrder) {
   const Buffer largest = machine().buffer(Values(300));
-  const CommHook hook{"the sum of the maxima", [&](const GradBucket& bucket, const ProcessGroup& ranks) {
+  const CommHook hook{"ten times the sum of the maxima", [&](const GradBucket& bucket, const ProcessGroup& ranks) {
                         machine().copy(largest, bucket.gradients[0], bucket.stream);
                         ranks.allreduce(largest, {.op = ReduceOp::max}).wait();
                         machine().copy(bucket.gradients[0], largest);
-                        ranks.allreduce(bucket.gradients);
+                        ranks.allreduce(bucket.gradients, {.scale = 10});
                       }};
   Backward backward(group(), machine(), parameters_of({300, 300}),
                     {.storage = Storage::staged, .first_bucket_bytes = 1, .comm_hook = hook});
   const Step step = backward.pass(rank_ + 1);
-  for (const ParameterId id : {0U, 1U}) EXPECT_TRUE(backward.holds(step, id, size_ * size_));
+  for (const ParameterId id : {0U, 1U}) EXPECT_TRUE(backward.holds(step, id, 10 * size_ * size_));
 }
 
 // The second bucket cannot end until the first has been taken, so this hangs if any of these calls waits too long.
@@ -62,17 +62,18 @@ TEST_P(CommHooks, OneThatThrowsFailsTheGroup) {
                      {"step 0 failed in the hook of bucket 0", "\"test\" threw", "must not call its Reducer"}));
 }
 
-TEST_P(CommHooks, OneThatHangsIsNamedByTheOtherRanks) {
+TEST_P(CommHooks, OneThatHangsFailsTheGroup) {
   if (size_ != 2) GTEST_SKIP() << "one world size is enough";
   const ProcessGroup own = short_timeout_group();
   std::promise<void> release;
-  const auto hook = averaging_after([&, gate = release.get_future().share()](std::size_t /*index*/) {
-    if (rank_ == 1) gate.wait();
+  const auto hook = averaging_after([hangs = rank_ == 1, gate = release.get_future().share()](std::size_t /*index*/) {
+    if (hangs) gate.wait();
   });
   Backward backward(own, machine(), parameters_of({5}), {.comm_hook = hook});
   auto stepping = std::async(std::launch::async,
                              [&] { return blames<TimeoutError>({1}, [&] { backward.pass(1).synchronize(); }); });
-  if (rank_ == 0) stepping.wait();
+  // On NCCL the hook holds up its caller.
+  if (rank_ == 0 || !GetParam().nccl) stepping.wait();
   world::barrier();
   release.set_value();
   EXPECT_TRUE(stepping.get());

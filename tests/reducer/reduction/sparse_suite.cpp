@@ -27,8 +27,12 @@ TEST_P(Sparse, OnlyTheRowsAreSentAndNeverMoreThanADenseAllreduceWould) {
   }
 }
 
-TEST_P(Sparse, BadRowsAreRejectedAndLoseNothing) {
+TEST_P(Sparse, ZeroedRowsAreDroppedAndBadOnesAreRejectedWithoutLoss) {
   Backward backward(group(), machine(), {{.name = "table", .shape = {10, 2}, .sparse_rows = 3}, {"dense", {2}}});
+  backward->begin({.sync = false});
+  backward.produce_rows(0, {5}, {9, 9});
+  backward->finish();
+  backward->zero_gradients();
   backward->begin();
   backward.produce_rows(0, {7, 7}, {1, 2, 3, 4});
   EXPECT_TRUE(throws<UsageError>([&] { backward.produce_rows(0, {1, 2}, Values(4)); }, {"`sparse_rows` is 3"}));

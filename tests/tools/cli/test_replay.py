@@ -71,6 +71,8 @@ class BeyondTheAllreduce(CommandTest):
         self.assertIn(b'"shape":[122,4]', (self.folder / "step-1.rank-0.safetensors").read_bytes())
         self.assertEqual(self.replay(*recorded.iterdir())["sparse_bytes"], 63 * (8 + 4 * 2))
         self.assertIn("backward", gradsync("inspect", trace).stdout)
+        too_many = self.trace(passes, version=2, parameters=[table | {"sparse_rows": 62}])
+        self.assert_rejected(gradsync("replay", too_many), "trace.jsonl:3", "63 rows")
 
 
 class Output(CommandTest):

@@ -5,6 +5,7 @@ import json
 import tempfile
 import time
 import unittest
+import weakref
 from pathlib import Path
 
 import gradsync
@@ -160,6 +161,8 @@ class Package(unittest.TestCase):
         parameters = [Parameter("table", (1000, 2), sparse_rows=4), Parameter("w", (300,))]
         with Reducer(self.group, parameters, wire_dtype="i8", op="sum", record_timings=True) as reducer:
             reducer.begin()
+            with self.assertRaisesRegex(UsageError, r"has the shape \(2,\)"):
+                reducer.mark_ready(0, rows=(np.arange(3), np.ones((2, 3), np.float32)))
             reducer.mark_ready(0, rows=(np.full(2 * self.rank, 7), np.ones((2 * self.rank, 2), np.float32)))
             np.from_dlpack(reducer.gradient(1))[:] = 127
             reducer.mark_ready(1)
@@ -175,7 +178,8 @@ class Package(unittest.TestCase):
         def largest(bucket, group):
             shapes.append(np.from_dlpack(bucket.gradients[0]).shape)
             group.allreduce(bucket.buffers, "max")
-            return 1 / (self.rank + 2 - len(shapes))
+            if self.rank == 0 and len(shapes) == 2:
+                return 1 / 0 if storage == "views" else bucket.buffers[0]
 
         for storage in ("views", "inplace"):
             shapes, mine = [], np.zeros((2, 5), np.float32)
@@ -187,12 +191,21 @@ class Package(unittest.TestCase):
                 reducer.mark_ready(0)
                 self.assert_all(reducer.finish().gradient(0), self.size)
                 self.assertEqual(shapes, [(2, 5)])
-                with self.assertRaisesRegex(gradsync.GroupError, r"rank 0.*ZeroDivisionError.*test_package.py:\d+"):
+                cause = r"ZeroDivisionError.*test_package.py:\d+" if storage == "views" else "returned a ndarray"
+                with self.assertRaisesRegex(gradsync.GroupError, "rank 0.*" + cause):
                     reducer.begin()
                     reducer.mark_ready(0)
                     reducer.finish()
                     group.barrier()
                 reducer.close()
+
+    def test_a_reducer_whose_hook_refers_to_it_can_be_collected(self):
+        holder = []
+        holder.append(Reducer(self.group, [], comm_hook=gradsync.CommHook("cycle", holder.count)))
+        reference = weakref.ref(holder[0])
+        del holder
+        gc.collect()
+        self.assertIsNone(reference())
 
     def test_a_split_an_allocation_a_log_and_a_flight_record(self):
         lines = []

@@ -104,8 +104,13 @@ void run_inspect(const TuningOptions& options, const Trace& trace) {
   const Forecast shown =
       cluster.forecast(cluster.rank_counts({std::max(2, static_cast<int>(findings.recorded_ranks))})[0]);
   const Prediction& prediction = shown.prediction;
-  const std::vector<std::string> advice = advise(trace, findings, prediction.plan, prediction.ranks[0]);
+  std::vector<std::string> advice = advise(trace, findings, prediction.plan, prediction.ranks[0]);
   const std::vector<WireVerdict> wires = judge_wires(trace, cluster, shown.ranks);
+  if (const auto best = std::ranges::max_element(wires, {}, &WireVerdict::saving);
+      best->objection.empty() && !options.wire_dtype) {
+    advice.push_back(fmt::format("Sending holds the step up. The wire type {} would save {:.0f}% of it.", best->wire,
+                                 100 * best->saving));
+  }
   findings.forward_us *= options.time_scale;
   findings.backward_us *= options.time_scale;
   if (report.wanted()) report.write(predicted_page(title_of(trace, options.traces), trace, cluster, shown, advice));

@@ -14,17 +14,18 @@
 namespace gradsync::cli {
 namespace {
 
-/// Prints a line for each wire type and objection, with the numbers of ranks at which that holds.
-void print_objections_to_wires(const Trace& trace, const Cluster& cluster, const std::vector<int>& rank_counts) {
+/// Prints a line for each wire type and verdict, with the numbers of ranks at which that holds.
+void print_wire_verdicts(const Trace& trace, const Cluster& cluster, const std::vector<int>& rank_counts) {
   std::map<std::pair<std::string, std::string>, std::vector<int>> ranks_by_objection;
   for (const int ranks : rank_counts) {
     for (const auto& [wire, saving, objection] : judge_wires(trace, cluster, ranks)) {
-      if (!objection.empty()) ranks_by_objection[{wire, objection}].push_back(ranks);
+      ranks_by_objection[{wire, objection}].push_back(ranks);
     }
   }
   for (const auto& [verdict, ranks] : ranks_by_objection) {
-    fmt::print("The wire type {} would not pay at {} ranks: {}.\n", verdict.first, fmt::join(ranks, ", "),
-               verdict.second);
+    const auto& [wire, objection] = verdict;
+    fmt::print("The wire type {} would {}pay at {} ranks{}.\n", wire, objection.empty() ? "" : "not ",
+               fmt::join(ranks, ", "), objection.empty() ? "" : ": " + objection);
   }
 }
 
@@ -85,7 +86,7 @@ void run_predict(const TuningOptions& options, const Trace& trace) {
                gather(fmt::format("{:.2f}", prediction.gather_us / 1e3)), 100 * prediction.efficiency);
   }
   fmt::print("\nA step is backward and the communication that it leaves exposed. Efficiency counts forward too.\n");
-  print_objections_to_wires(trace, cluster, rank_counts);
+  print_wire_verdicts(trace, cluster, rank_counts);
   flush_report();
 }
 

@@ -1,6 +1,9 @@
 #include "tools/cli/replay/schedule.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <map>
 
 #include "tools/cli/common/exit_status.hpp"
 
@@ -32,6 +35,22 @@ Schedule::Schedule(const Trace& trace, int ranks) : ranks_(ranks) {
   if (reductions_ == 0) {
     throw BadInput(fmt::format("{}: the trace has no synchronised pass for these ranks, so there is nothing to reduce",
                                trace.passes.empty() ? "after the header" : trace.passes.back().origin));
+  }
+  if (std::ranges::none_of(trace.parameters, &Parameter::sparse_rows)) return;
+  for (int rank = 0; rank < std::min(ranks, recorded_ranks_); ++rank) check_sparse_rows(trace.parameters, rank);
+}
+
+void Schedule::check_sparse_rows(const std::vector<Parameter>& parameters, int rank) const {
+  std::map<ParameterId, std::size_t> given;
+  for (const ScheduledPass& scheduled : passes_of_steps(0, steps_.size(), rank)) {
+    for (const TraceFiring& firing : scheduled.pass->ready) {
+      const Parameter& parameter = parameters[firing.parameter];
+      if (firing.row_count == 0 || (given[firing.parameter] += firing.row_count) <= parameter.sparse_rows) continue;
+      throw BadInput(
+          fmt::format(R"({}: {:?} has {} rows since the last synchronised pass, but its "sparse_rows" is {})",
+                      scheduled.pass->origin, parameter.name, given[firing.parameter], parameter.sparse_rows));
+    }
+    if (scheduled.pass->sync) given.clear();
   }
 }
 

@@ -35,6 +35,7 @@ class Schedule {
   using Ends = std::vector<std::size_t>;
 
   [[nodiscard]] const TracePass* find(std::span<const TracePass> lines, int rank) const;
+  void check_sparse_rows(const std::vector<Parameter>& parameters, int rank) const;
   void check_ranks_agree_on_sync(std::span<const TracePass> lines) const;
   [[nodiscard]] const Ends& ends_of(int rank) const { return *ends_[static_cast<std::size_t>(rank % recorded_ranks_)]; }
   /// The rank's passes in the steps [first, last). The indices keep counting through later cycles.

@@ -68,7 +68,8 @@ Buffer read_capsule(PyObject* capsule, bool any_dtype) {
   for (std::int32_t axis = tensor.ndim; axis-- > 0; count *= tensor.shape[axis]) {
     contiguous = contiguous && (tensor.strides == nullptr || tensor.shape[axis] == 1 || tensor.strides[axis] == count);
   }
-  if (!contiguous && count > 0) throw UsageError("the tensor is not contiguous");
+  if (!contiguous && count > 0)
+    throw UsageError("the tensor is not contiguous; pass a contiguous copy, or a flat view of its memory");
 
   Buffer buffer{count == 0 ? nullptr : static_cast<std::byte*>(tensor.data) + tensor.offset_bytes,
                 static_cast<std::size_t>(count), DType::u8, device_of(tensor)};

@@ -1,6 +1,7 @@
 """Passes tensors to and from the library by DLPack, and converts the names of enumerations to their values."""
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol, get_args
 
@@ -12,6 +13,14 @@ ReduceOp = Literal["sum", "mean", "min", "max"]
 
 _HOST, _CUDA = 1, 2  # DLPack's device types
 _DEFAULT_STREAM = 1  # DLPack's number for CUDA's default stream
+
+
+class _Implied(threading.local):
+    stream: int | None = None
+
+
+# The stream that calls on this thread use unless they name one. It is set while a communication hook runs.
+implied = _Implied()
 
 
 class Tensor(Protocol):
@@ -40,7 +49,7 @@ def capsule_of(tensor: Tensor, stream: int | None) -> object:
     if not hasattr(tensor, "__dlpack__"):
         raise UsageError(f"a {type(tensor).__name__} is not a tensor: it has no __dlpack__")
     on_cuda = tensor.__dlpack_device__()[0] == _CUDA
-    return tensor.__dlpack__(stream=(stream or _DEFAULT_STREAM) if on_cuda else None)
+    return tensor.__dlpack__(stream=(stream or implied.stream or _DEFAULT_STREAM) if on_cuda else None)
 
 
 def capsules_of(tensors: Tensors, stream: int | None) -> list[object]:

@@ -1,4 +1,5 @@
 import os
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -126,7 +127,7 @@ class Reducer(_lifetime.Resource):
         record_timings: bool = False,
         step_agreement: bool = False,
         sharded: bool = False,
-        wire_dtype: DType | None = None,
+        wire_dtype: DType | Literal["int8"] | None = None,
         compute_norm: bool = False,
         trace_folder: str | os.PathLike[str] = "",
         plan_file: str | os.PathLike[str] = "",
@@ -148,7 +149,9 @@ class Reducer(_lifetime.Resource):
         ]
         # The rows of this pass, which a GPU may not have copied yet.
         self._given_rows: list[object] = []
-        hook_caller = None if comm_hook is None else HookCaller(CommHook(*comm_hook), self._parameters)
+        if comm_hook is not None and not (isinstance(comm_hook, CommHook) and callable(comm_hook.reduce)):
+            raise UsageError("comm_hook must be gradsync.CommHook(name, function)")
+        self._hook_caller = hook_caller = None if comm_hook is None else HookCaller(comm_hook, self._parameters)
         options = SimpleNamespace(
             storage=enum_value(storage, Storage),
             find_unused_parameters=find_unused_parameters,
@@ -163,14 +166,14 @@ class Reducer(_lifetime.Resource):
             record_timings=record_timings,
             step_agreement=step_agreement,
             sharded=sharded,
-            wire_dtype=None if wire_dtype is None else enum_value(wire_dtype, DType),
+            wire_dtype=None if wire_dtype is None else enum_value("i8" if wire_dtype == "int8" else wire_dtype, DType),
             compute_norm=compute_norm,
             trace_folder=os.fspath(trace_folder),
             plan_file=os.fspath(plan_file),
             shard_rule=enum_value(shard_rule, ShardRule),
             bucket_results=bucket_results,
-            comm_hook_name="" if comm_hook is None else comm_hook[0],
-            comm_hook=hook_caller,
+            comm_hook_name="" if comm_hook is None else comm_hook.name,
+            comm_hook=None if hook_caller is None else weakref.proxy(hook_caller),
         )
         super().__init__(_core.reducer(group._handle, declared, options))
         self._arena = None if storage == "inplace" else _core.arena(self._handle)
@@ -215,6 +218,7 @@ class Reducer(_lifetime.Resource):
         if rows is not None:
             if gradient is not None:
                 raise UsageError("mark_ready: give `gradient` or `rows`, and not both")
+            self._check_row_shape(id, rows[1])
             indices, values = capsules_of(rows, self._stream_or_default(stream))
             _core.mark_rows_ready(self._handle, id, indices, values, stream)
             self._given_rows += [indices, values]
@@ -281,6 +285,14 @@ class Reducer(_lifetime.Resource):
     def plan(self) -> list[list[int]]:
         """The ids in each bucket, in launch order."""
         return _core.plan(self._handle)
+
+    def _check_row_shape(self, id: int, values: Tensor) -> None:
+        """The library sees only counts, which transposed values would get right."""
+        given = tuple(getattr(values, "shape", ()))
+        if len(given) > 1 and 0 <= id < len(self._parameters) and (parameter := self._parameters[id]).sparse_rows:
+            row = tuple(parameter.shape[1:])
+            if given[len(given) - len(row) :] != row:
+                raise UsageError(f"mark_ready: a row of {parameter.name!r} has the shape {row}, but values has {given}")
 
     def _stream_or_default(self, stream: int | None) -> int | None:
         return self._pass_stream if stream is None else stream

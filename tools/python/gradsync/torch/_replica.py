@@ -45,7 +45,10 @@ class Replica:
             weight = f"{name}.weight".lstrip(".")
             is_embedding = isinstance(submodule, torch.nn.Embedding | torch.nn.EmbeddingBag)
             if is_embedding and submodule.sparse and weight in named and submodule.weight.requires_grad:
-                raise UsageError(f"{weight!r} has sparse gradients, which gradsync does not take; set sparse=False")
+                raise UsageError(
+                    f"{weight!r} has sparse gradients, which the wrapper does not take; set sparse=False, "
+                    "or use gradsync.Reducer with sparse_rows"
+                )
         first: tuple[str, torch.device] | None = None
         for name, tensor in named.items():
             _check_tensor(name, tensor)

@@ -89,7 +89,7 @@ class Slot:
     def try_alias(self, gradient: torch.Tensor, incoming: torch.Tensor | None = None) -> bool:
         """Makes `gradient` an alias if that is safe, and returns whether it is one. `incoming` is the node's input."""
         if gradient.layout != torch.strided:
-            raise UsageError(f"{self.name!r} has a sparse gradient, which gradsync does not take")
+            raise UsageError(f"{self.name!r} has a sparse gradient, which the wrapper does not take")
         if gradient.requires_grad:
             raise UsageError(f"the gradient of {self.name!r} has a graph; use torch.autograd.grad with create_graph")
         if not self._may_alias() or type(gradient) is not torch.Tensor:
