@@ -65,6 +65,7 @@ if has_mpi
   if has_rpc
     executable('call_peer', 'peers/call_peer.cpp', dependencies: gradsync_dep, build_by_default: false)
   endif
+  executable('hook_peer', 'peers/hook_peer.cpp', dependencies: gradsync_dep, build_by_default: false)
   peers = [
     executable('mpi_peer', 'peers/mpi_peer.cpp', dependencies: mpi, build_by_default: false),
     executable('thread_peer', 'peers/thread_peer.cpp', dependencies: threads, build_by_default: false),

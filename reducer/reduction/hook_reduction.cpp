@@ -109,7 +109,8 @@ Ticket HookReduction::launch(const BucketLaunch& bucket) {
   };
   if (hooked->given.parameters.empty()) return submit({}, true);
 
-  submit(preparation(bucket), true);
+  const bool prepares = !waits_block_ || !bucket.copies.loads.empty() || bucket.weights != nullptr;
+  if (prepares) submit(preparation(bucket), true);
   op::Compute ending{hooked->given.gradients[0].dtype, {.stores = bucket.copies.stores}};
   if (waits_block_) {
     ending.run = [caller = caller_, hooked, label](LocalWork& work) {
@@ -121,7 +122,7 @@ Ticket HookReduction::launch(const BucketLaunch& bucket) {
     caller_->call(hooked->given, backend_.local_work().stream(), label);
     user_collectives_ += backend_.collectives() - before;
   }
-  return submit(std::move(ending), false);
+  return submit(std::move(ending), !prepares);
 }
 
 std::size_t HookReduction::wire_bytes(std::size_t index) const {

@@ -6,7 +6,7 @@ import re
 import tempfile
 from functools import partial
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 
 from harness import PEERS, TRACES, Command, Harness, Report, mpirun, output_of, run
 
@@ -102,12 +102,16 @@ def comm_hook(h: Harness) -> None:
     """a step through a communication hook that only averages, against the built-in one, at 1 Gbit/s and on one host"""
 
     def on_one_host_ms(trace: Path, *options: str) -> float:
-        return float(run(h.replay(trace, "--compute", "none", "--steps", "25", *options))["step_ms"])
+        return float(run(h.replay(trace, "--compute", "none", "--steps", "51", *options))["step_ms"])
 
     for place, measure in (("1gbit", partial(step_ms, h)), ("one host", on_one_host_ms)):
         for trace in (TRACES / "densenet121.jsonl", TRACES / "resnet50.jsonl"):
             ratio, times = h.ratio(partial(measure, trace, "--comm-hook"), partial(measure, trace))
             h.show(f"{place} {trace.stem}", f"{ratio:5.3f}x the built-in step: {times}", "at most 1.05x", ratio <= 1.05)
+    for trace in (TRACES / "densenet121.jsonl", TRACES / "resnet50.jsonl"):
+        reports = [run(mpirun(2, h.programs / "hook_peer", trace)) for _ in range(h.pairs)]
+        ratio = median(report["hook_ms"] / report["built_in_ms"] for report in reports)
+        h.show(f"one host {trace.stem}", f"{ratio:5.3f}x the built-in step, taking turns within one process")
 
 
 def accuracy(h: Harness) -> None:
