@@ -87,7 +87,8 @@ class Output(CommandTest):
         self.assertRegex(
             result.stdout, r"bucket +size +ready +launched +started +done +bandwidth\n +0 +3.9 KiB .*\n +1 "
         )
-        self.assertRegex(result.stdout, r"step +[\d.]+ ms.*\nexposed +[\d.]+ ms.*\nRIGHT: 0 wrong of 4,000 elements")
+        times = "".join(rf"{name} +[\d.]+ ms.*\n" for name in ("step", "exposed", "iteration"))
+        self.assertRegex(result.stdout, times + "RIGHT: 0 wrong of 4,000 elements")
 
     def test_a_terminal_gets_a_progress_line(self):
         reader, writer = pty.openpty()

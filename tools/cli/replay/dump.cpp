@@ -11,15 +11,15 @@
 namespace gradsync::cli {
 namespace {
 
-struct Tensor {
+struct DumpedTensor {
   std::string name;
   std::vector<std::int64_t> shape;
   Gradient elements;
 };
 
 /// A sparse result becomes two tensors, named like the attributes of PyTorch's.
-std::vector<Tensor> tensors_of(const std::vector<Parameter>& parameters, const Step& step) {
-  std::vector<Tensor> tensors;
+std::vector<DumpedTensor> tensors_of(const std::vector<Parameter>& parameters, const Step& step) {
+  std::vector<DumpedTensor> tensors;
   for (ParameterId id = 0; id < parameters.size(); ++id) {
     const Parameter& parameter = parameters[id];
     if (!step.used(id)) continue;
@@ -40,10 +40,10 @@ std::vector<Tensor> tensors_of(const std::vector<Parameter>& parameters, const S
 
 void dump(const std::filesystem::path& path, const std::vector<Parameter>& parameters, const Step& step,
           const Memory& memory) {
-  std::vector<Tensor> tensors = tensors_of(parameters, step);
+  std::vector<DumpedTensor> tensors = tensors_of(parameters, step);
   // The format allows no padding between tensors. Wider types first keeps each one aligned for readers that map it.
   std::ranges::stable_sort(tensors, std::greater(),
-                           [](const Tensor& tensor) { return size_of(tensor.elements.dtype); });
+                           [](const DumpedTensor& tensor) { return size_of(tensor.elements.dtype); });
 
   auto index = nlohmann::json::object();
   std::size_t offset = 0;
@@ -63,7 +63,7 @@ void dump(const std::filesystem::path& path, const std::vector<Parameter>& param
   static_assert(std::endian::native == std::endian::little);
   const std::uint64_t header_bytes = header.size();
   file.write(reinterpret_cast<const char*>(&header_bytes), sizeof(header_bytes)) << header;
-  for (const Tensor& tensor : tensors) {
+  for (const DumpedTensor& tensor : tensors) {
     memory.for_each_chunk(tensor.elements, Memory::Access::read, [&](const HostChunk& chunk) {
       file.write(reinterpret_cast<const char*>(chunk.data),
                  static_cast<std::streamsize>(chunk.count * size_of(chunk.dtype)));
