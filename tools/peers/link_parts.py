@@ -24,7 +24,7 @@ def step_ms(h: Harness, trace: Path, *options: str) -> float:
 
 
 def ddp_ms(h: Harness, trace: Path, *options: str) -> float:
-    peer = [h.python, PEERS / "ddp_peer.py", trace, "--launched", "10.0.0.1", "--steps", "3", *options]
+    peer: Command = [h.python, PEERS / "ddp_peer.py", trace, "--launched", "10.0.0.1", "--steps", "3", *options]
     return float(run([*LINK, "env", "GLOO_SOCKET_IFNAME=wire", *peer])["sync_ms"])
 
 
