@@ -5,12 +5,15 @@ highway = declare_dependency(dependencies: dependency('libhwy', include_type: 's
   compile_args: '-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL)')
 comm_deps = [dependency('spdlog', include_type: 'system'), highway, ucx.partial_dependency(compile_args: true, includes: true)]
 cpp.has_header('asio.hpp', required: true)
-# Highway includes these files once for each instruction set, so they cannot be part of a unity build. As a subproject's
-# they would take the parent's build type, and be many times slower in a debug build.
-host_kernels = static_library('gradsync_host_kernels', 'device/host/recode.cpp', 'device/host/reduce.cpp',
-  include_directories: [root_include, public_include], dependencies: [fmt, comm_deps],
-  gnu_symbol_visibility: 'inlineshidden', pic: true,
-  override_options: ['unity=off'] + (meson.is_subproject() ? ['optimization=3'] : per_element))
+# Highway includes such a file once for each instruction set, so it cannot be compiled together with another. As a
+# subproject's it would take the parent's build type, and be many times slower in a debug build.
+host_kernels = []
+foreach name : ['recode', 'reduce']
+  host_kernels += static_library('gradsync_host_' + name, 'device/host' / name + '.cpp',
+    include_directories: [root_include, public_include], dependencies: [fmt, comm_deps],
+    gnu_symbol_visibility: 'inlineshidden', pic: true,
+    override_options: ['unity=off'] + (meson.is_subproject() ? ['optimization=3'] : per_element))
+endforeach
 
 # This is a target of its own because the command links it too, for the benchmark's own NCCL calls.
 nccl_loader = []

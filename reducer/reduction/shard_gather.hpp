@@ -43,8 +43,7 @@ class ShardGather {
     std::size_t part_bytes = 0;
     for (ParameterId end = 1; end <= table_.size(); ++end) {
       part_bytes += sent_bytes(end - 1);
-      // A part also ends before a parameter that fills one by itself, so that the layers ahead of that need not wait
-      // for it.
+      // A part also ends before a parameter that fills one by itself, so that earlier layers need not wait for that.
       if (end < table_.size() && part_bytes < limit_bytes && sent_bytes(end) < limit_bytes) continue;
       works.resize(end, gather(works.size(), end));
       part_bytes = 0;
@@ -54,11 +53,12 @@ class ShardGather {
 
  private:
   [[nodiscard]] std::size_t sent_bytes(ParameterId id) const {
-    return shards_ == nullptr || table_.is_sparse(id) ? 0 : size_bytes(parameters_[id]);
+    return table_.is_sparse(id) ? 0 : size_bytes(parameters_[id]);
   }
 
   /// Gathers the parameters [first, end), type by type.
   Work gather(ParameterId first, ParameterId end) {
+    if (shards_ == nullptr) return {};
     std::map<DType, std::vector<ParameterId>> by_type;
     for (ParameterId id = first; id < end; ++id) {
       if (sent_bytes(id) > 0) by_type[parameters_[id].dtype].push_back(id);

@@ -8,7 +8,7 @@ class Exchanges : public OnEveryRank {
  protected:
   /// What `from` has for `to`. Some lengths are 0, and some take several rounds.
   static Values message(int from, int to) {
-    const auto seed = static_cast<std::uint64_t>((7 * from) + to);
+    const auto seed = static_cast<std::uint64_t>((7L * from) + to);
     return random_values(seed, std::array<std::size_t, 5>{1024, 0, 2500, 3, 70}.at((seed + 2) % 5), DType::f32);
   }
 

@@ -238,8 +238,8 @@ class Trial {
     for (const Given& given : given_[id]) terms.push_back(given.total);
     const bool weighted = options_.step_agreement;
     const bool in_order =
-        sparse || ((options_.deterministic || always_exact_) && !(weighted && options_.comm_hook.reduce));
-    if (in_order && wire == dtype && !(weighted && options_.op == ReduceOp::sum)) {
+        sparse || ((options_.deterministic || always_exact_) && (!weighted || !options_.comm_hook.reduce));
+    if (in_order && wire == dtype && (!weighted || options_.op == ReduceOp::mean)) {
       EXPECT_TRUE(same(
           got, weighted ? weighted_reference(terms, weights_, dtype) : reference(terms, dtype, {.op = options_.op})))
           << id;

@@ -45,7 +45,9 @@ void Schedule::check_sparse_rows(const std::vector<Parameter>& parameters, int r
   for (const ScheduledPass& scheduled : passes_of_steps(0, steps_.size(), rank)) {
     for (const TraceFiring& firing : scheduled.pass->ready) {
       const Parameter& parameter = parameters[firing.parameter];
-      if (firing.row_count == 0 || (given[firing.parameter] += firing.row_count) <= parameter.sparse_rows) continue;
+      if (firing.row_count == 0) continue;
+      given[firing.parameter] += firing.row_count;
+      if (given[firing.parameter] <= parameter.sparse_rows) continue;
       throw BadInput(
           fmt::format(R"({}: {:?} has {} rows since the last synchronised pass, but its "sparse_rows" is {})",
                       scheduled.pass->origin, parameter.name, given[firing.parameter], parameter.sparse_rows));

@@ -226,11 +226,10 @@ class Callback {
   explicit Callback(PyObject* function);
 
   template <class... Arguments>
-  std::optional<std::string> operator()(Arguments... arguments) const {
+  std::optional<std::string> operator()(const Arguments&... arguments) const {
     const GilAcquire gil;
     try {
-      const Ref result =
-          checked(PyObject_CallFunctionObjArgs(function_.get(), to_python(std::move(arguments)).get()..., nullptr));
+      const Ref result = checked(PyObject_CallFunctionObjArgs(function_.get(), to_python(arguments).get()..., nullptr));
       return PyUnicode_Check(result.get()) != 0 ? std::optional(Convert<std::string>::from(result.get()))
                                                 : std::nullopt;
     } catch (const ErrorAlreadySet&) {
