@@ -132,7 +132,8 @@ def main() -> None:
         if args.checkpoint and (args.checkpoint / "model.npz").exists():
             trainer.resume(args.checkpoint)
         losses = [trainer.step() for _ in range(trainer.steps, args.steps)]
-        if args.checkpoint:
+        # Without a new step, saving would overwrite the files that other ranks are still resuming from.
+        if args.checkpoint and losses:
             trainer.save(args.checkpoint)
         trainer.await_weights()
         assert group.compare_replicas(trainer.weights) is None

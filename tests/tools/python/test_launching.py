@@ -26,16 +26,22 @@ class Launching(ProgramTest):
         self.assert_prints(run([sys.executable], EXAMPLES / "train_numpy.py"), "y = 3.000 x -1.000")
 
     def test_muon_with_owners_changes_no_bit_and_resumes_on_other_ranks(self):
-        def train(ranks, *options):
+        def launch(ranks, *options):
             command = ["mpirun", "-n", str(ranks), sys.executable, EXAMPLES / "train_muon.py", *map(str, options)]
-            output = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=200, check=True).stdout
-            return re.search(r"loss ([\d.]+), weights (\w+)", output).groups()
+            return subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=200, check=True).stdout
+
+        def train(ranks, *options):
+            return re.search(r"loss ([\d.]+), weights (\w+)", launch(ranks, *options)).groups()
 
         for rule in ("whole_parameters", "elements"):
             with tempfile.TemporaryDirectory() as folder:
                 options = ["--rule", rule, "--steps"]
                 whole = train(3, *options, 12, "--unsharded")
                 train(3, *options, 10, "--checkpoint", folder)
+                saved = {file: file.read_bytes() for file in Path(folder).iterdir()}
+                launch(2, *options, 10, "--checkpoint", folder)
+                rewritten = [file.name for file, contents in saved.items() if file.read_bytes() != contents]
+                self.assertEqual(rewritten, [], "a job with no steps left must leave its checkpoint alone")
                 shutil.copytree(folder, f"{folder}/copy")
                 self.assertEqual(train(3, *options, 12, "--checkpoint", folder), whole)
                 resumed = train(2, *options, 12, "--checkpoint", f"{folder}/copy")
