@@ -35,6 +35,12 @@ def gpt2() -> tuple[torch.nn.Module, Loss]:
     return transformers.GPT2LMHeadModel(config), lambda model: model(tokens, labels=tokens).loss
 
 
+def tiny() -> tuple[torch.nn.Module, Loss]:
+    """2,000 parameters of at most 64 elements, so that only the cost for each parameter and module shows."""
+    x = torch.randn(4, 8)
+    return torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(1000))), lambda model: model(x).sum()
+
+
 def step_ms(model: torch.nn.Module, loss: Loss, set_to_none: bool, group: gradsync.Group) -> float:
     group.barrier()
     start = time.perf_counter()
@@ -64,7 +70,7 @@ def measure(module: torch.nn.Module, loss: Loss, steps: int, group: gradsync.Gro
 
 
 def main() -> None:
-    makers = {"resnet18": resnet18, "gpt2": gpt2}
+    makers = {"resnet18": resnet18, "gpt2": gpt2, "tiny": tiny}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=makers)
     parser.add_argument("--steps", type=int, default=25)

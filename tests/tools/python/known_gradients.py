@@ -6,8 +6,10 @@ Rank r's input X is r + 1, so the mean gradient of a weight that multiplies it i
 import unittest
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
+from gradsync.torch import _slot
 from torch import nn
 from torch_ranks import RANK, wrap
 
@@ -35,6 +37,12 @@ def wrapped(names: str = "a", **options: Any) -> tuple[Weights, nn.Module]:
 
 
 class Case(unittest.TestCase):
+    def setUp(self) -> None:
+        """The weights are tiny, but are to be averaged in place like large ones, which is the harder way."""
+        patch = mock.patch.object(_slot, "SMALL_BYTES", 0)
+        patch.start()
+        self.addCleanup(patch.stop)
+
     def assert_steps(self, net: Weights, step: Callable[[], object], expected: list[float]) -> None:
         """Checks five steps, since only the later ones overlap: with `.grad` set to None, and then zeroed."""
         for set_to_none in (True, True, True, False, False):

@@ -207,7 +207,7 @@ class Torch(unittest.TestCase):
     def model_that_can_lose_steps(self):
         model = wrap(nn.Linear(2, 1).to(DEVICE))
         # The wrapper does this only on a GPU, since only there can a step be lost after backward.
-        model._skip_flag_guard = _optimizers.SkipFlagGuard(model.skip_flag, GROUP)
+        model._attachment.skip_flag_guard = _optimizers.SkipFlagGuard(model.skip_flag, GROUP)
         self.addCleanup(model.close)
         return model
 
@@ -352,8 +352,7 @@ class Torch(unittest.TestCase):
 
     def test_an_unsupported_parameter_is_rejected_with_an_error_that_names_it(self):
         for module, words in [
-            (nn.Sequential(nn.Embedding(5, 2, sparse=True)), "'0.weight' has sparse gradients"),
-            (nn.Linear(2, 2, dtype=torch.complex64), "'weight' is torch.complex64"),
+            (nn.Linear(2, 2).to(torch.float8_e4m3fn), "'weight' is torch.float8_e4m3fn"),
             (nn.ParameterList([torch.eye(2).to_sparse()]), "'0' is torch.sparse_coo"),
             (nn.LazyLinear(2), "'weight' is not initialised"),
         ]:

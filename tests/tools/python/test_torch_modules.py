@@ -25,9 +25,9 @@ class ChangedModules(Case):
 
     def test_a_rejected_change_does_not_stop_averaging(self):
         net, model = wrapped()
-        net.b = nn.Parameter(torch.ones(1, dtype=torch.complex64))
+        net.b = nn.Parameter(torch.ones(1).to(torch.float8_e4m3fn))
         for _ in range(2):
-            with self.assertRaisesRegex(gradsync.UsageError, "'b' is torch.complex64"):
+            with self.assertRaisesRegex(gradsync.UsageError, "'b' is torch.float8_e4m3fn"):
                 model()
         del net.b
         self.assert_steps(net, lambda: model().backward(), [1.5])
@@ -53,13 +53,13 @@ class ChangedModules(Case):
             with model.no_sync():
                 train_only("a").backward()
             train_only("b").backward()
-            synchronisers.add(model._synchroniser)
+            synchronisers.add(model._attachment.synchroniser)
 
         def one_loss():
             loss = train_only("a") + train_only("b")
             net.a.requires_grad_()
             loss.backward()
-            synchronisers.add(model._synchroniser)
+            synchronisers.add(model._attachment.synchroniser)
 
         for step in (micro_batch, one_loss):
             net, synchronisers = Weights("ab"), set()

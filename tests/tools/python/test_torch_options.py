@@ -26,7 +26,7 @@ class Options(Case):
     def test_a_gradient_that_is_not_kept_is_averaged_in_place(self):
         for view, keeps in ((None, False), (True, True)):
             net, model = wrapped(gradient_as_bucket_view=view)
-            arena = torch.from_dlpack(model._synchroniser._reducer.gradient(0))
+            arena = torch.from_dlpack(model._attachment.synchroniser._reduction.memory(0))
             kept = []
             for set_to_none in (True, True, False):
                 net.zero_grad(set_to_none)
@@ -57,7 +57,7 @@ class Options(Case):
         GROUP.barrier()
         gradsync.init(torch.device("cpu"), gradsync.GroupOptions(timeout=4, log_level="off")).close()
         _, model = wrapped(process_group=None)
-        with contextlib.closing(model.process_group), contextlib.closing(model):
+        with contextlib.closing(model.group), contextlib.closing(model):
             if RANK == 0:
                 with self.assertRaisesRegex(gradsync.GroupTimeoutError, "after 4 s"):
                     model().backward()

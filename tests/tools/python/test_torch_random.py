@@ -13,9 +13,11 @@ import random
 import types
 import unittest
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from gradsync.torch import _slot
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_ranks import GROUP, OLDEST_TORCH, RANK, setUpModule, wrap  # noqa: F401
@@ -441,6 +443,8 @@ def make_program(seed):
     changes = ["to_channels_last", "convert_and_back", "unfreeze"]
     changes += ["swap_tensors"] if not OLDEST_TORCH and not program.hooks else []
     program.change = (r.randrange(STEPS), r.choice(changes)) if program.manual and r.random() < 0.6 else None
+    # Small gradients are copied and large ones aliased. A weight has 512 bytes here, and a bias 64.
+    program.small_bytes = r.choice([0, 100, 1000])
     return program
 
 
@@ -451,7 +455,8 @@ def difference(program):
         else lambda module: nn.parallel.DistributedDataParallel(module, **program.options)
     )
     theirs = Run(program, reference)
-    ours = Run(program, lambda module: wrap(module, **program.options, **program.own_options))
+    with mock.patch.object(_slot, "SMALL_BYTES", program.small_bytes):
+        ours = Run(program, lambda module: wrap(module, **program.options, **program.own_options))
     drift = ours.model.compare_replicas()
     ours.model.close()
     try:

@@ -125,6 +125,10 @@ std::vector<PyMethodDef> reducer_functions() {
                          double weight) { reducer->begin({sync, stream, step, weight}); }),
       define("mark_ready", [](ReducerHandle reducer, ParameterId id, std::optional<Gradient> gradient,
                               MaybeStream stream) { reducer->mark_ready(id, {gradient, stream}); }),
+      define("mark_all_ready",
+             [](ReducerHandle reducer, const std::vector<ParameterId>& ids, MaybeStream stream) {
+               for (const ParameterId id : ids) reducer->mark_ready(id, {.stream = stream});
+             }),
       define("mark_rows_ready",
              [](ReducerHandle reducer, ParameterId id, Buffer indices, Buffer values, MaybeStream stream) {
                reducer->mark_ready(id, {.stream = stream, .rows = SparseRows{indices, values}});

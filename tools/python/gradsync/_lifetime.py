@@ -48,14 +48,17 @@ def still_open(kind: type[Self]) -> list[Self]:
     return [resource for reference in _open.keyrefs() if isinstance(resource := reference(), kind)]
 
 
+def abort_all_if_uncaught() -> None:
+    """Tells the other ranks if an exception is ending this process."""
+    if not hasattr(sys, "ps1") and (uncaught := getattr(sys, "last_value", None)) is not None:
+        for resource in still_open(Resource)[::-1]:
+            resource._abort_with(uncaught)
+
+
 @atexit.register
 def _close_all() -> None:
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    resources = still_open(Resource)[::-1]
-    if uncaught is not None:
-        for resource in resources:
-            resource._abort_with(uncaught)
-    for resource in resources:
+    abort_all_if_uncaught()
+    for resource in still_open(Resource)[::-1]:
         resource.close()
     _core.stop_callbacks()
 

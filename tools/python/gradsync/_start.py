@@ -175,6 +175,11 @@ def init(
     return group
 
 
-def init_again(index: int | None) -> Group:
-    """Another group of all ranks, with the arguments that `init` was last given."""
-    return _init(index, options_of_init.get(index), _last_rendezvous)
+def init_again(index: int | None, options: GroupOptions | None) -> Group:
+    """Another group of all ranks, which meet as `init` was last told to."""
+    return _init(index, options, _last_rendezvous)
+
+
+def init_apart(index: int | None, options: GroupOptions | None, rank: int, size: int, store: Store) -> Group:
+    """A group that has no bearing on `init_again`."""
+    return _init(index, options, _Rendezvous(rank, size, store))

@@ -28,8 +28,8 @@ _stores_at_master: dict[tuple[str, str, int, int], "TorchStore"] = {}
 class TorchStore:
     """Makes a `Store` of one of PyTorch's, and keeps its keys apart from the program's."""
 
-    def __init__(self, store: Any) -> None:
-        self._store = _distributed().PrefixStore("gradsync", store)
+    def __init__(self, store: Any, prefix: str = "gradsync") -> None:
+        self._store = _distributed().PrefixStore(prefix, store)
 
     def set(self, key: str, value: str, /) -> None:
         self._store.set(key, value)
@@ -105,9 +105,9 @@ def _store_for(rank: int, size: int, timeout_s: float) -> TorchStore | None:
 
 def _store_of_distributed() -> TorchStore | None:
     """`torch.distributed` has no store if it runs on MPI."""
-    from .torch._internals import default_store
+    from .torch._internals import store_of
 
-    return None if _distributed().get_backend() == "mpi" else TorchStore(default_store())
+    return None if _distributed().get_backend() == "mpi" else TorchStore(store_of(_distributed().group.WORLD))
 
 
 def _store_at_master(rank: int, size: int, timeout_s: float) -> TorchStore | None:

@@ -1,36 +1,40 @@
 """Drives a Reducer from autograd's hooks.
 
 Each parameter's AccumulateGrad node has a hook, and so has each output of the module. The first hook to run in a
-backward pass calls `Reducer.begin` and queues a callback for the end of the pass. A parameter's hook loads its gradient
-into its slot and marks it ready. The callback marks the rest, calls `Reducer.finish` and writes the means to `.grad`.
+backward pass calls `Reducer.begin` and queues a callback for the end of the pass. A parameter's hook hands its gradient
+to the `LoadQueue`, which loads it into its slot and marks it ready. The callback marks the rest, calls `Reducer.finish`
+and writes the means to `.grad`.
 """
 
 import functools
 import operator
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .. import _core
 from .._errors import UsageError
-from .._group import Group
-from .._reducer import Reducer
 from ._drift import HookUpdateCheck, LocalPassCheck
 from ._forward_log import ForwardLog
 from ._internals import (
     accumulates_everywhere,
     accumulators,
     after_backward,
+    copy_each,
     graph_task_id,
+    hook_output,
+    hooks_added,
     in_backward,
     post_accumulate_hooks,
+    profiled,
     tensor_hooks,
 )
+from ._load_queue import LoadQueue
+from ._reduction import Reduction
 from ._slot import Slot
-from ._tensors import current_stream, declare
+from ._sparse_slot import SparseSlot
 from ._used_parameters import UsedParameters
 
 _shape = operator.attrgetter("shape")
@@ -51,6 +55,8 @@ class _Pass:
         self.is_extra = is_extra
         self.hook_calls: dict[int, int] = {}
         self.marked: set[int] = set()
+        # The parameters whose hooks may take the fast path.
+        self.fast: Collection[int] = ()
         self.callback = weakref.ref(callback)
 
 
@@ -65,22 +71,15 @@ class Synchroniser:
     """
 
     def __init__(
-        self,
-        group: Group,
-        named: Mapping[str, torch.Tensor],
-        log: ForwardLog,
-        skip_flag: torch.Tensor,
-        as_view: bool | None,
-        **options: Any,
+        self, reduction: Reduction, named: Mapping[str, torch.Tensor], log: ForwardLog, as_view: bool | None
     ) -> None:
         self.closed = False
+        self.outcome = reduction.outcome
         self._slots: list[Slot] = []
-        self._group = group
+        self._group = group = reduction.group
         self._log = log
-        self._overlaps: bool = options["overlap"]
-        self._reducer = Reducer(group, [declare(*item) for item in named.items()], send_unused_contents=True, **options)
-        self._skip_flag = skip_flag
-        self._own_skip_flag = torch.from_dlpack(self._reducer.skip_flag())
+        self._reduction = reduction
+        self._queue = LoadQueue(reduction)
         self._ids = {id(parameter): index for index, parameter in enumerate(named.values())}
         self._max_hook_calls = [0] * len(named)
         # The parameters whose hooks may mark them ready, so that their allreduce overlaps with backward.
@@ -90,7 +89,7 @@ class Synchroniser:
         self._last_task = -1
         # The last `backward(inputs=...)` or `autograd.grad` call that has gone through an output of the module.
         self._task_through_output = -1
-        self._used = UsedParameters(group, self._slots, options["find_unused_parameters"])
+        self._used = UsedParameters(group, self._slots, reduction.find_unused_parameters)
         self._hook_update_check = HookUpdateCheck(group)
         self._local_pass_check = LocalPassCheck(group, self._slots)
 
@@ -100,8 +99,17 @@ class Synchroniser:
         for index, (name, parameter) in enumerate(named.items()):
             hook = functools.partial(self._hook, weak_self, index)
             on_access = self._weak_callback(Synchroniser._on_access, index)
-            self._slots.append(Slot(name, parameter, self._reducer.gradient(index), as_view, hook, on_access))
+            kind = SparseSlot if index in reduction.sparse else Slot
+            self._slots.append(kind(name, parameter, reduction.memory(index), as_view, hook, on_access))
+        self._sparse_slots = [slot for slot in self._slots if isinstance(slot, SparseSlot)]
         self._parameters = list(named.values())
+        # The last list that `covers_all` has found to be covered. A steady step asks about the same one again.
+        self._covered: Iterable[torch.Tensor] | None = None
+        # The value of `hooks_added` at which no parameter had a hook of anyone else's.
+        self._unhooked_at = -1
+        # Whether the user's code is known to read or change gradients during backward.
+        self._is_watched = False
+        self._has_chosen_ways = False
         # The parameters' nodes and shapes at the last `refresh_hooks`.
         self._hooked_nodes: object = None
         self._nodes_have_changed = False
@@ -113,7 +121,10 @@ class Synchroniser:
         return id(parameter) in self._ids
 
     def covers_all(self, parameters: Iterable[torch.Tensor]) -> bool:
-        return all(map(self._ids.__contains__, map(id, parameters)))
+        if parameters is not self._covered and not all(map(self._ids.__contains__, map(id, parameters))):
+            return False
+        self._covered = parameters
+        return True
 
     def refresh_hooks(self) -> bool:
         """Hooks any node that `swap_tensors` or a conversion has replaced. Returns false if a slot no longer fits."""
@@ -140,15 +151,20 @@ class Synchroniser:
 
     def always_copy_gradients(self) -> None:
         """From now on no `.grad` is averaged in place, so the user's hooks may read and change it."""
-        for slot in self._slots:
-            slot.always_copy = True
+        if not self._is_watched:
+            self._is_watched = True
+            for slot in self._slots:
+                slot.always_copy = True
+        if self._pass is not None:
+            self._pass.fast = ()
 
     def cancel_failed_pass(self) -> None:
         """Cancels the open pass, if any. Outside backward, a pass is still open only if an exception ended it."""
         if (failed := self._pass) is None:
             return
         self._pass = None
-        self._reducer.cancel()
+        self._queue.cancel()
+        self._reduction.cancel()
         for slot in self._slots:
             slot.end_pass()
         if failed.sync:
@@ -162,11 +178,14 @@ class Synchroniser:
     def _indices(self, parameters: Iterable[torch.Tensor]) -> Iterator[int]:
         return (index for index in map(self._ids.get, map(id, parameters)) if index is not None)
 
-    def require_averaged(self, optimizer: torch.optim.Optimizer) -> None:
-        """Raises before an optimiser's step if that would apply a gradient that has not been averaged."""
+    def require_averaged(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Raises before an optimiser's step if that would apply a gradient that has not been averaged.
+
+        Returns whether the optimiser has any of these parameters.
+        """
         indices = self._indices(parameter for group in optimizer.param_groups for parameter in group["params"])
         if (first := next(indices, None)) is None:
-            return
+            return False
         local, unstepped = self._local_pass_check, self._hook_update_check.unstepped
         is_unfinished = in_backward() or self._running_pass() or self._used.unaveraged
         if is_unfinished or self._used.awaited or self._used.missing or local.mixed or unstepped:
@@ -177,6 +196,7 @@ class Synchroniser:
             self._used.awaited.difference_update(stepped)
             unstepped.difference_update(self._slots[index] for index in stepped)
         local.has_unapplied_means = False
+        return True
 
     def _require_finished(self, stepped: Iterable[int]) -> None:
         for index in stepped:
@@ -198,13 +218,38 @@ class Synchroniser:
             hook = self._weak_callback(Synchroniser._on_output)
             tensors = list(outputs)
             for node in {tensor.grad_fn for tensor in tensors} - {None}:
-                node.register_prehook(hook)
+                hook_output(node, hook)
             if self._used.find_unused_parameters:
                 self._used.returned.update(self._indices(tensors))
 
+    def abandon(self) -> None:
+        """Makes all ranks skip the step, whether or not a pass of it has raised or is still to come."""
+        running, self._pass = self._pass, None
+        if running is None or not running.sync:
+            running = _Pass(True, False, self.abandon)
+        self._log.begin_backward()
+        self._average(running, abandons=True)
+
+    def shadow(self) -> None:
+        """Takes part in the other ranks' averaged pass with zeros, and leaves this rank's `.grad` as it is."""
+        self.cancel_failed_pass()
+        self._reduction.begin(sync=True, has_data=False)
+        for slot in self._slots:
+            slot.unalias()
+            slot.load(None)
+            slot.swap_in()
+        if not self._used.find_unused_parameters:
+            self._reduction.mark_ready(range(len(self._slots))[::-1])
+        self._reduction.finish(self._sparse_slots)
+        for slot in self._slots:
+            slot.end_pass()
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [gradient for parameter in self._parameters if (gradient := parameter.grad) is not None]
+
     def close(self) -> None:
         self._remove_hooks()
-        self._reducer.close()
+        self._reduction.close()
 
     def __del__(self) -> None:
         self._remove_hooks()
@@ -236,26 +281,32 @@ class Synchroniser:
         if is_extra:
             # If only this rank makes an extra pass, this fails the group rather than join the others' next step.
             self._used.allreduce_used_map(())
-        self._reducer.begin(sync=sync, stream=current_stream(self._group.device))
+        self._reduction.begin(sync)
         callback = self._weak_callback(Synchroniser._finish)
-        self._pass = _Pass(sync, is_extra, callback)
+        self._pass = running = _Pass(sync, is_extra, callback)
         after_backward(callback)
         if not sync:
-            return self._pass
+            return running
+        self._queue.begin_pass()
         slots = self._slots if self._has_other_hooks() else ()
+        if not slots and not self._is_watched:
+            running.fast = self._overlapped
         self._hook_update_check.begin_pass(slots)
         for slot in slots:
             if len(slot.node_hooks) > 1:
                 # Another wrapper may write its mean into a shared gradient before this pass ends.
                 slot.load(slot.parameter.grad)
-        return self._pass
+        return running
 
     def _has_other_hooks(self) -> bool:
-        return (
+        if (added := hooks_added()) != self._unhooked_at and (
             any(map(post_accumulate_hooks, self._parameters))
             or any(map(tensor_hooks, self._parameters))
             or max(map(len, map(_node_hooks, self._slots)), default=0) > 1
-        )
+        ):
+            return True
+        self._unhooked_at = added
+        return False
 
     def _on_output(self, _gradients: object) -> None:
         if not accumulates_everywhere():
@@ -278,19 +329,17 @@ class Synchroniser:
         """The AccumulateGrad hook. It runs for every parameter, so it inlines the usual case of `_on_gradient`."""
         if (self := weak_self()) is None or self.closed:
             return
-        running = self._pass
+        running, slot = self._pass, self._slots[index]
         if (
             running is not None
-            and running.sync
-            and index in self._overlapped
+            and index in running.fast
             and running.callback() is not None
-            and self._slots[index].load_in_place(incoming[0])
+            and (source := slot.begin_load(incoming[0])) is not None
         ):
             self._used.locally.add(index)
             running.hook_calls[index] = 1
             running.marked.add(index)
-            device = self._group.device
-            _core.mark_ready(self._reducer._handle, index, None, None if device is None else current_stream(device))
+            self._queue.add(index, slot, source)
         else:
             self._on_gradient(index, incoming[0])
 
@@ -316,7 +365,7 @@ class Synchroniser:
         if not running.sync:
             slot.try_alias(gradient, incoming)
             if hook_calls == 1:
-                self._mark(running, index)
+                self._reduction.mark_ready([index])
             return
         if index in running.marked:
             self._group.abort(
@@ -329,8 +378,7 @@ class Synchroniser:
 
     def _mark(self, running: _Pass, index: int) -> None:
         running.marked.add(index)
-        device = self._group.device
-        self._reducer.mark_ready(index, stream=None if device is None else current_stream(device))
+        self._queue.add(index, self._slots[index], self._slots[index].view)
 
     def _finish(self) -> None:
         if (running := self._pass) is None:
@@ -341,22 +389,23 @@ class Synchroniser:
             if hook_calls > self._max_hook_calls[index]:
                 self._max_hook_calls[index] = hook_calls
                 self._overlapped.discard(index)
-                if hook_calls == 1 and self._overlaps:
+                if hook_calls == 1 and self._reduction.overlaps:
                     self._overlapped.add(index)
         if running.sync:
             try:
-                self._average(running, is_steady)
+                with profiled("gradsync:finish"):
+                    self._average(running, is_steady)
             except BaseException:
                 self.cancel_failed_pass()
                 raise
         else:
-            self._reducer.finish(stream=current_stream(self._group.device))
+            self._reduction.finish_accumulating()
         self._pass = None
         self._last_task = graph_task_id()
         if running.sync:
             self._hook_update_check.end_pass()
 
-    def _average(self, running: _Pass, is_steady: bool) -> None:
+    def _average(self, running: _Pass, is_steady: bool = False, abandons: bool = False) -> None:
         slots = self._slots
         # The Reducer rebuilds its buckets from this order, so gradients that can never overlap are marked last.
         unmarked = [] if is_steady else [index for index in running.hook_calls if index not in running.marked]
@@ -367,23 +416,33 @@ class Synchroniser:
                 slots[index].load(slots[index].parameter.grad)
         for index in (*unmarked, *unreached):
             slots[index].swap_in()
-            if index in self._used.locally or not self._used.find_unused_parameters:
+            if not abandons and (index in self._used.locally or not self._used.find_unused_parameters):
                 self._mark(running, index)
-        step = self._reducer.finish(stream=current_stream(self._group.device))
-        # The wrapper's flag outlives this Reducer. The host needs no flag, since a lost step has raised by now.
-        if self._group.device is not None:
-            self._skip_flag.copy_(self._own_skip_flag)
+        self._queue.cancel() if abandons else self._queue.flush()
+        step = self._reduction.finish(self._sparse_slots, abandons)
 
         for index in (*unmarked, *unreached):
             slots[index].swap_out()
-        unused = self._used.find_unused(step, unreached, running.is_extra)
-        for index in unused:
-            slots[index].end_pass()
-        for slot in [slot for index, slot in enumerate(slots) if index not in unused] if unused else slots:
-            slot.store_mean()
-        self._used.after_reduction(unreached, unused, running.is_extra)
+        unused = set() if step is None else self._used.find_unused(step, unreached, running.is_extra)
+        self._store_means(unused)
+        if not is_steady or not self._has_chosen_ways:
+            for slot in slots:
+                slot.choose_way()
+            self._has_chosen_ways = is_steady
+        self._used.after_reduction(() if step is None else unreached, unused, running.is_extra)
         self._local_pass_check.note_averaged(unused)
         self._log.averaged = True
+
+    def _store_means(self, unused: set[int]) -> None:
+        slots = self._slots
+        for index in unused:
+            slots[index].end_pass()
+        targets: list[torch.Tensor] = []
+        sources: list[torch.Tensor] = []
+        for slot in [slot for index, slot in enumerate(slots) if index not in unused] if unused else slots:
+            slot.store_mean(targets, sources)
+        if targets:
+            copy_each(targets, sources)
 
 
 synchronisers: weakref.WeakSet[Synchroniser] = weakref.WeakSet()

@@ -13,7 +13,7 @@ from .._errors import UsageError
 from .._group import Group
 from ._internals import graph_task_id, post_accumulate_hooks, tensor_hooks, version
 from ._slot import Slot
-from ._tensors import compare
+from ._tensors import compare, is_nonzero
 
 # A change through `.data` does not bump the version counter. So a weight is fingerprinted in this many passes after a
 # hook is added to it, and for as long as no optimiser has stepped it.
@@ -21,7 +21,7 @@ _CHECKED_PASSES = 3
 
 
 def _fingerprint(parameter: torch.Tensor) -> torch.Tensor:
-    values = parameter.detach()
+    values = torch.view_as_real(parameter.detach().resolve_conj()) if parameter.is_complex() else parameter.detach()
     return torch.stack([values.sum(dtype=torch.float64), torch.linalg.vector_norm(values, dtype=torch.float64)])
 
 
@@ -30,7 +30,7 @@ def _has_changed(parameter: torch.Tensor, fingerprint: torch.Tensor) -> bool:
 
 
 def _is_nonzero(gradient: torch.Tensor | None) -> bool:
-    return gradient is not None and bool(gradient.any())
+    return gradient is not None and bool(is_nonzero(gradient))
 
 
 def _first_different(group: Group, named: Sequence[tuple[str, torch.Tensor]]) -> str | None:
@@ -103,7 +103,7 @@ class LocalPassCheck:
         if self._task != graph_task_id():
             self._task = graph_task_id()
             gradient = slot.parameter.grad
-            earlier = gradient if gradient is None or incoming is None else gradient - incoming
+            earlier = gradient if gradient is None or incoming is None else gradient + -incoming
             others = (other.parameter.grad for other in self._slots if other is not slot)
             if not _is_nonzero(earlier) and not any(map(_is_nonzero, others)):
                 self.has_unapplied_means = False

@@ -53,6 +53,13 @@ class _SequenceRanges:
         else:
             self._ends_and_syncs.append((end, sync))
 
+    def change_open(self, sync: bool) -> bool:
+        """Returns false if no forward pass is running."""
+        if not self._ends_and_syncs or self._ends_and_syncs[-1][0] != _RUNNING:
+            return False
+        self._ends_and_syncs[-1] = _RUNNING, sync
+        return True
+
     def sync_of(self, node: Node) -> bool | None:
         """Whether the forward pass that made the node was synchronised, or None if no forward pass made it."""
         number = sequence_nr(node)
@@ -103,6 +110,13 @@ class ForwardLog:
         self._ranges[threading.get_ident()].close()
         if failed and self._expected is not None:
             self._expected, self.averaged = before
+
+    def change_running_forward(self, sync: bool) -> None:
+        """Lightning runs a whole training step inside the forward pass, and so enters `no_sync` there."""
+        ranges = self._ranges.get(threading.get_ident())
+        if ranges is not None and ranges.change_open(sync) and self._expected is not None:
+            self._expected = None
+            self.expect(sync)
 
     def knows_this_thread(self) -> bool:
         return threading.get_ident() in self._ranges

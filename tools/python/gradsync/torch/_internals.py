@@ -1,25 +1,74 @@
-"""Holds every use of PyTorch's private APIs, so that a new version of PyTorch can break only this file."""
+"""Holds every use of PyTorch's private names, so that a new version of PyTorch can break only this file.
 
+The private names by which PyTorch and its libraries call gradsync are in `_ddp_base.py` and `_backend_base.py`.
+"""
+
+import contextlib
 import inspect
 import operator
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd.graph import Node
-from torch.utils._pytree import tree_flatten, tree_map_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+
+def _private(path: str, owner: object = torch, owner_name: str = "torch") -> Any:
+    """Looks a name up as this module is imported, so that a missing one cannot fail in the middle of a job."""
+    try:
+        return operator.attrgetter(path)(owner)
+    except AttributeError:
+        raise ImportError(
+            f"gradsync.torch needs {owner_name}.{path}, which PyTorch {torch.__version__} lacks. "
+            "It has been tested with PyTorch 2.3 and 2.16"
+        ) from None
+
+
+def _private_attribute(sample: object, *names: str) -> Callable[[Any], Any]:
+    """Returns a function that reads those attributes of an object like `sample`."""
+    for name in names:
+        _private(name, sample, type(sample).__name__)
+    return operator.attrgetter(*names)
+
+
 # The id of the backward pass that this thread is running, or -1.
-graph_task_id = torch._C._current_graph_task_id
-# The sequence number of the next autograd node that this thread makes.
-next_sequence_nr = torch.autograd._get_sequence_nr
+graph_task_id = _private("_C._current_graph_task_id")
+# The sequence number of the next autograd node that this thread makes, and that of a given node.
+next_sequence_nr = _private("autograd._get_sequence_nr")
+_private("_C._FunctionBase._sequence_nr")
 sequence_nr = operator.methodcaller("_sequence_nr")
 # False in `torch.autograd.grad` and in `backward(inputs=...)`.
-accumulates_everywhere = torch.autograd._is_checkpoint_valid
+accumulates_everywhere = _private("autograd._is_checkpoint_valid")
+# Each takes a list of tensors and is a single kernel on a GPU.
+copy_each, multiply_each = _private("_foreach_copy_"), _private("_foreach_mul_")
+# Each takes a parameter, and returns a collection of its hooks or None.
+post_accumulate_hooks = _private_attribute(torch.Tensor, "_post_accumulate_grad_hooks")
+tensor_hooks = _private_attribute(torch.Tensor, "_backward_hooks")
+# A tensor's version counter grows with each in-place change, except one made through `.data`.
+version = _private_attribute(torch.Tensor, "_version")
+# Returns the dictionaries of a module's own parameters, buffers and children.
+module_tables = _private_attribute(torch.nn.Module(), "_parameters", "_buffers", "_modules")
+
+_module_hooks = _private_attribute(torch.nn.Module(), "_backward_hooks", "_backward_pre_hooks")
+_global_hooks = _private_attribute(torch.nn.modules.module, "_global_backward_hooks", "_global_backward_pre_hooks")
+_in_functorch = _private("_C._are_functorch_transforms_active")
+_current_node = _private("_C._current_autograd_node")
+_queue_callback = _private("autograd.Variable._execution_engine.queue_callback")
+_use_count, _storage_address = _private("_C._storage_Use_Count"), _private_attribute(torch.UntypedStorage, "_cdata")
+_profiler_enabled = _private("autograd._profiler_enabled")
+_disable_dynamo = _private("_disable_dynamo")
+_tree_flatten, _tree_map_only = _private("utils._pytree.tree_flatten"), _private("utils._pytree.tree_map_only")
+_c10d = _private("distributed.distributed_c10d")
+# A device's current stream, at a fraction of the cost of `torch.cuda.current_stream`.
+raw_stream: Any = _private("_C._cuda_getCurrentRawStream") if torch.backends.cuda.is_built() else None
+store_of = _private("distributed.distributed_c10d._get_process_group_store")
+_private("utils.hooks.RemovableHandle.next_id")
+_private("nn.parallel.DistributedDataParallel._active_ddp_module")
 
 
 def in_backward() -> bool:
@@ -37,7 +86,7 @@ def accumulators(parameters: Sequence[torch.Tensor]) -> tuple[tuple[Node | None,
 
     One probe node over all parameters is much cheaper than the usual way, which makes a view of each.
     """
-    if torch._C._are_functorch_transforms_active():
+    if _in_functorch():
         return None
     probe = _Probe.apply(*parameters)
     return ((None, 0),) * len(parameters) if probe.grad_fn is None else probe.grad_fn.next_functions
@@ -48,7 +97,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
     def at_end() -> None:
         # Reentrant checkpointing runs a nested pass inside a node, whose successors belong to the outer pass.
-        node = torch._C._current_autograd_node()
+        node = _current_node()
         edges = () if node is None else node.next_functions
         successors = [successor for successor, _ in edges if successor is not None]
         if not successors:
@@ -62,49 +111,62 @@ def after_backward(callback: Callable[[], None]) -> None:
 
         handles = [successor.register_prehook(in_outer_pass) for successor in successors]
 
-    torch.autograd.Variable._execution_engine.queue_callback(at_end)
+    _queue_callback(at_end)
 
 
 def storage_use_count(storage: torch.UntypedStorage) -> int:
     """The number of tensors that share `storage`."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1
+    return _use_count(_storage_address(storage)) - 1
 
 
-# Each takes a parameter, and returns a collection of its hooks or None.
-post_accumulate_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
-tensor_hooks = operator.attrgetter("_backward_hooks")
-# A tensor's version counter grows with each in-place change, except one made through `.data`.
-version = operator.attrgetter("_version")
+def has_backward_hooks(modules: Iterable[torch.nn.Module]) -> bool:
+    return any(_global_hooks(torch.nn.modules.module)) or any(map(any, map(_module_hooks, modules)))
 
 
-class Contents(NamedTuple):
-    """What a module and all its submodules hold. A tied tensor is listed once for each module that has it."""
-
-    parameters: list[torch.Tensor]
-    buffers: list[torch.Tensor]
-    has_backward_hooks: bool
+_output_hooks = 0
 
 
-def contents(root: torch.nn.Module) -> Contents:
-    """Walks the module tree once. This is several times faster than `Module.parameters`, but has another order."""
-    global_hooks = torch.nn.modules.module
-    hooked = bool(global_hooks._global_backward_hooks or global_hooks._global_backward_pre_hooks)
-    parameters: list[torch.Tensor | None] = []
-    buffers: list[torch.Tensor | None] = []
-    modules, seen = [root], {id(root), id(None)}
-    for module in modules:
-        if own := module._parameters:
-            parameters += own.values()
-        if own := module._buffers:
-            buffers += own.values()
-        if module._backward_hooks or module._backward_pre_hooks:
-            hooked = True
-        if children := module._modules:
-            for child in children.values():
-                if (key := id(child)) not in seen:
-                    seen.add(key)
-                    modules.append(child)
-    return Contents([p for p in parameters if p is not None], [b for b in buffers if b is not None], hooked)
+def hook_output(node: Node, hook: Callable[..., None]) -> None:
+    global _output_hooks
+    node.register_prehook(hook)
+    _output_hooks += 1
+
+
+def hooks_added() -> int:
+    """Changes whenever a hook is added to any module, tensor or node, except by `hook_output`."""
+    return torch.utils.hooks.RemovableHandle.next_id - _output_hooks
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[object]:
+    """A range in PyTorch's profiler, which costs nothing while that is off."""
+    return torch.profiler.record_function(name) if _profiler_enabled() else contextlib.nullcontext()
+
+
+def in_compiled_autograd() -> bool:
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    return any(getattr(compiler, name, False) for name in ("compiled_autograd_enabled", "in_compiled_autograd_region"))
+
+
+def set_active_wrapper(classes: Iterable[Any], wrapper: object) -> object:
+    """`torch.compile` cuts its graphs at the buckets of the active wrapper. Returns the one that was active before."""
+    before = None
+    for ddp in classes:
+        before, ddp._active_ddp_module = ddp._active_ddp_module, wrapper
+    return before
+
+
+def intercept_new_groups(replace: Callable[[int, str, object], tuple[str, object]]) -> None:
+    """From now on a new process group gets the backend and options that `replace(rank, backend, options)` returns."""
+    create = _private("distributed.distributed_c10d._new_process_group_helper")
+    signature = inspect.signature(create)
+    options = "backend_options" if "backend_options" in signature.parameters else "pg_options"
+
+    def create_replaced(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        given["backend"], given[options] = replace(given["group_rank"], given["backend"], given.get(options))
+        return create(**given)
+
+    _c10d._new_process_group_helper = create_replaced
 
 
 def ignored_names(module: torch.nn.Module) -> set[str]:
@@ -137,9 +199,10 @@ def spawn_arguments() -> tuple[int, int | None] | None:
     return None if index is None else (index, None)
 
 
-def default_store() -> object:
-    """The store with which `torch.distributed` was initialised."""
-    return torch.distributed.distributed_c10d._get_default_store()
+def timeout_of(process_group: Any) -> timedelta | None:
+    """Gloo and NCCL keep it in their options, and other backends do not tell."""
+    backends = [process_group._get_backend(device) for device in process_group._device_types]
+    return next((one.options._timeout for one in backends if one.name() in ("gloo", "nccl")), None)
 
 
 def supports_found_inf(optimizer: torch.optim.Optimizer) -> bool:
@@ -148,12 +211,16 @@ def supports_found_inf(optimizer: torch.optim.Optimizer) -> bool:
 
 def not_compiled(function: Function) -> Function:
     """Keeps `torch.compile` out of `function`. The public decorator would import the compiler along with gradsync."""
-    return torch._disable_dynamo(function)
+    return _disable_dynamo(function)
+
+
+def only_callees_compiled(function: Function) -> Function:
+    return _disable_dynamo(function, recursive=False)
 
 
 def leaves(tree: object) -> list[Any]:
-    return tree_flatten(tree)[0]
+    return _tree_flatten(tree)[0]
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
-    return tree_map_only(torch.Tensor, function, tree)
+    return _tree_map_only(torch.Tensor, function, tree)

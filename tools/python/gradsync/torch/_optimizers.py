@@ -7,6 +7,9 @@ would still move the weights. So while a skip flag is 1:
   attribute around each step, so the merge lasts only for the step.
 - Any other optimiser raises before its step. Reading the flag synchronises the host with the device.
 - The host cannot read the flag during CUDA graph capture, so the graph makes the step and then undoes it.
+
+A step may also be *skipped*, because a rank has abandoned it or its norm is not finite. That concerns only the
+optimisers of the wrapper's own parameters, and is no error: one that is not fused finds no gradients.
 """
 
 import functools
@@ -46,14 +49,15 @@ def install_hooks() -> None:
 
 @not_compiled
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    _guard_step(optimizer)
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    _guard_step(optimizer, has_gradients=not callable(closure))
     if not callable(closure):
         return None
 
     def guarded_closure(*arguments: Any, **keywords: Any) -> Any:
+        _end_step(optimizer)
         loss = closure(*arguments, **keywords)
-        _guard_step(optimizer)
+        _guard_step(optimizer, has_gradients=True)
         return loss
 
     if "closure" in kwargs:
@@ -71,27 +75,41 @@ def _is_capturing(flag: torch.Tensor) -> bool:
     return flag.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def _guard_step(optimizer: Any) -> None:
-    for synchroniser in list(synchronisers):
-        if not synchroniser.closed:
-            synchroniser.require_averaged(optimizer)
-    if not _flags:
+def _guard_step(optimizer: Any, has_gradients: bool) -> None:
+    """`has_gradients` is false before a closure has run, when a flag may still tell of the step before."""
+    own = [one for one in list(synchronisers) if not one.closed and one.require_averaged(optimizer)]
+    skipped = [one.outcome.skip_flag for one in own if has_gradients and one.outcome.may_skip]
+    if not _flags and not skipped:
         return
     groups = optimizer.param_groups
     devices = {group["params"][0].device for group in groups if group["params"]}
-    flags = [flag for flag in _flags if flag.tensor.device in devices]
-    if not flags:
+    lost = [flag for flag in _flags if flag.tensor.device in devices]
+    if not (flags := [flag.tensor for flag in lost] + skipped):
         return
     _end_step(optimizer)
     if supports_found_inf(optimizer) and all(group.get("fused") for group in groups):
-        _merge_into_found_inf(optimizer, [flag.tensor for flag in flags])
-    elif _is_capturing(flags[0].tensor):
-        _undo_if_lost(optimizer, _any_of([flag.tensor for flag in flags]))
+        _merge_into_found_inf(optimizer, flags)
+    elif _is_capturing(flags[0]):
+        _undo_if_lost(optimizer, _any_of(flags))
     else:
-        for flag in flags:
+        for flag in lost:
             if flag.tensor.item():
                 flag.group.check()
                 raise UsageError("the optimiser cannot step, because the wrapper's skip_flag is set")
+        if any(flag.item() for flag in skipped):
+            _hide_gradients(optimizer)
+
+
+def _hide_gradients(optimizer: Any) -> None:
+    hidden = [(parameter, parameter.grad) for group in optimizer.param_groups for parameter in group["params"]]
+    for parameter, _ in hidden:
+        parameter.grad = None
+
+    def restore(_optimizer: Any) -> None:
+        for parameter, gradient in hidden:
+            parameter.grad = gradient
+
+    _after_step[optimizer] = restore
 
 
 def _any_of(flags: list[torch.Tensor]) -> torch.Tensor:

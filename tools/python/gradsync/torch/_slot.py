@@ -11,6 +11,9 @@ from . import _in_flight
 from ._internals import post_accumulate_hooks, storage_use_count
 from ._tensors import gradient_strides
 
+# A smaller gradient is copied to its slot and back in less time than it takes to make it an alias.
+SMALL_BYTES = 32 << 10
+
 
 class Slot:
     """One parameter's part of a bucket, which DDP calls its bucket view.
@@ -35,6 +38,8 @@ class Slot:
         self.name = name
         self.parameter = parameter
         self.always_copy = as_view is False
+        # Whether the slot is copied to, and nothing but its own view refers to it.
+        self._is_private = False
         # Whether the running pass has loaded the gradient yet.
         self.loaded = False
         self._always_view = as_view is True
@@ -43,6 +48,10 @@ class Slot:
         self._parameter_strides = parameter.stride()
         self._strides = gradient_strides(parameter)
         self._make_view()
+        self._is_small = self.view.nbytes < SMALL_BYTES
+        # Whether the copy may wait for those of the rest of the bucket. On the host a large gradient does not wait,
+        # because it is still in the cache and its memory can serve the next one. Nor does one that is never guarded.
+        self.may_wait = as_view is not False and (self._is_small or parameter.is_cuda)
         self._hook = hook
         self._guard_entry = name, on_access
         self._guarded: torch.Tensor | None = None
@@ -89,7 +98,9 @@ class Slot:
     def try_alias(self, gradient: torch.Tensor, incoming: torch.Tensor | None = None) -> bool:
         """Makes `gradient` an alias if that is safe, and returns whether it is one. `incoming` is the node's input."""
         if gradient.layout != torch.strided:
-            raise UsageError(f"{self.name!r} has a sparse gradient, which the wrapper does not take")
+            raise UsageError(
+                f"{self.name!r} has a sparse gradient, but is not the weight of an embedding with sparse=True"
+            )
         if gradient.requires_grad:
             raise UsageError(f"the gradient of {self.name!r} has a graph; use torch.autograd.grad with create_graph")
         if not self._may_alias() or type(gradient) is not torch.Tensor:
@@ -97,11 +108,11 @@ class Slot:
             return False
         if self._is_alias(gradient):
             return True
-        if self._is_kept() or gradient.dtype != self._view.dtype:
+        if self._is_kept() or gradient.dtype != self.view.dtype:
             return False
         if not self._always_view and (post_accumulate_hooks(self.parameter) or _is_shared(gradient, incoming)):
             return False
-        gradient.data = self._view.copy_(gradient)
+        gradient.data = self.view.copy_(gradient)
         return True
 
     def load(self, gradient: torch.Tensor | None, incoming: torch.Tensor | None = None) -> bool:
@@ -115,78 +126,85 @@ class Slot:
             return True
         if self._is_kept():
             self.always_copy = True
-            target = self._deferred = torch.empty_like(self._view)
+            target = self._deferred = torch.empty_like(self.view)
         else:
-            target, self._deferred = self._view, None
+            target, self._deferred = self.view, None
         target.zero_() if gradient is None else target.copy_(gradient)
         return self._deferred is None
 
-    def load_in_place(self, incoming: torch.Tensor | None) -> bool:
-        """The fast path of `load`, for when `.grad` is an alias already, or autograd has just made it.
+    def begin_load(self, incoming: torch.Tensor | None) -> torch.Tensor | None:
+        """The fast path of `load`, which leaves the copy to the caller. Returns what must be copied to `view`.
 
-        Returns false, having done nothing, in any other case.
+        That is `view` itself if `.grad` is an alias already. Returns None, having done nothing, if `load` is needed.
         """
         parameter = self.parameter
         gradient = parameter.grad
-        if (
-            self.always_copy
-            or self.loaded
-            or type(gradient) is not torch.Tensor
-            or gradient.layout is not torch.strided
-            or gradient.requires_grad
-            or len(self.node_hooks) > 1
-            or parameter.stride() != self._parameter_strides
-        ):
-            return False
-        address = gradient.data_ptr()
+        if self.loaded or type(gradient) is not torch.Tensor or gradient.is_sparse or gradient.requires_grad:
+            return None
+        if self._is_private:
+            self.loaded = True
+            return gradient
+        if self.always_copy or gradient.layout is not torch.strided or parameter.stride() != self._parameter_strides:
+            return None
+        address, source = gradient.data_ptr(), self.view
         if address == self._address:
             if gradient.stride() != self._strides:
-                return False
+                return None
         elif (
             incoming is None
             or incoming.layout is not torch.strided
             or incoming.data_ptr() != address
-            or gradient.dtype is not self._view.dtype
-            or post_accumulate_hooks(parameter)
+            or gradient.dtype is not source.dtype
             or self._is_kept()
         ):
-            return False
+            return None
         else:
-            gradient.data = self._view.copy_(gradient)
+            source, gradient.data = gradient.data, source
         self.loaded, self._guarded = True, gradient
         _in_flight.guard(gradient, self._guard_entry)
-        return True
+        return source
+
+    def choose_way(self) -> None:
+        """Called between passes. An alias has shown by now whether other code reads the gradient during backward."""
+        if self._is_small and not self._always_view and not self.always_copy and self.unalias():
+            self.always_copy = True
+        self._is_private = self.always_copy and not self._is_kept() and storage_use_count(self._storage) == 1
 
     def swap_in(self) -> None:
         if self._deferred is not None:
-            self._kept = self._view.clone()
-            self._view.copy_(self._deferred)
+            self._kept = self.view.clone()
+            self.view.copy_(self._deferred)
             self._deferred = None
 
     def swap_out(self) -> None:
         if self._kept is not None:
-            self._mean = self._view.clone()
-            self._view.copy_(self._kept)
+            self._mean = self.view.clone()
+            self.view.copy_(self._kept)
             self._kept = None
 
     def mean(self) -> torch.Tensor:
-        return self._view if self._mean is None else self._mean
+        return self.view if self._mean is None else self._mean
 
-    def store_mean(self) -> None:
-        """Writes the mean to `.grad`, and ends the pass."""
+    def store_mean(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+        """Ends the pass. If the mean must be copied to `.grad`, that is added to the lists for the caller to do."""
         parameter = self.parameter
         gradient = parameter.grad
         if gradient is None:
             if self._may_alias() and self._mean is None:
-                parameter.grad = self._view.data
+                parameter.grad = self.view.data
             else:
-                parameter.grad = torch.empty_like(parameter, dtype=self._view.dtype).copy_(self.mean())
+                parameter.grad = torch.empty_like(parameter, dtype=self.view.dtype).copy_(self.mean())
         elif gradient is self._guarded:
             _in_flight.release(gradient)
             self._guarded, self.loaded = None, False
             return
         else:
-            gradient.copy_(self.mean())
+            targets.append(gradient)
+            if self._is_private:
+                sources.append(self.view)
+                self.loaded = False
+                return
+            sources.append(self.mean())
         self.end_pass()
 
     def _unguard(self) -> None:
@@ -213,12 +231,15 @@ class Slot:
     def allow_access(self) -> None:
         """Lets the user access a loaded alias before it is marked ready. The values that were loaded are still sent."""
         if not self.unalias():
-            self._deferred = self._view.clone()
+            self._deferred = self.view.clone()
 
     def _make_view(self) -> None:
-        self._view = torch.from_dlpack(self._memory).as_strided(self._metadata[1], self._strides).data
-        self._storage = self._view.untyped_storage()
-        self._address = self._view.data_ptr()
+        memory = torch.from_dlpack(self._memory)
+        if self._metadata[0].is_complex:
+            memory = torch.view_as_complex(memory.view(-1, 2))
+        self.view = memory.as_strided(self._metadata[1], self._strides).data
+        self._storage = self.view.untyped_storage()
+        self._address = self.view.data_ptr()
 
     def _may_alias(self) -> bool:
         return not self.always_copy and len(self.node_hooks) < 2 and self.parameter.stride() == self._parameter_strides
@@ -228,7 +249,7 @@ class Slot:
 
     def _is_kept(self) -> bool:
         # `share_memory_` on an alias moves the view's storage too, so the view no longer points into the arena.
-        if self._view.data_ptr() != self._address:
+        if self.view.data_ptr() != self._address:
             self._make_view()
         return not self._always_view and storage_use_count(self._storage) > 1
 

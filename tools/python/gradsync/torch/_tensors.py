@@ -1,6 +1,6 @@
 """Converts PyTorch's tensors, dtypes and streams to the library's, and runs collectives on tensors of any layout."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch.utils.dlpack import to_dlpack
@@ -10,19 +10,22 @@ from .._arrays import DType
 from .._errors import UsageError
 from .._group import Divergence, Group
 from .._parameters import Parameter
+from ._internals import multiply_each, raw_stream
 
-DTYPES: dict[torch.dtype, DType] = {
+_REAL: dict[torch.dtype, DType] = {
     torch.float64: "f64",
     torch.float32: "f32",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
 }
-WIRE_DTYPES: dict[torch.dtype, DType] = {**DTYPES, torch.int8: "i8"}
-_EXPORTABLE_DTYPES = frozenset({*DTYPES, torch.int64, torch.int32, torch.uint8})
+# A complex gradient is averaged as pairs of real numbers.
+DTYPES: dict[torch.dtype, DType] = _REAL | {torch.complex128: "f64", torch.complex64: "f32", torch.complex32: "f16"}
+WIRE_DTYPES: dict[torch.dtype, DType] = _REAL | {torch.int8: "i8"}
+NATIVE_DTYPES = frozenset({*WIRE_DTYPES, torch.int64, torch.int32, torch.uint8})
 
 
 def current_stream(device: int | None) -> int | None:
-    return None if device is None else torch.cuda.current_stream(device).cuda_stream
+    return None if device is None else raw_stream(device)
 
 
 def gradient_strides(parameter: torch.Tensor) -> tuple[int, ...]:
@@ -34,55 +37,94 @@ def declare(name: str, parameter: torch.Tensor) -> Parameter:
     # The strides go into the name, which ranks compare. With different strides they would sum unrelated elements.
     layout = "" if parameter.is_contiguous() else f" (strides {', '.join(map(str, gradient_strides(parameter)))})"
     dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
-    return Parameter(name + layout, tuple(parameter.shape), DTYPES[dtype])
+    return Parameter(
+        name + layout, (*parameter.shape, 2) if dtype.is_complex else tuple(parameter.shape), DTYPES[dtype]
+    )
 
 
-def _is_exportable(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in _EXPORTABLE_DTYPES and tensor.is_contiguous() and not tensor.is_neg()
+def _native(flat: torch.Tensor) -> torch.Tensor:
+    return flat if flat.dtype in NATIVE_DTYPES else flat.view(torch.uint8)
 
 
-def _flat_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Copies the values in row-major order, since DLPack cannot express a lazy conjugate or every dtype."""
+def flat_view(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor's memory in a dtype of the library's, or None if it does not hold the values in row-major order."""
+    if not tensor.is_contiguous() or tensor.is_neg() or tensor.is_conj():
+        return None
+    return _native(tensor.data.as_strided((tensor.numel(),), (1,)))
+
+
+def flat_copy(tensor: torch.Tensor) -> torch.Tensor:
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device)
     flat.view(tensor.shape).copy_(tensor.detach())
-    return flat if tensor.dtype in _EXPORTABLE_DTYPES else flat.view(torch.uint8)
+    return _native(flat)
 
 
-def _overwrite(tensor: torch.Tensor, flat: torch.Tensor) -> None:
-    target, values = tensor.data, flat.view(tensor.dtype).view(tensor.shape)
-    for axis, stride in enumerate(target.stride()):
-        # An expanded tensor cannot be written to.
-        if stride == 0:
-            target, values = target.narrow(axis, 0, 1), values.narrow(axis, 0, 1)
-    target.copy_(values)
+def overwrite(tensor: torch.Tensor, flat: torch.Tensor) -> None:
+    """Leaves the version counter alone, as a collective does, so an earlier forward pass can still run backward."""
+    if tensor.numel() == 0:
+        return
+    with torch.inference_mode(tensor.is_inference()):
+        target, values = tensor.data, flat.view(tensor.dtype).view(tensor.shape)
+        for axis, stride in enumerate(target.stride()):
+            # An expanded tensor cannot be written to.
+            if stride == 0:
+                target, values = target.narrow(axis, 0, 1), values.narrow(axis, 0, 1)
+        target.copy_(values)
 
 
-def broadcast(group: Group, tensors: Sequence[torch.Tensor]) -> None:
-    """Broadcasts from rank 0 without bumping version counters, so an earlier forward pass can still run backward."""
-    stream = current_stream(group.device)
+class Broadcast:
+    """Broadcasts one list of tensors again and again. It exports them anew only if they have moved or changed shape."""
 
-    def start(sent: list[torch.Tensor]) -> "_core.Handle":
-        # This runs before every forward pass, and `Tensor.__dlpack__` is several times slower.
-        return _core.broadcast(group._handle, [to_dlpack(flat) for flat in sent], 0, stream)
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = tensors
+        self._places: object = None
+        self._capsules: list[object] = []
+        self._copied: list[tuple[int, torch.Tensor]] = []
 
-    tensors = [tensor for tensor in tensors if tensor.numel()]
-    sent = [tensor if _is_exportable(tensor) else _flat_copy(tensor) for tensor in tensors]
-    try:
-        work = start(sent)
-    except UsageError:
-        # The library rejects tensors that overlap, before it has sent anything.
-        sent = [_flat_copy(tensor) for tensor in tensors]
-        work = start(sent)
-    _core.work_wait(work, stream)
-    for tensor, flat in zip(tensors, sent, strict=True):
-        if flat is not tensor and group.rank != 0:
-            _overwrite(tensor, flat)
+    def run(self, group: Group, root: int = 0) -> None:
+        asked = torch.Tensor.data_ptr, torch.Tensor.numel, torch.Tensor.is_contiguous
+        if (places := [list(map(ask, self._tensors)) for ask in asked]) != self._places:
+            self._export(flat_view)
+            self._places = places
+        try:
+            self._send(group, root)
+        except UsageError:
+            # The library rejects tensors that overlap, before it has sent anything.
+            self._export(lambda _: None)
+            self._send(group, root)
+
+    def _export(self, view: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
+        views = [(tensor, view(tensor)) for tensor in self._tensors if tensor.numel()]
+        self._capsules = [None if flat is None else to_dlpack(flat) for _, flat in views]
+        self._copied = [(index, tensor) for index, (tensor, flat) in enumerate(views) if flat is None]
+
+    def _send(self, group: Group, root: int) -> None:
+        stream, capsules = current_stream(group.device), self._capsules.copy()
+        copies = [flat_copy(tensor) for _, tensor in self._copied]
+        for (index, _), flat in zip(self._copied, copies, strict=True):
+            capsules[index] = to_dlpack(flat)
+        _core.work_wait(_core.broadcast(group._handle, capsules, root, stream), stream)
+        for (_, tensor), flat in zip(self._copied, copies, strict=True):
+            if group.rank != root:
+                overwrite(tensor, flat)
 
 
 def compare(group: Group, tensors: Sequence[torch.Tensor]) -> Divergence | None:
-    capsules = [to_dlpack(tensor.detach() if _is_exportable(tensor) else _flat_copy(tensor)) for tensor in tensors]
+    capsules = [to_dlpack(flat_copy(tensor) if (flat := flat_view(tensor)) is None else flat) for tensor in tensors]
     found = _core.compare_replicas(group._handle, capsules, current_stream(group.device))
     return None if found is None else Divergence(*found)
+
+
+def multiply(gradients: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+    if dense := [gradient for gradient in gradients if not gradient.is_sparse]:
+        multiply_each(dense, factor)
+    for gradient in gradients:
+        if gradient.is_sparse:
+            gradient.mul_(factor)
+
+
+def is_nonzero(gradient: torch.Tensor) -> torch.Tensor:
+    return (gradient.coalesce().values() if gradient.is_sparse else gradient).any()
 
 
 def device_of(group: Group) -> torch.device:

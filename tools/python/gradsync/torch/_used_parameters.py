@@ -8,7 +8,7 @@ from .._errors import UsageError
 from .._group import Group
 from .._reducer import Step
 from ._slot import Slot
-from ._tensors import current_stream, device_of
+from ._tensors import current_stream, device_of, is_nonzero
 
 
 class UsedParameters:
@@ -54,7 +54,7 @@ class UsedParameters:
 
     def require_averaged(self, index: int) -> None:
         slot = self._slots[index]
-        if index in self.unaveraged and slot.parameter.grad is not None and slot.parameter.grad.any():
+        if index in self.unaveraged and slot.parameter.grad is not None and is_nonzero(slot.parameter.grad):
             self._group.check()
             raise UsageError(f"the gradient of {slot.name!r} has not been averaged, since its backward pass raised")
 
@@ -69,8 +69,8 @@ class UsedParameters:
             unused = set(unset) - set(used.nonzero().flatten().tolist()) if unset else set()
             self.missing &= unused
             return unused
-        nonzero = torch.stack([slots[index].mean().any() for index in unset]).tolist() if unset else []
-        unused = {index for index, is_nonzero in zip(unset, nonzero, strict=True) if not is_nonzero}
+        nonzero = torch.stack([is_nonzero(slots[index].mean()) for index in unset]).tolist() if unset else []
+        unused = {index for index, has_mean in zip(unset, nonzero, strict=True) if not has_mean}
         self._reached_any = bool(self.locally)
         may_differ = self._reached_any or self._group.size > 1
         self.missing = {index for index in unused if may_differ and slots[index].parameter.requires_grad}
