@@ -13,7 +13,7 @@ from ._backward import Synchroniser
 from ._comm_hook import HookedReduction, TorchHook
 from ._contents import Contents, requires_grad
 from ._forward_log import ForwardLog
-from ._internals import in_backward, in_functional_call
+from ._internals import in_backward, in_functional_call, keep_compiler_out_of_hooks
 from ._outcome import Outcome
 from ._reduction import Reduction, ReductionOptions
 from ._replica import Replica
@@ -146,6 +146,7 @@ class Attachment:
             new.continue_from(before)
             before.close()
         _optimizers.install_hooks()
+        keep_compiler_out_of_hooks()
         self.synchroniser, self.is_due = new, False
         return new
 

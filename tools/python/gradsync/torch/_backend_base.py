@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ._internals import is_registered
+
 
 def _renamed(name: str) -> Any:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -42,7 +44,8 @@ class ProcessGroupBase(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(kind) for kind in self.device_types]
+        # PyTorch attaches its flight recorder to a new group that has any, and that needs a C++ backend.
+        return [torch.device(kind) for kind in self.device_types] if is_registered(self) else []
 
     def _set_group_name(self, name: str) -> None:
         self._name = name

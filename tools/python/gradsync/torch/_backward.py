@@ -27,6 +27,7 @@ from ._internals import (
     hook_output,
     hooks_added,
     in_backward,
+    in_compiled_autograd,
     post_accumulate_hooks,
     profiled,
     tensor_hooks,
@@ -276,6 +277,11 @@ class Synchroniser:
         return sync
 
     def _begin(self, sync: bool) -> _Pass:
+        if in_compiled_autograd():
+            raise UsageError(
+                "compiled autograd is not supported, because it does not say when a backward pass ends. Compile only "
+                "the model: its backward graph is then compiled too, and cut at the buckets"
+            )
         self._log.begin_backward()
         is_extra = sync and self._log.averaged
         if is_extra:

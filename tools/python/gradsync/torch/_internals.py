@@ -4,6 +4,8 @@ The private names by which PyTorch and its libraries call gradsync are in `_ddp_
 """
 
 import contextlib
+import functools
+import importlib
 import inspect
 import operator
 import sys
@@ -67,6 +69,7 @@ _c10d = _private("distributed.distributed_c10d")
 # A device's current stream, at a fraction of the cost of `torch.cuda.current_stream`.
 raw_stream: Any = _private("_C._cuda_getCurrentRawStream") if torch.backends.cuda.is_built() else None
 store_of = _private("distributed.distributed_c10d._get_process_group_store")
+_private("distributed.distributed_c10d._world.pg_map")
 _private("utils.hooks.RemovableHandle.next_id")
 _private("nn.parallel.DistributedDataParallel._active_ddp_module")
 
@@ -199,6 +202,10 @@ def spawn_arguments() -> tuple[int, int | None] | None:
     return None if index is None else (index, None)
 
 
+def is_registered(process_group: object) -> bool:
+    return process_group in _c10d._world.pg_map
+
+
 def timeout_of(process_group: Any) -> timedelta | None:
     """Gloo and NCCL keep it in their options, and other backends do not tell."""
     backends = [process_group._get_backend(device) for device in process_group._device_types]
@@ -212,6 +219,12 @@ def supports_found_inf(optimizer: torch.optim.Optimizer) -> bool:
 def not_compiled(function: Function) -> Function:
     """Keeps `torch.compile` out of `function`. The public decorator would import the compiler along with gradsync."""
     return _disable_dynamo(function)
+
+
+@functools.cache
+def keep_compiler_out_of_hooks() -> None:
+    """A compiled function that calls `backward` would otherwise have the hooks compiled too."""
+    _private("add", importlib.import_module("torch._dynamo.trace_rules"), "torch._dynamo.trace_rules")("gradsync")
 
 
 def only_callees_compiled(function: Function) -> Function:

@@ -105,6 +105,11 @@ class DistributedDataParallel(DDPBase):
         self.gradient_as_bucket_view = None if gradient_as_bucket_view is None else bool(gradient_as_bucket_view)
         self.static_graph = bool(static_graph)
         self.mixed_precision = mixed_precision
+        # Scripts read these, but they have no further effect.
+        self.bucket_bytes_cap_list = [int(cap_mb * 2**20) for cap_mb in bucket_cap_mb_list or ()]
+        self.bucket_bytes_cap_default = bucket_cap_mb is None and not bucket_cap_mb_list
+        self.skip_all_reduce_unused_params = bool(skip_all_reduce_unused_params)
+        self.batched_grad_copy, self.lazy_bucket_allocation = bool(batched_grad_copy), bool(lazy_bucket_allocation)
         reduction = ReductionOptions(
             find_unused_parameters=self.find_unused_parameters or self.static_graph,
             first_bucket_bytes=int(caps_mb[0] * 2**20),
