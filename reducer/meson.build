@@ -1,6 +1,11 @@
 public_headers += files('include/gradsync/autograd.hpp', 'include/gradsync/gradsync.h', 'include/gradsync/gradsync_mpi.h',
   'include/gradsync/parameter.hpp', 'include/gradsync/planning.hpp',
-  'include/gradsync/reducer.hpp', 'include/gradsync/sharding.hpp', 'include/gradsync/trace.hpp')
+  'include/gradsync/reducer.hpp', 'include/gradsync/sharding.hpp', 'include/gradsync/torch.hpp',
+  'include/gradsync/trace.hpp')
+# The parts of <gradsync/torch.hpp>. They are installed but never compiled here, so the library needs no libtorch.
+torch_headers = files('include/gradsync/torch/autograd_hooks.hpp', 'include/gradsync/torch/replica.hpp',
+  'include/gradsync/torch/slot.hpp', 'include/gradsync/torch/synchroniser.hpp', 'include/gradsync/torch/tensors.hpp',
+  'include/gradsync/torch/wrapper.hpp')
 
 # What a hook calls comes first, so that it is in one unity file and can be inlined.
 reducer_sources = files(

@@ -75,7 +75,13 @@ def bullet(code: str, comment: str) -> str:
 
 
 def without_body(code: str) -> str:
-    return re.sub(r"(?s)(\)(?: const)?)(?: : .*)? \{.*\}$", r"\1;", code)
+    return re.sub(r"(?s)(\)(?: const)?)(?: override)?(?:\s+: .*)? \{.*\}$", r"\1;", code)
+
+
+def is_whole(code: str) -> bool:
+    # A comma ends an enumerator, but not a constructor's initialiser.
+    endings = (";", "}") if re.search(r"\n +: ", code) else (";", "}", ",")
+    return code.endswith(endings) and code.count("(") <= code.count(")") and code.count("{") <= code.count("}")
 
 
 def take_declaration(line: str, lines: Iterator[str]) -> str:
@@ -83,7 +89,7 @@ def take_declaration(line: str, lines: Iterator[str]) -> str:
     if re.fullmatch(r" +\w+( = \w+)?", line):  # The last enumerator has no comma.
         return line.strip()
     code = line
-    while not code.endswith((";", "}", ",")) or code.count("(") > code.count(")") or code.count("{") > code.count("}"):
+    while not is_whole(code):
         code += "\n" + next(lines)
     code = without_body(textwrap.dedent(code))
     # Removing GRADSYNC_API has moved the parenthesis that the continued lines were aligned with.
@@ -102,6 +108,8 @@ def parse(lines: Iterator[str]) -> list[Entry]:
     for whole_line in lines:
         line, _, trailing = whole_line.partition("///< ")
         text = line.strip()
+        if re.fullmatch(r"template <.*>", line):  # A class template, whose first line goes with its second.
+            line = text = f"{line} {next(lines)}"
         if text.startswith("//"):
             comment.append(text.lstrip("/").strip())
             continue
@@ -116,7 +124,7 @@ def parse(lines: Iterator[str]) -> list[Entry]:
             namespaces.pop()
         elif text.startswith("}"):
             break
-        elif re.match(r"(typedef )?(class|struct|enum) .*\{$", text):
+        elif re.match(r"(typedef |template <.*> )?(class|struct|enum) .*\{$", text):
             entries.append(Entry(above, text.removesuffix(" {"), namespace, parse(lines)))
         elif trailing:
             entries.append(Entry(trailing, without_body(text), namespace))
@@ -133,7 +141,8 @@ def parse(lines: Iterator[str]) -> list[Entry]:
 
 def declared_names(entry: Entry) -> list[str]:
     if entry.is_function():
-        return list(dict.fromkeys(re.findall(r"(?m)^(?! )[^(\n]*?(operator\W+?|~?\w+)\(", entry.code)))
+        code = entry.code.replace("decltype(auto)", "auto")
+        return list(dict.fromkeys(re.findall(r"(?m)^(?! )[^(\n]*?(operator\W+?|~?\w+)\(", code)))
     return re.findall(r"(\w+)(?: =| :| final|$)", entry.code)[:1]
 
 

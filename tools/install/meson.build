@@ -1,4 +1,5 @@
 install_headers(public_headers, install_dir: header_dir)
+install_headers(torch_headers, install_dir: header_dir / 'torch')
 install_subdir('../traces', install_dir: get_option('datadir') / 'gradsync')
 install_data('../../LICENSE', install_dir: get_option('datadir') / 'doc/gradsync')
 
