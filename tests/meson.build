@@ -157,6 +157,9 @@ if has_mpi
   subdir('tools/install')
   subdir('life')
   subdir('tools/python')
+  if has_ucx
+    subdir('tools/libtorch')
+  endif
   subdir('released')
 endif
 
