@@ -5,6 +5,8 @@ the files of a target are checked together, in batches. Headers are checked as p
 
 A batch that passes leaves an empty file in ~/.cache/gradsync/tidy, and is not checked again. The file's name is a
 digest of clang-tidy's version, its configuration, the flags, and every file that the batch includes, the system's too.
+
+The programs that use libtorch are built by CMake and not by Meson, so they are checked only with --libtorch.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -26,6 +29,7 @@ ROOT = Path(__file__).resolve().parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gradsync/tidy")
 TIDY, COMPILER = "clang-tidy-19", "clang++-19"
 MAX_BATCH = 36
+LIBTORCH_SOURCES = sorted(ROOT.glob("tools/examples/libtorch/*.cpp")) + sorted(ROOT.glob("tests/tools/libtorch/*.cpp"))
 EXTRA_FLAGS = (
     "-Wno-unknown-warning-option",
     # libstdc++ 12's stable_sort calls what it has deprecated.
@@ -40,6 +44,20 @@ class Batch:
     flags: tuple[str, ...]
     config: Path
     files: list[Path]
+    are_programs: bool = False
+
+    def unified_source(self) -> str:
+        includes = [f'#include "{file}"  // NOLINT\n' for file in self.files]
+        if not self.are_programs:
+            return "".join(includes)
+        # Each program gets a namespace for its `main`. Their headers come first, so that they stay outside it.
+        headers = [
+            f"#include <{name}>\n" if bracket == "<" else f'#include "{file.parent / name}"\n'
+            for file in self.files
+            for bracket, name in re.findall(r'(?m)^#include ([<"])(.*)[>"]', file.read_text())
+        ]
+        programs = [f"namespace program{index} {{\n{line}}}\n" for index, line in enumerate(includes)]
+        return "".join([*dict.fromkeys(headers), *programs])
 
 
 def flags_of(command: str) -> tuple[str, ...]:
@@ -71,6 +89,13 @@ def make_batches(sources: dict[Path, tuple[str, ...]]) -> list[Batch]:
     return sorted(batches, key=lambda batch: -len(batch.files))
 
 
+def libtorch_batch(torch: Path, files: list[Path]) -> Batch:
+    """They make one batch, because nearly all the time goes into libtorch's headers."""
+    own = [f"-I{folder}" for folder in ("comm/include", ROOT / "comm/include", ROOT / "reducer/include")]
+    system = [f"-isystem{torch / folder}" for folder in ("include", "include/torch/csrc/api/include")]
+    return Batch(("-std=c++20", *own, *system, *EXTRA_FLAGS), ROOT / ".clang-tidy", files, are_programs=True)
+
+
 @functools.cache
 def digest_of(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
@@ -95,7 +120,7 @@ def check(build: Path, batch: Batch) -> str:
     with tempfile.TemporaryDirectory(dir=build) as folder:
         # Only under this name does the static analyser look into the included sources.
         unified = Path(folder, "UnifiedSource.cpp")
-        unified.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in batch.files))
+        unified.write_text(batch.unified_source())
         main_file = unified if len(batch.files) > 1 else batch.files[0]
         try:
             entry = cache_entry(build, batch, main_file)
@@ -118,11 +143,15 @@ def main() -> int:
     parser.add_argument("build", type=lambda path: Path(path).resolve())
     parser.add_argument("files", nargs="*", type=lambda path: Path(path).resolve())
     parser.add_argument("-j", "--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--libtorch", type=lambda path: Path(path).resolve(), help="the folder of PyTorch's package")
     args = parser.parse_intermixed_args()
     sources = read_sources(args.build)
-    if unknown := [str(file) for file in args.files if file not in sources]:
+    with_libtorch = [file for file in LIBTORCH_SOURCES if args.libtorch and (not args.files or file in args.files)]
+    if unknown := [str(file) for file in args.files if file not in (*sources, *with_libtorch)]:
         parser.error(f"the build does not compile {', '.join(unknown)}; for a header, name a source that includes it")
     batches = make_batches({file: flags for file, flags in sources.items() if not args.files or file in args.files})
+    if with_libtorch:
+        batches.insert(0, libtorch_batch(args.libtorch, with_libtorch))
 
     files = dict.fromkeys(("passed", "cached", "failed"), 0)
     with ThreadPoolExecutor(args.jobs) as pool:
