@@ -8,7 +8,7 @@ cpp.has_header('asio.hpp', required: true)
 # Highway includes such a file once for each instruction set, so it cannot be compiled together with another. As a
 # subproject's it would take the parent's build type, and be many times slower in a debug build.
 host_kernels = []
-foreach name : ['recode', 'reduce']
+foreach name : ['recode', 'reduce', 'stream_copy']
   host_kernels += static_library('gradsync_host_' + name, 'device/host' / name + '.cpp',
     include_directories: [root_include, public_include], dependencies: [fmt, comm_deps],
     gnu_symbol_visibility: 'inlineshidden', pic: true,

@@ -2,6 +2,7 @@
 
 Copies of the model take steps in turn: bare, wrapped by gradsync, and under DDP (gloo) with and without bucket views.
 Prints JSON: the median bare step, and the median of what each wrapper's step took beyond it, in ms on the slowest rank.
+It also has the whole training steps a second of each, with SGD's update.
 """
 
 import argparse
@@ -51,6 +52,20 @@ def step_ms(model: torch.nn.Module, loss: Loss, set_to_none: bool, group: gradsy
     return elapsed.item() * 1e3
 
 
+def steps_per_second(model: torch.nn.Module, loss: Loss, group: gradsync.Group) -> float:
+    """Times a run of whole training steps, with no barrier between them."""
+    optimizer, steps = torch.optim.SGD(model.parameters(), lr=1e-6), 6
+    for step in range(steps + 1):
+        if step == 1:
+            start = time.perf_counter()
+        optimizer.zero_grad()
+        loss(model).backward()
+        optimizer.step()
+    elapsed = torch.tensor([time.perf_counter() - start])
+    group.allreduce(elapsed, op="max")
+    return steps / elapsed.item()
+
+
 def measure(module: torch.nn.Module, loss: Loss, steps: int, group: gradsync.Group) -> dict[str, float]:
     """`ddp_ms` is that of DDP's faster mode. The keys that end in `_kept` are for zero_grad(set_to_none=False)."""
     models = {
@@ -66,7 +81,13 @@ def measure(module: torch.nn.Module, loss: Loss, steps: int, group: gradsync.Gro
         report[f"bare_ms{suffix}"] = statistics.median(times["bare"] for times in rounds)
         report[f"gradsync_ms{suffix}"] = added["gradsync"]
         report[f"ddp_ms{suffix}"] = min(added["copy"], added["view"])
-    return report
+    rounds = [{n: steps_per_second(m, loss, group) for n, m in models.items()} for _ in range(5)]
+    rates = {name: statistics.median(one[name] for one in rounds) for name in models}
+    return report | {
+        "bare_rate": rates["bare"],
+        "gradsync_rate": rates["gradsync"],
+        "ddp_rate": max(rates["copy"], rates["view"]),
+    }
 
 
 def main() -> None:

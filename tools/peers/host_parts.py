@@ -111,12 +111,16 @@ def ddp(h: Harness) -> None:
 
 def adapter(h: Harness) -> None:
     """what the PyTorch wrapper adds to a real model's step, against what DDP adds"""
-    for model in ("resnet18", "gpt2"):
+    for model, share, target in (("resnet18", 1 / 3, "a third"), ("gpt2", 1 / 3, "a third"), ("tiny", 1, "as much")):
         report = run(mpirun(2, "--bind-to", "none", h.python, PEERS / "adapter_peer.py", model))
         for suffix, zeroing in (("", "None"), ("_kept", "zeros")):
             bare, ours, theirs = (report[f"{name}_ms{suffix}"] for name in ("bare", "gradsync", "ddp"))
             figure = f"{ours / theirs:5.2f} of what DDP adds: {ours:.1f} ms against {theirs:.1f}, to {bare:.1f}"
-            h.show(f"{model}, {zeroing}", figure, "at most a third", ours <= theirs / 3)
+            h.show(f"{model}, {zeroing}", figure, f"at most {target}", ours <= theirs * share)
+        bare, ours, theirs = (report[f"{name}_rate"] for name in ("bare", "gradsync", "ddp"))
+        h.show(
+            f"{model}, steps a second", f"{ours / theirs:5.2f}x DDP: {ours:.1f} against {theirs:.1f}, bare {bare:.1f}"
+        )
 
 
 def calls(h: Harness) -> None:

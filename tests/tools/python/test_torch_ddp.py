@@ -165,6 +165,7 @@ class Arguments(LikeDDP):
             rows = [None if p.grad is None else p.grad.to_dense().flatten().tolist() for p in model.parameters()]
             self.assertEqual(rows, [[0, 1], [0, 0.5], None])
 
+    @needs_recent_torch("DDP cannot broadcast complex parameters")
     def test_complex_parameters(self):
         def make():
             return nn.Sequential(nn.Linear(8, 600, dtype=torch.complex64), nn.Linear(600, 2, dtype=torch.complex64))
@@ -208,6 +209,7 @@ class CommunicationHooks(LikeDDP):
         run(model := DistributedDataParallel(network(), process_group=self.own_backend, bucket_cap_mb=0.01))
         self.assertIsNone(model.compare_replicas())
 
+    @needs_recent_torch("DDP ignores bucket_cap_mb for its first bucket")
     def test_a_hook_sees_the_buckets_of_ddp_while_backward_is_running(self):
         def run(model):
             def hook(seen, bucket):

@@ -455,7 +455,7 @@ def difference(program):
         else lambda module: nn.parallel.DistributedDataParallel(module, **program.options)
     )
     theirs = Run(program, reference)
-    with mock.patch.object(_slot, "SMALL_BYTES", program.small_bytes):
+    with mock.patch.multiple(_slot, SMALL_BYTES=program.small_bytes, STREAMED_BYTES=program.small_bytes):
         ours = Run(program, lambda module: wrap(module, **program.options, **program.own_options))
     drift = ours.model.compare_replicas()
     ours.model.close()

@@ -56,8 +56,13 @@ class _Pass:
         self.is_extra = is_extra
         self.hook_calls: dict[int, int] = {}
         self.marked: set[int] = set()
-        # The parameters whose hooks may take the fast path.
+        # The parameters whose hooks may take a fast path. A batched one is removed when its hook has run.
         self.fast: Collection[int] = ()
+        self.batched: set[int] = set()
+        # The batched parameters whose hooks have run, but which `hook_calls` and `marked` do not show yet.
+        self.unrecorded: list[int] = []
+        # The parameters whose hooks have taken no fast path.
+        self.slow: set[int] = set()
         self.callback = weakref.ref(callback)
 
 
@@ -80,7 +85,7 @@ class Synchroniser:
         self._group = group = reduction.group
         self._log = log
         self._reduction = reduction
-        self._queue = LoadQueue(reduction)
+        self._queue = LoadQueue(reduction, self._slots)
         self._ids = {id(parameter): index for index, parameter in enumerate(named.values())}
         self._max_hook_calls = [0] * len(named)
         # The parameters whose hooks may mark them ready, so that their allreduce overlaps with backward.
@@ -111,6 +116,9 @@ class Synchroniser:
         # Whether the user's code is known to read or change gradients during backward.
         self._is_watched = False
         self._has_chosen_ways = False
+        # The overlapped parameters, divided into those whose slots are batched and the others.
+        self._batched: set[int] = set()
+        self._unbatched: set[int] = set()
         # The parameters' nodes and shapes at the last `refresh_hooks`.
         self._hooked_nodes: object = None
         self._nodes_have_changed = False
@@ -157,13 +165,14 @@ class Synchroniser:
             for slot in self._slots:
                 slot.always_copy = True
         if self._pass is not None:
-            self._pass.fast = ()
+            self._pass.fast, self._pass.batched = (), set()
 
     def cancel_failed_pass(self) -> None:
         """Cancels the open pass, if any. Outside backward, a pass is still open only if an exception ended it."""
         if (failed := self._pass) is None:
             return
         self._pass = None
+        self._record_batched(failed)
         self._queue.cancel()
         self._reduction.cancel()
         for slot in self._slots:
@@ -228,6 +237,7 @@ class Synchroniser:
         running, self._pass = self._pass, None
         if running is None or not running.sync:
             running = _Pass(True, False, self.abandon)
+        self._record_batched(running)
         self._log.begin_backward()
         self._average(running, abandons=True)
 
@@ -295,8 +305,9 @@ class Synchroniser:
             return running
         self._queue.begin_pass()
         slots = self._slots if self._has_other_hooks() else ()
-        if not slots and not self._is_watched:
-            running.fast = self._overlapped
+        # With `create_graph`, which enables gradients here, each gradient must be looked at.
+        if not slots and not self._is_watched and not torch.is_grad_enabled():
+            running.fast, running.batched = self._unbatched, self._batched.copy()
         self._hook_update_check.begin_pass(slots)
         for slot in slots:
             if len(slot.node_hooks) > 1:
@@ -332,20 +343,21 @@ class Synchroniser:
     def _hook(
         weak_self: "weakref.ref[Synchroniser]", index: int, _outgoing: object, incoming: Sequence[torch.Tensor | None]
     ) -> None:
-        """The AccumulateGrad hook. It runs for every parameter, so it inlines the usual case of `_on_gradient`."""
+        """The AccumulateGrad hook. It runs for every parameter, so it inlines the usual cases of `_on_gradient`."""
         if (self := weak_self()) is None or self.closed:
             return
-        running, slot = self._pass, self._slots[index]
-        if (
-            running is not None
-            and index in running.fast
-            and running.callback() is not None
-            and (source := slot.begin_load(incoming[0])) is not None
-        ):
+        running = self._pass
+        if running is None or running.callback() is None:
+            self._on_gradient(index, incoming[0])
+        elif index in running.batched and incoming[0] is not None:
+            running.batched.remove(index)
+            running.unrecorded.append(index)
+            self._queue.add_small(index)
+        elif index in running.fast and (source := self._slots[index].begin_load(incoming[0])) is not None:
             self._used.locally.add(index)
             running.hook_calls[index] = 1
             running.marked.add(index)
-            self._queue.add(index, slot, source)
+            self._queue.add(index, self._slots[index], source)
         else:
             self._on_gradient(index, incoming[0])
 
@@ -361,6 +373,9 @@ class Synchroniser:
                 self._local_pass_check.note_local(index, incoming)
                 return
             running = self._begin(sync)
+        self._record_batched(running)
+        running.batched.discard(index)
+        running.slow.add(index)
         gradient = slot.parameter.grad
         if gradient is None:
             if incoming is not None and slot.parameter.requires_grad:
@@ -382,6 +397,13 @@ class Synchroniser:
         if slot.load(gradient, incoming) and index in self._overlapped:
             self._mark(running, index)
 
+    def _record_batched(self, running: _Pass) -> None:
+        if indices := running.unrecorded:
+            running.unrecorded = []
+            self._used.locally.update(indices)
+            running.hook_calls.update(dict.fromkeys(indices, 1))
+            running.marked.update(indices)
+
     def _mark(self, running: _Pass, index: int) -> None:
         running.marked.add(index)
         self._queue.add(index, self._slots[index], self._slots[index].view)
@@ -389,11 +411,13 @@ class Synchroniser:
     def _finish(self) -> None:
         if (running := self._pass) is None:
             return
+        self._record_batched(running)
         # In a steady step the hooks have marked every gradient, so the counts of hook calls have not changed.
         is_steady = running.sync and len(running.marked) == len(self._slots)
         for index, hook_calls in () if is_steady else running.hook_calls.items():
             if hook_calls > self._max_hook_calls[index]:
                 self._max_hook_calls[index] = hook_calls
+                self._batched, self._unbatched, self._has_chosen_ways = set(), set(), False
                 self._overlapped.discard(index)
                 if hook_calls == 1 and self._reduction.overlaps:
                     self._overlapped.add(index)
@@ -430,25 +454,32 @@ class Synchroniser:
         for index in (*unmarked, *unreached):
             slots[index].swap_out()
         unused = set() if step is None else self._used.find_unused(step, unreached, running.is_extra)
-        self._store_means(unused)
+        self._store_means(running, unused, is_steady)
         if not is_steady or not self._has_chosen_ways:
-            for slot in slots:
-                slot.choose_way()
+            self._choose_ways()
             self._has_chosen_ways = is_steady
         self._used.after_reduction(() if step is None else unreached, unused, running.is_extra)
         self._local_pass_check.note_averaged(unused)
         self._log.averaged = True
 
-    def _store_means(self, unused: set[int]) -> None:
+    def _store_means(self, running: _Pass, unused: set[int], is_steady: bool) -> None:
         slots = self._slots
         for index in unused:
             slots[index].end_pass()
+        is_batched = is_steady and bool(self._batched) and self._queue.store_batched_means()
         targets: list[torch.Tensor] = []
         sources: list[torch.Tensor] = []
-        for slot in [slot for index, slot in enumerate(slots) if index not in unused] if unused else slots:
-            slot.store_mean(targets, sources)
+        for index in self._unbatched | running.slow if is_batched else set(range(len(slots))) - unused:
+            slots[index].store_mean(targets, sources)
         if targets:
             copy_each(targets, sources)
+
+    def _choose_ways(self) -> None:
+        for slot in self._slots:
+            slot.choose_way()
+        self._batched = {index for index in self._overlapped if self._slots[index].batched}
+        self._unbatched = self._overlapped - self._batched
+        self._queue.set_batched(self._batched)
 
 
 synchronisers: weakref.WeakSet[Synchroniser] = weakref.WeakSet()

@@ -63,6 +63,7 @@ class Reduction:
         self.records = options.records
         self._has_agreement = options.step_agreement
         self._weight = 1.0
+        self._pass_stream: torch.cuda.Stream | None = None
         self._declared = [
             Parameter(f"{name} (sparse, {list(parameter.shape)})", (0,))
             if index in self.sparse
@@ -84,6 +85,8 @@ class Reduction:
 
     def begin(self, sync: bool, has_data: bool = True) -> None:
         self._weight = self.outcome.weight * has_data if sync and self._has_agreement else 1
+        if self.group.device is not None:
+            self._pass_stream = torch.cuda.current_stream(self.group.device)
         self._reducer.begin(sync=sync, stream=self._stream(), weight=self._weight)
 
     def mark_ready(self, indices: Sequence[int]) -> None:
@@ -95,6 +98,10 @@ class Reduction:
     def finish(self, sparse_slots: Sequence[SparseSlot], abandons: bool = False) -> Step | None:
         """Leaves the means in the slots. For a step that all ranks skip it leaves zeros, and returns None."""
         outcome, stream = self.outcome, self._stream()
+        # The Reducer waits only for the stream of the pass before it sends a gradient that has not been marked.
+        if self._pass_stream is not None and self._pass_stream.cuda_stream != stream:
+            self._pass_stream.wait_stream(torch.cuda.current_stream(self.group.device))
+        self._pass_stream = None
         step = self._reducer.abandon(stream=stream) if abandons else self._reducer.finish(stream=stream)
         outcome.reductions += 1
         # The host needs no flag, since a lost step has raised by now.

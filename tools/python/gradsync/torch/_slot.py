@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
+from .. import _core
 from .._errors import UsageError
 from . import _in_flight
 from ._internals import post_accumulate_hooks, storage_use_count
@@ -13,6 +14,8 @@ from ._tensors import gradient_strides
 
 # A smaller gradient is copied to its slot and back in less time than it takes to make it an alias.
 SMALL_BYTES = 32 << 10
+# On the host, a larger one is copied past the cache.
+STREAMED_BYTES = 256 << 10
 
 
 class Slot:
@@ -40,6 +43,8 @@ class Slot:
         self.always_copy = as_view is False
         # Whether the slot is copied to, and nothing but its own view refers to it.
         self._is_private = False
+        # Whether it is also small, so that its copies are made with no Python code that is for it alone.
+        self.batched = False
         # Whether the running pass has loaded the gradient yet.
         self.loaded = False
         self._always_view = as_view is True
@@ -49,6 +54,8 @@ class Slot:
         self._strides = gradient_strides(parameter)
         self._make_view()
         self._is_small = self.view.nbytes < SMALL_BYTES
+        # With several threads, PyTorch's own copy is the faster.
+        self._is_streamed = parameter.is_cpu and self.view.nbytes >= STREAMED_BYTES and torch.get_num_threads() == 1
         # Whether the copy may wait for those of the rest of the bucket. On the host a large gradient does not wait,
         # because it is still in the cache and its memory can serve the next one. Nor does one that is never guarded.
         self.may_wait = as_view is not False and (self._is_small or parameter.is_cuda)
@@ -164,11 +171,19 @@ class Slot:
         _in_flight.guard(gradient, self._guard_entry)
         return source
 
+    def copy_in(self, gradient: torch.Tensor) -> None:
+        view = self.view
+        if self._is_streamed and gradient.stride() == self._strides and _has_same_bytes(gradient, view):
+            _core.stream_copy(self._address, gradient.data_ptr(), view.nbytes)
+        else:
+            view.copy_(gradient)
+
     def choose_way(self) -> None:
         """Called between passes. An alias has shown by now whether other code reads the gradient during backward."""
         if self._is_small and not self._always_view and not self.always_copy and self.unalias():
             self.always_copy = True
         self._is_private = self.always_copy and not self._is_kept() and storage_use_count(self._storage) == 1
+        self.batched = self._is_private and self._is_small and self.may_wait
 
     def swap_in(self) -> None:
         if self._deferred is not None:
@@ -252,6 +267,12 @@ class Slot:
         if self.view.data_ptr() != self._address:
             self._make_view()
         return not self._always_view and storage_use_count(self._storage) > 1
+
+
+def _has_same_bytes(gradient: torch.Tensor, view: torch.Tensor) -> bool:
+    """Whether a copy of the gradient's memory, given equal strides, is a copy of its values."""
+    is_lazy = gradient.is_conj() or gradient.is_neg() or gradient.data_ptr() == 0
+    return gradient.is_cpu and gradient.dtype is view.dtype and gradient.shape == view.shape and not is_lazy
 
 
 def _is_shared(gradient: torch.Tensor, incoming: torch.Tensor | None) -> bool:
