@@ -6,7 +6,7 @@ from gradsync.torch import DistributedDataParallel
 
 device = torch.device(gradsync.local_device())  # this rank's GPU, or else the CPU
 model = DistributedDataParallel(torch.nn.Linear(4, 1).to(device))
-group = model.process_group
+group = model.group
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=device.type == "cuda")  # fused: no wait on the host
 
 torch.manual_seed(group.rank)  # each rank has data of its own

@@ -4,7 +4,7 @@
 # Each entry is NAME:LIMIT, with the limit in seconds. The function check_NAME runs the check.
 checks=(
   kernels:40 replay:45 collectives:40 suite_2:100 lost_peer:75 memcheck:60 replay_bf16:60 replay_int8:45 flat_trainer:25
-  from_nccl:25 adapter:75 suite_1:40 suite_3:75 autograd:45 failures:75 racecheck:60 cases:90
+  from_nccl:25 drop_in:75 adapter:75 suite_1:40 suite_3:75 autograd:45 failures:75 racecheck:60 cases:90
 )
 speed_parts=(speed_kernels:60 speed_launch:40 speed_nccl:90 speed_allreduce:40 speed_shared:60 speed_inplace:60)
 
@@ -82,8 +82,17 @@ check_cases() {
   python3 "$here/check_cases.py" --mpirun gradsync "$here/cases" -- --backend nccl --deterministic
 }
 
+needs_torch() { python3 -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null || skip 'needs PyTorch with CUDA'; }
+
+# This runs an unmodified script with SyncBatchNorm twice: with DDP on PyTorch's NCCL backend, and on gradsync.
+check_drop_in() {
+  needs_torch
+  share_gpus_among 2
+  PYTHONPATH=$here/python${PYTHONPATH:+:$PYTHONPATH} RANKS_THROUGH=as-own-host python3 -m unittest test_drop_in.PlainScript
+}
+
 check_adapter() {
-  python3 -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null || skip 'needs PyTorch with CUDA'
+  needs_torch
   share_gpus_among 2
   PYTHONPATH=$here/python${PYTHONPATH:+:$PYTHONPATH} python3 -m torch.distributed.run --nproc-per-node 2 \
     --master-addr 127.0.0.1 --no-python as-own-host python3 "$here/python/run_unittest.py" "$here/python/test_torch.py"

@@ -29,8 +29,8 @@ install "$root/tools/gpu/as-own-host" "$out/bin/"
 ldd "$build/$command" "$build/tests/suite$sim" | awk '/=> \//{print $3}' | sort -u |
   grep -vE '/lib(c|m|dl|pthread|rt|util|gcc_s|stdc\+\+|nccl|cuda)\.so' | xargs -I{} cp -L {} "$out/lib/"
 
-cp -r "$root/tools/python/gradsync" "$root"/tests/tools/python/{test_torch,torch_ranks}.py \
-  "$root/tests/support/run_unittest.py" "$out/python/"
+cp -r "$root/tools/python/gradsync" "$root"/tests/tools/python/{test_{torch,drop_in},torch_ranks,whole_programs}.py \
+  "$root/tests/tools/python/scripts" "$root"/tests/support/{plain_ranks,run_unittest}.py "$out/python/"
 install -s "$build/$module" "$out/python/gradsync/_core.abi3.so"
 cp -r "$root"/tools/gpu/{run,checks.sh} "$root"/tools/{traces,peers} "$root/tests/cases" \
   "$root"/tests/tools/cli/{check_cases,reference}.py "$root/tests/faults/campaign.py" "$out/"

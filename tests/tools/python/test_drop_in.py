@@ -120,6 +120,20 @@ class Installing(ProgramTest):
         with master() as address:
             self.assert_prints(run([*MPIRUN, *ON_GRADSYNC], program, CUDA_VISIBLE_DEVICES="", **address), "3\n3\n")
 
+    def test_hooks_and_pickles_need_no_process_group_of_pytorchs(self):
+        program = """
+            import pickle, torch
+            from gradsync.torch import DistributedDataParallel
+            from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook as power
+            hooks = (None, default_hooks.fp16_compress_hook), (power.PowerSGDState(None), power.powerSGD_hook)
+            for state, hook in hooks:
+                model = pickle.loads(pickle.dumps(DistributedDataParallel(torch.nn.Linear(1, 1))))
+                model.register_comm_hook(state, hook)
+                model(torch.tensor([model.process_group.rank + 1.0])).backward()
+                say(model.module.weight.grad.item())
+        """
+        self.assert_prints(run(MPIRUN, program), "1.5\n" * 4)
+
     def test_a_pytorch_that_lacks_a_private_name_is_rejected_on_import(self):
         program = "import torch; del torch._C._storage_Use_Count; import gradsync.torch"
         self.assertRegex(run([sys.executable], program).stderr, "ImportError: .* torch._C._storage_Use_Count, which")

@@ -23,6 +23,7 @@ class Launching(ProgramTest):
     def test_the_examples(self):
         self.assert_prints(run(MPIRUN, EXAMPLES / "train_torch.py", CUDA_VISIBLE_DEVICES=""), "2 ranks over mpi")
         self.assert_prints(run(TORCHRUN, EXAMPLES / "train_torch.py", CUDA_VISIBLE_DEVICES=""), "2 ranks over ucx")
+        self.assert_prints(run(MPIRUN, EXAMPLES / "train_tokens.py", CUDA_VISIBLE_DEVICES=""), "with 1 step skipped")
         self.assert_prints(run([sys.executable], EXAMPLES / "train_numpy.py"), "y = 3.000 x -1.000")
 
     def test_muon_with_owners_changes_no_bit_and_resumes_on_other_ranks(self):
@@ -100,11 +101,11 @@ class Launching(ProgramTest):
             def step(name, rank):
                 model = DistributedDataParallel(torch.nn.Linear(1, 1))
                 model(torch.tensor([1.0 + 2 * rank])).backward()
-                say(name, model.process_group.rank, gradsync.local_rank(), model.module.weight.grad.item())
+                say(name, model.group.rank, gradsync.local_rank(), model.module.weight.grad.item())
                 if dist.is_initialized():
                     dist.barrier()
                     dist.destroy_process_group()
-                model.process_group.barrier()
+                model.group.barrier()
             def distributed_in_a_file(rank):
                 dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
                 del os.environ["MASTER_ADDR"]

@@ -138,7 +138,6 @@ class Backend(unittest.TestCase):
             dist.all_reduce(total := torch.ones(2, 3).t(), group=self.group, async_op=True).wait()
         self.assert_equal(total, torch.full((3, 2), float(SIZE)))
 
-    @needs_recent_torch("a process group in Python has no functional collectives")
     def test_functional_collectives_and_pytorchs_own_ddp_call_it_from_cpp(self):
         from torch.distributed import _functional_collectives as functional
 

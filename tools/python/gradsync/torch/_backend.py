@@ -224,6 +224,9 @@ def _create(options: Any, requested: object) -> ProcessGroup:
     # Gloo's ranks meet here too. A GPU's group must wait until the script has chosen its device.
     if "cpu" in device_types:
         connections.group_for(torch.device("cpu"))
+    chosen = getattr(getattr(options, "process_group", None), "bound_device_id", None)
+    if chosen is not None and chosen.type == "cuda":
+        connections.group_for(chosen)
     return ProcessGroup(connections, device_types)
 
 
