@@ -29,6 +29,8 @@ ROOT = Path(__file__).resolve().parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gradsync/tidy")
 TIDY, COMPILER = "clang-tidy-19", "clang++-19"
 MAX_BATCH = 36
+# Each program defines its entry point, and mpi_ledger.cpp the same functions of MPI as another test.
+ENTRY_POINTS, APART = ("main", "LLVMFuzzerTestOneInput"), ("mpi_ledger.cpp",)
 LIBTORCH_SOURCES = sorted(ROOT.glob("tools/examples/libtorch/*.cpp")) + sorted(ROOT.glob("tests/tools/libtorch/*.cpp"))
 EXTRA_FLAGS = (
     "-Wno-unknown-warning-option",
@@ -49,7 +51,8 @@ class Batch:
     def unified_source(self) -> str:
         includes = [f'#include "{file}"  // NOLINT\n' for file in self.files]
         if not self.are_programs:
-            return "".join(includes)
+            rename = "".join(f"#undef {name}\n#define {name} entry_point_{{0}}  // NOLINT\n" for name in ENTRY_POINTS)
+            return "".join(rename.format(index) + line for index, line in enumerate(includes))
         # Each program gets a namespace for its `main`. Their headers come first, so that they stay outside it.
         headers = [
             f"#include <{name}>\n" if bracket == "<" else f'#include "{file.parent / name}"\n'
@@ -76,10 +79,17 @@ def read_sources(build: Path) -> dict[Path, tuple[str, ...]]:
     }
 
 
+def pool_tests(sources: dict[Path, tuple[str, ...]]) -> dict[Path, tuple[str, ...]]:
+    """Gives the targets of GoogleTest one set of flags. There are many, and most have only a file or two."""
+    tests = [file for file, flags in sources.items() if "-DGTEST_HAS_PTHREAD=1" in flags and file.name not in APART]
+    extra = [flag for file in tests for flag in sources[file] if flag.startswith(("-D", "-isystem"))]
+    return sources | dict.fromkeys(tests, (*sources[tests[0]], *dict.fromkeys(extra)) if tests else ())
+
+
 def make_batches(sources: dict[Path, tuple[str, ...]]) -> list[Batch]:
     """The largest come first, so that no core is left with a long one at the end."""
     targets: dict[tuple[tuple[str, ...], Path], list[Path]] = {}
-    for file, flags in sources.items():
+    for file, flags in pool_tests(sources).items():
         config = next(own for folder in file.parents if (own := folder / ".clang-tidy").exists())
         targets.setdefault((flags, config), []).append(file)
     batches = []

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn
 from torch.distributed import ReduceOp
-from torch_ranks import GROUP, RANK, needs_recent_torch
+from torch_ranks import GROUP, RANK, needs_recent_torch, wrap
 from torch_ranks import setUpModule as setUpModule
 
 SIZE = GROUP.size
@@ -183,6 +183,39 @@ class Backend(unittest.TestCase):
 
         futures = [chain(value) for value in (1, 10, 100)]
         self.assertEqual([future.wait().item() for future in futures], [value * SIZE**2 for value in (1, 10, 100)])
+
+    def test_a_callback_may_wait_for_a_later_future(self):
+        # The other ranks come late, so that rank 0's callback runs on the future's thread.
+        GROUP.barrier() if RANK != 0 else None
+        works = [dist.all_reduce(torch.ones(1), group=self.group, async_op=True) for _ in range(2)]
+        first, second = (work.get_future() for work in works)
+        total = first.then(lambda done: done.value()[0] + second.wait()[0])
+        GROUP.barrier() if RANK == 0 else None
+        self.assertEqual(total.wait().item(), 2 * SIZE)
+
+    def test_a_wrapper_keeps_its_place_behind_an_asynchronous_barrier(self):
+        model = wrap(torch.nn.BatchNorm1d(1), process_group=self.group)
+        for _ in range(20):
+            barrier = dist.barrier(self.group, async_op=True)
+            model(torch.randn(2, 1)).sum().backward()
+            barrier.wait()
+        self.assertEqual(model.module.bias.grad.item(), 40)
+
+    def test_coalesced_collectives_have_ended_after_their_wait(self):
+        tensors = [torch.ones(1), torch.ones(2)]
+        time.sleep(0.05 * RANK)
+        with dist._coalescing_manager(self.group, torch.device("cpu"), async_ops=True) as batch:
+            for tensor in tensors:
+                dist.all_reduce(tensor, group=self.group)
+        batch.wait()
+        self.assertEqual(torch.cat(tensors).tolist(), [SIZE] * 3)
+
+    def test_a_first_receive_ends_when_its_peer_aborts(self):
+        with own_group() as group:
+            if RANK == 0:
+                self.assertRaisesRegex(gradsync.GroupError, "rank 1 aborted", dist.recv, torch.ones(1), 1, group)
+            elif RANK == 1:
+                group.abort()
 
     def test_messages_are_matched_by_tag_and_hold_nothing_up(self):
         large, results = torch.full((1 << 20,), float(RANK)), [torch.empty(1 << 20) for _ in range(3)]

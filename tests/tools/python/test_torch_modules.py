@@ -1,9 +1,11 @@
 """Modules whose parameters change after they have been wrapped."""
 
 import copy
+from unittest import mock
 
 import gradsync
 import torch
+from gradsync.torch import _slot
 from known_gradients import Case, Weights, X, wrapped
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -67,6 +69,24 @@ class ChangedModules(Case):
             model = wrap(net, find_unused_parameters=True)
             self.assert_steps(net, step, [1.5, 1.5])
             self.assertEqual(len(synchronisers), 1)
+
+    def test_a_module_whose_tables_are_replaced(self):
+        model = wrap(net := nn.Sequential(nn.Linear(1, 1, bias=False)))
+        for change in (lambda: net[0].__init__(1, 1, False), lambda: setattr(net, "_modules", {"0": nn.Linear(1, 1)})):
+            model(X).backward()
+            change()
+            model(X).backward()
+            self.assertEqual(net[0].weight.grad.item(), 1.5)
+
+    def test_a_small_parameter_that_is_frozen_between_forward_and_backward_gets_no_gradient(self):
+        with mock.patch.object(_slot, "SMALL_BYTES", 100):
+            net, model = wrapped("ab", find_unused_parameters=True)
+        for freezes in (False, False, False, True):
+            net.zero_grad()
+            loss = model(lambda self: (self.a + self.b) * X)
+            net.a.requires_grad_(not freezes)
+            loss.backward()
+        self.assertEqual(net.gradients(), [None, 1.5])
 
     def test_another_module_may_be_put_in_the_wrapper(self):
         _, model = wrapped()

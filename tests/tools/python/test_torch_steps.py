@@ -84,6 +84,32 @@ class Agreement(Case):
         torch.optim.SGD(net.parameters(), lr=1).step(lambda: model().backward())
         self.assertEqual((net.a.item(), other.a.item()), (-0.5, -0.5))
 
+    def test_momentum_survives_an_abandoned_first_step(self):
+        for fused in FUSED:
+            net, model = wrapped(step_agreement=True)
+            optimizer = torch.optim.SGD(net.parameters(), lr=1, momentum=0.5, dampening=0.5, fused=fused)
+            for step in (model.abandon, lambda model=model: model().backward()):
+                step()
+                optimizer.step()
+            self.assertEqual(net.a.item(), -0.5)
+
+    def test_a_micro_batch_may_be_abandoned_in_a_join_by_one_rank_or_all(self):
+        net = Weights()
+        net.register_buffer("count", torch.zeros(1))
+        model, flags = wrap(net, step_agreement=True), []
+        # Each entry is the micro-batch before which a rank abandons the step. Rank 0 joins before the last.
+        with model.join():
+            for abandons_at in [(1, None), (None, 0), (2, 1), (None, None), (None, 1)][: 4 + RANK]:
+                net.zero_grad()
+                for index in range(3):
+                    if index == abandons_at[RANK]:
+                        model.abandon()
+                        break
+                    with model.no_sync() if index < 2 else contextlib.nullcontext():
+                        model().backward()
+                flags.append((model.skip_flag.item(), *net.gradients()))
+        self.assertEqual(flags, [(1, 0), (1, 0), (1, 0), (0, 4.5), (1, 0)][: 4 + RANK])
+
     def test_a_rank_that_has_joined_has_no_weight(self):
         net, model = wrapped(step_agreement=True)
         with model.join():

@@ -4,8 +4,6 @@
 #include <array>
 #include <span>
 
-#include "comm/device/host/stream_copy.hpp"
-
 namespace gradsync::python {
 namespace {
 
@@ -166,11 +164,6 @@ std::vector<PyMethodDef> dlpack_functions() {
       define("to_dlpack",
              [](const Handle<Allocation>& allocation, std::size_t offset_bytes, const std::vector<std::int64_t>& shape,
                 DType dtype, bool versioned) { return describe(*allocation, offset_bytes, shape, dtype, versioned); }),
-      define("stream_copy",
-             [](std::uintptr_t to, std::uintptr_t from, std::size_t size_bytes) {
-               // NOLINTNEXTLINE(performance-no-int-to-ptr): these are the addresses of host tensors
-               detail::host::stream_copy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), size_bytes);
-             }),
       define("allocation_info", [](const Handle<Allocation>& allocation) {
         return std::tuple(Gradient{allocation->data()}, allocation->size_bytes(), allocation->device());
       })};

@@ -1,5 +1,6 @@
 #include <gradsync/reducer.hpp>
 
+#include "comm/device/host/stream_copy.hpp"
 #include "tools/python/binding/dlpack.hpp"
 
 namespace gradsync::python {
@@ -123,6 +124,11 @@ std::vector<PyMethodDef> reducer_functions() {
       define("zero_gradients", [](ReducerHandle reducer, MaybeStream stream) { reducer->zero_gradients({stream}); }),
       define("begin", [](ReducerHandle reducer, bool sync, MaybeStream stream, std::optional<std::int64_t> step,
                          double weight) { reducer->begin({sync, stream, step, weight}); }),
+      define("stream_copy",
+             [](std::uintptr_t to, std::uintptr_t from, std::size_t size_bytes) {
+               // NOLINTNEXTLINE(performance-no-int-to-ptr): these are the addresses of host tensors
+               detail::host::stream_copy(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), size_bytes);
+             }),
       define("mark_ready", [](ReducerHandle reducer, ParameterId id, std::optional<Gradient> gradient,
                               MaybeStream stream) { reducer->mark_ready(id, {gradient, stream}); }),
       define("mark_all_ready",

@@ -14,9 +14,9 @@ from ._comm_hook import HookedReduction, TorchHook
 from ._contents import Contents, requires_grad
 from ._forward_log import ForwardLog
 from ._internals import in_backward, in_functional_call, keep_compiler_out_of_hooks
-from ._outcome import Outcome
 from ._reduction import Reduction, ReductionOptions
 from ._replica import Replica
+from ._step_state import StepState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +51,15 @@ class Attachment:
         self.synchroniser: Synchroniser | None = None
         self.comm_hook: TorchHook | None = None
         reduction = options.reduction
-        self.outcome = Outcome(device, reduction.step_agreement or reduction.compute_norm, reduction.compute_norm)
+        self.step_state = StepState(device, reduction.step_agreement or reduction.compute_norm, reduction.compute_norm)
         can_lose_steps = device.type == "cuda" and group.size > 1
-        self.skip_flag_guard = _optimizers.SkipFlagGuard(self.outcome.lost_flag, group) if can_lose_steps else None
+        self.skip_flag_guard = _optimizers.SkipFlagGuard(self.step_state.lost_flag, group) if can_lose_steps else None
         # These are DDP's `require_backward_grad_sync` and `require_forward_param_sync`.
         self.syncs_backward = self.buffers_are_due = True
         # A rank that is alone has nothing to average, and then costs nothing.
-        self.is_due = group.size > 1 or reduction.records or self.outcome.may_skip
+        self.is_due = group.size > 1 or reduction.records or self.step_state.may_skip
+        # In a `Join`, the last reduction that all ranks have been told of, by its number.
+        self.announced_step = -1
         self._device = device
         self._contents = Contents(module)
         self._reductions_at_forward = -1
@@ -79,7 +81,7 @@ class Attachment:
 
     def has_begun_step(self) -> bool:
         """Whether a forward pass has trained since the last reduction."""
-        return self._reductions_at_forward == self.outcome.reductions
+        return self._reductions_at_forward == self.step_state.reductions
 
     def expect_backward(self, outputs: Iterable[torch.Tensor]) -> None:
         """Has the next backward pass averaged, as if a forward pass outside `no_sync` had returned `outputs`."""
@@ -134,7 +136,7 @@ class Attachment:
         """Collective. Hooks the parameters that are or were trained. If it raises, the old hooks stay in place."""
         named, before = self._trained_parameters(), self.synchroniser
         with torch.inference_mode(False):
-            arguments = self.group, named, self.replica.sparse_parameters(), self.outcome, self.options.reduction
+            arguments = self.group, named, self.replica.sparse_parameters(), self.step_state, self.options.reduction
             reduction = Reduction(*arguments) if self.comm_hook is None else HookedReduction(*arguments, self.comm_hook)
             new = Synchroniser(reduction, named, self.log, self.options.as_view)
         try:
@@ -162,7 +164,7 @@ class Attachment:
         contents.update_trained()
         if not recomputes:
             synchroniser.before_forward(contents.trained)
-            self._reductions_at_forward = self.outcome.reductions
+            self._reductions_at_forward = self.step_state.reductions
         synchroniser = self._reattach_if_changed(synchroniser, contents.trained)
         if contents.has_backward_hooks(wrapper):
             synchroniser.always_copy_gradients()

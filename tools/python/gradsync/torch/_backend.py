@@ -123,10 +123,15 @@ class ProcessGroup(ProcessGroupBase):
         seconds = timeout.total_seconds() if timeout is not None and timeout > timedelta(0) else None
         completer.wait_for_turn()
         group = self.connections.group_for(self._barrier_device(getattr(opts, "device_ids", None)))
-        if group.device is None and getattr(opts, "asyncOp", True):
-            return Work(completer, completer.submit(lambda: group.barrier(timeout=seconds), may_issue=True), [])
-        with profiled("gradsync:barrier"):
+
+        def wait_for_all() -> None:
             group.barrier(stream=current_stream(group.device), timeout=seconds)
+            completer.wait_for_copies()
+
+        if group.device is None and getattr(opts, "asyncOp", True):
+            return Work(completer, completer.start_issuer(wait_for_all), [])
+        with profiled("gradsync:barrier"):
+            wait_for_all()
         return Work(completer, None, [])
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
@@ -166,7 +171,8 @@ class ProcessGroup(ProcessGroupBase):
             completer.wait_for_turn()
             group = self.connections.group_for(result[0].device)
             started = start(group, *arguments)
-            if getattr(opts, "asyncOp", True):
+            # PyTorch drops the `Work` of a collective in a batch, and keeps only that of `end_batch`.
+            if getattr(opts, "asyncOp", True) and self._batch is None:
                 return end_later(completer, started, result, group.device)
             started.wait()
         return Work(completer, None, result, group.device)
@@ -174,7 +180,6 @@ class ProcessGroup(ProcessGroupBase):
     def _allreduce_sparse(self, tensors: Tensors, op: Any) -> dist.Work:
         if op != dist.ReduceOp.SUM:
             raise UsageError("all_reduce of a sparse tensor takes only ReduceOp.SUM")
-        self.connections.completer.wait_for_turn()
         group = self.connections.group_for(tensors[0].device)
         with torch.no_grad():
             for tensor in tensors:

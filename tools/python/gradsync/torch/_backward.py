@@ -56,13 +56,13 @@ class _Pass:
         self.is_extra = is_extra
         self.hook_calls: dict[int, int] = {}
         self.marked: set[int] = set()
-        # The parameters whose hooks may take a fast path. A batched one is removed when its hook has run.
-        self.fast: Collection[int] = ()
+        # The parameters whose hooks may take one of the two fast paths. A batched one is removed when its hook has run.
+        self.unbatched: Collection[int] = ()
         self.batched: set[int] = set()
         # The batched parameters whose hooks have run, but which `hook_calls` and `marked` do not show yet.
         self.unrecorded: list[int] = []
         # The parameters whose hooks have taken no fast path.
-        self.slow: set[int] = set()
+        self.on_slow_path: set[int] = set()
         self.callback = weakref.ref(callback)
 
 
@@ -80,7 +80,7 @@ class Synchroniser:
         self, reduction: Reduction, named: Mapping[str, torch.Tensor], log: ForwardLog, as_view: bool | None
     ) -> None:
         self.closed = False
-        self.outcome = reduction.outcome
+        self.step_state = reduction.step_state
         self._slots: list[Slot] = []
         self._group = group = reduction.group
         self._log = log
@@ -115,7 +115,7 @@ class Synchroniser:
         self._unhooked_at = -1
         # Whether the user's code is known to read or change gradients during backward.
         self._is_watched = False
-        self._has_chosen_ways = False
+        self._has_fast_paths = False
         # The overlapped parameters, divided into those whose slots are batched and the others.
         self._batched: set[int] = set()
         self._unbatched: set[int] = set()
@@ -165,7 +165,7 @@ class Synchroniser:
             for slot in self._slots:
                 slot.always_copy = True
         if self._pass is not None:
-            self._pass.fast, self._pass.batched = (), set()
+            self._pass.unbatched, self._pass.batched = (), set()
 
     def cancel_failed_pass(self) -> None:
         """Cancels the open pass, if any. Outside backward, a pass is still open only if an exception ended it."""
@@ -307,7 +307,7 @@ class Synchroniser:
         slots = self._slots if self._has_other_hooks() else ()
         # With `create_graph`, which enables gradients here, each gradient must be looked at.
         if not slots and not self._is_watched and not torch.is_grad_enabled():
-            running.fast, running.batched = self._unbatched, self._batched.copy()
+            running.unbatched, running.batched = self._unbatched, self._batched.copy()
         self._hook_update_check.begin_pass(slots)
         for slot in slots:
             if len(slot.node_hooks) > 1:
@@ -349,11 +349,11 @@ class Synchroniser:
         running = self._pass
         if running is None or running.callback() is None:
             self._on_gradient(index, incoming[0])
-        elif index in running.batched and incoming[0] is not None:
+        elif index in running.batched and incoming[0] is not None and self._parameters[index].requires_grad:
             running.batched.remove(index)
             running.unrecorded.append(index)
             self._queue.add_small(index)
-        elif index in running.fast and (source := self._slots[index].begin_load(incoming[0])) is not None:
+        elif index in running.unbatched and (source := self._slots[index].begin_load(incoming[0])) is not None:
             self._used.locally.add(index)
             running.hook_calls[index] = 1
             running.marked.add(index)
@@ -375,7 +375,7 @@ class Synchroniser:
             running = self._begin(sync)
         self._record_batched(running)
         running.batched.discard(index)
-        running.slow.add(index)
+        running.on_slow_path.add(index)
         gradient = slot.parameter.grad
         if gradient is None:
             if incoming is not None and slot.parameter.requires_grad:
@@ -417,7 +417,7 @@ class Synchroniser:
         for index, hook_calls in () if is_steady else running.hook_calls.items():
             if hook_calls > self._max_hook_calls[index]:
                 self._max_hook_calls[index] = hook_calls
-                self._batched, self._unbatched, self._has_chosen_ways = set(), set(), False
+                self._batched, self._unbatched, self._has_fast_paths = set(), set(), False
                 self._overlapped.discard(index)
                 if hook_calls == 1 and self._reduction.overlaps:
                     self._overlapped.add(index)
@@ -455,9 +455,9 @@ class Synchroniser:
             slots[index].swap_out()
         unused = set() if step is None else self._used.find_unused(step, unreached, running.is_extra)
         self._store_means(running, unused, is_steady)
-        if not is_steady or not self._has_chosen_ways:
-            self._choose_ways()
-            self._has_chosen_ways = is_steady
+        if not is_steady or not self._has_fast_paths:
+            self._choose_fast_paths()
+            self._has_fast_paths = is_steady
         self._used.after_reduction(() if step is None else unreached, unused, running.is_extra)
         self._local_pass_check.note_averaged(unused)
         self._log.averaged = True
@@ -469,14 +469,14 @@ class Synchroniser:
         is_batched = is_steady and bool(self._batched) and self._queue.store_batched_means()
         targets: list[torch.Tensor] = []
         sources: list[torch.Tensor] = []
-        for index in self._unbatched | running.slow if is_batched else set(range(len(slots))) - unused:
+        for index in self._unbatched | running.on_slow_path if is_batched else set(range(len(slots))) - unused:
             slots[index].store_mean(targets, sources)
         if targets:
             copy_each(targets, sources)
 
-    def _choose_ways(self) -> None:
+    def _choose_fast_paths(self) -> None:
         for slot in self._slots:
-            slot.choose_way()
+            slot.choose_fast_path()
         self._batched = {index for index in self._overlapped if self._slots[index].batched}
         self._unbatched = self._overlapped - self._batched
         self._queue.set_batched(self._batched)

@@ -7,7 +7,7 @@ therefore travel in *channels*. Each is a group of two ranks for one direction, 
 import collections
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,9 +16,8 @@ from .._group import Group
 from .._start import GroupOptions, Store, init_apart
 from .._torch_start import TorchStore
 from ._collectives import Exported
-from ._serial_thread import SerialThread
+from ._serial_thread import Job, SerialThread
 from ._tensors import flat_copy, flat_view, overwrite
-from ._work import Job
 
 _SENDER, _RECEIVER = 0, 1
 
@@ -27,12 +26,21 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return (flat_copy(tensor) if (flat := flat_view(tensor)) is None else flat).view(torch.uint8)
 
 
+class Route(NamedTuple):
+    """What the channels of a process group have in common."""
+
+    store: Any
+    options: GroupOptions
+    check: Callable[[], None]
+    """Raises if the process group has failed."""
+
+
 class _End:
     """This rank's end of the channel from `source` to `target`. It connects with the first message."""
 
-    def __init__(self, store: Any, options: GroupOptions, source: int, target: int, role: int) -> None:
-        self._store: Store = TorchStore(store, f"gradsync/{source}>{target}")
-        self._options = options
+    def __init__(self, route: Route, source: int, target: int, role: int) -> None:
+        self._store: Store = TorchStore(route.store, f"gradsync/{source}>{target}")
+        self._route = route
         self._ranks = source, target
         self._role = role
         self._thread = SerialThread(f"gradsync-{source}>{target}")
@@ -41,19 +49,24 @@ class _End:
         self._is_closing = False
         self._error: BaseException | None = None
 
-    # An end is its own store, so that closing it ends a wait for a peer that never comes.
+    # An end is its own store, so that it can stop waiting for a peer that never comes.
     def set(self, key: str, value: str, /) -> None:
         self._store.set(key, value)
 
     def get(self, key: str, /) -> str | None:
         if self._is_closing:
             raise UsageError("the process group has been destroyed")
+        self._route.check()
         return self._store.get(key)
+
+    def abort(self, reason: str) -> None:
+        if self._group is not None:
+            self._group.abort(reason)
 
     def close(self) -> None:
         self._is_closing = True
-        if self._group is not None and self._last_job is not None and not self._last_job.done():
-            self._group.abort("the process group was destroyed with a message under way")
+        if self._last_job is not None and not self._last_job.done():
+            self.abort("the process group was destroyed with a message under way")
         self._thread.stop()
         if self._group is not None:
             self._group.close()
@@ -62,7 +75,7 @@ class _End:
         def run() -> None:
             try:
                 if self._error is None:
-                    self._group = self._group or init_apart(None, self._options, self._role, 2, self)
+                    self._group = self._group or init_apart(None, self._route.options, self._role, 2, self)
                     job(self._group)
             except GroupError as error:
                 source, target = self._ranks
@@ -90,8 +103,8 @@ class _Sender(_End):
 class _Receiver(_End):
     """Keeps MPI's two queues for each tag: the receives that are *posted*, and the messages that are *unexpected*."""
 
-    def __init__(self, store: Any, options: GroupOptions, source: int, target: int, role: int) -> None:
-        super().__init__(store, options, source, target, role)
+    def __init__(self, route: Route, source: int, target: int, role: int) -> None:
+        super().__init__(route, source, target, role)
         self._lock = threading.Lock()
         self._posted: dict[int, collections.deque[tuple[torch.Tensor, Job]]] = {}
         self._unexpected: dict[int, collections.deque[torch.Tensor]] = {}
@@ -159,22 +172,25 @@ def _take(queues: dict[int, collections.deque[Any]], tag: int) -> Any:
 class Channels:
     """One rank's channels to and from the other ranks of a process group."""
 
-    def __init__(self, store: Any, options: GroupOptions, rank: int) -> None:
-        self._store = store
-        self._options = options
+    def __init__(self, route: Route, rank: int) -> None:
+        self._route = route
         self._rank = rank
         self._senders: dict[int, _Sender] = {}
         self._receivers: dict[int, _Receiver] = {}
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Job:
         if peer not in self._senders:
-            self._senders.setdefault(peer, _Sender(self._store, self._options, self._rank, peer, _SENDER))
+            self._senders.setdefault(peer, _Sender(self._route, self._rank, peer, _SENDER))
         return self._senders[peer].send(tensor, tag)
 
     def recv(self, tensor: torch.Tensor, peer: int, tag: int) -> Job:
         if peer not in self._receivers:
-            self._receivers.setdefault(peer, _Receiver(self._store, self._options, peer, self._rank, _RECEIVER))
+            self._receivers.setdefault(peer, _Receiver(self._route, peer, self._rank, _RECEIVER))
         return self._receivers[peer].recv(tensor, tag)
+
+    def abort(self, reason: str) -> None:
+        for end in (*self._senders.values(), *self._receivers.values()):
+            end.abort(reason)
 
     def close(self) -> None:
         """All ranks close their channels in one order, so that none waits for a rank that is waiting for it."""

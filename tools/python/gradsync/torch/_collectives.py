@@ -11,6 +11,7 @@ from torch.utils.dlpack import to_dlpack
 from .. import _group
 from .._errors import UsageError
 from .._group import Group
+from ._completer import wait_for_turn
 from ._tensors import NATIVE_DTYPES, current_stream, flat_copy, flat_view, overwrite
 
 Tensors = Sequence[torch.Tensor]
@@ -202,6 +203,7 @@ def send_recv(
 
 def sparse_sum(group: Group, tensor: torch.Tensor) -> torch.Tensor:
     """Blocks, and returns the coalesced sum of the ranks' sparse COO tensors, with the same bits on all of them."""
+    wait_for_turn(group)
     own = tensor.detach().coalesce()
     indices, values = own.indices().t(), own.values()
     counts = indices.new_empty(group.size)

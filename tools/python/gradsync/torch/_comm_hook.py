@@ -13,9 +13,9 @@ from .._group import Group
 from .._reducer import Step
 from ._backend import lend
 from ._internals import copy_each
-from ._outcome import Outcome
 from ._reduction import Reduction, ReductionOptions
 from ._sparse_slot import SparseSlot
+from ._step_state import StepState
 
 
 class GradBucket:
@@ -101,11 +101,11 @@ class HookedReduction(Reduction):
         group: Group,
         named: Mapping[str, torch.Tensor],
         sparse: Collection[int],
-        outcome: Outcome,
+        step_state: StepState,
         options: ReductionOptions,
         hook: TorchHook,
     ) -> None:
-        super().__init__(group, named, sparse, outcome, options, CommHook(hook.name, lambda *_: None))
+        super().__init__(group, named, sparse, step_state, options, CommHook(hook.name, lambda *_: None))
         # An unused parameter delays one rank's buckets, which other collectives could then overtake on that rank alone.
         self.overlaps = self.overlaps and not self.find_unused_parameters
         self._hook = hook

@@ -2,7 +2,6 @@
 
 import atexit
 import concurrent.futures
-import contextlib
 import dataclasses
 import itertools
 import os
@@ -12,12 +11,12 @@ from typing import Any
 import torch
 
 from .. import _lifetime
-from .._errors import Error, UsageError
+from .._errors import UsageError
 from .._group import Group
 from .._start import GroupOptions, init_apart, options_of_init
 from .._torch_start import TorchStore
-from ._channels import Channels
-from ._work import Completer
+from ._channels import Channels, Route
+from ._completer import Completer, completers
 
 
 class Connections:
@@ -27,9 +26,9 @@ class Connections:
         self.rank, self.size = rank, size
         self.store = store
         self.groups: dict[int | None, Group] = {}
-        self.completer = Completer()
         self._timeout_s = timeout.total_seconds()
-        self.channels = Channels(store, self._options(None), rank)
+        self.completer = Completer(self._timeout_s)
+        self.channels = Channels(Route(store, self._options(None), self._check), rank)
         self._monitored_barriers = itertools.count()
         self._is_closed = False
         _open[self] = None
@@ -39,6 +38,7 @@ class Connections:
         """Lends a group to PyTorch's own code, for collectives only. Its owner goes on being the one to close it."""
         connections = cls(None, group.rank, group.size, timedelta(seconds=GroupOptions.timeout))
         connections.groups[group.device] = group
+        completers.setdefault(group, connections.completer)
         return connections
 
     def group_for(self, device: torch.device) -> Group:
@@ -53,6 +53,7 @@ class Connections:
             raise UsageError(f"the tensor is on {device}, but this rank has used cuda:{own} in the same process group")
         store = TorchStore(self.store, f"gradsync/{device.type}")
         group = self.groups[index] = init_apart(index, self._options(index), self.rank, self.size, store)
+        completers[group] = self.completer
         return group
 
     def gpu(self) -> int | None:
@@ -64,16 +65,17 @@ class Connections:
         group, prefix = self.group_for(torch.device("cpu")), f"gradsync/monitored/{next(self._monitored_barriers)}/"
         self.store.set(f"{prefix}{self.rank}", "here")
         seconds = timeout.total_seconds()
-        barrier = self.completer.submit(lambda: group.barrier(timeout=seconds), may_issue=True)
+        barrier = self.completer.start_issuer(lambda: group.barrier(timeout=seconds))
         late = range(0 if concurrent.futures.wait([barrier], seconds).done else self.size)
         if absent := [rank for rank in late if not self.store.check([f"{prefix}{rank}"])]:
             group.abort(f"monitored_barrier timed out after {seconds:g} s: ranks {absent} have not reached it")
         barrier.result()
 
     def abort(self, reason: str) -> None:
-        for group in self.groups.values():
-            with contextlib.suppress(Error):
+        if not self._is_closed:
+            for group in self.groups.values():
                 group.abort(reason)
+            self.channels.abort(reason)
 
     def close(self) -> None:
         if self._is_closed:
@@ -84,6 +86,10 @@ class Connections:
         self.completer.close()
         while self.groups and self.store is not None:
             self.groups.popitem()[1].close()
+
+    def _check(self) -> None:
+        for group in list(self.groups.values()):
+            group.check()
 
     def _options(self, index: int | None) -> GroupOptions:
         return dataclasses.replace(options_of_init.get(index) or GroupOptions(), timeout=self._timeout_s)

@@ -32,6 +32,7 @@ class Contents:
         )
         # A dictionary's view follows its changes. The tables of a scripted module are no dictionaries, and do not.
         self._can_watch = all(isinstance(table, dict) for table in tables)
+        self._tables = tables
         self._empty_tables = list(itertools.filterfalse(None, tables))
         self._views = [table.values() for table in tables if table]
         self._values = list(itertools.chain.from_iterable(self._views))
@@ -44,7 +45,9 @@ class Contents:
         """Runs no Python code for any module or tensor."""
         if root is not self._modules[0] or not self._can_watch or any(self._empty_tables):
             return False
-        return are_same(list(itertools.chain.from_iterable(self._views)), self._values)
+        join = itertools.chain.from_iterable
+        has_same_tables = all(map(operator.is_, join(map(module_tables, self._modules)), self._tables))
+        return has_same_tables and are_same(list(join(self._views)), self._values)
 
     def update_trained(self) -> None:
         if (flags := list(map(requires_grad, self._parameters))) != self._flags:

@@ -144,7 +144,7 @@ class DDPBase(TorchDDP):
 
     @property
     def _has_rebuilt_buckets(self) -> bool:
-        return self._attachment.outcome.reductions > 0
+        return self._attachment.step_state.reductions > 0
 
     def _is_in_join(self) -> bool:
         return self._join_config.enable
@@ -200,7 +200,7 @@ class DDPBase(TorchDDP):
             "module_name": type(self.module).__name__,
             "rank": self.group.rank,
             "world_size": self.group.size,
-            "iteration": self._attachment.outcome.reductions,
+            "iteration": self._attachment.step_state.reductions,
             "num_parameter_tensors": len(trained),
             "total_parameter_size_bytes": sum(parameter.nbytes for parameter in trained),
             "bucket_cap_bytes": self.bucket_bytes_cap,

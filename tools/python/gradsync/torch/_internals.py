@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _private(path: str, owner: object = torch, owner_name: str = "torch") -> Any:
-    """Looks a name up as this module is imported, so that a missing one cannot fail in the middle of a job."""
+    """Most names are looked up as this module is imported, so that a missing one cannot fail in the middle of a job."""
     try:
         return operator.attrgetter(path)(owner)
     except AttributeError:
@@ -65,6 +65,8 @@ _use_count, _storage_address = _private("_C._storage_Use_Count"), _private_attri
 _profiler_enabled = _private("autograd._profiler_enabled")
 _disable_dynamo = _private("_disable_dynamo")
 _tree_flatten, _tree_map_only = _private("utils._pytree.tree_flatten"), _private("utils._pytree.tree_map_only")
+_to_kwargs = _private("distributed.utils._to_kwargs")
+_create_group = _private("distributed.distributed_c10d._new_process_group_helper")
 _c10d = _private("distributed.distributed_c10d")
 # A device's current stream, at a fraction of the cost of `torch.cuda.current_stream`.
 raw_stream: Any = _private("_C._cuda_getCurrentRawStream") if torch.backends.cuda.is_built() else None
@@ -146,8 +148,10 @@ def profiled(name: str) -> contextlib.AbstractContextManager[object]:
 
 
 def in_compiled_autograd() -> bool:
-    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
-    return any(getattr(compiler, name, False) for name in ("compiled_autograd_enabled", "in_compiled_autograd_region"))
+    if (compiler := sys.modules.get("torch._dynamo.compiled_autograd")) is None:
+        return False
+    flag = "in_compiled_autograd_region" if torch.__version__ >= "2.4" else "compiled_autograd_enabled"
+    return _private(flag, compiler, compiler.__name__)
 
 
 def set_active_wrapper(classes: Iterable[Any], wrapper: object) -> object:
@@ -160,14 +164,13 @@ def set_active_wrapper(classes: Iterable[Any], wrapper: object) -> object:
 
 def intercept_new_groups(replace: Callable[[int, str, object], tuple[str, object]]) -> None:
     """From now on a new process group gets the backend and options that `replace(rank, backend, options)` returns."""
-    create = _private("distributed.distributed_c10d._new_process_group_helper")
-    signature = inspect.signature(create)
+    signature = inspect.signature(_create_group)
     options = "backend_options" if "backend_options" in signature.parameters else "pg_options"
 
     def create_replaced(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
         given["backend"], given[options] = replace(given["group_rank"], given["backend"], given.get(options))
-        return create(**given)
+        return _create_group(**given)
 
     _c10d._new_process_group_helper = create_replaced
 
@@ -208,8 +211,9 @@ def is_registered(process_group: object) -> bool:
 
 def timeout_of(process_group: Any) -> timedelta | None:
     """Gloo and NCCL keep it in their options, and other backends do not tell."""
-    backends = [process_group._get_backend(device) for device in process_group._device_types]
-    return next((one.options._timeout for one in backends if one.name() in ("gloo", "nccl")), None)
+    get_backend, devices = _private_attribute(process_group, "_get_backend", "_device_types")(process_group)
+    known = [backend for backend in map(get_backend, devices) if backend.name() in ("gloo", "nccl")]
+    return _private("options._timeout", known[0], "Backend") if known else None
 
 
 def supports_found_inf(optimizer: torch.optim.Optimizer) -> bool:
@@ -229,6 +233,12 @@ def keep_compiler_out_of_hooks() -> None:
 
 def only_callees_compiled(function: Function) -> Function:
     return _disable_dynamo(function, recursive=False)
+
+
+def move_inputs(args: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
+    """Does it exactly as DDP does, which knows of `PackedSequence` and of any mapping."""
+    moved_args, moved_kwargs = _to_kwargs(args, kwargs, device, False)
+    return (moved_args[0], moved_kwargs[0]) if moved_args else (args, kwargs)
 
 
 def leaves(tree: object) -> list[Any]:

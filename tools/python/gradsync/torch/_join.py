@@ -6,9 +6,10 @@ import torch
 from torch.distributed.algorithms.join import Join, JoinHook
 
 from ._attachment import Attachment
+from ._completer import wait_for_turn
 from ._tensors import current_stream, device_of
 
-_ACTIVE, _SYNCS_BUFFERS, _AVERAGES = 1, 2, 4
+_ACTIVE, _SYNCS_BUFFERS, _AVERAGES, _ABANDONS = 1, 2, 4, 8
 
 
 class _Census(NamedTuple):
@@ -27,17 +28,34 @@ def before_forward(wrapper: Any, attachment: Attachment) -> int:
     return _take_census(wrapper, attachment, _ACTIVE | syncs_buffers * _SYNCS_BUFFERS | averages * _AVERAGES).root
 
 
+def before_abandoning(wrapper: Any, attachment: Attachment) -> None:
+    """Shadows the forward passes that the other ranks have yet to make in this step."""
+    while attachment.announced_step != attachment.step_state.reductions:
+        Join.notify_join_context(wrapper)
+        _shadow_forward(wrapper, attachment, _take_census(wrapper, attachment, _ACTIVE | _ABANDONS))
+
+
+def _shadow_forward(wrapper: Any, attachment: Attachment, census: _Census) -> None:
+    if attachment.is_due:
+        attachment.attach()
+    if census.syncs_buffers:
+        attachment.broadcast_buffers(wrapper.module, census.root)
+
+
 def _take_census(wrapper: Any, attachment: Attachment, own_flags: int) -> _Census:
     """Collective. The host waits for the result."""
     group = attachment.group
     gathered = torch.empty(group.size, dtype=torch.uint8, device=device_of(group))
+    wait_for_turn(group)
     group.allgather(gathered.new_tensor([own_flags]), gathered, stream=current_stream(group.device))
     flags = gathered.tolist()
     active = [rank for rank, one in enumerate(flags) if one]
     # DDP leaves the division to a communication hook.
     divides_by_all = wrapper.divide_by_initial_world_size or attachment.comm_hook is not None
-    attachment.outcome.scale = 1 if divides_by_all else group.size / len(active)
-    return _Census(active[-1], any(one & _SYNCS_BUFFERS for one in flags), any(one & _AVERAGES for one in flags))
+    attachment.step_state.scale = 1 if divides_by_all else group.size / len(active)
+    if averages := any(one & _AVERAGES for one in flags) or all(flags[rank] & _ABANDONS for rank in active):
+        attachment.announced_step = attachment.step_state.reductions
+    return _Census(active[-1], any(one & _SYNCS_BUFFERS for one in flags), averages)
 
 
 class WrapperJoinHook(JoinHook):
@@ -49,10 +67,7 @@ class WrapperJoinHook(JoinHook):
         """Does on a rank that has joined what the others do in one forward pass and its backward pass."""
         attachment = self._attachment
         census = _take_census(self._wrapper, attachment, 0)
-        if attachment.is_due:
-            attachment.attach()
-        if census.syncs_buffers:
-            attachment.broadcast_buffers(self._wrapper.module, census.root)
+        _shadow_forward(self._wrapper, attachment, census)
         if census.averages and attachment.synchroniser is not None:
             attachment.synchroniser.shadow()
         attachment.buffers_are_due = census.averages
@@ -61,7 +76,7 @@ class WrapperJoinHook(JoinHook):
         """Gives all ranks the model of one that has trained to the end."""
         attachment = self._attachment
         root = _take_census(self._wrapper, attachment, is_last_joiner * _ACTIVE).root
-        attachment.outcome.scale = 1
+        attachment.step_state.scale = 1
         attachment.replica.sync_parameters(attachment.group, root)
         if self._wrapper.forward_sync_buffers:
             attachment.broadcast_buffers(self._wrapper.module, root)

@@ -78,7 +78,7 @@ def _is_capturing(flag: torch.Tensor) -> bool:
 def _guard_step(optimizer: Any, has_gradients: bool) -> None:
     """`has_gradients` is false before a closure has run, when a flag may still tell of the step before."""
     own = [one for one in list(synchronisers) if not one.closed and one.require_averaged(optimizer)]
-    skipped = [one.outcome.skip_flag for one in own if has_gradients and one.outcome.may_skip]
+    skipped = [one.step_state.skip_flag for one in own if has_gradients and one.step_state.may_skip]
     if not _flags and not skipped:
         return
     groups = optimizer.param_groups
@@ -87,7 +87,8 @@ def _guard_step(optimizer: Any, has_gradients: bool) -> None:
     if not (flags := [flag.tensor for flag in lost] + skipped):
         return
     _end_step(optimizer)
-    if supports_found_inf(optimizer) and all(group.get("fused") for group in groups):
+    is_fused = supports_found_inf(optimizer) and all(group.get("fused") for group in groups)
+    if is_fused and not (skipped and _lacks_momentum(optimizer)):
         _merge_into_found_inf(optimizer, flags)
     elif _is_capturing(flags[0]):
         _undo_if_lost(optimizer, _any_of(flags))
@@ -98,6 +99,12 @@ def _guard_step(optimizer: Any, has_gradients: bool) -> None:
                 raise UsageError("the optimiser cannot step, because the wrapper's skip_flag is set")
         if any(flag.item() for flag in skipped):
             _hide_gradients(optimizer)
+
+
+def _lacks_momentum(optimizer: Any) -> bool:
+    """Fused SGD would leave a new buffer of momentum uninitialised in a step that it skips."""
+    parameters = (p for group in optimizer.param_groups if group.get("momentum") for p in group["params"])
+    return any(p not in optimizer.state and p.grad is not None for p in parameters)
 
 
 def _hide_gradients(optimizer: Any) -> None:

@@ -13,9 +13,10 @@ from .._comm_hook import CommHook
 from .._group import Group
 from .._parameters import Parameter
 from .._reducer import Reducer, Step
+from ._completer import wait_for_turn
 from ._internals import multiply_each
-from ._outcome import Outcome
 from ._sparse_slot import SparseSlot
+from ._step_state import StepState
 from ._tensors import current_stream, declare
 
 
@@ -51,12 +52,12 @@ class Reduction:
         group: Group,
         named: Mapping[str, torch.Tensor],
         sparse: Collection[int],
-        outcome: Outcome,
+        step_state: StepState,
         options: ReductionOptions,
         comm_hook: CommHook | None = None,
     ) -> None:
         self.group = group
-        self.outcome = outcome
+        self.step_state = step_state
         self.sparse = {index for index, parameter in enumerate(named.values()) if id(parameter) in sparse}
         self.overlaps = options.overlap
         self.find_unused_parameters = options.find_unused_parameters
@@ -70,9 +71,10 @@ class Reduction:
             else declare(name, parameter)
             for index, (name, parameter) in enumerate(named.items())
         ]
+        wait_for_turn(group)
         self._reducer = Reducer(group, self._declared, send_unused_contents=True, comm_hook=comm_hook, **vars(options))
         self._lost_flag = torch.from_dlpack(self._reducer.skip_flag())
-        self._norm_and_flag = None if outcome.norm is None else torch.from_dlpack(self._reducer.norm_buffer())
+        self._norm_and_flag = None if step_state.norm is None else torch.from_dlpack(self._reducer.norm_buffer())
 
     def __len__(self) -> int:
         return len(self._declared)
@@ -84,7 +86,7 @@ class Reduction:
         return self._reducer.plan()
 
     def begin(self, sync: bool, has_data: bool = True) -> None:
-        self._weight = self.outcome.weight * has_data if sync and self._has_agreement else 1
+        self._weight = self.step_state.weight * has_data if sync and self._has_agreement else 1
         if self.group.device is not None:
             self._pass_stream = torch.cuda.current_stream(self.group.device)
         self._reducer.begin(sync=sync, stream=self._stream(), weight=self._weight)
@@ -97,26 +99,26 @@ class Reduction:
 
     def finish(self, sparse_slots: Sequence[SparseSlot], abandons: bool = False) -> Step | None:
         """Leaves the means in the slots. For a step that all ranks skip it leaves zeros, and returns None."""
-        outcome, stream = self.outcome, self._stream()
+        step_state, stream = self.step_state, self._stream()
         # The Reducer waits only for the stream of the pass before it sends a gradient that has not been marked.
         if self._pass_stream is not None and self._pass_stream.cuda_stream != stream:
             self._pass_stream.wait_stream(torch.cuda.current_stream(self.group.device))
         self._pass_stream = None
         step = self._reducer.abandon(stream=stream) if abandons else self._reducer.finish(stream=stream)
-        outcome.reductions += 1
+        step_state.reductions += 1
         # The host needs no flag, since a lost step has raised by now.
         if self.group.device is not None:
-            outcome.lost_flag.copy_(self._lost_flag)
+            step_state.lost_flag.copy_(self._lost_flag)
         if self._has_agreement and not step.reduced:
             self._skip(sparse_slots)
             return None
         # A rank that has joined has no weight, so a weighted mean leaves it out already.
-        scale = 1 if self._has_agreement else outcome.scale
+        scale = 1 if self._has_agreement else step_state.scale
         if scale != 1:
             multiply_each(self._flat_gradients, scale)
         for slot in sparse_slots:
             slot.average(self.group, scale * self._weight / step.total_weight)
-        if outcome.may_skip:
+        if step_state.may_skip:
             self._publish_flag(sparse_slots, scale)
         return step
 
@@ -137,18 +139,18 @@ class Reduction:
         self._reducer.zero_gradients(stream=self._stream())
         for slot in sparse_slots:
             slot.load(None)
-        self.outcome.skip_flag.fill_(1)
-        if self.outcome.norm is not None:
-            self.outcome.norm.zero_()
+        self.step_state.skip_flag.fill_(1)
+        if self.step_state.norm is not None:
+            self.step_state.norm.zero_()
 
     def _publish_flag(self, sparse_slots: Sequence[SparseSlot], scale: float) -> None:
-        outcome = self.outcome
-        if self._norm_and_flag is None or outcome.norm is None:
-            outcome.skip_flag.copy_(outcome.lost_flag)
+        step_state = self.step_state
+        if self._norm_and_flag is None or step_state.norm is None:
+            step_state.skip_flag.copy_(step_state.lost_flag)
             return
         norm, flag = self._norm_and_flag
-        torch.mul(norm, scale, out=outcome.norm)
+        torch.mul(norm, scale, out=step_state.norm)
         for slot in sparse_slots:
-            torch.hypot(outcome.norm, slot.norm(), out=outcome.norm)
-            flag = flag.maximum(~outcome.norm.isfinite())
-        outcome.skip_flag.copy_(flag)
+            torch.hypot(step_state.norm, slot.norm(), out=step_state.norm)
+            flag = flag.maximum(~step_state.norm.isfinite())
+        step_state.skip_flag.copy_(flag)

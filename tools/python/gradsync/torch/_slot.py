@@ -178,7 +178,7 @@ class Slot:
         else:
             view.copy_(gradient)
 
-    def choose_way(self) -> None:
+    def choose_fast_path(self) -> None:
         """Called between passes. An alias has shown by now whether other code reads the gradient during backward."""
         if self._is_small and not self._always_view and not self.always_copy and self.unalias():
             self.always_copy = True

@@ -70,7 +70,7 @@ class SparseSlot(Slot):
     def end_pass(self) -> None:
         self.loaded, self._rows = False, None
 
-    def choose_way(self) -> None:
+    def choose_fast_path(self) -> None:
         pass
 
     def unalias(self) -> bool:

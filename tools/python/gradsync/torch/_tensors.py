@@ -10,6 +10,7 @@ from .._arrays import DType
 from .._errors import UsageError
 from .._group import Divergence, Group
 from .._parameters import Parameter
+from ._completer import wait_for_turn
 from ._internals import multiply_each, raw_stream
 
 _REAL: dict[torch.dtype, DType] = {
@@ -82,6 +83,7 @@ class Broadcast:
         self._copied: list[tuple[int, torch.Tensor]] = []
 
     def run(self, group: Group, root: int = 0) -> None:
+        wait_for_turn(group)
         asked = torch.Tensor.data_ptr, torch.Tensor.numel, torch.Tensor.is_contiguous
         if (places := [list(map(ask, self._tensors)) for ask in asked]) != self._places:
             self._export(flat_view)
@@ -111,6 +113,7 @@ class Broadcast:
 
 def compare(group: Group, tensors: Sequence[torch.Tensor]) -> Divergence | None:
     capsules = [to_dlpack(flat_copy(tensor) if (flat := flat_view(tensor)) is None else flat) for tensor in tensors]
+    wait_for_turn(group)
     found = _core.compare_replicas(group._handle, capsules, current_stream(group.device))
     return None if found is None else Divergence(*found)
 

@@ -7,6 +7,7 @@ import torch
 from .._errors import UsageError
 from .._group import Group
 from .._reducer import Step
+from ._completer import wait_for_turn
 from ._slot import Slot
 from ._tensors import current_stream, device_of, is_nonzero
 
@@ -91,5 +92,6 @@ class UsedParameters:
         used = torch.ones(len(self._slots), dtype=torch.uint8, device=device_of(self._group))
         if unused_here:
             used[list(unused_here)] = 0
+        wait_for_turn(self._group)
         self._group.allreduce(used, "max", stream=current_stream(self._group.device))
         return used

@@ -1,67 +1,29 @@
 """PyTorch's `Work` and `Future` for the operations of the backend."""
 
-import collections
 import concurrent.futures
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .. import _group
 from .._errors import GroupTimeoutError
 from ._backend_base import WorkBase
 from ._collectives import Started
-from ._serial_thread import SerialThread
+from ._completer import Completer
+from ._serial_thread import Job
 from ._tensors import current_stream
-
-Job = concurrent.futures.Future[Any]
 
 _POLL_S = 0.001
 
 
-class Completer:
-    """Ends the asynchronous operations of one process group, on a thread of its own for those on the host.
-
-    A future's callbacks run on that thread and may issue operations, as PowerSGD's do. All ranks must issue theirs in
-    one order, so any other thread waits for the callbacks before it issues the group's next operation.
-    """
-
-    def __init__(self) -> None:
-        self._thread = SerialThread("gradsync-futures")
-        self._last_that_may_issue: Job | None = None
-        # An operation keeps its tensors alive, and dropping it would wait for it.
-        self._in_flight: collections.deque[_group.Work] = collections.deque()
-
-    def wait_for_turn(self) -> None:
-        if (job := self._last_that_may_issue) is not None and not self._thread.is_current():
-            concurrent.futures.wait([job])
-            self._last_that_may_issue = None
-
-    def keep(self, work: _group.Work) -> None:
-        while self._in_flight and self._in_flight[0].done():
-            self._in_flight.popleft()
-        self._in_flight.append(work)
-
-    def submit(self, job: Callable[[], object], may_issue: bool) -> Job:
-        """A callback's own jobs run at once, since it may wait for them."""
-        if self._thread.is_current():
-            (done := Job()).set_result(job())
-            return done
-        submitted = self._thread.submit(job)
-        if may_issue:
-            self._last_that_may_issue = submitted
-        return submitted
-
-    def close(self) -> None:
-        self._thread.stop()
-        self._in_flight.clear()
-
-
 class Work(WorkBase):
-    """`pending` is an operation, a job on some thread, or None for what has ended. Only a message has a `peer`."""
+    """`pending` is an operation, a job on some thread, or None for what has ended. Only a message has a `peer`.
+
+    The `finish` of an operation is called at every wait.
+    """
 
     def __init__(
         self,
@@ -88,7 +50,9 @@ class Work(WorkBase):
                 time.sleep(_POLL_S)
         if isinstance(pending := self._pending, Started):
             pending.work.wait(current_stream(self._device))
-            self._pending = Started(pending.work)
+            # On a GPU, an operation's tensors must outlive the wait, which may be on another stream than their own.
+            if self._device is None:
+                self._completer.release(pending.work)
             if pending.finish is not None:
                 pending.finish()
         elif pending is not None:
@@ -133,7 +97,7 @@ class Work(WorkBase):
         future = gate.then(lambda _: self.result())
 
         def complete(_message: object = None) -> None:
-            self._completer.submit(lambda: gate.set_result(None), may_issue=True)
+            self._completer.start_issuer(lambda: gate.set_result(None))
 
         if self._peer is not None and isinstance(self._pending, concurrent.futures.Future):
             # A message must not hold up the group's collectives, so its callbacks take their turn once it has ended.
@@ -157,7 +121,9 @@ def end_later(completer: Completer, started: Started, result: Sequence[torch.Ten
             completer.keep(started.work)
         return Work(completer, started, result, device)
     if device is None:
-        return Work(completer, completer.submit(started.wait, may_issue=False), result)
+        return Work(completer, completer.copy_later(started.wait), result)
     started.wait()
     finished = torch.cuda.current_stream(device).record_event()
-    return Work(completer, Started(started.work, finished.wait), result, device)
+    return Work(
+        completer, Started(started.work, lambda: torch.cuda.current_stream(device).wait_event(finished)), result, device
+    )

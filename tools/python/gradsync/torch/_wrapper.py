@@ -18,7 +18,7 @@ from ._attachment import Attachment, Forward, Options
 from ._backend import lend
 from ._comm_hook import TorchHook
 from ._ddp_base import DDPBase, JoinWithoutWorld, TorchDDP
-from ._internals import in_backward, map_tensors, not_compiled, only_callees_compiled, profiled, set_active_wrapper
+from ._internals import in_backward, move_inputs, not_compiled, only_callees_compiled, profiled, set_active_wrapper
 from ._reduction import ReductionOptions
 from ._replica import Replica
 
@@ -162,7 +162,7 @@ class DistributedDataParallel(DDPBase):
     @property
     def skip_flag(self) -> torch.Tensor:
         """An f32 scalar on the device. It is 1 after a lost or abandoned step, or if `grad_norm` is not finite."""
-        return self._attachment.outcome.skip_flag
+        return self._attachment.step_state.skip_flag
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -208,7 +208,7 @@ class DistributedDataParallel(DDPBase):
         self._require_option("set_weight", "step_agreement")
         if not 0 <= (weight := float(weight)) <= 2**64:
             raise UsageError(f"the weight is {weight}, and not from 0 to 2^64")
-        self._attachment.outcome.weight = weight
+        self._attachment.step_state.weight = weight
 
     @not_compiled
     def abandon(self) -> None:
@@ -218,7 +218,9 @@ class DistributedDataParallel(DDPBase):
         """
         self._require_option("abandon", "step_agreement")
         attachment = self._attachment
-        if not attachment.has_begun_step():
+        if self._is_in_join():
+            _join.before_abandoning(self, attachment)
+        elif not attachment.has_begun_step():
             # The other ranks begin their step with a forward pass, which has collectives of its own.
             with torch.enable_grad():
                 self._end_forward(self._begin_forward(), None, failed=True)
@@ -231,7 +233,7 @@ class DistributedDataParallel(DDPBase):
     def grad_norm(self) -> torch.Tensor:
         """The norm of all gradients as backward left them, as an f64 scalar on the device. Needs `compute_norm`."""
         self._require_option("grad_norm", "compute_norm")
-        return self._attachment.outcome.norm
+        return self._attachment.step_state.norm
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, scaler: Any = None) -> torch.Tensor:
@@ -295,7 +297,7 @@ class DistributedDataParallel(DDPBase):
 
     @not_compiled
     def _move_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        return map_tensors(lambda tensor: tensor.to(self.device), (args, kwargs)) if self.device_ids else (args, kwargs)
+        return move_inputs(args, kwargs, self.device) if self.device_ids else (args, kwargs)
 
     @not_compiled
     def _begin_forward(self) -> Forward | None:

@@ -3,7 +3,7 @@
 import torch
 
 
-class Outcome:
+class StepState:
     """It outlives the wrapper's Reducers. The tensors are scalars on the wrapper's device, at fixed addresses."""
 
     def __init__(self, device: torch.device, may_skip: bool, has_norm: bool) -> None:
