@@ -60,7 +60,7 @@ class Installing(ProgramTest):
             import gradsync.torch
             def train(rank):
                 init_process_group("gloo", rank=rank, world_size=3)
-                assert dist.get_backend() == "gloo" and dist.get_backend() != "nccl"
+                assert dist.get_backend() in {"gloo"} and dist.get_backend() != "nccl"
                 class Forwarding(DDP):
                     def __getattr__(self, name):
                         try:

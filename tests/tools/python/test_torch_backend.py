@@ -167,6 +167,13 @@ class Backend(unittest.TestCase):
             future.wait()
             self.assertTrue(work.is_completed())
 
+    def test_the_future_is_done_once_the_work_has_been_waited_for(self):
+        for asks_first in (True, False) * 30:
+            work = dist.all_reduce(torch.ones(1), group=self.group, async_op=True)
+            future = work.get_future() if asks_first else None
+            work.wait()
+            self.assertEqual((future or work.get_future()).value()[0].item(), SIZE)
+
     def test_a_result_arrives_though_nobody_waits_for_it(self):
         dist.all_reduce(plain := torch.ones(4), group=self.group, async_op=True)
         dist.all_reduce(copied := torch.ones(2, 2).t(), group=self.group, async_op=True)

@@ -129,6 +129,28 @@ class Arguments(LikeDDP):
 
         self.assert_like_ddp(run)
 
+    def test_the_overrides_of_a_subclass_are_called_as_under_ddp(self):
+        def logged(base, name):
+            def method(self, *args, **kwargs):
+                calls[base].append(name)
+                return getattr(base, name)(self, *args, **kwargs)
+
+            return method
+
+        names = ["_pre_forward", "_check_sync_bufs_pre_fwd", "_sync_buffers", "_sync_module_buffers"]
+        names += [
+            "_default_broadcast_coalesced",
+            "_distributed_broadcast_coalesced",
+            "_run_ddp_forward",
+            "_post_forward",
+        ]
+        calls = {TorchDDP: [], DistributedDataParallel: []}
+        for base in calls:
+            model = type("Subclass", (base,), {name: logged(base, name) for name in names})(network())
+            model.group = "its own"
+            train(model, 2)
+            self.assertEqual((calls[base], copy.deepcopy(model).group), (names * 2, "its own"))
+
     def test_sparse_gradients(self):
         class Tables(nn.Module):
             def __init__(self):

@@ -119,12 +119,18 @@ class Agreement(Case):
 
     def test_each_call_names_the_option_that_it_needs(self):
         _, model = wrapped()
-        for call in (model.abandon, lambda: model.set_weight(1), lambda: model.clip_grad_norm_(1)):
-            self.assertRaisesRegex(gradsync.UsageError, "made with (step_agreement|compute_norm)=True", call)
+        for call in (model.abandon, lambda: model.set_weight(1)):
+            self.assertRaisesRegex(gradsync.UsageError, "made with step_agreement=True", call)
         self.assertRaisesRegex(gradsync.UsageError, "nan", wrapped(step_agreement=True)[1].set_weight, math.nan)
 
 
 class Norm(Case):
+    def test_a_script_that_looks_for_fsdps_method_can_clip_without_the_option(self):
+        net, model = wrapped()
+        model().backward()
+        self.assertEqual((model.clip_grad_norm_(1, math.inf).item(), hasattr(model, "grad_norm")), (1.5, False))
+        self.assertAlmostEqual(net.a.grad.item(), 1, 5)
+
     def test_it_covers_sparse_gradients_and_clips_them(self):
         model = wrap(net := Table(), compute_norm=True)
         for limit, expected in ((10, 1.5), (1, 0.5**0.5), (1, 0.5**0.5)):
@@ -142,7 +148,7 @@ class Norm(Case):
                 optimizer.zero_grad()
                 scaler.scale(model() * (math.inf if overflows and RANK else 1)).backward()
                 with NoHostReads() if fused else contextlib.nullcontext():
-                    norm = model.clip_grad_norm_(0.5, scaler)
+                    norm = model.clip_grad_norm_(0.5, scaler=scaler)
                     scaler.step(optimizer)
                 scaler.update()
                 self.assertEqual((model.skip_flag.item(), norm.item()), (1, math.inf) if overflows else (0, 1.5))

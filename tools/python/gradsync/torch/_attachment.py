@@ -1,7 +1,7 @@
 """Keeps a module attached to a Reducer, and does what is due around each of its forward passes."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -60,6 +60,10 @@ class Attachment:
         self.is_due = group.size > 1 or reduction.records or self.step_state.may_skip
         # In a `Join`, the last reduction that all ranks have been told of, by its number.
         self.announced_step = -1
+        # The rank whose buffers all take, and the forward passes that have begun but not ended.
+        self.buffers_root = 0
+        self.open_forwards: list[Forward | None] = []
+        keep_compiler_out_of_hooks()
         self._device = device
         self._contents = Contents(module)
         self._reductions_at_forward = -1
@@ -75,9 +79,13 @@ class Attachment:
             self._contents = Contents(module)
         return self._contents
 
-    def broadcast_buffers(self, module: torch.nn.Module, root: int) -> None:
+    def has_buffers(self) -> bool:
+        return bool(self._contents.buffers)
+
+    def broadcast_buffers(self, root: int) -> None:
+        """Sends the buffers that the last call of `contents` has found."""
         if self.group.size > 1:
-            self.replica.sync_buffers(self.group, self.contents(module).buffers, root)
+            self.replica.sync_buffers(self.group, self._contents.buffers, root)
 
     def has_begun_step(self) -> bool:
         """Whether a forward pass has trained since the last reduction."""
@@ -89,8 +97,7 @@ class Attachment:
             self.log.expect(True)
             self.synchroniser.hook_outputs(outputs, any_trained=True)
 
-    def begin_forward(self, wrapper: torch.nn.Module, buffers_from: int | None) -> Forward | None:
-        """`buffers_from` is the rank whose buffers all take if they are due, or None if each keeps its own."""
+    def begin_forward(self, wrapper: torch.nn.Module, sync_buffers: Callable[[], None]) -> Forward | None:
         if self.synchroniser is None and not self.is_due:
             return None
         sync, trains, contents = self.syncs_backward, torch.is_grad_enabled(), self.contents(wrapper.module)
@@ -112,8 +119,7 @@ class Attachment:
                     self.log.expect_if_none_pending(sync)
                 self.buffers_are_due |= trains and sync
                 return None
-        if buffers_from is not None and self.buffers_are_due and self.group.size > 1:
-            self.replica.sync_buffers(self.group, contents.buffers, buffers_from)
+        sync_buffers()
         trained, frozen = (contents.trained, contents.frozen) if trains else ([], [])
         return Forward(self.log.begin_forward(sync), trains, trained, frozen)
 
@@ -148,7 +154,6 @@ class Attachment:
             new.continue_from(before)
             before.close()
         _optimizers.install_hooks()
-        keep_compiler_out_of_hooks()
         self.synchroniser, self.is_due = new, False
         return new
 

@@ -1,6 +1,7 @@
 """The private and former names by which `torch.distributed` calls a process group that is written in Python."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,7 +41,10 @@ class ProcessGroupBase(dist.ProcessGroup):
         return self.end_batch()
 
     def _get_backend(self, device: torch.device) -> Any:
-        return SimpleNamespace(name=self.name, supports_splitting=False, supports_coalescing=device.type == "cuda")
+        options = SimpleNamespace(_timeout=timedelta(seconds=self.connections.timeout_s))
+        return SimpleNamespace(
+            name=self.name, options=options, supports_splitting=False, supports_coalescing=device.type == "cuda"
+        )
 
     @property
     def _device_types(self) -> list[torch.device]:

@@ -26,8 +26,8 @@ class Connections:
         self.rank, self.size = rank, size
         self.store = store
         self.groups: dict[int | None, Group] = {}
-        self._timeout_s = timeout.total_seconds()
-        self.completer = Completer(self._timeout_s)
+        self.timeout_s = timeout.total_seconds()
+        self.completer = Completer(self.timeout_s)
         self.channels = Channels(Route(store, self._options(None), self._check), rank)
         self._monitored_barriers = itertools.count()
         self._is_closed = False
@@ -92,7 +92,7 @@ class Connections:
             group.check()
 
     def _options(self, index: int | None) -> GroupOptions:
-        return dataclasses.replace(options_of_init.get(index) or GroupOptions(), timeout=self._timeout_s)
+        return dataclasses.replace(options_of_init.get(index) or GroupOptions(), timeout=self.timeout_s)
 
 
 _open: dict[Connections, None] = {}

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from .._errors import UsageError
 from ._attachment import Attachment
 from ._internals import in_backward
+from ._tensors import Broadcast
 
 
 class _Unsupported(UsageError, AttributeError):
@@ -143,32 +144,50 @@ class DDPBase(TorchDDP):
         return list(self._attachment.replica.parameters().values())
 
     @property
+    def _comm_hooks(self) -> list[tuple[Any, object]]:
+        return [] if (hook := self._attachment.comm_hook) is None else [(hook.function, hook.state)]
+
+    @property
     def _has_rebuilt_buckets(self) -> bool:
         return self._attachment.step_state.reductions > 0
 
     def _is_in_join(self) -> bool:
         return self._join_config.enable
 
-    def _pre_forward(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        self._open_forward = self._begin_forward()
-        return self._move_inputs(args, kwargs)
-
-    def _post_forward(self, output: Any) -> Any:
-        self._end_forward(self._open_forward, output, failed=False)
-        return output
-
-    def _run_ddp_forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self._inside_ddp_forward():
-            return self.module(*args, **kwargs)
-
     def _log_and_throw(self, kind: type[Exception], message: str) -> None:
         raise kind(message)
 
+    # Subclasses override any of the methods from here to `_distributed_broadcast_coalesced`, so each calls the next.
+
+    def _sync_buffers_if_due(self) -> None:
+        if self._check_sync_bufs_pre_fwd():
+            self._sync_buffers()
+
+    def _check_sync_bufs_pre_fwd(self) -> bool:
+        return self.will_sync_module_buffers()
+
+    def will_sync_module_buffers(self) -> bool:
+        return self.require_forward_param_sync and self.forward_sync_buffers and self._attachment.has_buffers()
+
     def _sync_buffers(self) -> None:
-        self._sync_module_buffers(0)
+        self._sync_module_buffers(self._attachment.buffers_root)
 
     def _sync_module_buffers(self, authoritative_rank: int) -> None:
-        self._attachment.broadcast_buffers(self.module, authoritative_rank)
+        self._default_broadcast_coalesced(authoritative_rank=authoritative_rank)
+
+    def _default_broadcast_coalesced(
+        self, bufs: Any = None, bucket_size: Any = None, authoritative_rank: int = 0
+    ) -> None:
+        if bufs is None and type(self)._distributed_broadcast_coalesced is DDPBase._distributed_broadcast_coalesced:
+            self._attachment.broadcast_buffers(authoritative_rank)
+        else:
+            tensors = self.modules_buffers if bufs is None else bufs
+            self._distributed_broadcast_coalesced(
+                tensors, bucket_size or self.broadcast_bucket_size, authoritative_rank
+            )
+
+    def _distributed_broadcast_coalesced(self, tensors: Any, buffer_size: int, authoritative_rank: int = 0) -> None:
+        Broadcast(tensors).run(self._attachment.group, authoritative_rank)
 
     def _assign_modules_buffers(self) -> None:
         """The buffers are looked up whenever they are needed."""
@@ -198,8 +217,8 @@ class DDPBase(TorchDDP):
         return {
             "backend_name": "gradsync",
             "module_name": type(self.module).__name__,
-            "rank": self.group.rank,
-            "world_size": self.group.size,
+            "rank": self._attachment.group.rank,
+            "world_size": self._attachment.group.size,
             "iteration": self._attachment.step_state.reductions,
             "num_parameter_tensors": len(trained),
             "total_parameter_size_bytes": sum(parameter.nbytes for parameter in trained),

@@ -20,16 +20,22 @@ _REPLACED = {"gloo": "cpu", "nccl": "cuda"}
 
 
 class _StandIn(str):
-    """The name "gradsync", which also equals that of the backend that it has replaced. Scripts compare the name to
-    choose a device or an operator, and must go on taking the path that they were written for."""
+    """The name of the backend that gradsync has replaced, which also equals "gradsync" and prints as that.
 
-    replaced: str
+    Scripts look the name up to choose a device or an operator, and must go on taking the path they were written for.
+    """
 
     def __eq__(self, other: object) -> bool:
-        return other in (NAME, self.replaced)
+        return str.__eq__(self, other) is True or str.__eq__(NAME, other) is True
 
     def __ne__(self, other: object) -> bool:
         return not self == other
+
+    def __str__(self) -> str:
+        return NAME
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (self[:],)
 
     __hash__ = str.__hash__
 
@@ -69,9 +75,7 @@ def _get_backend(original: Callable[..., str], group: Any = None) -> str:
     name, group = original(group), group or dist.group.WORLD
     if not isinstance(group, ProcessGroup):
         return name
-    stand_in = _StandIn(name)
-    stand_in.replaced = "nccl" if "cuda" in group.device_types and torch.cuda.is_available() else "gloo"
-    return stand_in
+    return _StandIn("nccl" if "cuda" in group.device_types and torch.cuda.is_available() else "gloo")
 
 
 def _rebind(old: object, new: object) -> None:

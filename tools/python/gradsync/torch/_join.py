@@ -23,7 +23,8 @@ class _Census(NamedTuple):
 def before_forward(wrapper: Any, attachment: Attachment) -> int:
     """Tells the ranks that have joined about a forward pass. Returns the rank whose buffers count."""
     Join.notify_join_context(wrapper)
-    syncs_buffers = wrapper.forward_sync_buffers and attachment.buffers_are_due
+    attachment.contents(wrapper.module)
+    syncs_buffers = wrapper.will_sync_module_buffers()
     averages = torch.is_grad_enabled() and attachment.syncs_backward
     return _take_census(wrapper, attachment, _ACTIVE | syncs_buffers * _SYNCS_BUFFERS | averages * _AVERAGES).root
 
@@ -39,7 +40,9 @@ def _shadow_forward(wrapper: Any, attachment: Attachment, census: _Census) -> No
     if attachment.is_due:
         attachment.attach()
     if census.syncs_buffers:
-        attachment.broadcast_buffers(wrapper.module, census.root)
+        attachment.contents(wrapper.module)
+        attachment.buffers_root = census.root
+        wrapper._sync_buffers()
 
 
 def _take_census(wrapper: Any, attachment: Attachment, own_flags: int) -> _Census:
@@ -79,4 +82,5 @@ class WrapperJoinHook(JoinHook):
         attachment.step_state.scale = 1
         attachment.replica.sync_parameters(attachment.group, root)
         if self._wrapper.forward_sync_buffers:
-            attachment.broadcast_buffers(self._wrapper.module, root)
+            attachment.contents(self._wrapper.module)
+            attachment.broadcast_buffers(root)

@@ -48,6 +48,12 @@ class Work(WorkBase):
                 if time.monotonic() > deadline:
                     raise GroupTimeoutError(f"the operation has not ended within the {timeout} that `wait` was given")
                 time.sleep(_POLL_S)
+        self._end()
+        if self._future is not None and self._device is None:
+            self._future.wait()
+        return True
+
+    def _end(self) -> list[torch.Tensor]:
         if isinstance(pending := self._pending, Started):
             pending.work.wait(current_stream(self._device))
             # On a GPU, an operation's tensors must outlive the wait, which may be on another stream than their own.
@@ -57,7 +63,7 @@ class Work(WorkBase):
                 pending.finish()
         elif pending is not None:
             pending.result()
-        return True
+        return self._result
 
     def synchronize(self) -> None:
         self.wait()
@@ -91,15 +97,23 @@ class Work(WorkBase):
             self._future = self._host_future() if self._device is None else self._device_future(self._device)
         return self._future
 
+    def _has_ended(self) -> bool:
+        try:
+            return self.is_completed()
+        except RuntimeError:
+            return True
+
     def _host_future(self) -> "torch.futures.Future[Any]":
         # An error must come from a callback, because `set_exception` hides it from later callbacks and from C++.
         gate: torch.futures.Future[Any] = torch.futures.Future()
-        future = gate.then(lambda _: self.result())
+        future = gate.then(lambda _: self._end())
 
         def complete(_message: object = None) -> None:
             self._completer.start_issuer(lambda: gate.set_result(None))
 
-        if self._peer is not None and isinstance(self._pending, concurrent.futures.Future):
+        if self._has_ended():
+            gate.set_result(None)
+        elif self._peer is not None and isinstance(self._pending, concurrent.futures.Future):
             # A message must not hold up the group's collectives, so its callbacks take their turn once it has ended.
             self._pending.add_done_callback(complete)
         else:

@@ -43,6 +43,13 @@ class DistributedDataParallel(DDPBase):
     `gradsync.Group`. The arguments from `deterministic` on are the Reducer's. None stands for an argument's default.
     """
 
+    group: Group
+    """The group over which the gradients are averaged, whatever kind `process_group` is."""
+    skip_flag: torch.Tensor
+    """An f32 scalar on the device. It is 1 after a lost or abandoned step, or if `grad_norm` is not finite."""
+    grad_norm: torch.Tensor
+    """The norm of all gradients as backward left them, as an f64 scalar. It exists only with `compute_norm`."""
+
     divide_by_initial_world_size = True
 
     def __init__(
@@ -129,40 +136,27 @@ class DistributedDataParallel(DDPBase):
         if attachment.is_due:
             attachment.attach()
             if _or_true(init_sync) and (self.forward_sync_buffers or forward_sync_buffers is not None):
-                attachment.replica.sync_first_buffers(self.group, attachment.contents(module).buffers)
+                attachment.replica.sync_first_buffers(self._attachment.group, attachment.contents(module).buffers)
 
     def _start(self, process_group: Any, options: Options) -> None:
         self.process_group, group = _groups.resolve(process_group, self.device)
         self._attachment = Attachment(self.module, self.device, group, options)
+        state = self._attachment.step_state
+        own = {"group": group, "skip_flag": state.skip_flag} | ({} if state.norm is None else {"grad_norm": state.norm})
+        # A subclass may use these names for attributes of its own, which a copy keeps.
+        self.__dict__.update(own | vars(self))
 
     @only_callees_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self._forward_range():
-            args, kwargs = self._move_inputs(args, kwargs)
-            state = self._begin_forward()
-            outer = self._make_active(self)
+        open_forwards = self._attachment.open_forwards
+        depth = len(open_forwards)
+        with profiled("DistributedDataParallel.forward"):
             try:
-                if (dtype := getattr(self.mixed_precision, "param_dtype", None)) is None:
-                    output = self.module(*args, **kwargs)
-                else:
-                    output = _mixed_precision.run_in(dtype, self.module, self.parameters_to_ignore, args, kwargs)
-            except BaseException:
-                self._end_forward(state, None, failed=True)
-                raise
+                args, kwargs = self._pre_forward(*args, **kwargs)
+                return self._post_forward(self._run_ddp_forward(*args, **kwargs))
             finally:
-                self._make_active(outer)
-            self._end_forward(state, output, failed=False)
-            return output
-
-    @property
-    def group(self) -> Group:
-        """The group over which the gradients are averaged, whatever kind `process_group` is."""
-        return self._attachment.group
-
-    @property
-    def skip_flag(self) -> torch.Tensor:
-        """An f32 scalar on the device. It is 1 after a lost or abandoned step, or if `grad_norm` is not finite."""
-        return self._attachment.step_state.skip_flag
+                if len(open_forwards) > depth:
+                    self._attachment.end_forward(open_forwards.pop(), None, failed=True)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -175,7 +169,7 @@ class DistributedDataParallel(DDPBase):
 
     def register_comm_hook(self, state: object, hook: Callable[[Any, Any], Any]) -> None:
         """From the next forward pass on, `hook(state, bucket)` reduces each bucket, as under PyTorch's DDP."""
-        checked = TorchHook.checked(state, hook, self.group)
+        checked = TorchHook.checked(state, hook, self._attachment.group)
         options = self._attachment.options
         if self._attachment.comm_hook is not None:
             raise UsageError("register_comm_hook can only be called once")
@@ -198,7 +192,7 @@ class DistributedDataParallel(DDPBase):
 
     @property
     def join_process_group(self) -> dist.ProcessGroup:
-        return lend(self.group) if isinstance(self.process_group, Group) else self.process_group
+        return lend(self._attachment.group) if isinstance(self.process_group, Group) else self.process_group
 
     def set_weight(self, weight: float) -> None:
         """From now on the mean is `sum(weight * gradient) / sum(weight)` over the ranks. Needs `step_agreement`.
@@ -223,34 +217,32 @@ class DistributedDataParallel(DDPBase):
         elif not attachment.has_begun_step():
             # The other ranks begin their step with a forward pass, which has collectives of its own.
             with torch.enable_grad():
-                self._end_forward(self._begin_forward(), None, failed=True)
+                attachment.end_forward(self._begin_forward(), None, failed=True)
         if attachment.synchroniser is None:
             raise UsageError("abandon: the wrapper has been closed")
         attachment.synchroniser.abandon()
         attachment.buffers_are_due = True
 
-    @property
-    def grad_norm(self) -> torch.Tensor:
-        """The norm of all gradients as backward left them, as an f64 scalar on the device. Needs `compute_norm`."""
-        self._require_option("grad_norm", "compute_norm")
-        return self._attachment.step_state.norm
-
     @torch.no_grad()
-    def clip_grad_norm_(self, max_norm: float, scaler: Any = None) -> torch.Tensor:
-        """Clips the gradients by `grad_norm` and returns that, without reading them again or waiting for the device.
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0, *, scaler: Any = None) -> torch.Tensor:
+        """Clips the gradients by their global norm, and returns that.
 
-        Pass a `GradScaler` instead of calling its `unscale_`. The limit and the result are then for unscaled gradients.
+        With `compute_norm`, the Euclidean norm is `grad_norm`, so they are not read again. Pass a `GradScaler` instead
+        of calling its `unscale_`; the limit and the result are then for the unscaled gradients.
         """
-        norm = self.grad_norm / (1 if scaler is None else scaler.scale(torch.ones_like(self.skip_flag)))
-        if (synchroniser := self._attachment.synchroniser) is not None:
-            _tensors.multiply(synchroniser.gradients(), (max_norm / (norm + 1e-6)).clamp_(max=1).float())
+        state, synchroniser = self._attachment.step_state, self._attachment.synchroniser
+        scale = 1 if scaler is None else scaler.scale(torch.ones_like(state.skip_flag))
+        if state.norm is None or synchroniser is None or norm_type != 2:
+            return torch.nn.utils.clip_grad_norm_(self.parameters(), max_norm * float(scale), norm_type) / scale
+        norm = state.norm / scale
+        _tensors.multiply(synchroniser.gradients(), (max_norm / (norm + 1e-6)).clamp_(max=1).float())
         return norm
 
     def compare_replicas(self) -> tuple[str, list[int]] | None:
         """Collective. Returns the first parameter that differs between ranks and the ranks in the minority, or None."""
         self._attachment.replica.set_module(self.module)
         named = self._attachment.replica.parameters()
-        found = _tensors.compare(self.group, list(named.values()))
+        found = _tensors.compare(self._attachment.group, list(named.values()))
         return None if found is None else (list(named)[found.tensor], found.ranks)
 
     def close(self) -> None:
@@ -280,30 +272,45 @@ class DistributedDataParallel(DDPBase):
 
     def _own_state(self) -> dict[str, Any]:
         """Leaves out what ties the wrapper to the other ranks, and a copy makes anew."""
-        shared = "process_group", "device_mesh", "_attachment", "_open_forward"
-        return {name: value for name, value in vars(self).items() if name not in shared}
+        state = self._attachment.step_state
+        own = {"group": self._attachment.group, "skip_flag": state.skip_flag, "grad_norm": state.norm}
+        left_out = {"process_group", "device_mesh", "_attachment"}
+        left_out.update(name for name, value in own.items() if vars(self).get(name) is value)
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def _require_option(self, what: str, option: str) -> None:
         if not getattr(self._attachment.options.reduction, option):
             raise UsageError(f"{what} needs a wrapper that was made with {option}=True")
 
-    @not_compiled
-    def _forward_range(self) -> contextlib.AbstractContextManager[object]:
-        return profiled("DistributedDataParallel.forward")
+    # Subclasses of DDP override the methods that follow, so `forward` calls them as DDP's does.
 
     @not_compiled
-    def _make_active(self, wrapper: object) -> object:
-        return set_active_wrapper((TorchDDP, DistributedDataParallel), wrapper)
-
-    @not_compiled
-    def _move_inputs(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _pre_forward(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self._attachment.open_forwards.append(self._begin_forward())
         return move_inputs(args, kwargs, self.device) if self.device_ids else (args, kwargs)
 
-    @not_compiled
-    def _begin_forward(self) -> Forward | None:
-        root = _join.before_forward(self, self._attachment) if self._is_in_join() and not in_backward() else 0
-        return self._attachment.begin_forward(self, root if self.forward_sync_buffers else None)
+    @only_callees_compiled
+    def _run_ddp_forward(self, *args: Any, **kwargs: Any) -> Any:
+        classes = TorchDDP, DistributedDataParallel
+        outer = set_active_wrapper(classes, self)
+        try:
+            if (dtype := getattr(self.mixed_precision, "param_dtype", None)) is None:
+                return self.module(*args, **kwargs)
+            return _mixed_precision.run_in(dtype, self.module, self.parameters_to_ignore, args, kwargs)
+        finally:
+            set_active_wrapper(classes, outer)
 
     @not_compiled
-    def _end_forward(self, forward: Forward | None, output: object, failed: bool) -> None:
-        self._attachment.end_forward(forward, output, failed)
+    def _post_forward(self, output: Any) -> Any:
+        attachment = self._attachment
+        attachment.end_forward(
+            attachment.open_forwards.pop() if attachment.open_forwards else self._begin_forward(), output, failed=False
+        )
+        return output
+
+    def _begin_forward(self) -> Forward | None:
+        attachment = self._attachment
+        attachment.buffers_root = (
+            _join.before_forward(self, attachment) if self._is_in_join() and not in_backward() else 0
+        )
+        return attachment.begin_forward(self, self._sync_buffers_if_due)
