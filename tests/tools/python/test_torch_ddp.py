@@ -378,6 +378,15 @@ class Tools(LikeDDP):
         names = "DistributedDataParallel.forward", "gradsync:finish", "gradsync:all_reduce"
         self.assertEqual([counts.get(name) for name in names], [2, 2, 1])
 
+    def test_a_wrapper_is_active_only_during_its_forward_pass(self):
+        def active():
+            return [kind._get_active_ddp_module() for kind in (TorchDDP, DistributedDataParallel)]
+
+        model, during = wrap(network()), []
+        model.module.register_forward_hook(lambda *_: during.extend(active()))
+        train(model, 1)
+        self.assertEqual((during, active()), ([model] * 2, [None] * 2))
+
     def test_the_compiler_cuts_the_graph_at_the_buckets(self):
         def counting(graph, _inputs):
             graphs.append(graph)

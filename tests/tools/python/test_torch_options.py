@@ -55,6 +55,7 @@ class Options(Case):
 
     def test_the_default_group_has_the_timeout_of_init(self):
         GROUP.barrier()
+        self.addCleanup(lambda: gradsync.init(None, gradsync.GroupOptions(timeout=60)).close())
         gradsync.init(torch.device("cpu"), gradsync.GroupOptions(timeout=4, log_level="off")).close()
         _, model = wrapped(process_group=None)
         with contextlib.closing(model.group), contextlib.closing(model):
@@ -62,6 +63,9 @@ class Options(Case):
                 with self.assertRaisesRegex(gradsync.GroupTimeoutError, "after 4 s"):
                     model().backward()
             GROUP.barrier()
+        with gradsync.torch.default_group() as after_closing:
+            after_closing.barrier()
+            self.assertIsNot(after_closing, model.group)
 
     def test_an_extended_timeout_covers_the_ranks_other_groups(self):
         GROUP.barrier()

@@ -46,7 +46,7 @@ def default_group(device: torch.device | str | int = "cpu") -> Group:
     options = _options(index, world)
     # Only the timeout calls for a new group, since options such as `log_sink` may differ between ranks.
     key = index, None if options is None else options.timeout
-    if key not in _default_groups:
+    if key not in _default_groups or _default_groups[key]._closed:
         _default_groups[key] = init_again(index, options)
     return _default_groups[key]
 

@@ -154,14 +154,6 @@ def in_compiled_autograd() -> bool:
     return _private(flag, compiler, compiler.__name__)
 
 
-def set_active_wrapper(classes: Iterable[Any], wrapper: object) -> object:
-    """`torch.compile` cuts its graphs at the buckets of the active wrapper. Returns the one that was active before."""
-    before = None
-    for ddp in classes:
-        before, ddp._active_ddp_module = ddp._active_ddp_module, wrapper
-    return before
-
-
 def intercept_new_groups(replace: Callable[[int, str, object], tuple[str, object]]) -> None:
     """From now on a new process group gets the backend and options that `replace(rank, backend, options)` returns."""
     signature = inspect.signature(_create_group)
@@ -233,6 +225,39 @@ def keep_compiler_out_of_hooks() -> None:
 
 def only_callees_compiled(function: Function) -> Function:
     return _disable_dynamo(function, recursive=False)
+
+
+class ActiveWrappers:
+    """`torch.compile` cuts its graphs at the buckets of the wrapper whose forward pass began last and is still running.
+
+    PyTorch has one variable for all threads, whose forward passes need not end in the reverse order of their beginning.
+    """
+
+    def __init__(self, *classes: Any) -> None:
+        self._classes = classes
+        self._lock = threading.Lock()
+        self._running: list[object] = []
+        self._outer: object = None
+
+    @not_compiled
+    def enter(self, wrapper: object) -> None:
+        with self._lock:
+            if not self._running:
+                self._outer = self._classes[0]._active_ddp_module
+            self._running.insert(0, wrapper)
+            self._show(wrapper)
+
+    @not_compiled
+    def leave(self, wrapper: object) -> None:
+        with self._lock:
+            self._running.remove(wrapper)
+            self._show(self._running[0] if self._running else self._outer)
+            if not self._running:
+                self._outer = None
+
+    def _show(self, wrapper: object) -> None:
+        for ddp in self._classes:
+            ddp._active_ddp_module = wrapper
 
 
 def move_inputs(args: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:

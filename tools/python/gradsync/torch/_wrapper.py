@@ -18,7 +18,7 @@ from ._attachment import Attachment, Forward, Options
 from ._backend import lend
 from ._comm_hook import TorchHook
 from ._ddp_base import DDPBase, JoinWithoutWorld, TorchDDP
-from ._internals import in_backward, move_inputs, not_compiled, only_callees_compiled, profiled, set_active_wrapper
+from ._internals import ActiveWrappers, in_backward, move_inputs, not_compiled, only_callees_compiled, profiled
 from ._reduction import ReductionOptions
 from ._replica import Replica
 
@@ -291,14 +291,13 @@ class DistributedDataParallel(DDPBase):
 
     @only_callees_compiled
     def _run_ddp_forward(self, *args: Any, **kwargs: Any) -> Any:
-        classes = TorchDDP, DistributedDataParallel
-        outer = set_active_wrapper(classes, self)
+        _active.enter(self)
         try:
             if (dtype := getattr(self.mixed_precision, "param_dtype", None)) is None:
                 return self.module(*args, **kwargs)
             return _mixed_precision.run_in(dtype, self.module, self.parameters_to_ignore, args, kwargs)
         finally:
-            set_active_wrapper(classes, outer)
+            _active.leave(self)
 
     @not_compiled
     def _post_forward(self, output: Any) -> Any:
@@ -314,3 +313,6 @@ class DistributedDataParallel(DDPBase):
             _join.before_forward(self, attachment) if self._is_in_join() and not in_backward() else 0
         )
         return attachment.begin_forward(self, self._sync_buffers_if_due)
+
+
+_active = ActiveWrappers(TorchDDP, DistributedDataParallel)
