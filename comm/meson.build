@@ -27,6 +27,7 @@ comm_sources = files(
   'base/background_call.cpp', 'base/buffer.cpp', 'base/clock.cpp', 'base/deadline.cpp', 'base/fork.cpp', 'base/log.cpp',
   'base/profiler_range.cpp',
   'device/current_stream.cpp', 'device/device_checks.cpp', 'device/host/memory.cpp', 'device/stopwatch.cpp',
+  'device/transfer.cpp',
   'health/failure.cpp', 'health/flight_recorder.cpp', 'health/inquiry.cpp', 'health/messages.cpp',
   'health/monitor.cpp', 'health/monitor_thread.cpp', 'health/relay.cpp', 'health/side_protocol.cpp',
   'health/verdict.cpp',
@@ -36,6 +37,7 @@ comm_sources = files(
   'bootstrap/tcp/mesh.cpp', 'bootstrap/tcp/store_client.cpp', 'bootstrap/tcp/store_protocol.cpp',
   'bootstrap/tcp/store_server.cpp',
   'init/init.cpp', 'init/open_store.cpp',
+  'membership/beacon.cpp', 'membership/election.cpp', 'membership/ledger.cpp', 'membership/membership.cpp',
   'group/backend.cpp', 'group/exchanges.cpp', 'group/process_group.cpp', 'group/submit.cpp',
 )
 if has_cuda

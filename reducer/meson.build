@@ -1,4 +1,5 @@
-public_headers += files('include/gradsync/autograd.hpp', 'include/gradsync/gradsync.h', 'include/gradsync/gradsync_mpi.h',
+public_headers += files('include/gradsync/autograd.hpp', 'include/gradsync/elastic.hpp',
+  'include/gradsync/gradsync.h', 'include/gradsync/gradsync_mpi.h',
   'include/gradsync/parameter.hpp', 'include/gradsync/planning.hpp',
   'include/gradsync/reducer.hpp', 'include/gradsync/sharding.hpp', 'include/gradsync/torch.hpp',
   'include/gradsync/trace.hpp')
@@ -17,7 +18,8 @@ reducer_sources = files(
   'reduction/hook_reduction.cpp', 'reduction/quantized_reduction.cpp', 'reduction/sparse_reduction.cpp',
   'reduction/sparse_table.cpp',
   'observe/trace_recorder.cpp',
-  'c_api/boundary.cpp', 'c_api/group.cpp', 'c_api/reducer.cpp',
+  'elastic/elastic.cpp', 'elastic/elastic_core.cpp', 'elastic/kept_state.cpp',
+  'c_api/boundary.cpp', 'c_api/elastic.cpp', 'c_api/group.cpp', 'c_api/reducer.cpp',
   'files/document.cpp', 'files/json.cpp',
   'trace/parse.cpp', 'trace/trace.cpp',
   'tuning/bench_report.cpp', 'tuning/cost.cpp', 'tuning/cost_model_file.cpp', 'tuning/fastest_plan.cpp',

@@ -30,10 +30,16 @@ detail::ShardGather shard_gather(const char* call, const detail::ReducerCore& pa
 
 Reducer::Reducer(const ProcessGroup& group, std::vector<Parameter> parameters, const ReducerOptions& options)
     : Reducer(detail::ReducerAccess::make(group, std::move(parameters), options, {})) {}
-Reducer::Reducer(std::shared_ptr<detail::ReducerCore> core) : core_(std::move(core)) {}
+Reducer::Reducer(std::shared_ptr<detail::ReducerCore> core) : core_(std::move(core)) {
+  if (core_) core_->owner = this;
+}
 Reducer::~Reducer() = default;
-Reducer::Reducer(Reducer&& other) noexcept = default;
-Reducer& Reducer::operator=(Reducer&& other) noexcept = default;
+Reducer::Reducer(Reducer&& other) noexcept : Reducer(std::move(other.core_)) {}
+Reducer& Reducer::operator=(Reducer&& other) noexcept {
+  core_ = std::move(other.core_);
+  if (core_) core_->owner = this;
+  return *this;
+}
 
 detail::ReducerCore& Reducer::core() const { return usable(core_); }
 
@@ -57,7 +63,7 @@ std::optional<Step> Reducer::join(const StreamOptions& options) {
 
 void Reducer::zero_gradients(const StreamOptions& options) {
   detail::ReducerCore& parts = core();
-  const auto lock = parts.runner.lock_or_throw();
+  const auto lock = parts.is_updating ? parts.runner.lock() : parts.runner.lock_or_throw();
   if (parts.options.storage == Storage::staged)
     detail::reject("zero_gradients: with Storage::staged the caller holds the gradients");
   if (parts.runner.in_pass() && (parts.runner.window().any_fired_in_pass() || parts.runner.result().last != 0)) {

@@ -50,15 +50,16 @@ std::unique_ptr<BucketReduction> choose_reduction(Backend& backend, const Parame
 
 }  // namespace
 
-ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, ReducerOptions given,
-                         const MakeReduction& make_reduction)
-    : table(std::move(parameters)),
-      options(checked(std::move(given), table, parent)),
+ReducerCore::ReducerCore(Backend& parent, std::vector<Parameter> parameters, ReducerOptions as_given,
+                         const MakeReduction& make_reduction, const LastingMemory& memory)
+    : given(std::move(as_given)),
+      table(std::move(parameters)),
+      options(checked(given, table, parent)),
       backend(parent.duplicate({"making a Reducer"})),
       setup_check(*backend, table, options),
-      store(*backend, table, options, !make_reduction && reduces_densely(options)),
+      store(*backend, table, options, !make_reduction && reduces_densely(options), memory.arena),
       rebuilder(*backend, table, options),
-      collectives(*backend, table, store, options),
+      collectives(*backend, table, store, options, memory),
       reduction((make_reduction ? make_reduction : choose_reduction)(*backend, table, store, options)),
       timer(options.record_timings ? std::make_unique<StepTimer>(backend->context(), table, *reduction) : nullptr),
       recorder(options.trace_folder.empty()
@@ -73,6 +74,11 @@ Reducer ReducerAccess::make(const ProcessGroup& group, std::vector<Parameter> pa
   auto core = std::make_shared<ReducerCore>(parent, std::move(parameters), options, make_reduction);
   Inheritable::track({core, &core->runner});
   return Reducer(std::move(core));
+}
+
+void ReducerAccess::replace(const ReducerCore& old, std::shared_ptr<ReducerCore> core) {
+  Inheritable::track({core, &core->runner});
+  *old.owner = Reducer(std::move(core));
 }
 
 }  // namespace gradsync::detail

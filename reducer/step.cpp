@@ -25,7 +25,8 @@ class StepQuery {
   bool wait() {
     const detail::Ticket last = result().last;
     lock_.unlock();
-    core_->backend->synchronize(last);
+    // An elastic job has waited for a step that it has committed, and a later failure must not interrupt the update.
+    if (!core_->is_updating) core_->backend->synchronize(last);
     if (!acquire()) return false;
     core_->runner.read_outcome(lock_);
     return true;

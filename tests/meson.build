@@ -164,6 +164,9 @@ if has_mpi
 endif
 
 subdir('faults')
+if has_ucx or has_nccl
+  subdir('elastic')
+endif
 subdir('tools/cli')
 test('layers', python, args: [run_unittest, files('test_layers.py')], env: local)
 test('docs', python, args: [run_unittest, files('docs/test_docs.py')], env: local)
@@ -175,6 +178,11 @@ if has_nccl
   test('faults on NCCL', unless_stripped, suite: 'real-nccl', env: with_real_nccl, timeout: 900,
     args: [real_nccl_command, python.full_path(), files('faults/campaign.py'), job_on_nccl, '--backends', 'nccl',
            '--faults', 'killed', 'asleep', '--runs', '12', '--most-ranks', '3', '--timeout', '8', '--parallel', '4'])
+  elastic_on_nccl = executable('elastic-job-real-nccl', link_whole: elastic_code['-sim'], link_with: support,
+    dependencies: [on_real_nccl, headers])
+  test('elastic faults on NCCL', unless_stripped, suite: 'real-nccl', env: with_real_nccl, timeout: 900,
+    args: [real_nccl_command, python.full_path(), elastic_campaign, elastic_on_nccl, gradsync_command, '--places', 'nccl',
+           '--faults', 'killed', 'throwing', '--count', '6', '--incidents', '3', '--most-ranks', '3', '--timeout', '20'])
 endif
 if has_mpi and has_nccl
   suite_on_nccl = executable('suite-real-nccl', link_whole: suites, link_with: [harness, support],

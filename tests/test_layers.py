@@ -15,8 +15,8 @@ def under(parent, names):
 # A file may include its own folder and those before it. "." stands for the loose files of the parent.
 LAYERS = [
     "cuda_kernels",
-    *under("comm", "include base device health bootstrap group nccl host init rpc"),
-    *under("reducer", "include files buckets storage reduction step observe . trace tuning autograd c_api"),
+    *under("comm", "include base device health bootstrap group nccl host init membership rpc"),
+    *under("reducer", "include files buckets storage reduction step observe . elastic trace tuning autograd c_api"),
     "tools",
     *under("tools/cli", "common tuning html bench import inspect predict replay run tune ."),
     *under("tools", "examples gpu peers python"),

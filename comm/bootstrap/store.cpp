@@ -26,9 +26,22 @@ class DirectoryStore {
   ~DirectoryStore() { close(reserve_); }
 
   void set(const std::string& key, const std::string& value) {
+    std::filesystem::rename(write_temporary(key, value), directory_ / key);
+  }
+
+  // Making a link fails if the name exists, also on NFS. There it may even report that after it has succeeded.
+  std::string set_if_absent(const std::string& key, const std::string& value) {
+    const auto temporary = write_temporary(key, value);
+    const int error = link(temporary.c_str(), (directory_ / key).c_str()) == 0 ? 0 : errno;
+    std::filesystem::remove(temporary);
+    if (auto holds = get(key)) return *holds;
+    throw std::system_error(error, std::generic_category(), "cannot write " + (directory_ / key).string());
+  }
+
+  /// A value gets its name only once it has been written, so that a reader never sees half of it.
+  std::filesystem::path write_temporary(const std::string& key, const std::string& value) {
     std::filesystem::create_directories(directory_);
-    // Write a temporary file and rename it, so that a reader never sees half a value.
-    const auto temporary = directory_ / fmt::format(".{}.{:x}", key, std::random_device()());
+    auto temporary = directory_ / fmt::format(".{}.{:x}", key, std::random_device()());
     const int error = with_descriptor([&] {
       std::ofstream file(temporary, std::ios::binary);
       file << value;
@@ -36,7 +49,7 @@ class DirectoryStore {
       return file ? 0 : errno;
     });
     if (error != 0) throw std::system_error(error, std::generic_category(), "cannot write " + temporary.string());
-    std::filesystem::rename(temporary, directory_ / key);
+    return temporary;
   }
 
   std::optional<std::string> get(const std::string& key) {
@@ -80,7 +93,9 @@ Store directory_store(const std::string& path) {
   if (path.empty()) detail::reject("directory_store: the path is empty");
   const auto store = std::make_shared<DirectoryStore>(path);
   return {.set = [store](const std::string& key, const std::string& value) { store->set(key, value); },
-          .get = [store](const std::string& key) { return store->get(key); }};
+          .get = [store](const std::string& key) { return store->get(key); },
+          .set_if_absent = [store](const std::string& key,
+                                   const std::string& value) { return store->set_if_absent(key, value); }};
 }
 
 Store memory_store() {
@@ -98,7 +113,12 @@ Store memory_store() {
             const std::lock_guard lock(shared->mutex);
             const auto found = shared->values.find(key);
             return found == shared->values.end() ? std::nullopt : std::optional(found->second);
-          }};
+          },
+          .set_if_absent =
+              [shared](const std::string& key, const std::string& value) {
+                const std::lock_guard lock(shared->mutex);
+                return shared->values.try_emplace(key, value).first->second;
+              }};
 }
 
 }  // namespace gradsync

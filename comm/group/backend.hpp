@@ -85,6 +85,10 @@ class Backend : public Inheritable, public std::enable_shared_from_this<Backend>
   /// Connects and allocates for the operations that `list()` returns, so that their first launch does not block.
   virtual void warm_up(const std::function<std::vector<const Operation*>()>& list, Label label) = 0;
 
+  /// Makes the pages at `address`, from `host::allocate`, what `allocate` would return: zeros that the backend reduces
+  /// fastest. That lasts until the result is released. It is collective, and does nothing unless ranks share memory.
+  virtual std::shared_ptr<void> share(void* /*address*/, std::size_t /*size_bytes*/) { return nullptr; }
+
   [[nodiscard]] const Context& context() const { return context_; }
   [[nodiscard]] const Capabilities& capabilities() const { return capabilities_; }
   /// Only `LocalWork::copy_on` may be called outside an `op::Compute`.
@@ -155,6 +159,7 @@ struct Access {
     return work;
   }
 
+  static const std::shared_ptr<void>& memory(const Allocation& allocation) { return allocation.memory_; }
   static Allocation allocation(std::shared_ptr<void> memory, std::size_t size_bytes, Device device) {
     Allocation allocation;
     allocation.memory_ = std::move(memory);

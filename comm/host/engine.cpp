@@ -235,7 +235,23 @@ void Engine::broadcast_coalesced(const op::Broadcast& broadcast, const Task& tas
 }
 
 std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait) {
-  if (!shm_ || !one_host()) return host::allocate(size_bytes);
+  const auto memory = map_shared(size_bytes, wait);
+  if (!memory) return host::allocate(size_bytes);
+  allocations_->add(memory, shm_->self());
+  return {memory, memory->part(shm_->self())};
+}
+
+std::shared_ptr<void> Engine::share(void* address, std::size_t size_bytes, const Wait& wait) {
+  const auto memory = map_shared(size_bytes, wait);
+  if (!memory) return nullptr;
+  memory->move_part(shm_->self(), {static_cast<std::byte*>(address), size_bytes});
+  allocations_->add(memory, shm_->self());
+  // A failed operation may still hold the memory, but the address must be given back at once.
+  return {address, [memory](void* /*address*/) { memory->give_back_address(); }};
+}
+
+std::shared_ptr<SharedMemory> Engine::map_shared(std::size_t size_bytes, const Wait& wait) {
+  if (!shm_ || !one_host()) return nullptr;
   begin_collective(Signature::of(wait.label().what));
   barrier(wait);
   const std::uint64_t largest = transport_->agree_on_max(size_bytes, wait);
@@ -243,17 +259,13 @@ std::shared_ptr<void> Engine::allocate(std::size_t size_bytes, const Wait& wait)
   if (smallest != largest) wait.fail(fmt::format("ranks asked for sizes from {} to {} bytes", smallest, largest));
 
   std::error_code error;
-  const auto memory = SharedMemory::map(*transport_, size_bytes, SharedMemory::Use::caller, wait, error);
-  if (!memory) {
-    if (context_.rank == 0) {
-      context_.log.warn(
-          "the ranks of a host cannot share {} MiB each ({}), so this memory is reduced in chunks, which is slower. {}",
-          ceil_div(size_bytes, std::size_t{1} << 20), error.message(), kSharingAdvice);
-    }
-    return host::allocate(size_bytes);
+  auto memory = SharedMemory::map(*transport_, size_bytes, SharedMemory::Use::caller, wait, error);
+  if (!memory && context_.rank == 0) {
+    context_.log.warn(
+        "the ranks of a host cannot share {} MiB each ({}), so this memory is reduced in chunks, which is slower. {}",
+        ceil_div(size_bytes, std::size_t{1} << 20), error.message(), kSharingAdvice);
   }
-  allocations_->add(memory, shm_->self());
-  return {memory, memory->part(shm_->self())};
+  return memory;
 }
 
 std::unique_ptr<Transport> Engine::split(int color, int key, const Wait& wait) {

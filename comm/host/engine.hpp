@@ -20,6 +20,8 @@ class Engine {
 
   /// Collective. Allocates host memory, which is shared between the ranks if they are all on one host.
   std::shared_ptr<void> allocate(std::size_t size_bytes, const Wait& wait);
+  /// See `Backend::share`.
+  std::shared_ptr<void> share(void* address, std::size_t size_bytes, const Wait& wait);
   /// Collective.
   std::unique_ptr<Transport> split(int color, int key, const Wait& wait);
 
@@ -38,6 +40,8 @@ class Engine {
   LocalWork& local_work(Device device) { return device.is_host() ? host_work_ : bridge()->local_work(); }
 
  private:
+  /// Returns null if the ranks cannot share memory.
+  std::shared_ptr<SharedMemory> map_shared(std::size_t size_bytes, const Wait& wait);
   struct Task {
     const Wait& wait;
     LocalWork& local;

@@ -68,6 +68,10 @@ class HostBackend final : public Backend {
     });
   }
 
+  std::shared_ptr<void> share(void* address, std::size_t size_bytes) override {
+    return when_idle({"allocate"}, [&](const Wait& wait) { return engine_->share(address, size_bytes, wait); });
+  }
+
   std::shared_ptr<Backend> split(int color, int key) override {
     std::unique_ptr<SideChannel> channel;
     auto transport = when_idle({"split"}, [&](const Wait& wait) {

@@ -4,6 +4,7 @@
 #include "comm/bootstrap/launch_environment.hpp"
 #include "comm/bootstrap/mesh_rendezvous.hpp"
 #include "comm/device/device_checks.hpp"
+#include "comm/group/backend.hpp"
 #include "comm/init/open_store.hpp"
 
 #if GRADSYNC_HAS_MPI
@@ -31,23 +32,6 @@ NcclOptions nccl_options_of(const InitOptions& options) {
   nccl.timeout = options.timeout;
   nccl.diagnostics = options.diagnostics;
   return nccl;
-}
-
-/// Returns this rank's place, from the options or else from the launcher.
-Launch find_place(const InitOptions& options) {
-  if (options.rank.has_value() != options.size.has_value()) reject("init: give both `rank` and `size`, or neither");
-  if (options.rank && options.size) {
-    if (*options.rank < 0 || *options.rank >= *options.size)
-      reject("init: there is no rank {} in a group of {}", *options.rank, *options.size);
-    const Launch given{"variables", *options.rank, *options.size};
-    // A script that spawns its ranks may set only WORLD_SIZE.
-    const bool incomplete = read_variable("WORLD_SIZE") && !read_variable("RANK");
-    const Launch launched = options.store.set || incomplete ? given : launch();
-    // If the launcher agrees, keep its name, by which torchrun's store and Slurm's address are found.
-    return launched.size == given.size && launched.rank == given.rank && launched.launcher != kOwnMpi ? launched
-                                                                                                      : given;
-  }
-  return launch();
 }
 
 #if GRADSYNC_HAS_MPI
@@ -117,6 +101,50 @@ ProcessGroup init_on_host([[maybe_unused]] const InitOptions& options, [[maybe_u
 }
 
 }  // namespace
+
+Launch find_place(const InitOptions& options) {
+  if (options.rank.has_value() != options.size.has_value()) reject("init: give both `rank` and `size`, or neither");
+  if (options.rank && options.size) {
+    if (*options.rank < 0 || *options.rank >= *options.size)
+      reject("init: there is no rank {} in a group of {}", *options.rank, *options.size);
+    const Launch given{"variables", *options.rank, *options.size};
+    // A script that spawns its ranks may set only WORLD_SIZE.
+    const bool incomplete = read_variable("WORLD_SIZE") && !read_variable("RANK");
+    const Launch launched = options.store.set || incomplete ? given : launch();
+    // If the launcher agrees, keep its name, by which torchrun's store and Slurm's address are found.
+    return launched.size == given.size && launched.rank == given.rank && launched.launcher != kOwnMpi ? launched
+                                                                                                      : given;
+  }
+  return launch();
+}
+
+ProcessGroup init_for_epoch(const InitOptions& options, [[maybe_unused]] const std::string& known_host,
+                            [[maybe_unused]] const std::function<void(const Context&)>& on_context) {
+  [[maybe_unused]] const int rank = options.rank.value_or(0);
+  [[maybe_unused]] const int size = options.size.value_or(1);
+  [[maybe_unused]] const auto connect = [&](const Context& context) {
+    on_context(context);
+    return size == 1 ? ConnectedRanks()
+                     : context.or_fail([&] { return connect_ranks(options.store, known_host, context); });
+  };
+#if GRADSYNC_HAS_NCCL
+  if (!options.device.is_host() && size > 1) {
+    const NcclOptions nccl = nccl_options_of(options);
+    const Context context = nccl::make_context("ElasticJob", rank, size, nccl);
+    return nccl::make_group(context, connect(context).channel, nccl);
+  }
+#endif
+#if GRADSYNC_HAS_UCX
+  if (options.device.is_host()) {
+    const Context context = Context::make(rank, size, {}, options.timeout, options.diagnostics);
+    const host::Tuning tuning{.host_id = read_variable("GRADSYNC_HOST_ID").value_or(""), .is_disposable = true};
+    return host::make_ucx_group(context, connect(context), tuning);
+  }
+#endif
+  ProcessGroup alone = gradsync::init(options);
+  on_context(Access::backend(alone).context());
+  return alone;
+}
 
 ProcessGroup init(const InitOptions& options, const host::Tuning& tuning) {
   if (static_cast<bool>(options.store.set) != static_cast<bool>(options.store.get))

@@ -102,21 +102,24 @@ std::string broadcast_text(Backend& backend, int from, const std::string& text) 
 
 }  // namespace
 
+std::uint64_t setup_digest(const ParameterTable& table, const ReducerOptions& options) {
+  std::uint64_t digest = 0;
+  for (const Setting& setting : settings_of(table, options)) digest = mix(digest, hash_text(setting.value));
+  return digest;
+}
+
 SetupCheck::SetupCheck(Backend& backend, const ParameterTable& table, const ReducerOptions& options)
     : digests_(backend, 3, DType::i64),
       created_at_us_(std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1)) {
   if (backend.context().size == 1) return;
-  const std::vector<Setting> settings = settings_of(table, options);
-  std::uint64_t digest = 0;
-  for (const Setting& setting : settings) digest = mix(digest, hash_text(setting.value));
   // One max-allreduce of x and ~x gives both the maximum and the minimum of x, which are equal if all ranks agree.
   const auto values = digests_.values<std::int64_t>();
-  values[0] = static_cast<std::int64_t>(digest);
+  values[0] = static_cast<std::int64_t>(setup_digest(table, options));
   values[1] = ~values[0];
   values[2] = created_at_us_;
   backend.synchronize(digests_.reduce(kLabel));
   created_at_us_ = values[2];
-  if (values[0] != ~values[1]) fail_with_first_difference(backend, settings);
+  if (values[0] != ~values[1]) fail_with_first_difference(backend, settings_of(table, options));
 }
 
 }  // namespace gradsync::detail

@@ -5,6 +5,9 @@
 
 namespace gradsync::detail {
 
+/// Returns a digest of all that the ranks must agree on.
+std::uint64_t setup_digest(const ParameterTable& table, const ReducerOptions& options);
+
 /// Checks that all ranks construct the same Reducer. They compare one hash, and exchange details only if it differs.
 class SetupCheck {
  public:

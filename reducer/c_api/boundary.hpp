@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include <gradsync/init.hpp>
 #include <gradsync/process_group.hpp>
 
 #include "comm/base/reject.hpp"
@@ -98,6 +99,8 @@ inline DType dtype_from(std::int32_t value, const char* name = "dtype") {
 inline ReduceOp op_from(std::int32_t value, ReduceOp fallback) {
   return value == 0 ? fallback : enum_from(value, GRADSYNC_SUM, ReduceOp::max, "op");
 }
+
+InitOptions init_options_from(const gradsync_init_options* from_caller, int device);
 
 /// Converts a C buffer. It is on `device`, the group's device, unless it is marked as host memory.
 Buffer buffer_from(const gradsync_buffer& buffer, Device device);

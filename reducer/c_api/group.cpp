@@ -53,21 +53,13 @@ Store store_from(const gradsync_store* from_caller) {
     if (found == 0) return std::nullopt;
     return std::string(value.begin(), std::ranges::find(value, '\0'));
   };
-  return {set, get};
-}
-
-InitOptions init_options_from(const gradsync_init_options* from_caller, int device) {
-  const auto options = read_sized(from_caller, "options");
-  const NcclOptions all = group_options_from(options.group_options, device);
-  if (options.world_size == 0 && options.rank != 0) reject("`rank` is {}, but `world_size` is not set", options.rank);
-  const bool numbered = options.world_size != 0;
-  return {.device = device == GRADSYNC_HOST ? Device::host() : Device::cuda(device),
-          .timeout = all.timeout,
-          .diagnostics = all.diagnostics,
-          .rank = numbered ? std::optional(options.rank) : std::nullopt,
-          .size = numbered ? std::optional(options.world_size) : std::nullopt,
-          .store = options.store == nullptr ? Store{} : store_from(options.store),
-          .nccl = all};
+  if (store.set_if_absent == nullptr) return {set, get};
+  const auto set_if_absent = [store, get](const std::string& key, const std::string& value) {
+    const bool is_set = store.set_if_absent(store.context, key.c_str(), value.c_str()) == 0;
+    if (const auto holds = is_set ? get(key) : std::nullopt) return *holds;
+    throw std::runtime_error("the store's `set_if_absent` failed");
+  };
+  return {set, get, set_if_absent};
 }
 
 int device_to_c(Device device) { return device.is_host() ? GRADSYNC_HOST : device.index(); }
@@ -101,6 +93,21 @@ std::vector<Buffer> one_for_each_rank(const gradsync_buffer* buffers, const Proc
 }
 
 }  // namespace
+
+InitOptions init_options_from(const gradsync_init_options* from_caller, int device) {
+  const auto options = read_sized(from_caller, "options");
+  const NcclOptions all = group_options_from(options.group_options, device);
+  if (options.world_size == 0 && options.rank != 0) reject("`rank` is {}, but `world_size` is not set", options.rank);
+  const bool numbered = options.world_size != 0;
+  return {.device = device == GRADSYNC_HOST ? Device::host() : Device::cuda(device),
+          .timeout = all.timeout,
+          .diagnostics = all.diagnostics,
+          .rank = numbered ? std::optional(options.rank) : std::nullopt,
+          .size = numbered ? std::optional(options.world_size) : std::nullopt,
+          .store = options.store == nullptr ? Store{} : store_from(options.store),
+          .nccl = all};
+}
+
 }  // namespace gradsync::detail::c_api
 
 using namespace gradsync::detail::c_api;

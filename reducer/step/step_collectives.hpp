@@ -9,18 +9,26 @@
 #include "reducer/step/step_agreement.hpp"
 #include "reducer/step/window.hpp"
 #include "reducer/storage/gradient_store.hpp"
+#include "reducer/storage/lasting_memory.hpp"
 
 namespace gradsync::detail {
+
+/// Returns memory on the group's device, which is `earlier` if that is not empty.
+inline std::shared_ptr<void> reuse_or_allocate(Backend& backend, const Allocation& earlier, std::size_t size_bytes) {
+  if (earlier.data() != nullptr) return Access::memory(earlier);
+  return backend.allocate(size_bytes, backend.context().device.is_host() ? Memory::control : Memory::group);
+}
 
 /// Computes the global norm of the reduced gradients. Each rank sums the squares of the elements that it is in charge
 /// of, so the ranks share the work, and the bits do not depend on the plan.
 class NormReduction {
  public:
-  /// Collective.
-  NormReduction(Backend& backend, bool deterministic)
+  /// Collective. If `buffer` is not empty, it is used instead of a new one.
+  NormReduction(Backend& backend, bool deterministic, const Allocation& buffer)
       : backend_(backend),
-        on_host_(backend.allocate(2 * sizeof(double), Memory::control)),
-        on_device_(backend.context().device.is_host() ? on_host_ : backend.allocate(2 * sizeof(double), Memory::group)),
+        on_device_(reuse_or_allocate(backend, buffer, 2 * sizeof(double))),
+        on_host_(backend.context().device.is_host() ? on_device_
+                                                    : backend.allocate(2 * sizeof(double), Memory::control)),
         operation_{{"the norm"},
                    backend.context().device,
                    op::Norm{.deterministic = deterministic,
@@ -49,8 +57,8 @@ class NormReduction {
 
  private:
   Backend& backend_;
-  std::shared_ptr<void> on_host_;
   std::shared_ptr<void> on_device_;
+  std::shared_ptr<void> on_host_;
   Operation operation_;
 };
 
@@ -58,11 +66,11 @@ class NormReduction {
 /// with an `op::StepToken` where the backend needs one.
 class StepGuard {
  public:
-  /// Collective. `norm` may be empty.
-  StepGuard(Backend& backend, const GradientStore& gradients, const Allocation& norm)
+  /// Collective. `norm` may be empty, and so may `skip_flag`, which is then allocated.
+  StepGuard(Backend& backend, const GradientStore& gradients, const Allocation& norm, const Allocation& skip_flag)
       : backend_(backend), operation_{.label = {"the step token"}, .device = backend.context().device} {
-    const auto memory = operation_.device.is_host() ? Memory::control : Memory::group;
-    skip_flag_ = Access::allocation(backend.allocate(sizeof(float), memory), sizeof(float), operation_.device);
+    skip_flag_ =
+        Access::allocation(reuse_or_allocate(backend, skip_flag, sizeof(float)), sizeof(float), operation_.device);
     op::StepToken token{static_cast<float*>(skip_flag_.data()), static_cast<double*>(norm.data())};
     for (const auto& [dtype, segments] : gradients.zeroing()) {
       for (const Segment& segment : segments)
@@ -143,9 +151,10 @@ class UsedMap {
 struct StepCollectives {
   /// Collective.
   StepCollectives(Backend& backend, const ParameterTable& table, const GradientStore& store,
-                  const ReducerOptions& options)
-      : norm(options.compute_norm ? std::make_unique<NormReduction>(backend, options.deterministic) : nullptr),
-        guard(backend, store, norm ? norm->buffer() : Allocation()),
+                  const ReducerOptions& options, const LastingMemory& memory)
+      : norm(options.compute_norm ? std::make_unique<NormReduction>(backend, options.deterministic, memory.norm)
+                                  : nullptr),
+        guard(backend, store, norm ? norm->buffer() : Allocation(), memory.skip_flag),
         used_map(options.find_unused_parameters && backend.context().size > 1
                      ? std::make_unique<UsedMap>(backend, table.size())
                      : nullptr),

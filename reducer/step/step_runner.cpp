@@ -122,6 +122,13 @@ void StepRunner::update_plan(Lock& lock) {
   if (plan) set_plan(std::move(*plan));
 }
 
+std::int64_t StepRunner::next_step() {
+  Lock held = lock();
+  without_lock(held, [&, last = result().last] { parts_.backend.synchronize(last); });
+  read_outcome(held);
+  return step_;
+}
+
 Plan StepRunner::plan() {
   Lock held = lock();
   update_plan(held);

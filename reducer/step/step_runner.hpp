@@ -67,6 +67,11 @@ class StepRunner : public Inheritable {
   void cancel();
   Plan plan();
 
+  /// Waits for the last pass's operations, and returns the number of the next step.
+  std::int64_t next_step();
+  /// Numbers the steps from `step` on. Call it before the first.
+  void continue_at(std::int64_t step) { step_ = step; }
+
   [[nodiscard]] Lock lock() {
     if (has_comm_hook_) [[unlikely]]
       HookReduction::reject_inside_hook();

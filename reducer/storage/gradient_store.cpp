@@ -81,11 +81,13 @@ void GradientStore::check(const ParameterTable& table, Storage storage, Device d
   }
 }
 
-GradientStore::GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options, bool dense)
+GradientStore::GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options, bool dense,
+                             Allocation arena)
     : options_(options),
       rank_(backend.context().rank),
       world_size_(backend.context().size),
       shards_(table, options, world_size_),
+      arena_(std::move(arena)),
       entries_(table.size()) {
   const Storage storage = options.storage;
   if (storage == Storage::inplace) {
@@ -119,7 +121,11 @@ void GradientStore::lay_out_arena(Backend& backend, const ParameterTable& table,
       size_bytes += round_up(table.size_bytes(id), kAlignmentBytes);
     }
   }
-  arena_ = Access::allocation(backend.allocate(size_bytes, memory), size_bytes, backend.context().device);
+  if (arena_.data() == nullptr) {
+    arena_ = Access::allocation(backend.allocate(size_bytes, memory), size_bytes, backend.context().device);
+  } else if (size_bytes > 0) {
+    sharing_ = backend.share(arena_.data(), size_bytes);
+  }
   for (ParameterId id = 0; id < table.size(); ++id) {
     const DType dtype = table[id].dtype;
     entries_[id] = {

@@ -43,8 +43,12 @@ class GradientStore {
                     Device device);
 
   /// Collective. The table and the options must outlive it. `dense` says that a `DenseReduction` will reduce the
-  /// buckets.
-  GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options, bool dense);
+  /// buckets. If `arena` is not empty, it is that of the same Reducer in an earlier group.
+  GradientStore(Backend& backend, const ParameterTable& table, const ReducerOptions& options, bool dense,
+                Allocation arena = {});
+
+  /// Takes such an arena out of the other ranks' reach. No operation may use it any more.
+  void stop_sharing() const { sharing_.reset(); }
 
   [[nodiscard]] const Gradient& buffer_of(ParameterId id) const { return entries_[id].gradient; }
 
@@ -79,6 +83,7 @@ class GradientStore {
   int world_size_;
   ShardMap shards_;
   Allocation arena_;
+  mutable std::shared_ptr<void> sharing_;
   /// Kept until destruction, because freeing device memory synchronises the device.
   std::unique_ptr<HostExchange> links_;
   std::vector<Entry> entries_;

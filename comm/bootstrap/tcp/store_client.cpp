@@ -48,6 +48,10 @@ class StoreConnection {
   virtual ~StoreConnection() = default;
   virtual void set(const std::string& key, const std::string& value, Clock::time_point deadline) = 0;
   virtual std::optional<std::string> get(const std::string& key, Clock::time_point deadline) = 0;
+  virtual std::string set_if_absent(const std::string& /*key*/, const std::string& /*value*/,
+                                    Clock::time_point /*deadline*/) {
+    throw std::runtime_error("this store has no compare-and-set");
+  }
 };
 
 /// The secrets that servers have given this process, with which it may join them again for another group.
@@ -85,6 +89,9 @@ class OwnConnection final : public StoreConnection {
   }
   std::optional<std::string> get(const std::string& key, Clock::time_point deadline) override {
     return ask("get " + key, deadline);
+  }
+  std::string set_if_absent(const std::string& key, const std::string& value, Clock::time_point deadline) override {
+    return ask(fmt::format("put {} {}", key, value), deadline).value_or("");
   }
 
  private:
@@ -178,6 +185,13 @@ class StoreClient {
     return use([&](auto deadline) { return connection_->get(key, deadline); });
   }
 
+  std::string set_if_absent(const std::string& key, const std::string& value) {
+    const std::lock_guard lock(mutex_);
+    // Another server would not know what this one has decided, so there is no connecting again from here on.
+    writes_ += 2;
+    return use([&](auto deadline) { return connection_->set_if_absent(key, value, deadline); });
+  }
+
  private:
   // A rank writes once to say that it is here, and again when it has been answered. Until then the server may be that
   // of the previous program, whose rank 0 or launcher has not ended yet. So a rank that loses it connects again, and
@@ -255,7 +269,9 @@ Store connect_to_store(const Address& address, ServedBy server, const Job& job, 
   if (!run_until(wait.deadline() + kGrace, [client] { client->connect(); }))
     wait.time_out_with({fmt::format("the name \"{}\" has not resolved", address.host)});
   return {.set = [client](const std::string& key, const std::string& value) { client->set(key, value); },
-          .get = [client](const std::string& key) { return client->get(key); }};
+          .get = [client](const std::string& key) { return client->get(key); },
+          .set_if_absent = [client](const std::string& key,
+                                    const std::string& value) { return client->set_if_absent(key, value); }};
 }
 
 bool answers_as_store(const Address& address) try {

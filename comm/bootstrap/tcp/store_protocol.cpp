@@ -36,7 +36,13 @@ StoreProtocol::Reply StoreProtocol::answer(Client client, std::string_view reque
   const std::string_view verb = take_word(request);
   if (!clients_.contains(client)) return verb == "join" ? join(client, request) : refusal("the client has not joined");
   if (verb == "set") return set(request);
-  if (verb != "get") return refusal("the request is malformed");
+  if (verb == "put") {
+    const std::string_view key = request.substr(0, request.find(' '));
+    if (Reply reply = values_.contains(key) ? Reply() : set(request); !reply.welcome) return reply;
+    request = key;
+  } else if (verb != "get") {
+    return refusal("the request is malformed");
+  }
   const auto found = values_.find(request);
   return {found == values_.end() ? "none" : "ok " + found->second};
 }
@@ -64,7 +70,8 @@ StoreProtocol::Reply StoreProtocol::join(Client client, std::string_view request
 StoreProtocol::Reply StoreProtocol::set(std::string_view request) {
   // An entry counts for more than its text, so that many small ones are bounded too.
   constexpr std::size_t kEntryBytes = 128;
-  const std::size_t room_bytes = (std::size_t{16} << 20) + (static_cast<std::size_t>(job_.size) << 12);
+  // Each recovery of an elastic job adds under 1 KiB for each rank.
+  const std::size_t room_bytes = (std::size_t{16} << 20) + (static_cast<std::size_t>(job_.size) << 19);
   const std::string_view key = take_word(request);
   if (key.empty() || key.size() > kMostKeyBytes || request.size() > kMostValueBytes)
     return refusal("the key or the value is too long, or the key is empty");

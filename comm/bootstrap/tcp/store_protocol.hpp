@@ -5,6 +5,7 @@
 //     server: gradsync store 1
 //     client: join RANK SIZE JOB SECRET     server: ok SECRET
 //     client: set KEY VALUE                 server: ok
+//     client: put KEY VALUE                 server: ok VALUE, which is the earlier one if KEY had one
 //     client: get KEY                       server: ok VALUE, or none
 //
 // The server answers anything else with "no REASON" and hangs up.

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -90,6 +91,25 @@ std::shared_ptr<SharedMemory> SharedMemory::map(Transport& transport, std::size_
   }
   if (!all_succeeded(status)) return nullptr;
   return memory;
+}
+
+void SharedMemory::move_part(std::size_t local_rank, std::span<std::byte> pages) {
+  pages = {pages.data(), round_up(pages.size(), static_cast<std::size_t>(sysconf(_SC_PAGESIZE)))};
+  // An old size of 0 maps the same pages again. UCX's replacement for mremap ignores the last argument.
+  if (syscall(SYS_mremap, part(local_rank), 0, pages.size(), MREMAP_MAYMOVE | MREMAP_FIXED, pages.data()) == -1)
+    throw std::system_error(errno, std::generic_category(), "mremap");
+  fork_guard_.emplace(std::span(base_, parts_ * part_bytes_), std::span<std::byte>());
+  moved_guard_.emplace(pages, pages);
+  moved_ = pages;
+  moved_rank_ = local_rank;
+}
+
+void SharedMemory::give_back_address() noexcept {
+  // Going on with pages that an evicted rank can write to would be silently wrong.
+  if (mmap(moved_.data(), moved_.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) ==
+      MAP_FAILED)
+    std::abort();
+  moved_guard_.reset();
 }
 
 SharedMemory::~SharedMemory() {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <system_error>
 
 #include "comm/base/buffer.hpp"
@@ -28,8 +29,16 @@ class SharedMemory {
 
   /// The id is the same on all ranks, and different for each call of `map`.
   [[nodiscard]] std::uint64_t id() const { return id_; }
-  [[nodiscard]] std::size_t part_bytes() const { return part_bytes_; }
-  [[nodiscard]] std::byte* part(std::size_t local_rank) const { return base_ + (local_rank * part_bytes_); }
+  /// How much of this rank's own part lies at its address.
+  [[nodiscard]] std::size_t part_bytes() const { return moved_.empty() ? part_bytes_ : moved_.size(); }
+  [[nodiscard]] std::byte* part(std::size_t local_rank) const {
+    return !moved_.empty() && local_rank == moved_rank_ ? moved_.data() : base_ + (local_rank * part_bytes_);
+  }
+
+  /// Maps this rank's own part in place of the private pages of `pages`. Throws `std::system_error`.
+  void move_part(std::size_t local_rank, std::span<std::byte> pages);
+  /// Puts private zeros there again, which no other rank can reach.
+  void give_back_address() noexcept;
 
  private:
   SharedMemory() = default;
@@ -39,6 +48,9 @@ class SharedMemory {
   std::size_t part_bytes_ = 0;
   std::size_t parts_ = 0;
   std::optional<ForkGuard> fork_guard_;
+  std::span<std::byte> moved_;
+  std::size_t moved_rank_ = 0;
+  std::optional<ForkGuard> moved_guard_;
 };
 
 /// The live allocations of a group, so that a buffer can be recognised as lying in one.

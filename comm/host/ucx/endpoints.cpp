@@ -25,6 +25,11 @@ Request started(ucs_status_ptr_t outcome, bool incoming) {
   return {nullptr, UCS_PTR_STATUS(outcome), incoming};
 }
 
+/// The requests of a worker that has been destroyed have gone with it.
+void cancel_all(std::span<Request> requests) {
+  for (Request& request : requests) request = {nullptr, UCS_ERR_CANCELED, request.incoming};
+}
+
 void poll_descriptor(int descriptor, Clock::duration limit) {
   pollfd watched{descriptor, POLLIN, 0};
   const timespec timeout{.tv_sec = limit / 1s, .tv_nsec = limit % 1s / 1ns};
@@ -33,8 +38,10 @@ void poll_descriptor(int descriptor, Clock::duration limit) {
 
 }  // namespace
 
-Endpoints::Endpoints(const tcp::Interface& interface, int ranks)
-    : context_(make_context(interface, ranks)), endpoints_(static_cast<std::size_t>(ranks)) {
+Endpoints::Endpoints(const tcp::Interface& interface, int ranks, bool is_disposable)
+    : is_disposable_(is_disposable),
+      context_(make_context(interface, ranks)),
+      endpoints_(static_cast<std::size_t>(ranks)) {
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
@@ -52,15 +59,15 @@ Endpoints::Endpoints(const tcp::Interface& interface, int ranks)
 
 Endpoints::~Endpoints() {
   stop_thread();
-  close_all();
+  if (worker_) close_all();
 }
 
 void Endpoints::stop_thread() {
   std::unique_lock lock(mutex_);
   stopping_ = true;
+  if (worker_) api().ucp_worker_signal(worker_.get());
   lock.unlock();
   resumed_.notify_one();
-  api().ucp_worker_signal(worker_.get());
   if (thread_.joinable()) thread_.join();
 }
 
@@ -139,6 +146,7 @@ void Endpoints::run_in_background() {
 
 Request Endpoints::send(const void* data, std::size_t size_bytes, int peer, std::uint64_t tag) {
   const std::lock_guard lock(mutex_);
+  if (!worker_) return {nullptr, UCS_ERR_CANCELED};
   ucp_ep_h& endpoint = endpoints_[static_cast<std::size_t>(peer)];
   if (endpoint == nullptr) {
     ucp_ep_params_t params{};
@@ -160,6 +168,7 @@ Request Endpoints::recv(void* data, std::size_t size_bytes, std::uint64_t tag) {
   // Only a request tells the length of a message that has arrived already.
   params.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
   const std::lock_guard lock(mutex_);
+  if (!worker_) return {nullptr, UCS_ERR_CANCELED, true};
   return started(api().ucp_tag_recv_nbx(worker_.get(), data, size_bytes, tag, ~std::uint64_t{0}, &params), true);
 }
 
@@ -175,6 +184,10 @@ void Endpoints::poll_request(Request& request) {
 
 bool Endpoints::test(std::span<Request> requests) {
   const std::lock_guard lock(mutex_);
+  if (!worker_) {
+    cancel_all(requests);
+    return true;
+  }
   used_ = true;
   progress();
   std::ranges::for_each(requests, poll_request);
@@ -187,13 +200,17 @@ bool Endpoints::test(std::span<Request> requests) {
 
 void Endpoints::await_news(Clock::duration limit) {
   std::unique_lock lock(mutex_);
-  if (api().ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY) return;
+  if (!worker_ || api().ucp_worker_arm(worker_.get()) == UCS_ERR_BUSY) return;
   lock.unlock();
   poll_descriptor(event_descriptor_, limit);
 }
 
 bool Endpoints::abandon(std::span<Request> requests) noexcept {
   const std::lock_guard lock(mutex_);
+  if (!worker_) {
+    cancel_all(requests);
+    return true;
+  }
   bool all_ended = true;
   for (Request& request : requests) {
     if (request.handle != nullptr && request.incoming) api().ucp_request_cancel(worker_.get(), request.handle);
@@ -203,7 +220,10 @@ bool Endpoints::abandon(std::span<Request> requests) noexcept {
     all_ended = false;
   }
   abandoned_ = abandoned_ || !all_ended;
-  return all_ended;
+  if (all_ended || !is_disposable_) return all_ended;
+  close_all();
+  worker_.reset();
+  return true;
 }
 
 }  // namespace gradsync::detail::ucx

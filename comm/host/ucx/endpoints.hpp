@@ -29,7 +29,8 @@ struct Request {
 /// all of this rank's requests are complete. So a thread makes those calls whenever no one else has for a moment.
 class Endpoints : public std::enable_shared_from_this<Endpoints> {
  public:
-  Endpoints(const tcp::Interface& interface, int ranks);
+  /// If they are disposable, `abandon` destroys the worker to stop a message, and all later requests fail.
+  Endpoints(const tcp::Interface& interface, int ranks, bool is_disposable = false);
   /// Delivers what has been sent, for a bounded time, and closes the connections.
   ~Endpoints();
   Endpoints(const Endpoints&) = delete;
@@ -57,6 +58,7 @@ class Endpoints : public std::enable_shared_from_this<Endpoints> {
   void flush();
   void close_all();
 
+  bool is_disposable_;
   OwnedContext context_;
   std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, api().ucp_worker_destroy};
   std::string address_;

@@ -12,7 +12,7 @@ ProcessGroup make_ucx_group(Context context, ConnectedRanks ranks, const Tuning&
   context.monitor = std::make_shared<Monitor>(context, std::move(ranks.channel));
   const auto make_transport = [&] {
     if (channel == nullptr) return make_ucx_transport(nullptr, 0, {0});
-    const auto endpoints = std::make_shared<ucx::Endpoints>(ranks.interface, context.size);
+    const auto endpoints = std::make_shared<ucx::Endpoints>(ranks.interface, context.size, tuning.is_disposable);
     const std::string host = fmt::format("{:016x}", hash_text(tcp::host_identity() + tuning.host_id));
     std::vector<std::string> addresses = channel->allgather(host + endpoints->address(), context.wait({"start-up"}));
     std::vector<std::uint64_t> host_ids;

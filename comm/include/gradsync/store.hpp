@@ -19,6 +19,9 @@ struct Store {
   std::function<void(const std::string& key, const std::string& value)> set{};
   /// Returns the latest value of `key`, or nothing if there is none yet.
   std::function<std::optional<std::string>(const std::string& key)> get{};
+  /// Only an `ElasticJob` needs this. It sets the value of `key` unless it has one, atomically, and returns the value
+  /// that it has then. It is a compare-and-set against no value, like a transaction of etcd or `SET NX GET` of Redis.
+  std::function<std::string(const std::string& key, const std::string& value)> set_if_absent{};
 };
 
 /// Returns a store of small files in `path`, a directory that all ranks share. It is created when first needed.

@@ -26,6 +26,7 @@ typedef struct gradsync_work gradsync_work;
 typedef struct gradsync_allocation gradsync_allocation;
 typedef struct gradsync_timeout_extension gradsync_timeout_extension;
 typedef struct gradsync_reducer gradsync_reducer;
+typedef struct gradsync_elastic gradsync_elastic;
 struct ncclComm;
 
 /// Returns the version of the library that is loaded. GRADSYNC_VERSION is the version of the headers.
@@ -113,6 +114,9 @@ typedef struct gradsync_store {
   int (*set)(void* context, const char* key, const char* value);
   /// Copies the value with its terminator into `value` and returns 1. Returns 0 if there is none, and -1 for an error.
   int (*get)(void* context, const char* key, char* value, size_t capacity);
+  /// Only an elastic job needs this. Sets the key in one atomic step unless it has a value, and returns 0 in both
+  /// cases.
+  int (*set_if_absent)(void* context, const char* key, const char* value);
 } gradsync_store;
 
 typedef struct gradsync_launch_info {
@@ -420,6 +424,51 @@ GRADSYNC_API gradsync_status gradsync_step_synchronize(gradsync_reducer* reducer
 GRADSYNC_API gradsync_status gradsync_step_statistics(gradsync_reducer* reducer, gradsync_statistics* statistics);
 GRADSYNC_API gradsync_status gradsync_step_bucket_timing(gradsync_reducer* reducer, size_t bucket,
                                                          gradsync_bucket_timing* timing);
+
+// Elastic jobs
+
+/// The values of `recovery`.
+enum { GRADSYNC_REPLACE = 0, GRADSYNC_SHRINK };
+
+typedef struct gradsync_elastic_options {
+  size_t size;
+  const gradsync_init_options* init;
+  int64_t replacement_timeout_ms;
+  int64_t first_step;
+  int64_t first_batch;
+  int32_t recovery;
+  int32_t min_size;
+} gradsync_elastic_options;
+
+typedef struct gradsync_turn {
+  size_t size;
+  int64_t step;
+  int64_t batch;
+  int64_t epoch;
+  int32_t rank;
+  int32_t world_size;
+  bool is_over;  ///< All ranks have reached the end, so there is no step to play.
+  bool reports;  ///< Once it is over, this is true in exactly one process.
+  bool reserved[6];
+} gradsync_turn;
+
+GRADSYNC_API gradsync_status gradsync_elastic_create(int device, const gradsync_elastic_options* options,
+                                                     gradsync_elastic** job);
+GRADSYNC_API void gradsync_elastic_destroy(gradsync_elastic* job);
+/// Returns a handle that always stands for the group of the present step. It is the job's, so do not destroy it.
+GRADSYNC_API gradsync_group* gradsync_elastic_group(gradsync_elastic* job);
+
+GRADSYNC_API gradsync_status gradsync_elastic_keep_reducer(gradsync_elastic* job, gradsync_reducer* reducer);
+GRADSYNC_API gradsync_status gradsync_elastic_keep(gradsync_elastic* job, const gradsync_buffer* state, size_t count);
+GRADSYNC_API gradsync_status gradsync_elastic_keep_forward_state(gradsync_elastic* job, const gradsync_buffer* state,
+                                                                 size_t count);
+
+/// Fills in `turn`, whose `size` must be set.
+GRADSYNC_API gradsync_status gradsync_elastic_next(gradsync_elastic* job, int64_t end, gradsync_turn* turn);
+GRADSYNC_API gradsync_status gradsync_elastic_commit(gradsync_elastic* job);
+/// Call this if any call of the step has returned GRADSYNC_GROUP_ERROR or GRADSYNC_TIMEOUT_ERROR.
+GRADSYNC_API gradsync_status gradsync_elastic_retry(gradsync_elastic* job);
+GRADSYNC_API gradsync_status gradsync_elastic_leave(gradsync_elastic* job, const char* reason);
 
 #ifdef __cplusplus
 }

@@ -66,14 +66,15 @@ HostJob::HostJob(JobLayout layout)
     : layout_(std::move(layout)),
       token_(token_for(layout_)),
       store_port_(layout_.master_port ? *layout_.master_port + 1 : 0) {
-  if (layout_.host_index == 0) {
-    const StoreServerOptions options{.host = layout_.master_address,
-                                     .port = store_port_,
-                                     .size = layout_.hosts * layout_.ranks_per_host,
-                                     .token = token_.value_or("")};
-    store_port_ = server_.emplace(options).port();
-  }
+  if (layout_.host_index == 0) store_port_ = server_.emplace(store()).port();
   master_port_ = layout_.master_port ? *layout_.master_port : find_free_port();
+}
+
+StoreServerOptions HostJob::store() const {
+  return {.host = layout_.master_address,
+          .port = store_port_,
+          .size = layout_.hosts * layout_.ranks_per_host,
+          .token = token_.value_or("")};
 }
 
 std::vector<Process> HostJob::ranks(Process program) const {

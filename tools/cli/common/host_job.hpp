@@ -34,6 +34,10 @@ class HostJob {
   /// rank 0 reads standard input.
   [[nodiscard]] std::vector<Process> ranks(Process program) const;
 
+  [[nodiscard]] const JobLayout& layout() const { return layout_; }
+  /// Returns where the store is served, and what it demands of a client.
+  [[nodiscard]] StoreServerOptions store() const;
+
  private:
   JobLayout layout_;
   std::optional<std::string> token_;

@@ -8,6 +8,7 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <cstring>
 #include <system_error>
 #include <utility>
 
@@ -68,6 +69,11 @@ class SignalRelay {
 
 }  // namespace
 
+std::string describe(const ProcessFailure& failure) {
+  if (failure.signal == 0) return fmt::format("exited with status {}", failure.status);
+  return fmt::format("was ended by signal {} ({})", failure.signal, strsignal(failure.signal));
+}
+
 int Supervisor::run(const std::vector<Process>& processes, const SupervisorOptions& options) {
   const sigset_t signals = signals_that_end_a_job();
   sigset_t original_mask{};
@@ -108,7 +114,7 @@ Supervisor::Supervisor(SupervisorOptions options, const sigset_t& ending_signals
 void Supervisor::start(const std::vector<Process>& processes) {
   try {
     for (std::size_t index = 0; index < processes.size() && !status_; ++index) {
-      running_[start_process(processes[index])] = static_cast<int>(index);
+      running_[start_process(processes[index])] = started_++;
       take_signal(ending_signals_, {});
     }
   } catch (const CannotRun& error) {
@@ -128,6 +134,11 @@ int Supervisor::wait() {
     while (reaped > 0) reaped = reap(-1);
     if (reaped < 0) break;  // no process is left
 
+    for (const int unwanted : status_ ? std::vector<int>() : options_.unwanted()) {
+      for (const auto& [process, index] : running_) {
+        if (index == unwanted) kill(process, SIGKILL);
+      }
+    }
     const Clock::time_point now = Clock::now();
     if (now >= ask_at_) ask_to_end(SIGTERM);
     if (!kill_at_ || now < *kill_at_) continue;
@@ -159,9 +170,14 @@ pid_t Supervisor::reap(pid_t child) {
   // A process that a signal to the whole group has ended is not at fault.
   take_signal(ending_signals_, {});
   if (status_) return reaped;
-  status_ = options_.on_failure({.index = process.mapped(),
-                                 .status = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
-                                 .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0});
+  const ProcessFailure failure{.index = process.mapped(),
+                               .status = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
+                               .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0};
+  if (const Remedy remedy = options_.remedy(failure); remedy.goes_on) {
+    if (remedy.successor) start({*remedy.successor});
+    return reaped;
+  }
+  status_ = options_.on_failure(failure);
   ask_at_ = Clock::now() + std::min(kTimeToNotice, options_.grace);
   return reaped;
 }

@@ -18,15 +18,29 @@ struct ProcessFailure {
   int signal = 0;
 };
 
+/// Returns words such as "exited with status 1".
+std::string describe(const ProcessFailure& failure);
+
+/// What is to be done about a failure. By default the job ends.
+struct Remedy {
+  bool goes_on = false;
+  /// A process to start, which gets the next free index.
+  std::optional<Process> successor{};
+};
+
+/// The functions run in a forked copy of this process.
 struct SupervisorOptions {
-  /// Reports the first failure, and returns the job's exit status. It runs in a forked copy of this process.
+  /// Reports the first failure that has no remedy, and returns the job's exit status.
   std::function<int(const ProcessFailure&)> on_failure;
   /// How long processes have between the signal that asks them to end and SIGKILL.
   std::chrono::milliseconds grace = std::chrono::seconds(5);
+  std::function<Remedy(const ProcessFailure&)> remedy = [](const ProcessFailure& /*failure*/) { return Remedy(); };
+  /// Is called about ten times a second, and returns the indices of processes to kill.
+  std::function<std::vector<int>()> unwanted = [] { return std::vector<int>(); };
 };
 
-/// Runs processes as one job. If one of them fails, or if the caller is signalled or killed, it ends all of them and
-/// everything that they started.
+/// Runs processes as one job. If one of them fails without a remedy, or if the caller is signalled or killed, it ends
+/// all of them and everything that they started.
 ///
 /// The supervisor is a forked child of the caller, so that it outlives a SIGKILL of the caller. It adopts the job's
 /// orphans, so every process of the job remains its descendant. The job stays in the caller's process group, where it
@@ -55,6 +69,7 @@ class Supervisor {
   sigset_t ending_signals_;
   /// The index of each process that has been started and has not ended.
   std::map<pid_t, int> running_;
+  int started_ = 0;
   /// The job's exit status, once it is ending.
   std::optional<int> status_;
   Clock::time_point ask_at_ = Clock::time_point::max();

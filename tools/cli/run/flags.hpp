@@ -27,6 +27,10 @@ inline void add_run(CLI::App& app, RunOptions& options) {
   add_number(run, "--grace", 0.0, 1e6, "The time that ranks get to end before SIGKILL [5]", [&](double value) {
     options.grace = std::chrono::milliseconds(std::llround(value * 1e3));
   })->type_name("SECONDS");
+  add_number(run, "--restarts", 0, 1 << 20, "Let an elastic job outlive its ranks, and start up to N of them again",
+             [&](int value) { options.restarts = value; });
+  add_number(run, "--spares", 0, 1024, "Start N more processes of an elastic job, which wait for a rank to be lost",
+             [&](int value) { options.spares = value; });
   run.footer("Exit status: that of the first rank to fail, 128 plus the number of a signal, or 2 for bad usage.");
 }
 
@@ -56,6 +60,12 @@ inline RunOptions complete_run_options(RunOptions options, const CLI::App& run) 
   if (layout.hosts == 1) return options;
   for (const char* flag : {"--node-rank", "--master-addr"}) {
     if (run.count(flag) == 0) throw CLI::RequiredError(fmt::format("With several hosts, {}", flag));
+  }
+  if ((options.restarts || options.spares) && std::getenv("GRADSYNC_TOKEN") == nullptr) {
+    throw CLI::ValidationError(
+        "With several hosts, --restarts and --spares need the same secret in GRADSYNC_TOKEN on all of them, by which "
+        "the "
+        "store knows a new process");
   }
   layout.master_port = layout.master_port.value_or(29500);
   return options;

@@ -12,6 +12,9 @@ namespace gradsync::cli {
 struct RunOptions {
   JobLayout layout;
   std::chrono::milliseconds grace = SupervisorOptions().grace;
+  /// If either is set, the program must be elastic, and the job outlives a process that fails.
+  std::optional<int> restarts{};
+  std::optional<int> spares{};
   /// The program and its arguments.
   std::vector<std::string> command;
 };

@@ -8,46 +8,9 @@
 
 #include "comm/bootstrap/launch_environment.hpp"
 #include "tools/python/binding/dlpack.hpp"
+#include "tools/python/binding/init_options.hpp"
 
 namespace gradsync::python {
-
-/// A group for host memory takes its timeout and diagnostics from these options too. The device is a separate argument.
-template <>
-struct Convert<NcclOptions> {
-  static NcclOptions from(PyObject* object) {
-    NcclOptions options;
-    std::int64_t timeout_ms = 0;
-    std::optional<Callback> sink;
-    read(object, "timeout_ms", timeout_ms);
-    read(object, "check_operations", options.diagnostics.check_operations);
-    read(object, "flight_record_folder", options.diagnostics.flight_record_folder);
-    read(object, "log_sink", sink);
-    read(object, "log_level", options.diagnostics.log_level);
-    read(object, "min_ctas", options.min_ctas);
-    read(object, "max_ctas", options.max_ctas);
-    read(object, "max_kernel_blocks", options.max_kernel_blocks);
-    read(object, "register_memory", options.register_memory);
-    read(object, "blocking_launches", options.blocking_launches);
-    read(object, "compare_collectives", options.compare_collectives);
-    options.timeout = std::chrono::milliseconds(timeout_ms);
-    if (sink) {
-      options.diagnostics.log_sink = [call = *sink](LogLevel level, int rank, std::string_view line) {
-        call(level, rank, std::string(line));
-      };
-    }
-    return options;
-  }
-};
-
-/// A store is a directory's path, or an object with the methods `set` and `get`.
-template <>
-struct Convert<Store> {
-  static Store from(PyObject* object) {
-    if (PyUnicode_Check(object) != 0) return directory_store(Convert<std::string>::from(object));
-    const auto method = [&](const char* name) { return Callback(checked(PyObject_GetAttrString(object, name)).get()); };
-    return {method("set"), method("get")};
-  }
-};
 
 namespace {
 
@@ -113,17 +76,7 @@ std::vector<PyMethodDef> group_functions() {
                return std::tuple(found.launcher, found.rank, found.size, found.local_rank, found.local_size);
              }),
       define("local_device", [] { return local_device(); }),
-      define("init",
-             [](std::optional<int> device, const NcclOptions& options, std::optional<int> rank, std::optional<int> size,
-                const std::optional<Store>& store) {
-               return init({.device = device ? Device::cuda(*device) : Device::host(),
-                            .timeout = options.timeout,
-                            .diagnostics = options.diagnostics,
-                            .rank = rank,
-                            .size = size,
-                            .store = store.value_or(Store{}),
-                            .nccl = options});
-             }),
+      define("init", [](const InitOptions& options) { return init(options); }),
       define("nccl_group_from_store",
              [](const Store& store, int rank, int size, int device, const NcclOptions& options) {
                return make_nccl_group(store, rank, size, on_device(options, device));

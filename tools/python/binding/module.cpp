@@ -36,7 +36,7 @@ PyModuleDef& module_definition() {
                                                                 GRADSYNC_HAS_NCCL != 0, GRADSYNC_HAS_UCX != 0);
                                             })};
   static PyModuleDef definition = [] {
-    for (const auto& part : {dlpack_functions(), group_functions(), reducer_functions()}) {
+    for (const auto& part : {dlpack_functions(), elastic_functions(), group_functions(), reducer_functions()}) {
       functions.insert(functions.end(), part.begin(), part.end());
     }
     functions.push_back({});

@@ -142,6 +142,17 @@ struct Convert<std::string> {
   }
 };
 
+/// Binary data for Python, which gets a copy.
+struct Bytes {
+  std::string_view data;
+};
+
+template <>
+struct Convert<Bytes> {
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size is passed too
+  static Ref to(Bytes bytes) { return checked(PyBytes_FromStringAndSize(bytes.data.data(), std::ssize(bytes.data))); }
+};
+
 template <class T>
 struct Convert<std::optional<T>> {
   static std::optional<T> from(PyObject* object) {
@@ -230,6 +241,8 @@ class Callback {
     const GilAcquire gil;
     try {
       const Ref result = checked(PyObject_CallFunctionObjArgs(function_.get(), to_python(arguments).get()..., nullptr));
+      if (PyBytes_Check(result.get()) != 0)
+        return std::string(PyBytes_AsString(result.get()), static_cast<std::size_t>(PyBytes_Size(result.get())));
       return PyUnicode_Check(result.get()) != 0 ? std::optional(Convert<std::string>::from(result.get()))
                                                 : std::nullopt;
     } catch (const ErrorAlreadySet&) {
@@ -264,6 +277,7 @@ struct Convert<Callback> {
 };
 
 std::vector<PyMethodDef> dlpack_functions();
+std::vector<PyMethodDef> elastic_functions();
 std::vector<PyMethodDef> group_functions();
 std::vector<PyMethodDef> reducer_functions();
 

@@ -10,6 +10,7 @@ from . import _nvidia  # noqa: F401  (it must load NCCL before _core does)
 from . import _core
 from ._arrays import Array, DType, Tensor
 from ._comm_hook import CommHook, GradBucket
+from ._elastic import ElasticJob, Turn
 from ._errors import Error, FileError, GroupError, GroupTimeoutError, UsageError
 from ._group import Divergence, Group, Work
 from ._launch import Launch, launch, local_device, local_rank
@@ -29,6 +30,7 @@ __all__ = [
     "CommHook",
     "DType",
     "Divergence",
+    "ElasticJob",
     "Error",
     "FileError",
     "GradBucket",
@@ -46,6 +48,7 @@ __all__ = [
     "StepStatistics",
     "Store",
     "Tensor",
+    "Turn",
     "UsageError",
     "Work",
     "element_shard",

@@ -139,10 +139,22 @@ def _core_store(store: Store | str | os.PathLike[str]) -> Store | str:
     return _torch_start.TorchStore(store) if _torch_start.is_torch_store(store) else store
 
 
+def core_init_options(
+    device: Device,
+    options: GroupOptions | None,
+    rank: int | None,
+    size: int | None,
+    store: Store | str | os.PathLike[str] | None,
+) -> SimpleNamespace:
+    core_store = None if store is None else _core_store(store)
+    return SimpleNamespace(
+        device=_cuda_index(device), options=_core_options(options), rank=rank, size=size, store=core_store
+    )
+
+
 def _init(index: int | None, options: GroupOptions | None, given: _Rendezvous) -> Group:
-    fields = _core_options(options)
-    rank, size, store = _torch_start.complete(*given, fields.timeout_ms / 1e3)
-    return Group(_core.init(index, fields, rank, size, None if store is None else _core_store(store)))
+    rendezvous = _torch_start.complete(*given, _core_options(options).timeout_ms / 1e3)
+    return Group(_core.init(core_init_options(index, options, *rendezvous)))
 
 
 def init(

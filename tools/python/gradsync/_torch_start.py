@@ -37,6 +37,9 @@ class TorchStore:
     def get(self, key: str, /) -> str | None:
         return self._store.get(key).decode() if self._store.check([key]) else None
 
+    def set_if_absent(self, key: str, value: str, /) -> str:
+        return self._store.compare_set(key, "", value).decode()
+
 
 def _distributed() -> Any:
     """Returns `torch.distributed`, or None if the program has not imported PyTorch or that was built without it."""

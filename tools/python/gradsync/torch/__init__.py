@@ -4,10 +4,11 @@ Importing this package registers the backend "gradsync", and changes nothing els
 """
 
 from . import _backend
+from ._elastic import ElasticJob
 from ._groups import default_group
 from ._install import install
 from ._wrapper import DistributedDataParallel
 
-__all__ = ["DistributedDataParallel", "default_group", "install"]
+__all__ = ["DistributedDataParallel", "ElasticJob", "default_group", "install"]
 
 _backend.register()

@@ -146,6 +146,17 @@ class DistributedDataParallel(DDPBase):
         # A subclass may use these names for attributes of its own, which a copy keeps.
         self.__dict__.update(own | vars(self))
 
+    def _move_to(self, group: Group) -> None:
+        """Closes the wrapper and starts it afresh in another group. The next forward pass that trains attaches it."""
+        old = self._attachment
+        if old.comm_hook is not None:
+            raise UsageError("an elastic job cannot have a communication hook, whose state dies with its rank")
+        old.close()
+        for name in ("group", "skip_flag", "grad_norm"):
+            self.__dict__.pop(name, None)
+        self._start(group, old.options)
+        self._attachment.step_state.weight = old.step_state.weight
+
     @only_callees_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         open_forwards = self._attachment.open_forwards

@@ -1,0 +1,73 @@
+// The public `ElasticJob`, which passes its calls to an `ElasticCore`, and the launcher's view of a job.
+#include <gradsync/elastic.hpp>
+
+#include "comm/bootstrap/tcp/store_client.hpp"
+#include "reducer/elastic/elastic_core.hpp"
+
+namespace gradsync {
+
+ElasticJob::ElasticJob(const ElasticOptions& options) : core_(std::make_shared<detail::ElasticCore>(options)) {
+  detail::Inheritable::track(core_);
+}
+ElasticJob::~ElasticJob() = default;
+ElasticJob::ElasticJob(ElasticJob&& other) noexcept = default;
+ElasticJob& ElasticJob::operator=(ElasticJob&& other) noexcept = default;
+
+detail::ElasticCore& ElasticJob::core() const {
+  if (!core_) detail::reject("this ElasticJob has been moved from");
+  core_->require_own("ElasticJob");
+  return *core_;
+}
+
+const ProcessGroup& ElasticJob::group() const { return core().group(); }
+void ElasticJob::keep(Reducer& reducer) { core().keep(reducer); }
+void ElasticJob::keep(BufferList state) { core().state_to_add_to().add(state); }
+void ElasticJob::keep(StateCallbacks state) { core().state_to_add_to().add(std::move(state)); }
+void ElasticJob::keep_forward_state(BufferList state) { core().state_to_add_to().add_forward(state, group()); }
+std::optional<Turn> ElasticJob::next(std::int64_t end) { return core().next(end); }
+void ElasticJob::commit() { core().commit(); }
+void ElasticJob::retry() { core().retry(); }
+void ElasticJob::leave(const std::string& reason) { core().leave(reason); }
+bool ElasticJob::reports() const { return core().reports(); }
+
+bool ElasticJob::run(std::int64_t end, const std::function<void(const Turn&)>& compute,
+                     const std::function<void(const Turn&)>& update) {
+  while (const std::optional<Turn> turn = next(end)) {
+    try {
+      compute(*turn);
+      commit();
+      update(*turn);
+    } catch (const GroupError&) {
+      retry();
+    } catch (const std::exception& error) {
+      leave(fmt::format("it threw: {}", error.what()));
+      throw;
+    } catch (...) {
+      leave("it threw an unknown exception");
+      throw;
+    }
+  }
+  return reports();
+}
+
+std::function<ElasticStatus()> watch_elastic_job(const StoreServerOptions& server) {
+  using namespace detail;
+  const Context context = Context::make(0, server.size, {}, std::chrono::seconds(5), {.log_level = LogLevel::off});
+  const Ledger ledger(tcp::connect_to_store({server.host, server.port}, tcp::ServedBy::launcher,
+                                            {server.size, "", server.token}, context));
+  return [ledger, last = Epoch()]() mutable {
+    ElasticStatus status;
+    while (auto next = ledger.epoch(last.number + 1)) {
+      last = std::move(*next);
+      for (const Loss& loss : last.losses) status.evicted.push_back(loss.member.tag);
+    }
+    using State = ElasticStatus::State;
+    if (last.number > 0) status.state = State::running;
+    if (last.has_ended()) status.state = last.state == Epoch::State::finished ? State::finished : State::stopped;
+    status.min_size = last.min_size;
+    if (const Member* reporter = last.find(last.reason)) status.reporter = reporter->tag;
+    return status;
+  };
+}
+
+}  // namespace gradsync
