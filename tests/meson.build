@@ -60,8 +60,8 @@ units = executable('units', 'comm/health/diagnosis_test.cpp', 'comm/device/host_
   link_with: [alone, support, cli], dependencies: [devices[''], rapidcheck], override_options: quick)
 test('units', units, env: local, timeout: 300)
 start_up = executable('start-up', 'comm/bootstrap/launcher_test.cpp', 'comm/bootstrap/store_server_test.cpp',
-  'comm/health/relay_test.cpp', has_ucx ? 'comm/init/init_test.cpp' : [], link_with: alone, dependencies: devices[''],
-  override_options: quick)
+  'comm/health/relay_test.cpp', has_ucx ? ['comm/init/init_test.cpp', 'elastic/elastic_test.cpp'] : [], link_with: alone,
+  dependencies: devices[''], override_options: quick)
 test('start-up', start_up, env: local, timeout: 300)
 
 if has_cuda

@@ -25,6 +25,7 @@ python_headers_need='python3-dev: python3 -c "import os, sysconfig; os.stat(sysc
 test_needs=(
   'ccache: command -v ccache'
   'python3: command -v python3'
+  'iproute2: PATH+=:/usr/sbin command -v ip'
   "$python_headers_need"
   'libgtest-dev: pkg-config gtest'
   'librapidcheck-dev: echo "#include <rapidcheck.h>" | "${CXX:-c++}" -E -x c++ -'
@@ -34,7 +35,7 @@ git_need='git: command -v git'
 mpich_needs=('mpich: command -v mpirun.mpich' 'libmpich-dev: pkg-config mpich')
 
 # The Meson suites that the quick tier leaves out. Every other test is in it.
-slow_suites=(command examples gpu-check install machine-code pictures python real-nccl)
+slow_suites=(command examples gpu-check install machine-code model pictures python real-nccl)
 
 say() { echo "gradsync: $*" >&2; }
 

@@ -151,9 +151,12 @@ bool Membership::has_newcomer() {
   }
 }
 
-bool Membership::finish() {
-  Epoch last{
-      .number = epoch_.number + 1, .state = Epoch::State::finished, .members = epoch_.members, .reason = self_.id};
+void Membership::finish(std::int64_t end) {
+  Epoch last{.number = epoch_.number + 1,
+             .state = Epoch::State::finished,
+             .members = epoch_.members,
+             .reason = self_.id,
+             .step = end};
   try {
     last = ledger_->propose(last);
   } catch (const std::exception& error) {
@@ -161,10 +164,9 @@ bool Membership::finish() {
     Log(rank(), options_.diagnostics).info("the end of the job is not recorded: {}", error.what());
     last.reason = epoch_.members[0].id;
   }
-  if (last.state != Epoch::State::finished) return false;
+  if (last.state != Epoch::State::finished) return;
   epoch_ = std::move(last);
   beacon_->leave_ring(std::nullopt);
-  return true;
 }
 
 bool Membership::has_finished_first() const {

@@ -32,8 +32,8 @@ class Membership {
   ProcessGroup make_group();
   /// Whether a newcomer has registered since the epoch began. It asks the store only now and then.
   bool has_newcomer();
-  /// Records that all members have played the last step. Returns false if another epoch has been decided first.
-  bool finish();
+  /// Records that all members have played the steps before `end`, unless another epoch has been decided first.
+  void finish(std::int64_t end);
   /// Whether `finish` was first called in this process.
   [[nodiscard]] bool has_finished_first() const;
   /// Tells the others that this process has had an error, and stops the job if all members have.

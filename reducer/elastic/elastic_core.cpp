@@ -77,7 +77,7 @@ void ElasticCore::set_phase(Phase phase) {
 
 std::optional<Turn> ElasticCore::next(std::int64_t end) {
   if (phase_ == Phase::over) {
-    if (membership_.epoch().state == Epoch::State::finished) return std::nullopt;
+    if (membership_.epoch().state == Epoch::State::finished) return no_more_steps(end);
     reject("next: this process has left the job");
   }
   if (phase_ == Phase::computing) reject("next: the step has had neither `commit` nor `retry`");
@@ -96,7 +96,7 @@ std::optional<Turn> ElasticCore::next(std::int64_t end) {
     }
     if (membership_.epoch().has_ended()) {
       set_phase(Phase::over);
-      return std::nullopt;
+      return no_more_steps(end);
     }
     state_.take_snapshot();
   } catch (const std::exception& error) {
@@ -108,6 +108,16 @@ std::optional<Turn> ElasticCore::next(std::int64_t end) {
   set_phase(Phase::computing);
   return Turn{progress_.step, group_.rank(), group_.size(), progress_.batch + group_.rank(),
               membership_.epoch().number};
+}
+
+std::nullopt_t ElasticCore::no_more_steps(std::int64_t end) const {
+  if (const std::int64_t last = membership_.epoch().step; end > last) {
+    reject(
+        "the job in this store has finished already after {} steps, and cannot go on to {}. A job has one loop over "
+        "its steps, and needs a store of its own",
+        last, end);
+  }
+  return std::nullopt;
 }
 
 void ElasticCore::commit() {
@@ -168,7 +178,7 @@ bool ElasticCore::must_regroup(std::int64_t end) {
   if (progress_.step >= end) {
     // No rank may go before all have the last step, since one that lacks it needs another's state.
     group_.barrier();
-    membership_.finish();
+    membership_.finish(end);
     return true;
   }
   if (!newcomer_flag_) return false;

@@ -48,6 +48,8 @@ class ElasticCore : public Inheritable {
   [[nodiscard]] Note note(Report failure) const;
   void set_phase(Phase phase);
 
+  /// Throws `UsageError` if the job has finished at an earlier step.
+  [[nodiscard]] std::nullopt_t no_more_steps(std::int64_t end) const;
   void start();
   void end_step();
   /// Returns whether the ranks must change their group before the next step, or have found the job finished.

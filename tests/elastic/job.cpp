@@ -1,4 +1,4 @@
-// One process of a small elastic job that suffers faults. tests/elastic/campaign.py starts the processes, and checks
+// One process of a small elastic job that suffers faults. tests/elastic/recovery_campaign.py starts the processes, and checks
 // the events that they append to one file in the job's folder.
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -226,7 +226,7 @@ class Process {
     if (delay > 0s && (fault == "killed" || fault == "stopped")) return std::thread(happen).detach();
     happen();
     if (fault == "throwing") throw std::runtime_error("thrown on purpose");
-    // campaign.py cuts the link once it has read the event.
+    // recovery_campaign.py cuts the link once it has read the event.
     if (fault == "cut off") std::this_thread::sleep_for(50ms);
 #ifdef GRADSYNC_SIMULATED
     if (fault == "NCCL error") sim::inject(last_turn_.rank, sim::Fault::async_error);

@@ -6,8 +6,9 @@ foreach name, device : devices
   gpu_check_programs += elastic_job
 endforeach
 
-elastic_campaign = files('campaign.py')
+elastic_campaign = files('recovery_campaign.py')
 places = (has_ucx ? ['gradsync run', 'one host', 'namespaces'] : []) + (has_nccl ? ['nccl'] : [])
 test('elastic faults', python, env: local, timeout: 900, priority: 1,
   args: [elastic_campaign, elastic_job, gradsync_command, '--count', '30', '--incidents', '3', '--timeout', '3',
          '--places', places])
+test('elastic protocol', python, args: [run_unittest, files('test_protocol.py')], suite: 'model', env: local, timeout: 900)

@@ -6,6 +6,7 @@ example_headers = declare_dependency(include_directories: public_include, depend
 example = executable('train', 'train.cpp', dependencies: gradsync_dep)
 fashion_mnist = executable('fashion_mnist', 'fashion_mnist/dataset.cpp', 'fashion_mnist/main.cpp',
   'fashion_mnist/network.cpp', dependencies: [gradsync_dep, threads, zlib])
+elastic_example = executable('elastic', 'elastic.c', dependencies: gradsync_dep, override_options: 'c_std=c11')
 if has_rpc
   pipeline = executable('pipeline', 'pipeline/main.cpp', dependencies: gradsync_dep)
 endif

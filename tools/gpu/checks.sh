@@ -4,7 +4,7 @@
 # Each entry is NAME:LIMIT, with the limit in seconds. The function check_NAME runs the check.
 checks=(
   kernels:40 replay:45 collectives:40 suite_2:100 lost_peer:75 memcheck:60 replay_bf16:60 replay_int8:45 flat_trainer:25
-  from_nccl:25 drop_in:75 adapter:75 suite_1:40 suite_3:75 autograd:45 failures:75 racecheck:60 cases:90
+  from_nccl:25 recovery:75 drop_in:75 adapter:75 suite_1:40 suite_3:75 autograd:45 failures:75 racecheck:60 cases:90
 )
 speed_parts=(speed_kernels:60 speed_launch:40 speed_nccl:90 speed_allreduce:40 speed_shared:60 speed_inplace:60)
 
@@ -73,6 +73,13 @@ check_lost_peer() {
   share_gpus_among 3
   python3 "$here/campaign.py" job --backends nccl --faults killed asleep --phases 'in a bucket' --runs 2 --most-ranks 3 \
     --timeout 15 --parallel 1
+}
+
+check_recovery() {
+  needs_python
+  share_gpus_among 3
+  python3 "$here/elastic/recovery_campaign.py" elastic-job gradsync --places nccl --faults killed throwing --count 3 --incidents 3 \
+    --most-ranks 3 --timeout 20 --parallel 1
 }
 
 check_cases() {

@@ -16,12 +16,12 @@ if [[ -e $out && ! -e $out/gpu-check.packed && -n $(ls -A "$out") ]]; then
 fi
 
 rm -rf "$out"
-mkdir -p "$out/python"
+mkdir -p "$out/python" "$out/elastic"
 touch "$out/gpu-check.packed"
 "$root/tools/gpu/bundle_mpi.sh" "$out"
 
 install -s "$build/$command" "$out/bin/gradsync"
-for program in tests/{suite,kernels,reducer/autograd/autograd,faults/job,tools/gpu/count-gpus} "$examples"/{flat_trainer,from_nccl}; do
+for program in tests/{suite,kernels,reducer/autograd/autograd,faults/job,elastic/elastic-job,tools/gpu/count-gpus} "$examples"/{flat_trainer,from_nccl}; do
   install -s "$build/$program$sim" "$out/bin/${program##*/}"
 done
 install -s "$build"/tools/{mpi,thread}_peer "$out/bin/"
@@ -34,4 +34,5 @@ cp -r "$root/tools/python/gradsync" "$root"/tests/tools/python/{test_{torch,drop
 install -s "$build/$module" "$out/python/gradsync/_core.abi3.so"
 cp -r "$root"/tools/gpu/{run,checks.sh} "$root"/tools/{traces,peers} "$root/tests/cases" \
   "$root"/tests/tools/cli/{check_cases,reference}.py "$root/tests/faults/campaign.py" "$out/"
+cp "$root"/tests/elastic/{recovery_campaign,scheduler}.py "$out/elastic/"
 say "packed $(du -sm "$out" | cut -f1) MB into $out; on the GPU host, run its ./run"

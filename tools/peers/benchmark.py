@@ -11,6 +11,7 @@ from pathlib import Path
 import gpu_parts as gpu
 import host_parts as host
 import link_parts as link
+import recovery_parts as elastic
 import tuning_parts as tuning
 from harness import PEERS, TRACES, Harness, Unavailable
 
@@ -20,11 +21,13 @@ PARTS = {
         *(host.shared, host.inplace, host.allreduce, gpu.kernels, gpu.nccl, gpu.launch, host.hook, host.ranks),
         *(host.mpi, host.network, host.ucx, host.overlap, host.idle, host.memory, host.ddp, host.adapter, host.calls),
         *(link.int8, link.accuracy, link.forward, link.sparse, link.comm_hook),
+        *(elastic.recovery, elastic.torchft),
         *(tuning.predict, tuning.tune, tuning.profiles),
     )
 }
 IMPORTS = dict.fromkeys(("ddp", "calls", "int8", "sparse"), "torch")
 IMPORTS |= {"adapter": "gradsync, torchvision, transformers", "accuracy": "gradsync, transformers"}
+IMPORTS["torchft"] = "gradsync, torchft"
 
 
 def main() -> int:

@@ -281,7 +281,8 @@ TEST_F(NcclCosts, AGroupStartsFromAStoreWrittenInC) {
                               const auto found = static_cast<Store*>(context)->get(key);
                               if (found) value[found->copy(value, capacity - 1)] = '\0';
                               return found ? 1 : 0;
-                            }};
+                            },
+                            nullptr};
   on_both([&](int rank) {
     gradsync_group* group = nullptr;
     ASSERT_EQ(gradsync_nccl_group_from_store(&in_c, rank, kSize, rank, nullptr, &group), GRADSYNC_OK)

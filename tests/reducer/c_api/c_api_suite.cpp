@@ -347,7 +347,7 @@ gradsync_store c_store_over(Store& store) {
     if (found) value[found->copy(value, capacity - 1)] = '\0';
     return found ? 1 : 0;
   };
-  return {sizeof(gradsync_store), &store, set, get};
+  return {sizeof(gradsync_store), &store, set, get, nullptr};
 }
 
 TEST(StartFromC, InitTakesRanksAndAStore) {

@@ -39,6 +39,9 @@ if has_ucx
   test('launchers', python, args: [run_unittest, files('test_launchers.py')], suite: 'command', timeout: 900,
     depends: [gradsync_command, has_nccl ? simulated_command : []],
     env: on_loopback + (has_nccl ? {'SIMULATED': simulated_command.full_path()} : {}))
+  test('restarts', python, args: [run_unittest, files('test_restarts.py')], suite: 'examples', timeout: 900,
+    depends: [gradsync_command, fashion_mnist, elastic_example],
+    env: on_loopback + {'EXAMPLES': fs.parent(example.full_path())})
   test('command with torch', python, args: [run_unittest, files('test_with_torch.py')], depends: gradsync_command,
     suite: 'python', env: on_loopback + {'TORCH_PYTHON': meson.project_build_root() / 'python/bin/python'}, timeout: 900)
 endif

@@ -19,7 +19,7 @@ Recovery = Literal["replace", "shrink"]
 
 @dataclasses.dataclass(frozen=True)
 class Turn:
-    """The step that this rank is to play, inside `with turn:`. That catches a `GroupError`, and the step comes again."""
+    """The step that this rank is to play, inside `with turn:`. After a `GroupError` there, it comes again."""
 
     step: int
     rank: int

@@ -37,7 +37,8 @@ class ElasticJob(_elastic.ElasticJob):
             if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
                 raise UsageError(f"register: a {type(other).__name__} has no state_dict and load_state_dict")
         # All processes get the state before the first step, so the wrapper need not send it.
-        model = DistributedDataParallel(module, **options | {"process_group": self.group, "init_sync": False})
+        options.update(process_group=self.group, init_sync=False)
+        model = DistributedDataParallel(module, **options)
         if model.device != self._state.device:
             model.close()
             raise UsageError(f"the module is on {model.device}, so make the job with that device")

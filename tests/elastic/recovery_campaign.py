@@ -184,7 +184,7 @@ def main() -> int:
     skips = "namespaces" in args.places and subprocess.run([*APART, *probe], check=False).returncode != 0
     args.places = [place for place in args.places if place != "namespaces" or not skips]
 
-    rows = defaultdict(list)
+    rows: dict[tuple[str, str], list[tuple[bool, float | None]]] = defaultdict(list)
     passed = failed = 0
     numbers = itertools.count(args.first)
     with ThreadPoolExecutor(args.parallel) as pool:
