@@ -254,7 +254,7 @@ void ElasticCore::log_recovery(Clock::time_point failed_at) {
   std::vector<std::string> causes;
   for (const Loss& loss : membership_.take_losses()) causes.push_back(describe(loss));
   if (group_.rank() != epoch.source) return;
-  if (causes.empty()) causes.push_back(epoch.reason.empty() ? "the job has looked at its newcomers" : epoch.reason);
+  if (causes.empty()) causes.push_back(epoch.reason.empty() ? "newcomers have arrived" : epoch.reason);
   Access::backend(group_).context().log.warn("{}; going on from step {} with {} ranks, after {:.3f} s",
                                              fmt::join(causes, ", "), progress_.step, group_.size(),
                                              std::chrono::duration<double>(Clock::now() - failed_at).count());

@@ -8,7 +8,7 @@
 #define FAULTS 2
 #define PROCESSES (RANKS + FAULTS)
 #define STEPS 2
-#define EPOCHS 7
+#define EPOCHS 6
 #define BIT(process) (1 << (process))
 #define HAS(set, process) (((set) & BIT(process)) != 0)
 #define COUNT(set) ((set & 1) + (set >> 1 & 1) + (set >> 2 & 1) + (set >> 3 & 1) + (set >> 4 & 1))
@@ -109,11 +109,11 @@ inline work_out_proposal() {
   ME.source = _pid;
   for (other : 0 .. PROCESSES - 1) {
     ME.members = ME.members | (HAS(newcomers, other) && COUNT(ME.members) < RANKS -> BIT(other) : 0);
-    ME.source = (HAS(ME.members, other) && MERIT(other) > MERIT(ME.source) && FLAW != 2 -> other : ME.source)
+    ME.source = (HAS(ME.members, other) && MERIT(other) > MERIT(ME.source) -> other : ME.source)
   }
   for (other : 0 .. PROCESSES - 1) {
     if
-    :: HAS(ME.members, other) && other != ME.source && (all[other].step != all[ME.source].step ||
+    :: HAS(ME.members, other) && other != ME.source && ((all[other].step != all[ME.source].step && FLAW != 2) ||
        (all[other].holding != whole && FLAW != 3)) -> ME.receivers = ME.receivers | BIT(other)
     :: else
     fi

@@ -39,8 +39,8 @@ def draw_incident(draw: random.Random, args: argparse.Namespace, place: str, ran
     # Before a job has started, `gradsync run` takes an error for a permanent one, and a stopped rank for a slow one.
     if index == 0 and (place == "gradsync run" or fault == "NCCL error"):
         fault = "killed"
-    # At least one rank must keep the state.
-    most = 1 if fault == "NCCL error" else ranks - 1
+    # At least one rank must keep the state, and a job stops at the third exception or second NCCL error in a step.
+    most = {"NCCL error": 1, "throwing": 2}.get(fault, ranks - 1)
     sequel = draw.choice(SEQUELS) if most > 1 and draw.random() < 0.4 else ""
     count = draw.randint(1, most - bool(sequel)) if draw.random() < 0.3 else 1
     return {

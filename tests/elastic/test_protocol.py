@@ -10,7 +10,7 @@ MODEL = Path(__file__).resolve().with_name("protocol.pml")
 
 def search(shrinks, flaw=0):
     script = f"""spin -DSHRINK={int(shrinks)} -DFLAW={flaw} -a "$0"
-        cc -O{int(flaw == 0)} -w -DSAFETY -DNOREDUCE -o pan pan.c
+        cc -O{0 if flaw else 2} -w -DSAFETY -DNOREDUCE -o pan pan.c
         ./pan -E -n"""
     with tempfile.TemporaryDirectory() as folder:
         return subprocess.check_output(["sh", "-ec", script, MODEL], cwd=folder, text=True)
@@ -25,7 +25,7 @@ class Protocol(unittest.TestCase):
                 self.assertNotRegex(found, "not completed|depth too small")
 
     def test_each_safeguard_is_needed(self):
-        flaws = ["a later proposal overwrites the first", "any rank is the source", "half an update is kept"]
+        flaws = ["a later proposal overwrites the first", "a rank stays a step behind", "half an update is kept"]
         for number, flaw in enumerate(flaws, 1):
             with self.subTest(flaw):
                 self.assertIn("assertion violated", search(True, number))

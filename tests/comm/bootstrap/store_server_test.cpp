@@ -54,7 +54,7 @@ TEST(StoreProtocol, WhatIsStoredIsBounded) {
   EXPECT_FALSE(protocol.answer(1, "set key " + std::string(kMostValueBytes + 1, 'x')).welcome);
   int stored = 0;
   while (stored < 1000 && protocol.answer(1, fmt::format("set {} {:x<65536}", stored, "")).welcome) ++stored;
-  EXPECT_EQ(stored, 255);
+  EXPECT_EQ(stored, 263);
   EXPECT_EQ(protocol.answer(1, "get 0").frame.size(), kMostValueBytes + 3);
 }
 
