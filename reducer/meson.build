@@ -18,7 +18,7 @@ reducer_sources = files(
   'reduction/hook_reduction.cpp', 'reduction/quantized_reduction.cpp', 'reduction/sparse_reduction.cpp',
   'reduction/sparse_table.cpp',
   'observe/trace_recorder.cpp',
-  'elastic/elastic.cpp', 'elastic/elastic_core.cpp', 'elastic/kept_state.cpp',
+  'elastic/elastic.cpp', 'elastic/elastic_core.cpp', 'elastic/elastic_watcher.cpp', 'elastic/kept_state.cpp',
   'c_api/boundary.cpp', 'c_api/elastic.cpp', 'c_api/group.cpp', 'c_api/reducer.cpp',
   'files/document.cpp', 'files/json.cpp',
   'trace/parse.cpp', 'trace/trace.cpp',

@@ -34,4 +34,15 @@ void wait_for_current_stream([[maybe_unused]] Device device, [[maybe_unused]] Ti
 #endif
 }
 
+void wait_for_device([[maybe_unused]] Device device, [[maybe_unused]] Timeout timeout) {
+#if GRADSYNC_HAS_CUDA
+  const auto wait = [device] {
+    const cuda::DeviceScope scope(device);
+    cuda::check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+  };
+  if (!device.is_host() && !run_until(Clock::now() + timeout, wait))
+    throw std::runtime_error("the device does not respond");
+#endif
+}
+
 }  // namespace gradsync::detail

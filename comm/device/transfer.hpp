@@ -12,5 +12,7 @@ void copy_bytes(void* to, const void* from, std::size_t size_bytes, Device devic
 
 /// Waits for the device's current stream. Throws `std::runtime_error` if that fails or takes longer than `timeout`.
 void wait_for_current_stream(Device device, Timeout timeout);
+/// Does the same for all of its streams.
+void wait_for_device(Device device, Timeout timeout);
 
 }  // namespace gradsync::detail

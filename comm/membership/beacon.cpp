@@ -1,5 +1,5 @@
-// A caller's first frame is "probe ID", which is answered by "here", or "ring ID EPOCH RANK". ID is the callee's. The
-// last frame on a link is "bye " and the last word.
+// A caller's first frame is "probe ID", which is answered by "here" and may be repeated, or "ring ID EPOCH RANK". ID is
+// the callee's. The last frame on a link is "bye " and the last word.
 #include "comm/membership/beacon.hpp"
 
 #include <fmt/core.h>
@@ -28,23 +28,29 @@ Beacon::Beacon(const std::string& host, std::string id)
   loop_.start();
 }
 
-Beacon::Sign Beacon::probe(const Member& member) {
-  if (member.id == id_) return Sign::alive;
+Presence Beacon::probe(const Member& member, Clock::duration patience) {
+  if (member.id == id_) return Presence::alive;
   const std::lock_guard lock(mutex_);
-  const auto [known, is_new] = signs_.try_emplace(member.id, Sign::none_yet);
+  const auto [entry, is_new] = probes_.try_emplace(member.id);
+  Probe& probe = entry->second;
   if (is_new) {
-    const Id id = loop_.connect({member.host, member.port});
-    probes_[id] = member.id;
-    loop_.send(id, "probe " + member.id);
+    probe.connection = loop_.connect({member.host, member.port});
+    probed_[probe.connection] = member.id;
   }
-  return known->second;
+  if (probe.presence > Presence::alive) return probe.presence;
+  if (is_new || (probe.is_answered && Clock::now() - probe.asked_at > patience / 8)) {
+    loop_.send(probe.connection, "probe " + member.id);
+    probe.asked_at = Clock::now();
+    probe.is_answered = false;
+  }
+  return Clock::now() - probe.asked_at > patience ? Presence::silent : probe.presence;
 }
 
 void Beacon::end_probes() {
   const std::lock_guard lock(mutex_);
-  for (const auto& [id, member] : probes_) loop_.hang_up(id);
+  for (const auto& [id, member] : probed_) loop_.hang_up(id);
+  probed_.clear();
   probes_.clear();
-  signs_.clear();
 }
 
 void Beacon::join_ring(const Epoch& epoch, int rank, std::shared_ptr<Failure> failure) {
@@ -93,8 +99,10 @@ std::shared_ptr<Failure> Beacon::break_ring(std::int64_t epoch, const std::strin
 
 void Beacon::on_frame(Id id, const std::string& frame) {
   std::unique_lock lock(mutex_);
-  if (const auto probe = probes_.find(id); probe != probes_.end()) {
-    signs_[probe->second] = frame == "here" ? Sign::alive : Sign::ended;
+  if (const auto member = probed_.find(id); member != probed_.end()) {
+    Probe& probe = probes_[member->second];
+    probe.presence = frame == "here" ? Presence::alive : Presence::ended;
+    probe.is_answered = true;
     return;
   }
   if (const auto link = links_.find(id); link != links_.end() && frame.starts_with(kBye)) {
@@ -123,7 +131,8 @@ void Beacon::on_close(Id id, int error) {
   // Only the other host's kernel can say that a process has ended. Any other error may be the network's.
   const bool has_ended = error == 0 || error == ECONNREFUSED || error == ECONNRESET || error == EPIPE;
   std::unique_lock lock(mutex_);
-  if (const auto probe = probes_.extract(id)) signs_[probe.mapped()] = has_ended ? Sign::ended : Sign::unreachable;
+  if (const auto member = probed_.extract(id))
+    probes_[member.mapped()].presence = has_ended ? Presence::ended : Presence::silent;
   const auto link = links_.extract(id);
   if (!link) return;
   const std::vector peer{link.mapped().peer};

@@ -10,6 +10,8 @@
 
 namespace gradsync::detail {
 
+enum class Presence : std::uint8_t { unknown, alive, ended, silent };
+
 /// A port on which a process of an elastic job answers for as long as it lives, whatever its main thread is doing.
 ///
 /// It serves two ends. A *probe* shows whether another process is alive, has ended or is silent. And the members of an
@@ -17,15 +19,14 @@ namespace gradsync::detail {
 /// close, and each member in turn fails its group and closes its own. An idle ring sends nothing.
 class Beacon {
  public:
-  enum class Sign : std::uint8_t { none_yet, alive, ended, unreachable };
-
   /// Listens on a free port of `host`.
   Beacon(const std::string& host, std::string id);
 
   [[nodiscard]] int port() const { return loop_.port(); }
 
-  /// Starts to probe the process unless that has been done, and returns what is known of it. It does not block.
-  Sign probe(const Member& member);
+  /// Returns what is known of the process, and asks it again now and then. It does not block. A process that takes
+  /// longer than `patience` to answer is silent.
+  Presence probe(const Member& member, Clock::duration patience);
   void end_probes();
 
   /// Joins the ring of `epoch` as `rank`. `failure` is that of the group, which may not exist yet.
@@ -37,6 +38,13 @@ class Beacon {
 
  private:
   using Id = tcp::EventLoop::Id;
+
+  struct Probe {
+    Id connection = 0;
+    Presence presence = Presence::unknown;
+    Clock::time_point asked_at{};
+    bool is_answered = false;
+  };
 
   struct Link {
     std::int64_t epoch = 0;
@@ -50,8 +58,8 @@ class Beacon {
 
   std::string id_;
   mutable std::mutex mutex_;
-  std::map<Id, std::string> probes_;
-  std::map<std::string, Sign> signs_;
+  std::map<Id, std::string> probed_;
+  std::map<std::string, Probe> probes_;
   std::map<Id, Link> links_;
   std::int64_t joined_epoch_ = 0;
   std::shared_ptr<Failure> failure_;

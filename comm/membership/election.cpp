@@ -45,16 +45,7 @@ Election::Election(const Ledger& ledger, Beacon& beacon, const MembershipRules& 
 
 Clock::duration Election::patience() const { return std::min<Clock::duration>(rules_.timeout, 2s); }
 
-Election::Presence Election::presence_of(const Member& member) {
-  const auto probed_at = probed_at_.try_emplace(member.id, Clock::now()).first->second;
-  switch (beacon_.probe(member)) {
-    case Beacon::Sign::alive: return Presence::alive;
-    case Beacon::Sign::ended: return Presence::ended;
-    case Beacon::Sign::unreachable: return Presence::silent;
-    case Beacon::Sign::none_yet: break;
-  }
-  return Clock::now() - probed_at < patience() ? Presence::unknown : Presence::silent;
-}
+Presence Election::presence_of(const Member& member) { return beacon_.probe(member, patience()); }
 
 const Note* Election::note_of(const Member& member) {
   if (!notes_.contains(member.id)) {
@@ -119,11 +110,16 @@ std::optional<Epoch> Election::poll_as_newcomer() {
   return std::nullopt;
 }
 
-bool Election::is_blamed(const Member& member) const {
-  return std::ranges::any_of(notes_, [&](const auto& entry) {
-    const Report& failure = entry.second.failure;
-    return failure.timed_out && std::ranges::count(failure.culprits, member.rank) > 0;
-  });
+Clock::duration Election::time_to_note(const Member& member) const {
+  bool is_blamed = false;
+  bool is_needed = current_.has_trained;
+  for (const auto& [id, note] : notes_) {
+    is_blamed = is_blamed || (note.failure.timed_out && std::ranges::count(note.failure.culprits, member.rank) > 0);
+    is_needed = is_needed && (note.holding != Holding::whole || note.leaves);
+  }
+  // It may have the only copy of the state.
+  if (is_needed) return rules_.replacement_timeout;
+  return is_blamed ? patience() : rules_.timeout + patience();
 }
 
 bool Election::count_members(Epoch& next) {
@@ -142,7 +138,7 @@ bool Election::count_members(Epoch& next) {
     } else if (note != nullptr && presence == Presence::alive) {
       next.members.push_back(member);
       if (next.reason.empty()) next.reason = note->failure.message;
-    } else if (note == nullptr && waited() > (is_blamed(member) ? patience() : rules_.timeout + patience())) {
+    } else if (note == nullptr && waited() > time_to_note(member)) {
       next.losses.push_back({member, "it is stuck in its own code"});
     } else {
       is_certain = false;

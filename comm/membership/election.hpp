@@ -35,8 +35,6 @@ class Election {
   std::optional<Epoch> poll();
 
  private:
-  enum class Presence : std::uint8_t { unknown, alive, ended, silent };
-
   [[nodiscard]] Clock::duration waited() const { return Clock::now() - began_; }
   /// How long a process may take to answer a probe.
   [[nodiscard]] Clock::duration patience() const;
@@ -48,7 +46,8 @@ class Election {
   std::optional<Epoch> poll_as_newcomer();
   /// Sorts the members into those that stay and the losses. Returns false if that cannot be told yet.
   bool count_members(Epoch& next);
-  [[nodiscard]] bool is_blamed(const Member& member) const;
+  /// How long the job waits for a member that answers probes but writes no note.
+  [[nodiscard]] Clock::duration time_to_note(const Member& member) const;
   /// Adds newcomers while there is room. Returns false if it is worth waiting for more.
   bool admit_newcomers(Epoch& next);
   /// Returns false if no member has a state from which the job may go on.
@@ -64,7 +63,6 @@ class Election {
   Clock::time_point began_ = Clock::now();
   Clock::time_point last_heard_ = began_;
   std::map<std::string, Note> notes_;
-  std::map<std::string, Clock::time_point> probed_at_;
   /// The spares, and the newcomers that have registered since, in that order.
   std::vector<Newcomer> candidates_;
   int newcomers_seen_;

@@ -119,6 +119,10 @@ class Ledger {
   /// Takes the first free index from `first` on.
   void register_newcomer(const Newcomer& newcomer, int first) const;
 
+  /// Whether the process that was to report the job's result has come to its end in good order.
+  [[nodiscard]] bool is_reported() const { return store_.get("elastic-reported").has_value(); }
+  void set_reported() const { store_.set("elastic-reported", "yes"); }
+
   /// Returns a store for the rendezvous of one epoch, on which no process of another epoch can intrude.
   [[nodiscard]] Store store_for(std::int64_t epoch) const;
 

@@ -27,7 +27,7 @@ Membership::Membership(const InitOptions& options) : options_(options), launch_(
     reject("ElasticJob: the world size is {}, but may be at most {}", launch_.size, kMostElasticRanks);
   self_ = {.rank = read_variable("GRADSYNC_SPARE") == "1" ? -1 : launch_.rank,
            .id = tcp::make_secret().substr(0, 16),
-           .tag = read_variable("GRADSYNC_PROCESS_TAG").value_or("")};
+           .tag = read_variable("GRADSYNC_PROCESS_TAG").value_or(fmt::format("rank {}", launch_.rank))};
   known_host_ = read_variable("MASTER_ADDR").value_or("");
   if (options.store.set) {
     if (!options.store.get || !options.store.set_if_absent)
@@ -81,6 +81,9 @@ void Membership::join(const MembershipRules& rules) {
     ledger_.emplace(open_store_());
     while (auto next = ledger_->epoch(epoch_.number + 1)) epoch_ = std::move(*next);
     if (epoch_.state == Epoch::State::finished) {
+      if (const Member* reporter = epoch_.find(epoch_.reason);
+          reporter && reporter->tag == self_.tag && !ledger_->is_reported())
+        throw JobError("the job has finished, but this process's predecessor was to report the result, and has failed");
       Log(launch_.rank, options_.diagnostics)
           .warn("the job in this store has finished already, so this process plays no step");
     } else if (epoch_.number > 0 && !epoch_.has_ended() && epoch_.fingerprint != rules.fingerprint) {
@@ -171,6 +174,11 @@ void Membership::finish(std::int64_t end) {
 
 bool Membership::has_finished_first() const {
   return epoch_.state == Epoch::State::finished && epoch_.reason == self_.id;
+}
+
+void Membership::confirm_report() noexcept try {
+  if (has_finished_first()) ledger_->set_reported();
+} catch (...) {  // NOLINT(bugprone-empty-catch): without the store, nobody asks
 }
 
 void Membership::leave(const Note& note) noexcept try {

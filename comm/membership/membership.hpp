@@ -36,9 +36,12 @@ class Membership {
   void finish(std::int64_t end);
   /// Whether `finish` was first called in this process.
   [[nodiscard]] bool has_finished_first() const;
+  /// Records, in that process, that it has had the time to save the result.
+  void confirm_report() noexcept;
   /// Tells the others that this process has had an error, and stops the job if all members have.
   void leave(const Note& note) noexcept;
 
+  [[nodiscard]] bool has_losses() const { return !losses_.empty(); }
   /// Returns the losses since the last call.
   std::vector<Loss> take_losses() { return std::exchange(losses_, {}); }
   [[nodiscard]] Clock::time_point failed_at() const { return beacon_->broken_at(); }

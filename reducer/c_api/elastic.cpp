@@ -86,3 +86,10 @@ gradsync_status gradsync_elastic_retry(gradsync_elastic* job) {
 gradsync_status gradsync_elastic_leave(gradsync_elastic* job, const char* reason) {
   return with_job(job, [&](ElasticJob& one) { one.leave(text_or_empty(reason)); });
 }
+
+gradsync_status gradsync_elastic_progress(gradsync_elastic* job, int64_t* step, int64_t* batch) {
+  return with_job(job, [&](const ElasticJob& one) {
+    const gradsync::Progress progress = one.progress().value_or(gradsync::Progress{-1, -1});
+    std::tie(non_null(step, "step"), non_null(batch, "batch")) = std::pair(progress.step, progress.batch);
+  });
+}

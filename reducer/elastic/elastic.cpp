@@ -1,7 +1,6 @@
-// The public `ElasticJob`, which passes its calls to an `ElasticCore`, and the launcher's view of a job.
+// The public `ElasticJob`, which passes its calls to an `ElasticCore`.
 #include <gradsync/elastic.hpp>
 
-#include "comm/bootstrap/tcp/store_client.hpp"
 #include "reducer/elastic/elastic_core.hpp"
 
 namespace gradsync {
@@ -28,6 +27,7 @@ std::optional<Turn> ElasticJob::next(std::int64_t end) { return core().next(end)
 void ElasticJob::commit() { core().commit(); }
 void ElasticJob::retry() { core().retry(); }
 void ElasticJob::leave(const std::string& reason) { core().leave(reason); }
+std::optional<Progress> ElasticJob::progress() const { return core().progress(); }
 bool ElasticJob::reports() const { return core().reports(); }
 
 bool ElasticJob::run(std::int64_t end, const std::function<void(const Turn&)>& compute,
@@ -48,26 +48,6 @@ bool ElasticJob::run(std::int64_t end, const std::function<void(const Turn&)>& c
     }
   }
   return reports();
-}
-
-std::function<ElasticStatus()> watch_elastic_job(const StoreServerOptions& server) {
-  using namespace detail;
-  const Context context = Context::make(0, server.size, {}, std::chrono::seconds(5), {.log_level = LogLevel::off});
-  const Ledger ledger(tcp::connect_to_store({server.host, server.port}, tcp::ServedBy::launcher,
-                                            {server.size, "", server.token}, context));
-  return [ledger, last = Epoch()]() mutable {
-    ElasticStatus status;
-    while (auto next = ledger.epoch(last.number + 1)) {
-      last = std::move(*next);
-      for (const Loss& loss : last.losses) status.evicted.push_back(loss.member.tag);
-    }
-    using State = ElasticStatus::State;
-    if (last.number > 0) status.state = State::running;
-    if (last.has_ended()) status.state = last.state == Epoch::State::finished ? State::finished : State::stopped;
-    status.min_size = last.min_size;
-    if (const Member* reporter = last.find(last.reason)) status.reporter = reporter->tag;
-    return status;
-  };
 }
 
 }  // namespace gradsync

@@ -4,6 +4,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "comm/device/transfer.hpp"
+
 namespace gradsync::detail {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ReducerProgress, step, plan)
@@ -38,7 +40,10 @@ ElasticCore::ElasticCore(const ElasticOptions& options)
   options_.replacement_timeout = checked_timeout(options.replacement_timeout);
 }
 
-ElasticCore::~ElasticCore() { leave("its ElasticJob was destroyed"); }
+ElasticCore::~ElasticCore() {
+  if (!has_left_ && std::uncaught_exceptions() == 0) membership_.confirm_report();
+  leave("its ElasticJob was destroyed");
+}
 
 KeptState& ElasticCore::state_to_add_to() {
   if (phase_ != Phase::registering) reject("keep: the job has started; register everything before the first step");
@@ -139,6 +144,7 @@ void ElasticCore::retry() {
 }
 
 void ElasticCore::leave(const std::string& reason) noexcept {
+  has_left_ = true;
   if (phase_ == Phase::registering || phase_ == Phase::over) return;
   set_phase(Phase::over);
   Note last = note({reason});
@@ -159,7 +165,9 @@ void ElasticCore::start() {
       {"this group was an ElasticJob's only until its first step. Register each Reducer with `keep`, and "
        "call `group()` in each step"});
   membership_.join(rules);
+  const auto joined_at = Clock::now();
   enter_epochs();
+  if (membership_.has_losses() && !membership_.epoch().has_ended()) log_recovery(joined_at);
 }
 
 void ElasticCore::end_step() {
@@ -200,20 +208,24 @@ void ElasticCore::leave_group() {
   // A healthy group is left in silence, because the other ranks are leaving it at the same point.
   Access::backend(group_).quiesce(Backend::Releasing::no);
   for (const KeptReducer& reducer : reducers_) reducer.leave_group();
-  if (failure().memory_at_risk())
-    throw std::runtime_error("an operation of its failed group cannot be stopped: " + failure().report().message);
+  if (!failure().memory_at_risk()) return;
+  for (const KeptReducer& reducer : reducers_) keep_forever(std::make_shared<LastingMemory>(reducer.memory()));
+  throw std::runtime_error("an operation of its failed group cannot be stopped: " + failure().report().message);
 }
 
 void ElasticCore::enter_epochs() {
   while (!membership_.epoch().has_ended()) {
     try {
       leave_group();
+      // The caller's update, or the loading of its weights, may be on any stream.
+      wait_for_device(group_.device(), checked_timeout(options_.init.timeout));
       ProcessGroup group = membership_.make_group();
       discard(std::make_shared<std::pair<ProcessGroup, std::unique_ptr<HostExchange>>>(
           std::exchange(group_, std::move(group)), std::move(newcomer_flag_)));
       share_state();
       for (std::size_t index = 0; index < reducers_.size(); ++index)
         discard(reducers_[index].move_to(group_, progress_.reducers[index]));
+      state_.wait();
       if (group_.size() < membership_.size())
         newcomer_flag_ = std::make_unique<HostExchange>(Access::backend(group_), 1, DType::u8);
       return;
@@ -235,15 +247,20 @@ void ElasticCore::share_state() {
   const std::string own = is_source ? nlohmann::json(progress_).dump() : "";
   const JobProgress progress = nlohmann::json::parse(broadcast_bytes(group_, epoch.source, own, true));
   const bool is_sent = !epoch.receivers.empty();
-  const std::string packed =
-      is_sent ? broadcast_bytes(group_, epoch.source, is_source ? state_.pack() : "", receives) : "";
+  // Saving and loading a large state take much longer than a step.
+  const auto with_more_time = [&](auto call) {
+    const TimeoutExtension extension(group_, options_.replacement_timeout);
+    return call();
+  };
+  std::string packed = is_sent && is_source ? with_more_time([&] { return state_.pack(); }) : "";
+  if (is_sent) packed = broadcast_bytes(group_, epoch.source, packed, receives);
   if (receives) {
     // A rank that is a step behind has played that step's first part, so its own forward state is the right one.
     if (progress.step == progress_.step) state_.restore_snapshot();
     const bool is_new = holding_ == Holding::initial && progress.has_trained;
     holding_ = Holding::nothing;
     state_.drop_snapshot();
-    state_.unpack(packed, is_new);
+    with_more_time([&] { state_.unpack(packed, is_new); });
     holding_ = Holding::whole;
   }
   progress_ = progress;
@@ -261,6 +278,8 @@ void ElasticCore::log_recovery(Clock::time_point failed_at) {
 }
 
 void ElasticCore::discard(std::shared_ptr<void> garbage) {
+  // Freeing device memory waits for the device, which must not happen beside a collective of the new group.
+  if (!group_.device().is_host()) return;
   discarding_.remove_if(
       [](const auto& one) { return one.wait_for(std::chrono::seconds(0)) == std::future_status::ready; });
   discarding_.push_back(std::async(std::launch::async, [held = std::move(garbage)]() mutable { held.reset(); }));

@@ -39,6 +39,9 @@ class ElasticCore : public Inheritable {
   void retry();
   void leave(const std::string& reason) noexcept;
   [[nodiscard]] bool reports() const { return membership_.has_finished_first(); }
+  [[nodiscard]] std::optional<Progress> progress() const {
+    return holding_ == Holding::whole ? std::optional(Progress{progress_.step, progress_.batch}) : std::nullopt;
+  }
 
  private:
   enum class Phase : std::uint8_t { registering, between_steps, computing, updating, over };
@@ -61,7 +64,8 @@ class ElasticCore : public Inheritable {
   void leave_group();
   void share_state();
   void log_recovery(Clock::time_point failed_at);
-  /// Destroys `garbage` on another thread, because a connection to a lost rank may take seconds to close.
+  /// Destroys `garbage`. On the host another thread does, because a connection to a lost rank may take seconds to
+  /// close.
   void discard(std::shared_ptr<void> garbage);
 
   ElasticOptions options_;
@@ -74,6 +78,7 @@ class ElasticCore : public Inheritable {
   std::vector<KeptReducer> reducers_;
 
   Phase phase_ = Phase::registering;
+  bool has_left_ = false;
   Holding holding_ = Holding::initial;
   /// The progress before the present step, and the Reducers' at its `commit`.
   JobProgress progress_;

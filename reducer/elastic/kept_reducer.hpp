@@ -46,6 +46,13 @@ class KeptReducer {
     for (const Bucket& bucket : plan.buckets) progress.plan.push_back(bucket.parameters);
   }
 
+  [[nodiscard]] LastingMemory memory() const {
+    const auto now = core();
+    if (!now) return {};
+    const auto& norm = now->collectives.norm;
+    return {now->store.arena(), norm ? norm->buffer() : Allocation(), now->collectives.guard.skip_flag()};
+  }
+
   /// Waits until nothing of its failed group touches its memory, and takes the arena out of that group's reach.
   void leave_group() const {
     const auto now = core();
@@ -61,9 +68,11 @@ class KeptReducer {
     ReducerOptions options = old->given;
     for (const auto& parameters : progress.plan)
       (options.plan ? *options.plan : options.plan.emplace()).buckets.push_back({parameters});
-    const LastingMemory memory{old->store.arena(),
-                               old->collectives.norm ? old->collectives.norm->buffer() : Allocation(),
-                               old->collectives.guard.skip_flag()};
+    if (!options.plan_file.empty()) {
+      options.plan = old->options.plan;
+      options.plan_file.clear();
+    }
+    const LastingMemory memory = this->memory();
     auto moved = std::make_shared<ReducerCore>(Access::backend(group), old->table.parameters(), options,
                                                MakeReduction(), memory);
     moved->given = old->given;

@@ -1,4 +1,5 @@
-// Tests the rules of an elastic job, with ranks that are threads. recovery_campaign.py has the faults of whole processes.
+// Tests the rules of an elastic job, with ranks that are threads. recovery_campaign.py has the faults of whole
+// processes.
 #include <gtest/gtest.h>
 
 #include <atomic>
@@ -113,6 +114,28 @@ TEST_F(Elastic, AReplacementGetsTheStateAndNotHalfAnUpdate) {
   });
 }
 
+TEST_F(Elastic, SavingAndLoadingMayTakeLongerThanTheTimeout) {
+  on_threads(2, [&](int rank) {
+    ElasticOptions own = options(rank, 2);
+    own.init.timeout = 2s;
+    Trainee trainee(own);
+    const auto dawdle = [] { std::this_thread::sleep_for(2500ms); };
+    trainee.job.keep(StateCallbacks{[&] { return dawdle(), ""; }, [&](const std::string& /*saved*/) { dawdle(); }});
+    EXPECT_FALSE(trainee.job.progress());
+    trainee.train(2);
+  });
+  EXPECT_EQ(recoveries_, std::vector<std::string>());
+}
+
+TEST_F(Elastic, TheSuccessorOfAReporterThatHasFailedSaysSo) {
+  const auto fail_to_save = [&] {
+    Trainee trainee(options(0, 1));
+    if (trainee.train(2)) throw std::out_of_range("the disk is full");
+  };
+  EXPECT_TRUE(throws<std::out_of_range>(fail_to_save));
+  EXPECT_TRUE(throws<GroupError>([&] { Trainee(options(0, 1)).train(2); }, {"was to report the result"}));
+}
+
 TEST_F(Elastic, WithTooFewLeftTheSurvivorsStopWithTheirState) {
   for (const Recovery recovery : {Recovery::shrink, Recovery::replace}) {
     store_ = memory_store();
@@ -125,7 +148,9 @@ TEST_F(Elastic, WithTooFewLeftTheSurvivorsStopWithTheirState) {
         return;
       }
       EXPECT_TRUE(throws<GroupError>([&] { trainee.train(5); }, {"has stopped", "2 of the 3 ranks"}));
-      EXPECT_TRUE(trainee.weight == sum_of_batches(6) || trainee.weight == sum_of_batches(3)) << trainee.weight;
+      const Progress progress = trainee.job.progress().value_or(Progress());
+      EXPECT_GE(progress.step, 1);
+      EXPECT_EQ(trainee.weight, sum_of_batches(static_cast<int>(progress.batch)));
     });
   }
 }

@@ -1,5 +1,5 @@
-// One process of a small elastic job that suffers faults. tests/elastic/recovery_campaign.py starts the processes, and checks
-// the events that they append to one file in the job's folder.
+// One process of a small elastic job that suffers faults. tests/elastic/recovery_campaign.py starts the processes, and
+// checks the events that they append to one file in the job's folder.
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <unistd.h>
@@ -108,7 +108,7 @@ class Process {
     Machine machine(device);
     ElasticJob job({.init = {.device = device, .timeout = std::chrono::milliseconds(scenario_.timeout_ms)},
                     .recovery = scenario_.shrinks ? Recovery::shrink : Recovery::replace,
-                    .replacement_timeout = 100s});
+                    .replacement_timeout = 1h});
     std::vector<Parameter> parameters;
     for (const std::size_t count : kCounts) parameters.push_back({.shape = {static_cast<std::int64_t>(count)}});
     Reducer reducer(job.group(), parameters,

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Run small elastic jobs that suffer seeded faults, and check their results bit for bit.
 
-A job fails if it hangs or stops, if a process crashes, applies a step twice or is set back, if an evicted process is
-not told so, or if the final weights differ from those of a serial replay of the logged world sizes. With `replace`
+A job fails if it hangs or stops, if a process crashes, applies a step twice or is set back, if one ends with another
+error than its eviction, or if the final weights differ from those of a serial replay of the logged world sizes. With `replace`
 those are all the full size, which makes it the replay of an undisturbed run. The results are a Markdown table.
 """
 
@@ -139,15 +139,18 @@ def print_table(rows: dict[tuple[str, str], list[tuple[bool, float | None]]]) ->
         print(f"| {fault} | {recovery} | {len(found)} | {failed} | {statistics.median(times):.3f} |")
 
 
-def print_resources(events: list[Record]) -> None:
-    """Print what the process that has seen the most groups has held in its first and last ones."""
+def check_resources(events: list[Record]) -> str | None:
+    """Compare what the process that has seen the most groups has held in its first and last ones."""
     held = defaultdict(list)
     for event in (event for event in events if event["what"] == "resources"):
         held[event["process"]].append(event)
     longest = max(held.values(), key=len)
-    for name in ("resident_kib", "descriptors", "threads"):
+    grown = []
+    for name, slack in {"resident_kib": 2048, "descriptors": 8, "threads": 4}.items():
         first, last = (statistics.median(event[name] for event in part) for part in (longest[10:30], longest[-20:]))
         print(f"{name}: {first} in groups 10 to 30, and {last} in the last 20 of {len(longest)}")
+        grown += [name] if last > first + slack else []
+    return f"these have grown: {grown}" if grown else None
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -178,8 +181,7 @@ def main() -> int:
         scenario = draw_scenario(args, args.first)
         scenario["incidents"] = [one | {"victims": [2], "sequel": ""} for one in scenario["incidents"]]
         wrong, events = run(args, scenario)
-        print_resources(events)
-        sys.exit(wrong)
+        sys.exit(wrong or check_resources(events))
     probe = ["sh", "-c", "ip link add switch type bridge && ip link add near type veth peer name far"]
     skips = "namespaces" in args.places and subprocess.run([*APART, *probe], check=False).returncode != 0
     args.places = [place for place in args.places if place != "namespaces" or not skips]

@@ -1,6 +1,6 @@
 // The loop of an elastic job in C. Each step adds the mean of its batches' numbers to one weight.
 //
-//     gradsync run -n 3 --restarts 10 elastic
+//     gradsync run -n 3 --restarts 10 elastic [STEPS]
 #include <gradsync/gradsync.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,7 +21,8 @@ static gradsync_status compute(gradsync_reducer* reducer, double* gradient, cons
   return status == GRADSYNC_OK ? gradsync_finish(reducer, NULL) : status;
 }
 
-int main(void) {
+int main(int argc, char** argv) {
+  const int64_t steps = argc > 1 ? atoll(argv[1]) : 1000;
   double weight = 0;
   const gradsync_buffer state = {&weight, 1, GRADSYNC_F64, GRADSYNC_HOST_MEMORY};
   const gradsync_parameter parameter = {.size = sizeof parameter, .dtype = GRADSYNC_F64};
@@ -35,7 +36,8 @@ int main(void) {
   check(gradsync_elastic_keep(job, &state, 1));
 
   gradsync_turn turn = {.size = sizeof turn};
-  for (check(gradsync_elastic_next(job, 1000, &turn)); !turn.is_over; check(gradsync_elastic_next(job, 1000, &turn))) {
+  for (check(gradsync_elastic_next(job, steps, &turn)); !turn.is_over;
+       check(gradsync_elastic_next(job, steps, &turn))) {
     gradsync_status status = compute(reducer, gradient.data, &turn);
     if (status == GRADSYNC_OK) status = gradsync_elastic_commit(job);
     if (status == GRADSYNC_OK) weight += *(double*)gradient.data;

@@ -60,6 +60,12 @@ struct Turn {
   std::int64_t epoch = 0;
 };
 
+/// The step that follows a state, and its first batch.
+struct Progress {
+  std::int64_t step = 0;
+  std::int64_t batch = 0;
+};
+
 /// Runs a training loop that survives the loss of any rank. One thread may use it at a time.
 ///
 /// Make the job, make its Reducers on `group()`, register them and the state, and call `run`. A step has two parts. The
@@ -89,7 +95,8 @@ class GRADSYNC_API ElasticJob final {
   void keep(BufferList state);
   void keep(StateCallbacks state);
   /// Registers state that the first part of a step changes, such as BatchNorm's statistics or a random generator. It is
-  /// copied before each step, and put back if that is repeated. It may differ between ranks.
+  /// copied before each step, and put back if that is repeated. It may differ between ranks. On a GPU, the copies are
+  /// made on the current stream.
   void keep_forward_state(BufferList state);
 
   /// Plays the steps before `end`. Returns true in exactly one process, which may then report the result. Throws
@@ -97,6 +104,10 @@ class GRADSYNC_API ElasticJob final {
   /// leaves the job and the exception is passed on.
   bool run(std::int64_t end, const std::function<void(const Turn&)>& compute,
            const std::function<void(const Turn&)>& update);
+
+  /// Says what to save with a checkpoint, between steps or after an error. Returns nothing if this process has no state
+  /// worth saving: it has never been a rank, or its update was interrupted.
+  [[nodiscard]] std::optional<Progress> progress() const;
 
   // `run` is a loop over these.
 
@@ -127,11 +138,23 @@ struct ElasticStatus {
   /// The processes that the job has gone on without since the last call, and that may still be there. A process is
   /// named by the `GRADSYNC_PROCESS_TAG` with which the launcher started it.
   std::vector<std::string> evicted{};
-  /// The process in which `run` has returned true, once the job has finished.
+  /// The process in which `run` has returned true, from the job's end until that process destroys its `ElasticJob`.
   std::string reporter{};
 };
 
-/// Returns a function that reads a job's status from its `StoreServer`, and throws `Error` once that is gone.
-GRADSYNC_API std::function<ElasticStatus()> watch_elastic_job(const StoreServerOptions& server);
+/// A launcher's view of an elastic job. Its calls throw `Error` if the store cannot be reached.
+class GRADSYNC_API ElasticWatcher final {
+ public:
+  /// Connects to the job's `StoreServer`.
+  explicit ElasticWatcher(const StoreServerOptions& server);
+
+  ElasticStatus status();
+  /// Stops a job that waits in vain for a replacement, so that its ranks get their error at once.
+  void stop(const std::string& reason);
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
 
 }  // namespace gradsync

@@ -469,6 +469,8 @@ GRADSYNC_API gradsync_status gradsync_elastic_commit(gradsync_elastic* job);
 /// Call this if any call of the step has returned GRADSYNC_GROUP_ERROR or GRADSYNC_TIMEOUT_ERROR.
 GRADSYNC_API gradsync_status gradsync_elastic_retry(gradsync_elastic* job);
 GRADSYNC_API gradsync_status gradsync_elastic_leave(gradsync_elastic* job, const char* reason);
+/// Sets both to -1 if this process has no state worth saving.
+GRADSYNC_API gradsync_status gradsync_elastic_progress(gradsync_elastic* job, int64_t* step, int64_t* batch);
 
 #ifdef __cplusplus
 }

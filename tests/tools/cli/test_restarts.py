@@ -67,6 +67,7 @@ class Restarts(CommandTest):
         self.kill_in_training(job)
         self.assertEqual(job.wait(60), 128 + signal.SIGKILL)
         self.assertRegex(self.output(), "(?s)no restart is left.*so the job ends")
+        self.assertRegex(self.output(), "the job has stopped: .* and no restart is left")
 
     def test_a_job_that_shrinks_needs_no_restart(self):
         job = self.start("-n", 2, "--restarts", 0, *FASHION, "--elastic", "--shrink")
@@ -94,6 +95,13 @@ class Restarts(CommandTest):
         self.assertEqual([host.wait(200) for host in hosts], [0, 0], self.output())
         self.assertEqual(len(self.hashes()), 1)
 
+    def test_a_host_that_has_lost_all_its_ranks_fails(self):
+        port, env = free_port_pair(), {"GRADSYNC_TOKEN": "secret"}
+        flags = ["-n", 1, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port, "--restarts", 0]
+        hosts = [self.start(*flags, "--node-rank", host, *FASHION, "--elastic", env=env) for host in (0, 1)]
+        self.kill_in_training(hosts[0])
+        self.assertEqual([host.wait(200) for host in hosts], [128 + signal.SIGKILL, 1], self.output())
+
     def test_an_error_before_the_first_step_is_not_retried(self):
         for flag, words in (("--nonsense", "usage"), ("--sharded", "dies with its rank")):
             result = gradsync("run", "-n", 2, "--restarts", 5, *FASHION, "--elastic", flag)
@@ -102,9 +110,10 @@ class Restarts(CommandTest):
             self.assertNotIn("started again", result.stderr)
 
     def test_the_example_in_c_outlives_a_rank(self):
-        # Rank 1 is killed a few steps in, or else as it starts.
-        script = 'if [ $RANK = 1 ] && mkdir "$1" 2>/dev/null; then (sleep 0.2; kill -9 $$) & sleep 0.1; fi; exec "$0"'
-        result = gradsync(
-            "run", "-n", 3, "--restarts", 1, "sh", "-c", script, EXAMPLES / "elastic", self.folder / "once"
-        )
-        self.assertEqual(result.stdout, f"the weight is {sum(range(3000)) / 3:.1f}\n", result.stderr)
+        job = self.start("-n", 2, "--restarts", 1000, EXAMPLES / "elastic", 200_000)
+        while "was lost" not in self.output() and job.poll() is None:
+            time.sleep(0.3)
+            for newest in self.processes(job)[1:2] if "was lost" not in self.output() else ():
+                os.kill(newest, signal.SIGKILL)
+        self.assertEqual(job.wait(200), 0, self.output())
+        self.assertRegex(self.output(), f"(?s)was lost.*the weight is {sum(range(400_000)) / 2:.1f}\n")

@@ -35,16 +35,28 @@ std::string Restarter::name_of(int index) const {
 }
 
 void Restarter::refresh() try {
-  if (!watch_) watch_ = watch_elastic_job(job_.store());
-  status_ = watch_();
+  if (!watcher_) watcher_.emplace(job_.store());
+  status_ = watcher_->status();
   for (const std::string& tag : status_.evicted) {
     for (std::size_t index = 0; index < processes_.size(); ++index) {
       if (tag_of(index) == tag) evicted_at_.try_emplace(static_cast<int>(index), Clock::now());
     }
   }
 } catch (const Error&) {
-  // The first host's launcher may not have started yet. If it has gone, a process that is started again cannot join.
-  if (status_.state == ElasticStatus::State::running) restarts_left_ = 0;
+  // The first host's launcher may not have started yet, or the network may be down for a while.
+  watcher_.reset();
+}
+
+bool Restarter::can_go_on(const std::string& event) try {
+  const bool is_running = status_.state == ElasticStatus::State::running;
+  if (!watcher_ || !is_running) return watcher_ && alive_ >= job_.layout().ranks_per_host;
+  // Other hosts may have spares. A host with no process left has failed, whatever becomes of the job.
+  if (job_.layout().hosts > 1) return alive_ > 0;
+  if (alive_ >= status_.min_size) return true;
+  watcher_->stop(event + ", and no restart is left");
+  return false;
+} catch (const Error&) {
+  return false;
 }
 
 Remedy Restarter::remedy(const ProcessFailure& failure) {
@@ -68,8 +80,7 @@ Remedy Restarter::remedy(const ProcessFailure& failure) {
     add(processes_[index]);
     return {.goes_on = true, .successor = processes_.back()};
   }
-  const int needed = status_.state == State::running ? status_.min_size : job_.layout().ranks_per_host;
-  if (alive_ < (job_.layout().hosts == 1 ? needed : 0)) return {};
+  if (!can_go_on(event)) return {};
   print_diagnostic(event + ", and no restart is left");
   return {.goes_on = true};
 }

@@ -31,13 +31,16 @@ class Restarter {
   void add(Process process);
   [[nodiscard]] std::string tag_of(std::size_t index) const;
   void refresh();
+  /// Returns whether the job may have enough ranks without a restart. If it has not, this stops it.
+  bool can_go_on(const std::string& event);
 
   const HostJob& job_;
   std::vector<Process> processes_;
   int restarts_left_;
   /// How many of this host's processes have not failed.
   int alive_ = 0;
-  std::function<ElasticStatus()> watch_;
+  /// This is empty while the store cannot be reached.
+  std::optional<ElasticWatcher> watcher_;
   ElasticStatus status_;
   std::map<int, Clock::time_point> evicted_at_;
 };

@@ -43,6 +43,11 @@ std::vector<PyMethodDef> elastic_functions() {
           define("elastic_commit", [](Job job) { job->commit(); }),
           define("elastic_retry", [](Job job) { job->retry(); }),
           define("elastic_leave", [](Job job, const std::string& reason) { job->leave(reason); }),
+          define("elastic_progress",
+                 [](Job job) {
+                   const auto progress = job->progress();
+                   return progress ? std::optional(std::tuple(progress->step, progress->batch)) : std::nullopt;
+                 }),
           define("elastic_reports", [](Job job) { return job->reports(); })};
 }
 
