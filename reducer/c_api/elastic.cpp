@@ -89,7 +89,7 @@ gradsync_status gradsync_elastic_leave(gradsync_elastic* job, const char* reason
 
 gradsync_status gradsync_elastic_progress(gradsync_elastic* job, int64_t* step, int64_t* batch) {
   return with_job(job, [&](const ElasticJob& one) {
-    const gradsync::Progress progress = one.progress().value_or(gradsync::Progress{-1, -1});
+    const gradsync::ElasticProgress progress = one.progress().value_or(gradsync::ElasticProgress{-1, -1});
     std::tie(non_null(step, "step"), non_null(batch, "batch")) = std::pair(progress.step, progress.batch);
   });
 }

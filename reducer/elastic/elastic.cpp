@@ -27,7 +27,7 @@ std::optional<Turn> ElasticJob::next(std::int64_t end) { return core().next(end)
 void ElasticJob::commit() { core().commit(); }
 void ElasticJob::retry() { core().retry(); }
 void ElasticJob::leave(const std::string& reason) { core().leave(reason); }
-std::optional<Progress> ElasticJob::progress() const { return core().progress(); }
+std::optional<ElasticProgress> ElasticJob::progress() const { return core().progress(); }
 bool ElasticJob::reports() const { return core().reports(); }
 
 bool ElasticJob::run(std::int64_t end, const std::function<void(const Turn&)>& compute,

@@ -39,8 +39,8 @@ class ElasticCore : public Inheritable {
   void retry();
   void leave(const std::string& reason) noexcept;
   [[nodiscard]] bool reports() const { return membership_.has_finished_first(); }
-  [[nodiscard]] std::optional<Progress> progress() const {
-    return holding_ == Holding::whole ? std::optional(Progress{progress_.step, progress_.batch}) : std::nullopt;
+  [[nodiscard]] std::optional<ElasticProgress> progress() const {
+    return holding_ == Holding::whole ? std::optional(ElasticProgress{progress_.step, progress_.batch}) : std::nullopt;
   }
 
  private:

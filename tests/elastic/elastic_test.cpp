@@ -148,7 +148,7 @@ TEST_F(Elastic, WithTooFewLeftTheSurvivorsStopWithTheirState) {
         return;
       }
       EXPECT_TRUE(throws<GroupError>([&] { trainee.train(5); }, {"has stopped", "2 of the 3 ranks"}));
-      const Progress progress = trainee.job.progress().value_or(Progress());
+      const ElasticProgress progress = trainee.job.progress().value_or(ElasticProgress());
       EXPECT_GE(progress.step, 1);
       EXPECT_EQ(trainee.weight, sum_of_batches(static_cast<int>(progress.batch)));
     });

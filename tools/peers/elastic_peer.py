@@ -14,9 +14,13 @@ from torch import nn
 LIGHTHOUSE = "127.0.0.1:29510"
 
 
+def loss_on_batch(model: nn.Module) -> torch.Tensor:
+    return nn.functional.cross_entropy(model(torch.randn(128, 784)), torch.randint(10, (128,)))
+
+
 def train_on_batch(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     optimizer.zero_grad()
-    nn.functional.cross_entropy(model(torch.randn(128, 784)), torch.randint(10, (128,))).backward()
+    loss_on_batch(model).backward()
     optimizer.step()
 
 
@@ -58,10 +62,19 @@ def on_torchft(net: nn.Module, optimizer: torch.optim.Optimizer, _mode: str) -> 
         lighthouse_addr=f"http://{LIGHTHOUSE}",
         replica_id=os.environ["RANK"],
     )
-    model, wrapped = torchft.DistributedDataParallel(manager, net), torchft.Optimizer(manager, optimizer)
+    # In torchft 0.2.0 the hook of its DistributedDataParallel raises when a peer dies, so this reduces one flat tensor.
+    sizes = [parameter.numel() for parameter in net.parameters()]
+    flat = torch.zeros(sum(sizes))
+    for parameter, part in zip(net.parameters(), flat.split(sizes), strict=True):
+        parameter.grad = part.view_as(parameter)
     while True:
         step = manager.current_step()
-        train_on_batch(model, wrapped)
+        manager.start_quorum()
+        flat.zero_()
+        loss_on_batch(net).backward()
+        manager.allreduce(flat).wait()
+        if manager.should_commit():
+            optimizer.step()
         if manager.current_step() > step:
             yield manager.current_step() - 1, manager.num_participants()
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import NamedTuple
 
 from harness import PEERS, Command, Harness, Unavailable
@@ -45,8 +45,8 @@ def children_of(pid: int) -> list[int]:
     return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
 
 
-def train_example(h: Harness, epochs: int, *flags: str, kills: bool = False) -> tuple[float, list[float]]:
-    """Return the seconds that the epochs after the first take, and those from each kill to a new group."""
+def train_example(h: Harness, epochs: int, *flags: str, kills: bool = False) -> tuple[list[float], list[float]]:
+    """Return the seconds that each epoch after the first takes, and those from each kill to a new group."""
     command = [*launch(h), h.programs / "examples/fashion_mnist", "--epochs", epochs + 1, "--deterministic", *flags]
     killed_at: list[float] = []
     has_ended = threading.Event()
@@ -68,22 +68,23 @@ def train_example(h: Harness, epochs: int, *flags: str, kills: bool = False) -> 
             raise SystemExit("".join(line for _, line in lines))
     ends = [at for at, line in lines if line.startswith("epoch")]
     resumed_at = [at for at, line in lines if " was lost " in line]
-    return ends[-1] - ends[0], [after - before for before, after in zip(killed_at, resumed_at, strict=False)]
+    epochs_s = [after - before for before, after in itertools.pairwise(ends)]
+    return epochs_s, [after - before for before, after in zip(killed_at, resumed_at, strict=False)]
 
 
 def recovery(h: Harness) -> None:
     """the Fashion-MNIST example as an elastic job: a healthy step, and a kill every 15 s"""
 
     def step_ms(*flags: str) -> float:
-        return train_example(h, 6, *flags)[0] / 6 / 501 * 1e3
+        return median(train_example(h, 6, *flags)[0]) / 501 * 1e3
 
     ratio, times = h.ratio(partial(step_ms, "--elastic"), step_ms)
     h.show("healthy", f"{ratio:5.3f}x the step without recovery: {times}", "at most 1.02x", ratio <= 1.02)
     epochs = round(KILLS * PERIOD_S / (step_ms("--elastic") * 0.501))
-    calm_s = train_example(h, epochs, "--elastic")[0]
     for name, flag in (("replace", "--elastic"), ("shrink", "--shrink")):
-        seconds, pauses = train_example(h, epochs, flag, kills=True)
-        kept = calm_s / seconds
+        epochs_s, pauses = train_example(h, epochs, flag, kills=True)
+        # Most epochs have no kill, so their median is the undisturbed speed of the same minute.
+        kept = median(epochs_s) * epochs / sum(epochs_s)
         h.show(name, f"{kept:.1%} of its speed, with {len(pauses)} kills", "at least 90%", kept >= 0.9)
         pause = f"resumes {median(pauses) * 1e3:.0f} ms after a kill, and at worst after {max(pauses) * 1e3:.0f}"
         h.show(name, pause, *(("within 250 ms", max(pauses) <= 0.25) if name == "shrink" else ("", True)))
@@ -103,7 +104,7 @@ def batches_per_s(log: list[Applied], begin: float, end: float) -> float:
 
 
 def train_in_pytorch(h: Harness, mode: str, spares: int, kills: int) -> tuple[float, float, list[float]]:
-    """Return the batches a second before the kills and during them, and the seconds from each kill to a new step."""
+    """Return the batches a second just before each kill and over all, and the seconds from each kill to a new step."""
     with tempfile.NamedTemporaryFile() as file:
         peer: Command = [h.python, PEERS / "elastic_peer.py"]
         around = [*peer, "--with-lighthouse"] if mode == "torchft" else []
@@ -131,7 +132,8 @@ def train_in_pytorch(h: Harness, mode: str, spares: int, kills: int) -> tuple[fl
         # The step after the last one before the kill may have had the victim's gradients already.
         newer = max(line.step for line in log if line.at < at) + 2
         pauses.append(next((line.at for line in log if line.step >= newer), marks[-1]) - at)
-    return batches_per_s(log, *marks[:2]), batches_per_s(log, marks[min(kills, 1)], marks[-1]), pauses
+    calm = mean(batches_per_s(log, at - 4, at) for at in marks[1:])
+    return calm, batches_per_s(log, marks[min(kills, 1)], marks[-1]), pauses
 
 
 def torchft(h: Harness) -> None:

@@ -61,7 +61,7 @@ struct Turn {
 };
 
 /// The step that follows a state, and its first batch.
-struct Progress {
+struct ElasticProgress {
   std::int64_t step = 0;
   std::int64_t batch = 0;
 };
@@ -107,7 +107,7 @@ class GRADSYNC_API ElasticJob final {
 
   /// Says what to save with a checkpoint, between steps or after an error. Returns nothing if this process has no state
   /// worth saving: it has never been a rank, or its update was interrupted.
-  [[nodiscard]] std::optional<Progress> progress() const;
+  [[nodiscard]] std::optional<ElasticProgress> progress() const;
 
   // `run` is a loop over these.
 

@@ -49,10 +49,10 @@ for turn in job.steps(10):
             raise KeyError("no such sample")
         steps.append(250 - turn.step)
 if job.reports:
-    say(weight[0], forwards[0], list(steps), job.group.size)
+    say(weight[0], forwards[0], list(steps), job.progress)
 """
         result = run(launcher(3), STRIKE + program)
-        self.assert_prints(result, f"435.0 10.0 {list(range(250, 240, -1))} 3\n")
+        self.assert_prints(result, f"435.0 10.0 {list(range(250, 240, -1))} (10, 30)\n")
         self.assertIn("rank 1 was lost (it raised KeyError: 'no such sample')", result.stderr)
 
     def test_a_step_outside_its_turn_is_rejected(self):
@@ -88,10 +88,10 @@ example["main"]()
         import gradsync.torch
         import torch
 
-        def train(lost_steps):
+        def train(lost_steps, fused):
             torch.manual_seed(0)
             net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout())
-            optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
+            optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9, fused=fused)
             scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
             scaler = torch.amp.GradScaler("cpu", growth_interval=2)
             with gradsync.torch.ElasticJob(options=gradsync.GroupOptions(log_level="off")) as job:
@@ -101,7 +101,8 @@ example["main"]()
                         for _ in range(2):
                             factor = float("inf") if turn.step == 3 else 1
                             scaler.scale(model(torch.randn(8, 4)).square().mean() * factor).backward()
-                        scaler.unscale_(optimizer)
+                        if not fused:
+                            scaler.unscale_(optimizer)
                         if turn.step in lost_steps:
                             job.group.abort(f"step {lost_steps.pop(0)} is lost")
                         scaler.step(optimizer)
@@ -110,4 +111,5 @@ example["main"]()
                         optimizer.zero_grad()
             return net.state_dict(), scheduler.get_last_lr(), optimizer.param_groups[0]["lr"], scaler.state_dict()
 
-        torch.testing.assert_close(train([1, 3]), train([]), rtol=0, atol=0)
+        for fused in (False, True):
+            torch.testing.assert_close(train([1, 3], fused), train([], fused), rtol=0, atol=0)

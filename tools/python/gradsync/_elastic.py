@@ -89,6 +89,14 @@ class ElasticJob(_lifetime.Resource):
         """After the last step this is true in exactly one process, which may then save or print the result."""
         return _core.elastic_reports(self._handle)
 
+    @property
+    def progress(self) -> tuple[int, int] | None:
+        """The `first_step` and `first_batch` to save with a checkpoint, between steps or after an error.
+
+        It is None if this process has no state worth saving: it has never been a rank, or its update was interrupted.
+        """
+        return _core.elastic_progress(self._handle)
+
     def keep(self, state: Reducer | Tensors) -> None:
         """Registers a Reducer, or tensors that the update changes in place and that are the same on all ranks."""
         if isinstance(state, Reducer):

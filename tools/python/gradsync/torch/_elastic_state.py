@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from ._optimizers import forget_interrupted_step
+
 
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
@@ -85,6 +87,7 @@ class RegisteredState:
 
     def _restore_small_state(self, one: Stateful, state: Any) -> None:
         if isinstance(one, torch.optim.Optimizer):
+            forget_interrupted_step(one)
             for group, before in zip(one.param_groups, state, strict=True):
                 group.update(before)
         elif not isinstance(one, torch.nn.Module):

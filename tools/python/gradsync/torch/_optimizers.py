@@ -71,6 +71,13 @@ def _end_step(optimizer: Any, _args: Any = None, _kwargs: Any = None) -> None:
         finish(optimizer)
 
 
+def forget_interrupted_step(optimizer: Any) -> None:
+    """Removes what the hooks and a `GradScaler` have left on an optimiser whose step has raised."""
+    _end_step(optimizer)
+    for name in ("grad_scale", "found_inf"):
+        vars(optimizer).pop(name, None)
+
+
 def _is_capturing(flag: torch.Tensor) -> bool:
     return flag.is_cuda and torch.cuda.is_current_stream_capturing()
 
