@@ -121,7 +121,8 @@ def run(args: argparse.Namespace, scenario: Record) -> tuple[str | None, list[Re
         command = [sys.executable, __file__, args.program, args.launcher, "--play", given]
         env = os.environ | {"TMPDIR": folder, "GRADSYNC_SIM_SEED": str(scenario["number"])}
         prefix = APART if scenario["place"] == "namespaces" else []
-        has_ended = subprocess.run([*prefix, *command], env=env, check=False).returncode == 0
+        # Linux sends SIGHUP to a process group that has a stopped member when that group loses its parent.
+        has_ended = subprocess.run([*prefix, *command], env=env, start_new_session=True, check=False).returncode == 0
         events = [json.loads(line) for line in Path(folder, "events").read_text().splitlines()]
         wrong = check_processes(events) or (None if has_ended else "the job has hung or failed")
         if wrong := wrong or check_result(args.program, scenario, events):
