@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from scheduler import APART, Scheduler
+from scheduler import APART, Scheduler, events_in
 
 # Only "gradsync run" has that launcher and its store. The others have `Scheduler` and a directory.
 PLACES = ["gradsync run", "one host", "namespaces", "nccl"]
@@ -123,7 +123,7 @@ def run(args: argparse.Namespace, scenario: Record) -> tuple[str | None, list[Re
         prefix = APART if scenario["place"] == "namespaces" else []
         # Linux sends SIGHUP to a process group that has a stopped member when that group loses its parent.
         has_ended = subprocess.run([*prefix, *command], env=env, start_new_session=True, check=False).returncode == 0
-        events = [json.loads(line) for line in Path(folder, "events").read_text().splitlines()]
+        events = events_in(Path(folder, "events").read_text())
         wrong = check_processes(events) or (None if has_ended else "the job has hung or failed")
         if wrong := wrong or check_result(args.program, scenario, events):
             last = [json.dumps(event) for event in events if event["what"] in ("fault", "error")][-6:]

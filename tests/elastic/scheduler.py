@@ -12,6 +12,11 @@ from typing import Any
 APART = ["unshare", "--map-root-user", "--mount", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
+def events_in(text: str) -> list[dict[str, Any]]:
+    """A process that is killed as it writes may leave the start of a line, which the next event then continues."""
+    return [json.loads(line[line.rindex("{") :]) for line in text.split("\n") if line.endswith("}")]
+
+
 def ip(command: str) -> None:
     subprocess.run(["ip", *command.split()], check=True)
 
@@ -42,7 +47,7 @@ class Scheduler:
 
     def run(self, limit_s: float) -> bool:
         """Return whether all processes have succeeded in time."""
-        deadline = time.monotonic() + limit_s
+        deadline, unread = time.monotonic() + limit_s, ""
         if self._in_namespaces:
             make_hosts(self._ranks)
         with open(self._folder / "events", "a+") as events:
@@ -51,8 +56,9 @@ class Scheduler:
                     self._start(slot)
                 while self._running and time.monotonic() < deadline:
                     time.sleep(0.01)
-                    for line in events.readlines():
-                        self._follow(json.loads(line))
+                    whole, _, unread = (unread + events.read()).rpartition("\n")
+                    for event in events_in(whole):
+                        self._follow(event)
                     if not self._tend():
                         return False
                 return not self._running
