@@ -96,7 +96,10 @@ class Scheduler:
             if status == 0:
                 del self._running[slot]
             elif status is not None:
-                if status not in (1, -signal.SIGKILL) or "has stopped" in (self._folder / "events").read_text():
+                # UCX 1.13 may abort when a connection is lost as it is being made. To the job that is one more loss.
+                is_ucx_abort = status == -signal.SIGABRT and b"got REP message" in (self._folder / "log").read_bytes()
+                has_stopped = "has stopped" in (self._folder / "events").read_text()
+                if has_stopped or not (status in (1, -signal.SIGKILL) or is_ucx_abort):
                     print(f"a process has ended with the status {status}", file=(self._folder / "log").open("a"))
                     return False
                 self._start(slot)
