@@ -85,7 +85,8 @@ void Membership::join(const MembershipRules& rules) {
           reporter && reporter->tag == self_.tag && !ledger_->is_reported())
         throw JobError("the job has finished, but this process's predecessor was to report the result, and has failed");
       Log(launch_.rank, options_.diagnostics)
-          .warn("the job in this store has finished already, so this process plays no step");
+          .warn(
+              "the job in this store has finished already, so this process plays no step. A new job needs a new store");
     } else if (epoch_.number > 0 && !epoch_.has_ended() && epoch_.fingerprint != rules.fingerprint) {
       reject("ElasticJob: this process differs from the job in its options, its Reducers or the sizes of its state");
     }

@@ -19,7 +19,7 @@ ElasticOptions elastic_options_from(const gradsync_elastic_options* from_caller,
   ElasticOptions options{.init = init_options_from(c.init, device),
                          .recovery = enum_from(c.recovery, GRADSYNC_REPLACE, Recovery::shrink, "recovery"),
                          .first_step = c.first_step,
-                         .first_batch = c.first_batch};
+                         .first_batch = c.first_batch == 0 ? std::nullopt : std::optional(c.first_batch)};
   if (c.min_size != 0) options.min_size = c.min_size;
   if (c.replacement_timeout_ms != 0) options.replacement_timeout = std::chrono::milliseconds(c.replacement_timeout_ms);
   return options;
@@ -68,8 +68,9 @@ gradsync_status gradsync_elastic_next(gradsync_elastic* job, int64_t end, gradsy
     const auto next = one.next(end);
     const gradsync::Turn found = next.value_or(gradsync::Turn{.step = end});
     write_sized(
-        gradsync_turn{0, found.step, found.batch, found.epoch, found.rank, found.size, !next, one.reports(), {}}, turn,
-        "turn");
+        gradsync_turn{
+            0, found.step, found.batch, found.epoch, found.rank, found.size, !next, !next && one.reports(), {}},
+        turn, "turn");
   });
   std::ignore = job == nullptr || job->group ? GRADSYNC_OK : guarded([&] { job->group = {job->job.group()}; });
   return status;
@@ -77,6 +78,10 @@ gradsync_status gradsync_elastic_next(gradsync_elastic* job, int64_t end, gradsy
 
 gradsync_status gradsync_elastic_commit(gradsync_elastic* job) {
   return with_job(job, [](ElasticJob& one) { one.commit(); });
+}
+
+gradsync_status gradsync_elastic_end_early(gradsync_elastic* job) {
+  return with_job(job, [](ElasticJob& one) { one.end_early(); });
 }
 
 gradsync_status gradsync_elastic_retry(gradsync_elastic* job) {

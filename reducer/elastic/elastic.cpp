@@ -25,6 +25,7 @@ void ElasticJob::keep(StateCallbacks state) { core().state_to_add_to().add(std::
 void ElasticJob::keep_forward_state(BufferList state) { core().state_to_add_to().add_forward(state, group()); }
 std::optional<Turn> ElasticJob::next(std::int64_t end) { return core().next(end); }
 void ElasticJob::commit() { core().commit(); }
+void ElasticJob::end_early() { core().end_early(); }
 void ElasticJob::retry() { core().retry(); }
 void ElasticJob::leave(const std::string& reason) { core().leave(reason); }
 std::optional<ElasticProgress> ElasticJob::progress() const { return core().progress(); }

@@ -9,7 +9,7 @@
 namespace gradsync::detail {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ReducerProgress, step, plan)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobProgress, step, batch, has_trained, reducers)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobProgress, step, batch, has_trained, has_ended_early, reducers)
 
 namespace {
 
@@ -31,7 +31,7 @@ ElasticCore::ElasticCore(const ElasticOptions& options)
       membership_(options.init),
       group_(make_group_of_one(options.init)),
       state_(options.init.device, checked_timeout(options.init.timeout)),
-      progress_{options.first_step, options.first_batch} {
+      progress_{options.first_step, options.first_batch.value_or(options.first_step * membership_.size())} {
   if (options.recovery > Recovery::shrink)
     reject("ElasticJob: {} is not a Recovery", static_cast<int>(options.recovery));
   if (options.min_size < 1 || options.min_size > membership_.size())
@@ -110,6 +110,7 @@ std::optional<Turn> ElasticCore::next(std::int64_t end) {
     leave(error.what());
     throw;
   }
+  is_last_step_ = false;
   set_phase(Phase::computing);
   return Turn{progress_.step, group_.rank(), group_.size(), progress_.batch + group_.rank(),
               membership_.epoch().number};
@@ -143,6 +144,17 @@ void ElasticCore::retry() {
   set_phase(Phase::between_steps);
 }
 
+void ElasticCore::end_early() {
+  if (phase_ != Phase::computing && phase_ != Phase::updating) reject("end_early: no step is running");
+  is_last_step_ = true;
+}
+
+bool ElasticCore::reports() const {
+  if (membership_.epoch().state != Epoch::State::finished)
+    reject("reports: the job has not finished. To stop before its end, call `end_early` and do not leave the loop");
+  return membership_.has_finished_first();
+}
+
 void ElasticCore::leave(const std::string& reason) noexcept {
   has_left_ = true;
   if (phase_ == Phase::registering || phase_ == Phase::over) return;
@@ -172,10 +184,12 @@ void ElasticCore::start() {
 
 void ElasticCore::end_step() {
   if (collectives() != collectives_at_commit_) {
-    reject("step {} has issued a collective after `commit`. If that failed, no rank would be left with a whole state",
-           progress_.step);
+    reject(
+        "step {} has issued a collective after `commit`, which in PyTorch is the optimiser's step. Move it before "
+        "that. If it failed, no rank would be left with a whole state",
+        progress_.step);
   }
-  progress_ = {progress_.step + 1, progress_.batch + group_.size(), true, std::move(committed_)};
+  progress_ = {progress_.step + 1, progress_.batch + group_.size(), true, is_last_step_, std::move(committed_)};
   holding_ = Holding::whole;
   state_.drop_snapshot();
   set_phase(Phase::between_steps);
@@ -183,7 +197,7 @@ void ElasticCore::end_step() {
 
 bool ElasticCore::must_regroup(std::int64_t end) {
   failure().refresh_and_check();
-  if (progress_.step >= end) {
+  if (progress_.step >= end || progress_.has_ended_early) {
     // No rank may go before all have the last step, since one that lacks it needs another's state.
     group_.barrier();
     membership_.finish(end);
@@ -272,9 +286,9 @@ void ElasticCore::log_recovery(Clock::time_point failed_at) {
   for (const Loss& loss : membership_.take_losses()) causes.push_back(describe(loss));
   if (group_.rank() != epoch.source) return;
   if (causes.empty()) causes.push_back(epoch.reason.empty() ? "newcomers have arrived" : epoch.reason);
-  Access::backend(group_).context().log.warn("{}; going on from step {} with {} ranks, after {:.3f} s",
-                                             fmt::join(causes, ", "), progress_.step, group_.size(),
-                                             std::chrono::duration<double>(Clock::now() - failed_at).count());
+  Access::backend(group_).context().log.warn(
+      "{}; going on from step {} with {} rank{}, after {:.3f} s", fmt::join(causes, ", "), progress_.step,
+      group_.size(), group_.size() == 1 ? "" : "s", std::chrono::duration<double>(Clock::now() - failed_at).count());
 }
 
 void ElasticCore::discard(std::shared_ptr<void> garbage) {

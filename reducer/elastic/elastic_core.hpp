@@ -18,6 +18,7 @@ struct JobProgress {
   std::int64_t step = 0;
   std::int64_t batch = 0;
   bool has_trained = false;
+  bool has_ended_early = false;
   std::vector<ReducerProgress> reducers{};
 };
 
@@ -37,8 +38,9 @@ class ElasticCore : public Inheritable {
   std::optional<Turn> next(std::int64_t end);
   void commit();
   void retry();
+  void end_early();
   void leave(const std::string& reason) noexcept;
-  [[nodiscard]] bool reports() const { return membership_.has_finished_first(); }
+  [[nodiscard]] bool reports() const;
   [[nodiscard]] std::optional<ElasticProgress> progress() const {
     return holding_ == Holding::whole ? std::optional(ElasticProgress{progress_.step, progress_.batch}) : std::nullopt;
   }
@@ -79,6 +81,7 @@ class ElasticCore : public Inheritable {
 
   Phase phase_ = Phase::registering;
   bool has_left_ = false;
+  bool is_last_step_ = false;
   Holding holding_ = Holding::initial;
   /// The progress before the present step, and the Reducers' at its `commit`.
   JobProgress progress_;

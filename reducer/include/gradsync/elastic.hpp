@@ -36,9 +36,10 @@ struct ElasticOptions {
   int min_size = 1;                       ///< With `shrink`, the job stops if fewer ranks are left.
   /// How long the ranks wait for the processes that the job lacks, at its start and with `replace`.
   std::chrono::milliseconds replacement_timeout = std::chrono::minutes(10);
-  /// The number of the first step and of the first batch, for a job that resumes from a checkpoint.
+  /// The number of the first step, for a job that resumes from a checkpoint.
   std::int64_t first_step = 0;
-  std::int64_t first_batch = 0;
+  /// The number of its first batch. The default, `first_step` times the world size, is right unless the job has shrunk.
+  std::optional<std::int64_t> first_batch{};
 };
 
 /// State that is not at a fixed address, such as a scheduler's. It is copied only when a rank needs it.
@@ -105,8 +106,11 @@ class GRADSYNC_API ElasticJob final {
   bool run(std::int64_t end, const std::function<void(const Turn&)>& compute,
            const std::function<void(const Turn&)>& update);
 
-  /// Says what to save with a checkpoint, between steps or after an error. Returns nothing if this process has no state
-  /// worth saving: it has never been a rank, or its update was interrupted.
+  /// Makes the present step the last, as for early stopping. All ranks must call it in that step, in either part.
+  void end_early();
+
+  /// Says what to save with a checkpoint, in the first part of a step, after the last one or after an error. Returns
+  /// nothing if this process has no state worth saving: it has never been a rank, or its update was interrupted.
   [[nodiscard]] std::optional<ElasticProgress> progress() const;
 
   // `run` is a loop over these.
@@ -119,7 +123,7 @@ class GRADSYNC_API ElasticJob final {
   void retry();
   /// Leaves the job because of an error of this rank's own, which the other ranks log.
   void leave(const std::string& reason);
-  /// Returns what `run` does, once `next` has returned nothing.
+  /// Returns what `run` does, once `next` has returned nothing. Before that it throws `UsageError`.
   [[nodiscard]] bool reports() const;
 
  private:

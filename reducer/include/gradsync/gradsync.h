@@ -466,6 +466,7 @@ GRADSYNC_API gradsync_status gradsync_elastic_keep_forward_state(gradsync_elasti
 /// Fills in `turn`, whose `size` must be set.
 GRADSYNC_API gradsync_status gradsync_elastic_next(gradsync_elastic* job, int64_t end, gradsync_turn* turn);
 GRADSYNC_API gradsync_status gradsync_elastic_commit(gradsync_elastic* job);
+GRADSYNC_API gradsync_status gradsync_elastic_end_early(gradsync_elastic* job);
 /// Call this if any call of the step has returned GRADSYNC_GROUP_ERROR or GRADSYNC_TIMEOUT_ERROR.
 GRADSYNC_API gradsync_status gradsync_elastic_retry(gradsync_elastic* job);
 GRADSYNC_API gradsync_status gradsync_elastic_leave(gradsync_elastic* job, const char* reason);

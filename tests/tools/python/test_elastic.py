@@ -34,7 +34,7 @@ job.keep(reducer)
 job.keep(weight)
 job.keep_forward_state(forwards)
 job.keep_bytes(lambda: bytes(steps), steps.__init__)
-for turn in job.steps(10):
+for turn in job.steps(1000):
     with turn:
         forwards += 1
         if (turn.step, turn.rank) == (3, 0) and strike("killed"):
@@ -48,12 +48,25 @@ for turn in job.steps(10):
         if (turn.step, turn.rank) == (6, 1) and strike("raised"):
             raise KeyError("no such sample")
         steps.append(250 - turn.step)
+        if turn.step == 9:
+            job.end_early()
 if job.reports:
     say(weight[0], forwards[0], list(steps), job.progress)
 """
         result = run(launcher(3), STRIKE + program)
         self.assert_prints(result, f"435.0 10.0 {list(range(250, 240, -1))} (10, 30)\n")
         self.assertIn("rank 1 was lost (it raised KeyError: 'no such sample')", result.stderr)
+
+    def test_progress_is_that_of_a_whole_step_and_a_loop_that_was_left_reports_nothing(self):
+        with gradsync.ElasticJob(first_step=5) as job:
+            for turn in job.steps(9):
+                with turn:
+                    self.assertEqual(job.progress, (5, 5))
+                    job.commit()
+                    self.assertRaisesRegex(gradsync.UsageError, "not over", lambda: job.progress)
+                self.assertEqual(job.progress, (6, 6))
+                break
+            self.assertRaisesRegex(gradsync.UsageError, "end_early", lambda: job.reports)
 
     def test_a_step_outside_its_turn_is_rejected(self):
         with gradsync.ElasticJob() as job, self.assertRaisesRegex(gradsync.UsageError, "with turn:"):
@@ -84,6 +97,20 @@ example["main"]()
         self.assert_prints(disturbed, calm.stdout)
         self.assertEqual(re.findall(r"rank (\d) was lost", disturbed.stderr), ["0", "1"])
 
+    def test_what_a_new_rank_would_lack_is_rejected(self):
+        import gradsync.torch
+        import torch
+
+        net = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        for registered, words in (((), "optimiser has not been registered"), ((optimizer,), "has a scheduler")):
+            with self.assertRaisesRegex(gradsync.UsageError, words), gradsync.torch.ElasticJob() as job:
+                job.register(net, *registered)
+                for turn in job.steps(1):
+                    with turn:
+                        optimizer.step()
+            torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
     def test_a_scaler_and_accumulation_survive_a_repeated_step(self):
         import gradsync.torch
         import torch
@@ -104,6 +131,7 @@ example["main"]()
                         if not fused:
                             scaler.unscale_(optimizer)
                         if turn.step in lost_steps:
+                            model.eval()
                             job.group.abort(f"step {lost_steps.pop(0)} is lost")
                         scaler.step(optimizer)
                         scaler.update()

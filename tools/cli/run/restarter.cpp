@@ -65,7 +65,8 @@ Remedy Restarter::remedy(const ProcessFailure& failure) {
   --alive_;
   const auto index = static_cast<std::size_t>(failure.index);
   const bool was_evicted = evicted_at_.contains(failure.index);
-  const std::string event = fmt::format("{} {}", name_of(failure.index), describe(failure));
+  const std::string event = fmt::format("{}{} {}", name_of(failure.index),
+                                        was_evicted ? ", which the job has gone on without," : "", describe(failure));
   if (status_.state == State::finished) {
     // The reporter may have been saving the result.
     if (tag_of(index) == status_.reporter || (failure.signal == 0 && !was_evicted)) return {};

@@ -41,6 +41,7 @@ std::vector<PyMethodDef> elastic_functions() {
                                : std::nullopt;
                  }),
           define("elastic_commit", [](Job job) { job->commit(); }),
+          define("elastic_end_early", [](Job job) { job->end_early(); }),
           define("elastic_retry", [](Job job) { job->retry(); }),
           define("elastic_leave", [](Job job, const std::string& reason) { job->leave(reason); }),
           define("elastic_progress",

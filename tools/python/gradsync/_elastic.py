@@ -57,7 +57,7 @@ class ElasticJob(_lifetime.Resource):
         min_size: int = 1,
         replacement_timeout: float = 600,
         first_step: int = 0,
-        first_batch: int = 0,
+        first_batch: int | None = None,
         rank: int | None = None,
         size: int | None = None,
         store: Store | str | os.PathLike[str] | None = None,
@@ -76,6 +76,8 @@ class ElasticJob(_lifetime.Resource):
         self._reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
         self._phase: Literal["given", "computing", "updating", "ended"] = "ended"
         self._epoch = 0
+        # The progress after the present step, until that is lost or the next begins.
+        self._after_step: tuple[int, int] | None = None
 
     @property
     def group(self) -> Group:
@@ -91,10 +93,14 @@ class ElasticJob(_lifetime.Resource):
 
     @property
     def progress(self) -> tuple[int, int] | None:
-        """The `first_step` and `first_batch` to save with a checkpoint, between steps or after an error.
+        """The `first_step` and `first_batch` to save with a checkpoint, after `with turn:` or after an error.
 
         It is None if this process has no state worth saving: it has never been a rank, or its update was interrupted.
         """
+        if self._phase == "updating":
+            raise UsageError("progress: the update is not over; save the checkpoint after the `with turn:` block")
+        if self._phase == "ended" and self._after_step is not None:
+            return self._after_step
         return _core.elastic_progress(self._handle)
 
     def keep(self, state: Reducer | Tensors) -> None:
@@ -138,10 +144,16 @@ class ElasticJob(_lifetime.Resource):
             _core.elastic_commit(self._handle)
             self._phase = "updating"
 
+    def end_early(self) -> None:
+        """Makes the present step the last, in place of `break`. All ranks must call it in that step."""
+        _core.elastic_end_early(self._handle)
+
     def _next(self, end: int) -> Turn | None:
+        self._after_step = None
         if (found := _core.elastic_next(self._handle, end)) is None:
             return None
         turn = Turn(*found, self)
+        self._after_step = turn.step + 1, turn.batch - turn.rank + turn.size
         if turn.epoch != self._epoch:
             self._epoch = turn.epoch
             self._leave_group()
@@ -166,6 +178,8 @@ class ElasticJob(_lifetime.Resource):
         except GroupError as lost:
             error = lost
         self._phase = "ended"
+        if error is not None:
+            self._after_step = None
         if isinstance(error, GroupError):
             self._retry()
         elif error is not None:

@@ -1,10 +1,12 @@
 """An elastic job that keeps a PyTorch model, its optimiser and its scheduler."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _elastic
 from .._errors import UsageError
@@ -21,6 +23,9 @@ class ElasticJob(_elastic.ElasticJob):
         self._models: list[DistributedDataParallel] = []
         self._sharing_buffers: list[DistributedDataParallel] = []
         self._state = RegisteredState(_tensors.device_of(self.group))
+        self._reductions_before_step = 0
+        hook = register_optimizer_step_pre_hook(functools.partial(_before_optimizer, weakref.ref(self)))
+        weakref.finalize(self, hook.remove)
 
     def register(self, module: torch.nn.Module, *others: Stateful, **options: Any) -> DistributedDataParallel:
         """Returns `module` in a `DistributedDataParallel` with these `options`, which follows the job's group.
@@ -46,9 +51,6 @@ class ElasticJob(_elastic.ElasticJob):
         self._sharing_buffers += [model] if model.forward_sync_buffers else []
         model.forward_sync_buffers = False
         self._models.append(model)
-        for other in others:
-            if isinstance(other, torch.optim.Optimizer):
-                other.register_step_pre_hook(_commit_hook(weakref.ref(self)))
         return model
 
     def commit(self) -> None:
@@ -61,6 +63,8 @@ class ElasticJob(_elastic.ElasticJob):
 
     def _next(self, end: int) -> _elastic.Turn | None:
         if self._epoch == 0 and self._models:
+            if self._state.lacks_scheduler():
+                raise UsageError("the optimiser has a scheduler that has not been registered; pass it to `register`")
             self.keep_bytes(self._state.save, self._state.load, self._state.signature())
         try:
             turn = super()._next(end)
@@ -72,9 +76,28 @@ class ElasticJob(_elastic.ElasticJob):
         for model in self._models:
             if model.group is not self.group:
                 model._move_to(self.group)
+        self._reductions_before_step = self._reductions()
         self._state.take_snapshot()
         self._state.seed_generators(turn.batch)
         return turn
+
+    def _reductions(self) -> int:
+        return sum(model._attachment.step_state.reductions for model in self._models)
+
+    def _begin_update(self, optimizer: torch.optim.Optimizer, closure: object) -> None:
+        if self._phase not in ("computing", "updating"):
+            return
+        if not self._state.has(optimizer):
+            if self._state.is_trained_by(optimizer):
+                raise UsageError("this optimiser has not been registered, so a new rank would lack its state")
+            return
+        if closure is not None:
+            raise UsageError("an elastic job cannot have an optimiser's closure, since that reduces while it updates")
+        if self.group.size > 1 and self._reductions() == self._reductions_before_step:
+            raise UsageError(
+                "no gradient has been averaged in this step; call the wrapper that `register` has returned"
+            )
+        self.commit()
 
     def _leave_group(self) -> None:
         self._detach()
@@ -88,12 +111,6 @@ class ElasticJob(_elastic.ElasticJob):
             model.close()
 
 
-def _commit_hook(job: Callable[[], ElasticJob | None]) -> Callable[..., None]:
-    def hook(_optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (alive := job()) is None or alive._phase != "computing":
-            return
-        if kwargs.get("closure", args[1] if len(args) > 1 else None) is not None:
-            raise UsageError("an elastic job cannot have an optimiser's closure, since that reduces while it updates")
-        alive.commit()
-
-    return hook
+def _before_optimizer(job: Callable[[], ElasticJob | None], optimizer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    if (alive := job()) is not None and not alive._closed:
+        alive._begin_update(optimizer, kwargs.get("closure", args[1] if len(args) > 1 else None))

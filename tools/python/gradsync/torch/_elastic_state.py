@@ -24,7 +24,7 @@ class _SavedBuffer(NamedTuple):
 class RegisteredState:
     """Parameters and optimisers' state change only after `commit`, and are too large to copy in each step.
 
-    The rest goes into a snapshot, which is put back if the step is repeated: buffers, learning rates, and the state of
+    The rest goes into a snapshot, which is put back if the step is repeated: buffers, modes, learning rates, and the state of
     the other objects. A scheduler and a `GradScaler` move on without a commit whenever the scaler skips the optimiser.
     """
 
@@ -32,11 +32,25 @@ class RegisteredState:
         self.device = device
         self._all: list[Stateful] = []
         self._seed = 0
-        self._snapshot: tuple[list[_SavedBuffer], list[Any]] | None = None
+        self._snapshot: tuple[list[_SavedBuffer], list[tuple[torch.nn.Module, bool]], list[Any]] | None = None
 
     def add(self, *objects: Stateful) -> None:
         self._all = list({id(one): one for one in (*self._all, *objects)}.values())
         self._seed = torch.initial_seed()
+
+    def has(self, candidate: object) -> bool:
+        return any(candidate is one for one in self._all)
+
+    def is_trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
+        own = {id(parameter) for module in self._modules() for parameter in module.parameters()}
+        return any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"])
+
+    def lacks_scheduler(self) -> bool:
+        """A scheduler leaves "initial_lr" in its optimiser. It may be of any class."""
+        optimizers = [one for one in self._all if isinstance(one, torch.optim.Optimizer)]
+        is_scheduled = any("initial_lr" in group for optimizer in optimizers for group in optimizer.param_groups)
+        known = torch.nn.Module | torch.optim.Optimizer | torch.amp.GradScaler
+        return is_scheduled and all(isinstance(one, known) for one in self._all)
 
     def signature(self) -> str:
         parameters = [(name, p.shape, p.dtype) for module in self._modules() for name, p in module.named_parameters()]
@@ -50,13 +64,13 @@ class RegisteredState:
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
 
     def take_snapshot(self) -> None:
+        modules = [owner for module in self._modules() for owner in module.modules()]
         buffers = [
             _SavedBuffer(owner, name, buffer, buffer.detach().clone())
-            for module in self._modules()
-            for owner in module.modules()
+            for owner in modules
             for name, buffer in owner.named_buffers(recurse=False)
         ]
-        self._snapshot = buffers, list(map(_small_state, self._all))
+        self._snapshot = buffers, [(module, module.training) for module in modules], list(map(_small_state, self._all))
 
     def forget_snapshot(self) -> None:
         self._snapshot = None
@@ -65,7 +79,9 @@ class RegisteredState:
     def restore_snapshot(self) -> None:
         if self._snapshot is None:
             return
-        (buffers, states), self._snapshot = self._snapshot, None
+        (buffers, modes, states), self._snapshot = self._snapshot, None
+        for module, training in modes:
+            module.training = training
         for owner, name, buffer, before in buffers:
             setattr(owner, name, buffer.copy_(before))
         for one, state in zip(self._all, states, strict=True):
