@@ -23,6 +23,7 @@ reducer_sources = files(
   'files/document.cpp', 'files/json.cpp',
   'trace/parse.cpp', 'trace/trace.cpp',
   'tuning/bench_report.cpp', 'tuning/cost.cpp', 'tuning/cost_model_file.cpp', 'tuning/fastest_plan.cpp',
+  'tuning/interleaved_splitter.cpp', 'tuning/scaling.cpp',
   'tuning/log_tokenizer.cpp', 'tuning/nccl_json.cpp', 'tuning/nccl_placement.cpp', 'tuning/nccl_rows.cpp',
   'tuning/nccl_runs.cpp', 'tuning/nccl_text.cpp', 'tuning/played_steps.cpp', 'tuning/predict.cpp', 'tuning/sweep.cpp',
 )

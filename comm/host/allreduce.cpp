@@ -23,6 +23,7 @@ Allreduce::Allreduce(Transport& transport, ShmGroup* shm, SharedAllocations& all
       placement_(shm, allocations),
       zero_loads_(transport.hosts().ranks.size() == 1 ? shm : nullptr, staging_bytes(transport.hosts(), tuning)),
       round_bytes_(tuning.round_bytes),
+      parcel_limit_bytes_(shm == nullptr ? 0 : std::min(ShmGroup::kParcelBytes, tuning.small_bytes()) / shm->size()),
       owners_(transport.hosts().fewest_ranks()),
       slot_bytes_(slot_bytes(transport.hosts(), tuning)),
       all_ranks_(RecursiveExchange::of_all_ranks(transport, tuning)),
@@ -36,6 +37,10 @@ void Allreduce::run(std::span<const Buffer> buffers, const op::Reduction& operat
   const Task task{buffers, total_count(buffers), params, wait, params.from != operation.dtype};
   if (transport_.size() == 1 && arithmetic.scale == 1 && task.params.weights.empty()) return;
   const bool one_host = transport_.hosts().ranks.size() == 1;
+  if (one_host && !task.narrowed && task.count * size_of(params.from) < parcel_limit_bytes_) {
+    zero_loads_.fill(buffers);
+    return in_parcels(task);
+  }
   const bool shared = placement_.ranks_agree(transport_.tag(), buffers, wait, zero_loads_.count());
   const bool reads_others = shared && !task.narrowed;
   reads_others ? zero_loads_.exchange(wait) : zero_loads_.fill(buffers);
@@ -47,6 +52,18 @@ void Allreduce::run(std::span<const Buffer> buffers, const op::Reduction& operat
     flat(task, arithmetic.deterministic);
   }
   placement_.release();
+}
+
+void Allreduce::in_parcels(const Task& task) {
+  Concatenation data(task.buffers);
+  gather(data, 0, task.count, shm_->next_parcel(), task.params.from);
+  shm_->exchange_headers({transport_.tag()}, task.wait);
+  sources_.resize(shm_->size());
+  data.for_each(0, task.count, [&](const Buffer& piece, std::size_t offset) {
+    for (std::size_t local_rank = 0; local_rank < shm_->size(); ++local_rank)
+      sources_[local_rank] = shm_->last_parcel(local_rank) + (offset * size_of(piece.dtype));
+    reduce(task.params, sources_, std::array{piece.data}, piece.count);
+  });
 }
 
 void Allreduce::direct(const Task& task) {

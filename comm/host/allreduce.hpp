@@ -17,6 +17,9 @@ namespace gradsync::detail::host {
 /// - chunked: in rounds, through each rank's staging area in shared memory. Across hosts, an owner sums its host's data
 ///   in the wide type, and completes the sum by messages with the same local rank of the other hosts.
 /// - flat: by messages alone. With `deterministic` it sums in rank order, whatever hosts the ranks are on.
+///
+/// A small one on one host has no owners. Each rank sends its data along with its header and sums all in rank order,
+/// which takes one barrier instead of two or three.
 class Allreduce {
  public:
   /// `shm` is null if no host has two ranks.
@@ -39,6 +42,7 @@ class Allreduce {
     bool narrowed;
   };
 
+  void in_parcels(const Task& task);
   void direct(const Task& task);
   void chunked(const Task& task);
   void reduce_own_slice(const Task& task, Concatenation& data, std::size_t begin, std::size_t count);
@@ -52,6 +56,8 @@ class Allreduce {
   Placement placement_;
   ZeroLoads zero_loads_;
   std::size_t round_bytes_;
+  /// Less than this is sent `in_parcels`.
+  std::size_t parcel_limit_bytes_;
   /// How many ranks of each host own a slice of a round in `chunked`: as many as the smallest host has.
   std::size_t owners_;
   /// A shared-memory staging area has one slot of this size for each owner.

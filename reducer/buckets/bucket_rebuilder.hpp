@@ -53,7 +53,7 @@ class BucketRebuilder {
   enum class State : std::uint8_t { recording, order_in_flight, final };
 
   [[nodiscard]] Plan plan_for(std::span<const ParameterId> seen) const {
-    return make_plan(table_, complete_order(seen, table_.size()), {options_.first_bucket_bytes, options_.bucket_bytes});
+    return make_plan(table_, complete_order(seen, table_.size()), BucketLimits::of(options_));
   }
 
   const Context& context_;

@@ -1,5 +1,6 @@
 #include "reducer/buckets/bucketing.hpp"
 
+#include <algorithm>
 #include <map>
 
 #include <gradsync/planning.hpp>
@@ -7,6 +8,31 @@
 #include "comm/base/reject.hpp"
 
 namespace gradsync::detail {
+namespace {
+
+void split_last_bucket(Plan& plan, const ParameterTable& table, std::span<const ParameterId> order,
+                       std::size_t limit_bytes) {
+  // Sending less than this earlier does not pay for one more collective.
+  constexpr std::size_t kLeastGainBytes = std::size_t{2} << 20;
+  std::vector<ParameterId> early = plan.buckets.back().parameters;
+  std::vector<ParameterId> last;
+  for (std::size_t size_bytes = 0; !early.empty(); early.pop_back()) {
+    size_bytes += table.size_bytes(early.back());
+    if (size_bytes > limit_bytes && !last.empty()) break;
+    last.push_back(early.back());
+  }
+  std::size_t early_bytes = 0;
+  for (const ParameterId id : early) early_bytes += table.size_bytes(id);
+  if (early_bytes < kLeastGainBytes) return;
+  plan.buckets.back().parameters = std::move(early);
+  plan.buckets.push_back({{last.rbegin(), last.rend()}});
+  // Another type's bucket may be full only after the first of these two.
+  std::vector<std::size_t> position(table.size());
+  for (std::size_t index = 0; index < order.size(); ++index) position[order[index]] = index;
+  std::ranges::sort(plan.buckets, {}, [&](const Bucket& bucket) { return position[bucket.parameters.back()]; });
+}
+
+}  // namespace
 
 std::vector<ParameterId> complete_order(std::span<const ParameterId> seen, std::size_t parameter_count) {
   std::vector<ParameterId> order(seen.begin(), seen.end());
@@ -38,6 +64,7 @@ Plan make_plan(const ParameterTable& table, std::span<const ParameterId> order, 
       filling = {limits.later_bytes, filling.remaining};
     }
   }
+  if (limits.small_last && !plan.buckets.empty()) split_last_bucket(plan, table, order, limits.first_bytes);
   return plan;
 }
 

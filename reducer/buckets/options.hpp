@@ -20,7 +20,7 @@ void for_each_option(const ReducerOptions& options, Visit visit) {
   std::istringstream names(#__VA_ARGS__)
   GRADSYNC_BIND(storage, find_unused_parameters, send_unused_contents, op, deterministic, overlap, copy_back,
                 first_bucket_bytes, bucket_bytes, plan, record_timings, step_agreement, sharded, wire_dtype,
-                compute_norm, trace_folder, plan_file, shard_rule, bucket_results, comm_hook);
+                compute_norm, trace_folder, plan_file, shard_rule, bucket_results, comm_hook, small_last_bucket);
 #undef GRADSYNC_BIND
   std::string name;
   std::apply([&](const auto&... value) { ((std::getline(names >> std::ws, name, ','), visit(name, value)), ...); },

@@ -105,7 +105,8 @@ ReducerOptions reducer_options_from(const gradsync_reducer_options* from_caller,
       .plan_file = text_or_empty(c.plan_file),
       .shard_rule = enum_from(c.shard_rule, GRADSYNC_ELEMENTS, ShardRule::whole_parameters, "shard_rule"),
       .bucket_results = c.bucket_results,
-      .comm_hook = comm_hook_from(c)};
+      .comm_hook = comm_hook_from(c),
+      .small_last_bucket = !c.no_small_last_bucket};
   if (c.first_bucket_bytes != 0) options.first_bucket_bytes = c.first_bucket_bytes;
   if (c.bucket_bytes != 0) options.bucket_bytes = c.bucket_bytes;
   if (c.wire_dtype != 0) options.wire_dtype = dtype_from(c.wire_dtype, "wire_dtype");

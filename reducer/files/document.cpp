@@ -53,12 +53,13 @@ std::string read_document(const std::string& path) {
   return text;
 }
 
-void check_format(const json::Value& document, std::string_view format) {
+void check_format(const json::Value& document, std::string_view format, int latest) {
   if (const std::string found = json::text(document, "format"); found != format) {
     reject(R"(its "format" is {:?}, and not "{}")", found.substr(0, 40), format);
   }
-  if (const std::int64_t version = json::integer(document, "version", 1, json::kLargestInteger); version != 1) {
-    reject("it has version {} of {}, but this gradsync reads only version 1", version, format);
+  if (const std::int64_t version = json::integer(document, "version", 1, json::kLargestInteger); version > latest) {
+    reject("it has version {} of {}, but this gradsync reads only {}", version, format,
+           latest == 1 ? "version 1" : fmt::format("up to version {}", latest));
   }
 }
 

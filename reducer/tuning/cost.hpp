@@ -4,28 +4,16 @@
 
 #include <gradsync/planning.hpp>
 
+#include "reducer/tuning/curve.hpp"
+
 namespace gradsync::detail {
-
-/// Time as a piecewise linear, non-decreasing function of size. The first knot is at size 0, and the last segment
-/// extends without end.
-class Curve {
- public:
-  /// Needs at least two knots, sorted by size.
-  explicit Curve(std::vector<AllreduceTime> knots) : knots_(std::move(knots)) {}
-
-  [[nodiscard]] const std::vector<AllreduceTime>& knots() const { return knots_; }
-  /// The slope of the segment that starts at knot `index`.
-  [[nodiscard]] double slope(std::size_t index) const;
-  double operator()(double size_bytes) const;
-
- private:
-  std::vector<AllreduceTime> knots_;
-};
 
 /// Whether `value` is in [min, max]. NaN is not.
 constexpr bool within(double value, double min, double max) { return value >= min && value <= max; }
 /// Rejects a link whose ranks, hosts, sizes or times are out of range.
 void check_link(const Link& link);
+/// Returns all measurements of the link between hosts, or of that within a host.
+std::vector<const Link*> measurements_of(const CostModel& costs, bool between_hosts);
 
 /// The time of an allreduce in the scenario, as a function of the bytes on the wire.
 Curve allreduce_curve(const CostModel& costs, const Scenario& scenario);

@@ -29,8 +29,17 @@ Link parse_link(const json::Value& object) {
   return link;
 }
 
+nlohmann::ordered_json link_json(const Link& link) {
+  auto times = nlohmann::ordered_json::array();
+  for (const auto& [size_bytes, time_us] : link.times)
+    times.push_back({{"size_bytes", size_bytes}, {"time_us", time_us}});
+  return {{"source", link.source}, {"backend", link.over_mpi ? "mpi" : "nccl"},
+          {"ranks", link.ranks},   {"hosts", link.hosts},
+          {"noise", link.noise},   {"times", times}};
+}
+
 CostModel parse_cost_model_file(const json::Value& document) {
-  check_format(document, kCostModelFormat);
+  check_format(document, kCostModelFormat, 2);
   const auto link_at = [&](const char* key) -> std::optional<Link> {
     if (json::find(document, key) == nullptr) return std::nullopt;
     return json::read_member(document, key, parse_link);
@@ -38,6 +47,9 @@ CostModel parse_cost_model_file(const json::Value& document) {
   CostModel cost_model{link_at("within_host"), link_at("between_hosts")};
   if (!cost_model.within_host && !cost_model.between_hosts)
     reject(R"(it has neither "within_host" nor "between_hosts")");
+  if (json::integer(document, "version", 1, 2) == 1 || json::find(document, "other_sizes") == nullptr)
+    return cost_model;
+  merge_cost_models(cost_model, {.other_sizes = json::read_entries(document, "other_sizes", parse_link)});
   return cost_model;
 }
 
@@ -69,18 +81,13 @@ CostModel read_cost_model(const std::string& path, const BenchmarkOptions& optio
 }
 
 std::string format_cost_model(const CostModel& cost_model) {
-  using Ordered = nlohmann::ordered_json;
-  Ordered document{{"format", detail::kCostModelFormat}, {"version", 1}};
-  for (const auto& [key, link] :
-       {std::pair{"within_host", cost_model.within_host}, {"between_hosts", cost_model.between_hosts}}) {
-    if (!link) continue;
-    Ordered times = Ordered::array();
-    for (const auto& [size_bytes, time_us] : link->times)
-      times.push_back({{"size_bytes", size_bytes}, {"time_us", time_us}});
-    document[key] = {{"source", link->source}, {"backend", link->over_mpi ? "mpi" : "nccl"},
-                     {"ranks", link->ranks},   {"hosts", link->hosts},
-                     {"noise", link->noise},   {"times", times}};
-  }
+  CostModel model;
+  merge_cost_models(model, cost_model);
+  // An earlier release can still read a model that has one measurement of each link.
+  nlohmann::ordered_json document{{"format", detail::kCostModelFormat}, {"version", model.other_sizes.empty() ? 1 : 2}};
+  if (model.within_host) document["within_host"] = detail::link_json(*model.within_host);
+  if (model.between_hosts) document["between_hosts"] = detail::link_json(*model.between_hosts);
+  for (const Link& link : model.other_sizes) document["other_sizes"].push_back(detail::link_json(link));
   return detail::format_document(document);
 }
 

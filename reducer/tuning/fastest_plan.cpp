@@ -1,14 +1,17 @@
-// Finds the buckets that end a step soonest, by dynamic programming. The gradients of each dtype are sorted by when
+// Finds the buckets that end a step soonest, by dynamic programming. Gradients of one dtype are sorted by when
 // they are ready, and a plan cuts that sequence into buckets. A bucket starts when its last gradient is ready and the
 // previous bucket is done, so the earliest time at which the first i gradients can be reduced is
 //
 //   earliest[i] = min over j < i of  max(earliest[j], ready[i - 1]) + cost(bytes of the gradients from j up to i).
+//
+// interleaved_splitter.cpp does the same for several dtypes.
 #include <algorithm>
 #include <deque>
 #include <limits>
 #include <map>
 
 #include "reducer/tuning/cost.hpp"
+#include "reducer/tuning/interleaved_splitter.hpp"
 #include "reducer/tuning/played_steps.hpp"
 
 namespace gradsync {
@@ -32,7 +35,6 @@ class BucketSplitter {
   /// buckets have slack. Each is extended up to `cap_bytes` as long as it would still finish in time if it took
   /// `kSafetyFactor` times as long. That gives few buckets, and a plan that tolerates a slower network.
   [[nodiscard]] std::vector<std::size_t> cuts(double cap_bytes) const {
-    constexpr double kSafetyFactor = 1.5;
     std::vector<std::size_t> all;
     double due_us = earliest_us_.back();
     for (std::size_t i = ready_us_.size(); i > 0; i = all.back()) {
@@ -133,32 +135,26 @@ Plan fastest_plan(const Trace& trace, const CostModel& cost_model, const Scenari
 
   std::map<DType, std::vector<ParameterId>> by_dtype;
   for (const ParameterId id : order) by_dtype[parameters[id].dtype].push_back(id);
-  Plan plan;
-  for (auto& [dtype, sequence] : by_dtype) {
-    std::vector<double> times_us;
-    std::vector<double> before_bytes{0};
-    for (const ParameterId id : sequence) {
-      times_us.push_back(ready_us[id]);
-      before_bytes.push_back(before_bytes.back() + static_cast<double>(parameters.size_bytes(id)));
-    }
-    const BucketSplitter splitter(std::move(times_us), std::move(before_bytes),
-                                  bucket_curve(cost_model, scenario, dtype));
-    for (const std::size_t cut : splitter.cuts(static_cast<double>(scenario.options.bucket_bytes))) {
-      plan.buckets.push_back({{sequence.begin() + static_cast<std::ptrdiff_t>(cut), sequence.end()}});
-      sequence.resize(cut);
+  std::vector<GradientSequence> sequences;
+  for (const auto& [dtype, ids] : by_dtype) {
+    GradientSequence& sequence =
+        sequences.emplace_back(GradientSequence{ids, {}, {0}, bucket_curve(cost_model, scenario, dtype)});
+    for (const ParameterId id : ids) {
+      sequence.ready_us.push_back(ready_us[id]);
+      sequence.before_bytes.push_back(sequence.before_bytes.back() + static_cast<double>(parameters.size_bytes(id)));
     }
   }
-  std::ranges::sort(plan.buckets, {}, [&](const Bucket& bucket) { return sort_key(bucket.parameters.back()); });
-  if (by_dtype.size() < 2) return plan;
+  const auto cap_bytes = static_cast<double>(scenario.options.bucket_bytes);
+  if (sequences.size() != 1) return split_interleaved(sequences, cap_bytes);
 
-  // Each dtype was optimised alone, but their buckets share one queue, so the default plan may still be faster.
-  Scenario trial = scenario;
-  trial.options.plan_file.clear();
-  trial.options.plan = plan;
-  const double step_us = predict(trace, cost_model, trial).step_us;
-  trial.options.plan.reset();
-  Prediction baseline = predict(trace, cost_model, trial);
-  return baseline.step_us < step_us ? std::move(baseline.plan) : std::move(plan);
+  auto& [ids, times_us, before_bytes, cost] = sequences[0];
+  Plan plan;
+  for (const std::size_t cut : BucketSplitter(times_us, before_bytes, cost).cuts(cap_bytes)) {
+    plan.buckets.push_back({{ids.begin() + static_cast<std::ptrdiff_t>(cut), ids.end()}});
+    ids.resize(cut);
+  }
+  std::ranges::reverse(plan.buckets);
+  return plan;
 }
 
 }  // namespace gradsync

@@ -109,9 +109,7 @@ Prediction predict(const Trace& trace, const CostModel& cost_model, const Scenar
   load_plan(options, parameters);
   const Curve allreduce = allreduce_curve(cost_model, scenario);
   const std::vector<PlayedStep> played = played_steps(trace, parameters, scenario);
-  BucketQueue queue(options.plan
-                        ? *options.plan
-                        : make_plan(parameters, played[0][0].order, {options.first_bucket_bytes, options.bucket_bytes}),
+  BucketQueue queue(options.plan ? *options.plan : make_plan(parameters, played[0][0].order, BucketLimits::of(options)),
                     parameters.size());
   const StepStatistics costs = bucket_costs(queue.plan(), parameters, cost_model, scenario);
   const double gather_us = options.sharded ? allreduce(static_cast<double>(costs.gradient_bytes)) / 2 : 0;

@@ -27,7 +27,7 @@ std::string placement_of(const Sweep& sweep) {
 bool is_repeat(const Sweep& first, const Sweep& second) {
   constexpr double kLargestMayDiffer = 0.05;
   constexpr double kMedianMayDiffer = 0.15;
-  if (first.ranks != second.ranks || first.hosts != second.hosts || first.over_mpi != second.over_mpi) return false;
+  if (first.over_mpi != second.over_mpi) return false;
   std::vector<double> differences;
   std::optional<double> at_largest;
   for (const auto& [size_bytes, time_us] : second.times_us) {
@@ -79,16 +79,16 @@ Link fit_link(const Sweep& sweep) {
 }  // namespace
 
 CostModel fit(const std::vector<Sweep>& sweeps) {
-  std::optional<Sweep> within_host;
-  std::optional<Sweep> between_hosts;
+  std::map<std::pair<int, int>, Sweep> by_size;
   for (const Sweep& sweep : sweeps) {
-    std::optional<Sweep>& kept = sweep.hosts > 1 ? between_hosts : within_host;
-    if (kept && !is_repeat(*kept, sweep)) reject_several(sweeps);
-    if (!kept) kept = sweep;
-    kept->times_us.insert(sweep.times_us.begin(), sweep.times_us.end());
+    const auto [kept, is_first] = by_size.try_emplace({sweep.ranks, sweep.hosts}, sweep);
+    if (!is_first && !is_repeat(kept->second, sweep)) reject_several(sweeps);
+    kept->second.times_us.insert(sweep.times_us.begin(), sweep.times_us.end());
   }
-  const auto fitted = [](const std::optional<Sweep>& kept) { return kept ? fit_link(*kept) : std::optional<Link>(); };
-  return {fitted(within_host), fitted(between_hosts)};
+  CostModel all;
+  for (const auto& [size, sweep] : by_size) all.other_sizes.push_back(fit_link(sweep));
+  merge_cost_models(all, {});
+  return all;
 }
 
 }  // namespace gradsync::detail

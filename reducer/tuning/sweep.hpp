@@ -38,8 +38,9 @@ std::vector<Run> chosen_runs(std::vector<Run> runs, const BenchmarkOptions& opti
   return {std::move(runs[static_cast<std::size_t>(*options.run - 1)])};
 }
 
-/// Runs on one host give the link within a host, and runs on several the link between hosts. Several runs of one link
-/// must be repeats of each other, or they are rejected. A size then has its time from the first run that measured it.
+/// Runs on one host give the link within a host, and runs on several the link between hosts. Several runs of one size
+/// of job must be repeats of each other, or they are rejected. A size then has its time from the first run that
+/// measured it.
 CostModel fit(const std::vector<Sweep>& sweeps);
 
 }  // namespace gradsync::detail

@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
+
+from page import markdown_table
 
 PEERS = Path(__file__).resolve().parent
 TRACES = PEERS.parent / "traces"
@@ -58,7 +60,13 @@ class Harness:
     traces: list[Path]
     pairs: int
     python: str
+    # Whether the longest parts must make do with fewer traces and kills.
+    is_brief: bool = False
     missed: int = 0
+    # What the present part has shown, and the files that belong beside the performance page.
+    tables: list[str] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
 
     def command(self, *arguments: str | int | Path) -> Command:
         return [self.programs / "gradsync", *arguments, "--json"]
@@ -82,6 +90,19 @@ class Harness:
     def show(self, what: str, figure: str, target: str = "", met: bool = True) -> None:
         self.missed += not met
         print(f"{what:<20} {figure:<76} {target and ('met' if met else 'MISSED') + f' ({target})'}", flush=True)
+        self.rows.append([what, " ".join(figure.split()), target if met else f"{target}: **missed**"])
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        self.tables.append(markdown_table(header, rows))
+        print(self.tables[-1], flush=True)
+
+    def take_markdown(self) -> str:
+        """Returns what has been shown since the last call."""
+        tables, rows, self.tables, self.rows = self.tables, self.rows, [], []
+        return "\n\n".join([*tables, markdown_table(["", "measured", "target"], rows)])
+
+    def few_traces(self) -> list[Path]:
+        return [trace for trace in self.traces if not self.is_brief or trace.stem in ("densenet121", "gpt2", "resnet50")]
 
 
 def times_of(row: Report) -> str:

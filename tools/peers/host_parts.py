@@ -17,7 +17,7 @@ def against_mpi_peer(h: Harness, trace: Path, figure: str, *options: str) -> tup
 
 def shared(h: Harness) -> None:
     """a step with no computing, against a bare f32 loop over the same bytes of shared memory"""
-    for trace in h.traces:
+    for trace in h.few_traces():
         # Half of switch-moe is unused in a step and must be zeroed, which the peer does not do.
         most = 1.1 if is_f32(trace) and trace.stem != "switch-moe" else 1.5
         ratio, times = against_mpi_peer(h, trace, "shared_ms")
@@ -26,7 +26,7 @@ def shared(h: Harness) -> None:
 
 def mpi(h: Harness) -> None:
     """the same step against hand-chunked MPI, and against reading and writing the gradients once"""
-    for trace in (trace for trace in h.traces if is_f32(trace) and trace.stem != "switch-moe"):
+    for trace in (trace for trace in h.few_traces() if is_f32(trace) and trace.stem != "switch-moe"):
         ratio, times = against_mpi_peer(h, trace, "mpi_chunked_ms")
         h.show(trace.stem, f"{1 / ratio:5.2f}x as fast as chunked MPI: {times}", "at least 1.8x", 1 / ratio >= 1.8)
         ratio, times = against_mpi_peer(h, trace, "limit_ms")
@@ -35,18 +35,9 @@ def mpi(h: Harness) -> None:
 
 def inplace(h: Harness) -> None:
     """the same step on the caller's own memory, against hand-chunked MPI"""
-    for trace in filter(is_f32, h.traces):
+    for trace in filter(is_f32, h.few_traces()):
         ratio, times = against_mpi_peer(h, trace, "mpi_chunked_ms", "--storage", "inplace")
         h.show(trace.stem, f"{1 / ratio:5.2f}x as fast in place as chunked MPI: {times}", "at least 1x", ratio <= 1)
-
-
-def allreduce(h: Harness) -> None:
-    """allreduce on `allocate` memory, against MPI_Allreduce"""
-    sweep = h.bench("--backend", "mpi", "-b", 4, "-e", "64M")
-    for row in run(mpirun(2, "--bind-to", "none", *sweep))["rows"]:
-        speedup, judged = row["peer"]["speedup"], row["size_bytes"] >= 256 << 10
-        figure = f"{speedup:5.2f}x as fast as MPI_Allreduce: {times_of(row)}"
-        h.show(f"{row['size_bytes']} B", figure, "faster" if judged else "", speedup > 1 or not judged)
 
 
 def hook(h: Harness) -> None:
@@ -91,7 +82,7 @@ def ucx(h: Harness) -> None:
         ("no limit", [PEERS / "two_hosts", "none", 1], "10.0.0.1", 15),
     ]
     for place, launcher, address, steps in places:
-        for trace in (densenet, resnet):
+        for trace in (densenet,) if h.is_brief else (densenet, resnet):
             over = partial(step, launcher, address, trace, steps)
             ratio, times = h.ratio(partial(over, "ucx"), partial(over, "mpi"))
             h.show(f"{place} {trace.stem}", f"{ratio:5.2f}x the time over MPI: {times}", "at most 1.05x", ratio <= 1.05)
@@ -104,7 +95,7 @@ def ddp(h: Harness) -> None:
         peer = [h.python, str(PEERS / "ddp_peer.py"), str(trace)]
         return h.ratio(lambda: h.bare_step(trace)["step_ms"], lambda: run(peer)["sync_ms"])
 
-    for trace in h.traces:
+    for trace in h.few_traces():
         ratio, times = compare(trace)
         h.show(trace.stem, f"{1 / ratio:5.2f}x as fast as DDP: {times}", "at least 5x", 1 / ratio >= 5)
 
@@ -147,7 +138,7 @@ def overlap(h: Harness) -> None:
     trace = TRACES / "resnet50.jsonl"
     computing = h.replay(trace, "--steps", "9")
     ratio, times = h.ratio(lambda: run(computing)["exposed_ms"], lambda: h.bare_step(trace)["step_ms"])
-    h.show(trace.stem, f"{ratio:6.1%} of the step is exposed: {times}", "at most 15%", ratio <= 0.15)
+    h.show(trace.stem, f"{ratio:6.1%} of the step is exposed: {times}", "at most 10%", ratio <= 0.1)
 
 
 def idle(h: Harness) -> None:

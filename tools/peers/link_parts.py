@@ -30,7 +30,7 @@ def ddp_ms(h: Harness, trace: Path, *options: str) -> float:
 
 def int8(h: Harness) -> None:
     """a step with the 8-bit wire at 1 Gbit/s, against our bf16 wire and against DDP with and without its fp16 hook"""
-    for trace in (TRACES / "densenet121.jsonl", TRACES / "resnet50.jsonl"):
+    for trace in (TRACES / "densenet121.jsonl", TRACES / "resnet50.jsonl")[: 1 if h.is_brief else 2]:
         for name, least, peer in (
             ("our bf16 wire", 1.8, partial(step_ms, h, trace, "--wire-dtype", "bf16")),
             ("fp16_compress_hook", 1.8, partial(ddp_ms, h, trace, "--fp16-hook")),

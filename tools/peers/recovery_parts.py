@@ -17,7 +17,6 @@ from typing import NamedTuple
 from harness import PEERS, Command, Harness, Unavailable
 
 PERIOD_S = 15
-KILLS = 4
 # torchft listens on every interface, so each job gets a network of its own.
 OWN_NETWORK = ["unshare", "--map-root-user", "--net", "--uts", "sh", "-c"]
 OWN_NETWORK += ['PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && hostname localhost && exec "$@"', "sh"]
@@ -35,6 +34,10 @@ def started(command: Command, output: int = subprocess.DEVNULL) -> Iterator[subp
         finally:
             if job.poll() is None:
                 os.killpg(job.pid, signal.SIGKILL)
+
+
+def kills_of(h: Harness) -> int:
+    return 2 if h.is_brief else 6
 
 
 def launch(h: Harness, spares: int = 0) -> Command:
@@ -80,7 +83,7 @@ def recovery(h: Harness) -> None:
 
     ratio, times = h.ratio(partial(step_ms, "--elastic"), step_ms)
     h.show("healthy", f"{ratio:5.3f}x the step without recovery: {times}", "at most 1.02x", ratio <= 1.02)
-    epochs = round(KILLS * PERIOD_S / (step_ms("--elastic") * 0.501))
+    epochs = round(kills_of(h) * PERIOD_S / (step_ms("--elastic") * 0.501))
     for name, flag in (("replace", "--elastic"), ("shrink", "--shrink")):
         epochs_s, pauses = train_example(h, epochs, flag, kills=True)
         # Most epochs have no kill, so their median is the undisturbed speed of the same minute.
@@ -140,7 +143,7 @@ def torchft(h: Harness) -> None:
     """a PyTorch perceptron with a kill every 15 s, on gradsync and on torchft"""
     h.show("plain wrapper", f"{train_in_pytorch(h, 'plain', 0, 0)[0]:.0f} batches/s")
     for mode, spares in (("shrink", 0), ("replace", 0), ("replace", 1), ("torchft", 0)):
-        calm, disturbed, pauses = train_in_pytorch(h, mode, spares, KILLS)
+        calm, disturbed, pauses = train_in_pytorch(h, mode, spares, kills_of(h))
         figure = (
             f"{disturbed:.0f} of {calm:.0f} batches/s, {disturbed / calm:.0%}; {median(pauses):.2f} s to a new step"
         )

@@ -38,7 +38,7 @@ def timed(command: Command) -> tuple[float, float]:
 
 def predict(h: Harness) -> None:
     """the predicted step against the measured one, where communication is 25%, 50% and 100% of backward"""
-    errors: dict[float, list[tuple[float, float]]] = {share: [] for share in SHARES}
+    errors: list[tuple[float, float]] = []
     with tempfile.TemporaryDirectory() as folder:
         for trace in h.traces:
             model = fit(h, folder)
@@ -49,16 +49,14 @@ def predict(h: Harness) -> None:
                 ]
                 runs = [run(h.replay(trace, "--time-scale", scale, "--steps", "7")) for _ in range(3)]
                 step, exposed = (median(one[key] for one in runs) for key in ("step_ms", "exposed_ms"))
-                errors[share].append((abs(said["step_ms"] / step - 1), abs(said["exposed_ms"] / exposed - 1)))
+                errors.append((abs(said["step_ms"] / step - 1), abs(said["exposed_ms"] / exposed - 1)))
                 figure = (
                     f"step {said['step_ms']:.2f} ms for {step:.2f}, exposed {said['exposed_ms']:.2f} for {exposed:.2f}"
                 )
-                h.show(trace.stem, f"{share:4.0%}: {figure}")
-    for share, pairs in errors.items():
-        steps, exposures = zip(*pairs, strict=True)
-        figure = f"step {median(steps):.1%}, at worst {max(steps):.1%}; "
-        figure += f"exposed {median(exposures):.1%}, at worst {max(exposures):.1%}"
-        h.show(f"error at {share:.0%}", figure, "within 10%", median(steps) <= 0.1)
+                print(f"{trace.stem:<20} {share:4.0%}: {figure}", flush=True)
+    for what, own, target in zip(("step", "exposed time"), zip(*errors, strict=True), (0.05, 0.1), strict=True):
+        figure = f"a median error of {median(own):.1%}, and at worst {max(own):.1%}, in {len(own)} predictions"
+        h.show(what, figure, f"a median within {target:.0%}", median(own) <= target)
 
 
 def tune(h: Harness) -> None:
@@ -66,7 +64,7 @@ def tune(h: Harness) -> None:
     least_exposed = 1.0
     with tempfile.TemporaryDirectory() as folder:
         plan, model = Path(folder, "plan.json"), Path(folder, "model.json")
-        for trace in h.traces:
+        for trace in h.few_traces():
             seconds, _ = timed(h.command("tune", trace, "-o", plan, "--save-model", model))
             h.show(trace.stem, f"{seconds:5.1f} s to measure and tune", "at most 20", seconds <= 20)
             for share in SHARES:
@@ -118,7 +116,7 @@ def profiles(h: Harness) -> None:
     """importing profiles of up to 1 GB"""
     with tempfile.TemporaryDirectory() as folder:
         profile = Path(folder, "profile.json")
-        for gigabytes in (0.25, 0.5, 1):
+        for gigabytes in (0.25,) if h.is_brief else (0.25, 0.5, 1):
             write_profile(profile, gigabytes * 1e9)
             seconds, peak = timed(h.command("import", profile, "-o", Path(folder, "trace.jsonl")))
             h.show(f"{gigabytes} GB", f"{seconds:5.1f} s in {peak:.0f} MB", "under 300 MB", peak < 300)

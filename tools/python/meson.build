@@ -6,7 +6,7 @@ package_sources = {
   'torch': ['__init__.py', '__main__.py', '_attachment.py', '_backend.py', '_backend_base.py', '_backward.py', '_channels.py',
             '_collectives.py', '_comm_hook.py', '_completer.py', '_connections.py', '_contents.py', '_ddp_base.py', '_drift.py',
             '_elastic.py', '_elastic_state.py', '_forward_log.py', '_groups.py', '_in_flight.py', '_install.py', '_internals.py', '_join.py',
-            '_load_queue.py', '_mixed_precision.py', '_optimizers.py', '_reduction.py', '_replica.py',
+            '_labels.py', '_load_queue.py', '_mixed_precision.py', '_optimizers.py', '_reduction.py', '_replica.py',
             '_serial_thread.py', '_slot.py', '_sparse_slot.py', '_step_state.py', '_tensors.py', '_used_parameters.py', '_work.py',
             '_wrapper.py'],
 }

@@ -21,9 +21,11 @@ using namespace std::chrono_literals;
 constexpr std::uint32_t kFailed = 1;
 constexpr std::uint32_t kArrival = 2;
 
-// Each rank's part holds its `RankState`, then the `SharedState` (used in the first part only), then its staging area.
+// Each rank's part holds its `RankState`, then the `SharedState` (used in the first part only), two `Letter`s, and
+// its staging area.
 constexpr std::size_t kSharedStateOffset = 256;
-constexpr std::size_t kStagingOffset = 8192;
+constexpr std::size_t kLettersOffset = 8192;
+constexpr std::size_t kStagingOffset = kLettersOffset + (2 * ShmGroup::kParcelBytes) + 4096;
 
 // Ranks that run in lockstep arrive within this time, so they spin for it before they sleep.
 constexpr auto kSpin = 200us;
@@ -38,8 +40,13 @@ void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value,
 
 struct ShmGroup::RankState {
   std::atomic<std::uint32_t> barriers;
-  /// The two alternate, because a fast rank may write its next header while a slow one still reads this one.
-  std::array<OpHeader, 2> headers;
+};
+
+/// A rank has two, which alternate, because a fast rank may write its next one while a slow rank still reads this one.
+/// The start of the parcel shares a cache line with the header.
+struct alignas(64) ShmGroup::Letter {
+  OpHeader header;
+  alignas(32) std::array<std::byte, kParcelBytes> parcel;
 };
 
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the barrier has a cache line to itself
@@ -57,7 +64,8 @@ struct ShmGroup::SharedState {
 
 std::shared_ptr<ShmGroup> ShmGroup::make(Transport& transport, std::size_t staging_bytes, const Wait& wait,
                                          std::error_code& error) {
-  static_assert(sizeof(RankState) <= kSharedStateOffset && kSharedStateOffset + sizeof(SharedState) <= kStagingOffset);
+  static_assert(sizeof(RankState) <= kSharedStateOffset && kSharedStateOffset + sizeof(SharedState) <= kLettersOffset);
+  static_assert(kLettersOffset + (2 * sizeof(Letter)) <= kStagingOffset);
   auto memory = SharedMemory::map(transport, kStagingOffset + staging_bytes, SharedMemory::Use::library, wait, error);
   return std::shared_ptr<ShmGroup>(memory ? new ShmGroup(transport.hosts(), std::move(memory)) : nullptr);
 }
@@ -70,6 +78,9 @@ ShmGroup::SharedState& ShmGroup::shared_state() const {
 }
 ShmGroup::RankState& ShmGroup::state_of(std::size_t index) const {
   return *reinterpret_cast<RankState*>(memory_->part(index));
+}
+ShmGroup::Letter& ShmGroup::letter_of(std::size_t index, std::uint32_t exchange) const {
+  return reinterpret_cast<Letter*>(memory_->part(index) + kLettersOffset)[exchange % 2];
 }
 std::byte* ShmGroup::staging_area(std::size_t local_rank) const { return memory_->part(local_rank) + kStagingOffset; }
 
@@ -120,14 +131,13 @@ void ShmGroup::sleep_until_passed(const Wait& wait) const {
 }
 
 bool ShmGroup::exchange_headers(const OpHeader& header, const Wait& wait) {
-  const std::size_t turn = exchanges_++ % 2;
-  state_of(self_).headers[turn] = header;
+  letter_of(self_, exchanges_++).header = header;
   barrier(wait);
 
-  const OpHeader& first = state_of(0).headers[turn];
+  const OpHeader& first = last_header(0);
   bool same_placement = first.placement != 0;
   for (std::size_t index = 1; index < size(); ++index) {
-    const OpHeader& other = state_of(index).headers[turn];
+    const OpHeader& other = last_header(index);
     if (other.digest != first.digest) {
       wait.fail_with_inquiry(fmt::format("rank {} and rank {} issued different operations", ranks_[0], ranks_[index]),
                              {ranks_[0], ranks_[index]});
@@ -137,7 +147,11 @@ bool ShmGroup::exchange_headers(const OpHeader& header, const Wait& wait) {
   return same_placement;
 }
 
-const OpHeader& ShmGroup::last_header(std::size_t index) const { return state_of(index).headers[(exchanges_ - 1) % 2]; }
+const OpHeader& ShmGroup::last_header(std::size_t index) const { return letter_of(index, exchanges_ - 1).header; }
+std::byte* ShmGroup::next_parcel() const { return letter_of(self_, exchanges_).parcel.data(); }
+const std::byte* ShmGroup::last_parcel(std::size_t index) const {
+  return letter_of(index, exchanges_ - 1).parcel.data();
+}
 
 void ShmGroup::publish(const Report& report) noexcept {
   SharedState& shared = shared_state();

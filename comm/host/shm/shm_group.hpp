@@ -38,17 +38,24 @@ class ShmGroup final : public FailureNotifier {
   bool exchange_headers(const OpHeader& header, const Wait& wait);
   [[nodiscard]] const OpHeader& last_header(std::size_t index) const;
 
+  /// A rank may send this much along with its header, by writing it to `next_parcel` first.
+  static constexpr std::size_t kParcelBytes = std::size_t{16} << 10;
+  [[nodiscard]] std::byte* next_parcel() const;
+  [[nodiscard]] const std::byte* last_parcel(std::size_t index) const;
+
   void publish(const Report& report) noexcept override;
   std::optional<Report> poll() override;
 
  private:
   struct SharedState;
   struct RankState;
+  struct Letter;
 
   ShmGroup(const Hosts& hosts, std::shared_ptr<SharedMemory> memory);
 
   [[nodiscard]] SharedState& shared_state() const;
   [[nodiscard]] RankState& state_of(std::size_t index) const;
+  [[nodiscard]] Letter& letter_of(std::size_t index, std::uint32_t exchange) const;
   void sleep_until_passed(const Wait& wait) const;
   [[nodiscard]] bool passed(std::uint32_t state) const;
 

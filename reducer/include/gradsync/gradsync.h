@@ -314,6 +314,8 @@ typedef struct gradsync_reducer_options {
   /// destroyed, or until the process ends if the group has failed.
   gradsync_status (*comm_hook)(void* context, const gradsync_grad_bucket* bucket, gradsync_group* group);
   void* comm_hook_context;
+  bool no_small_last_bucket;
+  bool reserved[7];
 } gradsync_reducer_options;
 
 typedef struct gradsync_pass_options {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -34,7 +35,17 @@ struct Link {
 struct CostModel {
   std::optional<Link> within_host{};
   std::optional<Link> between_hosts{};
+  /// Further measurements of either link, in jobs of other sizes. Those with several hosts are of the link between
+  /// hosts.
+  std::vector<Link> other_sizes{};
 };
+
+/// Adds the measurements of `more` to `model`. Each link's largest job then comes first, and the rest are in
+/// `other_sizes`. Throws `UsageError` if two are of the same size of job, or only one of a link's was over MPI.
+GRADSYNC_API void merge_cost_models(CostModel& model, const CostModel& more);
+
+/// At a size of job that has not been measured, the costs are known only to lie in a range. This picks a point of it.
+enum class Outlook : std::uint8_t { likely, best, worst };
 
 /// Returns a link of two ranks whose allreduce takes `latency_us` plus size / bus bandwidth. Throws `UsageError`.
 GRADSYNC_API Link link_of(double latency_us, double gigabytes_per_second);
@@ -58,8 +69,9 @@ struct Scenario {
   int ranks = 2;
   int ranks_per_host = 8;
   double time_scale = 1;  ///< Multiplies the trace's times.
-  /// Only the bucket limits, `plan`, `plan_file`, `overlap`, `deterministic`, `wire_dtype` and `sharded` matter.
+  /// Only the options for buckets, `plan`, `plan_file`, `overlap`, `deterministic`, `wire_dtype` and `sharded` matter.
   ReducerOptions options{};
+  Outlook outlook = Outlook::likely;
 };
 
 /// One rank's part of a step.
@@ -92,8 +104,8 @@ struct Prediction {
 GRADSYNC_API Prediction predict(const Trace& trace, const CostModel& model, const Scenario& scenario);
 
 /// Returns the buckets that end the step soonest, with the gradients in the order in which they become ready on the
-/// last rank in the average step. With several types the search is not exact: each type is tuned by itself, and the
-/// default plan is returned if that is faster.
+/// last rank in the average step. With several types that each have hundreds of gradients, only every few gradients
+/// may end a bucket.
 GRADSYNC_API Plan fastest_plan(const Trace& trace, const CostModel& model, const Scenario& scenario);
 
 /// Reads a plan file for `ReducerOptions::plan`. Parameters are matched by name, so their order may differ from the

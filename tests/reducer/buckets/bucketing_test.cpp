@@ -29,6 +29,27 @@ std::vector<ParameterId> draw_order(const ParameterTable& model) {
   return order;
 }
 
+TEST(Plans, EndWithASmallBucketIfThatSendsEnoughEarlier) {
+  const auto sizes_of = [](const std::vector<std::int64_t>& kibibytes, const ReducerOptions& options = {}) {
+    std::vector<Parameter> parameters;
+    std::vector<ParameterId> order;
+    for (const std::int64_t size : kibibytes) {
+      order.push_back(parameters.size());
+      parameters.push_back({.shape = {size * 256}});
+    }
+    std::vector<std::size_t> sizes;
+    for (const Bucket& bucket :
+         detail::make_plan(ParameterTable(parameters), order, detail::BucketLimits::of(options)).buckets)
+      sizes.push_back(bucket.parameters.size());
+    return sizes;
+  };
+  using Sizes = std::vector<std::size_t>;
+  EXPECT_EQ(sizes_of({1024, 2000, 500, 512, 512}), (Sizes{1, 2, 2}));
+  EXPECT_EQ(sizes_of({1024, 2000, 500, 90'000}), (Sizes{1, 2, 1}));
+  EXPECT_EQ(sizes_of({1024, 2000, 512, 512}), (Sizes{1, 3}));
+  EXPECT_EQ(sizes_of({1024, 2000, 500, 512, 512}, {.small_last_bucket = false}), (Sizes{1, 4}));
+}
+
 TEST(Plans, FollowTheOrderAndCloseBucketsAtTheirLimits) {
   EXPECT_TRUE(rc::check([] {
     const ParameterTable model = draw_parameters();

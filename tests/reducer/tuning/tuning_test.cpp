@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 
 #include <gradsync/planning.hpp>
 
@@ -104,6 +105,52 @@ TEST(Predictions, PriceASumInF32AsAWideReduceScatterAndANarrowAllgather) {
   EXPECT_NEAR(sending_us(DType::bf16, {.wire_dtype = DType::f32}, true), 1000, 1e-6);
 }
 
+/// A cluster with 4 ranks on each host, whose allreduce is a pipelined tree over the hosts. None of the model's laws
+/// is.
+Link tree_cluster(int hosts) {
+  Link link{.ranks = 4 * hosts, .hosts = hosts};
+  const double latency_us = 10 + (20 * std::log2(hosts));
+  for (int power = 3; power <= 30; ++power) {
+    const double sending_us = std::ldexp(1, power) / 10e3 * (1 - (1.0 / hosts));
+    link.times.push_back({std::ldexp(1, power), std::pow(std::sqrt(latency_us) + std::sqrt(sending_us), 2)});
+  }
+  return link;
+}
+
+double bucket_us(const CostModel& model, std::int64_t elements, int hosts, Outlook outlook = Outlook::likely) {
+  const Scenario scenario{.ranks = 4 * hosts, .ranks_per_host = 4, .outlook = outlook};
+  return predict(trace_of({{elements, 0}}), model, scenario).communication_us;
+}
+
+TEST(Predictions, HaveARangeThatHoldsAnotherSizeOfJobAndNoneAtTheMeasuredOne) {
+  for (const std::int64_t elements : {std::int64_t{1}, kMegabyte, 25 * kMegabyte, 500 * kMegabyte}) {
+    for (const int measured : {2, 16, 512}) {
+      const CostModel model{.between_hosts = tree_cluster(measured)};
+      for (const int hosts : {2, 4, 16, 100, 512}) {
+        const double truth_us = bucket_us({.between_hosts = tree_cluster(hosts)}, elements, hosts);
+        const double low_us = bucket_us(model, elements, hosts, Outlook::best);
+        const double high_us = bucket_us(model, elements, hosts, Outlook::worst);
+        EXPECT_TRUE(low_us <= truth_us && truth_us <= high_us && high_us <= 4 * low_us)
+            << elements << " elements from " << measured << " to " << hosts << " hosts: " << truth_us << " is not in "
+            << low_us << " to " << high_us;
+        EXPECT_EQ(low_us == high_us, hosts == measured);
+      }
+    }
+  }
+}
+
+TEST(Predictions, InterpolateBetweenMeasuredSizesOfJob) {
+  CostModel model;
+  for (const int hosts : {64, 4, 1024}) merge_cost_models(model, {.between_hosts = tree_cluster(hosts)});
+  EXPECT_EQ(model.between_hosts.value_or(Link()).hosts, 1024);
+  for (const int hosts : {4, 16, 64, 256}) {
+    const double truth_us = bucket_us({.between_hosts = tree_cluster(hosts)}, 25 * kMegabyte, hosts);
+    EXPECT_NEAR(bucket_us(model, 25 * kMegabyte, hosts), truth_us, hosts == 4 || hosts == 64 ? 0 : truth_us / 10);
+  }
+  EXPECT_TRUE(
+      throws<UsageError>([&] { merge_cost_models(model, {.between_hosts = tree_cluster(4)}); }, {"given already"}));
+}
+
 TEST(Predictions, RejectWhatMakesNoSense) {
   const Trace trace = trace_of({{1, 0}});
   EXPECT_TRUE(throws<UsageError>([&] { predict(trace, one_host(), {.ranks = 16}); }, {"no link between hosts"}));
@@ -115,16 +162,23 @@ TEST(Predictions, RejectWhatMakesNoSense) {
   EXPECT_TRUE(throws<UsageError>([] { link_of(1, 0); }, {"bandwidth"}));
 }
 
-double best_of_all_cuts(const Trace& trace, const CostModel& model) {
-  const std::size_t count = trace.parameters.size();
-  double best_us = std::numeric_limits<double>::infinity();
-  for (unsigned cuts = 0; cuts < 1U << (count - 1); ++cuts) {
-    Plan plan{{{{0}}}};
-    for (ParameterId id = 1; id < count; ++id) {
-      if ((cuts >> (id - 1) & 1U) != 0) plan.buckets.emplace_back();
-      plan.buckets.back().parameters.push_back(id);
+/// Tries every plan that begins with `plan`, and goes on with the first few of the gradients that are left of one type.
+// NOLINTNEXTLINE(misc-no-recursion)
+double best_of_all_cuts(const Trace& trace, const CostModel& model, const Plan& plan = {}) {
+  std::map<DType, std::vector<ParameterId>> left;
+  for (ParameterId id = 0; id < trace.parameters.size(); ++id) {
+    const auto has_it = [&](const Bucket& bucket) { return std::ranges::count(bucket.parameters, id) > 0; };
+    if (std::ranges::none_of(plan.buckets, has_it)) left[trace.parameters[id].dtype].push_back(id);
+  }
+  double best_us =
+      left.empty() ? predict(trace, model, with_plan(plan)).step_us : std::numeric_limits<double>::infinity();
+  for (const auto& [dtype, ids] : left) {
+    Plan longer = plan;
+    longer.buckets.emplace_back();
+    for (const ParameterId id : ids) {
+      longer.buckets.back().parameters.push_back(id);
+      best_us = std::min(best_us, best_of_all_cuts(trace, model, longer));
     }
-    best_us = std::min(best_us, predict(trace, model, with_plan(plan)).step_us);
   }
   return best_us;
 }
@@ -132,7 +186,7 @@ double best_of_all_cuts(const Trace& trace, const CostModel& model) {
 TEST(FastestPlans, AreAsFastAsTheBestOfAllCuts) {
   const auto draw = [](int below) { return *rc::gen::resize(100, rc::gen::inRange(0, below)); };
   EXPECT_TRUE(rc::check([&] {
-    std::vector<Arrival> arrivals(static_cast<std::size_t>(1 + draw(8)));
+    std::vector<Arrival> arrivals(static_cast<std::size_t>(1 + draw(7)));
     const int longest_gap_us = 1 << draw(12);
     double now_us = 0;
     for (Arrival& arrival : arrivals) arrival = {draw(1 << draw(12)), now_us += draw(longest_gap_us)};
@@ -142,7 +196,10 @@ TEST(FastestPlans, AreAsFastAsTheBestOfAllCuts) {
       link.times.push_back(
           {link.times.back().size_bytes + 1 + draw(4000), link.times.back().time_us + draw(1 << draw(11))});
     }
-    const Trace trace = trace_of(arrivals);
+    Trace trace = trace_of(arrivals);
+    const int types = 1 + draw(3);
+    for (Parameter& parameter : trace.parameters)
+      parameter.dtype = std::array{DType::f32, DType::bf16, DType::f16}.at(static_cast<std::size_t>(draw(types)));
     const double step_us = predict(trace, {link}, with_plan(fastest_plan(trace, {link}, {}))).step_us;
     RC_ASSERT(std::abs(step_us - best_of_all_cuts(trace, {link})) < 1e-6);
   }));

@@ -1,6 +1,7 @@
 """inspect, predict and tune."""
 
 import json
+import re
 
 from command import TRACES, CommandTest, gradsync
 
@@ -100,6 +101,44 @@ class Tuning(CommandTest):
 
         self.assertEqual(tuned(20)["ranks"], 16)
         self.assertEqual(tuned(5000), tuned(20))
+
+    def measured_on(self, hosts):
+        times = [{"size_bytes": size, "time_us": 20 * hosts**0.4 + size / 1e4} for size in (8, 1e6, 1e9)]
+        link = {"source": f"{hosts} hosts", "ranks": 4 * hosts, "hosts": hosts, "times": times}
+        path = self.folder / f"{hosts}.json"
+        path.write_text(json.dumps({"format": "gradsync-cost-model", "version": 1, "between_hosts": link}))
+        return ["--model", path]
+
+    def test_only_a_size_that_has_not_been_measured_has_a_range(self):
+        saved = self.folder / "saved.json"
+        command = ["predict", RESNET, "--time-scale", 0.02, "--ranks", "8,32,256,4096"]
+        report = self.ask(*command, *self.measured_on(64), *self.measured_on(2), "--save-model", saved)
+        self.assertEqual([row["measured"] for row in report["rows"]], [True, False, True, False])
+        for row in report["rows"]:
+            for name in ("communication_ms", "step_ms", "efficiency"):
+                low, high = row[f"{name.removesuffix('_ms')}_range{'_ms' * name.endswith('_ms')}"]
+                self.assertTrue(low == row[name] == high if row["measured"] else low < row[name] < high, (name, row))
+        self.assertIn("with 4096 ranks on 1024 hosts", report["next_measurement"])
+        self.assertEqual((json.loads(saved.read_text())["version"], self.ask(*command, "--model", saved)), (2, report))
+
+    def test_assumed_costs_give_two_digits(self):
+        table = gradsync("predict", RESNET, "--time-scale", 0.05).stdout.split("efficiency\n")[1].split("\n\n")[0]
+        figures = [figure for row in table.splitlines() for figure in re.findall(r"[\d.]+", row)[2:]]
+        self.assertEqual(max(len(figure.replace(".", "").strip("0")) for figure in figures), 2)
+
+    def test_a_tuned_plan_does_no_harm_at_a_size_that_has_not_been_measured(self):
+        plan, job = self.folder / "plan.json", ["--ranks", 2048, "--time-scale", 0.02]
+        for trace in TRACES.glob("*.jsonl"):
+            self.ask("tune", trace, *job, *self.measured_on(2), "-o", plan)
+            truth = ["predict", trace, *job, *self.measured_on(512)]
+            tuned, default = (self.ask(*truth, *flags)["rows"][0]["step_ms"] for flags in (["--plan", plan], []))
+            self.assertLessEqual(tuned, 1.02 * default, trace.stem)
+
+    def test_the_buckets_of_ddp_are_a_flag_away(self):
+        def megabytes(*flags):
+            return [round(bucket["bytes"] / 1e6) for bucket in self.ask("inspect", RESNET, *flags)["buckets"]]
+
+        self.assertEqual((megabytes(), megabytes("--ddp-buckets")), ([8, 32, 26, 27, 9, 1], [8, 32, 26, 27, 10]))
 
     def test_tune_keeps_the_default_where_the_gain_is_noise(self):
         tuned = self.ask("tune", RESNET, "--bandwidth", 1e4, "-o", self.folder / "plan.json")

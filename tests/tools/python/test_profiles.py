@@ -1,6 +1,7 @@
 """Imports profiles that the installed PyTorch records of its own DDP. GRADSYNC is the path of the command."""
 
 import contextlib
+import copy
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
+import gradsync.torch
 import torch
 import torchvision
 from torch import distributed, profiler
@@ -60,6 +62,19 @@ class Profiles(unittest.TestCase):
 
     def test_a_kineto_profile(self):
         self.assert_imports(self.record(record_shapes=True, with_stack=True), [True, True])
+
+    def test_labels_give_a_plan_that_training_can_load(self):
+        self.model = copy.deepcopy(self.model)
+        gradsync.torch.label_gradients(self.model)
+        self.assert_imports(self.record(record_shapes=True), [True, True])
+        trace, plan = self.folder / "trace.jsonl", self.folder / "plan.json"
+        imported = json.loads(trace.read_text().splitlines()[0])["parameters"]
+        shapes = {name: list(parameter.shape) for name, parameter in self.model.module.named_parameters()}
+        self.assertEqual({parameter["name"]: parameter["shape"] for parameter in imported}, shapes)
+        self.assertEqual(self.gradsync("tune", trace, "--bandwidth", "1", "-o", plan).returncode, 0)
+        with gradsync.init() as group:
+            options = {"process_group": group, "plan_file": plan, "compute_norm": True}
+            gradsync.torch.DistributedDataParallel(torchvision.models.resnet18(), **options).close()
 
     def test_accumulation(self):
         self.assert_imports(self.record(passes=2, record_shapes=True), [False, True] * 2)

@@ -12,6 +12,8 @@
 
 #include "tools/cli/common/job_options.hpp"
 
+#include "tools/cli/common/bucket_options.hpp"
+
 namespace gradsync::cli {
 
 template <class Name, std::size_t Size>
@@ -91,11 +93,12 @@ inline void add_time_scale(CLI::App& app, double& time_scale) {
              [&](double value) { time_scale = value; });
 }
 
-inline void add_buckets(CLI::App& app, std::optional<std::size_t>& bucket_bytes, std::string& plan) {
+inline void add_buckets(CLI::App& app, BucketOptions& buckets) {
   auto* limit =
       add_number(app, "--bucket-mb", 1e-9, 1e9, "Close a bucket at X MiB; it caps the first bucket's 1 MiB too [25]",
-                 [&](double value) { bucket_bytes = static_cast<std::size_t>(std::ceil(value * (1 << 20))); });
-  add_file(app, "--plan", plan, "Use the buckets of a plan from `gradsync tune`")->excludes(limit);
+                 [&](double value) { buckets.limit_bytes = static_cast<std::size_t>(std::ceil(value * (1 << 20))); });
+  auto* as_ddp = app.add_flag("--ddp-buckets", buckets.as_ddp, "Do not make the last bucket small, as DDP does not");
+  add_file(app, "--plan", buckets.plan, "Use the buckets of a plan from `gradsync tune`")->excludes(limit, as_ddp);
 }
 
 inline void add_wire_dtype(CLI::App& app, std::optional<DType>& wire_dtype) {

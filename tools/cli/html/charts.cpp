@@ -7,6 +7,7 @@
 #include <span>
 
 #include "tools/cli/html/escape.hpp"
+#include "tools/cli/tuning/figures.hpp"
 
 namespace gradsync::cli {
 namespace {
@@ -125,17 +126,25 @@ std::string scaling_chart(const std::vector<Forecast>& forecasts) {
             text_at(kLeft - 10, level + 4, "end", fmt::format("{}%", percent));
   }
   std::string points;
+  std::string upper;
+  std::string lower;
   std::string dots;
-  for (const auto& [ranks, hosts, prediction] : forecasts) {
-    points += fmt::format("{:.1f},{:.1f} ", x(ranks), y(prediction.efficiency));
-    body += text_at(x(ranks), kBottom + 18, "middle", fmt::format("{}", fmt::group_digits(ranks)));
-    dots +=
-        text_at(x(ranks), y(prediction.efficiency) - 10, "middle", fmt::format("{:.1f}", 100 * prediction.efficiency));
+  for (const Forecast& forecast : forecasts) {
+    const double at = x(forecast.ranks);
+    const double level = y(forecast.prediction.efficiency);
+    const auto [low, high] = forecast.range_of(&Prediction::efficiency);
+    points += fmt::format("{:.1f},{:.1f} ", at, level);
+    upper += fmt::format("{:.1f},{:.1f} ", at, y(high));
+    lower.insert(0, fmt::format("{:.1f},{:.1f} ", at, y(low)));
+    body += text_at(at, kBottom + 18, "middle", fmt::format("{}", fmt::group_digits(forecast.ranks)));
+    dots += text_at(at, y(high) - 10, "middle", kEfficiencyPercent.likely(forecast));
     dots += fmt::format(
-        R"(<circle cx="{:.1f}" cy="{:.1f}" r="4.5"><title>{} ranks on {}: a step of {:.2f} ms, with {:.2f} exposed</title></circle>)",
-        x(ranks), y(prediction.efficiency), ranks, counted(static_cast<std::uint64_t>(hosts), "host"),
-        prediction.step_us / 1e3, prediction.exposed_us / 1e3);
+        R"(<circle cx="{:.1f}" cy="{:.1f}" r="4.5" class="{}"><title>{} ranks on {}: a step of {} ms, with {} exposed</title></circle>)",
+        at, level, forecast.is_measured() ? "measured" : "estimated", forecast.ranks,
+        counted(static_cast<std::uint64_t>(forecast.hosts), "host"), kStepMs.with_range(forecast),
+        kExposedMs.likely(forecast));
   }
+  body += fmt::format(R"(<polygon class="band" points="{}{}"/>)", upper, lower);
   body += text_at(kLeft + kPlotWidth + 36, kBottom + 18, "", "ranks");
   return svg("Predicted efficiency by the number of ranks", kBottom + 26,
              fmt::format(R"({}<polyline points="{}"/>{})", body, points, dots));

@@ -7,6 +7,7 @@
 
 #include "tools/cli/html/charts.hpp"
 #include "tools/cli/html/escape.hpp"
+#include "tools/cli/tuning/figures.hpp"
 
 namespace gradsync::cli {
 namespace {
@@ -29,6 +30,7 @@ text { font-size: 12px; fill: var(--faint) } .middle { text-anchor: middle } .en
 .backward { fill: var(--backward); background: var(--backward) } .exposed { fill: var(--exposed); background: var(--exposed) }
 .bucket { fill: var(--bucket); background: var(--bucket) } .odd { fill: var(--odd) } rect:hover { stroke: var(--ink) }
 polyline { fill: none; stroke: var(--bucket); stroke-width: 2 } circle { fill: var(--bucket) }
+.estimated { fill: var(--paper); stroke: var(--bucket); stroke-width: 2 } .band { fill: var(--odd); opacity: .3 }
 i { display: inline-block; width: 12px; height: 12px; margin: 0 5px -1px 16px } i.ready { width: 1px; background: var(--ink) }
 summary { cursor: pointer } details ul { font: 13px monospace }
 </style>
@@ -58,13 +60,15 @@ std::string render(const Page& page, const Trace& trace, const Cluster& cluster)
   std::string advice;
   for (const std::string& line : page.advice) advice += "<li>" + escaped(line) + "</li>";
   const std::vector<int> rank_counts = doubling_ranks();
+  const std::vector<Forecast> forecasts = cluster.forecasts(rank_counts);
+  const std::string next_measurement = Cluster::next_measurement(forecasts);
   return fmt::format(
       R"({head}<title>{title} · gradsync</title></head><body>
 <h1>{title}</h1><p>{parameters}, {size} of gradients, in {buckets}</p>
 <h2>Where the time goes</h2><p>{caption}{cut} Point at a bucket for its parameters.</p>
 <figure id="timeline">{timeline}</figure>
 <p><i class="backward"></i>backward<i class="ready"></i>a bucket is full<i class="bucket"></i>a bucket is reduced<i class="exposed"></i>exposed: backward is over, and the rank waits</p>
-<h2>Scaling efficiency</h2><p>A prediction, from the trace's times and these allreduce costs: {basis}.</p>
+<h2>Scaling efficiency</h2><p>A prediction, from the trace's times and these allreduce costs: {basis}.{band}</p>
 <figure id="scaling">{scaling}</figure>
 <h2>Advice</h2><ul id="advice">{advice}</ul>
 <h2>Buckets</h2>
@@ -79,7 +83,10 @@ std::string render(const Page& page, const Trace& trace, const Cluster& cluster)
                           : ""),
       fmt::arg("timeline", timeline_chart(page.ranks, page.plan, trace.parameters)),
       fmt::arg("basis", escaped(cluster.basis(rank_counts))),
-      fmt::arg("scaling", scaling_chart(cluster.forecasts(rank_counts))),
+      fmt::arg("band", next_measurement.empty() ? ""
+                                                : " The band is the range at sizes that have not been measured. " +
+                                                      escaped(next_measurement)),
+      fmt::arg("scaling", scaling_chart(forecasts)),
       fmt::arg("advice", advice.empty() ? "<li>Nothing here needs changing.</li>" : advice),
       fmt::arg("list", bucket_list(page.plan, trace.parameters)));
 }
@@ -89,11 +96,10 @@ std::string predicted_page(std::string title, const Trace& trace, const Cluster&
   const Prediction& prediction = shown.prediction;
   const ReducerOptions options = cluster.scenario(shown.ranks).options;
   const std::string caption = fmt::format(
-      "Predicted for {} ranks on {}: a step takes {:.2f} ms, of which {:.2f} ms are exposed.{}{}{}", shown.ranks,
-      counted(static_cast<std::uint64_t>(shown.hosts), "host"), prediction.step_us / 1e3, prediction.exposed_us / 1e3,
+      "Predicted for {} ranks on {}: a step takes {} ms, of which {} ms are exposed.{}{}{}", shown.ranks,
+      counted(static_cast<std::uint64_t>(shown.hosts), "host"), kStepMs.with_range(shown), kExposedMs.likely(shown),
       options.wire_dtype ? fmt::format(" The wire type is {}.", name_of(*options.wire_dtype)) : "",
-      options.sharded ? fmt::format(" It is sharded, so an allgather of {:.2f} ms follows.", prediction.gather_us / 1e3)
-                      : "",
+      options.sharded ? fmt::format(" It is sharded, so an allgather of {} ms follows.", kGatherMs.likely(shown)) : "",
       std::cmp_less(prediction.ranks.size(), shown.ranks) ? " The other ranks repeat what is shown." : "");
   return render({std::move(title), caption, prediction.plan, prediction.ranks, std::move(advice)}, trace, cluster);
 }

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "tools/cli/common/exit_status.hpp"
+#include "tools/cli/import/names.hpp"
 #include "tools/cli/import/raw_event.hpp"
 
 namespace gradsync::cli {
@@ -269,6 +270,7 @@ Events read_events(const std::string& path, TensorKinds& kinds, const std::funct
   try {
     Events events;
     walk(input.emplace(path, progress), events, kinds);
+    name_hooks(events, kinds);
     return events;
   } catch (const BadInput& error) {
     throw BadInput(fmt::format("{}{}: {}", path, input ? fmt::format(":{}", input->line()) : "", error.what()));

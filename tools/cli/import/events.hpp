@@ -17,11 +17,13 @@ namespace gradsync::cli {
 struct Tensor {
   std::vector<std::int64_t> shape;
   DType dtype = DType::f32;
+  /// This is empty unless the profile labels its gradients.
+  std::string name{};
 
   auto operator<=>(const Tensor&) const = default;
 };
 
-/// Gives each distinct shape and dtype (a "kind") an id, shared by all the files of an import.
+/// Gives each distinct shape, dtype and name (a "kind") an id, shared by all the files of an import.
 using TensorKinds = std::map<Tensor, std::uint32_t>;
 
 /// Times are microseconds. An execution trace has none, so its nodes' ids stand in for them.
@@ -32,6 +34,11 @@ struct Events {
     std::uint32_t thread = 0;
     /// For a hook or a detach, its tensor's id in `TensorKinds`.
     std::uint32_t kind = 0;
+  };
+  /// A range called "gradient of NAME", which follows that parameter's hook.
+  struct Label {
+    Span span{};
+    std::string name{};
   };
   struct Step {
     double begin = 0;
@@ -84,6 +91,7 @@ struct Events {
   std::optional<int> world_size{};
 
   std::deque<Span> hooks{};
+  std::deque<Label> labels{};
   std::size_t hooks_without_shape = 0;
   /// Autograd's `evaluate_function` events.
   std::deque<Span> nodes{};

@@ -117,6 +117,8 @@ bool keep_operator(const RawEvent& event, Events& events, TensorKinds& kinds) {
     keep_hook(event, events, kinds);
   } else if (name.starts_with("autograd::engine::evaluate_function")) {
     events.nodes.push_back(span_of(event));
+  } else if (constexpr std::string_view kLabel = "gradient of "; name.starts_with(kLabel)) {
+    events.labels.push_back({span_of(event), std::string(name.substr(kLabel.size()))});
   } else if (name.starts_with("ProfilerStep#")) {
     const Events::Span span = span_of(event);
     events.steps.push_back({span.begin, span.end, parse_as<std::int64_t>(name.substr(13)).value_or(0)});

@@ -122,6 +122,7 @@ void TraceBuilder::identify_parameters(const TensorKinds& kinds) {
   std::vector<const Tensor*> tensors(kinds.size());
   for (const auto& [tensor, kind] : kinds) tensors[kind] = &tensor;
   std::vector<std::vector<std::uint32_t>> positions(kinds.size());
+  std::set<std::string> names;
   for (Profile& rank : ranks_) {
     for (ProfiledPass& pass : passes_in(rank)) {
       std::map<std::uint32_t, std::size_t> seen;
@@ -132,8 +133,9 @@ void TraceBuilder::identify_parameters(const TensorKinds& kinds) {
             throw BadInput(fmt::format("{}: it has more gradients than the limit of {}", rank.path, kMaxParameters));
           }
           positions[firing.kind].push_back(static_cast<std::uint32_t>(parameters_.size()));
-          parameters_.push_back({fmt::format("gradient.{}", parameters_.size()), tensors[firing.kind]->shape,
-                                 tensors[firing.kind]->dtype});
+          const auto& [shape, dtype, name] = *tensors[firing.kind];
+          const bool has_name = !name.empty() && names.insert(name).second;
+          parameters_.push_back({has_name ? name : fmt::format("gradient.{}", parameters_.size()), shape, dtype});
         }
         firing.kind = positions[firing.kind][nth];
       }

@@ -17,7 +17,7 @@ inline void add_predict(CLI::App& app, TuningOptions& options) {
       ->allow_extra_args(false)
       ->type_name("N,N");
   add_cluster(predict, options);
-  add_buckets(predict, options.bucket_bytes, options.plan);
+  add_buckets(predict, options.buckets);
   add_report(predict, options.report);
   add_save_model(predict, options);
   add_json(predict, options.json);

@@ -9,6 +9,7 @@
 #include "tools/cli/common/report_json.hpp"
 #include "tools/cli/html/page.hpp"
 #include "tools/cli/tuning/advice.hpp"
+#include "tools/cli/tuning/figures.hpp"
 #include "tools/cli/tuning/wire_verdict.hpp"
 
 namespace gradsync::cli {
@@ -26,6 +27,26 @@ void print_wire_verdicts(const Trace& trace, const Cluster& cluster, const std::
     const auto& [wire, objection] = verdict;
     fmt::print("The wire type {} would {}pay at {} ranks{}.\n", wire, objection.empty() ? "" : "not ",
                fmt::join(ranks, ", "), objection.empty() ? "" : ": " + objection);
+  }
+}
+
+void print_table(const std::vector<Forecast>& forecasts, bool sharded) {
+  std::vector<std::vector<std::string>> rows{
+      {"ranks", "hosts", "step ms", "exposed ms", "communication ms", "allgather ms", "efficiency"}};
+  for (const Forecast& one : forecasts) {
+    const std::string efficiency_range = one.is_measured() ? "" : fmt::format(" ({})", kEfficiencyPercent.range(one));
+    rows.push_back({std::to_string(one.ranks), std::to_string(one.hosts), kStepMs.with_range(one),
+                    kExposedMs.likely(one), kCommunicationMs.with_range(one), kGatherMs.likely(one),
+                    kEfficiencyPercent.likely(one) + "%" + efficiency_range});
+  }
+  constexpr std::size_t kGatherColumn = 5;
+  for (const auto& row : rows) {
+    for (std::size_t column = 0; column < row.size(); ++column) {
+      const std::size_t width =
+          std::ranges::max(rows, {}, [&](const auto& other) { return other[column].size(); })[column].size();
+      if (sharded || column != kGatherColumn) fmt::print("{:>{}}", row[column], width + 2);
+    }
+    fmt::print("\n");
   }
 }
 
@@ -56,36 +77,42 @@ void run_predict(const TuningOptions& options, const Trace& trace) {
                                 advise(trace, findings, shown.prediction.plan, shown.prediction.ranks[0])));
   }
 
+  const std::string next_measurement = Cluster::next_measurement(forecasts);
   if (options.json) {
     Json rows = Json::array();
-    for (const auto& [ranks, hosts, prediction] : forecasts) {
-      rows.push_back({{"ranks", ranks},
-                      {"hosts", hosts},
+    for (const Forecast& forecast : forecasts) {
+      const Prediction& prediction = forecast.prediction;
+      const auto range_ms = [&](double Prediction::* field) {
+        const auto [low_us, high_us] = forecast.range_of(field);
+        return Json::array({low_us / 1e3, high_us / 1e3});
+      };
+      rows.push_back({{"ranks", forecast.ranks},
+                      {"hosts", forecast.hosts},
+                      {"measured", forecast.is_measured()},
                       {"step_ms", prediction.step_us / 1e3},
+                      {"step_range_ms", range_ms(&Prediction::step_us)},
                       {"exposed_ms", prediction.exposed_us / 1e3},
+                      {"exposed_range_ms", range_ms(&Prediction::exposed_us)},
                       {"communication_ms", prediction.communication_us / 1e3},
+                      {"communication_range_ms", range_ms(&Prediction::communication_us)},
                       {"gather_ms", prediction.gather_us / 1e3},
                       {"efficiency", prediction.efficiency},
-                      {"wire_types", wires_json(judge_wires(trace, cluster, ranks))}});
+                      {"efficiency_range", forecast.range_of(&Prediction::efficiency)},
+                      {"wire_types", wires_json(judge_wires(trace, cluster, forecast.ranks))}});
     }
     return print_report({{"prediction", true},
                          {"basis", cluster.basis(rank_counts)},
                          {"backward_ms", findings.backward_us * options.time_scale / 1e3},
                          {"rows", rows},
+                         {"next_measurement", next_measurement.empty() ? Json() : Json(next_measurement)},
                          {"buckets", buckets_json(forecasts[0].prediction.plan, trace.parameters)}});
   }
   print_title(trace, options.traces);
   fmt::print("This is a prediction, from the trace's times and these allreduce costs: {}.\n\n",
              cluster.basis(rank_counts));
-  const auto gather = [&](const auto& cell) { return options.sharded ? fmt::format(" {:>12}", cell) : ""; };
-  fmt::print("{:>7} {:>6} {:>11} {:>11} {:>17}{} {:>11}\n", "ranks", "hosts", "step ms", "exposed ms",
-             "communication ms", gather("allgather ms"), "efficiency");
-  for (const auto& [ranks, hosts, prediction] : forecasts) {
-    fmt::print("{:>7} {:>6} {:>11.2f} {:>11.2f} {:>17.2f}{} {:>10.1f}%\n", ranks, hosts, prediction.step_us / 1e3,
-               prediction.exposed_us / 1e3, prediction.communication_us / 1e3,
-               gather(fmt::format("{:.2f}", prediction.gather_us / 1e3)), 100 * prediction.efficiency);
-  }
+  print_table(forecasts, options.sharded);
   fmt::print("\nA step is backward and the communication that it leaves exposed. Efficiency counts forward too.\n");
+  if (!next_measurement.empty()) fmt::print("{}\n", next_measurement);
   print_wire_verdicts(trace, cluster, rank_counts);
   flush_report();
 }

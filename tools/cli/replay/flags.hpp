@@ -21,7 +21,7 @@ inline void add_replay(CLI::App& app, ReplayOptions& options) {
   add_number(replay, "--warmup", std::size_t{0}, std::size_t{100'000'000}, "Untimed steps before those [2]",
              [&](std::size_t value) { options.warmup = value; })
       ->needs(steps);
-  add_buckets(replay, options.bucket_bytes, options.plan);
+  add_buckets(replay, options.buckets);
   replay.add_flag("--deterministic", options.deterministic, "Sum in rank order on every backend");
   add_wire_dtype(replay, options.wire_dtype);
   auto* sharded =

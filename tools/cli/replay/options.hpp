@@ -7,6 +7,8 @@
 
 #include "tools/cli/common/job_options.hpp"
 
+#include "tools/cli/common/bucket_options.hpp"
+
 namespace gradsync::cli {
 
 enum class Compute : std::uint8_t { sleep, spin, none };
@@ -19,14 +21,13 @@ struct ReplayOptions : JobOptions {
   /// The number of timed steps. If unset, the trace plays once with no warm-up.
   std::optional<std::size_t> steps;
   std::size_t warmup = 2;
-  std::optional<std::size_t> bucket_bytes;
+  BucketOptions buckets;
   bool deterministic = false;
   std::optional<DType> wire_dtype;
   bool sharded = false;
   ShardRule shard_rule = ShardRule::elements;
   bool overlap_forward = false;
   bool comm_hook = false;
-  std::string plan;
   std::string dump;
   std::string timeline;
   std::string report;

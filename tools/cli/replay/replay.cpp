@@ -36,11 +36,10 @@ ReducerOptions reducer_options(const ReplayOptions& options, const Trace& trace)
                         .step_agreement = trace.step_agreement,
                         .sharded = options.sharded,
                         .wire_dtype = options.wire_dtype,
-                        .plan_file = options.plan,
+                        .plan_file = options.buckets.plan,
                         .shard_rule = options.shard_rule};
   if (options.comm_hook) chosen.comm_hook = averaging_hook(options.deterministic);
-  chosen.bucket_bytes = options.bucket_bytes.value_or(chosen.bucket_bytes);
-  chosen.first_bucket_bytes = std::min(chosen.first_bucket_bytes, chosen.bucket_bytes);
+  options.buckets.apply_to(chosen);
   return chosen;
 }
 
@@ -210,7 +209,7 @@ class Replay {
 };
 
 void check_replay_resources(const ReplayOptions& options, const Trace& trace, int host_ranks) {
-  if (!options.plan.empty()) read_plan(options.plan, trace.parameters);
+  if (!options.buckets.plan.empty()) read_plan(options.buckets.plan, trace.parameters);
   double needed = 0;
   for (const Parameter& parameter : trace.parameters) {
     // A rank keeps a sparse gradient as given and coalesced, and room for at least two ranks' rows twice.

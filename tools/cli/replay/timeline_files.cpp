@@ -17,7 +17,7 @@ namespace {
 
 std::vector<std::string> files_beside(const ReplayOptions& options, const std::string& other_output) {
   std::vector<std::string> files = options.traces;
-  files.insert(files.end(), {options.plan, other_output});
+  files.insert(files.end(), {options.buckets.plan, other_output});
   return files;
 }
 
@@ -121,8 +121,7 @@ void TimelineFiles::write(const std::vector<MeasuredStep>& steps, std::string_vi
 void TimelineFiles::write_report(const MeasuredStep& step, std::string_view backend) const {
   TuningOptions tuning;
   tuning.time_scale = options_.compute == Compute::none ? 0 : options_.time_scale;
-  tuning.bucket_bytes = options_.bucket_bytes;
-  tuning.plan = options_.plan;
+  tuning.buckets = options_.buckets;
   const Cluster cluster(tuning, trace_, measured_costs(step));
   const RankTimeline& slowest = slowest_rank(step);
   const std::string caption =

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <memory>
+#include <ranges>
 #include <set>
 #include <system_error>
 #include <utility>
@@ -21,19 +22,28 @@ namespace gradsync::cli {
 namespace {
 
 constexpr int kDefaultRanksPerHost = 8;
+constexpr const char* kAssumed = "an assumed ";
 
-/// Typical costs of NVLink within a host, or of a 200 Gbit/s network between hosts.
-Link assumed_link(bool between_hosts) {
-  Link link = between_hosts ? link_of(20, 25) : link_of(10, 200);
-  link.source = "an assumed " + link.source;
+/// Within a host, the costs lie between those of PCIe and of the fastest NVLink. Between hosts, they lie between those
+/// of one adapter of 25 Gbit/s and of eight of 400 Gbit/s.
+Link assumed_link(bool between_hosts, Outlook outlook) {
+  const std::array within{link_of(10, 200), link_of(5, 800), link_of(20, 10)};
+  const std::array between{link_of(20, 25), link_of(10, 400), link_of(50, 3)};
+  Link link = (between_hosts ? between : within).at(static_cast<std::size_t>(outlook));
+  link.source = kAssumed + link.source;
   return link;
 }
 
-void take_link(std::optional<Link>& link, std::optional<Link> given, bool& taken, const std::string& from) {
-  if (!given) return;
-  if (std::exchange(taken, true))
-    throw BadInput(from + ": this link has been given already; give one within a host and one between hosts");
-  link = std::move(given);
+bool is_assumed(const std::optional<Link>& link) { return link && link->source.starts_with(kAssumed); }
+
+/// Returns the measurements of a link, from the smallest job to the largest.
+std::vector<Link> all_of(const CostModel& costs, bool between_hosts) {
+  std::vector<Link> links;
+  for (const Link& link : costs.other_sizes | std::views::reverse) {
+    if ((link.hosts > 1) == between_hosts) links.push_back(link);
+  }
+  if (const auto& largest = between_hosts ? costs.between_hosts : costs.within_host) links.push_back(*largest);
+  return links;
 }
 
 /// Warns if a benchmark stopped at sizes too small to reach the link's full bandwidth.
@@ -56,15 +66,17 @@ std::optional<Link> link_from(const LinkOptions& given) {
 
 Cluster::Cluster(const TuningOptions& options, const Trace& trace, CostModel known)
     : options_(options), trace_(trace), known_(std::move(known)) {
-  bool within = false;
-  bool between = false;
-  take_link(known_.within_host, link_from(options.within_host), within, "--bandwidth");
-  take_link(known_.between_hosts, link_from(options.between_hosts), between, "--net-bandwidth");
+  merge_cost_models(known_, {link_from(options.within_host), link_from(options.between_hosts)});
   for (const auto& [path, settings] : options.cost_files) {
-    CostModel costs = read_cost_model(path, settings);
+    const CostModel costs = read_cost_model(path, settings);
     warn_of_small_sizes(costs, path);
-    take_link(known_.within_host, std::move(costs.within_host), within, path);
-    take_link(known_.between_hosts, std::move(costs.between_hosts), between, path);
+    try {
+      if (options.within_host.gigabytes_per_second && costs.within_host)
+        throw UsageError("this link has been given already, by --bandwidth");
+      merge_cost_models(known_, costs);
+    } catch (const UsageError& error) {
+      throw BadInput(fmt::format("{}: {}", path, error.what()));
+    }
   }
 
   int per_host = std::max(kDefaultRanksPerHost, known_.within_host ? known_.within_host->ranks : 0);
@@ -73,9 +85,8 @@ Cluster::Cluster(const TuningOptions& options, const Trace& trace, CostModel kno
                .time_scale = options.time_scale,
                .options = {.sharded = options.sharded, .wire_dtype = options.wire_dtype}};
   ReducerOptions& chosen = scenario_.options;
-  chosen.bucket_bytes = options.bucket_bytes.value_or(chosen.bucket_bytes);
-  chosen.first_bucket_bytes = std::min(chosen.first_bucket_bytes, chosen.bucket_bytes);
-  if (!options.plan.empty()) chosen.plan = read_plan(options.plan, trace.parameters);
+  options.buckets.apply_to(chosen);
+  if (!options.buckets.plan.empty()) chosen.plan = read_plan(options.buckets.plan, trace.parameters);
 }
 
 Scenario Cluster::scenario(int ranks) const {
@@ -89,10 +100,16 @@ Scenario Cluster::scenario(int ranks) const {
   return scenario;
 }
 
-CostModel Cluster::costs(int ranks) const {
+CostModel Cluster::costs(int ranks, Outlook outlook) const {
   const int per_host = scenario(ranks).ranks_per_host;
-  if (ranks <= per_host) return {.within_host = known_.within_host.value_or(assumed_link(false))};
-  return {per_host > 1 ? known_.within_host : std::nullopt, known_.between_hosts.value_or(assumed_link(true))};
+  const bool has_network = ranks > per_host;
+  CostModel used = known_;
+  std::erase_if(used.other_sizes, [&](const Link& link) { return link.hosts > 1 ? !has_network : per_host == 1; });
+  if (!has_network) used.between_hosts.reset();
+  if (has_network && per_host == 1) used.within_host.reset();
+  auto& needed = has_network ? used.between_hosts : used.within_host;
+  if (!needed || (is_assumed(needed) && outlook != Outlook::likely)) needed = assumed_link(has_network, outlook);
+  return used;
 }
 
 std::vector<int> Cluster::rank_counts(std::vector<int> otherwise) const {
@@ -104,9 +121,20 @@ std::vector<int> Cluster::rank_counts(std::vector<int> otherwise) const {
   return {static_cast<int>(ranks)};
 }
 
-Forecast Cluster::forecast(int ranks) const {
-  const Scenario chosen = scenario(ranks);
-  return {ranks, (ranks + chosen.ranks_per_host - 1) / chosen.ranks_per_host, predict(trace_, costs(ranks), chosen)};
+Forecast Cluster::forecast(int ranks, const std::optional<Plan>& plan) const {
+  Scenario chosen = scenario(ranks);
+  if (plan) chosen.options.plan = plan;
+  const auto predict_for = [&](Outlook outlook) {
+    chosen.outlook = outlook;
+    return predict(trace_, costs(ranks, outlook), chosen);
+  };
+  const CostModel used = costs(ranks);
+  return {ranks,
+          (ranks + chosen.ranks_per_host - 1) / chosen.ranks_per_host,
+          predict_for(Outlook::likely),
+          predict_for(Outlook::best),
+          predict_for(Outlook::worst),
+          is_assumed(used.between_hosts) || (!used.between_hosts && is_assumed(used.within_host))};
 }
 
 std::vector<Forecast> Cluster::forecasts(const std::vector<int>& rank_counts) const {
@@ -123,10 +151,28 @@ std::string Cluster::basis(const std::vector<int>& rank_counts) const {
   std::set<std::string, std::greater<>> parts;
   for (const int ranks : rank_counts) {
     const CostModel used = costs(ranks);
-    if (used.within_host) parts.insert("within a host, " + printable(used.within_host->source));
-    if (used.between_hosts) parts.insert("between hosts, " + printable(used.between_hosts->source));
+    for (const bool between_hosts : {false, true}) {
+      std::vector<std::string> sources;
+      for (const Link& link : all_of(used, between_hosts)) sources.push_back(printable(link.source));
+      if (sources.empty()) continue;
+      parts.insert(
+          fmt::format("{}, {}", between_hosts ? "between hosts" : "within a host", fmt::join(sources, ", and ")));
+    }
   }
   return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+std::string Cluster::next_measurement(const std::vector<Forecast>& forecasts) {
+  if (std::ranges::all_of(forecasts, &Forecast::is_measured)) return "";
+  // A measurement of the largest job also narrows the ranges between it and those that there are.
+  const Forecast& largest =
+      *std::ranges::max_element(forecasts, {}, [](const Forecast& one) { return one.is_measured() ? 0 : one.ranks; });
+  const std::string job =
+      fmt::format("{} ranks on {}", largest.ranks, counted(static_cast<std::uint64_t>(largest.hosts), "host"));
+  return fmt::format(
+      "{} narrow the range, run `gradsync bench -e 256M --json` or nccl-tests' `all_reduce_perf -b 8 -e 256M -f 2` "
+      "with {}, or as near to that as you can, and add its output with --model.",
+      largest.is_assumed ? "The costs are assumed, and not measured. To" : "To", job);
 }
 
 std::vector<int> doubling_ranks() {

@@ -22,7 +22,7 @@ inline void add_cost_files(CLI::App& command, std::vector<CostModelFile>& cost_f
     cost_files.back().path = path;
   };
   auto* model = command.add_option_function<std::string>(
-      "--model", add_path, "A cost model, `bench --json` output or an nccl-tests log; one for each link");
+      "--model", add_path, "A cost model, `bench --json` output or an nccl-tests log; any number of them");
   model->type_name("FILE")->trigger_on_parse();
   const auto add_setting = [&](const char* flag, std::optional<int> BenchmarkOptions::* setting, const char* help) {
     const auto set = [&cost_files, setting](int value) {

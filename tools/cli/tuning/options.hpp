@@ -8,6 +8,8 @@
 #include <gradsync/buffer.hpp>
 #include <gradsync/planning.hpp>
 
+#include "tools/cli/common/bucket_options.hpp"
+
 namespace gradsync::cli {
 
 inline constexpr int kMaxPredictedRanks = 16'384;
@@ -37,8 +39,7 @@ struct TuningOptions {
   std::optional<int> hosts;
   std::optional<int> ranks_per_host;
   double time_scale = 1;
-  std::optional<std::size_t> bucket_bytes;
-  std::string plan;
+  BucketOptions buckets;
   std::optional<DType> wire_dtype;
   bool sharded = false;
 
@@ -50,7 +51,7 @@ struct TuningOptions {
   [[nodiscard]] std::vector<std::string> inputs() const {
     std::vector<std::string> all = traces;
     for (const CostModelFile& file : cost_files) all.push_back(file.path);
-    all.push_back(plan);
+    all.push_back(buckets.plan);
     return all;
   }
 };

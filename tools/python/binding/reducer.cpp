@@ -76,6 +76,7 @@ struct Convert<ReducerOptions> {
     read(object, "deterministic", options.deterministic);
     read(object, "overlap", options.overlap);
     read(object, "copy_back", options.copy_back);
+    read(object, "small_last_bucket", options.small_last_bucket);
     read(object, "first_bucket_bytes", options.first_bucket_bytes);
     read(object, "bucket_bytes", options.bucket_bytes);
     read(object, "plan", plan);

@@ -134,6 +134,7 @@ class Reducer(_lifetime.Resource):
         shard_rule: ShardRule = "elements",
         bucket_results: bool = False,
         comm_hook: CommHook | None = None,
+        small_last_bucket: bool = True,
     ) -> None:
         self._group = group
         self._parameters = list(parameters)
@@ -162,6 +163,7 @@ class Reducer(_lifetime.Resource):
             copy_back=copy_back,
             first_bucket_bytes=first_bucket_bytes,
             bucket_bytes=bucket_bytes,
+            small_last_bucket=small_last_bucket,
             plan=plan,
             record_timings=record_timings,
             step_agreement=step_agreement,

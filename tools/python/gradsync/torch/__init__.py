@@ -7,8 +7,9 @@ from . import _backend
 from ._elastic import ElasticJob
 from ._groups import default_group
 from ._install import install
+from ._labels import label_gradients
 from ._wrapper import DistributedDataParallel
 
-__all__ = ["DistributedDataParallel", "ElasticJob", "default_group", "install"]
+__all__ = ["DistributedDataParallel", "ElasticJob", "default_group", "install", "label_gradients"]
 
 _backend.register()

@@ -27,6 +27,7 @@ class ReductionOptions:
     find_unused_parameters: bool = False
     first_bucket_bytes: int = 1 << 20
     bucket_bytes: int = 25 << 20
+    small_last_bucket: bool = True
     deterministic: bool = False
     overlap: bool = True
     wire_dtype: DType | None = None

@@ -121,6 +121,7 @@ class DistributedDataParallel(DDPBase):
             find_unused_parameters=self.find_unused_parameters or self.static_graph,
             first_bucket_bytes=int(caps_mb[0] * 2**20),
             bucket_bytes=self.bucket_bytes_cap,
+            small_last_bucket=self.bucket_bytes_cap_default,
             deterministic=bool(deterministic),
             overlap=_or_true(overlap),
             wire_dtype=None if wire_dtype is None else _tensors.WIRE_DTYPES[wire_dtype],
@@ -186,7 +187,9 @@ class DistributedDataParallel(DDPBase):
             raise UsageError("register_comm_hook can only be called once")
         if options.reduction.wire_dtype or options.reduction.step_agreement or options.reduction.deterministic:
             raise UsageError("a communication hook cannot be combined with wire_dtype, step_agreement or deterministic")
-        self._attachment.change(options, checked)
+        # A hook sees the buckets, so they are DDP's.
+        reduction = dataclasses.replace(options.reduction, small_last_bucket=False)
+        self._attachment.change(dataclasses.replace(options, reduction=reduction), checked)
 
     def join(
         self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
