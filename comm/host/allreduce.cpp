@@ -86,9 +86,12 @@ void Allreduce::direct(const Task& task) {
 }
 
 // In each round a rank copies its data for each other owner into that owner's slot of its own staging area. After a
-// barrier, each owner reduces its slice into its remaining slot, and after a second one all ranks copy the results.
+// barrier, each owner reduces its slice into the slots that it has read, and after a second one all ranks copy the
+// results out. A cache line then moves once each way, which takes half the time of a result in a slot of its own.
+// Across hosts the result comes from the network, and goes into the owner's remaining slot.
 void Allreduce::chunked(const Task& task) {
   const std::size_t self = shm_->self();
+  const bool one_host = transport_.hosts().ranks.size() == 1;
   const DType wire = task.params.from;
   const std::size_t per_round = owners_ * (slot_bytes_ / size_of(wire));
   Concatenation data(task.buffers);
@@ -113,7 +116,8 @@ void Allreduce::chunked(const Task& task) {
     shm_->barrier(task.wait);
     for (std::size_t owner = 0; owner < owners_; ++owner) {
       const Slice slice = Slice::of(count, owners_, owner);
-      if (owner != self || task.narrowed) scatter(slot(owner, owner), wire, data, begin + slice.begin, slice.count);
+      if (owner != self || task.narrowed)
+        scatter(slot(one_host ? self : owner, owner), wire, data, begin + slice.begin, slice.count);
     }
   }
 }
@@ -130,8 +134,12 @@ void Allreduce::reduce_own_slice(const Task& task, Concatenation& data, std::siz
   };
   if (transport_.hosts().ranks.size() == 1) {
     data.for_each(begin, count, [&](const Buffer& piece, std::size_t offset) {
-      const std::array<void*, 2> destinations{piece.data, slot(self, self) + (offset * width)};
-      reduce(task.params, sources_of(piece, offset), destinations, piece.count);
+      destinations_.resize(shm_->size());
+      for (std::size_t local_rank = 0; local_rank < shm_->size(); ++local_rank) {
+        destinations_[local_rank] =
+            local_rank == self && !task.narrowed ? piece.data : slot(local_rank, self) + (offset * width);
+      }
+      reduce(task.params, sources_of(piece, offset), destinations_, piece.count);
     });
     return;
   }

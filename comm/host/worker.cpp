@@ -1,6 +1,9 @@
 #include "comm/host/worker.hpp"
 
 #include <pthread.h>
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
 
 #include <cfenv>
 #include <condition_variable>
@@ -16,6 +19,27 @@ namespace {
 constexpr std::chrono::microseconds kWorkerPollPeriod{250};
 constexpr std::chrono::seconds kWorkerIdleLimit{1};
 constexpr Clock::duration kUserCodeGrace = std::chrono::seconds(1);
+
+/// While it lives, this thread rounds to nearest and keeps subnormal numbers, as the reference bits assume.
+class DefaultRounding {
+ public:
+  DefaultRounding() {
+#if defined(__x86_64__)
+    // Changing the environment takes a fifth of a small allreduce, and it is nearly always right already.
+    if ((_mm_getcsr() & ~_MM_EXCEPT_MASK) == _MM_MASK_MASK) return;
+#endif
+    std::fegetenv(&callers_.emplace());
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultRounding() {
+    if (callers_) std::fesetenv(&*callers_);
+  }
+  DefaultRounding(const DefaultRounding&) = delete;
+  DefaultRounding& operator=(const DefaultRounding&) = delete;
+
+ private:
+  std::optional<std::fenv_t> callers_;
+};
 
 }  // namespace
 
@@ -142,12 +166,9 @@ void Worker::run_inline(std::unique_lock<std::mutex>& lock, Ticket ticket) {
            queue.engine->can_run_inline(queue.pending.front().operation, queue.pending.front().signature);
   };
   if (!can_run()) return;
-  std::fenv_t callers{};
-  std::fegetenv(&callers);
-  std::fesetenv(FE_DFL_ENV);
+  const DefaultRounding rounding;
   queue.ran_inline = true;
   while (can_run()) run_first(queue, lock);
-  std::fesetenv(&callers);
   if (!queue.pending.empty()) queue.has_work.notify_one();
 }
 

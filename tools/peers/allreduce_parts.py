@@ -58,7 +58,10 @@ def allreduce(h: Harness) -> None:
     """allreduce at each size, against the best of Open MPI, MPICH, Intel MPI and DeepSpeed's shared-memory one"""
     times = measure(h)
     peers = [name for name in times if name not in (SHARED, ORDINARY)]
-    rows = [[size_text(size), *(f"{one[size]:.3g}" if one[size] < 100 else f"{one[size]:,.0f}" for one in times.values())] for size in times[SHARED]]
+    rows = [
+        [size_text(size), *(f"{one[size]:.3g}" if one[size] < 100 else f"{one[size]:,.0f}" for one in times.values())]
+        for size in times[SHARED]
+    ]
     h.table(["time in us", *times], rows)
     for size_bytes, shared_us in times[SHARED].items():
         size, ordinary_us = size_text(size_bytes), times[ORDINARY][size_bytes]

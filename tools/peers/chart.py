@@ -13,7 +13,9 @@ def size_text(size_bytes: int) -> str:
 
 def speed_chart(times_us: dict[str, dict[int, float]]) -> str:
     """Returns an SVG of each contender's bandwidth by size. The first two are ours, and get thicker lines."""
-    speeds = {name: {size: size / us / 1e3 for size, us in times.items() if size >= 256} for name, times in times_us.items()}
+    speeds = {
+        name: {size: size / us / 1e3 for size, us in times.items() if size >= 256} for name, times in times_us.items()
+    }
     sizes = list(next(iter(speeds.values())))
     most = max(speed for one in speeds.values() for speed in one.values())
     tick = next(step for step in (1, 2, 5, 10, 20, 50, 100, 1000) if most <= 6 * step)
@@ -32,7 +34,9 @@ def speed_chart(times_us: dict[str, dict[int, float]]) -> str:
     for speed in range(0, ticks * tick + 1, tick):
         parts.append(f'<path d="M{LEFT} {y(speed):.1f}H{RIGHT}" stroke="#e2e6eb"/>')
         parts.append(f'<text x="{LEFT - 8}" y="{y(speed) + 4:.1f}" text-anchor="end">{speed}</text>')
-    parts += [f'<text x="{x(size):.1f}" y="{BOTTOM + 20}" text-anchor="middle">{size_text(size)}</text>' for size in sizes]
+    parts += [
+        f'<text x="{x(size):.1f}" y="{BOTTOM + 20}" text-anchor="middle">{size_text(size)}</text>' for size in sizes
+    ]
     for index, ((name, one), colour) in enumerate(zip(speeds.items(), COLOURS, strict=False)):
         style = f'fill="none" stroke="{colour}" stroke-width="{3 if index < 2 else 1.5}"'
         points = " ".join(f"{x(size):.1f},{y(speed):.1f}" for size, speed in one.items())

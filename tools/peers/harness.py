@@ -102,7 +102,9 @@ class Harness:
         return "\n\n".join([*tables, markdown_table(["", "measured", "target"], rows)])
 
     def few_traces(self) -> list[Path]:
-        return [trace for trace in self.traces if not self.is_brief or trace.stem in ("densenet121", "gpt2", "resnet50")]
+        return [
+            trace for trace in self.traces if not self.is_brief or trace.stem in ("densenet121", "gpt2", "resnet50")
+        ]
 
 
 def times_of(row: Report) -> str:

@@ -17,13 +17,14 @@ SHARES = (0.25, 0.5, 1.0)
 def fit(h: Harness, folder: str) -> Path:
     """A cost model from `bench` alone."""
     path = Path(folder, "bench.json")
-    path.write_text(json.dumps(run(h.bench("--backend", "mpi", "-b", "1K", "-e", "256M", "-f", 4, "-n", 4))))
+    path.write_text(json.dumps(run(h.bench("--backend", "mpi", "-b", "1K", "-e", "256M", "-f", 8, "-n", 2, "-w", 1))))
     return path
 
 
-def time_scale(h: Harness, trace: Path, share: float) -> float:
-    """The time scale at which communication alone takes the given share of backward."""
-    return h.bare_step(trace)["step_ms"] / share / run(h.command("inspect", trace))["backward_ms"]
+def time_scales(h: Harness, trace: Path) -> list[tuple[float, str]]:
+    """Each share, with the time scale at which communication alone takes that share of backward."""
+    whole = h.bare_step(trace)["step_ms"] / run(h.command("inspect", trace))["backward_ms"]
+    return [(share, str(whole / share)) for share in SHARES]
 
 
 def timed(command: Command) -> tuple[float, float]:
@@ -40,10 +41,9 @@ def predict(h: Harness) -> None:
     """the predicted step against the measured one, where communication is 25%, 50% and 100% of backward"""
     errors: list[tuple[float, float]] = []
     with tempfile.TemporaryDirectory() as folder:
-        for trace in h.traces:
+        for trace in h.few_traces():
             model = fit(h, folder)
-            for share in SHARES:
-                scale = str(time_scale(h, trace, share))
+            for share, scale in time_scales(h, trace):
                 said = run(h.command("predict", trace, "--model", model, "--ranks", 2, "--time-scale", scale))["rows"][
                     0
                 ]
@@ -67,8 +67,7 @@ def tune(h: Harness) -> None:
         for trace in h.few_traces():
             seconds, _ = timed(h.command("tune", trace, "-o", plan, "--save-model", model))
             h.show(trace.stem, f"{seconds:5.1f} s to measure and tune", "at most 20", seconds <= 20)
-            for share in SHARES:
-                scale = str(time_scale(h, trace, share))
+            for share, scale in time_scales(h, trace):
                 run(h.command("tune", trace, "--model", model, "--ranks", 2, "--time-scale", scale, "-o", plan))
                 play = partial(h.replay, trace, "--time-scale", scale, "--steps", "7")
                 pairs = [(run(play("--plan", str(plan))), run(play())) for _ in range(h.pairs)]

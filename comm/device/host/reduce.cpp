@@ -233,6 +233,19 @@ double sum_wide_squares(const Buffer& buffer) {
                                     : squares_of(static_cast<const float*>(buffer.data), buffer.count);
 }
 
+/// Copies whole cache lines, and returns how many bytes that was.
+std::size_t copy_lines(std::uint8_t* to, const std::uint8_t* from, std::size_t size_bytes) {
+  const hn::CappedTag<std::uint8_t, kLineBytes> d;
+  std::size_t at = 0;
+  for (; at + kLineBytes <= size_bytes; at += kLineBytes) {
+    // The prefetch also keeps the compiler from turning the loop into a call of memcpy.
+    __builtin_prefetch(from + std::min(at + kPrefetchBytes, size_bytes), 0, kSecondLevel);
+    for (std::size_t part = at; part < at + kLineBytes; part += hn::Lanes(d))
+      hn::StoreU(hn::LoadU(d, from + part), d, to + part);
+  }
+  return at;
+}
+
 void sum_floats(const Reduction& reduction) {
   const auto is = [&](DType from, DType to) { return reduction.from == from && reduction.to == to; };
   if (is(DType::f32, DType::f32)) return sum<float, float>(reduction);
@@ -252,6 +265,7 @@ HWY_AFTER_NAMESPACE();
 namespace gradsync::detail::host {
 namespace {
 
+HWY_EXPORT(copy_lines);
 HWY_EXPORT(sum_floats);
 HWY_EXPORT(sum_wide_squares);
 
@@ -308,7 +322,14 @@ void convert(const Buffer& from, void* to, DType dtype) {
     const void* source = from.data;
     reduce({{&source, 1}, from.dtype, {&to, 1}, dtype, from.count});
   } else if (from.data != to && from.count > 0) {
-    std::memcpy(to, from.data, from.count * size_of(dtype));
+    // For these sizes memcpy uses `rep movsb`. On AMD's processors that takes several times as long if the two
+    // addresses differ by a few bytes within a page, as those of malloc and of a staging area do.
+    const std::size_t size_bytes = from.count * size_of(dtype);
+    const bool is_medium = size_bytes >= 2048 && size_bytes <= std::size_t{2} << 20;
+    auto* target = static_cast<std::uint8_t*>(to);
+    const auto* source = static_cast<const std::uint8_t*>(from.data);
+    const std::size_t done = is_medium ? HWY_DYNAMIC_DISPATCH(copy_lines)(target, source, size_bytes) : 0;
+    std::memcpy(target + done, source + done, size_bytes - done);
   }
 }
 

@@ -132,6 +132,8 @@ void ShmGroup::sleep_until_passed(const Wait& wait) const {
 
 bool ShmGroup::exchange_headers(const OpHeader& header, const Wait& wait) {
   letter_of(self_, exchanges_++).header = header;
+  // The last rank to arrive, for which all others wait, then gets their letters while it passes the barrier.
+  for (std::size_t index = 0; index < size(); ++index) __builtin_prefetch(&last_header(index));
   barrier(wait);
 
   const OpHeader& first = last_header(0);

@@ -39,7 +39,7 @@ class ShmGroup final : public FailureNotifier {
   [[nodiscard]] const OpHeader& last_header(std::size_t index) const;
 
   /// A rank may send this much along with its header, by writing it to `next_parcel` first.
-  static constexpr std::size_t kParcelBytes = std::size_t{16} << 10;
+  static constexpr std::size_t kParcelBytes = std::size_t{4} << 10;
   [[nodiscard]] std::byte* next_parcel() const;
   [[nodiscard]] const std::byte* last_parcel(std::size_t index) const;
 

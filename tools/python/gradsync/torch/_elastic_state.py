@@ -32,7 +32,7 @@ class RegisteredState:
         self.device = device
         self._all: list[Stateful] = []
         self._seed = 0
-        self._snapshot: tuple[list[_SavedBuffer], list[tuple[torch.nn.Module, bool]], list[Any]] | None = None
+        self._snapshot: tuple[list[_SavedBuffer], dict[torch.nn.Module, bool], list[Any]] | None = None
 
     def add(self, *objects: Stateful) -> None:
         self._all = list({id(one): one for one in (*self._all, *objects)}.values())
@@ -70,7 +70,7 @@ class RegisteredState:
             for owner in modules
             for name, buffer in owner.named_buffers(recurse=False)
         ]
-        self._snapshot = buffers, [(module, module.training) for module in modules], list(map(_small_state, self._all))
+        self._snapshot = buffers, {module: module.training for module in modules}, list(map(_small_state, self._all))
 
     def forget_snapshot(self) -> None:
         self._snapshot = None
@@ -80,7 +80,7 @@ class RegisteredState:
         if self._snapshot is None:
             return
         (buffers, modes, states), self._snapshot = self._snapshot, None
-        for module, training in modes:
+        for module, training in modes.items():
             module.training = training
         for owner, name, buffer, before in buffers:
             setattr(owner, name, buffer.copy_(before))

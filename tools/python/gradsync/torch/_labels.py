@@ -10,7 +10,7 @@ from ._internals import profiled
 def label_gradients(module: torch.nn.Module) -> None:
     """Marks each gradient in a profile with its parameter's name, which `gradsync import` then keeps.
 
-    `module` may be inside any `DistributedDataParallel`. This adds a hook to each parameter, so call it only to profile.
+    `module` may be inside any `DistributedDataParallel`. This hooks each parameter, so call it only to profile.
     """
     if isinstance(module, torch.nn.parallel.DistributedDataParallel):
         module = module.module
