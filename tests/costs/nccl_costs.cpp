@@ -108,6 +108,7 @@ class Costs {
   Reducer settled_reducer(const ProcessGroup& group, DType dtype, ReducerOptions options) {
     for (Parameter& parameter : trace_.parameters) parameter.dtype = dtype;
     options.find_unused_parameters = trace_.find_unused_parameters;
+    options.small_last_bucket = false;
     Reducer reducer(group, trace_.parameters, options);
     for (int i = 0; i < 2; ++i) step(reducer).synchronize();
     return reducer;
