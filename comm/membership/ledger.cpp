@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "comm/bootstrap/tcp/store_client.hpp"
+
 namespace gradsync::detail {
 
 // A member is an array and not an object, because an epoch's record has hundreds.
@@ -49,6 +51,12 @@ std::string describe(const Loss& loss) {
 const Member* Epoch::find(const std::string& id) const {
   const auto found = std::ranges::find(members, id, &Member::id);
   return found == members.end() ? nullptr : &*found;
+}
+
+Ledger Ledger::on_server(const StoreServerOptions& server) {
+  const Context context = Context::make(0, server.size, {}, std::chrono::seconds(5), {.log_level = LogLevel::off});
+  return Ledger(tcp::connect_to_store({server.host, server.port}, tcp::ServedBy::launcher,
+                                      {server.size, "", server.token}, context));
 }
 
 std::optional<Epoch> Ledger::epoch(std::int64_t number) const {

@@ -107,6 +107,8 @@ struct Epoch {
 class Ledger {
  public:
   explicit Ledger(Store store) : store_(std::move(store)) {}
+  /// Connects a launcher to its own job's store. Throws `Error`.
+  static Ledger on_server(const StoreServerOptions& server);
 
   [[nodiscard]] std::optional<Epoch> epoch(std::int64_t number) const;
   /// Returns the epoch of that number, which is `proposal` unless another came first.

@@ -10,26 +10,22 @@
 namespace gradsync::detail {
 namespace {
 
-void split_last_bucket(Plan& plan, const ParameterTable& table, std::span<const ParameterId> order,
-                       std::size_t limit_bytes) {
+/// Takes the end off `bucket` and returns it, or returns an empty bucket if that would not pay.
+Bucket split_off_end(Bucket& bucket, const ParameterTable& table, std::size_t limit_bytes) {
   // Sending less than this earlier does not pay for one more collective.
   constexpr std::size_t kLeastGainBytes = std::size_t{2} << 20;
-  std::vector<ParameterId> early = plan.buckets.back().parameters;
-  std::vector<ParameterId> last;
-  for (std::size_t size_bytes = 0; !early.empty(); early.pop_back()) {
-    size_bytes += table.size_bytes(early.back());
-    if (size_bytes > limit_bytes && !last.empty()) break;
-    last.push_back(early.back());
+  std::vector<ParameterId>& ids = bucket.parameters;
+  auto cut = ids.end() - 1;
+  for (std::size_t size_bytes = table.size_bytes(*cut); cut != ids.begin(); --cut) {
+    size_bytes += table.size_bytes(cut[-1]);
+    if (size_bytes > limit_bytes) break;
   }
   std::size_t early_bytes = 0;
-  for (const ParameterId id : early) early_bytes += table.size_bytes(id);
-  if (early_bytes < kLeastGainBytes) return;
-  plan.buckets.back().parameters = std::move(early);
-  plan.buckets.push_back({{last.rbegin(), last.rend()}});
-  // Another type's bucket may be full only after the first of these two.
-  std::vector<std::size_t> position(table.size());
-  for (std::size_t index = 0; index < order.size(); ++index) position[order[index]] = index;
-  std::ranges::sort(plan.buckets, {}, [&](const Bucket& bucket) { return position[bucket.parameters.back()]; });
+  for (auto id = ids.begin(); id != cut; ++id) early_bytes += table.size_bytes(*id);
+  if (early_bytes < kLeastGainBytes) return {};
+  Bucket end{{cut, ids.end()}};
+  ids.erase(cut, ids.end());
+  return end;
 }
 
 }  // namespace
@@ -60,11 +56,17 @@ Plan make_plan(const ParameterTable& table, std::span<const ParameterId> order, 
     filling.bucket.parameters.push_back(id);
     filling.size_bytes += table.size_bytes(id);
     if (--filling.remaining == 0 || filling.size_bytes >= filling.limit_bytes) {
+      const bool splits = limits.small_last && filling.remaining == 0;
+      Bucket end = splits ? split_off_end(filling.bucket, table, limits.first_bytes) : Bucket();
       plan.buckets.push_back(std::move(filling.bucket));
+      if (!end.parameters.empty()) plan.buckets.push_back(std::move(end));
       filling = {limits.later_bytes, filling.remaining};
     }
   }
-  if (limits.small_last && !plan.buckets.empty()) split_last_bucket(plan, table, order, limits.first_bytes);
+  // Another type's bucket may be full only after the first part of one that has been split.
+  std::vector<std::size_t> position(table.size());
+  for (std::size_t index = 0; index < order.size(); ++index) position[order[index]] = index;
+  std::ranges::sort(plan.buckets, {}, [&](const Bucket& bucket) { return position[bucket.parameters.back()]; });
   return plan;
 }
 

@@ -23,7 +23,7 @@ std::vector<ParameterId> complete_order(std::span<const ParameterId> seen, std::
 
 /// Groups gradients that become ready in `order`. Each type fills buckets of its own, and a bucket closes with the
 /// gradient that takes it to its limit. Buckets are listed in the order in which their last gradients come. With
-/// `small_last`, the end of the last bucket may become one of its own.
+/// `small_last`, the end of each type's last bucket may become one of its own.
 Plan make_plan(const ParameterTable& table, std::span<const ParameterId> order, BucketLimits limits);
 
 /// Rejects a plan unless it has each parameter exactly once, and no bucket is empty or mixes types.

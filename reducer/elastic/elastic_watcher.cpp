@@ -1,6 +1,5 @@
 #include <gradsync/elastic.hpp>
 
-#include "comm/bootstrap/tcp/store_client.hpp"
 #include "comm/membership/ledger.hpp"
 
 namespace gradsync {
@@ -10,12 +9,8 @@ struct ElasticWatcher::State {
   detail::Epoch last{};
 };
 
-ElasticWatcher::ElasticWatcher(const StoreServerOptions& server) {
-  using namespace detail;
-  const Context context = Context::make(0, server.size, {}, std::chrono::seconds(5), {.log_level = LogLevel::off});
-  state_ = std::make_shared<State>(State{Ledger(tcp::connect_to_store(
-      {server.host, server.port}, tcp::ServedBy::launcher, {server.size, "", server.token}, context))});
-}
+ElasticWatcher::ElasticWatcher(const StoreServerOptions& server)
+    : state_(std::make_shared<State>(State{detail::Ledger::on_server(server)})) {}
 
 ElasticStatus ElasticWatcher::status() {
   auto& [ledger, last] = *state_;

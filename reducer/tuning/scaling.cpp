@@ -75,10 +75,10 @@ Growth growth_by_hosts(const Link& link, JobSize job) {
   return {hops, link.over_mpi ? hops : by_ranks.traffic};
 }
 
-/// Returns how often the hosts and the ranks of each must be doubled or halved to get from the link's job to `job`.
-double doublings_between(const Link& link, JobSize job) {
+double margin_between(const Link& link, JobSize job) {
   const double hosts = std::log2(job.hosts) - std::log2(link.hosts);
-  return std::abs(hosts) + std::abs(std::log2(job.ranks) - std::log2(link.ranks) - hosts);
+  const double doublings = std::abs(hosts) + std::abs(std::log2(job.ranks) - std::log2(link.ranks) - hosts);
+  return std::pow(kMargin, std::min(doublings / 2, 1.0));
 }
 
 Estimate extrapolate(const Link& link, JobSize job) {
@@ -86,7 +86,7 @@ Estimate extrapolate(const Link& link, JobSize job) {
   if (job == JobSize{link.ranks, link.hosts}) return {measured, measured, measured};
   const Curve by_ranks = grown(measured, tree_growth(link.ranks, job.ranks));
   const Curve by_hosts = grown(measured, growth_by_hosts(link, job));
-  const double margin = std::pow(kMargin, std::min(doublings_between(link, job) / 2, 1.0));
+  const double margin = margin_between(link, job);
   Curve best = faster_of(by_ranks, by_hosts).stretched(1, 1 / margin);
   Curve worst = slower_of(by_ranks, by_hosts).stretched(1, margin);
   // A larger job is not faster than the one that was measured.
@@ -97,7 +97,8 @@ Estimate extrapolate(const Link& link, JobSize job) {
   return {std::move(best), std::move(likely), std::move(worst)};
 }
 
-/// The times are linear in the logarithm of the job's size, and the range is what both measurements allow.
+/// The times are linear in the logarithm of the job's size, and the range is what both measurements allow, or at least
+/// the margin.
 Estimate interpolate(const Link& below, const Link& above, JobSize job) {
   const bool has_same_hosts = below.hosts == above.hosts;
   const auto position = [&](int ranks, int hosts) { return std::log2(has_same_hosts ? ranks : hosts); };
@@ -112,12 +113,23 @@ Estimate interpolate(const Link& below, const Link& above, JobSize job) {
       combine(curve_of(below), curve_of(above), [&](double a, double b) { return std::lerp(a, b, share); });
   const Estimate up = extrapolate(below, job);
   const Estimate down = extrapolate(above, job);
-  return {faster_of(slower_of(up.best, down.best), likely), likely, slower_of(faster_of(up.worst, down.worst), likely)};
+  // If the two contradict each other, these change places.
+  const Curve floor = slower_of(up.best, down.best);
+  const Curve ceiling = faster_of(up.worst, down.worst);
+  const double margin = std::min(margin_between(below, job), margin_between(above, job));
+  return {faster_of(faster_of(floor, ceiling), likely.stretched(1, 1 / margin)), likely,
+          slower_of(slower_of(floor, ceiling), likely.stretched(1, margin))};
 }
 
 }  // namespace
 
 Curve curve_at(std::vector<const Link*> measurements, JobSize job, Outlook outlook) {
+  // The ranks of a host bring their own adapters, so only the measurements with the nearest number of them count.
+  const auto unlikeness = [&](const Link* link) {
+    return job.hosts == 1 ? 0 : std::abs(std::log2(1.0 * link->ranks / link->hosts * job.hosts / job.ranks));
+  };
+  const double least = unlikeness(std::ranges::min(measurements, {}, unlikeness));
+  std::erase_if(measurements, [&](const Link* link) { return unlikeness(link) > least + 0.25; });
   const auto key = [](const Link* link) { return std::pair(link->hosts, link->ranks); };
   std::ranges::sort(measurements, {}, key);
   const auto above = std::ranges::lower_bound(measurements, std::pair(job.hosts, job.ranks), {}, key);

@@ -104,8 +104,8 @@ struct Prediction {
 GRADSYNC_API Prediction predict(const Trace& trace, const CostModel& model, const Scenario& scenario);
 
 /// Returns the buckets that end the step soonest, with the gradients in the order in which they become ready on the
-/// last rank in the average step. With several types that each have hundreds of gradients, only every few gradients
-/// may end a bucket.
+/// last rank in the average step. With several types, a search that would take more than about a second lets only
+/// every few gradients end a bucket.
 GRADSYNC_API Plan fastest_plan(const Trace& trace, const CostModel& model, const Scenario& scenario);
 
 /// Reads a plan file for `ReducerOptions::plan`. Parameters are matched by name, so their order may differ from the

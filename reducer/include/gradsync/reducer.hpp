@@ -104,8 +104,8 @@ struct ReducerOptions {
   /// Reduces the buckets in place of `op`, `deterministic` and `wire_dtype`, at any world size. With `step_agreement`,
   /// gradients are first scaled so that their plain `op` is the weighted one.
   CommHook comm_hook{};
-  /// The last bucket cannot overlap with backward. This cuts it down to `first_bucket_bytes` or one gradient, if that
-  /// lets at least 2 MiB be launched earlier. If it is false, the buckets are exactly DDP's.
+  /// The last bucket cannot overlap with backward. This cuts each type's down to `first_bucket_bytes` or one gradient,
+  /// if that lets at least 2 MiB be launched earlier. If it is false, the buckets are exactly DDP's.
   bool small_last_bucket = true;
 };
 

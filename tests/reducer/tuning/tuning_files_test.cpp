@@ -88,11 +88,11 @@ TEST(JsonFiles, NameTheKeyOfWhatIsWrong) {
                                 {R"(buckets[1]: parameters[0]: "elements" must be a whole number)"}));
 }
 
-TEST(BenchFiles, WithSeveralReportsNeedOneToBeChosen) {
+TEST(BenchFiles, WithSeveralReportsGiveAllOrTheOneThatIsChosen) {
   Files files;
   const std::string path =
       files.add(fmt::format("0: {}\nNCCL INFO\n{}\n", kBenchFile, replaced(kBenchFile, "4\\.0", "8")));
-  EXPECT_TRUE(throws<FileError>([&] { read_cost_model(path); }, {"--model-run", "2: 8 ranks on 1 host"}));
+  EXPECT_EQ(read_cost_model(files.add(format_cost_model(read_cost_model(path)))).other_sizes.at(0).ranks, 4);
   const CostModel saved = read_cost_model(files.add(format_cost_model(read_cost_model(path, {.run = 2}))));
   const Link link = saved.within_host.value_or(Link());
   EXPECT_EQ(std::tie(link.ranks, link.over_mpi), std::tuple(8, true));

@@ -151,6 +151,16 @@ TEST(Predictions, InterpolateBetweenMeasuredSizesOfJob) {
       throws<UsageError>([&] { merge_cost_models(model, {.between_hosts = tree_cluster(4)}); }, {"given already"}));
 }
 
+TEST(Predictions, HaveAWideRangeBetweenMeasurementsThatFitNoLawAndLeaveOutUnlikeHosts) {
+  Link slow = tree_cluster(64);
+  for (AllreduceTime& time : slow.times) time.time_us *= 20;
+  CostModel model{.between_hosts = slow, .other_sizes = {tree_cluster(2)}};
+  const double likely_us = bucket_us(model, kMegabyte, 8);
+  EXPECT_GT(bucket_us(model, kMegabyte, 8, Outlook::worst), 2 * bucket_us(model, kMegabyte, 8, Outlook::best));
+  model.other_sizes.push_back({.ranks = 8, .hosts = 8, .times = slow.times});
+  EXPECT_EQ(bucket_us(model, kMegabyte, 8), likely_us);
+}
+
 TEST(Predictions, RejectWhatMakesNoSense) {
   const Trace trace = trace_of({{1, 0}});
   EXPECT_TRUE(throws<UsageError>([&] { predict(trace, one_host(), {.ranks = 16}); }, {"no link between hosts"}));

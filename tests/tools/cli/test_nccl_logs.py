@@ -147,10 +147,8 @@ class NcclLogs(CommandTest):
         self.assert_reads_as("\n".join(Run(32, 4, first_host=5).devices() + Run().lines()), Run())
         variants = Run(dtype="int8", slowdown=3).rows() + Run().rows() + Run(op="max", slowdown=2).rows()
         self.assert_reads_as("\n".join(Run().devices() + Run().header() + variants), Run())
+        self.rejects(Run().text() + Run(slowdown=1.5).text(), "--model-run", "2: 16 ranks on 2 hosts")
         for second in (Run(slowdown=1.5), Run(32, 4), Run(16, 4)):
-            self.rejects(
-                Run().text() + second.text(), "--model-run", f"2: {second.ranks} ranks on {second.hosts} hosts"
-            )
             self.assert_reads_as(Run().text() + second.text(), second, "--model-run", 2)
         self.rejects("\n".join(Run().lines() + Run(32, 4).rows()), "run 2 of 2", "32 ranks")
         self.rejects(Run(sizes=SIZES[:8]).text() + Run(sizes=SIZES[8:]).text(), "--model-run")

@@ -26,7 +26,7 @@ class RealTraces(CommandTest):
 
     def assert_buckets_of_pytorchs_resnet(self, report):
         elements = [bucket["elements"] for bucket in report["buckets"]]
-        self.assertEqual(elements, [2_049_000, 7_875_584, 6_563_840, 6_637_568, 2_431_040])
+        self.assertEqual(elements, [2_049_000, 7_875_584, 6_563_840, 6_637_568, 2_172_672, 258_368])
         self.assertEqual(report["gradient_bytes"], 4 * sum(elements))
 
     def test_simulated_hosts(self):

@@ -118,8 +118,14 @@ class Tuning(CommandTest):
             for name in ("communication_ms", "step_ms", "efficiency"):
                 low, high = row[f"{name.removesuffix('_ms')}_range{'_ms' * name.endswith('_ms')}"]
                 self.assertTrue(low == row[name] == high if row["measured"] else low < row[name] < high, (name, row))
-        self.assertIn("with 4096 ranks on 1024 hosts", report["next_measurement"])
+        self.assertIn("with 4096 ranks on 1,024 hosts", report["next_measurement"])
         self.assertEqual((json.loads(saved.read_text())["version"], self.ask(*command, "--model", saved)), (2, report))
+
+    def test_a_saved_assumption_gives_way_to_a_measurement(self):
+        saved, command = self.folder / "saved.json", ["predict", RESNET, "--ranks", "2,8"]
+        self.ask("predict", RESNET, "--save-model", saved)
+        measured = self.measured_on(2)
+        self.assertEqual(self.ask(*command, "--model", saved, *measured), self.ask(*command, *measured))
 
     def test_assumed_costs_give_two_digits(self):
         table = gradsync("predict", RESNET, "--time-scale", 0.05).stdout.split("efficiency\n")[1].split("\n\n")[0]

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import gradsync
 from whole_programs import ProgramTest, run
@@ -115,6 +116,14 @@ example["main"]()
         import gradsync.torch
         import torch
 
+        def commit(handle, commit=gradsync._core.elastic_commit):
+            if errors:
+                raise errors.pop()
+            commit(handle)
+
+        errors = []
+
+        @mock.patch.object(gradsync._core, "elastic_commit", commit)
         def train(lost_steps, fused):
             torch.manual_seed(0)
             net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout())
@@ -132,7 +141,7 @@ example["main"]()
                             scaler.unscale_(optimizer)
                         if turn.step in lost_steps:
                             model.eval()
-                            job.group.abort(f"step {lost_steps.pop(0)} is lost")
+                            errors.append(gradsync.GroupError(f"step {lost_steps.pop(0)} is lost"))
                         scaler.step(optimizer)
                         scaler.update()
                         scheduler.step()

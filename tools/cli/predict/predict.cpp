@@ -64,8 +64,9 @@ void run_predict(const TuningOptions& options, const Trace& trace) {
   if (findings.backward_us == 0)
     print_diagnostic("warning: the trace has no times, so all communication counts as exposed");
 
+  // What is only assumed is saved only if nothing at all is known, since a model needs a link.
   CostModel used = cluster.known();
-  for (const int ranks : rank_counts) {
+  for (const int ranks : used.within_host || used.between_hosts ? std::vector<int>() : rank_counts) {
     const CostModel costs = cluster.costs(ranks);
     if (costs.within_host) used.within_host = costs.within_host;
     if (costs.between_hosts) used.between_hosts = costs.between_hosts;

@@ -68,7 +68,11 @@ Cluster::Cluster(const TuningOptions& options, const Trace& trace, CostModel kno
     : options_(options), trace_(trace), known_(std::move(known)) {
   merge_cost_models(known_, {link_from(options.within_host), link_from(options.between_hosts)});
   for (const auto& [path, settings] : options.cost_files) {
-    const CostModel costs = read_cost_model(path, settings);
+    CostModel costs = read_cost_model(path, settings);
+    // A saved assumption is no measurement.
+    for (std::optional<Link>* link : {&costs.within_host, &costs.between_hosts}) {
+      if (is_assumed(*link)) link->reset();
+    }
     warn_of_small_sizes(costs, path);
     try {
       if (options.within_host.gigabytes_per_second && costs.within_host)
@@ -108,7 +112,7 @@ CostModel Cluster::costs(int ranks, Outlook outlook) const {
   if (!has_network) used.between_hosts.reset();
   if (has_network && per_host == 1) used.within_host.reset();
   auto& needed = has_network ? used.between_hosts : used.within_host;
-  if (!needed || (is_assumed(needed) && outlook != Outlook::likely)) needed = assumed_link(has_network, outlook);
+  if (!needed) needed = assumed_link(has_network, outlook);
   return used;
 }
 

@@ -74,6 +74,7 @@ class ElasticJob(_elastic.ElasticJob):
             self._detach()
             return None
         for model in self._models:
+            model.training = model.module.training
             if model.group is not self.group:
                 model._move_to(self.group)
         self._reductions_before_step = self._reductions()
