@@ -22,11 +22,11 @@ class RealTraces(CommandTest):
                     expected = len(report["buckets"]) + header.get("find_unused_parameters", False)
                     self.assertEqual((report["ranks"], report["collectives_per_step"]), (ranks, expected))
                     if trace.stem == "resnet50":
-                        self.assert_buckets_of_pytorchs_resnet(report)
+                        self.assert_buckets_of_pytorchs_resnet(self.replay(trace, "--compute", "none", "--ddp-buckets"))
 
     def assert_buckets_of_pytorchs_resnet(self, report):
         elements = [bucket["elements"] for bucket in report["buckets"]]
-        self.assertEqual(elements, [2_049_000, 7_875_584, 6_563_840, 6_637_568, 2_172_672, 258_368])
+        self.assertEqual(elements, [2_049_000, 7_875_584, 6_563_840, 6_637_568, 2_431_040])
         self.assertEqual(report["gradient_bytes"], 4 * sum(elements))
 
     def test_simulated_hosts(self):

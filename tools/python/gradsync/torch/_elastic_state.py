@@ -24,8 +24,9 @@ class _SavedBuffer(NamedTuple):
 class RegisteredState:
     """Parameters and optimisers' state change only after `commit`, and are too large to copy in each step.
 
-    The rest goes into a snapshot, which is put back if the step is repeated: buffers, modes, learning rates, and the state of
-    the other objects. A scheduler and a `GradScaler` move on without a commit whenever the scaler skips the optimiser.
+    The rest goes into a snapshot, which is put back if the step is repeated: buffers, modes, learning rates, and the
+    state of the other objects. A scheduler and a `GradScaler` move on without a commit whenever the scaler skips the
+    optimiser.
     """
 
     def __init__(self, device: torch.device) -> None:
