@@ -2,8 +2,8 @@
 """Run small elastic jobs that suffer seeded faults, and check their results bit for bit.
 
 A job fails if it hangs or stops, if a process crashes, applies a step twice or is set back, if one ends with another
-error than its eviction, or if the final weights differ from those of a serial replay of the logged world sizes. With `replace`
-those are all the full size, which makes it the replay of an undisturbed run. The results are a Markdown table.
+error than its eviction, or if the final weights differ from those of a serial replay of the logged world sizes. With
+`replace` those are all the full size, which makes it the replay of an undisturbed run. It prints a Markdown table.
 """
 
 import argparse
