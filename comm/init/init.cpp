@@ -141,7 +141,7 @@ ProcessGroup init_for_epoch(const InitOptions& options, [[maybe_unused]] const s
     return host::make_ucx_group(context, connect(context), tuning);
   }
 #endif
-  ProcessGroup alone = gradsync::init(options);
+  ProcessGroup alone = gradsync::init(options);  // NOLINT(misc-const-correctness): it is returned
   on_context(Access::backend(alone).context());
   return alone;
 }

@@ -73,12 +73,13 @@ void Membership::join(const MembershipRules& rules) {
   const bool one_host = launch_.size == 1 || launch_.local_size >= launch_.size;
   try {
     self_.host = tcp::choose_interface(one_host, known_host_).address;
-    self_.port = beacon_.emplace(self_.host, self_.id).port();
+    beacon_ = std::make_unique<Beacon>(self_.host, self_.id);
+    self_.port = beacon_->port();
   } catch (const std::runtime_error& error) {
     throw GroupError(fmt::format("start-up failed: this process cannot listen for the others: {}", error.what()));
   }
   with_store([&] {
-    ledger_.emplace(open_store_());
+    ledger_ = std::make_unique<Ledger>(open_store_());
     while (auto next = ledger_->epoch(epoch_.number + 1)) epoch_ = std::move(*next);
     if (epoch_.state == Epoch::State::finished) {
       if (const Member* reporter = epoch_.find(epoch_.reason);

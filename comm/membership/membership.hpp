@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <vector>
 
 #include <gradsync/init.hpp>
@@ -60,8 +60,9 @@ class Membership {
   std::string known_host_;
   MembershipRules rules_;
   Member self_;
-  std::optional<Ledger> ledger_;
-  std::optional<Beacon> beacon_;
+  /// `join` makes these two.
+  std::unique_ptr<Ledger> ledger_;
+  std::unique_ptr<Beacon> beacon_;
   Epoch epoch_;
   std::vector<Loss> losses_;
   Clock::time_point asked_at_;

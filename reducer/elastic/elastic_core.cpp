@@ -233,9 +233,9 @@ void ElasticCore::enter_epochs() {
       leave_group();
       // The caller's update, or the loading of its weights, may be on any stream.
       wait_for_device(group_.device(), checked_timeout(options_.init.timeout));
-      ProcessGroup group = membership_.make_group();
-      discard(std::make_shared<std::pair<ProcessGroup, std::unique_ptr<HostExchange>>>(
-          std::exchange(group_, std::move(group)), std::move(newcomer_flag_)));
+      ProcessGroup old_group = std::exchange(group_, membership_.make_group());
+      discard(std::make_shared<std::pair<ProcessGroup, std::unique_ptr<HostExchange>>>(std::move(old_group),
+                                                                                       std::move(newcomer_flag_)));
       share_state();
       for (std::size_t index = 0; index < reducers_.size(); ++index)
         discard(reducers_[index].move_to(group_, progress_.reducers[index]));

@@ -79,7 +79,7 @@ Curve allreduce_curve(const CostModel& costs, const Scenario& scenario) {
     reject("{} ranks need several hosts of {}, but the cost model has no link between hosts", scenario.ranks, local);
   }
   // Both links carry their data at once, so the slower one decides.
-  const Curve between = curve_at(between_hosts, {scenario.ranks, hosts}, scenario.outlook);
+  Curve between = curve_at(between_hosts, {scenario.ranks, hosts}, scenario.outlook);
   if (within_host.empty() || local == 1) return between;
   return slower_of(between, curve_at(within_host, {local, 1}, scenario.outlook));
 }

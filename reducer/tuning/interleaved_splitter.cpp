@@ -32,8 +32,8 @@ class InterleavedSplitter {
       const Axis& axis = *move.axis;
       const std::size_t end = axis.place_in(state);
       const auto in_time = [&](const Move& one) { return one.done_us + ((kSafetyFactor - 1) * one.cost_us) <= due_us; };
-      for (std::size_t begin = move.begin; begin-- > 0 && axis.bytes(begin, end) <= cap_bytes;) {
-        if (const Move wider = move_of(state, axis, begin); in_time(wider)) move = wider;
+      for (std::size_t next = move.begin; next > 0 && axis.bytes(next - 1, end) <= cap_bytes; --next) {
+        if (const Move wider = move_of(state, axis, next - 1); in_time(wider)) move = wider;
       }
       due_us -= (in_time(move) ? kSafetyFactor : 1) * move.cost_us;
       const auto ids = axis.sequence->ids.begin();
