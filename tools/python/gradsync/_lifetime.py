@@ -19,6 +19,7 @@ class Resource:
     def __init__(self, handle: "_core.Handle") -> None:
         self._handle = handle
         self._closed = False
+        self._inherited = False
         _open[self] = None
 
     def close(self) -> None:
@@ -39,7 +40,7 @@ class Resource:
         self.close()
 
     def __del__(self) -> None:
-        if not getattr(self, "_closed", True):
+        if not getattr(self, "_closed", True) and not self._inherited:
             self.close()
 
 
@@ -66,7 +67,7 @@ def _close_all() -> None:
 def _forget_inherited() -> None:
     """A forked child must not close the resources that it inherits, because its parent still uses them."""
     for resource in list(_open):
-        resource._closed = True
+        resource._inherited = True
     _open.clear()
 
 

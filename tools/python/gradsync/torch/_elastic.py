@@ -113,5 +113,5 @@ class ElasticJob(_elastic.ElasticJob):
 
 
 def _before_optimizer(job: Callable[[], ElasticJob | None], optimizer: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    if (alive := job()) is not None and not alive._closed:
+    if (alive := job()) is not None and not (alive._closed or alive._inherited):
         alive._begin_update(optimizer, kwargs.get("closure", args[1] if len(args) > 1 else None))
