@@ -233,6 +233,7 @@ void ElasticCore::enter_epochs() {
       leave_group();
       // The caller's update, or the loading of its weights, may be on any stream.
       wait_for_device(group_.device(), checked_timeout(options_.init.timeout));
+      // NOLINTNEXTLINE(misc-const-correctness): it is moved from
       ProcessGroup old_group = std::exchange(group_, membership_.make_group());
       discard(std::make_shared<std::pair<ProcessGroup, std::unique_ptr<HostExchange>>>(std::move(old_group),
                                                                                        std::move(newcomer_flag_)));

@@ -36,7 +36,7 @@ struct Incident {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Incident, fault, phase, step, victims, delay_us, sequel)
 
-struct Scenario {
+struct JobScenario {
   int ranks = 0;
   bool on_gpu = false;
   bool shrinks = false;
@@ -45,7 +45,7 @@ struct Scenario {
   std::vector<Incident> incidents;
   std::string folder;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scenario, ranks, on_gpu, shrinks, steps, timeout_ms, incidents, folder)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobScenario, ranks, on_gpu, shrinks, steps, timeout_ms, incidents, folder)
 
 using Floats = std::vector<float>;
 constexpr std::array<std::size_t, 3> kCounts{7, 6000, 993};
@@ -91,7 +91,7 @@ std::size_t replay(const std::vector<int>& sizes) {
 
 class Process {
  public:
-  explicit Process(Scenario scenario)
+  explicit Process(JobScenario scenario)
       : scenario_(std::move(scenario)),
         events_(open((scenario_.folder + "/events").c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600)) {}
 
@@ -110,6 +110,7 @@ class Process {
                     .recovery = scenario_.shrinks ? Recovery::shrink : Recovery::replace,
                     .replacement_timeout = 1h});
     std::vector<Parameter> parameters;
+    parameters.reserve(kCounts.size());
     for (const std::size_t count : kCounts) parameters.push_back({.shape = {static_cast<std::int64_t>(count)}});
     Reducer reducer(job.group(), parameters,
                     {.deterministic = true, .first_bucket_bytes = 1, .bucket_bytes = 1, .compute_norm = true});
@@ -207,6 +208,7 @@ class Process {
 
   /// A newcomer does not know how far the job is, so it goes by the last incident that has happened.
   void strike_again_in(std::string_view phase) const {
+    // NOLINTNEXTLINE(modernize-use-ranges): it searches backwards
     const auto last = std::find_if(scenario_.incidents.rbegin(), scenario_.incidents.rend(), [&](const Incident& one) {
       return std::filesystem::exists(fmt::format("{}/{}", scenario_.folder, one.step));
     });
@@ -233,7 +235,7 @@ class Process {
 #endif
   }
 
-  Scenario scenario_;
+  JobScenario scenario_;
   int events_;
   /// The launcher's number for this process, which its successors have too.
   int slot_ = launch().local_rank.value_or(0);
@@ -264,6 +266,7 @@ int main(int /*argc*/, char** argv) try {
     process->log("error", {{"message", error.what()}});
     return 1;
   }
+  return 0;
 } catch (const std::exception& error) {
   fmt::print(stderr, "{}\n", error.what());
   return 2;

@@ -134,11 +134,7 @@ int Supervisor::wait() {
     while (reaped > 0) reaped = reap(-1);
     if (reaped < 0) break;  // no process is left
 
-    for (const int unwanted : status_ ? std::vector<int>() : options_.unwanted()) {
-      for (const auto& [process, index] : running_) {
-        if (index == unwanted) kill(process, SIGKILL);
-      }
-    }
+    if (!status_) kill_unwanted();
     const Clock::time_point now = Clock::now();
     if (now >= ask_at_) ask_to_end(SIGTERM);
     if (!kill_at_ || now < *kill_at_) continue;
@@ -148,6 +144,14 @@ int Supervisor::wait() {
     break;
   }
   return status_.value_or(kSuccess);
+}
+
+void Supervisor::kill_unwanted() const {
+  for (const int unwanted : options_.unwanted()) {
+    for (const auto& [process, index] : running_) {
+      if (index == unwanted) kill(process, SIGKILL);
+    }
+  }
 }
 
 pid_t Supervisor::take_signal(const sigset_t& signals, std::chrono::milliseconds limit) {

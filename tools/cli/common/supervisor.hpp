@@ -58,6 +58,7 @@ class Supervisor {
 
   void start(const std::vector<Process>& processes);
   int wait();
+  void kill_unwanted() const;
   /// Waits for one of `signals`, and ends the job unless it is SIGCHLD. Returns the child that has ended, or 0.
   pid_t take_signal(const sigset_t& signals, std::chrono::milliseconds limit);
   /// Collects `child`, or any child for -1, if it has ended. Returns as `waitpid` does.
