@@ -57,12 +57,16 @@ def main() -> int:
     harness = Harness(args.programs, args.traces, args.pairs or (3 if args.page else 5), args.python, args.page)
     began, commit, sections = time.monotonic(), page.commit(), {}
     for name in args.parts:
-        print(f"# {name}: {PARTS[name].__doc__}", flush=True)
+        print(f"# {name}, after {time.monotonic() - began:.0f} s: {PARTS[name].__doc__}", flush=True)
         try:
             PARTS[name](harness)
         except Unavailable as reason:
             print(f"not measured: {reason}", flush=True)
             harness.rows.append(["", f"not measured: {reason}", ""])
+        except SystemExit as failure:
+            # One peer's failure does not cost the figures of all other parts.
+            print(failure, file=sys.stderr, flush=True)
+            harness.show("", "not measured: a program failed", "runs to its end", met=False)
         sections[name] = harness.take_markdown()
     if args.page:
         sections["machine"] = page.machine(commit, (time.monotonic() - began) / 60)

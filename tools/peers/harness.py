@@ -101,10 +101,8 @@ class Harness:
         tables, rows, self.tables, self.rows = self.tables, self.rows, [], []
         return "\n\n".join([*tables, markdown_table(["", "measured", "target"], rows)])
 
-    def few_traces(self) -> list[Path]:
-        return [
-            trace for trace in self.traces if not self.is_brief or trace.stem in ("densenet121", "gpt2", "resnet50")
-        ]
+    def few_traces(self, names: Sequence[str] = ("densenet121", "gpt2", "resnet50")) -> list[Path]:
+        return [trace for trace in self.traces if not self.is_brief or trace.stem in names]
 
 
 def times_of(row: Report) -> str:

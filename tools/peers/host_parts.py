@@ -9,6 +9,9 @@ from pathlib import Path
 import probes
 from harness import PEERS, TRACES, Command, Harness, is_f32, mpirun, run, times_of
 
+# mpi_peer is slow on larger ones.
+SMALL_TRACES = ("densenet121", "resnet50")
+
 
 def against_mpi_peer(h: Harness, trace: Path, figure: str, *options: str) -> tuple[float, str]:
     peer = mpirun(2, h.programs / "mpi_peer", h.bare_step(trace)["gradient_bytes"], figure)
@@ -17,7 +20,7 @@ def against_mpi_peer(h: Harness, trace: Path, figure: str, *options: str) -> tup
 
 def shared(h: Harness) -> None:
     """a step with no computing, against a bare f32 loop over the same bytes of shared memory"""
-    for trace in h.few_traces():
+    for trace in h.few_traces(SMALL_TRACES):
         # Half of switch-moe is unused in a step and must be zeroed, which the peer does not do.
         most = 1.1 if is_f32(trace) and trace.stem != "switch-moe" else 1.5
         ratio, times = against_mpi_peer(h, trace, "shared_ms")
@@ -26,7 +29,7 @@ def shared(h: Harness) -> None:
 
 def mpi(h: Harness) -> None:
     """the same step against hand-chunked MPI, and against reading and writing the gradients once"""
-    for trace in (trace for trace in h.few_traces() if is_f32(trace) and trace.stem != "switch-moe"):
+    for trace in (trace for trace in h.few_traces(SMALL_TRACES) if is_f32(trace) and trace.stem != "switch-moe"):
         ratio, times = against_mpi_peer(h, trace, "mpi_chunked_ms")
         h.show(trace.stem, f"{1 / ratio:5.2f}x as fast as chunked MPI: {times}", "at least 1.8x", 1 / ratio >= 1.8)
         ratio, times = against_mpi_peer(h, trace, "limit_ms")
@@ -35,7 +38,7 @@ def mpi(h: Harness) -> None:
 
 def inplace(h: Harness) -> None:
     """the same step on the caller's own memory, against hand-chunked MPI"""
-    for trace in filter(is_f32, h.few_traces()):
+    for trace in filter(is_f32, h.few_traces(SMALL_TRACES)):
         ratio, times = against_mpi_peer(h, trace, "mpi_chunked_ms", "--storage", "inplace")
         h.show(trace.stem, f"{1 / ratio:5.2f}x as fast in place as chunked MPI: {times}", "at least 1x", ratio <= 1)
 
@@ -52,7 +55,7 @@ def hook(h: Harness) -> None:
 def ranks(h: Harness) -> None:
     """ResNet-50's step at 3 to 8 ranks, against MPI_Allreduce on the same buckets"""
     step = h.bench("trace", TRACES / "resnet50.jsonl", "--backend", "mpi", "-n", 2, "-w", 1)
-    for count in (3, 4, 6, 8):
+    for count in (3, 8) if h.is_brief else (3, 4, 6, 8):
         row = run(mpirun(count, "--bind-to", "none", *step))["rows"][1]
         h.show(f"{count} ranks", f"{row['peer']['speedup']:5.2f}x as fast as MPI_Allreduce: {times_of(row)}")
 
