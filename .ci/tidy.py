@@ -28,9 +28,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gradsync/tidy")
 TIDY, COMPILER = "clang-tidy-19", "clang++-19"
-MAX_BATCH = 36
+MAX_BATCH = 50
 # Each program defines its entry point, and mpi_ledger.cpp the same functions of MPI as another test.
 ENTRY_POINTS, APART = ("main", "LLVMFuzzerTestOneInput"), ("mpi_ledger.cpp",)
+PROGRAM_FOLDERS = (ROOT / "tools/examples", ROOT / "tools/examples/pipeline", ROOT / "tools/peers")
 LIBTORCH_SOURCES = sorted(ROOT.glob("tools/examples/libtorch/*.cpp")) + sorted(ROOT.glob("tests/tools/libtorch/*.cpp"))
 EXTRA_FLAGS = (
     "-Wno-unknown-warning-option",
@@ -39,6 +40,9 @@ EXTRA_FLAGS = (
     # The static analyser leaves a function after this many steps. Its default of 225,000 takes seven times as long.
     *("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=20000"),
 )
+
+# The flags of each file.
+Sources = dict[Path, tuple[str, ...]]
 
 
 @dataclass
@@ -70,7 +74,7 @@ def flags_of(command: str) -> tuple[str, ...]:
     return (*words[first : words.index("-MD")], *EXTRA_FLAGS)
 
 
-def read_sources(build: Path) -> dict[Path, tuple[str, ...]]:
+def read_sources(build: Path) -> Sources:
     entries = json.loads((build / "compile_commands.json").read_text())
     return {
         (build / entry["file"]).resolve(): flags_of(entry["command"])
@@ -79,23 +83,30 @@ def read_sources(build: Path) -> dict[Path, tuple[str, ...]]:
     }
 
 
-def pool_tests(sources: dict[Path, tuple[str, ...]]) -> dict[Path, tuple[str, ...]]:
-    """Gives the targets of GoogleTest one set of flags. There are many, and most have only a file or two."""
+def pool(sources: Sources, files: list[Path]) -> Sources:
+    """Gives `files` one set of flags, which has the macros and the system's headers of them all."""
+    extra = [flag for file in files for flag in sources[file] if flag.startswith(("-D", "-isystem"))]
+    return dict.fromkeys(files, (*sources[files[0]], *dict.fromkeys(extra)) if files else ())
+
+
+def config_of(file: Path) -> Path:
+    return next(own for folder in file.parents if (own := folder / ".clang-tidy").exists())
+
+
+def make_batches(sources: Sources) -> list[Batch]:
+    """The largest come first, so that no core is left with a long one at the end.
+
+    The targets of GoogleTest are pooled, and so are the programs of one file, because there are many of both.
+    """
     tests = [file for file, flags in sources.items() if "-DGTEST_HAS_PTHREAD=1" in flags and file.name not in APART]
-    extra = [flag for file in tests for flag in sources[file] if flag.startswith(("-D", "-isystem"))]
-    return sources | dict.fromkeys(tests, (*sources[tests[0]], *dict.fromkeys(extra)) if tests else ())
-
-
-def make_batches(sources: dict[Path, tuple[str, ...]]) -> list[Batch]:
-    """The largest come first, so that no core is left with a long one at the end."""
-    targets: dict[tuple[tuple[str, ...], Path], list[Path]] = {}
-    for file, flags in pool_tests(sources).items():
-        config = next(own for folder in file.parents if (own := folder / ".clang-tidy").exists())
-        targets.setdefault((flags, config), []).append(file)
+    programs = pool(sources, [file for file in sources if file.parent in PROGRAM_FOLDERS])
+    targets: dict[tuple[tuple[str, ...], Path, bool], list[Path]] = {}
+    for file, flags in (sources | pool(sources, tests) | programs).items():
+        targets.setdefault((flags, config_of(file), file in programs), []).append(file)
     batches = []
-    for (flags, config), files in targets.items():
+    for (flags, config, are_programs), files in targets.items():
         size = math.ceil(len(files) / math.ceil(len(files) / MAX_BATCH))
-        batches += [Batch(flags, config, files[first : first + size]) for first in range(0, len(files), size)]
+        batches += [Batch(flags, config, files[at : at + size], are_programs) for at in range(0, len(files), size)]
     return sorted(batches, key=lambda batch: -len(batch.files))
 
 

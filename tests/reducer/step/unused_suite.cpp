@@ -24,7 +24,9 @@ TEST_P(Unused, CountsAsZerosAndIsReportedIfNoRankUsedIt) {
 }
 
 TEST_P(Unused, LargeOnesLeaveNothingOfTheirOldContentsInTheMean) {
-  const std::vector<std::int64_t> counts{2500, 7, 4099, 2048, GetParam().on_device ? 3000 : 600'000, 3000};
+  // On the host, one of them spans several rounds.
+  const std::int64_t largest = GetParam().on_device || GetParam().small_rounds ? 3000 : 600'000;
+  const std::vector<std::int64_t> counts{2500, 7, 4099, 2048, largest, 3000};
   for (const ReducerOptions& options : {ReducerOptions{.find_unused_parameters = true},
                                         {.storage = Storage::staged, .find_unused_parameters = true},
                                         {.find_unused_parameters = true, .wire_dtype = DType::bf16}}) {
