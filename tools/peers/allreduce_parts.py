@@ -75,4 +75,4 @@ def allreduce(h: Harness) -> None:
         h.show(size, figure, f"at least {least}x", best_us >= least * shared_us)
         figure = f"{best_us / ordinary_us:.2f}x as fast as {best} on ordinary memory"
         h.show(size, figure, "faster" if least == 2 else "", least == 1 or ordinary_us < best_us)
-    h.files["allreduce.svg"] = speed_chart({name.replace("`", ""): times[name] for name in times if name != IN_BENCH})
+    h.files["allreduce.svg"] = speed_chart({name.replace("`", ""): times[name] for name in times})

@@ -3,7 +3,7 @@
 import math
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 860, 380, 56, 670, 40, 340
-COLOURS = ["#0b5cad", "#5aa2e8", "#c2571a", "#8a6d00", "#7a4fb5", "#3d7f4f"]
+COLOURS = ["#0b5cad", "#5aa2e8", "#b3243b", "#c2571a", "#8a6d00", "#7a4fb5", "#3d7f4f"]
 
 
 def size_text(size_bytes: int) -> str:
