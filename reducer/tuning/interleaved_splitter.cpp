@@ -3,6 +3,7 @@
 // that can be so. The last bucket before a state goes back along one dimension.
 #include "reducer/tuning/interleaved_splitter.hpp"
 
+#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -88,11 +89,11 @@ class InterleavedSplitter {
   }
 
   [[nodiscard]] Move fastest_move(std::size_t state) const {
-    Move fastest;
+    Move fastest{.axis = &axes_.front()};
     for (const Axis& axis : axes_) {
       for (std::size_t begin = axis.place_in(state); begin-- > 0;) {
         const Move move = move_of(state, axis, begin);
-        if (move.done_us < fastest.done_us) fastest = move;
+        if (move.done_us < fastest.done_us || std::isinf(fastest.done_us)) fastest = move;
         // A larger bucket could start no sooner.
         if (move.finds_queue_idle) break;
       }
